@@ -1,0 +1,84 @@
+# One stream of spans, two destinations: every span to the ledger, a sample to Jaeger or Tempo.
+# The official contrib Collector runs this file. docs/collector.md lists the variables.
+
+receivers:
+  otlp:
+    protocols:
+      # Spans with prompts make large requests. These caps lie just under the ledger's 64 MiB,
+      # so that nothing is acknowledged here and refused there.
+      grpc:
+        endpoint: ${env:OTELCOL_GRPC_ADDRESS:-127.0.0.1:4317}
+        max_recv_msg_size_mib: 60
+      http:
+        endpoint: ${env:OTELCOL_HTTP_ADDRESS:-127.0.0.1:4318}
+        max_request_body_size: 62914560
+
+processors:
+  probabilistic_sampler:
+    sampling_percentage: ${env:TRACE_SAMPLING_PERCENTAGE:-100}
+
+  # A sender gets the combined error of both pipelines. This processor answers at once and only
+  # logs what fails after it, so a full trace queue never reaches the sender.
+  batch/detach:
+    timeout: 0s
+    # Trace backends take smaller requests than the ledger does.
+    send_batch_size: 128
+    send_batch_max_size: 128
+
+exporters:
+  otlp_http/ledger:
+    endpoint: ${env:SPANLEDGER_ENDPOINT:-http://127.0.0.1:8318}
+    headers:
+      Authorization: Bearer ${env:SPANLEDGER_INGEST_TOKEN:-}
+    retry_on_failure:
+      initial_interval: 1s
+      max_interval: 10s
+      max_elapsed_time: 0s # never give up
+    sending_queue:
+      storage: file_storage
+      sizer: bytes
+      queue_size: ${env:OTELCOL_LEDGER_QUEUE_BYTES:-4294967296}
+      num_consumers: 4
+
+  otlp_http/traces:
+    endpoint: ${env:TRACE_BACKEND_ENDPOINT:-http://127.0.0.1:14318}
+    retry_on_failure:
+      initial_interval: 1s
+      max_interval: 10s
+    sending_queue:
+      sizer: bytes
+      queue_size: ${env:OTELCOL_TRACE_QUEUE_BYTES:-67108864}
+      block_on_overflow: false # waiting here would stall the receiver, and so the ledger
+
+extensions:
+  file_storage:
+    directory: &storage_dir ${env:OTELCOL_STORAGE_DIR:-otelcol-storage}
+    create_directory: true
+    fsync: true
+    # Give the disk space back after an outage.
+    compaction:
+      directory: *storage_dir
+      on_rebound: true
+      cleanup_on_start: true
+
+service:
+  extensions: [file_storage]
+  pipelines:
+    # No processors: a sampler would lose spend, and a batch would hold acknowledged spans in memory.
+    traces/ledger:
+      receivers: [otlp]
+      exporters: [otlp_http/ledger]
+    traces/backend:
+      receivers: [otlp]
+      processors: [probabilistic_sampler, batch/detach]
+      exporters: [otlp_http/traces]
+  telemetry:
+    metrics:
+      # `none` opens no port, so that several Collectors can share a machine.
+      level: ${env:OTELCOL_METRICS_LEVEL:-none}
+      readers:
+        - pull:
+            exporter:
+              prometheus:
+                host: ${env:OTELCOL_METRICS_HOST:-127.0.0.1}
+                port: ${env:OTELCOL_METRICS_PORT:-8888}

@@ -1,0 +1,121 @@
+"""The `spanledger.*` attributes, which mean the same from every producer."""
+
+from typing import Any
+
+from spanledger.ledger import attributes as names
+from spanledger.ledger.dialects.convention import OPERATION
+from spanledger.ledger.dialects.values import Figures, flag
+from spanledger.ledger.facts import CallLabels, Fact, Frame, Labels, Marker, TaskEnd
+from spanledger.ledger.spans import Attributes
+from spanledger.ledger.text import label, note
+
+_NO_LABELS = Labels()
+_NO_CALL_LABELS = CallLabels()
+_NO_TASK_END = TaskEnd()
+
+
+class NoIdentity(Exception):
+    """A span lacks the ids to file it by."""
+
+
+def read_declared(fact: Fact, attributes: Attributes, figures: Figures) -> None:
+    get = attributes.get
+    fact.session_id = label(get(names.SESSION_ID)) or fact.session_id
+    fact.interrupted = fact.interrupted or bool(flag(get(names.INTERRUPTED)))
+    fact.parent_is_elsewhere = fact.parent_is_elsewhere or bool(flag(get(names.PARENT_UNRECORDED)))
+    if (labels := _labels(attributes)) != _NO_LABELS:
+        fact.labels = labels
+    if names.MARKER in attributes:
+        fact.marker = _marker(fact, attributes, figures)
+        fact.role = "marker" if fact.marker else "other"
+        return
+    if fact.role in ("model", "tool") and (call_labels := _call_labels(attributes, figures)) != _NO_CALL_LABELS:
+        fact.call_labels = call_labels
+    task_end = _task_end(attributes, figures)
+    if not flag(get(names.TASK_INHERITED)) and (labels.task_id or task_end != _NO_TASK_END):
+        task_end.is_workflow = get(OPERATION) == "invoke_workflow"
+        fact.task_end = task_end
+
+
+def _labels(attributes: Attributes) -> Labels:
+    get = attributes.get
+    tags = [(key, label(attributes[key])) for key in attributes if key.startswith(names.TAG_PREFIX)]
+    return Labels(
+        run_id=label(get(names.RUN_ID)),
+        task_id=label(get(names.TASK_ID)),
+        subject=note(get(names.TASK_SUBJECT)),
+        subject_id=label(get(names.TASK_SUBJECT_ID)),
+        tool_invocation_mode=label(get(names.TOOL_INVOCATION_MODE)),
+        tags=tuple(sorted((label(key.removeprefix(names.TAG_PREFIX)) or "", value) for key, value in tags if value)),
+        in_subagent=get(names.NESTING) == "subagent",
+    )
+
+
+def _call_labels(attributes: Attributes, figures: Figures) -> CallLabels:
+    get = attributes.get
+    return CallLabels(
+        elapsed_ms=figures.milliseconds(get(names.ELAPSED_MS)),
+        first_item_ms=figures.milliseconds(get(names.FIRST_ITEM_MS)),
+        first_text_ms=figures.milliseconds(get(names.FIRST_TEXT_MS)),
+        had_event=flag(get(names.HAD_EVENT)),
+        metric_key=label(get(names.METRIC_KEY)),
+        call_kind=label(get(names.CALL_KIND)),
+        event_id=label(get(names.EVENT_ID)),
+        event_name=label(get(names.EVENT_NAME)),
+        used_fallback=flag(get(names.USED_FALLBACK)),
+        deduplicated_from=label(get(names.DEDUPLICATED_FROM)),
+    )
+
+
+def _task_end(attributes: Attributes, figures: Figures) -> TaskEnd:
+    get = attributes.get
+    return TaskEnd(
+        status=label(get(names.TASK_STATUS)),
+        wall_time_ms=figures.milliseconds(get(names.TASK_WALL_TIME_MS)),
+        diagnostic_code=label(get(names.DIAGNOSTIC_CODE)),
+        default_diagnostic_code=label(get(names.DEFAULT_DIAGNOSTIC_CODE)),
+        skip_reason=note(get(names.TASK_SKIP_REASON)),
+        open_spans=_span_ids(get(names.TASK_OPEN_SPANS)),
+        open_calls=_span_ids(get(names.TASK_OPEN_CALLS)),
+    )
+
+
+def _span_ids(value: Any) -> tuple[str, ...]:
+    return tuple(filter(None, map(label, value))) if isinstance(value, list | tuple) else ()
+
+
+def _marker(fact: Fact, attributes: Attributes, figures: Figures) -> Marker | None:
+    get = attributes.get
+    match get(names.MARKER):
+        case "run_start":
+            return Marker("run_start", label(get(names.RUN_EXECUTION_ID)))
+        case "run_end":
+            status, error = label(get(names.RUN_STATUS)), note(get(names.RUN_ERROR_MESSAGE))
+            return Marker("run_end", label(get(names.RUN_EXECUTION_ID)), status, error)
+        case "dropped":
+            return Marker("dropped", dropped_spans=figures.count(get(names.DROPPED_SPANS)) or 0)
+        case "subagent":
+            return Marker("subagent", frame=_frame(fact, attributes, figures))
+    return None
+
+
+def _frame(fact: Fact, attributes: Attributes, figures: Figures) -> Frame:
+    def get(name: str) -> Any:
+        return attributes.get(names.SUBAGENT_PREFIX + name)
+
+    task_id, tool_call_id = label(get("task_id") or attributes.get(names.TASK_ID)), label(get("tool_call_id"))
+    if not (fact.session_id and task_id and tool_call_id):
+        raise NoIdentity("a sub-agent frame needs a session id, a task id and a tool call id")
+    return Frame(
+        task_id=task_id,
+        tool_call_id=tool_call_id,
+        execution_id=label(get("execution_id")),
+        name=label(get("name")),
+        model=label(get("model")),
+        # Senders cannot tell these two from absent when they are 0.
+        total_tokens=figures.count(get("total_tokens")) or None,
+        duration_ms=figures.milliseconds(get("duration_ms")) or None,
+        tool_use_count=figures.count(get("tool_use_count")),
+        tool_status=label(get("tool_status")),
+        agent_status=label(get("agent_status")),
+    )

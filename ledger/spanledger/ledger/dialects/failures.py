@@ -1,0 +1,30 @@
+"""A span's error, from wherever its producer put it."""
+
+import re
+
+from spanledger.ledger.facts import Fact, Failure
+from spanledger.ledger.spans import SpanData
+from spanledger.ledger.text import label, note
+
+# LangGraph steers with exceptions, which instrumentors record as errors.
+_INTERRUPTS = ("GraphInterrupt", "NodeInterrupt", "GraphDrained")
+_HANDOFFS = ("ParentCommand",)
+
+_TYPE_IN_MESSAGE = re.compile(r"([A-Z]\w{0,80}(?:Error|Exception|Interrupt|Exit|Command))(?:[:(]|$)")
+_HTTP_STATUS = re.compile(r"(?:(?:error|status)[ _]code\W{1,3}|^|HTTP |\): )([45]\d\d)\b", re.IGNORECASE)
+
+
+def read_failure(fact: Fact, span: SpanData) -> None:
+    exception = next((event.attributes for event in reversed(span.events) if event.name == "exception"), {})
+    message = note(span.status_message or exception.get("exception.message"))
+    declared = label(span.attributes.get("error.type"))
+    kind = declared or label(exception.get("exception.type"))
+    if kind is None and (named := _TYPE_IN_MESSAGE.match(message or "")):
+        kind = named[1]
+    kind = kind and kind.rpartition(".")[2]
+    if kind in _INTERRUPTS:
+        fact.interrupted = True
+    elif kind not in _HANDOFFS:
+        evidence = (span.attributes.get("http.response.status_code"), declared, message)
+        statuses = (_HTTP_STATUS.search(str(text)[:300]) for text in evidence)
+        fact.failure = Failure(kind or None, message, next((int(found[1]) for found in statuses if found), None))

@@ -1,0 +1,115 @@
+"""Messages in the shapes that several producers share."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from spanledger.ledger.dialects.values import mapping, mappings, parsed
+from spanledger.ledger.spans import Message, StepRole, ToolRequest
+from spanledger.ledger.text import label
+
+T = TypeVar("T")
+
+_ROLES: dict[str, StepRole] = {
+    "system": "system",
+    "developer": "system",
+    "assistant": "ai",
+    "ai": "ai",
+    "model": "ai",
+    "tool": "tool",
+    "function": "tool",
+}
+_TEXT_PARTS = (None, "text", "input_text", "output_text")
+_TOOL_REQUEST_PARTS = ("tool_call", "tool-call", "tool_use", "function_call")
+_TOOL_RESULT_PARTS = ("tool_call_response", "tool-result", "tool_result")
+_MEDIA_PARTS = ("blob", "file", "uri", "image", "image_url", "input_image", "audio", "input_audio", "video", "document")
+
+
+def step_role(role: object) -> StepRole:
+    return _ROLES.get(role.lower(), "human") if isinstance(role, str) else "human"
+
+
+def new_messages(
+    history: Sequence[T], role_of: Callable[[T], StepRole], read: Callable[[T], Iterable[Message]]
+) -> list[Message]:
+    """A request's leading system messages and all after its last answer. The history between is never read."""
+    head = 0
+    while head < len(history) and role_of(history[head]) == "system":
+        head += 1
+    tail = len(history)
+    while tail > head and role_of(history[tail - 1]) != "ai":
+        tail -= 1
+    messages = []
+    for position in (*range(head), *range(tail, len(history))):
+        for message in read(history[position]):
+            message.position = position
+            messages.append(message)
+    return messages
+
+
+def as_text(value: Any) -> str | None:
+    """A tool's result as text, whatever its type."""
+    if value is None or isinstance(value, str):
+        return value
+    parts = mappings(value)
+    if parts and all(part.get("type") in _MEDIA_PARTS or ("text" in part and len(part) <= 3) for part in parts):
+        return from_parts("tool", parts)[0].text
+    try:
+        return json.dumps(value, ensure_ascii=False, default=str)
+    except (TypeError, ValueError, RecursionError):
+        return None
+
+
+def tool_request(call_id: object, name: object, arguments: Any) -> ToolRequest:
+    structure = parsed(arguments)
+    return ToolRequest(label(call_id), label(name), arguments if structure is None else structure)
+
+
+def from_parts(role: StepRole, content: Any) -> list[Message]:
+    """Read content as a string or as typed parts. Each tool result in it becomes a message of its own."""
+    if isinstance(content, str):
+        return [Message(role, content)]
+    texts: list[str] = []
+    requests: list[ToolRequest] = []
+    results: list[Message] = []
+    for item in content if isinstance(content, list | tuple) else ():
+        part = {"text": item} if isinstance(item, str) else mapping(item)
+        kind = part.get("type")
+        if kind in _TEXT_PARTS:
+            if isinstance(text := part.get("content", part.get("text")), str):
+                texts.append(text)
+        elif kind in _TOOL_REQUEST_PARTS:
+            name = part.get("name") or part.get("toolName")
+            requests.append(tool_request(_call_id(part), name, _first(part, "arguments", "input", "args")))
+        elif kind in _TOOL_RESULT_PARTS:
+            results.append(_tool_result(part))
+        elif kind in _MEDIA_PARTS:
+            texts.append(f"[{label(part.get('modality')) or kind}]")
+    if results and not texts and not requests:
+        return results
+    return [*results, Message(role, "".join(texts), requests)]
+
+
+def read_message(message: Mapping[str, Any]) -> list[Message]:
+    """A `{role, parts}` or `{role, content}` message."""
+    return from_parts(step_role(message.get("role")), message.get("parts", message.get("content")))
+
+
+def read_request(history: Any) -> list[Message]:
+    return new_messages(mappings(history), lambda message: step_role(message.get("role")), read_message)
+
+
+def _tool_result(part: Mapping[str, Any]) -> Message:
+    result = _first(part, "response", "result", "output", "content")
+    if mapping(result).keys() == {"type", "value"}:
+        result = result["value"]
+    name = label(part.get("name") or part.get("toolName"))
+    return Message("tool", as_text(result), tool_call_id=label(_call_id(part)), name=name)
+
+
+def _call_id(part: Mapping[str, Any]) -> Any:
+    return _first(part, "call_id", "id", "toolCallId", "tool_use_id")
+
+
+def _first(part: Mapping[str, Any], *keys: str) -> Any:
+    return next((part[key] for key in keys if key in part), None)

@@ -1,0 +1,91 @@
+"""Arize's OpenInference instrumentations."""
+
+from typing import Any, ClassVar
+
+from spanledger.ledger.dialects import langchain_messages as langchain
+from spanledger.ledger.dialects.convention import Reader, adopt
+from spanledger.ledger.dialects.messages import as_text, from_parts, new_messages, step_role, tool_request
+from spanledger.ledger.dialects.values import Figures, dig, indexed, mapping, parsed
+from spanledger.ledger.facts import Model, Role, Tool
+from spanledger.ledger.spans import Content, Message, SpanData
+from spanledger.ledger.text import label
+
+SPAN_KIND = "openinference.span.kind"
+_ROLES: dict[str, Role] = {"LLM": "model", "EMBEDDING": "model", "TOOL": "tool", "AGENT": "agent"}
+
+
+class OpenInference(Reader):
+    input_names: ClassVar = ("llm.token_count.prompt", *Reader.input_names)
+    output_names: ClassVar = ("llm.token_count.completion", *Reader.output_names)
+    cache_read_names: ClassVar = ("llm.token_count.prompt_details.cache_read", *Reader.cache_read_names)
+    cache_write_names: ClassVar = ("llm.token_count.prompt_details.cache_write", *Reader.cache_write_names)
+    reasoning_names: ClassVar = ("llm.token_count.completion_details.reasoning", *Reader.reasoning_names)
+    reports_cache = True
+
+    def role(self, span: SpanData) -> Role:
+        role = _ROLES.get(str(span.attributes.get(SPAN_KIND)).upper(), "chain")
+        if role == "tool" and span.name.startswith("handoff to "):
+            return "chain"
+        # A LangChain agent's root is a chain that bears the agent's name.
+        return "agent" if role == "chain" and span.name in (self.agent(span), "LangGraph") else role
+
+    def agent(self, span: SpanData) -> object:
+        return span.attributes.get("agent.name") or dig(parsed(span.attributes.get("metadata")), "lc_agent_name")
+
+    def model(self, span: SpanData, figures: Figures) -> Model:
+        get = span.attributes.get
+        model = super().model(span, figures)
+        model.provider = label(get("llm.provider") or get("llm.system")) or model.provider
+        model.response_model = label(get("llm.model_name") or get("embedding.model_name")) or model.response_model
+        model.request_model = label(dig(parsed(get("llm.invocation_parameters")), "model")) or model.request_model
+        model.finish_reason = label(get("llm.finish_reason")) or model.finish_reason
+        model.embedding = get(SPAN_KIND) == "EMBEDDING"
+        if span.name == "generation":  # the Agents SDK on chat completions reports the two totals only
+            model.blind_to_cache_reads = model.blind_to_cache_writes = True
+        for event in span.events:
+            if event.name == "First Token Stream Event":
+                model.ttft_ms = figures.milliseconds((event.time_ns - span.start_ns) / 1e6)
+        response = mapping(parsed(get("output.value")))
+        if "generations" in response:
+            message = langchain.first_generation(response)
+            adopt(model, langchain.read_reply(message, figures, response.get("llm_output")))
+        else:
+            model.response_id = model.response_id or label(response.get("id"))
+            model.service_tier = model.service_tier or label(response.get("service_tier"))
+            one_hour = dig(response, "usage", "cache_creation", "ephemeral_1h_input_tokens")
+            model.usage.cache_write_1h = figures.count(one_hour)
+        return model
+
+    def model_content(self, span: SpanData, model: Model) -> Content:
+        history = indexed(span.attributes, "llm.input_messages.")
+        prompt = new_messages(history, lambda flat: step_role(flat.get("message.role")), _read)
+        # The Responses API gives each item of one answer as a message.
+        items = [item for flat in indexed(span.attributes, "llm.output_messages.") for item in _read(flat)]
+        text = "".join(item.text or "" for item in items)
+        return Content(prompt, Message("ai", text, [call for item in items for call in item.tool_calls]))
+
+    def tool(self, span: SpanData) -> Tool:
+        get = span.attributes.get
+        call_id = get("tool.id") or dig(parsed(get("output.value")), "data", "tool_call_id")
+        return Tool(label(get("tool.name") or span.name), label(call_id))
+
+    def tool_result(self, span: SpanData) -> Message | None:
+        output = span.attributes.get("output.value")
+        message = mapping(dig(parsed(output), "data"))
+        return Message("tool", as_text(message.get("content") if "tool_call_id" in message else output))
+
+
+def _read(flat: dict[str, Any]) -> list[Message]:
+    parts = [
+        {"type": part.get("message_content.type"), "text": part.get("message_content.text")}
+        for part in indexed(flat, "message.contents.")
+        if part.get("message_content.type") != "tool_use"
+    ]
+    call_id = label(flat.get("message.tool_call_id"))
+    message = from_parts("tool" if call_id else step_role(flat.get("message.role")), flat.get("message.content") or parts)[-1]
+    message.tool_call_id = call_id
+    message.tool_calls = [
+        tool_request(*(call.get(f"tool_call.{key}") for key in ("id", "function.name", "function.arguments")))
+        for call in indexed(flat, "message.tool_calls.")
+    ]
+    return [message]

@@ -1,0 +1,82 @@
+"""OpenLLMetry's LangChain instrumentation, as it comes or as `instrument()` mends it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from spanledger.ledger import attributes as names
+from spanledger.ledger.dialects import langchain_messages as langchain
+from spanledger.ledger.dialects.messages import as_text, from_parts
+from spanledger.ledger.dialects.openllmetry import PROPERTIES, OpenLlmetry
+from spanledger.ledger.dialects.values import Figures, dig, mapping, mappings, parsed
+from spanledger.ledger.facts import Model, Reply, Tool
+from spanledger.ledger.spans import Content, Message, SpanData
+from spanledger.ledger.text import label
+
+_MAX_REPLIES = 256
+
+
+class OpenLlmetryLangChain(OpenLlmetry):
+    def agent(self, span: SpanData) -> object:
+        get = span.attributes.get
+        if name := get(f"{PROPERTIES}lc_agent_name") if not span.name.startswith("invoke_agent ") else None:
+            return name
+        # Any outermost chain is called an agent here, and an unnamed graph "LangGraph".
+        name = get("gen_ai.agent.name")
+        return name if name != "LangGraph" and get("gen_ai.provider.name") != "langchain" else None
+
+    def model(self, span: SpanData, figures: Figures) -> Model:
+        get = span.attributes.get
+        model = super().model(span, figures)
+        if model.provider in (None, "langchain"):
+            model.provider = label(get(f"{PROPERTIES}ls_provider"))
+        if model.request_model in (None, "unknown"):
+            model.request_model = label(get(f"{PROPERTIES}ls_model_name"))
+        if model.response_model == "unknown":
+            model.response_model = None
+        if names.CACHE_HIT not in span.attributes:  # the mended instrumentor always says, and has true figures
+            model.reply_in_ancestor = True
+            streamed = model.response_id is None
+            if not model.usage.cache_write and not (streamed and model.usage.cache_write == 0):
+                model.usage.cache_write, model.blind_to_cache_writes = None, True
+        return model
+
+    def replies(self, span: SpanData, figures: Figures) -> tuple[Reply, ...]:
+        output = span.attributes.get("gen_ai.task.output")
+        if isinstance(output, str) and "usage_metadata" not in output:
+            return ()
+        messages = list(_ai_messages(dig(parsed(output), "outputs")))[-_MAX_REPLIES:]
+        return tuple(langchain.read_reply(message, figures) for message in messages)
+
+    def model_content(self, span: SpanData, model: Model) -> Content:
+        content = super().model_content(span, model)
+        if content.result and content.result.tool_calls:
+            # Anthropic's tool blocks recur as JSON text, and Gemini's calls recur without an id.
+            parts = mappings(dig(parsed(span.attributes.get("gen_ai.output.messages")), 0, "parts"))
+            kept = [part for part in parts if dig(parsed(part.get("content")), "type") != "tool_use"]
+            calls = content.result.tool_calls
+            text = from_parts("ai", kept)[-1].text if parts else content.result.text
+            content.result = Message("ai", text, [call for call in calls if call.id] or calls)
+        return content
+
+    def tool(self, span: SpanData) -> Tool:
+        tool = super().tool(span)
+        tool.call_id = tool.call_id or label(span.attributes.get(f"{PROPERTIES}lc_tool_call_id"))
+        return tool
+
+    def tool_result(self, span: SpanData) -> Message | None:
+        output = dig(parsed(span.attributes.get("gen_ai.tool.call.result")), "output")
+        fields = langchain.fields_of(output)
+        return Message("tool", as_text(fields.get("content") if "tool_call_id" in fields else output))
+
+
+def _ai_messages(output: Any) -> Iterator[langchain.Fields]:
+    """Every message with usage in a chain's output, in order, wherever the application put it."""
+    pending = [output]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, list | tuple):
+            pending.extend(reversed(value))
+        elif mapping(mapping(value).get("usage_metadata")):
+            yield value
+        else:
+            pending.extend(reversed(list(mapping(value).values())))

@@ -1,0 +1,107 @@
+"""The Vercel AI SDK: versions 5 and 6 with names of their own, and version 7, which follows the conventions."""
+
+from typing import ClassVar
+
+from spanledger.ledger.dialects.convention import Reader, adopt
+from spanledger.ledger.dialects.messages import as_text, read_request, tool_request
+from spanledger.ledger.dialects.raw_usage import anthropic_usage, gemini_usage
+from spanledger.ledger.dialects.values import Figures, dig, mapping, mappings, parsed, total
+from spanledger.ledger.facts import Model, Reply, Role, Tool, Usage
+from spanledger.ledger.spans import Content, Message, SpanData
+from spanledger.ledger.text import label
+
+OPERATION_ID = "ai.operationId"
+
+
+def _usage_names(*suffixes: str) -> tuple[str, ...]:
+    return tuple(f"ai.usage.{suffix}" for suffix in suffixes)
+
+
+class Vercel7(Reader):
+    reports_cache = True
+    totals_leave_out_subagents = True
+
+    def model(self, span: SpanData, figures: Figures) -> Model:
+        model = super().model(span, figures)
+        if model.ttft_ms is None:
+            seconds = span.attributes.get("gen_ai.client.operation.time_to_first_chunk")
+            model.ttft_ms = figures.milliseconds(seconds, unit_ms=1000)
+        if (model.response_id or "").startswith("aitxt-"):
+            model.response_id = None  # made up locally
+        return model
+
+
+class Vercel(Vercel7):
+    input_names: ClassVar = _usage_names("inputTokens", "promptTokens", "tokens") + Reader.input_names
+    output_names: ClassVar = _usage_names("outputTokens", "completionTokens") + Reader.output_names
+    cache_read_names: ClassVar = _usage_names("inputTokenDetails.cacheReadTokens", "cachedInputTokens")
+    cache_write_names: ClassVar = _usage_names("inputTokenDetails.cacheWriteTokens")
+    reasoning_names: ClassVar = _usage_names("outputTokenDetails.reasoningTokens", "reasoningTokens")
+
+    def role(self, span: SpanData) -> Role:
+        operation = str(span.attributes.get(OPERATION_ID))
+        if operation.endswith((".doGenerate", ".doStream", ".doEmbed")):
+            return "model"
+        return "tool" if operation == "ai.toolCall" else "chain" if ".embed" in operation else "agent"
+
+    def agent(self, span: SpanData) -> object:
+        return span.attributes.get("ai.telemetry.functionId")
+
+    def session(self, span: SpanData) -> object:
+        return super().session(span) or span.attributes.get("ai.telemetry.metadata.sessionId")
+
+    def model(self, span: SpanData, figures: Figures) -> Model:
+        get = span.attributes.get
+        model = super().model(span, figures)
+        model.provider = label(get("ai.model.provider")) or model.provider
+        model.request_model = label(get("ai.model.id")) or model.request_model
+        model.response_model = label(get("ai.response.model")) or model.response_model
+        model.finish_reason = label(get("ai.response.finishReason")) or model.finish_reason
+        model.ttft_ms = figures.milliseconds(get("ai.response.msToFirstChunk"))
+        model.embedding = ".embed" in str(get(OPERATION_ID))
+        if (response_id := label(get("ai.response.id"))) and not response_id.startswith("aitxt-"):
+            model.response_id = response_id
+        if model.embedding:
+            return model
+        metadata = mapping(parsed(get("ai.response.providerMetadata")))
+        model.service_tier = model.service_tier or label(dig(metadata, "openai", "serviceTier"))
+        if not any(key.startswith("ai.usage.inputTokenDetails.") for key in span.attributes):
+            _mend_version_5(model, streamed="ai.usage.inputTokens" in span.attributes)
+        if self.role(span) != "model":
+            return model  # a parent's metadata is its last step's
+        if raw := mapping(dig(metadata, "anthropic", "usage")):
+            # A stream's raw usage may be that of its first event, so the attribute has the final output.
+            usage = anthropic_usage(raw, figures)
+            usage.output = max(usage.output or 0, model.usage.output or 0) or usage.output
+            adopt(model, Reply(usage))
+        elif raw := mapping(dig(metadata, "google", "usageMetadata") or dig(metadata, "vertex", "usageMetadata")):
+            adopt(model, Reply(gemini_usage(raw, figures)))
+        return model
+
+    def model_content(self, span: SpanData, model: Model) -> Content:
+        get = span.attributes.get
+        calls = [
+            tool_request(call.get("toolCallId"), call.get("toolName"), call.get("input", call.get("args")))
+            for call in mappings(parsed(get("ai.response.toolCalls")))
+        ]
+        text = as_text(get("ai.response.text") or get("ai.response.object"))
+        return Content(read_request(parsed(get("ai.prompt.messages"))), Message("ai", text, calls))
+
+    def tool(self, span: SpanData) -> Tool:
+        return Tool(label(span.attributes.get("ai.toolCall.name")), label(span.attributes.get("ai.toolCall.id")))
+
+    def tool_result(self, span: SpanData) -> Message | None:
+        result = span.attributes.get("ai.toolCall.result")
+        return Message("tool", as_text(result if (value := parsed(result)) is None else value))
+
+
+def _mend_version_5(model: Model, *, streamed: bool) -> None:
+    """Version 5 passes the provider's counts through. Only streams have attributes for cache reads and reasoning."""
+    usage, provider = model.usage, model.provider or ""
+    model.blind_to_cache_reads, model.blind_to_cache_writes = not streamed, True
+    if "anthropic" in provider and usage.input is not None:
+        model.partial = True  # cache writes are missing from the input, and no attribute has them
+        model.usage = Usage(total(usage.input, usage.cache_read), usage.output, usage.cache_read)
+    elif provider.startswith(("google", "vertex")) and usage.output is not None:
+        model.partial = not streamed
+        model.usage = Usage(usage.input, total(usage.output, usage.reasoning), usage.cache_read, None, usage.reasoning)

@@ -1,0 +1,199 @@
+"""What the ledger keeps of a span. A fact never changes once its reader has returned it.
+
+Facts are stored as MessagePack arrays, so field order is the storage format: add fields at the end, with a default.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Role = Literal["other", "chain", "agent", "model", "tool", "marker"]
+Tags = tuple[tuple[str, str], ...]
+
+# Whose figures win when several spans describe one call.
+RANK_ATTRIBUTES = 0
+RANK_RAW_RESPONSE = 1
+RANK_PROVIDER_SDK = 2
+
+
+class _Stored(Struct, array_like=True, omit_defaults=True, gc=False):
+    pass
+
+
+class Usage(_Stored):
+    """Token counts. None is unreported. Input includes cache reads and writes; output includes reasoning."""
+
+    input: int | None = None
+    output: int | None = None
+    cache_read: int | None = None
+    cache_write: int | None = None
+    reasoning: int | None = None
+    cache_write_1h: int | None = None
+
+
+class Origin(_Stored):
+    """What the spans of one scope and resource share."""
+
+    scope: str
+    resource: int
+    service: str | None = None
+    run_id: str | None = None
+    scope_version: str | None = None
+    filed_run_id: str | None = None
+    """From `import --run`. It overrides every other run id."""
+    tags: Tags = ()
+
+
+class MessageRef(_Stored):
+    """A message whose text lies in the `messages` table, under its trace and this digest."""
+
+    role: Literal["system", "human", "ai", "tool"]
+    digest: int | None
+    position: int = 0
+    tool_call_id: str | None = None
+    name: str | None = None
+    chars: int | None = None
+    """A tool result's length before it was cut to a preview."""
+
+
+class Failure(_Stored):
+    type: str | None = None
+    message: str | None = None
+    http_status: int | None = None
+
+
+class Reply(_Stored):
+    """What a raw response says of a model call. A chain span may hold it for a call beneath it."""
+
+    usage: Usage
+    response_id: str | None = None
+    model: str | None = None
+    finish_reason: str | None = None
+    service_tier: str | None = None
+    cache_hit: bool = False
+
+
+class Model(_Stored):
+    """A model call, or the total that an agent or chain span declares."""
+
+    usage: Usage
+    """As the attributes give it, even where that is known to be a part."""
+    provider: str | None = None
+    request_model: str | None = None
+    response_id: str | None = None
+    finish_reason: str | None = None
+    prompt: tuple[MessageRef, ...] = ()
+    answer: MessageRef | None = None
+    asked_for_tool: bool | None = None
+    blind_to_cache_reads: bool = False
+    blind_to_cache_writes: bool = False
+    response_model: str | None = None
+    raw_usage: Usage | None = None
+    """From the provider's response, where the span holds it."""
+    rank: int = RANK_ATTRIBUTES
+    embedding: bool = False
+    ttft_ms: int | None = None
+    service_tier: str | None = None
+    cache_hit: bool = False
+    partial: bool = False
+    """`usage` may leave out billed tokens."""
+    partial_if_tools_below: bool = False
+    reply_in_ancestor: bool = False
+    leaves_out_subagents: bool = False
+
+
+class Tool(_Stored):
+    name: str | None = None
+    call_id: str | None = None
+    result: MessageRef | None = None
+
+
+class Labels(_Stored):
+    """Where the application files a span. Descendants inherit these."""
+
+    run_id: str | None = None
+    task_id: str | None = None
+    subject: str | None = None
+    subject_id: str | None = None
+    tool_invocation_mode: str | None = None
+    tags: Tags = ()
+    in_subagent: bool = False
+
+
+class TaskEnd(_Stored):
+    """What a task's own span says of its outcome."""
+
+    is_workflow: bool = False
+    status: str | None = None
+    wall_time_ms: int | None = None
+    diagnostic_code: str | None = None
+    default_diagnostic_code: str | None = None
+    skip_reason: str | None = None
+    open_spans: tuple[str, ...] = ()
+    open_calls: tuple[str, ...] = ()
+
+
+class CallLabels(_Stored):
+    """What the application declares of a call."""
+
+    elapsed_ms: int | None = None
+    first_item_ms: int | None = None
+    first_text_ms: int | None = None
+    had_event: bool | None = None
+    metric_key: str | None = None
+    call_kind: str | None = None
+    event_id: str | None = None
+    event_name: str | None = None
+    used_fallback: bool | None = None
+    deduplicated_from: str | None = None
+
+
+class Frame(_Stored):
+    """A status report from a sub-agent that runs elsewhere."""
+
+    task_id: str
+    tool_call_id: str
+    execution_id: str | None = None
+    name: str | None = None
+    model: str | None = None
+    total_tokens: int | None = None
+    tool_use_count: int | None = None
+    duration_ms: int | None = None
+    tool_status: str | None = None
+    agent_status: str | None = None
+
+
+class Marker(_Stored):
+    kind: Literal["run_start", "run_end", "dropped", "subagent"]
+    execution_id: str | None = None
+    status: str | None = None
+    error_message: str | None = None
+    dropped_spans: int = 0
+    frame: Frame | None = None
+
+
+class Fact(_Stored):
+    trace_id: bytes
+    span_id: bytes
+    parent_id: bytes
+    """Empty for a root."""
+    start_ns: int
+    end_ns: int
+    origin: Origin
+    role: Role = "other"
+    tool: Tool | None = None
+    model: Model | None = None
+    agent: str | None = None
+    session_id: str | None = None
+    labels: Labels | None = None
+    call_labels: CallLabels | None = None
+    task_end: TaskEnd | None = None
+    failure: Failure | None = None
+    interrupted: bool = False
+    parent_is_elsewhere: bool = False
+    """The parent is remote or was not recorded, so its absence is no gap."""
+    replies: tuple[Reply, ...] = ()
+    marker: Marker | None = None
+    anomalies: int = 0
+    watched: bool = False
+    """Its process listens for rounds, so they are kept even outside a session."""

@@ -1,0 +1,40 @@
+"""Users' text, made fit for both databases."""
+
+import re
+from hashlib import blake2b
+
+MAX_LABEL_CHARS = 512  # labels are indexed, and PostgreSQL limits an index entry to about 2,700 bytes
+MAX_NOTE_CHARS = 8_000
+PREVIEW_CHARS = 2_000
+
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+
+
+def storable(text: str) -> str:
+    """Replace NUL, which PostgreSQL refuses, and lone surrogates, which UTF-8 cannot hold."""
+    if text.isascii() and "\0" not in text:
+        return text
+    return _UNSTORABLE.sub("\ufffd", text)
+
+
+def label(value: object) -> str | None:
+    """A name or an id. An overlong one ends in a hash, so that distinct ones stay distinct."""
+    if not isinstance(value, str):
+        return str(value) if isinstance(value, int | float) else None
+    if len(value) > MAX_LABEL_CHARS:
+        value = f"{value[: MAX_LABEL_CHARS - 17]}~{hex_digest(value)[:16]}"
+    return storable(value) or None
+
+
+def note(value: object) -> str | None:
+    """Free text such as a path or an error message."""
+    return storable(value[:MAX_NOTE_CHARS]) or None if isinstance(value, str) else label(value)
+
+
+def hex_digest(text: str) -> str:
+    return blake2b(text.encode(errors="surrogatepass"), digest_size=16).hexdigest()
+
+
+def int_digest(text: str) -> int:
+    """A positive hash that fits a signed 64-bit column."""
+    return int.from_bytes(blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest()) >> 1

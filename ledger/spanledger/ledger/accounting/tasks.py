@@ -1,0 +1,163 @@
+"""A trace's usage rows, from its tallied calls and the spans that say how each task ended."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+from spanledger.ledger.accounting.outcome import Outcome, outcome_of
+from spanledger.ledger.accounting.rounds import Round
+from spanledger.ledger.accounting.subagents import Subagent, delegations, record_of
+from spanledger.ledger.accounting.tally import Tally
+from spanledger.ledger.accounting.totals import Totals, sum_of
+from spanledger.ledger.accounting.tree import Place, Tree, merged, time_order
+from spanledger.ledger.facts import Fact, Labels, Origin
+from spanledger.ledger.text import hex_digest
+
+TaskKey = str | bytes
+"""The declared task id. Calls under no task span have b"", or their root's id where the trace id was used again."""
+
+
+class Task(Struct, gc=False):
+    task_id: str
+    trace_id: bytes
+    run_id: str
+    session_id: str | None
+    labels: Labels
+    started_ns: int
+    outcome: Outcome
+    tally: Tally
+    totals: Totals
+    nested: bool
+    """Its wall time is already in that of another task of its session."""
+    subagents: list[Subagent]
+    rounds: list[Round]
+    calls_without_parent: int
+    dropped_spans: int
+
+    @property
+    def subagents_without_calls(self) -> int:
+        return sum(record.total_tokens is not None and not record.calls_seen for record in self.subagents)
+
+    @property
+    def main_model(self) -> tuple[str | None, str | None]:
+        """The provider and name of the model that used most tokens."""
+        tokens: dict[tuple[str | None, str | None], int] = defaultdict(int)
+        for (provider, model, *_), totals in self.tally.subtotals.items():
+            if provider or model:
+                tokens[provider, model] += totals.total_tokens or 0
+        return max(tokens, key=tokens.__getitem__, default=(None, None))
+
+
+def task_key(tree: Tree, place: Place) -> TaskKey:
+    return place.labels.task_id or (place.top.span_id if tree.reuses_ids and len(place.top.span_id) > 8 else b"")
+
+
+def task_id_of(trace_id: bytes, key: TaskKey) -> str:
+    return hex_digest(f"{trace_id.hex()}/{key}" if isinstance(key, str) else f"{trace_id.hex()}#{key.hex()}")
+
+
+def run_id_of(origin: Origin, labels: Labels, session_id: str | None, trace_id: bytes) -> str:
+    return origin.filed_run_id or labels.run_id or origin.run_id or session_id or trace_id.hex()
+
+
+@dataclass
+class _Evidence:
+    """A task's notable spans, in time order."""
+
+    own: list[Fact] = field(default_factory=list)
+    agents: list[Fact] = field(default_factory=list)
+    subagents: list[Fact] = field(default_factory=list)
+    interrupts: list[Fact] = field(default_factory=list)
+    drops: list[Fact] = field(default_factory=list)
+    watched: bool = False
+
+
+def tasks_of(tree: Tree, tallies: dict[TaskKey, Tally]) -> tuple[list[Task], list[Fact]]:
+    """The trace's rows, and the markers of dropped spans that belong to none of them."""
+    evidence = _gather(tree)
+    tasks, unplaced = [], []
+    for key in sorted(tallies.keys() | evidence.keys(), key=repr):
+        tally, found = tallies.get(key) or Tally(), evidence[key]
+        real_calls = tally.call_count - tally.clones
+        replay = tally.clones > 0 and not real_calls
+        if not replay and (real_calls or found.own or any(agent.failure for agent in found.agents)):
+            tasks.append(_task(tree, key, tally, found))
+        else:
+            unplaced += found.drops
+    return tasks, unplaced
+
+
+def _gather(tree: Tree) -> dict[TaskKey, _Evidence]:
+    evidence: dict[TaskKey, _Evidence] = defaultdict(_Evidence)
+    for fact in sorted(tree.notable, key=time_order):
+        above, place = tree.above(fact), tree.at(fact)
+        found = evidence[task_key(tree, place)]
+        if _opens_task(fact, above, place):
+            found.own.append(fact)
+        elif fact.role == "agent" and not above.tool and (not above.agent_span or above.agent_span.task_end):
+            found.agents.append(fact)
+        if fact.interrupted:
+            found.interrupts.append(fact)
+        if fact.marker and fact.marker.dropped_spans:
+            found.drops.append(fact)
+        found.watched |= fact.watched
+    for agent in delegations(tree, tree.notable):
+        evidence[task_key(tree, tree.at(agent))].subagents.append(agent)
+    return evidence
+
+
+def _opens_task(fact: Fact, above: Place, place: Place) -> bool:
+    """The outermost span with a task's id. If it is no workflow span, only once we know that nothing lies above it."""
+    if fact.task_end is None or place.labels.task_id in (None, above.labels.task_id):
+        return False
+    return fact.task_end.is_workflow or above.top is not fact or not above.cut_off
+
+
+def _task(tree: Tree, key: TaskKey, tally: Tally, found: _Evidence) -> Task:
+    own = [span for span in found.own if span.task_end and span.task_end.is_workflow] or found.own
+    labels, session_id, origin = tally.labels, tally.session_id, tally.origin
+    missing = tally.missing_parents
+    if own:
+        place = tree.at(own[0])
+        labels, session_id, origin = merged(place.labels, labels), place.session_id or session_id, own[0].origin
+    elif origin is None:
+        place = tree.at(found.agents[0])
+        labels, session_id, origin = place.labels, place.session_id, found.agents[0].origin
+    if isinstance(key, bytes):
+        tops = list(tally.tops.values()) or [tree.at(agent).top for agent in found.agents]
+        own = [] if missing else tops
+
+    totals = sum_of(list(tally.subtotals.values()))
+    outcome, orphans = Outcome(), sum(missing.values()) if isinstance(key, bytes) else 0
+    if own:
+        # A later agent invocation has recovered from an earlier one's failure, or resumed after its interrupt.
+        latest = found.agents[-1] if found.agents else None
+        interrupted = any(latest is None or span.end_ns >= latest.start_ns for span in found.interrupts)
+        outcome = outcome_of(own, agent_failure=latest and latest.failure, interrupted=interrupted)
+        ends = [span.task_end for span in own if span.task_end]
+        still_running = {span_id for end in ends for span_id in end.open_spans}
+        orphans = sum(count for parent, count in missing.items() if parent.hex() not in still_running)
+        arrived = {fact.span_id.hex() for fact in tree.spans.values()} if any(end.open_calls for end in ends) else set()
+        totals.cut_off_calls += sum(span_id not in arrived for end in ends for span_id in end.open_calls)
+    if not (totals.llm_step_count or totals.failed_llm_step_count) and (outcome.status == "skipped" or tally.call_count):
+        totals = sum_of([totals, Totals(0, 0, 0, 0, 0, 0)])  # a true zero: nothing here could be billed
+
+    outer = tree.above(own[0]) if own and isinstance(key, str) else None
+    starts = [span.start_ns for span in own or found.agents[:1]]
+    return Task(
+        task_id=task_id_of(tree.trace_id, key),
+        trace_id=tree.trace_id,
+        run_id=run_id_of(origin, labels, session_id, tree.trace_id),
+        session_id=session_id,
+        labels=merged(labels, Labels(tags=origin.tags)) if origin.tags else labels,
+        started_ns=min(starts if own or tally.first_start_ns is None else [tally.first_start_ns]),
+        outcome=outcome,
+        tally=tally,
+        totals=totals,
+        nested=bool(outer and outer.labels.task_id and outer.session_id == session_id),
+        subagents=[record_of(tree, agent, tally) for agent in found.subagents],
+        rounds=tally.rounds() if session_id or found.watched else [],
+        calls_without_parent=orphans,
+        dropped_spans=sum(fact.marker.dropped_spans for fact in found.drops if fact.marker),
+    )

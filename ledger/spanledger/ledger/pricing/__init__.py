@@ -1,0 +1,1 @@
+"""What a call costs, offline, in integer nano-dollars."""

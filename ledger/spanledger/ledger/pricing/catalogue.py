@@ -1,0 +1,66 @@
+"""Finding a model in genai-prices' bundled table, however its provider and name are spelt."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+
+from genai_prices.data_snapshot import DataSnapshot, find_provider_by_id
+from genai_prices.types import ModelInfo, Provider
+
+# Spellings that genai-prices does not know, or resolves to the model's maker and not to its host.
+_HOSTS = (
+    (re.compile(r"^(azure|az\.)"), "azure"),
+    (re.compile(r"bedrock"), "aws"),
+    (re.compile(r"vertex|^gcp\.|^google|^gemini"), "google"),
+    (re.compile(r"^x[_-]?ai\b"), "x-ai"),
+)
+
+
+@dataclass(frozen=True)
+class Listing:
+    provider: Provider
+    model: ModelInfo
+    by_name: bool
+    """The call's provider does not list the model, so this may be another seller's price."""
+
+
+@cache
+def _bundled() -> DataSnapshot:
+    # A table of our own: the library's shared one can be replaced from the network by its other users.
+    from genai_prices.data import providers
+
+    return DataSnapshot(providers=providers, from_auto_update=False)
+
+
+def find_provider(spelling: str | None) -> Provider | None:
+    if not spelling:
+        return None
+    name = spelling.strip().lower()
+    name = next((host for pattern, host in _HOSTS if pattern.search(name)), name)
+    providers = _bundled().providers
+    return find_provider_by_id(providers, name) or find_provider_by_id(providers, re.split(r"[._]", name)[0])
+
+
+def unprefixed(model: str) -> Iterator[tuple[str | None, str]]:
+    """The name as given, then without each routing prefix in turn, with the prefix that was last removed."""
+    yield None, model
+    while "/" in model:
+        prefix, _, model = model.partition("/")
+        yield prefix, model
+
+
+def find_listing(provider_spelling: str | None, model: str) -> Listing | None:
+    names = list(unprefixed(model.lower()))
+    providers = _bundled().providers
+    if host := find_provider(provider_spelling):
+        for _, name in names:
+            if found := host.find_model(name, all_providers=providers):
+                return Listing(host, found, by_name=False)
+    for prefix, name in reversed(names):
+        makers = [maker for maker in providers if maker.model_match and maker.model_match.is_match(name)]
+        for seller in filter(None, [find_provider(prefix), *makers]):
+            if found := seller.find_model(name, all_providers=providers):
+                named = provider_spelling is None and seller is find_provider(prefix)
+                return Listing(seller, found, by_name=not named)
+    return None

@@ -24,7 +24,7 @@ class GrowingTrace:
         """Sealed spans that a new descendant could change."""
         self._awaited: set[bytes] = set()
         """Missing parents of sealed spans."""
-        self._can_seal = not self.tree.reuses_ids and not any(map(_has_metric_key, self._open))
+        self._can_seal = not self.tree.reuses_ids and not any(map(_may_be_clone, self._open))
 
     def add(self, facts: list[Fact]) -> bool:
         """False if these spans need the whole trace settled again. This object is then of no further use."""
@@ -34,7 +34,7 @@ class GrowingTrace:
         if any(self.tree.spans.get(span_id, fact) != fact for span_id, fact in fresh.items()):
             return False
         new = [fact for span_id, fact in fresh.items() if span_id not in self.tree.spans]
-        if any(fact.span_id in self._awaited or _has_metric_key(fact) for fact in new):
+        if any(fact.span_id in self._awaited or _may_be_clone(fact) for fact in new):
             return False
         self.tree.grow(new, forget=self._open)
         self._open += new
@@ -54,7 +54,8 @@ class GrowingTrace:
         involved = sorted((fact for fact in self._open if self._is_involved(fact)), key=lambda fact: fact.start_ns)
         cut, until_ns, busy_until_ns = 0, self._sealed_until_ns, self._sealed_until_ns
         for index, fact in enumerate(involved[: max(len(involved) - self._unsealed + 1, 0)]):
-            if index and fact.start_ns > busy_until_ns:
+            parent = self.tree.parent(fact)
+            if index and fact.start_ns > busy_until_ns and not (parent and self._is_involved(parent)):
                 cut, until_ns = index, busy_until_ns
             busy_until_ns = max(busy_until_ns, fact.end_ns)
         sealing = involved[:cut]
@@ -97,6 +98,6 @@ class GrowingTrace:
         return found, missing
 
 
-def _has_metric_key(fact: Fact) -> bool:
+def _may_be_clone(fact: Fact) -> bool:
     """Clones can lie any time apart."""
-    return bool(fact.call_labels and fact.call_labels.metric_key)
+    return bool(fact.call_labels and (fact.call_labels.metric_key or fact.call_labels.deduplicated_from))

@@ -41,7 +41,7 @@ def round_of(call: Call) -> Round:
     has_both_times = labels.first_item_ms is not None or labels.first_text_ms is not None
     had_event = True if asked else False if call.failure else None
     return Round(
-        span_ids=tuple(fact.span_id.hex() for fact in by_end),
+        span_ids=tuple(f"{fact.trace_id.hex()}/{fact.span_id.hex()}" for fact in by_end),
         started_ns=call.fact.start_ns,
         ttft_ms=labels.first_text_ms if has_both_times else model.ttft_ms,
         elapsed_ms=call.elapsed_ms,

@@ -1,0 +1,83 @@
+"""Which spans must go with some tasks, so that nothing of them can surface elsewhere."""
+
+from collections.abc import Iterator
+
+from spanledger.ledger.accounting.calls import Call
+from spanledger.ledger.accounting.settle import Settlement, Tallies, conclude, tally_calls
+from spanledger.ledger.accounting.tasks import TaskKey, task_id_of, task_key
+from spanledger.ledger.accounting.tree import Tree
+from spanledger.ledger.facts import Fact
+from spanledger.ledger.pricing.book import PriceBook
+
+
+def spans_behind(
+    traces: list[list[Fact]], prices: PriceBook, *, task_ids: set[str], run_ids: set[str], frames_before_ns: int | None
+) -> set[tuple[bytes, bytes, int]]:
+    """The trace id, span id and start of each: the tasks' own spans, their duplicates, replays and frames, and the
+    runs' markers."""
+    tallies: dict[Tree, Tallies] = {Tree(facts): {} for facts in traces}
+    tally_calls([(tree, tree.spans.values()) for tree in tallies], prices, tallies)
+    settlement = conclude(tallies)
+    doomed = [sighting.fact for call in _doomed_calls(tallies, task_ids) for sighting in call.sightings]
+    doomed += [fact for run_id, fact in settlement.run_events if run_id in run_ids]
+    doomed += _doomed_frames(tallies, settlement, task_ids, frames_before_ns)
+    gone = set(map(id, doomed))
+    staying_ids = {task.task_id for task in settlement.tasks} - task_ids
+    touched = {task.trace_id for task in settlement.tasks if task.task_id in task_ids} | {f.trace_id for f in doomed}
+    # A span stays if its task does, or if it is a marker, a duplicate or a replay that belongs elsewhere.
+    elsewhere = {
+        id(sighting.fact)
+        for of_trace in tallies.values()
+        for tally in of_trace.values()
+        for call in tally.calls
+        for sighting in call.sightings
+    }
+    for tree in tallies:
+        if tree.trace_id in touched:
+            stays: dict[TaskKey, bool] = {}
+            needed: set[bytes] = set()
+            for fact in tree.spans.values():
+                key = task_key(tree, tree.at(fact))
+                if key not in stays:
+                    stays[key] = task_id_of(tree.trace_id, key) in staying_ids
+                foreign = id(fact) in elsewhere or (fact.marker and not fact.marker.dropped_spans)
+                if id(fact) not in gone and (stays[key] or foreign):
+                    _keep_with_ancestors(tree, fact, needed)
+            doomed += [fact for fact in tree.spans.values() if fact.span_id not in needed or _is_spend_of(tree, fact, stays)]
+    return {(fact.trace_id, fact.span_id[:8], fact.start_ns) for fact in doomed}
+
+
+def _is_spend_of(tree: Tree, fact: Fact, stays: dict[TaskKey, bool]) -> bool:
+    """An ancestor of what stays is kept for its labels, unless it would bring back a deleted task's row."""
+    brings_a_row = fact.task_end or (fact.role != "model" and fact.model) or (fact.role == "agent" and fact.failure)
+    return bool(brings_a_row) and not stays[task_key(tree, tree.at(fact))]
+
+
+def _keep_with_ancestors(tree: Tree, fact: Fact | None, needed: set[bytes]) -> None:
+    while fact and fact.span_id not in needed:
+        needed.add(fact.span_id)
+        fact = tree.parent(fact)
+
+
+def _doomed_calls(tallies: dict[Tree, Tallies], task_ids: set[str]) -> list[Call]:
+    doomed: list[Call] = []
+    others: list[Call] = []
+    for tree, of_trace in tallies.items():
+        for key, tally in of_trace.items():
+            (doomed if task_id_of(tree.trace_id, key) in task_ids else others).extend(tally.calls)
+    originals = {(call.place.session_id, call.labels.metric_key) for call in doomed if call.status != "clone"}
+    clones = [call for call in others if call.status == "clone" and call.labels.metric_key and call.place.session_id]
+    return doomed + [call for call in clones if (call.place.session_id, call.labels.metric_key) in originals]
+
+
+def _doomed_frames(
+    tallies: dict[Tree, Tallies], settlement: Settlement, task_ids: set[str], before_ns: int | None
+) -> Iterator[Fact]:
+    doomed = [task for task in settlement.tasks if task.task_id in task_ids]
+    named = {(task.session_id, name) for task in doomed for name in (task.task_id, task.labels.task_id)}
+    if before_ns is not None:
+        named |= {(one.session_id, one.task_id) for one in settlement.loose_frames if one.first.start_ns < before_ns}
+    for tree in tallies:
+        for fact in tree.notable:
+            if fact.marker and fact.marker.frame and (fact.session_id, fact.marker.frame.task_id) in named:
+                yield fact

@@ -1,0 +1,1 @@
+"""All SQL that writes. It runs on SQLite and on PostgreSQL."""

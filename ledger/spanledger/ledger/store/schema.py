@@ -1,0 +1,222 @@
+"""The tables as of the latest migration. They are private; users query the views of docs/sql.md.
+
+`traces`, `fact_chunks`, `messages` and `settings` hold what was received. All else is derived, and can be rebuilt.
+"""
+
+from typing import Any
+
+from sqlalchemy import BigInteger, Column, Double, Index, Integer, LargeBinary, MetaData, Table, Text, text
+
+REVISION = "0003"
+VERSION_TABLE = "spanledger_version"
+
+SUMS = (
+    "input_tokens",
+    "output_tokens",
+    "cached_input_tokens",
+    "cache_write_tokens",
+    "reasoning_tokens",
+    "cost_nanos",
+    "cache_saving_nanos",
+    "llm_step_count",
+    "failed_llm_step_count",
+    "tool_call_count",
+    "calls_without_usage",
+    "cut_off_calls",
+    "unpriced_calls",
+    "calls_without_cache_detail",
+    "calls_priced_by_name",
+)
+TASK_GAPS = ("calls_without_parent", "dropped_spans", "unaccounted_tokens", "subagents_without_calls")
+
+# Bits of `calls.lacks`.
+WITHOUT_USAGE, UNPRICED, WITHOUT_CACHE_DETAIL, PRICED_BY_NAME, WITHOUT_PARENT = 1, 2, 4, 8, 16
+
+metadata = MetaData()
+_ROW_ID = BigInteger().with_variant(Integer, "sqlite")
+
+
+def _key(name: str, kind: Any = BigInteger) -> Column[Any]:
+    return Column(name, kind, primary_key=True, autoincrement=False)
+
+
+def _required(name: str, kind: Any = BigInteger) -> Column[Any]:
+    return Column(name, kind, nullable=False)
+
+
+def _numbers(*names: str) -> list[Column[Any]]:
+    return [Column(name, BigInteger) for name in names]
+
+
+def _texts(*names: str) -> list[Column[Any]]:
+    return [Column(name, Text) for name in names]
+
+
+def _table(name: str, *columns: Column[Any], **options: Any) -> Table:
+    return Table(f"spanledger_{name}", metadata, *columns, **options)
+
+
+def _index(table: Table, *columns: str, where: str | None = None, unique: bool = False) -> None:
+    partial: dict[str, Any] = {"sqlite_where": text(where), "postgresql_where": text(where)} if where else {}
+    Index(f"{table.name}_by_{columns[0]}", *(table.c[name] for name in columns), unique=unique, **partial)
+
+
+settings = _table("settings", _key("name", Text), _required("value", Text))
+
+# A trace is dirty while it has received more spans than it has settled. `received` is thus the mark's version.
+IS_DIRTY = "received > settled AND relevant = 1"
+IS_SKELETON = "relevant = 0"
+traces = _table(
+    "traces",
+    Column("id", _ROW_ID, primary_key=True),
+    _required("trace_id", LargeBinary),
+    _required("received"),
+    _required("settled"),
+    _required("relevant", Integer),
+    _required("touched_ns"),
+    sqlite_autoincrement=True,
+)
+_index(traces, "trace_id", unique=True)
+_index(traces, "id", where=IS_DIRTY)
+_index(traces, "touched_ns", where=IS_SKELETON)
+
+fact_chunks = _table("fact_chunks", _key("trace"), _key("received"), _required("body", LargeBinary))
+messages = _table("messages", _key("trace"), _key("digest"), *_texts("content", "tool_calls"))
+
+call_windows = _table(
+    "call_windows", _required("slot"), _required("scope"), _required("trace"), _required("body", LargeBinary)
+)
+_index(call_windows, "slot", "scope")
+_index(call_windows, "trace")
+
+links = _table("links", _key("trace"), _key("offers"), _required("wants"), sqlite_with_rowid=False)
+_index(links, "offers")
+
+price_entries = _table("price_entries", _key("id"), _required("entry", Text))
+
+tasks = _table(
+    "tasks",
+    _key("id", _ROW_ID),
+    _required("task_id", Text),
+    _required("trace"),
+    _required("trace_id", Text),
+    _required("run_id", Text),
+    _required("status", Text),
+    _required("started_ns"),
+    *_numbers("ended_ns", "duration_ms", "total_tokens", *SUMS, *TASK_GAPS[:-1]),
+    *_texts("session_id", "subject_id", "subject_path", "model_provider", "model_name"),
+    *_texts("error_type", "error_message", "diagnostic_code", "skip_reason"),
+    *_numbers("nested", "call_count", "elapsed_ms"),
+    Column("fallback_count", BigInteger, server_default="0"),
+    Column("subagents_without_calls", BigInteger, server_default="0"),
+    Column("tool_invocation_mode", Text),
+)
+_index(tasks, "task_id", unique=True)
+_index(tasks, "trace")
+_index(tasks, "run_id", "started_ns", "task_id")
+_index(tasks, "session_id", "started_ns", where="session_id IS NOT NULL")
+
+calls = _table(
+    "calls",
+    _key("task"),
+    _key("call_index"),
+    _required("span_id", Text),
+    _required("scope", Text),
+    _required("is_tool", Integer),
+    _required("status", Text),
+    _required("started_ns"),
+    _required("elapsed_ms"),
+    _required("lacks", Integer),
+    *_texts("name", "provider", "request_id", "finish_reason"),
+    *_numbers(*SUMS[:6], "cache_write_1h_tokens", "price_entry", "input_cost_nanos", "result_chars", "thread"),
+    *_texts("merged_spans", "error_type", "error_message"),
+    # NULL stands for the default agent and call kind.
+    *_texts("agent", "call_kind", "metric_key", "event_id", "event_name"),
+    *_numbers("used_fallback", "ttft_ms"),
+    sqlite_with_rowid=False,
+)
+
+steps = _table(
+    "steps",
+    _key("task"),
+    _key("step_index"),
+    _required("role", Text),
+    *_numbers("trace", "digest", "call_index"),
+    *_texts("name", "tool_call_id"),
+    sqlite_with_rowid=False,
+)
+
+subtotals = _table(
+    "subtotals",
+    _required("task"),
+    _required("run_id", Text),
+    _required("started_ns"),
+    *_texts("provider", "model", "agent", "service"),
+    *_numbers(*SUMS),
+)
+_index(subtotals, "task")
+_index(subtotals, "run_id", where="llm_step_count + failed_llm_step_count > 0")
+
+tags = _table("tags", _key("task"), _key("name", Text), _required("value", Text))
+
+# Sums over the usage rows of one run and status in one block of ids. A change recomputes its block, not its run.
+run_blocks = _table(
+    "run_blocks",
+    _key("block"),
+    _key("run_id", Text),
+    _key("status", Text),
+    *_numbers("task_count", "started_ns", "ended_ns", "timed_count", "duration_ms", "total_tokens"),
+    *(Column(name, Double if name.endswith("_nanos") else BigInteger) for name in (*SUMS, *TASK_GAPS[:-1])),
+    Column("subagents_without_calls", BigInteger, server_default="0"),
+    sqlite_with_rowid=False,
+)
+_index(run_blocks, "run_id")
+
+run_events = _table(
+    "run_events",
+    _required("trace"),
+    _required("run_id", Text),
+    _required("kind", Text),
+    _required("at_ns"),
+    *_texts("execution_id", "status", "error_message"),
+    _required("dropped_spans"),
+)
+_index(run_events, "trace")
+_index(run_events, "run_id")
+
+runs = _table("runs", _key("run_id", Text), _required("started_ns"), sqlite_with_rowid=False)
+_index(runs, "started_ns")
+
+sessions = _table("sessions", _key("session_id", Text), _required("last_turn_ns"), *_texts("tool_invocation_mode"))
+_index(sessions, "last_turn_ns")
+
+# A feed of changes: `seq` grows with each. `session_id` is empty for a round outside any session.
+rounds = _table(
+    "rounds",
+    _key("session_id", Text),
+    _key("round_id", Text),
+    _required("seq"),
+    _required("trace"),
+    _required("task_id", Text),
+    _required("span_ids", Text),
+    _required("started_ns"),
+    _required("round_index"),
+    *_numbers("ttft_ms", "elapsed_ms", "prompt_tokens", "completion_tokens", "total_tokens", "cached_tokens"),
+    _required("had_event", Integer),
+    _required("retracted", Integer),
+)
+_index(rounds, "seq")
+_index(rounds, "trace")
+
+subagents = _table(
+    "subagents",
+    _required("trace"),
+    _required("task_id", Text),
+    _required("position"),
+    *_texts("session_id", "tool_call_id", "execution_id", "name", "model"),
+    *_numbers("total_tokens", "tool_use_count", "duration_ms"),
+    *_texts("tool_status", "agent_status"),
+    *_numbers("settled_ns", "cost_nanos", "calls_seen"),
+)
+_index(subagents, "trace")
+_index(subagents, "session_id")

@@ -1,0 +1,18 @@
+"""Values that all processes on one ledger share."""
+
+from sqlalchemy import Connection, select
+
+from spanledger.ledger.store.schema import settings
+
+PRICE_FILE = "price_file"
+LAST_ROUND_SEQ = "last_round_seq"
+
+
+def get_setting(connection: Connection, name: str) -> str:
+    return connection.scalar(select(settings.c.value).where(settings.c.name == name)) or ""
+
+
+def put_setting(connection: Connection, name: str, value: object) -> None:
+    """Only while settling, which excludes other writers."""
+    if not connection.execute(settings.update().where(settings.c.name == name).values(value=str(value))).rowcount:
+        connection.execute(settings.insert().values(name=name, value=str(value)))

@@ -155,7 +155,8 @@ subtotals = _table(
     *_numbers(*SUMS),
 )
 _index(subtotals, "task")
-_index(subtotals, "run_id", where="llm_step_count + failed_llm_step_count > 0")
+HAS_MODEL_CALLS = "llm_step_count + failed_llm_step_count > 0"
+_index(subtotals, "run_id", where=HAS_MODEL_CALLS)
 
 tags = _table("tags", _key("task"), _key("name", Text), _required("value", Text))
 

@@ -1,0 +1,106 @@
+"""Decoding an OTLP request in protobuf."""
+
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.descriptor import FileDescriptor
+from google.protobuf.message import DecodeError, Message
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
+
+from spanledger.collector.errors import MAX_DEPTH, TooDeep, Undecodable
+from spanledger.ledger.spans import Event, SpanData, origin_of
+
+STATUS_ERROR = 2
+PARENT_IS_REMOTE = 0x200
+
+
+def decode_protobuf(body: bytes) -> list[SpanData]:
+    spans = []
+    for resource_spans in _parse(body).resource_spans:
+        resource = _attributes(resource_spans.resource.attributes)
+        for scope_spans in resource_spans.scope_spans:
+            origin = origin_of(resource, scope_spans.scope.name, scope_spans.scope.version)
+            for span in scope_spans.spans:
+                data = SpanData(
+                    span.trace_id,
+                    span.span_id,
+                    span.parent_span_id,
+                    span.name,
+                    span.start_time_unix_nano,
+                    span.end_time_unix_nano,
+                    _attributes(span.attributes),
+                    origin,
+                )
+                if span.HasField("status") and span.status.code == STATUS_ERROR:
+                    data.failed, data.status_message = True, span.status.message
+                if span.flags & PARENT_IS_REMOTE:
+                    data.parent_is_remote = True
+                if span.events:
+                    data.events = [Event(one.name, one.time_unix_nano, _attributes(one.attributes)) for one in span.events]
+                spans.append(data)
+    return spans
+
+
+def _attributes(pairs: Iterable[KeyValue], depth: int = 0) -> dict[str, Any]:
+    # Most values are strings or integers, and asking for those is quicker than asking which kind it is.
+    return {pair.key: (value := pair.value).string_value or value.int_value or _value(value, depth) for pair in pairs}
+
+
+def _value(value: AnyValue, depth: int) -> Any:
+    kind = value.WhichOneof("value")
+    if kind not in ("array_value", "kvlist_value"):
+        return getattr(value, kind) if kind else None
+    if depth >= MAX_DEPTH:
+        raise TooDeep
+    if kind == "array_value":
+        return [_value(item, depth + 1) for item in value.array_value.values]
+    return _attributes(value.kvlist_value.values, depth + 1)
+
+
+def _parse(body: bytes) -> ExportTraceServiceRequest:
+    try:
+        return ExportTraceServiceRequest.FromString(body)
+    except DecodeError:
+        pass
+    # Go senders pass on text that was cut in the middle of a character, which must not cost the whole batch.
+    try:
+        lenient = _lenient_request_type().FromString(body)
+    except DecodeError as error:
+        reason = str(error).rpartition("': ")[2]
+        raise Undecodable(f"The body is not a whole OTLP protobuf request, or is nested too deep: {reason}") from None
+    _mend_text(lenient, ExportTraceServiceRequest.DESCRIPTOR)
+    return ExportTraceServiceRequest.FromString(lenient.SerializeToString())
+
+
+@cache
+def _lenient_request_type() -> type[Message]:
+    """The same message, with bytes in place of strings."""
+    pool = descriptor_pool.DescriptorPool()
+
+    def add(file: FileDescriptor) -> None:
+        for dependency in file.dependencies:
+            add(dependency)
+        copy = descriptor_pb2.FileDescriptorProto.FromString(file.serialized_pb)
+        for message in copy.message_type:
+            for field in (*message.field, *(field for nested in message.nested_type for field in nested.field)):
+                if field.type == field.TYPE_STRING:
+                    field.type = field.TYPE_BYTES
+        pool.Add(copy)
+
+    add(ExportTraceServiceRequest.DESCRIPTOR.file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName(ExportTraceServiceRequest.DESCRIPTOR.full_name))
+
+
+def _mend_text(message: Any, strict: Any) -> None:
+    for field, value in message.ListFields():
+        declared = strict.fields_by_name[field.name]
+        if declared.message_type:
+            for child in value if field.is_repeated else [value]:
+                _mend_text(child, declared.message_type)
+        elif declared.type == declared.TYPE_STRING and field.is_repeated:
+            message.ClearField(field.name)  # entity references, which the ledger does not read
+        elif declared.type == declared.TYPE_STRING:
+            setattr(message, field.name, value.decode(errors="replace").encode())

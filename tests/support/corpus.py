@@ -49,7 +49,10 @@ def assert_matches(summary, case):
     """`summary` is the API's JSON or the Python model."""
     known = expected(case)
     want, billed = known["recoverable"], known["billed"]
-    assert (summary["total_input_tokens"], summary["total_output_tokens"]) == (want["input_tokens"], want["output_tokens"])
+    assert (summary["total_input_tokens"], summary["total_output_tokens"]) == (
+        want["input_tokens"],
+        want["output_tokens"],
+    )
     for name in ("cached_input_tokens", "cache_write_tokens", "reasoning_tokens"):
         assert summary[name] in ((None, 0) if want[name] is None else (want[name],)), name
     failed = want.get("failed_model_calls", 0)

@@ -35,14 +35,18 @@ def bind_grpc(receiver: Receiver, address: str, may_send: Callable[[str | None],
 
     server = grpc.server(
         ThreadPoolExecutor(WORKERS, thread_name_prefix="spanledger-grpc"),
-        handlers=[grpc.method_handlers_generic_handler(SERVICE, {"Export": grpc.unary_unary_rpc_method_handler(export)})],
+        handlers=[
+            grpc.method_handlers_generic_handler(SERVICE, {"Export": grpc.unary_unary_rpc_method_handler(export)})
+        ],
         # By default grpcio shares a port that is in use, and says nothing.
         options=[("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", receiver.max_request_bytes)],
     )
     try:
         return server, server.add_insecure_port(address)
     except RuntimeError:
-        raise BadInput(f"Cannot listen for gRPC on {address}: the port is in use. Choose another with --grpc-port.") from None
+        raise BadInput(
+            f"Cannot listen for gRPC on {address}: the port is in use. Choose another with --grpc-port."
+        ) from None
 
 
 def _retry_later(message: str) -> tuple[tuple[str, bytes], ...]:
@@ -50,4 +54,7 @@ def _retry_later(message: str) -> tuple[tuple[str, bytes], ...]:
     delay, packed = RetryInfo(retry_delay=Duration(seconds=RETRY_AFTER_S)), AnyMessage()
     packed.Pack(delay)
     status = Status(code=grpc.StatusCode.UNAVAILABLE.value[0], message=message, details=[packed])
-    return ("grpc-status-details-bin", status.SerializeToString()), ("google.rpc.retryinfo-bin", delay.SerializeToString())
+    return ("grpc-status-details-bin", status.SerializeToString()), (
+        "google.rpc.retryinfo-bin",
+        delay.SerializeToString(),
+    )

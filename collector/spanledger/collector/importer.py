@@ -36,12 +36,12 @@ class Importer:
             for document in documents(_as_text(source), self.max_request_bytes):
                 line = document.line
                 if problem := document.problem or self._add(batch, document.value):
-                    self._report(f"{name}, line {line}: {problem}")
+                    self.report(f"{name}, line {line}: {problem}")
                 if len(batch.facts) >= SPANS_PER_COMMIT or len(batch.texts) >= TEXTS_PER_COMMIT:
                     self._commit(batch)
                     batch = Batch(self.keep_content)
         except (OSError, EOFError, zlib.error, Undecodable) as error:
-            self._report(f"{name}, after line {line}: {error}" if line else f"{name}: {error}")
+            self.report(f"{name}, after line {line}: {error}" if line else f"{name}: {error}")
         self._commit(batch)
 
     def _add(self, batch: Batch, document: Any) -> str | None:
@@ -58,7 +58,7 @@ class Importer:
         self.store.settler.catch_up(let_long_traces_rest=True)
         self.spans += batch.spans - batch.rejected
 
-    def _report(self, problem: str) -> None:
+    def report(self, problem: str) -> None:
         self.problems += 1
         self.on_problem(problem)
 

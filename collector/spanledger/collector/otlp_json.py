@@ -83,7 +83,9 @@ def _integer(value: Any) -> int:
 
 
 def _attributes(pairs: Any, depth: int = 0) -> dict[str, Any]:
-    return {key: _value(pair.get("value"), depth) for pair in mappings(pairs) if isinstance(key := pair.get("key"), str)}
+    return {
+        key: _value(pair.get("value"), depth) for pair in mappings(pairs) if isinstance(key := pair.get("key"), str)
+    }
 
 
 def _value(value: Any, depth: int) -> Any:
@@ -92,7 +94,11 @@ def _value(value: Any, depth: int) -> Any:
             if depth >= MAX_DEPTH:
                 raise TooDeep
             items = mapping(content).get("values")
-            return _attributes(items, depth + 1) if kind == "kvlistValue" else [_value(item, depth + 1) for item in mappings(items)]
+            return (
+                _attributes(items, depth + 1)
+                if kind == "kvlistValue"
+                else [_value(item, depth + 1) for item in mappings(items)]
+            )
         if kind in ("intValue", "doubleValue") and isinstance(content, str):
             with suppress(ValueError):
                 return int(content) if kind == "intValue" else float(content)

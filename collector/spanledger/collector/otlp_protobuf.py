@@ -39,7 +39,9 @@ def decode_protobuf(body: bytes) -> list[SpanData]:
                 if span.flags & PARENT_IS_REMOTE:
                     data.parent_is_remote = True
                 if span.events:
-                    data.events = [Event(one.name, one.time_unix_nano, _attributes(one.attributes)) for one in span.events]
+                    data.events = [
+                        Event(one.name, one.time_unix_nano, _attributes(one.attributes)) for one in span.events
+                    ]
                 spans.append(data)
     return spans
 

@@ -61,7 +61,9 @@ class Receiver:
                 self._store.append(batch)
             except Exception as error:
                 self._store.counters.add(failed=len(spans))
-                logger.warning("Refused %d spans for now: %s", len(spans), error, exc_info=not isinstance(error, LedgerError))
+                logger.warning(
+                    "Refused %d spans for now: %s", len(spans), error, exc_info=not isinstance(error, LedgerError)
+                )
                 raise StoreUnavailable("The ledger's database is unavailable. Send this again.") from error
         self._backlog += len(spans)
         self._work.set()

@@ -108,7 +108,7 @@ class Tool(_Stored):
     result: MessageRef | None = None
 
 
-class Labels(_Stored):
+class Labels(_Stored, frozen=True):
     """Where the application files a span. Descendants inherit these."""
 
     run_id: str | None = None

@@ -106,7 +106,12 @@ class Ledger:
             return tools.tool_report(connection, runs.resolve_run(connection, _optional_id(run_id)))
 
     def usage(
-        self, group_by: str = "day", *, since: Moment | None = None, until: Moment | None = None, run_id: str | None = None
+        self,
+        group_by: str = "day",
+        *,
+        since: Moment | None = None,
+        until: Moment | None = None,
+        run_id: str | None = None,
     ) -> models.UsageReport:
         """`group_by` is day, model, provider, agent, service, run or tag:NAME. `until` is not included."""
         window = moment(since, "since"), moment(until, "until")
@@ -128,7 +133,13 @@ class Ledger:
         increase, cost = percentage(max_increase, "The largest increase"), dollars(max_cost, "The largest cost")
         with self._store.reading() as connection:
             return compare.compare(
-                connection, _id(a), _id(b), kind=kind, max_increase_pct=increase, max_cost=cost, allow_incomplete=allow_incomplete
+                connection,
+                _id(a),
+                _id(b),
+                kind=kind,
+                max_increase_pct=increase,
+                max_cost=cost,
+                allow_incomplete=allow_incomplete,
             )
 
     def export(

@@ -28,7 +28,9 @@ def extract_full_trace_from_state(state: Any) -> StateTrace:
             step: dict[str, Any] = {"step_index": len(steps), "role": message.role}
             text = storable(message.text) if message.text else None
             if message.role == "tool":
-                step.update(name=message.name, tool_call_id=message.tool_call_id, content_preview=text and text[:PREVIEW_CHARS])
+                step.update(
+                    name=message.name, tool_call_id=message.tool_call_id, content_preview=text and text[:PREVIEW_CHARS]
+                )
             elif message.role == "ai":
                 replies.append(langchain.read_reply(fields, Figures()))
                 step.update(_answer(message, replies[-1]), content=text)
@@ -71,5 +73,7 @@ def _answer(message: Message, reply: Reply) -> dict[str, Any]:
         "reasoning_tokens": usage.reasoning,
         "finish_reason": reply.finish_reason,
         "model_name": reply.model,
-        "tool_calls": [{"id": call.id, "name": call.name, "arguments": plain(call.arguments)} for call in message.tool_calls],
+        "tool_calls": [
+            {"id": call.id, "name": call.name, "arguments": plain(call.arguments)} for call in message.tool_calls
+        ],
     }

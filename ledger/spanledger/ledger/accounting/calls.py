@@ -36,9 +36,9 @@ class Call(Struct, gc=False, eq=False):
     labels: CallLabels
     status: CallStatus
     failure: Failure | None
-    model: Model | None = None
-    tool: Tool | None = None
-    usage: Usage = NOTHING
+    model: Model | None
+    tool: Tool | None
+    usage: Usage
     """What is billed: nothing for a tool, a cache hit or a clone."""
     provider: str | None = None
     model_name: str | None = None
@@ -85,6 +85,7 @@ def call_from(group: list[Sighting]) -> Call:
         fact.failure,
         only.model,
         fact.tool,
+        NOTHING,
     )
     call.prompt_trace = call.result_trace = fact.trace_id
     return call
@@ -113,7 +114,11 @@ def _merged_call(group: list[Sighting]) -> Call:
 def _standing(sighting: Sighting) -> tuple[Any, ...]:
     """The span with a place in the agent's tree goes first: in a task, not alone in its trace, outermost."""
     fact = sighting.fact
-    return sighting.place.labels.task_id is None, not sighting.place.top.parent_id and sighting.place.top.role == "model", time_order(fact)
+    return (
+        sighting.place.labels.task_id is None,
+        not sighting.place.top.parent_id and sighting.place.top.role == "model",
+        time_order(fact),
+    )
 
 
 def _trust(model: Model, fact: Fact) -> tuple[Any, ...]:

@@ -43,7 +43,9 @@ def spans_behind(
                 foreign = id(fact) in elsewhere or (fact.marker and not fact.marker.dropped_spans)
                 if id(fact) not in gone and (stays[key] or foreign):
                     _keep_with_ancestors(tree, fact, needed)
-            doomed += [fact for fact in tree.spans.values() if fact.span_id not in needed or _is_spend_of(tree, fact, stays)]
+            doomed += [
+                fact for fact in tree.spans.values() if fact.span_id not in needed or _is_spend_of(tree, fact, stays)
+            ]
     return {(fact.trace_id, fact.span_id[:8], fact.start_ns) for fact in doomed}
 
 

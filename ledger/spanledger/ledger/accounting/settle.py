@@ -65,7 +65,11 @@ def calls_in(parts: list[Part], prices: PriceBook) -> tuple[list[Call], list[tup
     above_tools = {id(sighting.place.model) for sighting in sightings if sighting.place.model and not sighting.model}
     for call in calls:
         if call.model:
-            bill(call, prices, has_tools_below=bool(above_tools) and any(id(s.fact) in above_tools for s in call.sightings))
+            bill(
+                call,
+                prices,
+                has_tools_below=bool(above_tools) and any(id(s.fact) in above_tools for s in call.sightings),
+            )
     return calls, excesses
 
 

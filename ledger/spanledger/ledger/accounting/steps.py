@@ -44,7 +44,9 @@ class Transcript:
     def add(self, call: Call, call_index: int) -> None:
         if call.tool:
             result = call.tool.result
-            step = Step("tool", call.result_trace, result and result.digest, call_index, call.tool.name, call.tool.call_id)
+            step = Step(
+                "tool", call.result_trace, result and result.digest, call_index, call.tool.name, call.tool.call_id
+            )
             self.steps.append(step)
             self._recent_tools.append(step)
         elif call.model and not call.model.embedding:
@@ -82,7 +84,9 @@ class Transcript:
                 candidates = without_id if message.tool_call_id else self._recent_tools
                 step = _likeliest(message, [one for one in candidates if id(one) not in claimed])
             if step is None:
-                self.steps.append(Step("tool", call.prompt_trace, message.digest, None, message.name, message.tool_call_id))
+                self.steps.append(
+                    Step("tool", call.prompt_trace, message.digest, None, message.name, message.tool_call_id)
+                )
                 continue
             claimed.add(id(step))
             step.tool_call_id = step.tool_call_id or message.tool_call_id

@@ -114,7 +114,9 @@ def combine(seen: list[Subagent], framed: list[Subagent]) -> list[Subagent]:
         record = unclaimed[frame.tool_call_id].pop(0)
         for name in Subagent.__struct_fields__:
             reported = getattr(frame, name)
-            counted = record.calls_seen and name in ("total_tokens", "tool_use_count") and getattr(record, name) is not None
+            counted = (
+                record.calls_seen and name in ("total_tokens", "tool_use_count") and getattr(record, name) is not None
+            )
             if reported is not None and name != "calls_seen" and not counted:
                 setattr(record, name, reported)
     return records

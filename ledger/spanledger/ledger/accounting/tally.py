@@ -49,7 +49,14 @@ class Tally:
         other.calls, other.transcript = list(self.calls), self.transcript.copied()
         other.subtotals = {key: copy(totals) for key, totals in self.subtotals.items()}
         other.by_subagent = {key: copy(totals) for key, totals in self.by_subagent.items()}
-        for name in ("subtotal_starts", "subagent_models", "round_calls", "rounds_with_tools", "tops", "missing_parents"):
+        for name in (
+            "subtotal_starts",
+            "subagent_models",
+            "round_calls",
+            "rounds_with_tools",
+            "tops",
+            "missing_parents",
+        ):
             setattr(other, name, copy(getattr(self, name)))
         return other
 

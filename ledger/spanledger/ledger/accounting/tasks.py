@@ -140,7 +140,9 @@ def _task(tree: Tree, key: TaskKey, tally: Tally, found: _Evidence) -> Task:
         orphans = sum(count for parent, count in missing.items() if parent.hex() not in still_running)
         arrived = {fact.span_id.hex() for fact in tree.spans.values()} if any(end.open_calls for end in ends) else set()
         totals.cut_off_calls += sum(span_id not in arrived for end in ends for span_id in end.open_calls)
-    if not (totals.llm_step_count or totals.failed_llm_step_count) and (outcome.status == "skipped" or tally.call_count):
+    if not (totals.llm_step_count or totals.failed_llm_step_count) and (
+        outcome.status == "skipped" or tally.call_count
+    ):
         totals = sum_of([totals, Totals(0, 0, 0, 0, 0, 0)])  # a true zero: nothing here could be billed
 
     outer = tree.above(own[0]) if own and isinstance(key, str) else None

@@ -127,7 +127,9 @@ def _apply(fact: Fact, place: Place) -> None:
         place.agent_span = fact
         if fact.task_end or not (fact.labels and fact.labels.task_id):  # else a task's span is yet to come
             place.cut_off = False
-        if place.awaits_subagent and not (fact.task_end and fact.task_end.is_workflow and fact.labels and fact.labels.subject):
+        if place.awaits_subagent and not (
+            fact.task_end and fact.task_end.is_workflow and fact.labels and fact.labels.subject
+        ):
             place.subagent, place.awaits_subagent = fact, False
 
 

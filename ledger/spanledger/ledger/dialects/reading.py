@@ -115,7 +115,11 @@ class Batch:
         if message.tool_calls:
             calls = json.dumps(
                 [
-                    {"id": call.id, "name": call.name, "arguments": plain(call.arguments) if self.keep_content else None}
+                    {
+                        "id": call.id,
+                        "name": call.name,
+                        "arguments": plain(call.arguments) if self.keep_content else None,
+                    }
                     for call in message.tool_calls
                 ],
                 ensure_ascii=False,
@@ -140,7 +144,9 @@ class Batch:
             labels = Labels(run_id, label(span.attributes.get(names.TASK_ID)))
             trace_id = span.trace_id if has_trace else made_up
             marker = Marker("dropped", dropped_spans=1)
-            self.facts.append(Fact(trace_id, made_up[:8], b"", at, at, span.origin, "marker", labels=labels, marker=marker))
+            self.facts.append(
+                Fact(trace_id, made_up[:8], b"", at, at, span.origin, "marker", labels=labels, marker=marker)
+            )
 
 
 def plain(value: Any, depth: int = 0) -> Any:

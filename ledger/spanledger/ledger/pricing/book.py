@@ -59,7 +59,9 @@ class Tariff:
 
 
 def _tiers(prices: ModelPrice, description: dict[str, Any], *, free: bool) -> Tiers:
-    listed = {name: price for name in (*TOKEN_RATES, "requests_kcount") if (price := vars(prices).get(name)) is not None}
+    listed = {
+        name: price for name in (*TOKEN_RATES, "requests_kcount") if (price := vars(prices).get(name)) is not None
+    }
     if not listed and not free:
         return []
     starts = {tier.start for price in listed.values() if isinstance(price, TieredPrices) for tier in price.tiers}

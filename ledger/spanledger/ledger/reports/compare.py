@@ -46,7 +46,9 @@ def compare(
     only_a, only_b = len(of_a.keys() - of_b.keys()), len(of_b.keys() - of_a.keys())
     moved = [_subject_change(of_a[key], of_b[key]) for key in sorted(of_a.keys() & of_b.keys())]
 
-    warnings = [f"{side.id!r} is incomplete, so its figures are lower bounds." for side in (side_a, side_b) if not side.complete]
+    warnings = [
+        f"{side.id!r} is incomplete, so its figures are lower bounds." for side in (side_a, side_b) if not side.complete
+    ]
     if only_a or only_b:
         warnings.append(f"The two cover different subjects: {only_a} only in {a!r} and {only_b} only in {b!r}.")
     if side_a.estimated_cost_usd == 0:
@@ -54,7 +56,12 @@ def compare(
     gate = None
     if max_increase_pct is not None or max_cost is not None:
         gate = check_gate(
-            b, side_b, max_cost=max_cost, allow_incomplete=allow_incomplete, baseline=(a, side_a), max_increase_pct=max_increase_pct
+            b,
+            side_b,
+            max_cost=max_cost,
+            allow_incomplete=allow_incomplete,
+            baseline=(a, side_a),
+            max_increase_pct=max_increase_pct,
         )
     names = _FIGURES + (_SESSION_FIGURES if kind == "sessions" else ())
     return Comparison(
@@ -93,7 +100,9 @@ def _subjects(connection: Connection, kind: str, one: str) -> _Subjects:
     """A subject's attempts are added up. Turns without a subject are paired by their number."""
     chosen = (tasks.c.run_id if kind == "runs" else tasks.c.session_id) == one
     sums = (func.max(tasks.c.subject_path), summed(tasks.c.total_tokens), summed(tasks.c.cost_nanos))
-    query = select(tasks.c.subject_id, *sums).where(chosen, tasks.c.subject_id.is_not(None)).group_by(tasks.c.subject_id)
+    query = (
+        select(tasks.c.subject_id, *sums).where(chosen, tasks.c.subject_id.is_not(None)).group_by(tasks.c.subject_id)
+    )
     subjects: _Subjects = {key: (path or key, tokens, nanos) for key, path, tokens, nanos in connection.execute(query)}
     if kind == "sessions" and not subjects:
         turns = connection.execute(select(tasks.c.total_tokens, tasks.c.cost_nanos).where(chosen).order_by(*IN_ORDER))

@@ -20,7 +20,9 @@ def export_tasks(
     connection: Connection, where: list[ColumnElement[bool]], viewer: TraceViewer | None, *, steps: bool
 ) -> Iterator[Record]:
     for keys in _pages(connection, where):
-        for row in read_rows(connection, select(tasks).where(tasks.c.id.in_(keys)).order_by(tasks.c.id), viewer, steps=steps):
+        for row in read_rows(
+            connection, select(tasks).where(tasks.c.id.in_(keys)).order_by(tasks.c.id), viewer, steps=steps
+        ):
             yield UsageRow.model_validate(row).model_dump(mode="json")
 
 

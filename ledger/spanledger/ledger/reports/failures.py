@@ -40,7 +40,9 @@ def pattern_of(message: str) -> str:
     return _RUN_OF_PLACEHOLDERS.sub("#", re.sub(r"""(['"`])#\1""", "#", blanked))
 
 
-def failure_report(connection: Connection, run_id: str | None, viewer: TraceViewer | None, limit: int, offset: int) -> FailureReport:
+def failure_report(
+    connection: Connection, run_id: str | None, viewer: TraceViewer | None, limit: int, offset: int
+) -> FailureReport:
     failed = [tasks.c.status == "failed", *([] if run_id is None else [tasks.c.run_id == run_id])]
     reasons = _reasons(connection, failed)
     page = select(tasks).join(runs, runs.c.run_id == tasks.c.run_id).where(*failed)

@@ -25,7 +25,9 @@ def check_gate(
             rise = (cost / before - 1) * 100
             reasons.append(f"Cost rose by {rise:.2f}%, from ${before:f} to ${cost:f}. The limit is {limit:f}%.")
         elif cost and not before and not _unfit(*baseline, allow_incomplete=True):
-            reasons.append(f"The baseline {baseline[0]!r} cost nothing, so ${cost:f} is over any percentage. Use a cost limit.")
+            reasons.append(
+                f"The baseline {baseline[0]!r} cost nothing, so ${cost:f} is over any percentage. Use a cost limit."
+            )
     return Gate(passed=not reasons, reasons=reasons)
 
 

@@ -8,7 +8,15 @@ from sqlalchemy import ColumnElement, Connection, select
 from spanledger.ledger.store.schema import rounds, traces
 from spanledger.ledger.store.settings import LAST_ROUND_SEQ, get_setting
 
-_FIGURES = ("round_index", "ttft_ms", "elapsed_ms", "prompt_tokens", "completion_tokens", "total_tokens", "cached_tokens")
+_FIGURES = (
+    "round_index",
+    "ttft_ms",
+    "elapsed_ms",
+    "prompt_tokens",
+    "completion_tokens",
+    "total_tokens",
+    "cached_tokens",
+)
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,13 @@ def run_summary(connection: Connection, run_id: str) -> RunSummary:
     (run,) = read_runs(connection, [run_id])
     rows = connection.execute(_BY_MODEL.where(subtotals.c.run_id == run_id)).mappings().all()
     models = [{**totals_of(row), "model_provider": row["provider"], "model_name": row["model"]} for row in rows]
-    models.sort(key=lambda model: (-(model["estimated_cost_usd"] or 0), model["model_name"] or "", model["model_provider"] or ""))
+    models.sort(
+        key=lambda model: (
+            -(model["estimated_cost_usd"] or 0),
+            model["model_name"] or "",
+            model["model_provider"] or "",
+        )
+    )
     advice = advice_for(run, (row["model"] for row in rows if row["unpriced_calls"]))
     return RunSummary.model_validate({**run, "models": models, "advice": advice})
 
@@ -95,4 +101,6 @@ def _status_from_tasks(run: Fields) -> str:
     """Nobody said that this run began, so it cannot be open."""
     if run["open_count"] or not run["task_count"]:
         return "incomplete"
-    return next((name for name in ("completed", "failed", "cancelled", "interrupted") if run[f"{name}_count"]), "completed")
+    return next(
+        (name for name in ("completed", "failed", "cancelled", "interrupted") if run[f"{name}_count"]), "completed"
+    )

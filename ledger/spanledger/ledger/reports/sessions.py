@@ -60,7 +60,9 @@ def session_page(connection: Connection, limit: int, offset: int) -> SessionPage
     return SessionPage.model_validate({"items": items, "limit": limit, "offset": offset})
 
 
-def session_usage(connection: Connection, session_id: str, viewer: TraceViewer | None, limit: int, offset: int) -> SessionUsage:
+def session_usage(
+    connection: Connection, session_id: str, viewer: TraceViewer | None, limit: int, offset: int
+) -> SessionUsage:
     found = read_sessions(connection, [session_id])
     if not found:
         raise NotFound(f"There is no session {session_id!r}.")
@@ -68,7 +70,9 @@ def session_usage(connection: Connection, session_id: str, viewer: TraceViewer |
     page = select(tasks).where(in_session).order_by(*IN_ORDER).limit(limit).offset(offset)
     turns = read_rows(connection, page, viewer, steps=False)
     for index, turn in enumerate(turns, offset + 1):
-        turn.update(turn_index=index, wall_time_ms=turn["duration_ms"], tool_invocation_mode=session["tool_invocation_mode"])
+        turn.update(
+            turn_index=index, wall_time_ms=turn["duration_ms"], tool_invocation_mode=session["tool_invocation_mode"]
+        )
     has_turn = select(tasks.c.id).where(tasks.c.task_id == subagents.c.task_id).exists()
     listed = subagents.c.task_id.in_([turn["task_id"] for turn in turns]) | ~has_turn
     unpriced = select(subtotals.c.model).join(tasks, tasks.c.id == subtotals.c.task).distinct()
@@ -78,7 +82,9 @@ def session_usage(connection: Connection, session_id: str, viewer: TraceViewer |
             "session": session,
             "turns": turns,
             "calls": _page_of_calls(connection, in_session, limit, offset),
-            "subagents": read_subagents(connection, select(subagents).where(subagents.c.session_id == session_id, listed)),
+            "subagents": read_subagents(
+                connection, select(subagents).where(subagents.c.session_id == session_id, listed)
+            ),
             "advice": advice_for(session, connection.scalars(unpriced) if session["gaps"]["unpriced_calls"] else ()),
             "limit": limit,
             "offset": offset,

@@ -28,7 +28,9 @@ _STEPS = (
 
 def steps_of(connection: Connection, task_keys: Iterable[int]) -> dict[int, list[dict[str, Any]]]:
     found: dict[int, list[dict[str, Any]]] = defaultdict(list)
-    for task, index, role, name, call_id, content, tool_calls, *figures in select_in(connection, _STEPS, steps.c.task, task_keys):
+    for task, index, role, name, call_id, content, tool_calls, *figures in select_in(
+        connection, _STEPS, steps.c.task, task_keys
+    ):
         step = {"step_index": index, "role": role}
         if role == "tool":
             step.update(name=name, tool_call_id=call_id, content_preview=content)

@@ -18,7 +18,11 @@ from spanledger.ledger.store.schema import calls, subagents, tags, tasks
 from spanledger.ledger.text import storable
 
 IN_ORDER = (tasks.c.started_ns, tasks.c.task_id)
-_SORTS = {"total_tokens": tasks.c.total_tokens, "estimated_cost_usd": tasks.c.cost_nanos, "duration_ms": tasks.c.duration_ms}
+_SORTS = {
+    "total_tokens": tasks.c.total_tokens,
+    "estimated_cost_usd": tasks.c.cost_nanos,
+    "duration_ms": tasks.c.duration_ms,
+}
 
 
 def read_rows(connection: Connection, query: Select[Any], viewer: TraceViewer | None, *, steps: bool) -> list[Fields]:

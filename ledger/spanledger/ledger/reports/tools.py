@@ -68,7 +68,9 @@ def tool_report(connection: Connection, run_id: str) -> ToolReport:
     query = select(*(calls.c[name] for name in (*_COLUMNS, *_FIGURES)))
     query = query.where(calls.c.task.in_(select(tasks.c.id).where(tasks.c.run_id == run_id)), calls.c.status != "clone")
     tools: dict[str | None, _Tool] = defaultdict(_Tool)
-    for _, of_task in groupby(connection.execute(query.order_by(calls.c.task, calls.c.call_index)), lambda call: call[0]):
+    for _, of_task in groupby(
+        connection.execute(query.order_by(calls.c.task, calls.c.call_index)), lambda call: call[0]
+    ):
         threads: dict[int | None, _Thread] = defaultdict(_Thread)
         for call in of_task:
             _, thread, is_tool, status, name, elapsed_ms, result_chars, kind = call[: len(_COLUMNS)]
@@ -80,7 +82,9 @@ def tool_report(connection: Connection, run_id: str) -> ToolReport:
                 threads[thread].step(call, tools)
     items = [_usage(name, tool) for name, tool in tools.items()]
     items.sort(key=lambda item: (-(item.estimated_input_tokens or 0), -item.call_count, item.name or ""))
-    return ToolReport(run_id=run_id, items=items, complete=read_runs(connection, [run_id])[0]["complete"], method=METHOD)
+    return ToolReport(
+        run_id=run_id, items=items, complete=read_runs(connection, [run_id])[0]["complete"], method=METHOD
+    )
 
 
 def _usage(name: str | None, tool: _Tool) -> ToolUsage:

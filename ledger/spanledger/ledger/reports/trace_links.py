@@ -29,6 +29,9 @@ class TraceViewer:
         if not uid:
             return f"{base}/trace/{trace_id}"
         query = {"refId": "A", "datasource": {"type": "tempo", "uid": uid}, "queryType": "traceql", "query": trace_id}
-        window = {"from": str(started_ns // 10**6 - _MARGIN_MS), "to": str((ended_ns or started_ns) // 10**6 + _MARGIN_MS)}
+        window = {
+            "from": str(started_ns // 10**6 - _MARGIN_MS),
+            "to": str((ended_ns or started_ns) // 10**6 + _MARGIN_MS),
+        }
         panes = json.dumps({"a": {"datasource": uid, "queries": [query], "range": window}}, separators=(",", ":"))
         return f"{base}/explore?schemaVersion=1&orgId=1&panes={quote(panes, safe='')}"

@@ -58,11 +58,16 @@ def usage_report(
         for row in connection.execute(joined.where(_HAS_TASK_GAP, *where).distinct()).mappings():
             by_group[row["key"]].append(row)
             by_task[row["id"]] = row
-    total = totals_of({**whole, **add_up(by_task.values(), gap_names)}, **_run_gaps(connection, chosen(run_events.c.run_id, run_events.c.at_ns)))
+    total = totals_of(
+        {**whole, **add_up(by_task.values(), gap_names)},
+        **_run_gaps(connection, chosen(run_events.c.run_id, run_events.c.at_ns)),
+    )
 
     if group_by in ("model", "provider"):  # tools have neither
         groups = [group for group in groups if group["llm_step_count"] or group["failed_llm_step_count"]]
-    groups.sort(key=lambda group: group["key"] if group_by == "day" else (-(group["cost_nanos"] or 0), group["key"] or ""))
+    groups.sort(
+        key=lambda group: group["key"] if group_by == "day" else (-(group["cost_nanos"] or 0), group["key"] or "")
+    )
     items = [
         {
             **totals_of({**group, **add_up(by_group[group["key"]], gap_names)}),

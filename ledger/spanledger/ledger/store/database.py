@@ -20,7 +20,9 @@ _SETTLE_LOCK = 0x73706C67  # any number that is ours
 _SQLITE_PRAGMAS = ("synchronous = FULL", "cache_size = -16000", "journal_size_limit = 8388608")
 _BUSY = re.compile(r"database (table )?is locked|lock timeout|deadlock detected")
 _NOT_A_DATABASE = re.compile(r"file is not a database|malformed")
-_WRONG_SETTING = re.compile(r'(database|role) ".*" does not exist|authentication failed|no password supplied|invalid conn')
+_WRONG_SETTING = re.compile(
+    r'(database|role) ".*" does not exist|authentication failed|no password supplied|invalid conn'
+)
 
 
 class Database:

@@ -32,7 +32,9 @@ def append(database: Database, batch: Batch) -> None:
     with database.writing() as connection:
         marks = _mark_dirty(connection, by_trace)
         insert_rows(connection, fact_chunks, sorted((*marks[trace_id], body) for trace_id, body in bodies.items()))
-        texts = [(marks[trace_id][0], digest, *text) for (trace_id, digest), text in batch.texts.items() if trace_id in marks]
+        texts = [
+            (marks[trace_id][0], digest, *text) for (trace_id, digest), text in batch.texts.items() if trace_id in marks
+        ]
         insert_rows(connection, messages, texts, if_new=True)
 
 

@@ -46,7 +46,9 @@ def link_duplicates(connection: Connection, new_facts: dict[int, list[Fact]]) ->
     fresh = _windows(new_facts)
     insert_rows(connection, call_windows, [(*key, msgspec.msgpack.encode(windows)) for key, windows in fresh.items()])
     scopes = {scope for _, scope, _ in fresh}
-    query = select(call_windows).where(call_windows.c.scope != min(scopes)) if len(scopes) == 1 else select(call_windows)
+    query = (
+        select(call_windows).where(call_windows.c.scope != min(scopes)) if len(scopes) == 1 else select(call_windows)
+    )
     slots: dict[int, _Slot] = defaultdict(_Slot)
     for slot, scope, trace, body in select_in(connection, query, call_windows.c.slot, {key[0] for key in fresh}):
         slots[slot].add(scope, trace, _DECODER.decode(body))
@@ -124,7 +126,10 @@ def _may_be_same(one: _Window, other: _Window) -> bool:
         return False
     if one.id_hash and other.id_hash:
         return one.id_hash == other.id_hash
-    return any(inner.lone and inner.start_ns >= outer.start_ns - CLOCK_SLACK_NS for inner, outer in ((one, other), (other, one)))
+    return any(
+        inner.lone and inner.start_ns >= outer.start_ns - CLOCK_SLACK_NS
+        for inner, outer in ((one, other), (other, one))
+    )
 
 
 def declared_links(trace: int, alone: Settlement) -> Iterator[Link]:

@@ -40,8 +40,12 @@ class Selection:
         if self.before_ns is None:
             return conditions
         other = run_events.alias()
-        later_task = select(tasks.c.id).where(tasks.c.run_id == run_events.c.run_id, tasks.c.started_ns >= self.before_ns)
-        later_event = select(other.c.at_ns).where(other.c.run_id == run_events.c.run_id, other.c.at_ns >= self.before_ns)
+        later_task = select(tasks.c.id).where(
+            tasks.c.run_id == run_events.c.run_id, tasks.c.started_ns >= self.before_ns
+        )
+        later_event = select(other.c.at_ns).where(
+            other.c.run_id == run_events.c.run_id, other.c.at_ns >= self.before_ns
+        )
         return [*conditions, ~later_task.exists(), ~later_event.exists()]
 
 
@@ -58,7 +62,10 @@ def delete_text(database: Database, selection: Selection) -> None:
         with database.settling() as connection:
             _overwrite_freed_space(connection)
             group = _with_partners(connection, keys)
-            doomed = {row.id for row in select_in(connection, select(tasks.c.id).where(*selection.tasks), tasks.c.trace, group)}
+            doomed = {
+                row.id
+                for row in select_in(connection, select(tasks.c.id).where(*selection.tasks), tasks.c.trace, group)
+            }
             kept = {row.id for row in select_in(connection, select(tasks.c.id), tasks.c.trace, group)} - doomed
             needed = select_in(connection, select(steps.c.trace, steps.c.digest), steps.c.task, kept)
             _delete_messages(connection, group, keep={(trace, digest) for trace, digest in needed if digest})
@@ -139,7 +146,9 @@ def _digests(facts: list[Fact]) -> set[int | None]:
 def _delete_messages(connection: Connection, keys: set[int], *, keep: set[tuple[int, int | None]]) -> None:
     shared = {trace for trace, _ in keep}
     delete_in(connection, messages.c.trace, keys - shared)
-    for trace, digest in select_in(connection, select(messages.c.trace, messages.c.digest), messages.c.trace, keys & shared):
+    for trace, digest in select_in(
+        connection, select(messages.c.trace, messages.c.digest), messages.c.trace, keys & shared
+    ):
         if (trace, digest) not in keep:
             connection.execute(messages.delete().where(messages.c.trace == trace, messages.c.digest == digest))
 

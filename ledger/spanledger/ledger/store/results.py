@@ -44,7 +44,9 @@ def write_results(connection: Connection, keys: dict[bytes, int], settlements: l
 
     update_rounds(connection, keys, settled)
     run_ids = {row.run_id for row in (*before.values(), *events_before)}
-    rollups.update_runs(connection, task_keys.values(), run_ids | {task.run_id for task in settled} | dict(events).keys())
+    rollups.update_runs(
+        connection, task_keys.values(), run_ids | {task.run_id for task in settled} | dict(events).keys()
+    )
     return rollups.update_sessions(connection, settled, before)
 
 
@@ -70,7 +72,16 @@ def _add_task(new: dict[Table, list[rows.Row]], key: int, task: Task, traces: di
     new[tasks].append(rows.task_row(key, trace, task))
     new[calls] += [rows.call_row(key, index, call) for index, call in enumerate(tally.calls, tally.first_index)]
     new[steps] += [
-        (key, index, step.role, step.digest and traces[step.trace_id], step.digest, step.call_index, step.name, step.tool_call_id)
+        (
+            key,
+            index,
+            step.role,
+            step.digest and traces[step.trace_id],
+            step.digest,
+            step.call_index,
+            step.name,
+            step.tool_call_id,
+        )
         for index, step in enumerate(tally.transcript.steps, tally.transcript.first_index)
     ]
     new[subtotals] += [

@@ -5,6 +5,7 @@ from sqlalchemy import Connection, select
 from spanledger.ledger.store.schema import settings
 
 PRICE_FILE = "price_file"
+WRITE_PROBE = "write_probe"
 LAST_ROUND_SEQ = "last_round_seq"
 
 

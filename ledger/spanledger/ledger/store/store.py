@@ -8,16 +8,17 @@ from sqlalchemy import Connection
 
 from spanledger.ledger.counters import LiveCounters
 from spanledger.ledger.dialects.reading import Batch
-from spanledger.ledger.errors import StoreBusy
+from spanledger.ledger.errors import LedgerError, StoreBusy
 from spanledger.ledger.pricing.book import PriceBook
 from spanledger.ledger.pricing.price_file import read_price_file
 from spanledger.ledger.store import intake, migrate, rebuild
 from spanledger.ledger.store.database import LOCK_WAIT_S, Database
 from spanledger.ledger.store.location import Location, default_location
-from spanledger.ledger.store.settings import PRICE_FILE, get_setting, put_setting
+from spanledger.ledger.store.settings import PRICE_FILE, WRITE_PROBE, get_setting, put_setting
 from spanledger.ledger.store.settler import Settler
 
 READ_ATTEMPTS = 6
+PROBE_BYTES = 512 * 1024
 
 
 class Store:
@@ -32,6 +33,7 @@ class Store:
         self.database = Database(default_location() if location is None else location, lock_wait_s=lock_wait_s)
         self.counters = LiveCounters()
         self.settler = Settler(self.database, self.counters)
+        self._refusing_writes = False
         self._own_prices = read_price_file(prices) if prices else None
         if self._own_prices:
             PriceBook(self._own_prices).check_aliases()
@@ -48,7 +50,12 @@ class Store:
 
     def append(self, batch: Batch) -> None:
         """Durable on return and safe to repeat. Raises StoreUnavailable when a retry may help."""
-        intake.append(self.database, batch)
+        try:
+            intake.append(self.database, batch)
+        except LedgerError as error:
+            self._refusing_writes = not isinstance(error, StoreBusy)
+            raise
+        self._refusing_writes = self._refusing_writes and not batch.facts
         self.counters.add(
             persisted=batch.spans - batch.rejected,
             skipped_no_identity=batch.without_identity,
@@ -56,6 +63,20 @@ class Store:
             failed=batch.rejected - batch.without_identity,
             dropped=batch.rejected - batch.without_identity,
         )
+
+    def is_healthy(self) -> bool:
+        """After a refused write it tries one of its own, since a load balancer may have stopped sending any."""
+        try:
+            self.settler.backlog()
+            if self._refusing_writes:
+                with self.database.settling() as connection:
+                    put_setting(connection, WRITE_PROBE, os.urandom(PROBE_BYTES // 2).hex())
+                with self.database.settling() as connection:
+                    put_setting(connection, WRITE_PROBE, "")
+                self._refusing_writes = False
+        except LedgerError:
+            return False
+        return True
 
     def catch_up(self) -> None:
         for attempts_left in reversed(range(READ_ATTEMPTS)):

@@ -31,9 +31,11 @@ def upgrade() -> None:
         sa.Column("touched_ns", sa.BigInteger, nullable=False),
         sqlite_autoincrement=True,
     )
-    op.create_index("spanledger_traces_by_id", "spanledger_traces", ['id'], **where("received > settled AND relevant = 1"))
-    op.create_index("spanledger_traces_by_touched_ns", "spanledger_traces", ['touched_ns'], **where("relevant = 0"))
-    op.create_index("spanledger_traces_by_trace_id", "spanledger_traces", ['trace_id'], unique=True)
+    op.create_index(
+        "spanledger_traces_by_id", "spanledger_traces", ["id"], **where("received > settled AND relevant = 1")
+    )
+    op.create_index("spanledger_traces_by_touched_ns", "spanledger_traces", ["touched_ns"], **where("relevant = 0"))
+    op.create_index("spanledger_traces_by_trace_id", "spanledger_traces", ["trace_id"], unique=True)
     op.create_table(
         "spanledger_fact_chunks",
         sa.Column("trace", sa.BigInteger, primary_key=True, autoincrement=False),
@@ -54,8 +56,8 @@ def upgrade() -> None:
         sa.Column("trace", sa.BigInteger, nullable=False),
         sa.Column("body", sa.LargeBinary, nullable=False),
     )
-    op.create_index("spanledger_call_windows_by_slot", "spanledger_call_windows", ['slot', 'scope'])
-    op.create_index("spanledger_call_windows_by_trace", "spanledger_call_windows", ['trace'])
+    op.create_index("spanledger_call_windows_by_slot", "spanledger_call_windows", ["slot", "scope"])
+    op.create_index("spanledger_call_windows_by_trace", "spanledger_call_windows", ["trace"])
     op.create_table(
         "spanledger_links",
         sa.Column("trace", sa.BigInteger, primary_key=True, autoincrement=False),
@@ -63,7 +65,7 @@ def upgrade() -> None:
         sa.Column("wants", sa.BigInteger, nullable=False),
         sqlite_with_rowid=False,
     )
-    op.create_index("spanledger_links_by_offers", "spanledger_links", ['offers'])
+    op.create_index("spanledger_links_by_offers", "spanledger_links", ["offers"])
     op.create_table(
         "spanledger_price_entries",
         sa.Column("id", sa.BigInteger, primary_key=True, autoincrement=False),
@@ -112,10 +114,15 @@ def upgrade() -> None:
         sa.Column("call_count", sa.BigInteger),
         sa.Column("elapsed_ms", sa.BigInteger),
     )
-    op.create_index("spanledger_tasks_by_run_id", "spanledger_tasks", ['run_id', 'started_ns', 'task_id'])
-    op.create_index("spanledger_tasks_by_session_id", "spanledger_tasks", ['session_id', 'started_ns'], **where("session_id IS NOT NULL"))
-    op.create_index("spanledger_tasks_by_task_id", "spanledger_tasks", ['task_id'], unique=True)
-    op.create_index("spanledger_tasks_by_trace", "spanledger_tasks", ['trace'])
+    op.create_index("spanledger_tasks_by_run_id", "spanledger_tasks", ["run_id", "started_ns", "task_id"])
+    op.create_index(
+        "spanledger_tasks_by_session_id",
+        "spanledger_tasks",
+        ["session_id", "started_ns"],
+        **where("session_id IS NOT NULL"),
+    )
+    op.create_index("spanledger_tasks_by_task_id", "spanledger_tasks", ["task_id"], unique=True)
+    op.create_index("spanledger_tasks_by_trace", "spanledger_tasks", ["trace"])
     op.create_table(
         "spanledger_calls",
         sa.Column("task", sa.BigInteger, primary_key=True, autoincrement=False),
@@ -184,8 +191,13 @@ def upgrade() -> None:
         sa.Column("calls_without_cache_detail", sa.BigInteger),
         sa.Column("calls_priced_by_name", sa.BigInteger),
     )
-    op.create_index("spanledger_subtotals_by_run_id", "spanledger_subtotals", ['run_id'], **where("llm_step_count + failed_llm_step_count > 0"))
-    op.create_index("spanledger_subtotals_by_task", "spanledger_subtotals", ['task'])
+    op.create_index(
+        "spanledger_subtotals_by_run_id",
+        "spanledger_subtotals",
+        ["run_id"],
+        **where("llm_step_count + failed_llm_step_count > 0"),
+    )
+    op.create_index("spanledger_subtotals_by_task", "spanledger_subtotals", ["task"])
     op.create_table(
         "spanledger_tags",
         sa.Column("task", sa.BigInteger, primary_key=True, autoincrement=False),
@@ -223,7 +235,7 @@ def upgrade() -> None:
         sa.Column("unaccounted_tokens", sa.BigInteger),
         sqlite_with_rowid=False,
     )
-    op.create_index("spanledger_run_blocks_by_run_id", "spanledger_run_blocks", ['run_id'])
+    op.create_index("spanledger_run_blocks_by_run_id", "spanledger_run_blocks", ["run_id"])
     op.create_table(
         "spanledger_run_events",
         sa.Column("trace", sa.BigInteger, nullable=False),
@@ -235,12 +247,12 @@ def upgrade() -> None:
         sa.Column("error_message", sa.Text),
         sa.Column("dropped_spans", sa.BigInteger, nullable=False),
     )
-    op.create_index("spanledger_run_events_by_run_id", "spanledger_run_events", ['run_id'])
-    op.create_index("spanledger_run_events_by_trace", "spanledger_run_events", ['trace'])
+    op.create_index("spanledger_run_events_by_run_id", "spanledger_run_events", ["run_id"])
+    op.create_index("spanledger_run_events_by_trace", "spanledger_run_events", ["trace"])
     op.create_table(
         "spanledger_runs",
         sa.Column("run_id", sa.Text, primary_key=True),
         sa.Column("started_ns", sa.BigInteger, nullable=False),
         sqlite_with_rowid=False,
     )
-    op.create_index("spanledger_runs_by_started_ns", "spanledger_runs", ['started_ns'])
+    op.create_index("spanledger_runs_by_started_ns", "spanledger_runs", ["started_ns"])

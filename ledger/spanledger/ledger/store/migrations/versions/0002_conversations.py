@@ -25,7 +25,7 @@ def upgrade() -> None:
         sa.Column("last_turn_ns", sa.BigInteger, nullable=False),
         sa.Column("tool_invocation_mode", sa.Text),
     )
-    op.create_index("spanledger_sessions_by_last_turn_ns", "spanledger_sessions", ['last_turn_ns'])
+    op.create_index("spanledger_sessions_by_last_turn_ns", "spanledger_sessions", ["last_turn_ns"])
     op.create_table(
         "spanledger_rounds",
         sa.Column("session_id", sa.Text, primary_key=True),
@@ -45,8 +45,8 @@ def upgrade() -> None:
         sa.Column("had_event", sa.Integer, nullable=False),
         sa.Column("retracted", sa.Integer, nullable=False),
     )
-    op.create_index("spanledger_rounds_by_seq", "spanledger_rounds", ['seq'])
-    op.create_index("spanledger_rounds_by_trace", "spanledger_rounds", ['trace'])
+    op.create_index("spanledger_rounds_by_seq", "spanledger_rounds", ["seq"])
+    op.create_index("spanledger_rounds_by_trace", "spanledger_rounds", ["trace"])
     op.create_table(
         "spanledger_subagents",
         sa.Column("trace", sa.BigInteger, nullable=False),
@@ -66,8 +66,8 @@ def upgrade() -> None:
         sa.Column("cost_nanos", sa.BigInteger),
         sa.Column("calls_seen", sa.BigInteger),
     )
-    op.create_index("spanledger_subagents_by_session_id", "spanledger_subagents", ['session_id'])
-    op.create_index("spanledger_subagents_by_trace", "spanledger_subagents", ['trace'])
+    op.create_index("spanledger_subagents_by_session_id", "spanledger_subagents", ["session_id"])
+    op.create_index("spanledger_subagents_by_trace", "spanledger_subagents", ["trace"])
     op.execute(
         "INSERT INTO spanledger_sessions (session_id, last_turn_ns) "
         "SELECT session_id, max(started_ns) FROM spanledger_tasks WHERE session_id IS NOT NULL GROUP BY session_id"

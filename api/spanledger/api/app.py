@@ -1,0 +1,51 @@
+"""The web application."""
+
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.responses import JSONResponse
+from starlette.routing import BaseRoute
+
+from spanledger.api import file_summaries, operations, rounds, routes, site
+from spanledger.api.access import Access
+from spanledger.api.guard import Guard, Refusal, plain_refusal
+from spanledger.ledger import BadInput, Ledger, LedgerError, NotFound
+from spanledger.ledger.store.store import Store
+from spanledger.ledger.text import storable
+
+
+def create_app(
+    store: Store,
+    ledger: Ledger,
+    access: Access,
+    *,
+    ingest: Sequence[BaseRoute] = (),
+    ingest_refusal: Refusal = plain_refusal,
+) -> FastAPI:
+    app = FastAPI(
+        title="spanledger",
+        version=version("spanledger"),
+        summary="Usage and cost of LLM agents. A null is unknown, never zero.",
+        redoc_url=None,
+        # A ledger that traced its own requests could be sent those spans, without end.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        exception_handlers={LedgerError: _ledger_problem, RequestValidationError: _bad_parameter},
+    )
+    app.state.store, app.state.ledger, app.state.feed_head = store, ledger, rounds.FeedHead(store)
+    app.router.routes.extend(ingest)
+    for module in (routes, file_summaries, rounds, operations, site):
+        app.include_router(module.router)
+    app.add_middleware(Guard, access=access, ingest_refusal=ingest_refusal)
+    return app
+
+
+async def _ledger_problem(_: Request, error: LedgerError) -> JSONResponse:
+    status = 404 if isinstance(error, NotFound) else 422 if isinstance(error, BadInput) else 503
+    return JSONResponse({"detail": storable(str(error))}, status, {"Retry-After": "1"} if status == 503 else None)
+
+
+async def _bad_parameter(_: Request, error: RequestValidationError) -> JSONResponse:
+    problems = (f"{problem['loc'][-1]}: {problem['msg']}." for problem in error.errors())
+    return JSONResponse({"detail": " ".join(problems)}, 422)

@@ -1,0 +1,90 @@
+"""The reports, one route each."""
+
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Query
+
+from spanledger.api.parameters import PROBLEMS, Limit, Offset, RowQuery, TheLedger
+from spanledger.ledger import models
+
+router = APIRouter(prefix="/api", responses=PROBLEMS)
+
+When = Annotated[str | None, Query(description="An ISO date or time; UTC unless it names a zone.")]
+
+
+@router.get("/runs")
+def list_runs(ledger: TheLedger, limit: Limit = 100, offset: Offset = 0) -> models.RunPage:
+    """Newest first."""
+    return ledger.runs(limit=limit, offset=offset)
+
+
+@router.get("/runs/{run_id:text}/usage/summary")
+def run_summary(ledger: TheLedger, run_id: str) -> models.RunSummary:
+    return ledger.run_summary(run_id)
+
+
+@router.get("/runs/{run_id:text}/usage")
+def run_usage(ledger: TheLedger, run_id: str, query: RowQuery) -> models.UsagePage:
+    """One usage row for each task."""
+    return ledger.run_usage(run_id, **query)
+
+
+@router.get("/runs/{run_id:text}/failures")
+def run_failures(ledger: TheLedger, run_id: str, limit: Limit = 100, offset: Offset = 0) -> models.FailureReport:
+    return ledger.failures(run_id, limit=limit, offset=offset)
+
+
+@router.get("/runs/{run_id:text}/tools")
+def run_tools(ledger: TheLedger, run_id: str) -> models.ToolReport:
+    return ledger.tools(run_id)
+
+
+@router.get("/tasks/{task_id:text}")
+def task(ledger: TheLedger, task_id: str) -> models.TaskDetail:
+    """One usage row with its steps, its sub-agents, and the spans and rates behind each call."""
+    return ledger.task(task_id)
+
+
+@router.get("/sessions")
+def list_sessions(ledger: TheLedger, limit: Limit = 100, offset: Offset = 0) -> models.SessionPage:
+    """The most recently active first."""
+    return ledger.sessions(limit=limit, offset=offset)
+
+
+@router.get("/sessions/{session_id:text}/usage")
+def session_usage(ledger: TheLedger, session_id: str, limit: Limit = 100, offset: Offset = 0) -> models.SessionUsage:
+    """`limit` and `offset` apply to both `calls` and `turns`. Live rounds: `WS /api/sessions/{id}/rounds`."""
+    return ledger.session_usage(session_id, limit=limit, offset=offset)
+
+
+@router.get("/failures")
+def failures(ledger: TheLedger, limit: Limit = 100, offset: Offset = 0) -> models.FailureReport:
+    """`limit` and `offset` apply to `tasks`."""
+    return ledger.failures(limit=limit, offset=offset)
+
+
+@router.get("/usage")
+def usage(
+    ledger: TheLedger,
+    group_by: Annotated[str, Query(description="day, model, provider, agent, service, run or tag:NAME")] = "day",
+    since: When = None,
+    until: When = None,
+    run_id: str | None = None,
+) -> models.UsageReport:
+    """`until` is not included."""
+    return ledger.usage(group_by, since=since, until=until, run_id=run_id)
+
+
+@router.get("/compare")
+def compare(
+    ledger: TheLedger,
+    a: Annotated[str, Query(description="The baseline")],
+    b: str,
+    kind: Literal["runs", "sessions"] | None = None,
+    max_increase: Annotated[str | None, Query(description="A percentage of the baseline's cost")] = None,
+    max_cost: Annotated[str | None, Query(description="Dollars")] = None,
+    allow_incomplete: bool = False,
+) -> models.Comparison:
+    return ledger.compare(
+        a, b, kind=kind, max_increase=max_increase, max_cost=max_cost, allow_incomplete=allow_incomplete
+    )

@@ -1,0 +1,3 @@
+from spanledger.cli.main import main
+
+main()

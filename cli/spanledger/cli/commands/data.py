@@ -1,0 +1,150 @@
+"""The commands that bring data in, take it out, or change it."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from spanledger.cli.commands import options as opt
+
+
+def import_files(
+    files: Annotated[
+        list[str], typer.Argument(metavar="FILE...", help="OTLP/JSON, plain or gzip. - is standard input.")
+    ],
+    run: Annotated[str | None, typer.Option(metavar="ID", help="File all of it under this run.")] = None,
+    prices: opt.Prices = None,
+    no_content: opt.NoContent = False,
+    max_request_mib: opt.MaxRequestMib = 64,
+    db: opt.Db = opt.DEFAULT_DB,
+) -> None:
+    """Read spans from OTLP/JSON files. Importing twice changes nothing."""
+    import io
+
+    from spanledger.cli.output.terminal import complain, plural, progress_bar, say
+    from spanledger.collector.importer import Importer
+    from spanledger.ledger import BadInput
+    from spanledger.ledger.store.store import Store
+
+    for name in files:
+        if name != "-" and (Path(name).is_dir() or not Path(name).exists()):
+            raise BadInput(
+                f"{name} is a folder. Name the files in it." if Path(name).is_dir() else f"There is no file {name}."
+            )
+    store = Store(db, prices=prices).open(create=True)
+    importer = Importer(store, complain, run, not no_content, max_request_mib * 2**20)
+    with progress_bar() as progress:
+        for name in files:
+            try:
+                with open(0 if name == "-" else name, "rb", closefd=name != "-") as file:
+                    size = Path(name).stat().st_size if name != "-" and Path(name).is_file() else 0
+                    source: Any = progress.wrap_file(file, size, description="Importing") if size else file
+                    importer.read("standard input" if name == "-" else name, io.BufferedReader(source, 1 << 16))
+            except OSError as error:
+                importer.report(f"{name}: {error.strerror}.")
+        store.catch_up()
+    store.close()
+    say(f"Imported {plural(importer.spans, 'span')}.")
+    if importer.problems:
+        raise BadInput(f"{plural(importer.problems, 'part')} of the input could not be read. The rest is stored.")
+
+
+def export(
+    what: Annotated[Literal["tasks", "calls"], typer.Argument()] = "tasks",
+    run: opt.OnlyRun = None,
+    since: opt.Since = None,
+    until: opt.Until = None,
+    file_format: Annotated[
+        Literal["csv", "jsonl"] | None,
+        typer.Option("--format", help="By default csv, or jsonl for an output so named."),
+    ] = None,
+    steps: Annotated[bool, typer.Option("--steps", help="Include each task's messages.")] = False,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="By default standard output.")
+    ] = None,
+    db: opt.Db = opt.DEFAULT_DB,
+) -> None:
+    """Write tasks or calls as CSV or JSON Lines."""
+    from spanledger.cli.output.records import write_records
+    from spanledger.ledger import BadInput, Ledger
+
+    if output and output.exists() and Path(db).exists() and output.samefile(db):
+        raise BadInput(f"{output} is the ledger itself. Choose another output file.")
+    as_lines = file_format == "jsonl" or (
+        not file_format and output is not None and output.suffix in (".jsonl", ".ndjson")
+    )
+    with Ledger(db) as ledger:
+        records = ledger.export(what, run_id=run, since=since, until=until, steps=steps)
+        write_records(records, output, what=what, steps=steps, as_lines=as_lines)
+
+
+def prune(
+    run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="The run to delete.", show_default=False)] = None,
+    run_option: Annotated[str | None, typer.Option("--run", metavar="ID", help="The same as RUN.")] = None,
+    before: Annotated[
+        str | None, typer.Option(metavar="DATE", help="Tasks that began before this ISO date (UTC).")
+    ] = None,
+    content_only: Annotated[
+        bool, typer.Option("--content-only", help="Delete message text, and keep the figures.")
+    ] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would go.")] = False,
+    db: opt.Db = opt.DEFAULT_DB,
+) -> None:
+    """Delete a run, all before a date, or only message text. For good."""
+    from spanledger.cli.output.answers import show_prune_plan
+    from spanledger.cli.output.terminal import say
+    from spanledger.ledger import BadInput
+    from spanledger.ledger.reports.parameters import moment, to_ns
+    from spanledger.ledger.reports.prune_plan import prune_plan
+    from spanledger.ledger.reports.runs import resolve_run
+    from spanledger.ledger.store.prune import Selection, delete_selection, delete_text
+    from spanledger.ledger.store.store import Store
+    from spanledger.ledger.text import label
+
+    if run is not None and run_option is not None:
+        raise BadInput("Name one run at a time.")
+    run, when = run_option if run is None else run, moment(before, "--before")
+    if run is None and when is None and not content_only:
+        raise BadInput("Say what to delete: a run, --before DATE or --content-only.")
+    store = Store(db).open(create=False)
+    with store.reading() as connection:
+        selection = Selection(
+            None if run is None else resolve_run(connection, label(run) or ""), to_ns(when) if when else None
+        )
+        plan = prune_plan(connection, selection)
+    show_prune_plan(plan, content_only=content_only)
+    if dry_run or not plan.run_count:
+        return
+    if not yes and not _confirmed():
+        say("Nothing was deleted.")
+        return
+    if content_only:
+        delete_text(store.database, selection)
+    else:
+        delete_selection(store.database, store.settler, selection)
+    store.close()
+    say("Deleted.")
+
+
+def _confirmed() -> bool:
+    from spanledger.ledger import BadInput
+
+    print("Delete for good? [y/N] ", end="", flush=True)
+    if not (answer := sys.stdin.readline()):
+        raise BadInput("There was no answer, so nothing was deleted. Pass --yes to delete without being asked.")
+    return answer.strip().lower() in ("y", "yes")
+
+
+def rebuild(prices: opt.Prices = None, db: opt.Db = opt.DEFAULT_DB) -> None:
+    """Settle and price all stored spans again."""
+    from spanledger.cli.output.terminal import plural, progress_bar, say
+    from spanledger.ledger.store.store import Store
+
+    store = Store(db, prices=prices).open(create=False)
+    with progress_bar() as progress:
+        bar = progress.add_task("Rebuilding", total=None)
+        traces = store.rebuild(lambda done, total: progress.update(bar, completed=done, total=total))
+    store.close()
+    say(f"Rebuilt {plural(traces, 'trace')}.")

@@ -1,0 +1,54 @@
+"""`spanledger demo`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from spanledger.cli.commands import options as opt
+
+
+def demo(
+    folder: Annotated[
+        Path | None, typer.Argument(metavar="[FOLDER]", help="By default a small sample.", show_default=False)
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="PROVIDER:NAME", help="A real model, such as openai:gpt-5-mini. It is sent your files."),
+    ] = None,
+    base_url: Annotated[str | None, typer.Option(metavar="URL", help="That provider's address.")] = None,
+    run: Annotated[str | None, typer.Option(metavar="ID", help="By default demo-<time>.")] = None,
+    timeout: Annotated[float, typer.Option(min=0.001, metavar="SECONDS", help="For each file.")] = 120,
+    concurrency: Annotated[int, typer.Option(min=1, max=64, metavar="N", help="Files at a time.")] = 4,
+    prices: opt.Prices = None,
+    no_content: opt.NoContent = False,
+    as_json: opt.AsJson = False,
+    db: opt.Db = opt.DEFAULT_DB,
+) -> None:
+    """Run an agent over a folder, then report. Needs no key or network."""
+    from importlib.util import find_spec
+
+    from spanledger.ledger import BadInput
+
+    if folder is not None and not folder.is_dir():
+        raise BadInput(f"{folder} is not a folder." if folder.exists() else f"There is no folder {folder}.")
+    if base_url and not model:
+        raise BadInput("--base-url needs --model too, such as --model openai:gpt-5-mini.")
+    if not all(map(find_spec, ("langchain", "langgraph", "langchain_openai"))):
+        raise BadInput("The demo needs LangChain. Install spanledger with its `demo` extra: pip install '.[demo]'")
+
+    from spanledger.cli.demo.job import Job
+    from spanledger.cli.output import runs, terminal
+    from spanledger.instrumentation import instrument
+
+    job = Job(folder, model, base_url, timeout_s=timeout, concurrency=concurrency)
+    with job:
+        tracing = instrument(database=db, prices=prices, content=not no_content)
+        run_id = job.summarise(run)
+    if not tracing.flush():
+        raise BadInput("The run could not be stored in full. The warning above names the cause.")
+    summary = tracing.ledger.run_summary(run_id)
+    terminal.show(summary, lambda: runs.show_run(tracing.ledger, summary), as_json=as_json)
+    if model is None:
+        notice = "These figures are simulated: a scripted provider on this machine answered, and nothing was billed."
+        (terminal.complain if as_json else terminal.say)(notice)

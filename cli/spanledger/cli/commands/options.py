@@ -1,0 +1,34 @@
+"""Options that several commands share."""
+
+from typing import Annotated
+
+import typer
+
+Db = Annotated[str, typer.Option("--db", envvar="SPANLEDGER_DATABASE", metavar="PATH|URL", help="The ledger.")]
+DEFAULT_DB = "spanledger.db"
+AsJson = Annotated[bool, typer.Option("--json", help="Print the API's body and nothing else.")]
+Prices = Annotated[
+    str | None,
+    typer.Option(
+        envvar="SPANLEDGER_PRICES", metavar="FILE", help="Your own rates and aliases (TOML). The ledger keeps them."
+    ),
+]
+NoContent = Annotated[bool, typer.Option("--no-content", help="Keep figures only, and no message text.")]
+MaxRequestMib = Annotated[
+    int,
+    typer.Option(
+        envvar="SPANLEDGER_MAX_REQUEST_MIB",
+        min=1,
+        max=2047,
+        metavar="N",
+        help="The largest OTLP request, decompressed.",
+    ),
+]
+LatestRun = Annotated[str | None, typer.Argument(metavar="[RUN]", help="By default the latest.", show_default=False)]
+OnlyRun = Annotated[str | None, typer.Option("--run", metavar="ID", help="Only this run.")]
+Since = Annotated[str | None, typer.Option(metavar="DATE", help="From this ISO date or time (UTC).")]
+Until = Annotated[str | None, typer.Option(metavar="DATE", help="Up to, but not including, this one.")]
+MaxCost = Annotated[str | None, typer.Option(metavar="USD", help="Exit with status 1 if the cost is higher.")]
+AllowIncomplete = Annotated[bool, typer.Option("--allow-incomplete", help="Let a gate pass although there are gaps.")]
+Limit = Annotated[int, typer.Option(metavar="N", help="The size of a page, from 1 to 500.")]
+Offset = Annotated[int, typer.Option(metavar="N", help="Where the page begins.")]

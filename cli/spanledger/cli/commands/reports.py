@@ -1,0 +1,125 @@
+"""The commands that answer a question."""
+
+from typing import Annotated
+
+import typer
+
+from spanledger.cli.commands import options as opt
+
+
+def report(
+    run: opt.LatestRun = None,
+    session: Annotated[str | None, typer.Option(metavar="ID", help="Report on a session instead.")] = None,
+    max_cost: opt.MaxCost = None,
+    allow_incomplete: opt.AllowIncomplete = False,
+    limit: opt.Limit = 100,
+    offset: opt.Offset = 0,
+    as_json: opt.AsJson = False,
+    db: opt.Db = opt.DEFAULT_DB,
+) -> None:
+    """What a run or a session cost, and what is missing from that."""
+    from spanledger.cli.output import comparison, runs, sessions, terminal
+    from spanledger.ledger import BadInput, Ledger
+    from spanledger.ledger.models import Aggregate
+    from spanledger.ledger.reports.gates import check_gate
+    from spanledger.ledger.reports.parameters import dollars
+
+    if run is not None and session is not None:
+        raise BadInput("Name a run or a session, not both.")
+    cost_limit = dollars(max_cost, "--max-cost")
+    totals: Aggregate
+    with Ledger(db) as ledger:
+        if session is None:
+            totals = summary = ledger.run_summary(run)
+            name = summary.run_id
+            terminal.show(summary, lambda: runs.show_run(ledger, summary), as_json=as_json)
+        else:
+            found = ledger.session_usage(session, limit=limit, offset=offset)
+            name, totals = session, found.session
+            terminal.show(found, lambda: sessions.show_session(found), as_json=as_json)
+    if cost_limit is not None:
+        gate = check_gate(name, totals, max_cost=cost_limit, allow_incomplete=allow_incomplete)
+        comparison.show_gate(gate, as_json=as_json)
+        raise typer.Exit(0 if gate.passed else 1)
+
+
+def failures(
+    run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="By default all.", show_default=False)] = None,
+    limit: opt.Limit = 100,
+    offset: opt.Offset = 0,
+    as_json: opt.AsJson = False,
+    db: opt.Db = opt.DEFAULT_DB,
+) -> None:
+    """Why tasks failed, and what the failures cost."""
+    from spanledger.cli.output import answers, terminal
+    from spanledger.ledger import Ledger
+
+    with Ledger(db) as ledger:
+        found = ledger.failures(run, limit=limit, offset=offset)
+    terminal.show(found, lambda: answers.show_failures(found), as_json=as_json)
+
+
+def tools(run: opt.LatestRun = None, as_json: opt.AsJson = False, db: opt.Db = opt.DEFAULT_DB) -> None:
+    """Each tool's calls, errors and latency, and what its results cost."""
+    from spanledger.cli.output import answers, terminal
+    from spanledger.ledger import Ledger
+
+    with Ledger(db) as ledger:
+        found = ledger.tools(run)
+    terminal.show(found, lambda: answers.show_tools(found), as_json=as_json)
+
+
+def usage(
+    group_by: Annotated[
+        str,
+        typer.Option(
+            "--by", "--group-by", metavar="KEY", help="day, model, provider, agent, service, run or tag:NAME."
+        ),
+    ] = "day",
+    since: opt.Since = None,
+    until: opt.Until = None,
+    run: opt.OnlyRun = None,
+    as_json: opt.AsJson = False,
+    db: opt.Db = opt.DEFAULT_DB,
+) -> None:
+    """Spend by day, model, provider, agent, service or tag."""
+    from spanledger.cli.output import answers, terminal
+    from spanledger.ledger import Ledger
+
+    with Ledger(db) as ledger:
+        found = ledger.usage(group_by, since=since, until=until, run_id=run)
+    terminal.show(found, lambda: answers.show_usage(found), as_json=as_json)
+
+
+def compare(
+    a: Annotated[str, typer.Argument(help="The baseline: a run or a session.")],
+    b: Annotated[str, typer.Argument(help="The one to judge.")],
+    sessions: Annotated[
+        bool, typer.Option("--sessions", help="The ids are sessions', even if runs share them.")
+    ] = False,
+    max_increase: Annotated[
+        str | None,
+        typer.Option(metavar="PERCENT", help="Exit with status 1 if the total cost rose by more, as in 10%."),
+    ] = None,
+    max_cost: opt.MaxCost = None,
+    allow_incomplete: opt.AllowIncomplete = False,
+    as_json: opt.AsJson = False,
+    db: opt.Db = opt.DEFAULT_DB,
+) -> None:
+    """Two runs or sessions side by side; with a limit, a gate for CI."""
+    from spanledger.cli.output import comparison, terminal
+    from spanledger.ledger import Ledger
+
+    with Ledger(db) as ledger:
+        found = ledger.compare(
+            a,
+            b,
+            kind="sessions" if sessions else None,
+            max_increase=max_increase,
+            max_cost=max_cost,
+            allow_incomplete=allow_incomplete,
+        )
+    terminal.show(found, lambda: comparison.show_comparison(found), as_json=as_json)
+    if found.gate:
+        comparison.show_gate(found.gate, as_json=as_json)
+        raise typer.Exit(0 if found.gate.passed else 1)

@@ -1,0 +1,1 @@
+"""The reference agent, which summarises each file of a folder."""

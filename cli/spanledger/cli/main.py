@@ -1,0 +1,50 @@
+"""The entry point. Exit status: 0 fine, 1 a gate failed, 2 bad usage or input."""
+
+import io
+import sys
+from typing import Annotated
+
+import typer
+
+from spanledger.cli.commands import data, demo, reports, serve
+
+# Plain help text, because Rich's takes longer to import than all the rest.
+app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+app.command()(demo.demo)
+app.command()(serve.serve)
+app.command("import")(data.import_files)
+for command in (reports.report, reports.failures, reports.tools, reports.usage, reports.compare):
+    app.command()(command)
+for chore in (data.export, data.prune, data.rebuild):
+    app.command()(chore)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(version("spanledger"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    """A usage and cost ledger for LLM agents, built from their OpenTelemetry spans."""
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="spanledger")
+    except Exception as error:
+        from spanledger.cli.output.terminal import complain
+        from spanledger.ledger import LedgerError
+
+        if not isinstance(error, LedgerError):
+            raise
+        complain(f"Error: {error}")
+        sys.exit(2)

@@ -1,0 +1,62 @@
+"""A session's report."""
+
+from spanledger.cli.output.runs import cost_of, total_facts
+from spanledger.cli.output.terminal import count, duration, facts, money, one_line, say, show_advice, table
+from spanledger.ledger.models import SessionUsage
+
+
+def show_session(usage: SessionUsage) -> None:
+    session = usage.session
+    say(f"Session {one_line(session.session_id, 600)}", "bold")
+    facts(
+        ("Mode", one_line(session.tool_invocation_mode) or "not declared"),
+        ("Turns", count(session.turn_count)),
+        *total_facts(session),
+        ("Fallbacks", count(session.fallback_count)),
+        ("Wall time", duration(session.wall_time_ms)),
+        ("Model time", f"{duration(session.elapsed_ms)} (calls may overlap)"),
+    )
+    table(
+        f"Turns{_page(usage.offset, len(usage.turns), usage.turn_count)}",
+        (">#", "Status", ">Calls", ">Tools", ">Fallbacks", ">Tokens", ">Wall time", ">Cost"),
+        (
+            (
+                str(turn.turn_index),
+                turn.status,
+                *map(count, (turn.call_count, turn.tool_call_count, turn.fallback_count, turn.total_tokens)),
+                duration(turn.wall_time_ms),
+                cost_of(turn),
+            )
+            for turn in usage.turns
+        ),
+    )
+    table(
+        f"Calls{_page(usage.offset, len(usage.calls), usage.call_count)}",
+        ("Agent", "Kind", "Model or tool", ">Tokens", ">Time", ">Cost"),
+        (
+            (
+                *map(one_line, (call.agent, call.call_kind, call.model_name or call.tool_name)),
+                count(call.total_tokens),
+                duration(call.tool_latency_ms if call.type == "tool" else call.elapsed_ms),
+                money(call.estimated_cost_usd),
+            )
+            for call in usage.calls
+        ),
+    )
+    table(
+        "Sub-agents",
+        ("Name", "Tool call", "Status", ">Tokens", ">Time"),
+        (
+            (
+                *map(one_line, (one.name, one.tool_call_id, one.tool_status)),
+                count(one.total_tokens),
+                duration(one.duration_ms),
+            )
+            for one in usage.subagents
+        ),
+    )
+    show_advice(usage.advice)
+
+
+def _page(offset: int, shown: int, whole: int) -> str:
+    return "" if shown == whole else f" {offset + 1:,} to {offset + shown:,} of {whole:,} (see --offset)"

@@ -1,0 +1,119 @@
+"""Printing. Users' text passes through `harmless`, and is never read as markup."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime
+
+from pydantic import BaseModel
+from rich import box
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Column, Table
+from rich.text import Text
+
+from spanledger.ledger.models import Advice
+
+UNKNOWN = "unknown"
+PIPED_WIDTH = 160
+
+# Control characters, and those that reorder text on screen.
+_UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+_out = Console(markup=False, highlight=False, emoji=False)
+_err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+if not _out.is_terminal:
+    _out.width = PIPED_WIDTH
+
+
+def harmless(text: str) -> str:
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def one_line(text: str | None, limit: int = 200) -> str:
+    words = " ".join((text or "").split())
+    return words if len(words) <= limit else f"{words[: limit - 1]}…"
+
+
+def say(text: str = "", style: str = "") -> None:
+    _out.print(Text(harmless(text), style), soft_wrap=True)
+
+
+def complain(text: str) -> None:
+    _err.print(Text(harmless(text)), soft_wrap=True)
+
+
+def show(body: BaseModel, readable: Callable[[], None], *, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(body.model_dump(mode="json"), indent=2))
+    else:
+        readable()
+
+
+def progress_bar() -> Progress:
+    return Progress(console=_err, transient=True, disable=not _err.is_terminal)
+
+
+def table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """A header that begins with > is that of a column of figures."""
+    columns = [
+        Column(header[1:], justify="right", no_wrap=True) if header.startswith(">") else Column(header, overflow="fold")
+        for header in headers
+    ]
+    grid = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for row in rows:
+        grid.add_row(*(Text(harmless(cell)) for cell in row))
+    if grid.row_count:
+        say()
+        say(title, "bold")
+        _out.print(grid)
+
+
+def facts(*pairs: tuple[str, str]) -> None:
+    grid = Table.grid(Column(style="dim", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
+    for name, value in pairs:
+        grid.add_row(Text(name), Text(harmless(value)))
+    _out.print(grid)
+
+
+def show_advice(advice: list[Advice]) -> None:
+    say()
+    if not any(item.kind == "gap" for item in advice):
+        say("Complete: nothing is missing.", "green")
+    for kind, heading in (("gap", "Incomplete: spend may be missing."), ("caveat", "The cost may be off.")):
+        if items := [item for item in advice if item.kind == kind]:
+            say(heading, "bold yellow")
+            for item in items:
+                say(f"  {item.name} ({item.count:,}): {item.message}")
+
+
+def count(value: float | None) -> str:
+    return UNKNOWN if value is None else f"{round(value):,}"
+
+
+def money(value: float | None) -> str:
+    if value is None:
+        return UNKNOWN
+    size = abs(value)
+    digits = 2 if size >= 100 or not size else 4 if size >= 0.01 else 6 if size >= 1e-6 else 9
+    return f"{'-' if value < 0 else ''}${size:,.{digits}f}"
+
+
+def at_least(figure: str, *, complete: bool) -> str:
+    return figure if complete or figure == UNKNOWN else f"≥ {figure}"
+
+
+def percent(value: float | None) -> str:
+    return UNKNOWN if value is None else f"{value:.1f}%"
+
+
+def duration(ms: float | None) -> str:
+    return UNKNOWN if ms is None else f"{ms:,.0f} ms" if abs(ms) < 10_000 else f"{ms / 1000:,.1f} s"
+
+
+def when(moment: datetime | None) -> str:
+    return "-" if moment is None else f"{moment:%Y-%m-%d %H:%M:%S}"
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,64 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from spanledger.ledger import Ledger
+from spanledger.ledger.store.store import Store
+from tests.support.postgres import Postgres
+from tests.support.server import Server
+from tests.support.spans import batch_of, request
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+# A developer's own settings must not send the tests' spans anywhere, or change their results.
+for name in list(os.environ):
+    if name.startswith(("SPANLEDGER_", "OTEL_", "TRACELOOP_", "LANGSMITH_", "LANGCHAIN_", "OPENAI_", "ANTHROPIC_")):
+        del os.environ[name]
+os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1,localhost"
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="session", params=["sqlite", pytest.param("postgresql", marks=pytest.mark.programs)])
+def new_database(request, tmp_path_factory):
+    """Makes empty databases. Every test that uses one runs on both kinds."""
+    if request.param == "postgresql":
+        return request.getfixturevalue("postgres").new_database
+    return lambda: str(tmp_path_factory.mktemp("db") / "ledger.db")
+
+
+@pytest.fixture
+def database(new_database):
+    return new_database()
+
+
+@pytest.fixture
+def store(database):
+    opened = Store(database).open(create=True)
+    yield opened
+    opened.close()
+
+
+@pytest.fixture
+def ledger(store):
+    return Ledger(store)
+
+
+@pytest.fixture
+def send(store):
+    """Stores hand-made spans, under the run "r" unless told otherwise."""
+    return lambda *spans, run="r": store.append(batch_of(request(*spans, run=run)))
+
+
+@pytest.fixture
+def server(database):
+    with Server(database) as running:
+        yield running

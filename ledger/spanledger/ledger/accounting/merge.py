@@ -86,7 +86,7 @@ def _merge_overlapping(
                 if _scopes_differ(groups.of(earlier), groups.of(later))
                 and fits(earlier, later, groups.of(earlier), groups.of(later))
             ]:
-                groups.join(min(candidates, key=lambda earlier: _misfit(earlier, later)), later)  # noqa: B023
+                groups.join(min(candidates, key=lambda earlier: _misfit(earlier, later)), later)
 
 
 def _under_way(sightings: list[Sighting]) -> Iterator[tuple[Sighting, list[Sighting]]]:

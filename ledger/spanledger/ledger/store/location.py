@@ -8,7 +8,8 @@ from sqlalchemy.exc import ArgumentError
 
 from spanledger.ledger.errors import BadInput
 
-Location = str | os.PathLike[str]
+Location = str | os.PathLike[str] | URL
+FilePath = str | os.PathLike[str]
 
 
 def default_location() -> str:
@@ -17,11 +18,11 @@ def default_location() -> str:
 
 def url_of(location: Location) -> URL:
     """A relative path is resolved now, so that a later change of folder does not move the ledger."""
-    if not isinstance(location, str | os.PathLike):
+    if not isinstance(location, str | os.PathLike | URL):
         raise BadInput(f"The database must be a path or a URL, not {type(location).__name__}.")
-    given = os.fspath(location)
+    given = location if isinstance(location, URL) else os.fspath(location)
     try:
-        url = make_url(given) if "://" in given else URL.create("sqlite", database=given)
+        url = make_url(given) if isinstance(given, URL) or "://" in given else URL.create("sqlite", database=given)
     except (ArgumentError, ValueError):
         raise BadInput("The database URL cannot be read. It looks like postgresql://user@host:5432/name.") from None
     backend = url.get_backend_name()

@@ -26,7 +26,7 @@ _BACKLOG = select(func.sum(traces.c.received - traces.c.settled)).where(text(IS_
 
 class Settler:
     def __init__(self, database: Database, counters: LiveCounters) -> None:
-        self._database, self._counters = database, counters
+        self._database, self.counters = database, counters
         self._prices = PriceBook()
         self._growing: Remembered = {}
         self._resting_until: dict[int, float] = {}
@@ -54,7 +54,7 @@ class Settler:
         with self._database.settling() as connection:
             work = Settling(connection, self._current_prices(connection), self._growing)
             yield work
-        self._counters.add(anomalous_value=work.mode_conflicts)
+        self.counters.add(anomalous_value=work.mode_conflicts)
         now = time.monotonic()
         self._resting_until.update(dict.fromkeys(work.long_traces, now + (now - began) * REST_PER_WORK))
         self._remember(work.grown)

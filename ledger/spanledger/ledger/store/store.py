@@ -13,7 +13,7 @@ from spanledger.ledger.pricing.book import PriceBook
 from spanledger.ledger.pricing.price_file import read_price_file
 from spanledger.ledger.store import intake, migrate, rebuild
 from spanledger.ledger.store.database import LOCK_WAIT_S, Database
-from spanledger.ledger.store.location import Location, default_location
+from spanledger.ledger.store.location import FilePath, Location, default_location
 from spanledger.ledger.store.settings import PRICE_FILE, WRITE_PROBE, get_setting, put_setting
 from spanledger.ledger.store.settler import Settler
 
@@ -26,7 +26,7 @@ class Store:
         self,
         location: Location | None = None,
         *,
-        prices: Location | None = None,
+        prices: FilePath | None = None,
         lock_wait_s: float = LOCK_WAIT_S,
     ) -> None:
         """Checks the settings. `open` is the first to touch the database."""

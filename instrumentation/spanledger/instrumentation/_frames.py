@@ -1,0 +1,64 @@
+"""Status frames of sub-agents that run elsewhere."""
+
+from typing import Any
+
+from spanledger.instrumentation._runs import emit_marker
+from spanledger.instrumentation._runtime import current_scope, harmless, runtime
+from spanledger.ledger import attributes as names
+from spanledger.ledger.text import label
+
+
+def record_subagent(
+    *,
+    tool_call_id: str | None = None,
+    session_id: str | None = None,
+    task_id: str | None = None,
+    execution_id: str | None = None,
+    name: str | None = None,
+    model: str | None = None,
+    total_tokens: int | None = None,
+    tool_use_count: int | None = None,
+    duration_ms: float | None = None,
+    tool_status: str | None = None,
+    agent_status: str | None = None,
+) -> None:
+    """Update one record for each session, task, tool call and execution. It cannot raise.
+
+    The session and the task default to those in scope. A field that a frame omits keeps its value.
+    """
+    with harmless("recording a sub-agent's frame"):
+        scope = current_scope.get()
+        session = _text(scope.stamps.get(names.SESSION_ID) if session_id is None else session_id)
+        task = _text(scope.task and scope.task.task_id if task_id is None else task_id)
+        if not (session and task and _text(tool_call_id)):
+            for writer in list(runtime.writers):
+                writer.store.counters.add(attempted=1, skipped_no_identity=1)
+            return
+        texts = {
+            "task_id": task,
+            "tool_call_id": tool_call_id,
+            "execution_id": execution_id,
+            "name": name,
+            "model": model,
+        }
+        texts |= {"tool_status": tool_status, "agent_status": agent_status}
+        figures = {"total_tokens": total_tokens, "tool_use_count": tool_use_count, "duration_ms": duration_ms}
+        fields = {key: _text(value) for key, value in texts.items()} | {
+            key: _figure(value) for key, value in figures.items()
+        }
+        emit_marker(
+            "subagent", {names.SESSION_ID: session, **{names.SUBAGENT_PREFIX + key: fields[key] for key in fields}}
+        )
+
+
+def _text(value: object) -> str | None:
+    return None if value is None else label(str(value))
+
+
+def _figure(value: Any) -> Any:
+    """The ledger judges it. This only makes sure that it can cross OTLP."""
+    return (
+        value
+        if value is None or isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**63)
+        else str(value)
+    )

@@ -1,0 +1,1 @@
+"""Mending the LangChain instrumentor. Imported only where LangChain is installed."""

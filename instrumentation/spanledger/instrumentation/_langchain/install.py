@@ -1,0 +1,109 @@
+"""Turning the instrumentor on if it is off, and mending it either way."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from langchain_core.callbacks import BaseCallbackManager
+from langchain_core.language_models import BaseChatModel, BaseLLM
+from langchain_core.runnables import Runnable, RunnableBranch, RunnableWithFallbacks
+from opentelemetry.instrumentation import langchain as stock
+from opentelemetry.instrumentation.langchain import callback_handler, event_emitter, langgraph_utils, patch, span_utils
+from opentelemetry.sdk.trace import TracerProvider
+
+from spanledger.instrumentation._langchain.handler import MendedHandler
+from spanledger.instrumentation._runtime import runtime
+from spanledger.instrumentation._streams import isolated, isolated_async
+
+_installed: tuple[TracerProvider, object] | None = None
+
+
+def install(provider: TracerProvider) -> None:
+    global _installed
+    # Constructing the singleton again would reset the options that the application gave it.
+    instrumentor: Any = stock.LangchainInstrumentor._instance or stock.LangchainInstrumentor()
+    if _installed and _installed[1] is _active_handler():
+        if _installed[0] is provider:
+            return
+        _unwrap_streams()
+        instrumentor.uninstrument()
+    if _installed is None:
+        _mend_modules()
+    if not instrumentor.is_instrumented_by_opentelemetry:
+        instrumentor.instrument(tracer_provider=provider)
+    if (handler := _active_handler()) is not None:
+        MendedHandler.adopt(handler)
+        _wrap_streams()
+    _installed = (provider, handler)
+
+
+def _active_handler() -> Any:
+    handlers = BaseCallbackManager([]).inheritable_handlers
+    return next((one for one in handlers if isinstance(one, callback_handler.TraceloopCallbackHandler)), None)
+
+
+def _mend_modules() -> None:
+    for module in (callback_handler, event_emitter, span_utils):
+        module.should_send_prompts = runtime.exports_langchain_content  # type: ignore[attr-defined]
+    langgraph_utils.extract_graph_structure = _once_for_each_graph(langgraph_utils.extract_graph_structure)
+    patch.context_api = _QuietContext(patch.context_api)  # type: ignore[attr-defined, assignment]
+
+
+def _once_for_each_graph(extract: Callable[[Any], Any]) -> Any:
+    """The instrumentor draws the whole graph at every invocation, which takes longer than a step."""
+    drawn: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+    return lambda graph: drawn[graph] if graph in drawn else drawn.setdefault(graph, extract(graph))
+
+
+class _QuietContext:
+    """The graph wrapper detaches when its stream ends, which logs an error if that is in another task.
+
+    `isolated` restores the caller's context in any case.
+    """
+
+    def __init__(self, api: Any) -> None:
+        self._api = api
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._api, name)
+
+    def detach(self, token: Any) -> None:
+        self._api.attach(token.old_value if isinstance(token.old_value, dict) else self._api.Context())
+
+
+def _streams() -> list[tuple[Any, str]]:
+    """The generators in which the instrumentor makes a span current."""
+    owners: list[Any] = [BaseChatModel, BaseLLM, RunnableBranch, RunnableWithFallbacks]
+    if find_spec("langgraph"):
+        from langgraph.pregel import Pregel
+
+        owners.append(Pregel)
+    transforms = [(Runnable, "_transform_stream_with_config"), (Runnable, "_atransform_stream_with_config")]
+    return [(owner, name) for owner in owners for name in ("stream", "astream")] + transforms
+
+
+def _wrap_streams() -> None:
+    for owner, name in _streams():
+        method = inspect.getattr_static(owner, name)
+        if not hasattr(method, "_spanledger_inner"):
+            setattr(owner, name, _isolating(method, is_async=name.lstrip("_").startswith("a")))
+
+
+def _unwrap_streams() -> None:
+    for owner, name in _streams():
+        if inner := getattr(inspect.getattr_static(owner, name), "_spanledger_inner", None):
+            setattr(owner, name, inner)
+
+
+def _isolating(method: Any, *, is_async: bool) -> Any:
+    isolate: Any = isolated_async if is_async else isolated
+
+    @functools.wraps(method)
+    def stream(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return isolate(method.__get__(self, type(self))(*args, **kwargs))
+
+    stream._spanledger_inner = method  # type: ignore[attr-defined]
+    return stream

@@ -1,0 +1,107 @@
+"""The span processor that feeds the ledger."""
+
+import atexit
+import inspect
+import multiprocessing.util
+import os
+
+from opentelemetry.sdk.trace import ReadableSpan
+
+from spanledger.instrumentation._listener import OnRound
+from spanledger.instrumentation._runtime import harmless, logger, runtime
+from spanledger.instrumentation._sdk_spans import span_data
+from spanledger.instrumentation._selection import Selection
+from spanledger.instrumentation._stamps import Stamper
+from spanledger.instrumentation._writer import MAX_QUEUE_SPANS, Writer
+from spanledger.ledger import BadInput, Ledger, StoreUnavailable
+from spanledger.ledger.counters import Counters
+from spanledger.ledger.store.location import FilePath, Location
+from spanledger.ledger.store.store import Store, default_prices
+
+LOCK_WAIT_S = 1.0
+OPEN_PATIENCE_S = 2.0
+EXIT_WAIT_S = 10.0
+
+
+class UsageSpanProcessor(Stamper):
+    """For providers built by hand. Its hooks only enqueue, and it never raises into the application."""
+
+    def __init__(
+        self,
+        database: Location | None = None,
+        *,
+        content: bool = True,
+        prices: FilePath | None = None,
+        on_round: OnRound | None = None,
+        max_queue_spans: int = MAX_QUEUE_SPANS,
+    ) -> None:
+        """Raises BadInput for a bad setting. A database that is only unavailable is opened when it is back."""
+        if on_round is not None and (not callable(on_round) or inspect.iscoroutinefunction(on_round)):
+            raise BadInput("on_round must be a plain function. It is called on a thread of spanledger's.")
+        if not isinstance(max_queue_spans, int) or max_queue_spans < 1:
+            raise BadInput(f"max_queue_spans must be a positive integer, not {max_queue_spans!r}.")
+        store = Store(database, prices=prices or default_prices(), lock_wait_s=LOCK_WAIT_S)
+        self.ledger = Ledger(store)
+        """The reading side of the same database."""
+        try:
+            is_open = bool(store.open(create=True, patience_s=OPEN_PATIENCE_S))
+        except StoreUnavailable as error:
+            is_open = False
+            logger.warning("spanledger will keep spans in memory and retry: %s", error)
+        self._selection = Selection()
+        self._writer = Writer(
+            store, is_open=is_open, content=content, on_round=on_round, max_queue_spans=max_queue_spans
+        )
+        runtime.writers.add(self._writer)
+        _running.add(self)
+        _flush_when_worker_process_exits()
+
+    def on_end(self, span: ReadableSpan) -> None:
+        with harmless("queueing a span"):
+            super().on_end(span)
+            for needed in self._selection.needed_with(span):
+                self._writer.put(
+                    span_data(needed, runtime.handed_over.get(needed.context.span_id if needed.context else 0))
+                )
+
+    def force_flush(self, timeout_millis: float = 30_000) -> bool:
+        """True only if all that has ended is stored, and nothing was dropped since the last flush."""
+        return self._writer.flush(timeout_millis / 1000)
+
+    def shutdown(self) -> None:
+        _running.discard(self)
+        runtime.writers.discard(self._writer)
+        self._writer.stop(EXIT_WAIT_S)
+
+    @property
+    def counters(self) -> Counters:
+        return self._writer.counters()
+
+    def _restart_in_child(self) -> None:
+        self._selection = Selection()
+        self._writer.start()
+
+
+_running: set[UsageSpanProcessor] = set()
+
+
+def _shut_down_all() -> None:
+    for processor in list(_running):
+        processor.shutdown()
+
+
+def _restart_all() -> None:
+    for processor in _running:
+        processor._restart_in_child()
+
+
+def _flush_when_worker_process_exits(_: object = None) -> None:
+    """A forked `multiprocessing` child skips `atexit`."""
+    if multiprocessing.parent_process() is not None:
+        multiprocessing.util.Finalize(None, _shut_down_all, exitpriority=0)
+
+
+atexit.register(_shut_down_all)
+multiprocessing.util.register_after_fork(_shut_down_all, _flush_when_worker_process_exits)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_restart_all)

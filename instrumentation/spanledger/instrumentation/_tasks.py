@@ -1,0 +1,154 @@
+"""`task`: one agent invocation on one subject, and so one usage row."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
+from dataclasses import replace
+
+from opentelemetry.trace import Span
+
+from spanledger.instrumentation._block import Block, entered, known, record_error, set_known
+from spanledger.instrumentation._runtime import OpenTask, current_scope, harmless, runtime
+from spanledger.instrumentation._writer import flush_if_worker_process
+from spanledger.ledger import attributes as names
+from spanledger.ledger.accounting.tasks import task_id_of
+from spanledger.ledger.dialects.convention import OPERATION
+from spanledger.ledger.errors import BadInput
+from spanledger.ledger.text import label, note
+
+MAX_TAGS = 32  # they are stamped on every span, and a span holds 128 attributes
+MAX_OPEN_SPANS_LISTED = 1_000
+
+_MODEL_OPERATIONS = ("chat", "generate_content", "text_completion", "embeddings")
+
+
+class Task:
+    """The task under way."""
+
+    def __init__(self, task_id: str, trace_id: str) -> None:
+        self.task_id = task_id
+        """The id of its usage row."""
+        self.trace_id = trace_id
+        self.diagnostic_code: str | None = None
+        """Set it to name the failure, should the task fail. An exception's own `diagnostic_code` does the same."""
+        self._skipped = False
+        self._skip_reason: str | None = None
+        self._error: BaseException | str | None = None
+
+    def skip(self, reason: str | None = None) -> None:
+        """Mark it as skipped. This does not leave the block."""
+        self._skipped, self._skip_reason = True, reason
+
+    def fail(self, error: BaseException | str, *, diagnostic_code: str | None = None) -> None:
+        """Mark it as failed without raising."""
+        self._error, self.diagnostic_code = error, diagnostic_code or self.diagnostic_code
+
+
+def task(
+    subject: object = None,
+    *,
+    subject_id: object = None,
+    tags: Mapping[str, object] | None = None,
+    timeout: float | None = None,
+    default_diagnostic_code: str | None = None,
+) -> Block[Task]:
+    """An exception marks the task as failed and propagates.
+
+    `timeout`, in seconds, needs async code: it cancels the body and raises TimeoutError.
+    `default_diagnostic_code` replaces `task_failed`.
+    """
+    if callable(subject):
+        raise BadInput("As a decorator, task needs its parentheses: @task().")
+    if timeout is not None and not timeout > 0:
+        raise BadInput(f"A task's timeout must be a positive number of seconds, not {timeout!r}.")
+    if len(tags or {}) > MAX_TAGS:
+        raise BadInput(f"A task can have {MAX_TAGS} tags at most.")
+    given = {
+        names.TASK_SUBJECT_ID: subject_id,
+        **{f"{names.TAG_PREFIX}{name}": value for name, value in (tags or {}).items()},
+    }
+    labels = known({name: label(str(value)) for name, value in known(given).items()})
+    labels |= known({names.TASK_SUBJECT: None if subject is None else note(str(subject))})
+
+    def enter() -> AbstractContextManager[Task]:
+        if timeout is not None:
+            raise BadInput("A timeout can only cancel async code. Use `async with task(timeout=...)`.")
+        return _running(labels, default_diagnostic_code)
+
+    @asynccontextmanager
+    async def enter_async() -> AsyncIterator[Task]:
+        with _running(labels, default_diagnostic_code) as current:
+            if timeout is None:
+                yield current
+                return
+            try:
+                async with asyncio.timeout(timeout) as deadline:
+                    yield current
+            except TimeoutError as error:
+                if deadline.expired():
+                    error.args = (f"The task took longer than {timeout:g} s.",)
+                raise
+
+    return Block(enter, enter_async)
+
+
+@contextmanager
+def _running(labels: dict[str, str], default_code: str | None) -> Iterator[Task]:
+    outer = current_scope.get()
+    declared_id = os.urandom(8).hex()  # not from `random`, which the application may seed
+    stamps = {names.TASK_ID: declared_id, **labels}
+    span = runtime.tracer.start_span("invoke_workflow task", attributes={OPERATION: "invoke_workflow", **stamps})
+    began, trace_id = runtime.clock(), span.get_span_context().trace_id
+    state = OpenTask(stamps, trace_id, task_id_of(trace_id.to_bytes(16), declared_id))
+    current = Task(state.task_id, f"{trace_id:032x}")
+    try:
+        with entered(replace(outer, task=state), span):
+            yield current
+    except BaseException as error:
+        if status_after(error) != "completed":
+            current._error = error
+        raise
+    finally:
+        state.ended = True
+        with harmless("ending a task"):
+            span.set_attribute(names.TASK_WALL_TIME_MS, runtime.milliseconds_since(began))
+            _record_outcome(span, current, default_code or outer.default_diagnostic_code)
+            _record_open_spans(span, state)
+        span.end()
+        if outer.task is None:
+            flush_if_worker_process()
+
+
+def status_after(error: BaseException | str) -> str:
+    if isinstance(error, SystemExit) and not error.code:
+        return "completed"
+    if isinstance(error, asyncio.CancelledError | KeyboardInterrupt | GeneratorExit):
+        return "cancelled"
+    kinds = {kind.__name__ for kind in type(error).__mro__}
+    return "completed" if "ParentCommand" in kinds else "interrupted" if "GraphBubbleUp" in kinds else "failed"
+
+
+def _record_outcome(span: Span, current: Task, default_code: str | None) -> None:
+    error = current._error
+    if error is None:
+        status = "skipped" if current._skipped else "completed"
+        set_known(span, {names.TASK_STATUS: status, names.TASK_SKIP_REASON: note(current._skip_reason)})
+        return
+    status = status_after(error)
+    span.set_attribute(names.TASK_STATUS, status)
+    if status != "interrupted":
+        record_error(span, error)
+        code = current.diagnostic_code or getattr(error, "diagnostic_code", None)
+        timed_out = "agent_timeout" if isinstance(error, TimeoutError) else None
+        set_known(span, {names.DIAGNOSTIC_CODE: label(code) or timed_out, names.DEFAULT_DIAGNOSTIC_CODE: default_code})
+
+
+def _record_open_spans(span: Span, state: OpenTask) -> None:
+    """An abandoned stream may never end its spans. The ledger shows a gap for each model call until it does."""
+    still_open = state.open_spans.copy()
+    state.open_spans.clear()
+    calls = [span_id for span_id, one in still_open.items() if one.attributes.get(OPERATION) in _MODEL_OPERATIONS]
+    for name, span_ids in ((names.TASK_OPEN_SPANS, list(still_open)), (names.TASK_OPEN_CALLS, calls)):
+        if span_ids:
+            span.set_attribute(name, [f"{span_id:016x}" for span_id in span_ids[:MAX_OPEN_SPANS_LISTED]])

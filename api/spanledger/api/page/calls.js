@@ -1,0 +1,67 @@
+// Tables of calls and of sub-agents, for a task and for a session.
+import { el } from "./dom.js";
+import { count, duration, money, text } from "./format.js";
+import { detail, section, status } from "./layout.js";
+import { name, number, table, word } from "./table.js";
+
+const isModel = (call) => call.type === "model";
+// A tool has no tokens or price, which is neither 0 nor unknown.
+const ofModel = (cell) => (call) => (isModel(call) ? cell(call) : el("span.detail", "–"));
+
+function called(call) {
+  const error = [call.error_type, call.error_message].filter(Boolean).join(": ");
+  return [
+    text(isModel(call) ? call.model_name : call.tool_name),
+    call.status !== "answered" && [" ", status(call.status)],
+    call.event_name && detail(`event: ${call.event_name}`),
+    call.used_fallback && detail("used the fallback"),
+    error && detail(error),
+    call.lacks.map((lack) => el("div.detail.lack", lack.replaceAll("_", " "))),
+  ];
+}
+
+export const CALL_COLUMNS = [
+  name("Model or tool", called),
+  word("Agent", (call) => call.agent),
+  word("Kind", (call) => el("code", call.call_kind)),
+  number("Input", ofModel((call) => count(call.input_tokens))),
+  number("Output", ofModel((call) => count(call.output_tokens))),
+  number("Cost", ofModel((call) => money(call.estimated_cost_usd))),
+  number("First item", ofModel((call) => duration(call.ttft_ms))),
+  number("Duration", (call) => duration(isModel(call) ? call.elapsed_ms : call.tool_latency_ms)),
+];
+
+/** Where a call's figures came from. */
+export const SOURCES_COLUMN = name("Spans and rates", ({ spans, price }) =>
+  el(
+    "details",
+    el("summary", spans.length === 1 ? "1 span" : `${spans.length} spans merged`),
+    spans.map((span) => detail(el("code", span.span_id), " ", span.scope)),
+    price && rates(price),
+  ),
+);
+
+function rates(price) {
+  const tier = price.above_input_tokens && `above ${count(price.above_input_tokens)} input tokens`;
+  const rate = ([key, usd]) =>
+    key === "requests_kcount"
+      ? detail(`$${usd} per thousand requests`)
+      : detail(`${key.replace(/_mtok$/, "").replaceAll("_", " ")}: $${usd} per million`);
+  const basis = [price.provider, price.model, price.service_tier, tier].filter(Boolean).join(", ");
+  return el("div.rates", detail(`From ${price.source}: ${basis}`), Object.entries(price.rates).map(rate));
+}
+
+const SUBAGENT_COLUMNS = [
+  name("Sub-agent", (one) => [text(one.name), !one.calls_seen && el("div.detail.lack", "calls not seen: in no total")]),
+  word("Model", (one) => text(one.model)),
+  number("Tokens", (one) => count(one.total_tokens)),
+  number("Cost", (one) => money(one.estimated_cost_usd)),
+  number("Tool calls", (one) => count(one.tool_use_count)),
+  number("Duration", (one) => duration(one.duration_ms)),
+  word("Tool status", (one) => text(one.tool_status)),
+  word("Agent status", (one) => text(one.agent_status)),
+];
+
+export function subagentsSection(subagents) {
+  return subagents.length > 0 && section("subagents", "Sub-agents", table("Sub-agents", SUBAGENT_COLUMNS, subagents));
+}

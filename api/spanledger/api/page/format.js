@@ -1,0 +1,54 @@
+// Figures as text. Null is unknown, and never shows as 0.
+import { el } from "./dom.js";
+
+export const unknown = () => el("span.unknown", "unknown");
+
+const orUnknown = (format) => (value) => (value == null ? unknown() : format(value));
+const formatter = (options) => new Intl.NumberFormat("en-US", options).format;
+const decimals = (digits) => formatter({ minimumFractionDigits: digits, maximumFractionDigits: digits });
+const [whole, tenths, cents, fractionsOfCents] = [0, 1, 2, 4].map(decimals);
+const twoDigits = formatter({ maximumSignificantDigits: 2 });
+
+export const text = orUnknown(String);
+export const count = orUnknown(whole);
+export const percent = orUnknown((value) => `${tenths(value)}%`);
+export const counted = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+export const money = orUnknown((usd) => {
+  const size = Math.abs(usd);
+  // However little something cost, it must not round to nothing.
+  const digits = size === 0 || size >= 1 ? cents : size >= 0.0001 ? fractionsOfCents : twoDigits;
+  return `${usd < 0 ? "−" : ""}$${digits(size)}`;
+});
+
+export const duration = orUnknown((ms) => {
+  const seconds = Math.round(ms / 1000);
+  if (ms < 1000) return `${whole(ms)} ms`;
+  if (seconds < 60) return `${tenths(ms / 1000)} s`;
+  if (seconds < 3600) return `${Math.floor(seconds / 60)} min ${seconds % 60} s`;
+  return `${Math.floor(seconds / 3600)} h ${Math.floor(seconds / 60) % 60} min`;
+});
+
+/** In UTC, like the days of the usage report. */
+export const time = orUnknown((iso) =>
+  el("time", { datetime: iso, title: iso }, `${new Date(iso).toISOString().slice(0, 16).replace("T", " ")} UTC`),
+);
+
+export function signed(format, value) {
+  return value ? `${value > 0 ? "+" : "−"}${format(Math.abs(value))}` : format(value);
+}
+
+export function bounded(format, value, isWhole) {
+  if (isWhole || value == null) return format(value);
+  return el("span.bound", { title: "A lower bound: some spend may be missing" }, "≥\u00a0", format(value));
+}
+
+export const costOf = (totals, name = "estimated_cost_usd") => bounded(money, totals[name], totals.complete);
+
+export const tokensOf = (totals, name = "total_tokens") => bounded(count, totals[name], hasAllTokens(totals));
+
+/** A missing price loses no tokens. */
+export function hasAllTokens({ complete, gaps }) {
+  if (complete || !gaps) return complete;
+  return Object.entries(gaps).every(([gap, number]) => !number || gap === "unpriced_calls");
+}

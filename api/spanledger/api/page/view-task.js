@@ -1,0 +1,47 @@
+import { get, path } from "./api.js";
+import { CALL_COLUMNS, SOURCES_COLUMN, subagentsSection } from "./calls.js";
+import { el } from "./dom.js";
+import { count, duration, time } from "./format.js";
+import { failure, heading, note, runLink, section, sessionLink, status, subjectOf } from "./layout.js";
+import { Paging } from "./paging.js";
+import { contextSection, stepsSection } from "./steps.js";
+import { table } from "./table.js";
+import { adviceSection, figure, figures, spendFigures } from "./totals.js";
+
+export async function taskView(id) {
+  const task = await get(path`tasks/${id}`);
+  const facts = [
+    status(task.status),
+    time(task.created_at),
+    ["Run ", runLink(task.run_id)],
+    task.session_id && ["Session ", sessionLink(task.session_id)],
+    traceLink(task),
+    ...Object.entries(task.tags).map(([tag, value]) => el("code", `${tag}=${value}`)),
+  ];
+  return [
+    heading(subjectOf(task), { kind: "Task", facts }),
+    failure([task.diagnostic_code, task.error_type, task.error_message].filter(Boolean).join(": ")),
+    task.skip_reason && note(`Skipped: ${task.skip_reason}`),
+    figures(
+      spendFigures(task),
+      figure("Cached input", count(task.cached_input_tokens), "tokens"),
+      figure("Duration", duration(task.duration_ms)),
+    ),
+    adviceSection(task.advice),
+    contextSection(task.steps),
+    stepsSection(task.steps),
+    subagentsSection(task.subagents),
+    callsSection(task.calls),
+  ];
+}
+
+function traceLink({ trace_id, trace_url }) {
+  if (/^https?:\/\//i.test(trace_url)) return el("a", { href: trace_url, rel: "noreferrer" }, "Open the trace");
+  return el("span", { title: "Start the server with --trace-viewer to get a link" }, "Trace ", el("code", trace_id));
+}
+
+function callsSection(calls) {
+  const paging = new Paging("calls", 200, "calls");
+  const draw = (shown) => table("Calls", [...CALL_COLUMNS, SOURCES_COLUMN], shown);
+  return section("calls", "Calls", paging.show(paging.cut(calls), draw, calls.length));
+}

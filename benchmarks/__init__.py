@@ -1,0 +1,1 @@
+"""spanledger's benchmarks. Run them with `uv run python -m benchmarks [NAME...]`."""

@@ -1,0 +1,105 @@
+"""Ten times the spans, in many traces or in one, with the summary read after every 5,120."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from statistics import median
+
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.trace.v1.trace_pb2 import Span
+
+from benchmarks.figures import Figure, rounded
+from benchmarks.loads import (
+    SPANS_PER_TRACE,
+    Load,
+    deliver,
+    portions,
+    summary_of,
+    traces_url,
+    warm_up_load,
+    with_spans_changed,
+)
+from benchmarks.totals import added, check_spend, check_summary
+from benchmarks.workspace import Workspace
+from tests.support.load import DEFAULT_START, send
+from tests.support.server import Server
+
+SMALL_TRACES = 500
+SMALL_ROUNDS = 3  # the small load is over so soon that one hiccup would halve the ratio
+
+_RUN_ID = "scaling"
+_TRACE_ID, _ROOT_ID = b"one-long-trace!!", b"its-root"
+_START_NS = DEFAULT_START * 10**9
+
+
+def measure(workspace: Workspace) -> Iterator[Figure]:
+    traces = workspace.scaled(SMALL_TRACES)
+    small, large = list(portions(_RUN_ID, traces)), list(portions(_RUN_ID, 10 * traces))
+    shapes = {
+        "many traces": lambda load: load,
+        "one trace, of one agent": lambda load: _in_one_trace(load, sub_agents=False),
+        "one trace, of many sub-agents": lambda load: _in_one_trace(load, sub_agents=True),
+    }
+    for shape, reshaped in shapes.items():
+        small_s = median(_seconds(workspace, reshaped(small)) for _ in range(SMALL_ROUNDS))
+        large_s = _seconds(workspace, reshaped(large))
+        spans = traces * SPANS_PER_TRACE
+        yield Figure(
+            f"time for {10 * spans:,} spans against {spans:,}, in {shape}",
+            large_s / small_s,
+            "x",
+            must=15,
+            aim=10,
+            detail=f"{rounded(large_s)} s against {rounded(small_s)} s",
+        )
+
+
+def _seconds(workspace: Workspace, load: list[Load]) -> float:
+    with workspace.scratch() as folder, Server(folder / "ledger.db") as server:
+        deliver(server, warm_up_load())
+        summaries = []
+        began = time.perf_counter()
+        for portion in load:
+            send(traces_url(server), portion.bodies)
+            summaries.append(summary_of(server, _RUN_ID))
+        seconds = time.perf_counter() - began
+    for count, summary in enumerate(summaries, 1):
+        check_spend(summary, added(portion.totals for portion in load[:count]))
+    check_summary(summaries[-1], added(portion.totals for portion in load))
+    return seconds
+
+
+def _in_one_trace(load: list[Load], *, sub_agents: bool) -> list[Load]:
+    """The same calls, one after another, under one root that arrives last."""
+    now = agent_began = _START_NS
+
+    def move(span: Span) -> None:
+        nonlocal now, agent_began
+        span.trace_id = _TRACE_ID
+        if span.parent_span_id:
+            began, now = now, now + span.end_time_unix_nano - span.start_time_unix_nano
+            span.parent_span_id = span.parent_span_id if sub_agents else _ROOT_ID
+        elif sub_agents:
+            began, agent_began = agent_began, now
+            span.parent_span_id = _ROOT_ID
+        else:  # the generator's root stays as a plain span, which keeps the count of spans
+            began, span.name, span.parent_span_id = now, "checkpoint", _ROOT_ID
+            del span.attributes[:]
+        span.start_time_unix_nano, span.end_time_unix_nano = began, now
+
+    moved = [
+        Load(one.run_id, [with_spans_changed(body, move) for body in one.bodies], replace(one.totals, traces=0))
+        for one in load
+    ]
+    moved[-1].bodies.append(_root_request(load[-1].bodies[-1], ended_ns=now))
+    moved[-1].totals.traces = 1
+    return moved
+
+
+def _root_request(last_body: bytes, *, ended_ns: int) -> bytes:
+    request = ExportTraceServiceRequest.FromString(last_body)
+    spans = request.resource_spans[0].scope_spans[0].spans
+    del spans[:-1]  # a load ends with a root
+    spans[0].trace_id, spans[0].span_id = _TRACE_ID, _ROOT_ID
+    spans[0].start_time_unix_nano, spans[0].end_time_unix_nano = _START_NS, ended_ns
+    return request.SerializeToString()

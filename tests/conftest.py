@@ -2,13 +2,21 @@ import os
 
 import pytest
 from hypothesis import HealthCheck, settings
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
+from spanledger.instrumentation import instrument
+from spanledger.instrumentation._runtime import runtime
 from spanledger.ledger import Ledger
 from spanledger.ledger.store.store import Store
 from tests.support.postgres import Postgres
+from tests.support.provider import MockProvider
 from tests.support.server import Server
 from tests.support.spans import batch_of, request
 
+pytest.register_assert_rewrite("tests.support.agents", "tests.support.corpus")
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -62,3 +70,31 @@ def send(store):
 def server(database):
     with Server(database) as running:
         yield running
+
+
+@pytest.fixture
+def provider():
+    with MockProvider() as scripted:
+        yield scripted
+
+
+@pytest.fixture(scope="session")
+def application_exporter():
+    """The application has a tracer provider of its own, as our users do."""
+    exporter, application = InMemorySpanExporter(), TracerProvider()
+    application.add_span_processor(SimpleSpanProcessor(exporter))
+    trace.set_tracer_provider(application)
+    runtime.raise_internal_errors = True
+    return exporter
+
+
+@pytest.fixture
+def exported(application_exporter):
+    application_exporter.clear()
+    return application_exporter
+
+
+@pytest.fixture
+def tracing(database, exported):
+    yield instrument(database=database)
+    instrument(database=None).shutdown()

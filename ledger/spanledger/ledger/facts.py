@@ -84,7 +84,8 @@ class Model(_Stored):
     finish_reason: str | None = None
     prompt: tuple[MessageRef, ...] = ()
     answer: MessageRef | None = None
-    asked_for_tool: bool | None = None
+    asked_for_tools: tuple[tuple[str | None, str | None], ...] = ()
+    """The id and name of each."""
     blind_to_cache_reads: bool = False
     blind_to_cache_writes: bool = False
     response_model: str | None = None
@@ -108,7 +109,7 @@ class Tool(_Stored):
     result: MessageRef | None = None
 
 
-class Labels(_Stored, frozen=True):
+class Labels(Struct, array_like=True, omit_defaults=True, gc=False, frozen=True):
     """Where the application files a span. Descendants inherit these."""
 
     run_id: str | None = None

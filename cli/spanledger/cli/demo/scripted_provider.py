@@ -1,4 +1,4 @@
-"""A stand-in for OpenAI on loopback. It lists a file's folder, reads the file and answers, at four characters a token."""
+"""A stand-in for OpenAI on loopback. It lists a folder, reads a file and answers, at four characters a token."""
 
 import json
 import posixpath

@@ -64,10 +64,6 @@ class Call(Struct, gc=False, eq=False):
         measured = self.labels.elapsed_ms
         return (self.fact.end_ns - self.fact.start_ns + 500_000) // 1_000_000 if measured is None else measured
 
-    @property
-    def result(self) -> MessageRef | None:
-        return self.model.answer if self.model else self.tool and self.tool.result
-
 
 def call_from(group: list[Sighting]) -> Call:
     only = group[0]
@@ -140,6 +136,7 @@ def _merge_models(call: Call, group: list[Sighting]) -> None:
     best.partial = counted[0].partial and not counted[0].raw_usage
     best.blind_to_cache_reads = all(model.blind_to_cache_reads for model in counted)
     best.blind_to_cache_writes = all(model.blind_to_cache_writes for model in counted)
+    best.asked_for_tools = next((model.asked_for_tools for model in models if model.asked_for_tools), ())
     best.cache_hit = any(model.cache_hit for model in models)
     best.partial_if_tools_below = all(model.partial_if_tools_below for model in models)
     # Text comes from the span in the agent's tree, so that all steps of a task read alike.
@@ -182,7 +179,7 @@ def bill(call: Call, prices: PriceBook, *, has_tools_below: bool) -> None:
     if not reported:
         return
     tariff = prices.tariff(model.provider, (model.response_model, model.request_model), model.service_tier)
-    call.rates = rates = tariff and tariff.rates(call.fact.start_ns, usage.input or 0)
+    call.rates = rates = tariff.rates(call.fact.start_ns, usage.input or 0) if tariff else None
     if tariff is None or rates is None:
         call.unpriced = True
         return

@@ -1,4 +1,4 @@
-"""Usage on agent and chain spans (rule 5): a repeat of the calls below, a remote agent's call, or a sign of lost spans."""
+"""Usage on agent and chain spans (rule 5): a repeat of the calls below, a remote call, or a sign of lost spans."""
 
 from collections import defaultdict
 from collections.abc import Iterable

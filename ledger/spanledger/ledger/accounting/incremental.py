@@ -52,12 +52,12 @@ class GrowingTrace:
 
     def _seal(self) -> None:
         involved = sorted((fact for fact in self._open if self._is_involved(fact)), key=lambda fact: fact.start_ns)
+        last_child_starts = {fact.parent_id: fact.start_ns for fact in involved}  # a step's tools begin after its end
         cut, until_ns, busy_until_ns = 0, self._sealed_until_ns, self._sealed_until_ns
         for index, fact in enumerate(involved[: max(len(involved) - self._unsealed + 1, 0)]):
-            parent = self.tree.parent(fact)
-            if index and fact.start_ns > busy_until_ns and not (parent and self._is_involved(parent)):
+            if index and fact.start_ns > busy_until_ns:
                 cut, until_ns = index, busy_until_ns
-            busy_until_ns = max(busy_until_ns, fact.end_ns)
+            busy_until_ns = max(busy_until_ns, fact.end_ns, last_child_starts.get(fact.span_id, 0))
         sealing = involved[:cut]
         ids = {fact.span_id for fact in sealing}
         ancestors, awaited = self._ancestors(sealing)

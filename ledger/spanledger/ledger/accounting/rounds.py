@@ -36,7 +36,7 @@ def round_of(call: Call) -> Round:
     model, labels, usage = call.model, call.labels, call.usage
     assert model is not None
     by_end = sorted((one.fact for one in call.sightings), key=lambda fact: (fact.end_ns, fact.span_id))
-    asked = model.asked_for_tool or model.finish_reason in _TOOL_FINISH_REASONS or labels.event_id or labels.event_name
+    asked = model.asked_for_tools or model.finish_reason in _TOOL_FINISH_REASONS or labels.event_id or labels.event_name
     # A foreign span has one time to first token at most, which then stands for both.
     has_both_times = labels.first_item_ms is not None or labels.first_text_ms is not None
     had_event = True if asked else False if call.failure else None

@@ -27,6 +27,7 @@ class Transcript:
         self._seen: set[tuple[int | None, int, str | None]] = set()
         self._recent_tools: list[Step] = []
         """A tool's span may lack its result, which the next request then holds."""
+        self._requested: tuple[tuple[str | None, str | None], ...] = ()
 
     def forget_steps(self) -> None:
         changeable = {id(step) for step in self._recent_tools}
@@ -45,15 +46,21 @@ class Transcript:
         if call.tool:
             result = call.tool.result
             step = Step(
-                "tool", call.result_trace, result and result.digest, call_index, call.tool.name, call.tool.call_id
+                "tool",
+                call.result_trace,
+                result.digest if result else None,
+                call_index,
+                call.tool.name,
+                call.tool.call_id,
             )
             self.steps.append(step)
             self._recent_tools.append(step)
         elif call.model and not call.model.embedding:
             self._add_prompt(call, call.model.prompt)
+            self._requested = call.model.asked_for_tools or self._requested
             answer = call.model.answer
             if call.failure is None or answer or call.usage.input is not None:
-                self.steps.append(Step("ai", call.result_trace, answer and answer.digest, call_index))
+                self.steps.append(Step("ai", call.result_trace, answer.digest if answer else None, call_index))
 
     def _add_prompt(self, call: Call, prompt: tuple[MessageRef, ...]) -> None:
         results = []
@@ -84,9 +91,8 @@ class Transcript:
                 candidates = without_id if message.tool_call_id else self._recent_tools
                 step = _likeliest(message, [one for one in candidates if id(one) not in claimed])
             if step is None:
-                self.steps.append(
-                    Step("tool", call.prompt_trace, message.digest, None, message.name, message.tool_call_id)
-                )
+                name = message.name or dict(self._requested).get(message.tool_call_id)
+                self.steps.append(Step("tool", call.prompt_trace, message.digest, None, name, message.tool_call_id))
                 continue
             claimed.add(id(step))
             step.tool_call_id = step.tool_call_id or message.tool_call_id

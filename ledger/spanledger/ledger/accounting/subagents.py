@@ -68,7 +68,7 @@ def record_of(tree: Tree, agent: Fact, tally: Tally) -> Subagent:
     assert span is not None
     totals = tally.by_subagent.get(agent.span_id, Totals())
     return Subagent(
-        tool_call_id=span.tool and span.tool.call_id,
+        tool_call_id=span.tool.call_id if span.tool else None,
         name=agent.agent,
         model=tally.subagent_models.get(agent.span_id),
         total_tokens=totals.total_tokens,

@@ -134,7 +134,7 @@ def _task(tree: Tree, key: TaskKey, tally: Tally, found: _Evidence) -> Task:
         # A later agent invocation has recovered from an earlier one's failure, or resumed after its interrupt.
         latest = found.agents[-1] if found.agents else None
         interrupted = any(latest is None or span.end_ns >= latest.start_ns for span in found.interrupts)
-        outcome = outcome_of(own, agent_failure=latest and latest.failure, interrupted=interrupted)
+        outcome = outcome_of(own, agent_failure=latest.failure if latest else None, interrupted=interrupted)
         ends = [span.task_end for span in own if span.task_end]
         still_running = {span_id for end in ends for span_id in end.open_spans}
         orphans = sum(count for parent, count in missing.items() if parent.hex() not in still_running)

@@ -96,7 +96,7 @@ class Batch:
         )
         if (answer := content.result) and (answer.text or answer.tool_calls):
             model.answer = self._keep(span, answer)
-            model.asked_for_tool = bool(answer.tool_calls)
+            model.asked_for_tools = tuple([(call.id, call.name) for call in answer.tool_calls])
         return model
 
     def _tool(self, reader: Reader, span: SpanData) -> Tool:
@@ -130,7 +130,7 @@ class Batch:
         return ref
 
     def _reject(self, span: SpanData, reason: str) -> None:
-        """Count the span, and leave a gap with its run or trace. The gap's ids come from the span, so a resend adds none."""
+        """Leave a gap with the span's run or trace. The gap's ids come from the span, so a resend adds none."""
         self.rejected += 1
         self.rejection = self.rejection or reason
         if names.MARKER in span.attributes:

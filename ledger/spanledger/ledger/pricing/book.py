@@ -49,7 +49,7 @@ class Tariff:
         provider, model = self._source.provider, self._source.model
         # A host that borrows the maker's entry does not offer the maker's service tiers.
         context = _CONTEXTS.get(self._tier) if any(model is own for own in provider.models) else None
-        prices = model.get_prices(datetime.fromtimestamp(minute * 60, UTC), context)  # type: ignore[arg-type]
+        prices = model.get_prices(datetime.fromtimestamp(minute * 60, UTC), context)
         key = repr(vars(prices))
         if key not in self._known:
             description = {"source": "genai-prices", "provider": provider.id, "model": model.id}
@@ -107,7 +107,7 @@ class PriceBook:
             return Tariff(Rates(self.own.models[name], {"source": "price file", "model": name}))
         listing = find_listing(None if "/" in name else provider, name)
         # The user has said which price applies, so it is no guess.
-        return listing and Tariff(Listing(listing.provider, listing.model, by_name=False), tier)
+        return Tariff(Listing(listing.provider, listing.model, by_name=False), tier) if listing else None
 
     def _provider_name(self, spelling: str | None) -> str | None:
         """One name for each provider, so that reports do not split by spelling."""

@@ -75,7 +75,7 @@ def _failed_runs(connection: Connection, run_id: str | None) -> list[FailedRun]:
 
 def _reasons(connection: Connection, failed: list[ColumnElement[bool]]) -> list[Fields]:
     names = ("diagnostic_code", "error_type", "error_message", "total_tokens", "cost_nanos", "subject_path", "task_id")
-    query = select(*(tasks.c[name] for name in names), TASK_GAP_SUM).where(*failed).order_by(*IN_ORDER)
+    query = select(*[*(tasks.c[name] for name in names), TASK_GAP_SUM]).where(*failed).order_by(*IN_ORDER)
     reasons: dict[tuple[str | None, ...], Fields] = {}
     for code, kind, message, tokens, nanos, path, task_id, gaps in connection.execute(query):
         own_words = (message or "").replace(path, "#") if path and len(path) > 3 else message or ""

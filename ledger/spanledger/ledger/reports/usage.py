@@ -26,7 +26,7 @@ _KEYS: dict[str, ColumnElement[Any]] = {
     "service": subtotals.c.service,
     "run": subtotals.c.run_id,
 }
-_HAS_TASK_GAP = (tasks.c.status == "open") | (sum(tasks.c[name] for name in TASK_GAPS) > 0)  # type: ignore[operator]
+_HAS_TASK_GAP = (tasks.c.status == "open") | (sum(tasks.c[name] for name in TASK_GAPS) > 0)
 
 
 def usage_report(

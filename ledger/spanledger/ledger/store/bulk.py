@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, TypeVar
 
-from sqlalchemy import Column, Connection, Row, Select, Table
+from sqlalchemy import Column, Connection, Select, Table
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ def insert_rows(connection: Connection, table: Table, rows: Sequence[Sequence[An
                 copy.write_row(row)
 
 
-def select_in(connection: Connection, query: Select[Any], column: Column[Any], keys: Iterable[Any]) -> list[Row[Any]]:
+def select_in(connection: Connection, query: Select[Any], column: Column[Any], keys: Iterable[Any]) -> list[Any]:
     return [row for batch in batches(keys) for row in connection.execute(query.where(column.in_(batch))).all()]
 
 

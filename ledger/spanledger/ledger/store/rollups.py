@@ -36,7 +36,7 @@ _BLOCK_SUMS = (
 )
 _FILL_BLOCK = run_blocks.insert().from_select(_BLOCK_SUMS.selected_columns.keys(), _BLOCK_SUMS)
 
-_RUN_IDS = bindparam("run_ids", expanding=True)
+_RUN_IDS: Any = bindparam("run_ids", expanding=True)
 _STARTS = union_all(
     select(run_blocks.c.run_id, run_blocks.c.started_ns).where(run_blocks.c.run_id.in_(_RUN_IDS)),
     select(run_events.c.run_id, run_events.c.at_ns).where(run_events.c.run_id.in_(_RUN_IDS)),

@@ -69,7 +69,8 @@ def usage_calls(sql: dict[str, str]) -> str:
         CREATE VIEW usage_calls AS SELECT
             t.task_id, c.call_index, t.run_id, t.session_id, t.trace_id, c.span_id,
             CASE WHEN c.is_tool = 1 THEN 'tool' ELSE 'model' END AS type,
-            coalesce(c.call_kind, CASE WHEN c.is_tool = 1 THEN 'tool_execution' ELSE 'chat_completion' END) AS call_kind,
+            coalesce(c.call_kind, CASE WHEN c.is_tool = 1 THEN 'tool_execution' ELSE 'chat_completion' END)
+                AS call_kind,
             coalesce(c.agent, 'chat_agent') AS agent, c.status,
             c.provider AS model_provider,
             CASE WHEN c.is_tool = 0 THEN c.name END AS model_name,
@@ -77,7 +78,8 @@ def usage_calls(sql: dict[str, str]) -> str:
             {sql["time"].format("c.started_ns")} AS started_at, c.elapsed_ms AS duration_ms, c.ttft_ms,
             {zero_for_tools("c.input_tokens")} AS input_tokens,
             {zero_for_tools("c.output_tokens")} AS output_tokens,
-            {zero_for_tools("coalesce(c.input_tokens + c.output_tokens, c.input_tokens, c.output_tokens)")} AS total_tokens,
+            {zero_for_tools("coalesce(c.input_tokens + c.output_tokens, c.input_tokens, c.output_tokens)")}
+                AS total_tokens,
             {zero_for_tools("c.cached_input_tokens")} AS cached_input_tokens,
             {zero_for_tools("c.cache_write_tokens")} AS cache_write_tokens,
             {zero_for_tools("c.reasoning_tokens")} AS reasoning_tokens,

@@ -11,8 +11,8 @@ export class ApiError extends Error {
 /** A template tag. Ids are users' text, so each one is encoded. */
 export const path = (parts, ...ids) => String.raw(parts, ...ids.map(encodeURIComponent));
 
-export async function get(route, parameters = {}) {
-  const response = await fetch(`api/${route}${address(parameters)}`).catch(() => {
+export async function get(route, parameters) {
+  const response = await fetch(`api/${route}${parameters ? address(parameters) : ""}`).catch(() => {
     throw new ApiError("The server does not answer. Is `spanledger serve` still running?");
   });
   if (response.ok) return response.json();

@@ -4,6 +4,15 @@ import { count, duration, money, text } from "./format.js";
 import { detail, section, status } from "./layout.js";
 import { name, number, table, word } from "./table.js";
 
+const LACKS = {
+  calls_without_usage: "no usage reported",
+  unpriced_calls: "no known price",
+  cut_off_calls: "may have been billed",
+  calls_without_parent: "its parent span is missing",
+  calls_without_cache_detail: "no cache detail",
+  calls_priced_by_name: "priced by name alone",
+};
+
 const isModel = (call) => call.type === "model";
 // A tool has no tokens or price, which is neither 0 nor unknown.
 const ofModel = (cell) => (call) => (isModel(call) ? cell(call) : el("span.detail", "–"));
@@ -14,9 +23,9 @@ function called(call) {
     text(isModel(call) ? call.model_name : call.tool_name),
     call.status !== "answered" && [" ", status(call.status)],
     call.event_name && detail(`event: ${call.event_name}`),
-    call.used_fallback && detail("used the fallback"),
+    call.used_fallback && call.call_kind !== "argument_fallback" && detail("used the fallback"),
     error && detail(error),
-    call.lacks.map((lack) => el("div.detail.lack", lack.replaceAll("_", " "))),
+    call.lacks.map((lack) => el("div.detail.lack", LACKS[lack] ?? lack.replaceAll("_", " "))),
   ];
 }
 

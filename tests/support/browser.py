@@ -1,0 +1,106 @@
+"""Debian's Chromium, headless, and ways to read what it shows."""
+
+import os
+
+from selenium import webdriver
+from selenium.webdriver import ActionChains
+from selenium.webdriver.common.by import By
+
+from tests.support.server import eventually
+
+CHROMIUM, DRIVER = "/usr/bin/chromium", "/usr/bin/chromedriver"
+_FLAGS = (
+    "--headless=new",
+    "--no-sandbox",
+    "--disable-gpu",
+    "--disable-dev-shm-usage",
+    "--disable-background-networking",
+    "--disable-breakpad",
+    "--disable-component-update",
+    "--disable-domain-reliability",
+    "--disable-sync",
+    "--disable-features=AutofillServerCommunication,OptimizationHints,Translate",
+    "--no-first-run",
+    "--no-pings",
+    "--no-proxy-server",
+    "--hide-scrollbars",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+)
+_TEXT = r"const text = (node) => node.innerText.replace(/\s+/g, ' ').trim();"
+
+
+class Browser:
+    """For the length of a `with` block. Each reading is one script, so a view that redraws itself cannot spoil it."""
+
+    def __enter__(self):
+        os.environ["SE_AVOID_STATS"] = os.environ["SE_OFFLINE"] = "true"
+        options = webdriver.ChromeOptions()
+        options.binary_location = CHROMIUM
+        options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+        for flag in _FLAGS:
+            options.add_argument(flag)
+        self.driver = webdriver.Chrome(options, webdriver.ChromeService(DRIVER))
+        self.emulate()
+        return self
+
+    def __exit__(self, *exc_info):
+        self.driver.quit()
+
+    def emulate(self, width=1200, height=900, scheme="light"):
+        size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+        self.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+        features = [{"name": "prefers-color-scheme", "value": scheme}]
+        self.driver.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": features})
+
+    def open(self, url):
+        self._navigate(lambda: self.driver.get(url))
+
+    def follow(self, label):
+        """Click a link or a button, and wait for the view that it leads to."""
+        self._navigate(self.driver.find_element(By.XPATH, f"//*[self::a or self::button][.='{label}']").click)
+
+    def submit(self, *keys):
+        """Press keys, and wait for the view that they lead to."""
+        self._navigate(lambda: self.press(*keys))
+
+    def _navigate(self, action):
+        self.run("window.left = true")
+        action()
+        ready = "return !window.left && document.readyState == 'complete' && !document.querySelector('[aria-busy]')"
+        eventually(lambda: self.run(ready), timeout=15)
+
+    def press(self, *keys):
+        ActionChains(self.driver, duration=0).send_keys(*keys).perform()
+
+    def run(self, script, *arguments):
+        return self.driver.execute_script(_TEXT + script, *arguments)
+
+    def find(self, selector):
+        return self.driver.find_element(By.CSS_SELECTOR, selector)
+
+    def texts(self, selector):
+        return self.run("return [...document.querySelectorAll(arguments[0])].map(text)", selector)
+
+    def text(self, selector="main"):
+        return " ".join(self.texts(selector))
+
+    def attributes(self, selector, name):
+        script = "return [...document.querySelectorAll(arguments[0])].map((one) => one.getAttribute(arguments[1]))"
+        return self.run(script, selector, name)
+
+    def rows(self, within, *columns):
+        """The cells of a table's rows, under the headings named."""
+        script = "return [...document.querySelectorAll(arguments[0])].map((row) => [...row.cells].map(text))"
+        headings, *rows = self.run(script, f"{within} tr") or [[]]
+        return [tuple(row[headings.index(column)] for column in columns) for row in rows]
+
+    def figures(self):
+        """The headline figures: each label's value and remark."""
+        found = self.run(
+            "return [...document.querySelectorAll('.figures > div')].map((x) => [...x.children].map(text))"
+        )
+        return {label: (value, remark) for label, value, remark in found}
+
+    def console_errors(self):
+        """Those since the last call."""
+        return [entry["message"] for entry in self.driver.get_log("browser") if entry["level"] == "SEVERE"]

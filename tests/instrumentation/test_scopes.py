@@ -173,9 +173,9 @@ def test_exact_times_with_an_injected_clock(tracing):
     ]
     (message,) = rounds
     assert message == {
-        **{"type": "round_stats", "round_index": 1, "ttft_ms": 123, "elapsed_ms": 456, "prompt_tokens": 10},
-        **{"completion_tokens": 20, "total_tokens": 30, "cached_tokens": 5, "had_event": True},
-        **{"task_id": task_id, "round_id": message["round_id"]},
+        "type": "round_stats", "round_index": 1, "ttft_ms": 123, "elapsed_ms": 456, "prompt_tokens": 10,
+        "completion_tokens": 20, "total_tokens": 30, "cached_tokens": 5, "had_event": True,
+        "task_id": task_id, "round_id": message["round_id"],
     }
 
 

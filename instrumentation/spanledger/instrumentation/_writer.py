@@ -1,5 +1,6 @@
 """A bounded queue and the one worker that empties it. Nothing here can raise into the agent or wait on its thread."""
 
+import math
 import multiprocessing
 import random
 import threading
@@ -26,7 +27,7 @@ RESERVE_SPANS = 1_000  # for the ends of tasks and runs, which would otherwise s
 SPANS_PER_COMMIT = 1_000
 GATHER_S = 0.25
 FIRST_RETRY_S, LONGEST_RETRY_S = 0.05, 2.0
-WORKER_PROCESS_FLUSH_S = 5.0
+WORKER_PROCESS_FLUSH_S = 15.0
 
 _jitter = random.Random()
 
@@ -51,6 +52,8 @@ class Writer:
         self._gaps: list[Fact] = []
         self._flush_goal = 0
         self._hurry = self._stopping = self.failing = False
+        self.worth_waiting_until = math.inf
+        """An outage ends the wait at once. A lock is usually a sibling's turn, and ends it only if it lasts."""
         self._warned: set[str] = set()
         self._listener = RoundListener(self._on_round) if self._on_round else None
         threading.Thread(target=self._work, name="spanledger-writer", daemon=True).start()
@@ -119,13 +122,15 @@ class Writer:
                 if batch is None:
                     spans, batch = self._next_batch()
                 self._store(spans, batch)
-                batch, unsettled = None, True
+                batch, unsettled, self.worth_waiting_until = None, True, math.inf
                 unsettled = not self._settle()
                 pause_s, self.failing = GATHER_S, False
             except Exception as error:
                 pause_s = min(pause_s * 2, LONGEST_RETRY_S) if self.failing else FIRST_RETRY_S
                 self.failing = True
                 if batch is not None:
+                    patience_s = WORKER_PROCESS_FLUSH_S if isinstance(error, StoreBusy) else 0
+                    self.worth_waiting_until = min(self.worth_waiting_until, time.monotonic() + patience_s)
                     self._report(error)
             if batch is None:
                 with self._changed:
@@ -218,5 +223,5 @@ def flush_if_worker_process() -> None:
     """A pool ends its workers with SIGTERM, which runs no exit handler, so each task is stored before it returns."""
     if multiprocessing.parent_process() is not None:
         for writer in list(runtime.writers):
-            if not writer.failing:
-                writer.flush(WORKER_PROCESS_FLUSH_S)
+            if (left_s := writer.worth_waiting_until - time.monotonic()) > 0:
+                writer.flush(min(left_s, WORKER_PROCESS_FLUSH_S))

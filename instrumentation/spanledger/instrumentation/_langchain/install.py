@@ -1,8 +1,8 @@
 """Turning the instrumentor on if it is off, and mending it either way."""
 
-import functools
 import inspect
 from collections.abc import Callable
+from functools import cache, lru_cache, wraps
 from importlib.util import find_spec
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,34 +10,47 @@ from weakref import WeakKeyDictionary
 from langchain_core.callbacks import BaseCallbackManager
 from langchain_core.language_models import BaseChatModel, BaseLLM
 from langchain_core.runnables import Runnable, RunnableBranch, RunnableWithFallbacks
+from opentelemetry import trace
 from opentelemetry.instrumentation import langchain as stock
 from opentelemetry.instrumentation.langchain import callback_handler, event_emitter, langgraph_utils, patch, span_utils
 from opentelemetry.sdk.trace import TracerProvider
 
 from spanledger.instrumentation._langchain.handler import MendedHandler
-from spanledger.instrumentation._runtime import runtime
+from spanledger.instrumentation._runtime import logger, runtime
 from spanledger.instrumentation._streams import isolated, isolated_async
-
-_installed: tuple[TracerProvider, object] | None = None
 
 
 def install(provider: TracerProvider) -> None:
-    global _installed
     # Constructing the singleton again would reset the options that the application gave it.
     instrumentor: Any = stock.LangchainInstrumentor._instance or stock.LangchainInstrumentor()
-    if _installed and _installed[1] is _active_handler():
-        if _installed[0] is provider:
-            return
-        _unwrap_streams()
-        instrumentor.uninstrument()
-    if _installed is None:
-        _mend_modules()
+    _mend_modules()
     if not instrumentor.is_instrumented_by_opentelemetry:
-        instrumentor.instrument(tracer_provider=provider)
-    if (handler := _active_handler()) is not None:
-        MendedHandler.adopt(handler)
-        _wrap_streams()
-    _installed = (provider, handler)
+        instrumentor.instrument(tracer_provider=_JoinedProvider())
+    if (handler := _active_handler()) is None:
+        logger.warning("The LangChain instrumentor did not start, so spanledger cannot see LangChain's calls.")
+        return
+    if (
+        getattr(handler.tracer, "span_processor", provider._active_span_processor)
+        is not provider._active_span_processor
+    ):
+        logger.warning("LangChain is traced by another provider. Pass that one to instrument(tracer_provider=...).")
+    MendedHandler.adopt(handler)
+    _wrap_streams()
+
+
+class _JoinedProvider(trace.TracerProvider):
+    """The instrumentor cannot be taken off again, so its tracer follows whichever provider we have joined."""
+
+    def get_tracer(self, *args: Any, **kwargs: Any) -> Any:
+        return _FollowingTracer(lru_cache(maxsize=1)(lambda provider: provider.get_tracer(*args, **kwargs)))
+
+
+class _FollowingTracer:
+    def __init__(self, tracer_of: Callable[[Any], trace.Tracer]) -> None:
+        self._tracer_of = tracer_of
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._tracer_of(runtime.provider), name)
 
 
 def _active_handler() -> Any:
@@ -45,6 +58,7 @@ def _active_handler() -> Any:
     return next((one for one in handlers if isinstance(one, callback_handler.TraceloopCallbackHandler)), None)
 
 
+@cache
 def _mend_modules() -> None:
     for module in (callback_handler, event_emitter, span_utils):
         module.should_send_prompts = runtime.exports_langchain_content  # type: ignore[attr-defined]
@@ -88,22 +102,16 @@ def _streams() -> list[tuple[Any, str]]:
 def _wrap_streams() -> None:
     for owner, name in _streams():
         method = inspect.getattr_static(owner, name)
-        if not hasattr(method, "_spanledger_inner"):
+        if not hasattr(method, "_is_isolated"):
             setattr(owner, name, _isolating(method, is_async=name.lstrip("_").startswith("a")))
-
-
-def _unwrap_streams() -> None:
-    for owner, name in _streams():
-        if inner := getattr(inspect.getattr_static(owner, name), "_spanledger_inner", None):
-            setattr(owner, name, inner)
 
 
 def _isolating(method: Any, *, is_async: bool) -> Any:
     isolate: Any = isolated_async if is_async else isolated
 
-    @functools.wraps(method)
+    @wraps(method)
     def stream(self: Any, *args: Any, **kwargs: Any) -> Any:
         return isolate(method.__get__(self, type(self))(*args, **kwargs))
 
-    stream._spanledger_inner = method  # type: ignore[attr-defined]
+    stream._is_isolated = True  # type: ignore[attr-defined]
     return stream

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -23,6 +24,7 @@ def main() -> int:
     arguments = _arguments()
     for name in [name for name in os.environ if name.startswith(_SETTINGS_PREFIXES)]:
         del os.environ[name]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that servers are stopped and ledgers removed
     heading = hardware()
     figures: dict[str, list[Figure]] = {}
     broken = []

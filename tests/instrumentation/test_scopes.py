@@ -68,9 +68,14 @@ def test_scopes_as_decorators_of_every_kind_of_function(tracing):
 
 def test_a_task_joins_the_applications_span_and_stamps_all_below_it(tracing, exported):
     tracer = trace.get_tracer("app")
-    with run("r"), session("s"), tracer.start_as_current_span("request") as request:
-        with task("a.py", subject_id=7, tags={"team": "x"}) as current, tracer.start_as_current_span("query"):
-            spend()
+    with (
+        run("r"),
+        session("s"),
+        tracer.start_as_current_span("request") as request,
+        task("a.py", subject_id=7, tags={"team": "x"}) as current,
+        tracer.start_as_current_span("query"),
+    ):
+        spend()
     (row,) = rows(tracing)
     assert (row.task_id, row.subject_id, row.tags) == (current.task_id, "7", {"team": "x"})
     assert int(row.trace_id, 16) == request.get_span_context().trace_id
@@ -173,9 +178,17 @@ def test_exact_times_with_an_injected_clock(tracing):
     ]
     (message,) = rounds
     assert message == {
-        "type": "round_stats", "round_index": 1, "ttft_ms": 123, "elapsed_ms": 456, "prompt_tokens": 10,
-        "completion_tokens": 20, "total_tokens": 30, "cached_tokens": 5, "had_event": True,
-        "task_id": task_id, "round_id": message["round_id"],
+        "type": "round_stats",
+        "round_index": 1,
+        "ttft_ms": 123,
+        "elapsed_ms": 456,
+        "prompt_tokens": 10,
+        "completion_tokens": 20,
+        "total_tokens": 30,
+        "cached_tokens": 5,
+        "had_event": True,
+        "task_id": task_id,
+        "round_id": message["round_id"],
     }
 
 
@@ -252,9 +265,9 @@ def test_frames_update_one_record(tracing):
 
 def test_a_frame_for_a_sub_agent_whose_calls_were_seen_is_no_gap(tracing):
     operation = {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": "scout"}
-    with run("r"), session("s"), task() as current, tool_call("delegate", tool_call_id="c"):
-        with trace.get_tracer("app").start_as_current_span("scout", attributes=operation):
-            spend(900)
+    scout = trace.get_tracer("app").start_as_current_span("scout", attributes=operation)
+    with run("r"), session("s"), task() as current, tool_call("delegate", tool_call_id="c"), scout:
+        spend(900)
     record_subagent(session_id="s", task_id=current.task_id, tool_call_id="c", total_tokens=901, agent_status="done")
     (record,) = records(tracing)
     assert (record.total_tokens, record.agent_status, rows(tracing)[0].complete) == (900, "done", True)

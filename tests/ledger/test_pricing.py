@@ -89,7 +89,10 @@ def test_one_hour_writes_and_service_tiers(send, ledger):
     assert [call.estimated_cost_usd for call in calls(ledger)] == [(600 * 3.75 + 400 * 6) / 1e6, 0.125]
 
 
-GOOGLE = "gcp.gemini gcp.vertex_ai gcp.gen_ai gemini vertex_ai vertexai google google_genai google_vertexai google.generative-ai"
+GOOGLE = (
+    "gcp.gemini gcp.vertex_ai gcp.gen_ai gemini vertex_ai vertexai"
+    " google google_genai google_vertexai google.generative-ai"
+)
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,8 @@ def _variant(name: str, source: type[BaseModel], **overrides: Any) -> Any:
 
 
 if TYPE_CHECKING:
-    FileUsageRow = FileModelTotals = FileRunSummary = BaseModel
+    FileUsageRow = BaseModel
+    FileRunSummary = BaseModel
 else:
     FileUsageRow = _variant("FileUsageRow", models.UsageRow)
     FileModelTotals = _variant("FileModelTotals", models.ModelTotals)

@@ -37,10 +37,8 @@ def run_server(
         app, log_config=None, access_log=False, timeout_graceful_shutdown=DRAIN_S, ws_max_size=4096, lifespan="off"
     )
     server = uvicorn.Server(config)
-    for stop in (
-        signal.SIGINT,
-        signal.SIGTERM,
-    ):  # uvicorn raises these again when it is done, which would end the drain
+    # uvicorn raises these again when it is done, which would end the drain.
+    for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, lambda *_: setattr(server, "should_exit", True))
     # A batch makes many short-lived objects and next to no cycles, so frequent collections only cost time.
     gc.freeze()

@@ -99,8 +99,9 @@ def instrument(
         "prices": prices,
         "on_round": on_round,
         "clock": clock,
+        "max_queue_spans": max_queue_spans,
+        "tracer_provider": tracer_provider,
     }
-    named |= {"max_queue_spans": max_queue_spans, "tracer_provider": tracer_provider}
     with _lock:
         settings = _settings(database, {name: value for name, value in named.items() if value is not None})
         if _current and _current._settings == settings:
@@ -113,11 +114,8 @@ def instrument(
                 processor.shutdown()
             raise
         previous, current = _current, Tracing(provider, processor, settings)
-        runtime.provider, runtime.clock, runtime.export_content = (
-            provider,
-            settings["clock"],
-            settings["export_content"],
-        )
+        runtime.provider = provider
+        runtime.clock, runtime.export_content = settings["clock"], settings["export_content"]
         _current = current
         if previous:
             previous.shutdown()

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from opentelemetry import trace
@@ -31,12 +32,9 @@ class Socket(SpanProcessor):
         # The LangChain instrumentor puts the system prompt on this span, whatever its content setting.
         if span.name.startswith("create_agent ") and not runtime.exports_langchain_content():
             scope = span.instrumentation_scope
-            if (
-                scope
-                and scope.name == "opentelemetry.instrumentation.langchain"
-                and _SYSTEM_INSTRUCTIONS in span._attributes
-            ):
-                del span._attributes[_SYSTEM_INSTRUCTIONS]
+            attributes: Any = span._attributes
+            if scope and scope.name == "opentelemetry.instrumentation.langchain" and _SYSTEM_INSTRUCTIONS in attributes:
+                del attributes[_SYSTEM_INSTRUCTIONS]
 
     def on_end(self, span: ReadableSpan) -> None:
         self.plugged.on_end(span)

@@ -7,6 +7,7 @@ from uuid import UUID
 
 from opentelemetry import context as otel_context
 from opentelemetry import trace
+from opentelemetry.context import Context
 from opentelemetry.instrumentation.langchain.callback_handler import TraceloopCallbackHandler
 from opentelemetry.instrumentation.langchain.patch import LANGGRAPH_FIRST_CHILD_PENDING_KEY, LANGGRAPH_GRAPH_SPAN_KEY
 from opentelemetry.instrumentation.langchain.span_utils import SpanHolder
@@ -135,7 +136,7 @@ class MendedHandler(_Stock):  # type: ignore[misc]
             return super()._create_span(run_id, parent_run_id, *args, **kwargs)
         # The stock method takes a parent only from this table.
         stand_in = object()
-        self.spans[stand_in] = SpanHolder(parent, None, None, [], "", "", "")
+        self.spans[stand_in] = SpanHolder(parent, None, Context(), [], "", "", "")
         try:
             span = super()._create_span(run_id, stand_in, *args, **kwargs)
         finally:

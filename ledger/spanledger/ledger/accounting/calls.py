@@ -8,7 +8,7 @@ from msgspec.structs import astuple
 
 from spanledger.ledger.accounting.sightings import Sighting, usage_of
 from spanledger.ledger.accounting.tree import Place, Tree, time_order
-from spanledger.ledger.facts import RANK_RAW_RESPONSE, CallLabels, Fact, Failure, MessageRef, Model, Tool, Usage
+from spanledger.ledger.facts import RANK_RAW_RESPONSE, CallLabels, Fact, Failure, Model, Tool, Usage
 from spanledger.ledger.pricing.book import PriceBook
 from spanledger.ledger.pricing.rates import Rates
 

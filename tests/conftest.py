@@ -72,6 +72,13 @@ def server(database):
         yield running
 
 
+@pytest.fixture(scope="module")
+def shared_server(new_database):
+    """One for a whole file, whose tests keep apart by their run ids."""
+    with Server(new_database()) as running:
+        yield running
+
+
 @pytest.fixture
 def provider():
     with MockProvider() as scripted:

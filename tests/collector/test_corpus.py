@@ -7,13 +7,6 @@ import pytest
 
 from spanledger.collector.importer import Importer
 from tests.support import corpus
-from tests.support.server import Server
-
-
-@pytest.fixture(scope="module")
-def shared_server(new_database):
-    with Server(new_database()) as server:
-        yield server
 
 
 def test_the_corpus_is_whole():

@@ -84,7 +84,12 @@ def _scripted_model(url: str) -> Any:
     # A proxy from the environment could not reach loopback, and must not be sent the files.
     client = DefaultAsyncHttpxClient(trust_env=False)
     return ChatOpenAI(
-        model=scripted_provider.MODEL, base_url=url, api_key=SecretStr("none"), max_retries=0, http_async_client=client
+        model=scripted_provider.MODEL,
+        base_url=url,
+        api_key=SecretStr("none"),
+        max_retries=0,
+        http_async_client=client,
+        http_socket_options=(),  # or it warns wherever a proxy is set
     )
 
 

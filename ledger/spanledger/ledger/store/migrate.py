@@ -26,6 +26,8 @@ def prepare(database: Database, *, create: bool, patience_s: float = 60.0) -> No
                 raise BadInput(f"{database.name} holds no spanledger ledger.")
             if revision != REVISION:
                 upgrade(database)
+            elif create:
+                _configure_file(database)  # a copy made by VACUUM INTO has lost its journal mode
             return
         except StoreBusy:
             if time.monotonic() > deadline:
@@ -38,15 +40,19 @@ def upgrade(database: Database, target: str = REVISION) -> None:
     from alembic.command import upgrade as run_migrations
     from alembic.config import Config
 
-    if database.path:
-        with database.connected() as connection:
-            connection.exec_driver_sql("PRAGMA page_size = 8192")  # has an effect on a new file only
-            connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+    _configure_file(database)
     with database.settling() as connection, _ALEMBIC:
         _revision(connection, database)
         config = Config(attributes={"connection": connection})
         config.set_main_option("script_location", str(_SCRIPTS).replace("%", "%%"))
         run_migrations(config, target)
+
+
+def _configure_file(database: Database) -> None:
+    if database.path:
+        with database.connected() as connection:
+            connection.exec_driver_sql("PRAGMA page_size = 8192")  # has an effect on a new file only
+            connection.exec_driver_sql("PRAGMA journal_mode = WAL")
 
 
 def _check_path(database: Database, *, create: bool) -> None:

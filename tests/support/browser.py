@@ -1,8 +1,10 @@
 """Debian's Chromium, headless, and ways to read what it shows."""
 
 import os
+from contextlib import suppress
 
 from selenium import webdriver
+from selenium.common import WebDriverException
 from selenium.webdriver import ActionChains
 from selenium.webdriver.common.by import By
 
@@ -66,8 +68,12 @@ class Browser:
     def _navigate(self, action):
         self.run("window.left = true")
         action()
+        eventually(self._has_arrived)
+
+    def _has_arrived(self):
         ready = "return !window.left && document.readyState == 'complete' && !document.querySelector('[aria-busy]')"
-        eventually(lambda: self.run(ready), timeout=15)
+        with suppress(WebDriverException):  # the old document may go away under the script
+            return self.run(ready)
 
     def press(self, *keys):
         ActionChains(self.driver, duration=0).send_keys(*keys).perform()
@@ -104,3 +110,8 @@ class Browser:
     def console_errors(self):
         """Those since the last call."""
         return [entry["message"] for entry in self.driver.get_log("browser") if entry["level"] == "SEVERE"]
+
+    def expect_refusals(self, *signs):
+        """Chromium logs every refused request, even those that the page expects."""
+        unexpected = [error for error in self.console_errors() if not any(sign in error for sign in signs)]
+        assert not unexpected, unexpected

@@ -1,6 +1,6 @@
 // Tables of calls and of sub-agents, for a task and for a session.
 import { el } from "./dom.js";
-import { count, duration, money, text } from "./format.js";
+import { count, duration, money, notApplicable, text } from "./format.js";
 import { detail, section, status } from "./layout.js";
 import { name, number, table, word } from "./table.js";
 
@@ -15,7 +15,11 @@ const LACKS = {
 
 const isModel = (call) => call.type === "model";
 // A tool has no tokens or price, which is neither 0 nor unknown.
-const ofModel = (cell) => (call) => (isModel(call) ? cell(call) : el("span.detail", "–"));
+const ofModel = (cell) => (call) => (isModel(call) ? cell(call) : notApplicable());
+// Nor has a request that the provider refused.
+const isUnbilled = (call) => call.status !== "answered" && !call.lacks.length;
+const billed = (format, field) =>
+  ofModel((call) => (call[field] == null && isUnbilled(call) ? notApplicable() : format(call[field])));
 
 function called(call) {
   const error = [call.error_type, call.error_message].filter(Boolean).join(": ");
@@ -33,9 +37,9 @@ export const CALL_COLUMNS = [
   name("Model or tool", called),
   word("Agent", (call) => call.agent),
   word("Kind", (call) => el("code", call.call_kind)),
-  number("Input", ofModel((call) => count(call.input_tokens))),
-  number("Output", ofModel((call) => count(call.output_tokens))),
-  number("Cost", ofModel((call) => money(call.estimated_cost_usd))),
+  number("Input", billed(count, "input_tokens")),
+  number("Output", billed(count, "output_tokens")),
+  number("Cost", billed(money, "estimated_cost_usd")),
   number("First item", ofModel((call) => duration(call.ttft_ms))),
   number("Duration", (call) => duration(isModel(call) ? call.elapsed_ms : call.tool_latency_ms)),
 ];

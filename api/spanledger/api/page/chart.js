@@ -1,9 +1,12 @@
 // A bar chart of plain elements, so that its text keeps its size at any width.
 import { el, sized } from "./dom.js";
 
+const MOST_LABELS = 6;
+
 /**
  * A bar is `{ label, value, part, isBound, href }`: `part` is a portion of `value`, and `isBound` marks a lower bound.
- * `ends` names the first bar and the last. The same figures follow each chart as text, so it takes no focus.
+ * A few bars are each labelled; of more, `ends` names the first and the last.
+ * The same figures follow each chart as text, so it takes no focus.
  */
 export function barChart(bars, { format, ends, caption, partName }) {
   const top = roundUp(bars.reduce((largest, bar) => Math.max(largest, bar.value ?? 0), 0));
@@ -20,7 +23,9 @@ export function barChart(bars, { format, ends, caption, partName }) {
       { "aria-hidden": "true" },
       el("div.ticks", ticks.map((tick) => el("span", format(tick)))),
       el("div.bars", bars.map((bar) => slot(bar, top, format))),
-      el("div.ends", ends.slice(0, bars.length).map((end) => el("span", end))),
+      bars.length <= MOST_LABELS
+        ? el("div.labels", bars.map((bar) => el("span", bar.label)))
+        : el("div.ends", ends.map((end) => el("span", end))),
     ),
     el("figcaption", el("span", caption), keys),
   );

@@ -1,7 +1,7 @@
 import { el } from "./dom.js";
 import { costOf, count, tokensOf } from "./format.js";
 import { detail, note, section, taskLink } from "./layout.js";
-import { name, number, table } from "./table.js";
+import { name, number, prose, table } from "./table.js";
 
 /** What a failed task, or a group of them, says of itself. */
 export function errorOf({ diagnostic_code, error_type, error_message, message = error_message }) {
@@ -10,7 +10,7 @@ export function errorOf({ diagnostic_code, error_type, error_message, message = 
 }
 
 const COLUMNS = [
-  name("Reason", errorOf),
+  prose("Reason", errorOf),
   name("Examples", (reason) => reason.examples.map((task) => el("div", taskLink(task)))),
   number("Tasks", (reason) => count(reason.count)),
   number("Tokens wasted", (reason) => tokensOf(reason, "wasted_tokens")),

@@ -2,12 +2,12 @@
 import { el } from "./dom.js";
 
 export const unknown = () => el("span.unknown", "unknown");
+export const notApplicable = () => el("span.detail", "–");
 
 const orUnknown = (format) => (value) => (value == null ? unknown() : format(value));
 const formatter = (options) => new Intl.NumberFormat("en-US", options).format;
 const decimals = (digits) => formatter({ minimumFractionDigits: digits, maximumFractionDigits: digits });
-const [whole, tenths, cents, fractionsOfCents] = [0, 1, 2, 4].map(decimals);
-const twoDigits = formatter({ maximumSignificantDigits: 2 });
+const [whole, tenths, cents, fourPlaces, sixPlaces, ninePlaces] = [0, 1, 2, 4, 6, 9].map(decimals);
 
 export const text = orUnknown(String);
 export const count = orUnknown(whole);
@@ -16,8 +16,8 @@ export const counted = (number, noun) => `${whole(number)} ${noun}${number === 1
 
 export const money = orUnknown((usd) => {
   const size = Math.abs(usd);
-  // However little something cost, it must not round to nothing.
-  const digits = size === 0 || size >= 1 ? cents : size >= 0.0001 ? fractionsOfCents : twoDigits;
+  // The terminal's digits. However little something cost, it must not round to nothing.
+  const digits = size === 0 || size >= 100 ? cents : size >= 0.01 ? fourPlaces : size >= 1e-6 ? sixPlaces : ninePlaces;
   return `${usd < 0 ? "−" : ""}$${digits(size)}`;
 });
 

@@ -5,6 +5,11 @@ import { costOf, count, duration, tokensOf } from "./format.js";
 import { choices, detail, link, status } from "./layout.js";
 import { measured, name, number, table, word } from "./table.js";
 
+function turnName({ task_id, turn_index, subject_path }) {
+  const label = `Turn ${turn_index}`;
+  return [link({ task: task_id }, label), subject_path?.toLowerCase() !== label.toLowerCase() && detail(subject_path)];
+}
+
 export function turnsTable(turns, isOnlyPage) {
   const orders = [
     [null, "turn"],
@@ -12,7 +17,7 @@ export function turnsTable(turns, isOnlyPage) {
   ];
   const longestFirst = (a, b) => (b.wall_time_ms ?? -1) - (a.wall_time_ms ?? -1);
   const columns = [
-    name("Turn", (turn) => [link({ task: turn.task_id }, `Turn ${turn.turn_index}`), detail(turn.subject_path)]),
+    name("Turn", turnName),
     measured("Wall time", turns, "wall_time_ms", (turn) => duration(turn.wall_time_ms)),
     number("Model time", (turn) => duration(turn.elapsed_ms)),
     number("Calls", (turn) => count(turn.call_count)),

@@ -8,6 +8,7 @@ import { Paging } from "./paging.js";
 const ROLES = { system: "System", human: "User", ai: "Model", tool: "Tool" };
 const PREVIEW_LENGTH = 400;
 const PREVIEW_LINES = 6;
+const STORED_RESULT_LENGTH = 2000;
 
 export function contextSection(steps) {
   const bars = steps
@@ -38,7 +39,8 @@ function stepItem(step, position) {
     step.role === "ai" && stepTokens(step),
   );
   const hasNoText = content == null && !requests.length;
-  const body = [hasNoText && note("No text was recorded."), content && folded(content), requests];
+  const mayBeCut = step.content_preview?.length >= STORED_RESULT_LENGTH;
+  const body = [hasNoText && note("No text was recorded."), content && folded(content, mayBeCut), requests];
   return el("li", { "data-role": step.role }, head, el("div.step-body", body));
 }
 
@@ -57,9 +59,9 @@ function toolRequest({ name, arguments: values }) {
 }
 
 /** Long text shows its beginning until it is opened. */
-function folded(content) {
+function folded(content, mayBeCut = false) {
   const preview = content.slice(0, PREVIEW_LENGTH).split("\n", PREVIEW_LINES).join("\n");
   if (preview === content) return el("pre", content);
-  const summary = el("summary", `All ${count(content.length)} characters`);
+  const summary = el("summary", `${mayBeCut ? "The first" : "All"} ${count([...content].length)} characters`);
   return el("div.folded", el("pre.preview", `${preview}…`), el("details", summary, el("pre", content)));
 }

@@ -3,6 +3,7 @@ import { el, sized } from "./dom.js";
 import { note } from "./layout.js";
 
 export const name = (title, cell) => ({ title, cell, kind: "name" });
+export const prose = (title, cell) => ({ title, cell, kind: "name.prose" });
 export const word = (title, cell) => ({ title, cell, kind: "word" });
 export const number = (title, cell) => ({ title, cell, kind: "number" });
 

@@ -8,11 +8,11 @@ export const figures = (...items) => el("dl.figures", items);
 
 export function spendFigures(totals, costRemark = "estimated") {
   const split = [tokensOf(totals, "total_input_tokens"), " in, ", tokensOf(totals, "total_output_tokens"), " out"];
-  const failed = totals.failed_llm_step_count > 0 && `, ${counted(totals.failed_llm_step_count, "failed attempt")}`;
+  const failed = totals.failed_llm_step_count > 0 && `${count(totals.failed_llm_step_count)} more failed; `;
   return [
     figure("Cost", costOf(totals), totals.complete ? costRemark : "incomplete: see the gaps"),
     figure("Tokens", tokensOf(totals), split),
-    figure("Model calls", count(totals.llm_step_count), counted(totals.tool_call_count, "tool call"), failed),
+    figure("Model calls", count(totals.llm_step_count), failed, counted(totals.tool_call_count, "tool call")),
   ];
 }
 

@@ -58,14 +58,15 @@ function comparison({ kind, a, b, changes, subjects, warnings }) {
   });
   const columns = [
     name("Figure", (row) => row.label),
-    number(["A: ", sideLink(a.id)], (row) => bounded(row.format, row.a, row.isWhole(a))),
-    number(["B: ", sideLink(b.id)], (row) => bounded(row.format, row.b, row.isWhole(b))),
+    number("A", (row) => bounded(row.format, row.a, row.isWhole(a))),
+    number("B", (row) => bounded(row.format, row.b, row.isWhole(b))),
     number("Change", (row) => signed(row.format, row.change)),
     number("Relative", (row) => (row.a === 0 ? "–" : signed(percent, row.change_pct))),
   ];
+  const sides = el("ul.facts", el("li", "A: ", sideLink(a.id)), el("li", "B: ", sideLink(b.id)));
   return [
     warnings.map((warning) => el("p.notice.gap", warning)),
-    section("totals", "Side by side", table("Side by side", columns, rows)),
+    section("totals", "Side by side", sides, table("Side by side", columns, rows)),
     section("subjects", "Subjects that moved most", table("Subjects", SUBJECT_COLUMNS, subjects, "No shared subject moved.")),
   ];
 }

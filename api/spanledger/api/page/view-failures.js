@@ -4,7 +4,7 @@ import { errorOf, reasonsSection } from "./failure-reasons.js";
 import { costOf, count, time, tokensOf } from "./format.js";
 import { detail, heading, link, runLink, section, status, taskLink } from "./layout.js";
 import { Paging } from "./paging.js";
-import { name, number, table, word } from "./table.js";
+import { name, number, prose, table, word } from "./table.js";
 
 const RUN_COLUMNS = [
   name("Run", (run) => [runLink(run.run_id), detail(run.error_message)]),
@@ -16,7 +16,7 @@ const RUN_COLUMNS = [
 ];
 const TASK_COLUMNS = [
   name("Task", taskLink),
-  name("Error", errorOf),
+  prose("Error", errorOf),
   name("Run", (task) => runLink(task.run_id)),
   number("Tokens", tokensOf),
   number("Cost", costOf),

@@ -61,8 +61,9 @@ export async function sessionView(id) {
 
   await refresh();
   setInterval(() => document.hidden || refreshSoon(), POLL_MS);
+  const facts = [["Updates: ", connection], link({ compare: true, kind: "sessions", b: id }, "Compare")];
   return [
-    heading(id, { kind: "Session", facts: [connection, link({ compare: true, kind: "sessions", b: id }, "Compare")] }),
+    heading(id, { kind: "Session", facts }),
     trouble,
     summary,
     section("rounds", "Rounds, newest first", rounds),

@@ -2,7 +2,7 @@ import { query } from "./address.js";
 import { get } from "./api.js";
 import { barChart } from "./chart.js";
 import { form, input, select } from "./form.js";
-import { costOf, count, money, text, tokensOf } from "./format.js";
+import { costOf, count, money, notApplicable, text, tokensOf } from "./format.js";
 import { heading, note, problem, runLink, section } from "./layout.js";
 import { measured, name, number, table } from "./table.js";
 import { adviceSection, figures, spendFigures } from "./totals.js";
@@ -26,19 +26,30 @@ function usageForm() {
   const showTagIfChosen = () => (tag.hidden = tag.control.disabled = group.control.value !== "tag");
   group.addEventListener("change", showTagIfChosen);
   showTagIfChosen();
-  const range = [input("From (UTC)", "since", { type: "date" }), input("Before (UTC)", "until", { type: "date" })];
+  const range = [dateInput("From (UTC)", "since"), dateInput("Before (UTC)", "until")];
   return form("usage", "Show", group, tag, range, input("Run", "run", { placeholder: "all" }));
 }
+
+/** An address may hold more than a day, which a date field would show as empty. */
+function dateInput(label, parameter) {
+  const isDay = /^(\d{4}-\d\d-\d\d)?$/.test(query.get(parameter) ?? "");
+  return input(label, parameter, { type: isDay ? "date" : "text" });
+}
+
+// An agent that only runs tools has no spend, which is not the same as an unknown one.
+const hasNoSpend = (group) => group.complete && !group.llm_step_count && group.estimated_cost_usd == null;
+const ofModels = (cell) => (group) => (hasNoSpend(group) ? notApplicable() : cell(group));
 
 function report({ group_by, items, total, group_count, advice }) {
   if (!items.length) return [note("Nothing was spent in this range."), adviceSection(advice)];
   const columns = [
     name(group_by[0].toUpperCase() + group_by.slice(1), ({ key }) => groupName(group_by, key)),
-    measured("Cost", items, "estimated_cost_usd", costOf),
-    number("Input", (group) => tokensOf(group, "total_input_tokens")),
-    number("Of it cached", (group) => count(group.cached_input_tokens)),
-    number("Output", (group) => tokensOf(group, "total_output_tokens")),
+    measured("Cost", items, "estimated_cost_usd", ofModels(costOf)),
+    number("Input", ofModels((group) => tokensOf(group, "total_input_tokens"))),
+    number("Of it cached", ofModels((group) => count(group.cached_input_tokens))),
+    number("Output", ofModels((group) => tokensOf(group, "total_output_tokens"))),
     number("Model calls", (group) => count(group.llm_step_count)),
+    number("Tool calls", (group) => count(group.tool_call_count)),
     number("Tasks", (group) => count(group.task_count)),
   ];
   return [

@@ -5,6 +5,7 @@ import resource
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 import pytest
@@ -14,8 +15,9 @@ from spanledger.ledger.store.store import Store
 from tests.pipeline.checks import assert_equals_load, deliver, metrics_of, post_once, summary_of
 from tests.support import load
 from tests.support.postgres import Postgres
-from tests.support.programs import PATIENCE_S, reserved_port
-from tests.support.server import Server, eventually
+from tests.support.programs import PATIENCE_S, eventually, reserved_port
+from tests.support.server import Server
+from tests.support.spans import chat, request
 
 
 def health(server):
@@ -24,6 +26,16 @@ def health(server):
 
 def assert_retryable(response):
     assert (response.status_code, response.headers["Retry-After"]) == (503, "1")
+
+
+@contextmanager
+def nearly_full_disk(server, folder):
+    """A limit on the size of its files, since mounting a small disk needs privileges."""
+    room = max(file.stat().st_size for file in folder.iterdir()) + 200_000
+    limits = resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (room, limits[1]))
+    yield
+    resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, limits)
 
 
 def test_sigkill_straight_after_each_acknowledgement(database):
@@ -68,27 +80,31 @@ def test_the_disk_under_sqlite_fills_and_is_freed(tmp_path):
     bodies, totals = load.generate(300, run_id="r", batch_size=256)
     with Server(tmp_path / "ledger.db") as server:
         deliver(server, bodies[:1])
-        room = max(file.stat().st_size for file in tmp_path.iterdir()) + 200_000
-        limits = resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE)
-        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (room, limits[1]))
-
         refused = []
-        for body in bodies[1:]:
-            if (response := post_once(server, body)).status_code != 200:
-                assert_retryable(response)
-                refused.append(body)
-        assert refused
-        assert health(server) == 503
-        metrics = metrics_of(server)
-        assert metrics["failed"] > 0
-        assert metrics["persisted"] + metrics["failed"] == metrics["attempted"] == totals.spans
+        with nearly_full_disk(server, tmp_path):
+            for body in bodies[1:]:
+                if (response := post_once(server, body)).status_code != 200:
+                    assert_retryable(response)
+                    refused.append(body)
+            assert refused
+            assert health(server) == 503
+            metrics = metrics_of(server)
+            assert metrics["failed"] > 0
+            assert metrics["persisted"] + metrics["failed"] == metrics["attempted"] == totals.spans
 
-        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, limits)
         eventually(lambda: health(server) == 200)  # with no new spans, as when a load balancer has taken it out
         deliver(server, refused)
         assert metrics_of(server)["persisted"] == totals.spans
         assert "Traceback" not in server.log
         assert_equals_load(summary_of(server, "r"), totals)
+
+
+def test_a_small_write_that_still_fits_does_not_make_a_full_disk_healthy(tmp_path):
+    (large,), _ = load.generate(300, batch_size=3000)
+    with Server(tmp_path / "ledger.db") as server, nearly_full_disk(server, tmp_path):
+        assert_retryable(post_once(server, large))
+        server.send(request(chat()))
+        assert health(server) == 503
 
 
 @pytest.mark.programs

@@ -1,6 +1,7 @@
-"""The real Collector and Jaeger as processes on loopback, and a trace backend that only remembers."""
+"""The real Collector and Jaeger as processes on loopback, and stand-ins for a trace backend and a load balancer."""
 
 import gzip
+import itertools
 import os
 import socket
 import subprocess
@@ -14,10 +15,19 @@ import httpx
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.server import eventually
+from tests.support import server
+from tests.support.otlp import PROTOBUF
 
 ROOT = Path(__file__).parents[2]
 PATIENCE_S = 120
+
+# A new connection for each request, since the tests kill the servers.
+_http = httpx.Client(timeout=PATIENCE_S, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
+
+
+def eventually(check):
+    """Patient enough for a loaded machine, and for the Collector's pauses between retries."""
+    return server.eventually(check, timeout=PATIENCE_S)
 
 
 @contextmanager
@@ -36,9 +46,13 @@ def local_url(port):
     return f"http://127.0.0.1:{port}"
 
 
+def post_spans(url, body):
+    return _http.post(f"{url}/v1/traces", content=body, headers=PROTOBUF)
+
+
 def samples(url):
     """What a Prometheus endpoint shows."""
-    text = httpx.get(url, timeout=PATIENCE_S, trust_env=False).raise_for_status().text
+    text = _http.get(url).raise_for_status().text
     return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
 
 
@@ -68,11 +82,15 @@ class _Program:
             env = {**os.environ, **self._env}
             self._process = subprocess.Popen(self._command, env=env, cwd=self._folder, stdout=log, stderr=log)
         try:
-            eventually(lambda: "Everything is ready" in self.log or not self._is_running(), timeout=PATIENCE_S)
+            eventually(lambda: "Everything is ready" in self.log or not self._is_running())
             assert self._is_running(), self.log
         except BaseException:
             self.kill()
             raise
+
+    def stop(self):
+        self._process.terminate()
+        assert self._process.wait(PATIENCE_S) == 0, self.log
 
     def kill(self):
         self._process.kill()
@@ -85,8 +103,8 @@ class _Program:
     def _is_running(self):
         return self._process.poll() is None
 
-    def _address(self, port=None):
-        return f"127.0.0.1:{port or self._resources.enter_context(reserved_port())}"
+    def _address(self):
+        return f"127.0.0.1:{self._resources.enter_context(reserved_port())}"
 
 
 class Collector(_Program):
@@ -117,19 +135,19 @@ class Collector(_Program):
 
     def wait_until_delivered(self):
         """A request leaves the ledger's queue only when the ledger has answered it."""
-        eventually(lambda: self.metric("otelcol_exporter_queue_size") == 0, timeout=PATIENCE_S)
+        eventually(lambda: self.metric("otelcol_exporter_queue_size") == 0)
 
 
 class Jaeger(_Program):
-    def __init__(self, otlp_port=None):
+    def __init__(self):
         super().__init__("jaeger", "deploy/jaeger.yaml")
-        otlp, query = self._address(otlp_port), self._address()
+        otlp, query = self._address(), self._address()
         self.otlp_url, self.url = f"http://{otlp}", f"http://{query}"
         self._env = {"JAEGER_OTLP_HTTP_ADDRESS": otlp, "JAEGER_QUERY_ADDRESS": query}
 
     def spans(self, trace_id):
         """In OTLP/JSON, with the attributes as a mapping. Empty for an unknown trace."""
-        response = httpx.get(f"{self.url}/api/v3/traces/{trace_id}", timeout=PATIENCE_S, trust_env=False)
+        response = _http.get(f"{self.url}/api/v3/traces/{trace_id}")
         if response.status_code == 404:
             return []
         return [
@@ -140,13 +158,11 @@ class Jaeger(_Program):
         ]
 
 
-class _SinkHandler(BaseHTTPRequestHandler):
+class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
-        if self.path == "/v1/traces":
-            plain = gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body
-            self.server.requests.append(ExportTraceServiceRequest.FromString(plain))
-        self.send_response(200)
+        plain = gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body
+        self.send_response(self.server.take(plain) if self.path == "/v1/traces" else 200)
         self.send_header("Content-Type", "application/x-protobuf")
         self.send_header("Content-Length", "0")
         self.end_headers()
@@ -155,12 +171,12 @@ class _SinkHandler(BaseHTTPRequestHandler):
         pass
 
 
-class Sink(ThreadingHTTPServer):
-    """Takes OTLP/HTTP and keeps it, so that a test can see exactly what was exported."""
+class _StandIn(ThreadingHTTPServer):
+    """Hands each OTLP/HTTP request to `take`, which returns the status."""
 
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), _SinkHandler)
-        self.url, self.requests = local_url(self.server_port), []
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = local_url(self.server_port)
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -169,6 +185,35 @@ class Sink(ThreadingHTTPServer):
     def __exit__(self, *exc_info):
         self.shutdown()
         self.server_close()
+
+
+class Balancer(_StandIn):
+    """Gives each request to the next server, whatever its traces. One that is gone costs a 502 and is left out."""
+
+    def __init__(self, urls):
+        super().__init__()
+        self._urls, self._turns, self.gone = urls, itertools.count(), set()
+
+    def take(self, body):
+        urls = [url for url in self._urls if url not in self.gone] or self._urls
+        url = urls[next(self._turns) % len(urls)]
+        try:
+            return post_spans(url, body).status_code
+        except httpx.TransportError:
+            self.gone.add(url)
+            return 502
+
+
+class Sink(_StandIn):
+    """Keeps what it gets, so that a test can see exactly what was exported."""
+
+    def __init__(self):
+        super().__init__()
+        self.requests = []
+
+    def take(self, body):
+        self.requests.append(ExportTraceServiceRequest.FromString(body))
+        return 200
 
     @property
     def spans(self):

@@ -53,9 +53,9 @@ class Store:
         try:
             intake.append(self.database, batch)
         except LedgerError as error:
-            self._refusing_writes = not isinstance(error, StoreBusy)
+            # Only `is_healthy` clears this, since a small batch may still fit on a full disk.
+            self._refusing_writes |= not isinstance(error, StoreBusy)
             raise
-        self._refusing_writes = self._refusing_writes and not batch.facts
         self.counters.add(
             persisted=batch.spans - batch.rejected,
             skipped_no_identity=batch.without_identity,
@@ -86,6 +86,9 @@ class Store:
             except StoreBusy:  # another process may be settling the same backlog
                 if not attempts_left:
                     raise
+            except LedgerError:
+                self._refusing_writes = True
+                raise
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:

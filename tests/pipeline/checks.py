@@ -4,12 +4,8 @@ import os
 import subprocess
 import sys
 
-import httpx
-
 from tests.support import load
-from tests.support.programs import PATIENCE_S, ROOT, samples
-
-PROTOBUF = {"Content-Type": "application/x-protobuf"}
+from tests.support.programs import PATIENCE_S, ROOT, post_spans, samples
 
 
 def deliver(target, bodies, **options):
@@ -18,7 +14,7 @@ def deliver(target, bodies, **options):
 
 
 def post_once(target, body):
-    return httpx.post(f"{target.url}/v1/traces", content=body, headers=PROTOBUF, timeout=PATIENCE_S, trust_env=False)
+    return post_spans(target.url, body)
 
 
 def summary_of(server, run_id):

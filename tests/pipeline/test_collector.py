@@ -9,9 +9,9 @@ import pytest
 from spanledger.ledger import Ledger
 from tests.pipeline.checks import assert_equals_bill, assert_equals_load, deliver, metrics_of, post_once, summary_of
 from tests.support import load
-from tests.support.programs import PATIENCE_S, Collector, Jaeger, Sink, local_url, reserved_port
-from tests.support.provider import MockProvider, Reply, ToolCall, Usage
-from tests.support.server import Server, eventually, spanledger
+from tests.support.programs import PATIENCE_S, Balancer, Collector, Jaeger, Sink, eventually, local_url, reserved_port
+from tests.support.provider import Reply, ToolCall, Usage
+from tests.support.server import Server, spanledger
 
 pytestmark = pytest.mark.programs
 
@@ -28,12 +28,6 @@ def shared_server(tmp_path_factory, jaeger):
     database = tmp_path_factory.mktemp("collector") / "ledger.db"
     with Server(database, env={"SPANLEDGER_TRACE_VIEWER": jaeger.url}) as server:
         yield server
-
-
-@pytest.fixture
-def provider():
-    with MockProvider() as running:
-        yield running
 
 
 @pytest.fixture
@@ -157,26 +151,48 @@ def test_the_collector_sends_the_ingest_token(tmp_path):
         assert_equals_load(summary_of(server, "r"), totals)
 
 
-def test_the_collector_is_killed_while_the_ledger_and_jaeger_are_down(database):
+@pytest.mark.parametrize("end", [Collector.kill, Collector.stop])
+def test_the_collector_is_ended_while_the_ledger_and_jaeger_are_down(database, end):
     bodies, totals = load.generate(150, run_id="r", batch_size=64)
     with reserved_port() as port, Collector(local_url(port)) as collector:
         for portion in (bodies[0::2], bodies[1::2]):
             assert deliver(collector, portion).retries == 0
-            collector.kill()
+            end(collector)
             collector.start()
         with Server(database, port=port) as server:
             collector.wait_until_delivered()
             assert_equals_load(summary_of(server, "r"), totals)
 
 
-def test_a_full_ledger_queue_makes_senders_retry(tmp_path):
+def test_a_full_ledger_queue_makes_senders_retry_and_outlasts_a_kill(tmp_path):
     bodies, totals = load.generate(60, run_id="r", batch_size=100)
     room_for_two = {"OTELCOL_LEDGER_QUEUE_BYTES": str(len(bodies[0]) * 5 // 2)}
     with reserved_port() as port, Collector(local_url(port), env=room_for_two) as collector:
         assert [post_once(collector, body).status_code for body in bodies[:3]] == [200, 200, 503]
+        collector.kill()
+        collector.start()
         with ThreadPoolExecutor() as pool:
             sender = pool.submit(deliver, collector, bodies[2:])
             with Server(tmp_path / "ledger.db", port=port) as server:
                 sender.result(PATIENCE_S)
                 collector.wait_until_delivered()
                 assert_equals_load(summary_of(server, "r"), totals)
+
+
+def test_two_servers_share_a_database_behind_the_collector_and_one_is_killed(database):
+    bodies, totals = load.generate(40, run_id="r", batch_size=7)  # every trace spans two requests or more
+    with (
+        Server(database) as doomed,
+        Server(database) as survivor,
+        Balancer([doomed.url, survivor.url]) as balancer,
+        Collector(balancer.url) as collector,
+    ):
+        deliver(collector, bodies[:-12])
+        eventually(lambda: metrics_of(doomed)["persisted"] and metrics_of(survivor)["persisted"])
+        doomed.process.kill()
+        doomed.process.wait()
+        assert deliver(collector, bodies[-12:]).retries == 0
+        collector.wait_until_delivered()
+
+        assert balancer.gone == {doomed.url}
+        assert_equals_load(summary_of(survivor, "r"), totals)

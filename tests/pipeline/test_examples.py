@@ -7,9 +7,9 @@ import pytest
 
 from spanledger.ledger import Ledger
 from tests.pipeline.checks import assert_equals_bill, run_python, summary_of
-from tests.support.programs import PATIENCE_S, Collector, Sink
+from tests.support.programs import Collector, Sink, eventually
 from tests.support.provider import MockProvider, Reply, ToolCall, Usage
-from tests.support.server import Server, eventually
+from tests.support.server import Server
 
 AUTO_INSTRUMENT = [Path(sys.executable).with_name("opentelemetry-instrument")]
 TRACES_ONLY = {"OTEL_METRICS_EXPORTER": "none", "OTEL_LOGS_EXPORTER": "none"}
@@ -59,6 +59,12 @@ def conversation(row):
     return [(step["role"], step["content_preview" if step["role"] == "tool" else "content"]) for step in row["steps"]]
 
 
+def progress(server):
+    return [
+        (run["llm_step_count"], run["tool_call_count"], run["complete"]) for run in server.get("/api/runs")["items"]
+    ]
+
+
 def attribute(span, name):
     return next((one.value.string_value for one in span.attributes if one.key == name), None)
 
@@ -96,6 +102,16 @@ def test_no_code_change(example, provider, backend, ledger_file):
         assert_equals_bill(ledger.run_summary("shop"), provider, completed_count=1, tool_call_count=1)
 
 
+def test_no_code_change_with_the_sampler_off(example, provider, backend, ledger_file):
+    env = {"SPANLEDGER_DATABASE": ledger_file, "SPANLEDGER_RUN": "shop", "OTEL_TRACES_SAMPLER": "always_off"}
+    env |= {"OTEL_EXPORTER_OTLP_ENDPOINT": backend.url, "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf"}
+    example("no_code_change.py", env | TRACES_ONLY, AUTO_INSTRUMENT)
+
+    assert backend.spans == []
+    with Ledger(ledger_file) as ledger:
+        assert_equals_bill(ledger.run_summary("shop"), provider, completed_count=1, tool_call_count=1)
+
+
 def test_an_exporter_pointed_straight_at_serve(example, provider, ledger_file):
     with Server(ledger_file) as server:
         example("straight_to_serve.py", {"SPANLEDGER_ENDPOINT": server.url})
@@ -112,10 +128,7 @@ def test_an_existing_collector_with_prompts_chosen(example, provider, backend, l
     with Server(ledger_file) as server, Collector(server.url, backend.url, **settings) as collector:
         env = {"SPANLEDGER_RUN": "shop", "TRACELOOP_TRACE_CONTENT": "true", **TRACES_ONLY}
         example("no_code_change.py", env | {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.grpc_url}, AUTO_INSTRUMENT)
-        eventually(
-            lambda: [(run["task_count"], run["complete"]) for run in server.get("/api/runs")["items"]] == [(1, True)],
-            timeout=PATIENCE_S,
-        )
+        eventually(lambda: progress(server) == [(2, 1, True)])
         eventually(lambda: bool(backend.spans) == (sampled_percentage == "100"))
 
         (row,) = server.get("/api/runs/shop/usage")["items"]

@@ -14,9 +14,8 @@ from spanledger.ledger.store.store import Store
 from tests.pipeline.agents import TASKS_PER_WORKER
 from tests.pipeline.checks import assert_equals_bill, assert_equals_load, run_python
 from tests.support import load
-from tests.support.programs import PATIENCE_S, ROOT
+from tests.support.programs import PATIENCE_S, ROOT, eventually
 from tests.support.provider import MockProvider, Reply, Usage
-from tests.support.server import eventually
 
 AGENTS = ("-m", "tests.pipeline.agents")
 
@@ -68,7 +67,7 @@ def test_an_agent_is_killed_half_way_through_a_task(database, ledger):
         env = {**os.environ, "SPANLEDGER_DATABASE": database, "OPENAI_BASE_URL": f"{provider.url}/v1"}
         with subprocess.Popen([sys.executable, *AGENTS, "two_tasks"], env=env, cwd=ROOT) as agent:
             try:
-                eventually(lambda: not provider.pending, timeout=PATIENCE_S)
+                eventually(lambda: not provider.pending)
                 eventually(lambda: [run.tool_call_count for run in ledger.runs().items] == [2])  # with no flush
             finally:
                 agent.kill()

@@ -8,7 +8,8 @@ import pytest
 
 from tests.pipeline.checks import assert_equals_load, deliver, metrics_of, summary_of
 from tests.support import corpus, load
-from tests.support.server import Server, eventually
+from tests.support.programs import eventually
+from tests.support.server import Server
 
 SPLIT_CASES = [case for case in corpus.CASES if "double-openai-v2" in case or "-plus-" in case]
 """Two producers describe each call. In the "no-root" case they do so in different traces."""

@@ -8,15 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from spanledger.ledger.errors import BadInput
+from spanledger.ledger.pricing.rates import TOKEN_RATES
 
-RATE_KEYS = (
-    "input_mtok",
-    "output_mtok",
-    "cache_read_mtok",
-    "cache_write_mtok",
-    "cache_write_1h_mtok",
-    "output_reasoning_mtok",
-)
 MAX_RATE = 1_000_000
 MAX_FILE_BYTES = 1024 * 1024
 
@@ -81,10 +74,11 @@ def _rates(key: str, table: Any) -> dict[str, Decimal]:
         if name == "free":
             if not isinstance(value, bool):
                 raise BadInput(f"{key}.free must be true or false")
-        elif name not in RATE_KEYS:
-            raise BadInput(f"{key}.{name} is not a known key. Use free or one of {', '.join(RATE_KEYS)}")
+        elif name not in TOKEN_RATES:
+            raise BadInput(f"{key}.{name} is not a known key. Use free or one of {', '.join(TOKEN_RATES)}")
         elif type(value) not in (int, Decimal) or not Decimal(value).is_finite() or not 0 <= value <= MAX_RATE:
-            raise BadInput(f"{key}.{name} must be a number from 0 to {MAX_RATE:,}, in dollars per million tokens")
+            expected = f"a number from 0 to {MAX_RATE:,} without quotes, in dollars per million tokens"
+            raise BadInput(f"{key}.{name} must be {expected}")
     rates = {name: Decimal(value) for name, value in table.items() if name != "free"}
     if table.get("free"):
         if rates:

@@ -13,6 +13,10 @@ PATIENCE_S = 120
 
 _all_ready = None
 
+if __name__ in ("__main__", "__mp_main__"):
+    # An application without LangChain, which also spares each process its slow import.
+    sys.modules["langchain_core"] = None
+
 
 def ask(question):
     body = json.dumps({"model": "gpt-5-mini", "messages": [{"role": "user", "content": question}]}).encode()

@@ -39,10 +39,10 @@ def nearly_full_disk(server, folder):
 
 
 def test_sigkill_straight_after_each_acknowledgement(database):
-    bodies, totals = load.generate(60, run_id="r", batch_size=67)
-    for first in range(0, len(bodies), 3):
+    bodies, totals = load.generate(60, run_id="r", batch_size=123)
+    for body in bodies:
         with Server(database) as server:
-            deliver(server, bodies[first : first + 3])
+            deliver(server, [body])
             server.process.kill()
 
     with Ledger(database) as ledger:

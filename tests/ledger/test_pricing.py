@@ -52,7 +52,7 @@ def test_resolved_rates_equal_genai_prices(listed, parts, second, tier):
     at = datetime.fromtimestamp(second, UTC)
     price = model.calc_price(theirs, provider, genai_request_timestamp=at, price_context=CONTEXTS[tier]).total_price
     rates = Tariff(Listing(provider, model, by_name=False), tier).rates(second * 10**9, usage.input)
-    assert abs((rates.cost_and_saving(usage)[0] if rates else 0) - price * 10**9) <= 0.5
+    assert abs((rates.charge(usage)[0] if rates else 0) - price * 10**9) <= 0.5
 
 
 def calls(ledger):

@@ -19,7 +19,7 @@ logger = logging.getLogger("spanledger")
 
 RETRY_AFTER_S = 1  # Python's exporter drops a batch at once if told to wait beyond its deadline
 MAX_BACKLOG_SPANS = 50_000
-SETTLE_DELAY_S = 0.1  # lets the rest of a trace arrive, and makes commits fewer
+SETTLE_DELAY_S = 0.25  # lets the rest of a trace arrive, and makes commits fewer
 IDLE_CHECK_S = 2.0  # for what other processes left unsettled
 EXPIRY_INTERVAL_S = 600.0
 TURN_WAIT_S = 8.0

@@ -3,6 +3,8 @@
 import re
 from hashlib import blake2b
 
+from xxhash import xxh3_64_intdigest
+
 MAX_LABEL_CHARS = 512  # labels are indexed, and PostgreSQL limits an index entry to about 2,700 bytes
 MAX_NOTE_CHARS = 8_000
 PREVIEW_CHARS = 2_000
@@ -23,7 +25,7 @@ def label(value: object) -> str | None:
         return str(value) if isinstance(value, int | float) else None
     if len(value) > MAX_LABEL_CHARS:
         value = f"{value[: MAX_LABEL_CHARS - 17]}~{hex_digest(value)[:16]}"
-    return storable(value) or None
+    return (value if value.isprintable() else storable(value)) or None
 
 
 def note(value: object) -> str | None:
@@ -37,4 +39,4 @@ def hex_digest(text: str) -> str:
 
 def int_digest(text: str) -> int:
     """A positive hash that fits a signed 64-bit column."""
-    return int.from_bytes(blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest()) >> 1
+    return xxh3_64_intdigest(text.encode("utf-8", "surrogatepass")) >> 1

@@ -43,6 +43,7 @@ class Call(Struct, gc=False, eq=False):
     provider: str | None = None
     model_name: str | None = None
     cost_nanos: int | None = 0
+    input_cost_nanos: int | None = None
     cache_saving_nanos: int = 0
     rates: Rates | None = None
     without_usage: bool = False
@@ -183,7 +184,7 @@ def bill(call: Call, prices: PriceBook, *, has_tools_below: bool) -> None:
     if tariff is None or rates is None:
         call.unpriced = True
         return
-    call.cost_nanos, call.cache_saving_nanos = rates.cost_and_saving(usage)
+    call.cost_nanos, call.input_cost_nanos, call.cache_saving_nanos = rates.charge(usage)
     call.priced_by_name = tariff.by_name
     call.without_cache_detail = not model.embedding and (
         (model.blind_to_cache_reads and usage.cache_read is None and rates.depends_on_cache_reads)

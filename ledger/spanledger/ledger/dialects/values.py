@@ -4,10 +4,15 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+
 from spanledger.ledger.spans import Attributes
 
 MAX_COUNT = 10**9
 MAX_MILLISECONDS = 366 * 24 * 3600 * 1000
+
+_MAPPINGS = (dict, Mapping)  # the first is much quicker to test for
+_decode_json = msgspec.json.Decoder().decode
 
 
 class Figures:
@@ -58,7 +63,11 @@ def parsed(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return json.loads(value)
+        return _decode_json(value)
+    except (ValueError, RecursionError):
+        pass
+    try:
+        return json.loads(value)  # slower, but takes the NaN and lone surrogates that producers write
     except (ValueError, RecursionError):
         return None
 
@@ -74,11 +83,11 @@ def dig(value: Any, *path: str | int) -> Any:
 
 
 def mapping(value: Any) -> Mapping[str, Any]:
-    return value if isinstance(value, dict | Mapping) else {}
+    return value if isinstance(value, _MAPPINGS) else {}
 
 
 def mappings(value: Any) -> list[Mapping[str, Any]]:
-    return [item for item in value if isinstance(item, dict | Mapping)] if isinstance(value, list | tuple) else []
+    return [item for item in value if isinstance(item, _MAPPINGS)] if isinstance(value, (list, tuple)) else []
 
 
 def indexed(attributes: Attributes, prefix: str) -> list[dict[str, Any]]:

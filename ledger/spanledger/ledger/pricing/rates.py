@@ -17,6 +17,10 @@ TOKEN_RATES = (
     "output_reasoning_mtok",
 )
 _SCALE = 10**18  # some rates have 18 decimals
+_HALF = _SCALE // 2
+
+Charge = tuple[int, int, int]
+"""Nano-dollars: the cost, its share for input, and how much more it would be with no cache (writes cost extra)."""
 
 
 def _scaled(usd: Decimal, per: int) -> int:
@@ -42,24 +46,16 @@ class Rates:
         self.entry = json.dumps({**description, "rates": {name: float(usd) for name, usd in sorted(rates.items())}})
         self.entry_id = int_digest(self.entry)
 
-    def cost_and_saving(self, usage: Usage) -> tuple[int, int]:
-        """The cost, and how much more it would be with no cache. Writes cost extra, so the saving can be negative."""
+    def charge(self, usage: Usage) -> Charge:
         read, written, reasoning = usage.cache_read or 0, usage.cache_write or 0, usage.reasoning or 0
-        written_1h = min(usage.cache_write_1h or 0, written)
-        uncached = max(usage.input or 0, read + written) * self._input
-        saving = (
-            read * (self._input - self._read)
-            + (written - written_1h) * (self._input - self._write)
-            + written_1h * (self._input - self._write_1h)
+        saving = read * (self._input - self._read)
+        if written:
+            written_1h = min(usage.cache_write_1h or 0, written)
+            saving += (written - written_1h) * (self._input - self._write) + written_1h * (self._input - self._write_1h)
+        for_input = max(usage.input or 0, read + written) * self._input - saving
+        for_output = max((usage.output or 0) - reasoning, 0) * self._output + reasoning * self._reasoning
+        return (
+            (for_input + for_output + self._request + _HALF) // _SCALE,
+            (for_input + _HALF) // _SCALE,
+            (saving + _HALF) // _SCALE,
         )
-        output = max((usage.output or 0) - reasoning, 0) * self._output + reasoning * self._reasoning
-        return _nanos(uncached - saving + output + self._request), _nanos(saving)
-
-    def input_cost(self, usage: Usage) -> int:
-        """The share of the cost that is due to input."""
-        inputs = Usage(usage.input, None, usage.cache_read, usage.cache_write, None, usage.cache_write_1h)
-        return self.cost_and_saving(inputs)[0] - _nanos(self._request)
-
-
-def _nanos(scaled: int) -> int:
-    return (scaled + _SCALE // 2) // _SCALE

@@ -69,7 +69,7 @@ def call_row(task_key: int, index: int, call: Call) -> Row:
         details = (
             *(call.model_name, call.provider, model.response_id, model.finish_reason),
             *(usage.input, usage.output, usage.cache_read, usage.cache_write, usage.reasoning, call.cost_nanos),
-            *(usage.cache_write_1h, rates and rates.entry_id, rates and rates.input_cost(usage), None),
+            *(usage.cache_write_1h, rates and rates.entry_id, call.input_cost_nanos, None),
         )
         ttft_ms = model.ttft_ms if labels.first_item_ms is None else labels.first_item_ms
     else:

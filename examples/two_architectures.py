@@ -3,6 +3,8 @@
 python examples/two_architectures.py && spanledger compare demo-chat_agent_tools demo-dual_agent
 """
 
+import time
+
 from spanledger.instrumentation import instrument, model_call, session, task, tool_call
 
 # What the user says, the tool that it needs, and whether the tool's arguments can be read from the agent's event.
@@ -16,6 +18,7 @@ SCRIPT = [
 def ask_model(said: str, *, input_tokens: int, wants_tool: bool = False, **fields: object) -> None:
     """Stands in for a streaming client."""
     with model_call("gpt-5-mini", provider="openai", messages=[{"role": "user", "content": said}], **fields) as call:
+        time.sleep(0.02)
         call.stream_item("One moment." if wants_tool else "Done.")
         call.usage(input_tokens=input_tokens, output_tokens=20, cached_input_tokens=0)
         call.response(had_event=wants_tool)

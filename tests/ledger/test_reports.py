@@ -1,4 +1,4 @@
-"""Failures, tools, usage, comparisons and the SQL views, on figures worked out by hand."""
+"""Failures, tools, usage, comparisons and the SQL views, on figures worked out independently."""
 
 import json
 import re
@@ -121,6 +121,13 @@ def test_usage_by_each_key_and_over_a_range(send, ledger):
     for wrong in ({"group_by": "colour"}, {"since": "25/12/2026"}, {"since": "2026-12-26", "until": "2026-12-25"}):
         with pytest.raises(BadInput):
             ledger.usage(**wrong)
+
+
+def test_an_agent_that_only_runs_tools_costs_a_true_zero(send, ledger):
+    own = add_task(send, "r", "a.py")
+    send(tool(own, more={"gen_ai.agent.name": "event_kernel"}))
+    kernel = ledger.usage("agent").items[-1]
+    assert (kernel.key, kernel.total_tokens, kernel.estimated_cost_usd, kernel.complete) == ("event_kernel", 0, 0, True)
 
 
 def test_compare_and_its_gates(send, ledger):

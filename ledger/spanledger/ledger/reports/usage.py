@@ -46,6 +46,9 @@ def usage_report(
     query = select(key.label("key"), *sums).select_from(source).where(*where).group_by(key)
     groups = [dict(row) for row in connection.execute(query).mappings()]
     whole = add_up(groups, SUMS)
+    for sums_of_one in (*groups, whole):
+        if sums_of_one["tool_call_count"] and not _has_model_calls(sums_of_one):
+            sums_of_one.update(dict.fromkeys(SUMS[:6], 0))  # tools cost nothing, which is not unknown
 
     # A task's own gaps count for each group that it has spend in.
     of_tasks = (tasks.c.id, (tasks.c.status == "open").label("open_tasks"), *(tasks.c[name] for name in TASK_GAPS))
@@ -64,7 +67,7 @@ def usage_report(
     )
 
     if group_by in ("model", "provider"):  # tools have neither
-        groups = [group for group in groups if group["llm_step_count"] or group["failed_llm_step_count"]]
+        groups = list(filter(_has_model_calls, groups))
     groups.sort(
         key=lambda group: group["key"] if group_by == "day" else (-(group["cost_nanos"] or 0), group["key"] or "")
     )
@@ -80,6 +83,10 @@ def usage_report(
     advice = advice_for(total, connection.scalars(unpriced) if whole["unpriced_calls"] else ())
     report = {"group_by": group_by, "since": since, "until": until, "group_count": len(groups)}
     return UsageReport.model_validate({**report, "items": items, "total": total, "advice": advice})
+
+
+def _has_model_calls(sums: Fields) -> bool:
+    return bool(sums["llm_step_count"] or sums["failed_llm_step_count"])
 
 
 def _grouping(group_by: str) -> tuple[ColumnElement[Any], FromClause]:

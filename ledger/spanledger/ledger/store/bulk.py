@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, TypeVar
 
-from sqlalchemy import Column, Connection, Select, Table
+from sqlalchemy import Column, ColumnElement, Connection, Select, Table
 
 T = TypeVar("T")
 
@@ -64,9 +64,18 @@ def _insert_in_postgres(connection: Connection, table: Table, columns: _Columns,
 
 
 def select_in(connection: Connection, query: Select[Any], column: Column[Any], keys: Iterable[Any]) -> list[Any]:
-    return [row for batch in batches(keys) for row in connection.execute(query.where(column.in_(batch))).all()]
+    return [row for among in _among(column, keys) for row in connection.execute(query.where(among)).all()]
 
 
 def delete_in(connection: Connection, column: Column[Any], keys: Iterable[Any]) -> None:
+    for among in _among(column, keys):
+        connection.execute(column.table.delete().where(among))
+
+
+def _among(column: Column[Any], keys: Iterable[Any]) -> Iterator[ColumnElement[bool]]:
     for batch in batches(keys):
-        connection.execute(column.table.delete().where(column.in_(batch)))
+        # New traces have consecutive keys, and a range is much quicker than a list.
+        if isinstance(batch[0], int) and max(batch) - min(batch) < len(set(batch)):
+            yield column.between(min(batch), max(batch))
+        else:
+            yield column.in_(batch)

@@ -41,13 +41,14 @@ def append(database: Database, batch: Batch) -> None:
 def _mark_dirty(connection: Connection, by_trace: dict[bytes, list[Fact]]) -> dict[bytes, tuple[int, int]]:
     """Each trace's key and new version. Rows are locked in the order of their ids, so writers cannot deadlock."""
     mark = placeholder(connection)
-    row = f"({mark}, {mark}, 0, {mark}, {time.time_ns()})"
+    row, now_ns = f"({mark}, {mark}, 0, {mark}, {mark})", time.time_ns()
     marks = {}
     for trace_ids in batches(sorted(by_trace)):
         values: list[bytes | int] = []
         for trace_id in trace_ids:
             facts = by_trace[trace_id]
-            values += (trace_id, len(facts), int(any(fact.role != "other" or fact.task_end for fact in facts)))
+            relevant = any(fact.role != "other" or fact.task_end for fact in facts)
+            values += (trace_id, len(facts), int(relevant), now_ns)
         statement = _MARK_DIRTY.format(rows=",".join([row] * len(trace_ids)))
         for trace_id, key, received in connection.exec_driver_sql(statement, tuple(values)).all():
             marks[trace_id] = (key, received)

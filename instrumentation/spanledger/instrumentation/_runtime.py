@@ -52,17 +52,22 @@ runtime = Runtime()
 _reported: set[str] = set()
 
 
-@contextmanager
-def harmless(doing: str) -> Iterator[None]:
-    """The one guard that keeps our faults out of the application."""
-    try:
-        yield
-    except Exception:
-        if runtime.raise_internal_errors:
-            raise
-        if doing not in _reported:
-            _reported.add(doing)
-            logger.exception("spanledger failed while %s. The application is not affected.", doing)
+class harmless:
+    """The one guard that keeps our faults out of the application. A class, since every span passes it thrice."""
+
+    def __init__(self, doing: str) -> None:
+        self._doing = doing
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception) or runtime.raise_internal_errors:
+            return False
+        if self._doing not in _reported:
+            _reported.add(self._doing)
+            logger.error("spanledger failed while %s. The application is not affected.", self._doing, exc_info=error)
+        return True
 
 
 @contextmanager

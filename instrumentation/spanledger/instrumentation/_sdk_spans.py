@@ -1,6 +1,7 @@
 """From the SDK's spans to the ledger's."""
 
 from functools import lru_cache
+from typing import Any
 
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan
@@ -10,6 +11,12 @@ from spanledger.ledger.facts import Origin
 from spanledger.ledger.spans import Content, Event, SpanData, origin_of
 
 _BYTES_PER_SPAN = 3_000  # the SDK's objects, beside their text
+
+
+def attributes_of(span: ReadableSpan) -> dict[str, Any]:
+    """A plain copy. The SDK's mapping runs Python code for each key that is looked up or copied."""
+    attributes: Any = span.attributes
+    return dict(attributes.copy()) if attributes else {}
 
 
 def span_data(span: ReadableSpan, content: Content | None) -> SpanData:
@@ -22,7 +29,7 @@ def span_data(span: ReadableSpan, content: Content | None) -> SpanData:
         span.name,
         span.start_time or 0,
         span.end_time or 0,
-        dict(span.attributes or {}),
+        attributes_of(span),
         _origin(_Same(span.resource), scope.name if scope else "", (scope and scope.version) or ""),
         span.status.status_code is StatusCode.ERROR,
         span.status.description or "",

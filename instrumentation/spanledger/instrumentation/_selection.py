@@ -5,6 +5,7 @@ from collections import OrderedDict
 
 from opentelemetry.sdk.trace import ReadableSpan
 
+from spanledger.instrumentation._sdk_spans import attributes_of
 from spanledger.ledger import attributes as names
 from spanledger.ledger.dialects.producers import is_genai
 
@@ -22,7 +23,7 @@ class Selection:
     def needed_with(self, span: ReadableSpan) -> list[ReadableSpan]:
         if span.context is None:
             return []
-        attributes, scope = span.attributes or {}, span.instrumentation_scope
+        attributes, scope = attributes_of(span), span.instrumentation_scope
         key = (span.context.trace_id, span.context.span_id)
         opens_task = names.TASK_ID in attributes and names.TASK_INHERITED not in attributes
         wanted = opens_task or is_genai(scope.name if scope else "", attributes)

@@ -7,6 +7,7 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
 from spanledger.instrumentation._runtime import OpenTask, current_scope, harmless, scope_stamps
+from spanledger.instrumentation._sdk_spans import attributes_of
 from spanledger.ledger import attributes as names
 from spanledger.ledger.dialects.convention import OPERATION
 
@@ -20,9 +21,9 @@ _open: dict[int, tuple[OpenTask, dict[str, str]]] = {}
 class Stamper(SpanProcessor):
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         with harmless("labelling a span"):
-            own = span.attributes or {}
+            own = attributes_of(span)
             if names.MARKER not in own and names.TASK_INHERITED not in own:
-                stamps = _stamps(span, trace.get_current_span(parent_context))
+                stamps = _stamps(span, own, trace.get_current_span(parent_context))
                 span.set_attributes({name: value for name, value in stamps.items() if name not in own})
 
     def on_end(self, span: ReadableSpan) -> None:
@@ -33,7 +34,7 @@ class Stamper(SpanProcessor):
         return True
 
 
-def _stamps(span: Span, parent: trace.Span) -> dict[str, Any]:
+def _stamps(span: Span, own: dict[str, Any], parent: trace.Span) -> dict[str, Any]:
     scope, context, above = current_scope.get(), span.get_span_context(), parent.get_span_context()
     task, labels = scope.task, dict(scope_stamps(scope))
     if task is None or task.trace_id != context.trace_id:
@@ -42,7 +43,7 @@ def _stamps(span: Span, parent: trace.Span) -> dict[str, Any]:
     stamps: dict[str, Any] = dict(labels)
     if names.SESSION_ID in labels:
         stamps[_CONVERSATION_ID] = labels[names.SESSION_ID]
-    if task and names.TASK_ID not in (span.attributes or {}):
+    if task and names.TASK_ID not in own:
         stamps |= {**task.stamps, names.TASK_INHERITED: True}
         if len(_open) < MAX_OPEN_SPANS:
             _open[context.span_id] = (task, labels)
@@ -57,7 +58,7 @@ def _stamps(span: Span, parent: trace.Span) -> dict[str, Any]:
 
 def _nesting_below(parent: ReadableSpan) -> str | None:
     """Says at once that a call is a sub-agent's, which its ancestors would show only when they end."""
-    attributes = parent.attributes or {}
+    attributes = attributes_of(parent)
     nesting, operation = attributes.get(names.NESTING), attributes.get(OPERATION)
     if nesting == "subagent" or (nesting == "tool" and operation == "invoke_agent"):
         return "subagent"

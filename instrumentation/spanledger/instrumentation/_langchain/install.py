@@ -12,7 +12,14 @@ from langchain_core.language_models import BaseChatModel, BaseLLM
 from langchain_core.runnables import Runnable, RunnableBranch, RunnableWithFallbacks
 from opentelemetry import trace
 from opentelemetry.instrumentation import langchain as stock
-from opentelemetry.instrumentation.langchain import callback_handler, event_emitter, langgraph_utils, patch, span_utils
+from opentelemetry.instrumentation.langchain import (
+    callback_handler,
+    event_emitter,
+    langgraph_utils,
+    patch,
+    span_utils,
+    vendor_detection,
+)
 from opentelemetry.sdk.trace import TracerProvider
 
 from spanledger.instrumentation._langchain.handler import MendedHandler
@@ -63,6 +70,9 @@ def _mend_modules() -> None:
     for module in (callback_handler, event_emitter, span_utils):
         module.should_send_prompts = runtime.exports_langchain_content  # type: ignore[attr-defined]
     langgraph_utils.extract_graph_structure = _once_for_each_graph(langgraph_utils.extract_graph_structure)
+    # The instrumentor builds its table of vendors anew for each model call.
+    detect = lru_cache(maxsize=64)(vendor_detection.detect_vendor_from_class)
+    callback_handler.detect_vendor_from_class = detect  # type: ignore[attr-defined]
     patch.context_api = _QuietContext(patch.context_api)  # type: ignore[attr-defined, assignment]
 
 

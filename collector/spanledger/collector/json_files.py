@@ -1,6 +1,7 @@
 """The JSON documents in a file: one a line, or pretty-printed over many."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -18,6 +19,8 @@ class Document:
 
 
 Lines = Iterator[tuple[int, str | None]]
+
+_WHOLE_REQUEST = re.compile(r'\{ ?"(resourceSpans|result)"')
 
 
 def documents(file: TextIO, limit: int) -> Iterator[Document]:
@@ -43,7 +46,7 @@ def _lines(file: TextIO, limit: int) -> Lines:
 
 def _pretty_printed(first: int, opening: str, lines: Lines, limit: int) -> Iterator[Document]:
     """Gather lines until a bracket at the first line's indentation closes the document."""
-    indent = opening[: len(opening) - len(opening.lstrip())]
+    indent = _indent_of(opening)
     gathered, size, attempt_at = [opening], len(opening), 0
     for number, line in chain(lines, [(0, "")]):
         if line is None or (size := size + len(line)) > limit:
@@ -51,10 +54,13 @@ def _pretty_printed(first: int, opening: str, lines: Lines, limit: int) -> Itera
             for _ in lines:
                 pass
             return
-        if line.startswith('{"resourceSpans"'):  # so the opening was a line that had been cut off
+        if _WHOLE_REQUEST.match(line) and gathered[0].strip() != "[":  # so the document before it had been cut off
             yield _parsed(first, "".join(gathered))
             yield _parsed(number, line)
             return
+        if line == opening and len(gathered) > 1 and _indent_of(gathered[1]) != indent:  # the next one begins
+            yield _parsed(first, "".join(gathered))
+            first, gathered, size, attempt_at = number, [], len(line), 0
         gathered.append(line)
         if not line or (line.startswith((f"{indent}}}", f"{indent}]")) and size >= attempt_at):
             document = _parsed(first, "".join(gathered))
@@ -62,6 +68,10 @@ def _pretty_printed(first: int, opening: str, lines: Lines, limit: int) -> Itera
                 yield document
                 return
             attempt_at = 2 * size  # keeps the work linear where nothing is indented
+
+
+def _indent_of(line: str) -> str:
+    return line[: len(line) - len(line.lstrip())]
 
 
 def _parsed(line: int, text: str) -> Document:

@@ -25,6 +25,9 @@ def parse_json(text: str | bytes) -> Any:
 def decode_json(request: Any, filed_run_id: str | None = None) -> list[SpanData]:
     spans = []
     for resource_spans in _objects(request, "resourceSpans"):
+        for name in resource_spans.keys() & {"scope_spans", "instrumentationLibrarySpans"}:
+            if "scopeSpans" not in resource_spans:  # to ignore it as an unknown field would lose its spans silently
+                raise Undecodable(f"Not an OTLP request: `{name}` must be `scopeSpans`.")
         resource = _attributes(mapping(resource_spans.get("resource")).get("attributes"))
         for scope_spans in _objects(resource_spans, "scopeSpans"):
             scope = mapping(scope_spans.get("scope"))

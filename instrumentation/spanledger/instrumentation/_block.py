@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import (
     AbstractAsyncContextManager,
@@ -11,7 +12,7 @@ from contextlib import (
     contextmanager,
     suppress,
 )
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any, Generic, TypeVar, cast
 
 from opentelemetry import context as otel_context
@@ -19,6 +20,7 @@ from opentelemetry import trace
 from opentelemetry.trace import Span, Status, StatusCode
 
 from spanledger.instrumentation._runtime import Scope, current_scope
+from spanledger.instrumentation._stays import Level, Stay, holder_of_block
 from spanledger.instrumentation._streams import isolated, isolated_async
 from spanledger.ledger.text import note
 
@@ -31,59 +33,82 @@ class Block(Generic[T]):
 
     def __init__(
         self,
+        level: Level,
         enter: Callable[[], AbstractContextManager[T]],
         enter_async: Callable[[], AbstractAsyncContextManager[T]] | None = None,
     ) -> None:
-        self._enter = enter
+        self._level, self._enter = level, enter
         self._enter_async = enter_async or self._sync_in_async
-        self._entered: list[Any] = []
+        self._entered: list[tuple[FrameType, Any]] = []
 
     @asynccontextmanager
     async def _sync_in_async(self) -> AsyncIterator[T]:
         with self._enter() as value:
             yield value
 
+    @contextmanager
+    def _used(self, holder: FrameType | None = None) -> Iterator[T]:
+        with Stay(self._level, holder) as stay, self._enter() as value:
+            stay.entered()
+            yield value
+
+    @asynccontextmanager
+    async def _used_async(self, holder: FrameType | None = None) -> AsyncIterator[T]:
+        with Stay(self._level, holder) as stay:
+            async with self._enter_async() as value:
+                stay.entered()
+                yield value
+
     def __enter__(self) -> T:
-        manager = self._enter()
+        holder = holder_of_block(sys._getframe(1))
+        manager = self._used(holder)
         value = manager.__enter__()
-        self._entered.append(manager)
+        self._entered.append((holder, manager))
         return value
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._entered.pop().__exit__(kind, error, traceback)
+        self._use_by(sys._getframe(1)).__exit__(kind, error, traceback)
 
     async def __aenter__(self) -> T:
-        manager = self._enter_async()
+        holder = holder_of_block(sys._getframe(1))
+        manager = self._used_async(holder)
         value = await manager.__aenter__()
-        self._entered.append(manager)
+        self._entered.append((holder, manager))
         return value
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        await self._entered.pop().__aexit__(kind, error, traceback)
+        await self._use_by(sys._getframe(1)).__aexit__(kind, error, traceback)
+
+    def _use_by(self, caller: FrameType) -> Any:
+        """Threads and coroutines may be in one block at once."""
+        holder, uses = holder_of_block(caller), self._entered[::-1]
+        use = next((use for use in uses if use[0] is holder), uses[0])
+        self._entered.remove(use)
+        return use[1]
 
     def __call__(self, function: F) -> F:
         def plain(*args: Any, **kwargs: Any) -> Any:
-            with self._enter():
+            with self._used():
                 return function(*args, **kwargs)
 
         async def coroutine(*args: Any, **kwargs: Any) -> Any:
-            async with self._enter_async():
+            async with self._used_async():
                 return await function(*args, **kwargs)
 
         def generator(*args: Any, **kwargs: Any) -> Any:
             def body() -> Any:
-                with self._enter():
+                with self._used():
                     return (yield from function(*args, **kwargs))
 
             return (yield from isolated(body()))
 
         async def async_generator(*args: Any, **kwargs: Any) -> Any:
             async def body() -> Any:
-                async with self._enter_async(), aclosing(function(*args, **kwargs)) as items:
+                async with self._used_async(), aclosing(function(*args, **kwargs)) as items:
                     async for item in items:
                         yield item
 
@@ -100,21 +125,11 @@ class Block(Generic[T]):
         return cast(F, functools.wraps(function)(wrapper))
 
 
-@contextmanager
-def entered(scope: Scope, span: Span | None = None) -> Iterator[None]:
-    """Make a scope and a span current. Leaving also undoes whatever the body left attached."""
-    outer_scope, outer_context = current_scope.get(), otel_context.get_current()
+def make_current(scope: Scope, span: Span | None = None) -> None:
+    """Until the block is left."""
     current_scope.set(scope)
     if span is not None:
         otel_context.attach(trace.set_span_in_context(span))
-    try:
-        yield
-    finally:
-        # A generator that holds the block may be finalised much later, in the middle of other work.
-        if current_scope.get() is scope:
-            current_scope.set(outer_scope)
-            if span is not None:
-                otel_context.attach(outer_context)
 
 
 def describe(error: BaseException | str) -> str:

@@ -3,15 +3,15 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from copy import copy
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 from opentelemetry.trace import SpanKind
 
-from spanledger.instrumentation._block import Block, entered, known, record_error, set_known
+from spanledger.instrumentation._block import Block, known, make_current, record_error, set_known
 from spanledger.instrumentation._measure import Stopwatch, usage_attributes
 from spanledger.instrumentation._runtime import current_scope, handing_over, harmless, runtime
+from spanledger.instrumentation._stays import Level
 from spanledger.ledger import attributes as names
 from spanledger.ledger.dialects.convention import OPERATION
 from spanledger.ledger.dialects.messages import as_text, new_messages, read_message, step_role, tool_request
@@ -38,7 +38,7 @@ class ModelCall:
         """An item of any kind has arrived. Pass its text if the user will see it."""
         self._watch.stream_item(visible_text=bool(text))
         if text:
-            self._text.append(text)
+            self._text.append(text if isinstance(text, str) else _text_of(text))
 
     def usage(
         self,
@@ -82,7 +82,7 @@ class ModelCall:
             }
         )
         if text is not None:
-            self._text = [text]
+            self._text = [_text_of(text)]
 
     def requested_tool(self, name: str, *, id: str | None = None, arguments: Any = None) -> None:
         """The reply asks for a tool."""
@@ -133,9 +133,8 @@ def model_call(
     operation = "embeddings" if call_kind == "embedding" else operation
     attributes = {OPERATION: operation, "gen_ai.request.model": model, "gen_ai.provider.name": provider}
     attributes |= _declared(agent, call_kind, metric_key, event_id, event_name, used_fallback, deduplicated_from)
-    return Block(
-        lambda: _calling(ModelCall(messages), f"{operation} {model or ''}".strip(), SpanKind.CLIENT, attributes)
-    )
+    name = f"{operation} {model or ''}".strip()
+    return Block(Level.CALL, lambda: _calling(ModelCall(messages), name, SpanKind.CLIENT, attributes))
 
 
 def tool_call(
@@ -153,7 +152,7 @@ def tool_call(
     """One execution of a tool."""
     attributes = {OPERATION: "execute_tool", "gen_ai.tool.name": name, "gen_ai.tool.call.id": tool_call_id}
     attributes |= _declared(agent, call_kind, metric_key, event_id, event_name, used_fallback, deduplicated_from)
-    return Block(lambda: _calling(ToolCall(), f"execute_tool {name}", SpanKind.INTERNAL, attributes))
+    return Block(Level.CALL, lambda: _calling(ToolCall(), f"execute_tool {name}", SpanKind.INTERNAL, attributes))
 
 
 _DECLARED = (
@@ -172,8 +171,8 @@ def _declared(*values: object) -> dict[str, Any]:
 def _calling(call: C, name: str, kind: SpanKind, attributes: Mapping[str, Any]) -> Iterator[C]:
     span = runtime.tracer.start_span(name, kind=kind, attributes=known(dict(attributes)))
     try:
-        with entered(copy(current_scope.get()), span):
-            yield call
+        make_current(current_scope.get(), span)
+        yield call
     except BaseException as error:
         record_error(span, error)
         raise
@@ -184,6 +183,12 @@ def _calling(call: C, name: str, kind: SpanKind, attributes: Mapping[str, Any]) 
             set_known(span, ending | call._watch.attributes())
         with handing_over(span, content):
             span.end()
+
+
+def _text_of(value: object) -> str:
+    with harmless("reading a reply's text"):
+        return as_text(value) or ""
+    return ""
 
 
 def _read(message: Mapping[str, Any]) -> list[Message]:

@@ -2,9 +2,13 @@
 
 from typing import Any
 
+from opentelemetry import context
+
 from spanledger.instrumentation._runs import emit_marker
-from spanledger.instrumentation._runtime import current_scope, harmless, runtime
+from spanledger.instrumentation._runtime import Scope, current_scope, harmless, runtime
+from spanledger.instrumentation._stays import rejoin
 from spanledger.ledger import attributes as names
+from spanledger.ledger.dialects.values import dig
 from spanledger.ledger.text import label
 
 
@@ -27,8 +31,9 @@ def record_subagent(
     The session and the task default to those in scope. A field that a frame omits keeps its value.
     """
     with harmless("recording a sub-agent's frame"):
+        rejoin()
         scope = current_scope.get()
-        session = _text(scope.stamps.get(names.SESSION_ID) if session_id is None else session_id)
+        session = _text(_session_in(scope) if session_id is None else session_id)
         task = _text(scope.task and scope.task.task_id if task_id is None else task_id)
         if not (session and task and _text(tool_call_id)):
             for writer in list(runtime.writers):
@@ -49,6 +54,11 @@ def record_subagent(
         emit_marker(
             "subagent", {names.SESSION_ID: session, **{names.SUBAGENT_PREFIX + key: fields[key] for key in fields}}
         )
+
+
+def _session_in(scope: Scope) -> object:
+    """The LangChain instrumentor keeps a graph's thread id in the context."""
+    return scope.stamps.get(names.SESSION_ID) or dig(context.get_value("association_properties"), "thread_id")
 
 
 def _text(value: object) -> str | None:

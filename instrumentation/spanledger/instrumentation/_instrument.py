@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
+from copy import copy
 from importlib.util import find_spec
 from types import EllipsisType
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from opentelemetry.sdk.trace import TracerProvider
 
 from spanledger.instrumentation._listener import OnRound
+from spanledger.instrumentation._pools import carry_scope_into_thread_pools
 from spanledger.instrumentation._processor import UsageSpanProcessor
 from spanledger.instrumentation._providers import find_provider, flush_exporters, socket_in
 from spanledger.instrumentation._runtime import runtime
@@ -26,6 +28,9 @@ class Tracing:
     def __init__(
         self, provider: TracerProvider, processor: UsageSpanProcessor | None, settings: dict[str, Any]
     ) -> None:
+        self._set_up(provider, processor, settings)
+
+    def _set_up(self, provider: TracerProvider, processor: UsageSpanProcessor | None, settings: dict[str, Any]) -> None:
         self.tracer_provider = provider
         self._processor, self._settings = processor, settings
         self._socket = socket_in(provider)
@@ -113,12 +118,18 @@ def instrument(
             if processor:
                 processor.shutdown()
             raise
-        previous, current = _current, Tracing(provider, processor, settings)
+        previous = copy(_current)
+        if _current and _current._settings["url"] == settings["url"]:
+            current = _current  # which the application may hold, and flush
+            current._set_up(provider, processor, settings)
+        else:
+            current = Tracing(provider, processor, settings)
         runtime.provider = provider
         runtime.clock, runtime.export_content = settings["clock"], settings["export_content"]
         _current = current
         if previous:
             previous.shutdown()
+        carry_scope_into_thread_pools()
         if find_spec("langchain_core"):
             from spanledger.instrumentation._langchain.install import install
 
@@ -141,6 +152,8 @@ def _settings(database: Location | EllipsisType | None, named: dict[str, Any]) -
 def _processor(settings: dict[str, Any]) -> UsageSpanProcessor | None:
     if not callable(settings["clock"]):
         raise BadInput("clock must be a function that returns seconds, such as time.monotonic.")
+    if not isinstance(settings["export_content"], bool):
+        raise BadInput(f"export_content must be True or False, not {settings['export_content']!r}.")
     if settings["url"] is not None:
         return UsageSpanProcessor(
             settings["url"], **{name: settings[name] for name in ("content", "prices", "on_round", "max_queue_spans")}

@@ -40,6 +40,10 @@ class UsageSpanProcessor(Stamper):
             raise BadInput("on_round must be a plain function. It is called on a thread of spanledger's.")
         if not isinstance(max_queue_spans, int) or max_queue_spans < 1:
             raise BadInput(f"max_queue_spans must be a positive integer, not {max_queue_spans!r}.")
+        if not isinstance(content, bool):
+            raise BadInput(f"content must be True or False, not {content!r}.")
+        if not isinstance(prices, str | os.PathLike | None):
+            raise BadInput(f"prices must be the path of a price file, not {prices!r}.")
         store = Store(database, prices=prices or default_prices(), lock_wait_s=LOCK_WAIT_S)
         self.ledger = Ledger(store)
         """The reading side of the same database."""

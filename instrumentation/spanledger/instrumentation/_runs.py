@@ -10,8 +10,9 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import Span
 
-from spanledger.instrumentation._block import Block, describe, entered, known
+from spanledger.instrumentation._block import Block, describe, known, make_current
 from spanledger.instrumentation._runtime import current_scope, harmless, runtime
+from spanledger.instrumentation._stays import Level
 from spanledger.instrumentation._tasks import status_after
 from spanledger.instrumentation._writer import flush_if_worker_process
 from spanledger.ledger import attributes as names
@@ -39,18 +40,20 @@ def run(id: object, *, default_diagnostic_code: str | None = None) -> Block[Run]
         start = emit_marker("run_start", identity)
         status, message = "completed", None
         try:
-            with entered(replace(outer, stamps={**outer.stamps, names.RUN_ID: run_id}, default_diagnostic_code=code)):
-                yield Run(run_id)
+            make_current(replace(outer, stamps={**outer.stamps, names.RUN_ID: run_id}, default_diagnostic_code=code))
+            runtime.open_runs.append(run_id)
+            yield Run(run_id)
         except BaseException as error:
             if (status := status_after(error)) != "completed":
                 message = ": ".join(filter(None, (type(error).__name__, describe(error))))
             raise
         finally:
+            runtime.open_runs.remove(run_id)
             # One trace for both markers, so that a sampler keeps both or neither.
             emit_marker("run_end", {**identity, names.RUN_STATUS: status, names.RUN_ERROR_MESSAGE: message}, start)
             flush_if_worker_process()
 
-    return Block(enter)
+    return Block(Level.RUN, enter)
 
 
 def session(id: object, *, tool_invocation_mode: str | None = None) -> Block[None]:
@@ -62,10 +65,10 @@ def session(id: object, *, tool_invocation_mode: str | None = None) -> Block[Non
     @contextmanager
     def enter() -> Iterator[None]:
         outer = current_scope.get()
-        with entered(replace(outer, stamps={**stamps, **outer.stamps})):
-            yield
+        make_current(replace(outer, stamps={**stamps, **outer.stamps}))
+        yield
 
-    return Block(enter)
+    return Block(Level.SESSION, enter)
 
 
 def emit_marker(kind: str, attributes: dict[str, Any], after: Span | None = None) -> Span:

@@ -17,6 +17,7 @@ from spanledger.ledger import attributes as names
 from spanledger.ledger.spans import Content
 
 if TYPE_CHECKING:
+    from spanledger.instrumentation._stays import Stay
     from spanledger.instrumentation._writer import Writer
 
 logger = logging.getLogger("spanledger")
@@ -33,6 +34,7 @@ class Runtime:
     writers: "WeakSet[Writer]" = field(default_factory=WeakSet)
     handed_over: dict[int, Content] = field(default_factory=dict)
     """Messages by span id, only while that span is ending. They reach the ledger without being on the span."""
+    open_runs: list[str] = field(default_factory=list)
     raise_internal_errors: bool = False
 
     @property
@@ -70,6 +72,12 @@ class harmless:
         return True
 
 
+def warn_once(message: str, *values: object) -> None:
+    if message not in _reported:
+        _reported.add(message)
+        logger.warning(message, *values)
+
+
 @contextmanager
 def handing_over(span: Span, content: Content | None) -> Iterator[None]:
     """End the span inside this."""
@@ -97,6 +105,8 @@ class Scope:
     """The run's and the session's attributes."""
     default_diagnostic_code: str | None = None
     task: OpenTask | None = None
+    stay: "Stay | None" = None
+    """The innermost block."""
 
 
 # Not in the OpenTelemetry context, which instrumentors can leave in disorder.

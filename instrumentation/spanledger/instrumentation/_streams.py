@@ -7,21 +7,19 @@ the caller abandons it. These swap the context in for each step and out again.
 from collections.abc import AsyncGenerator, Generator
 from typing import Any, TypeVar
 
-from opentelemetry import context as otel_context
-
-from spanledger.instrumentation._runtime import current_scope
+from spanledger.instrumentation._stays import Position, rejoin
 
 T = TypeVar("T")
 
 
 class _OwnContext:
     def __init__(self) -> None:
-        self._other = (otel_context.get_current(), current_scope.get())
+        rejoin()
+        self._other = Position.current()
 
     def _swap(self, *_: object) -> None:
-        (context, scope), self._other = self._other, (otel_context.get_current(), current_scope.get())
-        otel_context.attach(context)
-        current_scope.set(scope)
+        position, self._other = self._other, Position.current()
+        position.make_current()
 
     __enter__ = __exit__ = _swap
 

@@ -8,8 +8,9 @@ from dataclasses import replace
 
 from opentelemetry.trace import Span
 
-from spanledger.instrumentation._block import Block, entered, known, record_error, set_known
-from spanledger.instrumentation._runtime import OpenTask, current_scope, harmless, runtime
+from spanledger.instrumentation._block import Block, known, make_current, record_error, set_known
+from spanledger.instrumentation._runtime import OpenTask, current_scope, harmless, runtime, scope_stamps, warn_once
+from spanledger.instrumentation._stays import Level
 from spanledger.instrumentation._writer import flush_if_worker_process
 from spanledger.ledger import attributes as names
 from spanledger.ledger.accounting.tasks import task_id_of
@@ -90,12 +91,18 @@ def task(
                     error.args = (f"The task took longer than {timeout:g} s.",)
                 raise
 
-    return Block(enter, enter_async)
+    return Block(Level.TASK, enter, enter_async)
 
 
 @contextmanager
 def _running(labels: dict[str, str], default_code: str | None) -> Iterator[Task]:
     outer = current_scope.get()
+    if (open_runs := runtime.open_runs[-1:]) and not scope_stamps(outer):
+        warn_once(
+            "A task began outside the open run %r, as happens on a thread started by hand. "
+            "To file it there, start the thread with contextvars.copy_context().run.",
+            *open_runs,
+        )
     declared_id = os.urandom(8).hex()  # not from `random`, which the application may seed
     stamps = {names.TASK_ID: declared_id, **labels}
     span = runtime.tracer.start_span("invoke_workflow task", attributes={OPERATION: "invoke_workflow", **stamps})
@@ -103,8 +110,8 @@ def _running(labels: dict[str, str], default_code: str | None) -> Iterator[Task]
     state = OpenTask(stamps, trace_id, task_id_of(trace_id.to_bytes(16), declared_id))
     current = Task(state.task_id, f"{trace_id:032x}")
     try:
-        with entered(replace(outer, task=state), span):
-            yield current
+        make_current(replace(outer, task=state), span)
+        yield current
     except BaseException as error:
         if status_after(error) != "completed":
             current._error = error

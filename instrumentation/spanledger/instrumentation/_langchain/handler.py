@@ -14,9 +14,11 @@ from opentelemetry.instrumentation.langchain.span_utils import SpanHolder
 from opentelemetry.trace import Span
 
 from spanledger.instrumentation._block import set_known
+from spanledger.instrumentation._langchain.metric_keys import MetricKeys
 from spanledger.instrumentation._langchain.model_run import ModelRun
 from spanledger.instrumentation._measure import Stopwatch
-from spanledger.instrumentation._runtime import current_scope, handing_over, harmless
+from spanledger.instrumentation._runtime import current_scope, handing_over, harmless, runtime
+from spanledger.instrumentation._stays import rejoin
 from spanledger.ledger import attributes as names
 from spanledger.ledger.dialects.messages import as_text
 from spanledger.ledger.dialects.values import dig
@@ -34,6 +36,7 @@ class MendedHandler(_Stock):  # type: ignore[misc]
     _asked_by: OrderedDict[_RequestKey, Span]
     _asked_lock: threading.RLock
     _new_parent: dict[UUID, Span]
+    _metric_keys: MetricKeys
 
     @classmethod
     def adopt(cls, handler: Any) -> None:
@@ -41,6 +44,7 @@ class MendedHandler(_Stock):  # type: ignore[misc]
         if not isinstance(handler, cls):
             handler._models, handler._tools, handler._new_parent = {}, {}, {}
             handler._asked_by, handler._asked_lock = OrderedDict(), threading.RLock()
+            handler._metric_keys = MetricKeys()
             handler.__class__ = cls
 
     def on_chat_model_start(self, serialized: Any, messages: Any, *, run_id: UUID, **kwargs: Any) -> None:
@@ -110,11 +114,15 @@ class MendedHandler(_Stock):  # type: ignore[misc]
     def on_resume(self, event: Any) -> None:
         """LangGraph calls this on every handler, and logs an error where it is missing."""
 
+    def _handle_error(self, error: BaseException, *args: Any, **kwargs: Any) -> None:
+        super()._handle_error(_without_content(error), *args, **kwargs)
+
     def _label(self, run_id: UUID, metadata: Any) -> None:
         """`spanledger.*` keys in a run's metadata declare a call's kind, key or event."""
         declared = {key: value for key, value in (metadata or {}).items() if str(key).startswith(names.PREFIX)}
         agent = {"gen_ai.agent.name": dig(metadata, "gen_ai.agent.name") or dig(metadata, "lc_agent_name")}
-        set_known(self.spans[run_id].span, declared | agent)
+        key = {names.METRIC_KEY: self._metric_keys.next_for(run_id, is_model=run_id in self._models)}
+        set_known(self.spans[run_id].span, declared | agent | key)
 
     def _read_answer(self, run_id: UUID, response: Any) -> None:
         if response is None or not (model := self._models.get(run_id)) or run_id not in self.spans:
@@ -131,6 +139,9 @@ class MendedHandler(_Stock):  # type: ignore[misc]
                     self._asked_by.popitem(last=False)
 
     def _create_span(self, run_id: UUID, parent_run_id: UUID | None, *args: Any, **kwargs: Any) -> Any:
+        if parent_run_id is None:
+            rejoin()
+        self._metric_keys.start(run_id, parent_run_id, kwargs.get("metadata"))
         parent = self._new_parent.get(run_id) or _graph_awaiting_its_root()
         if parent is None:
             return super()._create_span(run_id, parent_run_id, *args, **kwargs)
@@ -153,6 +164,7 @@ class MendedHandler(_Stock):  # type: ignore[misc]
                     child.span.set_status(trace.StatusCode.ERROR)
                 self._end_span(child.span, child_id)
         content = None
+        self._metric_keys.end(run_id)
         with harmless("completing a span"):
             if model := self._models.pop(run_id, None):
                 content = model.content
@@ -162,6 +174,12 @@ class MendedHandler(_Stock):  # type: ignore[misc]
                 set_known(span, watch.attributes())
         with handing_over(span, content):
             super()._end_span(span, run_id)
+
+
+def _without_content(error: BaseException) -> BaseException:
+    """LangGraph steers with exceptions, whose text holds an interrupt's payload or a hand-off's messages."""
+    steers = any(kind.__name__ == "GraphBubbleUp" for kind in type(error).__mro__)
+    return type(error).__new__(type(error)) if steers and not runtime.exports_langchain_content() else error
 
 
 def _request_key(span: Span, call_id: Any) -> _RequestKey:

@@ -9,10 +9,12 @@ from spanledger.instrumentation._measure import Stopwatch, usage_attributes
 from spanledger.ledger import attributes as names
 from spanledger.ledger.dialects import langchain_messages as langchain
 from spanledger.ledger.dialects.messages import new_messages
+from spanledger.ledger.dialects.raw_usage import openai_usage
 from spanledger.ledger.dialects.reading import plain
-from spanledger.ledger.dialects.values import Figures, mapping
+from spanledger.ledger.dialects.values import Figures, dig, mapping
 from spanledger.ledger.facts import Reply, Usage
 from spanledger.ledger.spans import Content, Message
+from spanledger.ledger.text import label
 
 
 class ModelRun:
@@ -49,7 +51,7 @@ class ModelRun:
         reply = langchain.read_reply(fields, Figures(), result.llm_output)
         if reply.usage.input is None:
             reply.usage = _completion_usage(mapping(result.llm_output)) or self._reply.usage
-        self._reply = reply
+        self._reply = _unparsed_reply(fields["response_metadata"]) or reply
         self.content.result = answer = langchain.read_message(fields)[-1]
         for call in answer.tool_calls:
             call.arguments = plain(call.arguments)  # a copy, since the tool may change them before they are written
@@ -66,6 +68,20 @@ class ModelRun:
             names.CACHE_HIT: reply.cache_hit,
             names.HAD_EVENT: True if answer and answer.tool_calls else None,
         }
+
+
+def _unparsed_reply(metadata: Mapping[str, Any]) -> Reply | None:
+    """OpenAI's client raises where a structured answer is cut short or does not validate. It is billed all the same."""
+    body = mapping(metadata.get("body"))
+    if metadata.get("status_code") != 200 or not (usage := mapping(body.get("usage"))):
+        return None
+    return Reply(
+        usage=openai_usage(usage, Figures()),
+        response_id=label(body.get("id")),
+        model=label(body.get("model")),
+        finish_reason=label(dig(body, "choices", 0, "finish_reason") or body.get("status")),
+        service_tier=label(body.get("service_tier")),
+    )
 
 
 def _completion_usage(llm_output: Mapping[str, Any]) -> Usage | None:

@@ -20,10 +20,13 @@ NO_CALL_LABELS = CallLabels()
 NOTHING = Usage(0, 0, 0, 0, 0)
 
 _CUT_OFF = re.compile(
-    r"cancel|time[d ]*out|deadline|abort|connect|GeneratorExit|KeyboardInterrupt|SystemExit|incomplete|stream"
-    r"|RemoteProtocol|ReadError|BrokenPipe|ECONNRESET|EPIPE|terminated|socket",
+    r"cancel|time[d ]*out|deadline|abort|connect|GeneratorExit|KeyboardInterrupt|SystemExit|incomplete"
+    r"|(?<!to )stream|RemoteProtocol|ReadError|BrokenPipe|ECONNRESET|EPIPE|terminated|socket|fetch failed",
     re.IGNORECASE,
 )
+# Clients raise these on an answer that they have received.
+_UNUSABLE_ANSWER = re.compile(r"FinishReason|ValidationError|OutputParser|JSONDecode|JSONParse|NoObjectGenerated")
+_NO_FINISH = (None, "error", "unknown", "other")
 
 
 class Call(Struct, gc=False, eq=False):
@@ -165,8 +168,11 @@ def bill(call: Call, prices: PriceBook, *, has_tools_below: bool) -> None:
     call.usage = usage = model.raw_usage or model.usage
     call.cost_nanos = None
     reported = usage.input is not None or usage.output is not None
+    if call.failure and usage.input and usage.output and model.finish_reason not in _NO_FINISH:
+        call.status, call.failure = "answered", None  # whatever went wrong in the caller afterwards
     if call.failure:
-        if _may_have_been_billed(call.failure, started=reported or _first_item_came(call, model)):
+        started = bool(usage.input or usage.output) or _first_item_came(call, model)
+        if _may_have_been_billed(call.failure, started=started):
             call.status = "cut_off"
     else:
         call.without_usage = (
@@ -199,4 +205,5 @@ def _first_item_came(call: Call, model: Model) -> bool:
 def _may_have_been_billed(failure: Failure, *, started: bool) -> bool:
     if started:
         return True
-    return not failure.http_status and bool(_CUT_OFF.search(f"{failure.type} {failure.message}"))
+    evidence = _CUT_OFF.search(f"{failure.type} {failure.message}") or _UNUSABLE_ANSWER.search(failure.type or "")
+    return not failure.http_status and bool(evidence)

@@ -1,4 +1,4 @@
-"""Usage on agent and chain spans (rule 5): a repeat of the calls below, a remote call, or a sign of lost spans."""
+"""Usage on a span above calls (rule 5): a repeat of the calls below, a remote call, or a sign of lost spans."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -66,6 +66,32 @@ def check_declared_totals(tree: Tree, facts: Iterable[Fact], calls: list[Call]) 
         if place.declaring:
             delegated[place.declaring.span_id].add(others.calls, others.input, others.output)
     return remote, excesses
+
+
+def check_wrapping_calls(calls: list[Call]) -> list[tuple[Tree, Excess]]:
+    """A model span may add up several requests. It takes the figures of one, so the others must all be there."""
+    wrapping = [call for call in calls if call.model and len(call.sightings) > 1]
+    if not wrapping:
+        return []
+    inside: dict[int, _Covered] = defaultdict(_Covered)
+    for call in calls:
+        if call.model:
+            usage = usage_of(call.model)
+            for span in {id(one.place.model) for one in call.sightings if one.place.model}:
+                inside[span].add(1, usage.input, usage.output)
+    excesses = []
+    for call in wrapping:
+        outer = call.sightings[0]
+        if outer.model and id(outer.fact) in inside and not _has_id_of_another(outer, call.sightings):
+            short = _shortfall(usage_of(outer.model), [inside[id(outer.fact)]])
+            if short[0]:  # a request has input; output alone differs where a producer miscounts a stream
+                excesses.append((outer.tree, Excess(outer.fact, outer.place, sum(short))))
+    return excesses
+
+
+def _has_id_of_another(sighting: Sighting, group: list[Sighting]) -> bool:
+    own = sighting.model and sighting.model.response_id
+    return bool(own) and any(one is not sighting and one.model and one.model.response_id == own for one in group)
 
 
 def _shortfall(declared: Usage, covered: list[_Covered]) -> tuple[int, int]:

@@ -12,19 +12,24 @@ _CODES = [
     (code, re.compile(kind), re.compile(message, re.IGNORECASE))
     for code, kind, message in (
         ("thought_signature_missing", _NEVER, r"thought[_ ]?signature"),
-        ("recursion_limit", r"GraphRecursionError|MaxTurnsExceeded", r"recursion limit of \d+"),
+        (
+            "recursion_limit",
+            r"GraphRecursionError|MaxTurnsExceeded|LlmCallsLimitExceeded",
+            r"recursion limit of \d+|exceed the request_limit",
+        ),
         (
             "rate_limited",
             r"RateLimit|ResourceExhausted|Throttling|TooManyRequests|rate_limit",
-            r"rate[ _]limit(_error|_exceeded|ed\b| (reached|exceeded))|RESOURCE_EXHAUSTED|too many requests",
+            r"rate[ _]limit(_error|_exceeded|ed\b| (reached|exceeded))|exceeds? (the|your)[\w ']{0,30} rate limit"
+            r"|RESOURCE_EXHAUSTED|too many requests",
         ),
         (
             "context_length_exceeded",
             r"ContextOverflow|ContextWindow",
-            r"context[_ ]length[_ ]exceeded|maximum context length|exceeds? the context|prompt is too long"
-            r"|input is too long|input token count .{0,40}exceeds",
+            r"context[_ ]length[_ ]exceeded|maximum context length|exceeds? (the )?context|prompt is too long"
+            r"|input is too long|input token count .{0,40}exceeds|input tokens exceed",
         ),
-        ("agent_timeout", r"Timeout|DeadlineExceeded", _NEVER),
+        ("agent_timeout", r"Timeout|DeadlineExceeded", r"^request timed out"),
     )
 ]
 

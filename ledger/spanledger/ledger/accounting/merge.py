@@ -1,5 +1,6 @@
 """Which sightings describe one call (rule 4). In doubt they stay apart: a real call must never be lost."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import lru_cache
@@ -12,6 +13,8 @@ from spanledger.ledger.facts import Fact
 from spanledger.ledger.pricing.book import undated
 
 Group = list[Sighting]
+
+_DECORATION = re.compile(r"^([a-z-]+\.)+(?=[a-z])|-v\d+:\d+$|-latest$")  # Bedrock's region, maker and version; an alias
 
 
 def merge(sightings: list[Sighting]) -> list[Group]:
@@ -110,13 +113,23 @@ def _same_by_nesting(outer: Sighting, inner: Sighting) -> bool:
         return same_tool and outer.fact.origin.scope != inner.fact.origin.scope
     if outer.model.embedding != inner.model.embedding or _is_failed_attempt(outer, inner):
         return False
-    # A framework may make up an id, name a route for its model, or add up two requests, but not all at once.
-    return not (_counts_conflict(outer, inner) and (_ids_conflict(outer, inner) or _names_conflict(outer, inner)))
+    if _share_an_id(outer, inner):
+        return True
+    conflicts = _counts_conflict(outer, inner), _ids_conflict(outer, inner), _names_conflict(outer, inner)
+    if outer.fact.origin.scope == inner.fact.origin.scope:  # one producer does not contradict itself
+        return not (conflicts[0] or all(conflicts[1:]) or _kinds_conflict(outer, inner))
+    # A framework may make up an id, name a route for its model, or add up two requests, but hardly two of these.
+    return sum(conflicts) < 2 or _counts_of(outer) == _counts_of(inner) is not None
 
 
 def _same_by_id(earlier: Sighting, later: Sighting, _: Group, __: Group) -> bool:
     overlap = later.fact.start_ns < earlier.fact.end_ns or later.fact.end_ns == earlier.fact.end_ns
-    return overlap and (earlier.model is not None or not _names_conflict(earlier, later))
+    if not earlier.model:
+        return overlap and not _names_conflict(earlier, later)
+    if _counts_conflict(earlier, later):  # some servers reuse ids
+        nested = _contains(earlier.fact, later.fact) or _contains(later.fact, earlier.fact)
+        return nested and not _names_conflict(earlier, later)
+    return overlap
 
 
 def _same_by_containment(earlier: Sighting, later: Sighting, ones: Group, others: Group) -> bool:
@@ -156,12 +169,12 @@ def _is_failed_attempt(outer: Sighting, inner: Sighting) -> bool:
     """A request that failed inside a step that succeeded was retried."""
     if not outer.model or not inner.fact.failure or outer.fact.failure:
         return False
-    return _id_of(inner) is None or _id_of(inner) != _id_of(outer)
+    return not _share_an_id(outer, inner)
 
 
 def _doubts(outer: Sighting, inner: Sighting) -> tuple[bool, ...]:
     return (
-        _id_of(outer) is None or _id_of(outer) != _id_of(inner),
+        not _share_an_id(outer, inner),
         _ids_conflict(outer, inner),
         _counts_conflict(outer, inner),
         bool(outer.fact.failure) != bool(inner.fact.failure),
@@ -191,6 +204,15 @@ def _id_of(sighting: Sighting) -> str | None:
     if sighting.model:
         return sighting.model.response_id
     return sighting.fact.tool.call_id if sighting.fact.tool else None
+
+
+def _share_an_id(one: Sighting, other: Sighting) -> bool:
+    return _id_of(one) is not None and _id_of(one) == _id_of(other)
+
+
+def _kinds_conflict(one: Sighting, other: Sighting) -> bool:
+    labels, others = one.fact.call_labels, other.fact.call_labels
+    return bool(labels and others and labels.call_kind != others.call_kind)
 
 
 def _ids_conflict(one: Sighting, other: Sighting) -> bool:
@@ -228,4 +250,4 @@ def _names_conflict(one: Sighting, other: Sighting) -> bool:
 
 @lru_cache(maxsize=1024)
 def _plain_names(*models: str | None) -> frozenset[str]:
-    return frozenset(undated(model.lower().rpartition("/")[2]) for model in models if model)
+    return frozenset(undated(_DECORATION.sub("", model.lower().rpartition("/")[2])) for model in models if model)

@@ -24,7 +24,9 @@ def status_after(failure: Failure | None) -> str:
     return "completed" if failure is None else "cancelled" if failure.type in _CANCELLATIONS else "failed"
 
 
-def outcome_of(own_spans: list[Fact], *, agent_failure: Failure | None, interrupted: bool) -> Outcome:
+def outcome_of(
+    own_spans: list[Fact], *, agent_failure: Failure | None, call_failure: Failure | None, interrupted: bool
+) -> Outcome:
     """`own_spans` are the task's outermost spans: one, but for a trace with several entry points."""
     last = max(own_spans, key=lambda span: (span.end_ns, span.span_id))
     declared = last.task_end or _NO_TASK_END
@@ -41,7 +43,9 @@ def outcome_of(own_spans: list[Fact], *, agent_failure: Failure | None, interrup
         duration_ms = (last.end_ns - min(span.start_ns for span in own_spans) + 500_000) // 1_000_000
     outcome = Outcome(status, last.end_ns, duration_ms, skip_reason=declared.skip_reason)
     if status in ("failed", "cancelled"):
-        failure = failure or agent_failure or Failure()
+        # A root span often says only that it failed, and leaves the reason to what failed last below it.
+        told = (one for one in (failure, agent_failure, call_failure) if one and (one.type or one.message))
+        failure = next(told, failure or Failure())
         outcome.error_type, outcome.error_message = failure.type, failure.message
         outcome.diagnostic_code = declared.diagnostic_code
         if status == "failed" and not outcome.diagnostic_code:

@@ -77,6 +77,9 @@ def _doomed_frames(
 ) -> Iterator[Fact]:
     doomed = [task for task in settlement.tasks if task.task_id in task_ids]
     named = {(task.session_id, name) for task in doomed for name in (task.task_id, task.labels.task_id)}
+    named |= {(replay.session_id, name) for replay in settlement.replays for name in replay.names} - {
+        (task.session_id, task.labels.task_id) for task in settlement.tasks
+    }
     if before_ns is not None:
         named |= {(one.session_id, one.task_id) for one in settlement.loose_frames if one.first.start_ns < before_ns}
     for tree in tallies:

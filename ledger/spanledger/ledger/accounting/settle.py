@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from spanledger.ledger.accounting.calls import Call, bill, call_from
-from spanledger.ledger.accounting.declared_totals import Excess, check_declared_totals
+from spanledger.ledger.accounting.declared_totals import Excess, check_declared_totals, check_wrapping_calls
 from spanledger.ledger.accounting.merge import merge
 from spanledger.ledger.accounting.sightings import sightings_in
 from spanledger.ledger.accounting.subagents import Framed, assign_to_subagents, combine, records_from_frames
 from spanledger.ledger.accounting.tally import Tally
-from spanledger.ledger.accounting.tasks import Task, TaskKey, run_id_of, task_key, tasks_of
+from spanledger.ledger.accounting.tasks import Replay, Task, TaskKey, replays_of, run_id_of, task_key, tasks_of
 from spanledger.ledger.accounting.tree import Tree, time_order
 from spanledger.ledger.facts import Fact
 from spanledger.ledger.pricing.book import PriceBook
@@ -28,6 +28,7 @@ class Settlement:
     frames: list[Framed] = field(default_factory=list)
     loose_frames: list[Framed] = field(default_factory=list)
     """Those whose task is not among these traces."""
+    replays: list[Replay] = field(default_factory=list)
 
 
 def settle(traces: Iterable[Iterable[Fact]], prices: PriceBook) -> Settlement:
@@ -54,7 +55,7 @@ def calls_in(parts: list[Part], prices: PriceBook) -> tuple[list[Call], list[tup
     for call in calls:
         for tree in (call.tree,) if len(parts) == 1 else {sighting.tree for sighting in call.sightings}:
             by_tree[tree].append(call)
-    excesses = []
+    excesses = check_wrapping_calls(calls)
     for tree, facts in parts:
         remote_calls, excess = check_declared_totals(tree, facts, by_tree[tree])
         assign_to_subagents(tree, facts, by_tree[tree] + remote_calls)
@@ -95,6 +96,7 @@ def conclude(tallies: dict[Tree, Tallies]) -> Settlement:
     for tree in sorted(tallies, key=lambda tree: tree.trace_id):
         tasks, drops = tasks_of(tree, tallies[tree])
         settlement.tasks += tasks
+        settlement.replays += replays_of(tree, tallies[tree])
         markers = [fact for fact in tree.notable if fact.marker]
         frames += markers
         for fact in drops + [fact for fact in markers if fact.marker and fact.marker.kind.startswith("run_")]:
@@ -113,8 +115,11 @@ def _attach_frames(settlement: Settlement, frames: list[Framed]) -> None:
         named.setdefault((task.session_id, task.task_id), task)
         named.setdefault((task.session_id, task.labels.task_id), task)
     by_task: dict[str, list[Framed]] = defaultdict(list)
+    replayed = {(replay.session_id, name) for replay in settlement.replays for name in replay.names}
     for framed in frames:
-        owner = named.get((framed.session_id, framed.task_id))
-        (by_task[owner.task_id] if owner else settlement.loose_frames).append(framed)
+        if owner := named.get((framed.session_id, framed.task_id)):
+            by_task[owner.task_id].append(framed)
+        elif (framed.session_id, framed.task_id) not in replayed:
+            settlement.loose_frames.append(framed)
     for task in settlement.tasks:
         task.subagents = combine(task.subagents, [framed.record for framed in by_task[task.task_id]])

@@ -91,9 +91,11 @@ def records_from_frames(facts: Iterable[Fact]) -> list[Framed]:
         fresh = Framed(fact, fact.session_id, frame.task_id, Subagent(frame.tool_call_id, frame.execution_id))
         record = records.setdefault(key, fresh).record
         terminal = (frame.tool_status or "").lower() in TERMINAL_TOOL_STATUSES
+        stale = record.settled_ns is not None and frame.tool_status is not None and not terminal
         for name in _FRAME_FIELDS:
             if (value := getattr(frame, name)) is not None:
-                setattr(record, name, value)
+                is_figure = isinstance(value, int)
+                setattr(record, name, max(value, getattr(record, name) or 0) if stale and is_figure else value)
         if record.settled_ns is None or terminal:
             record.tool_status = frame.tool_status or record.tool_status
         if record.settled_ns is None and terminal:

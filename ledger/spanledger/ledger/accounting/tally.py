@@ -10,7 +10,7 @@ from spanledger.ledger.accounting.rounds import Round, is_fallback, is_round, ro
 from spanledger.ledger.accounting.steps import Transcript
 from spanledger.ledger.accounting.totals import Totals
 from spanledger.ledger.accounting.tree import NO_LABELS, Place, merged
-from spanledger.ledger.facts import Fact, Origin
+from spanledger.ledger.facts import Fact, Failure, Origin
 
 NS_PER_DAY = 86_400 * 10**9
 
@@ -37,6 +37,7 @@ class Tally:
         """The outermost spans above the calls, where nothing is missing above them."""
         self.missing_parents: dict[bytes, int] = {}
         """How many calls hang from each span that has not arrived."""
+        self.last_call_failure: Failure | None = None
         self._last_place: Place | None = None
 
     def forget_rows(self) -> None:
@@ -64,6 +65,10 @@ class Tally:
     def call_count(self) -> int:
         return self.first_index + len(self.calls)
 
+    @property
+    def is_replay(self) -> bool:
+        return 0 < self.clones == self.call_count
+
     def note(self, fact: Fact, place: Place) -> None:
         """Learn where the task is filed from one of its spans. The first to say wins."""
         if place is self._last_place:
@@ -88,6 +93,7 @@ class Tally:
             missing = call.place.top.parent_id
             self.missing_parents[missing] = self.missing_parents.get(missing, 0) + 1
         self.transcript.add(call, index)
+        self.last_call_failure = call.failure
         if call.model:
             self._add_model_call(call)
         else:

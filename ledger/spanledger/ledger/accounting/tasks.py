@@ -49,6 +49,16 @@ class Task(Struct, gc=False):
         return max(tokens, key=tokens.__getitem__, default=(None, None))
 
 
+class Replay(Struct, gc=False):
+    """A turn made only of clones, which gives no row."""
+
+    names: tuple[str, str | None]
+    """The id that its row would have, and the declared one."""
+    run_id: str
+    session_id: str | None
+    started_ns: int
+
+
 def task_key(tree: Tree, place: Place) -> TaskKey:
     return place.labels.task_id or (place.top.span_id if tree.reuses_ids and len(place.top.span_id) > 8 else b"")
 
@@ -79,13 +89,24 @@ def tasks_of(tree: Tree, tallies: dict[TaskKey, Tally]) -> tuple[list[Task], lis
     tasks, unplaced = [], []
     for key in sorted(tallies.keys() | evidence.keys(), key=repr):
         tally, found = tallies.get(key) or Tally(), evidence[key]
-        real_calls = tally.call_count - tally.clones
-        replay = tally.clones > 0 and not real_calls
-        if not replay and (real_calls or found.own or any(agent.failure for agent in found.agents)):
+        if not tally.is_replay and (tally.call_count or found.own or any(agent.failure for agent in found.agents)):
             tasks.append(_task(tree, key, tally, found))
         else:
             unplaced += found.drops
     return tasks, unplaced
+
+
+def replays_of(tree: Tree, tallies: dict[TaskKey, Tally]) -> list[Replay]:
+    return [
+        Replay(
+            (task_id_of(tree.trace_id, key), tally.labels.task_id),
+            run_id_of(tally.origin, tally.labels, tally.session_id, tree.trace_id),
+            tally.session_id,
+            tally.first_start_ns or 0,
+        )
+        for key, tally in tallies.items()
+        if tally.is_replay and tally.origin
+    ]
 
 
 def _gather(tree: Tree) -> dict[TaskKey, _Evidence]:
@@ -134,7 +155,12 @@ def _task(tree: Tree, key: TaskKey, tally: Tally, found: _Evidence) -> Task:
         # A later agent invocation has recovered from an earlier one's failure, or resumed after its interrupt.
         latest = found.agents[-1] if found.agents else None
         interrupted = any(latest is None or span.end_ns >= latest.start_ns for span in found.interrupts)
-        outcome = outcome_of(own, agent_failure=latest.failure if latest else None, interrupted=interrupted)
+        outcome = outcome_of(
+            own,
+            agent_failure=latest.failure if latest else None,
+            call_failure=tally.last_call_failure,
+            interrupted=interrupted,
+        )
         ends = [span.task_end for span in own if span.task_end]
         still_running = {span_id for end in ends for span_id in end.open_spans}
         orphans = sum(count for parent, count in missing.items() if parent.hex() not in still_running)

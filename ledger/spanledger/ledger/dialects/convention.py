@@ -60,7 +60,8 @@ class Reader:
         has_usage = self.has_usage(span)
         if "gen_ai.request.model" in attributes or "gen_ai.response.model" in attributes:
             # Early versions of the conventions had no operation name.
-            return "model" if has_usage or span.failed or "gen_ai.response.id" in attributes else "chain"
+            named_so = _OPERATION_ROLES.get(span.name.partition(" ")[0]) == "model"
+            return "model" if has_usage or named_so or span.failed or "gen_ai.response.id" in attributes else "chain"
         return "chain" if has_usage else "other"
 
     def has_usage(self, span: SpanData) -> bool:
@@ -115,6 +116,9 @@ class Reader:
             model.cache_hit = bool(flag(hit))
         if self.reports_cache is False or (self.reports_cache is None and (usage.input or 0) >= SMALLEST_CACHED_PROMPT):
             model.blind_to_cache_reads = model.blind_to_cache_writes = True
+        elif figures.anomalies:  # a cache figure that was sent may have been set aside
+            model.blind_to_cache_reads = any(name in span.attributes for name in self.cache_read_names)
+            model.blind_to_cache_writes = any(name in span.attributes for name in self.cache_write_names)
         return model
 
     def declared_total(self, span: SpanData, figures: Figures) -> Model | None:

@@ -11,7 +11,7 @@ _INTERRUPTS = ("GraphInterrupt", "NodeInterrupt", "GraphDrained")
 _HANDOFFS = ("ParentCommand",)
 
 _TYPE_IN_MESSAGE = re.compile(r"([A-Z]\w{0,80}(?:Error|Exception|Interrupt|Exit|Command))(?:[:(]|$)")
-_HTTP_STATUS = re.compile(r"(?:(?:error|status)[ _]code\W{1,3}|^|HTTP |\): )([45]\d\d)\b", re.IGNORECASE)
+_HTTP_STATUS = re.compile(r"(?:(?i:(?:error|status)[ _]code\W{1,3}|HTTP )|^(?!\d+ (?!status)[a-z])|\): )([45]\d\d)\b")
 
 
 def read_failure(fact: Fact, span: SpanData) -> None:

@@ -24,6 +24,17 @@ def anthropic_usage(raw: Mapping[str, Any], figures: Figures) -> Usage:
     )
 
 
+def openai_usage(raw: Mapping[str, Any], figures: Figures) -> Usage:
+    """Of the Chat Completions API or the Responses API."""
+    asked, answered = ("prompt", "completion") if "prompt_tokens" in raw else ("input", "output")
+    return Usage(
+        input=figures.count(raw.get(f"{asked}_tokens")),
+        output=figures.count(raw.get(f"{answered}_tokens")),
+        cache_read=figures.count(dig(raw, f"{asked}_tokens_details", "cached_tokens")),
+        reasoning=figures.count(dig(raw, f"{answered}_tokens_details", "reasoning_tokens")),
+    )
+
+
 def gemini_usage(raw: Mapping[str, Any], figures: Figures) -> Usage:
     """Gemini's output leaves out thoughts, and it omits counts of zero. Keys are in camel or snake case."""
     counts = {key.replace("_", "").lower().removesuffix("tokencount"): value for key, value in raw.items()}

@@ -98,6 +98,8 @@ class Vercel(Vercel7):
 def _mend_version_5(model: Model, *, streamed: bool) -> None:
     """Version 5 passes the provider's counts through. Only streams have attributes for cache reads and reasoning."""
     usage, provider = model.usage, model.provider or ""
+    if provider == "gateway" or "bedrock" in provider:  # these name the maker in the model's id
+        provider = model.request_model or ""
     model.blind_to_cache_reads, model.blind_to_cache_writes = not streamed, True
     if "anthropic" in provider and usage.input is not None:
         model.partial = True  # cache writes are missing from the input, and no attribute has them

@@ -15,6 +15,7 @@ _HOSTS = (
     (re.compile(r"vertex|^gcp\.|^google|^gemini"), "google"),
     (re.compile(r"^x[_-]?ai\b"), "x-ai"),
 )
+_BEDROCK_ID = re.compile(r"[a-z-]+\.[a-z]")
 
 
 @dataclass(frozen=True)
@@ -63,4 +64,13 @@ def find_listing(provider_spelling: str | None, model: str) -> Listing | None:
             if found := seller.find_model(name, all_providers=providers):
                 named = provider_spelling is None and seller is find_provider(prefix)
                 return Listing(seller, found, by_name=not named)
-    return None
+    return _sole_listing(names[-1][1])
+
+
+def _sole_listing(name: str) -> Listing | None:
+    """A name that one host has coined, such as a Bedrock id. A loose match could price somebody's own model."""
+    providers = _bundled().providers
+    if _BEDROCK_ID.match(name) and (aws := find_provider("aws")) and (found := aws.find_model(name)):
+        return Listing(aws, found, by_name=True)
+    listings = [Listing(host, model, by_name=True) for host in providers for model in host.models if model.id == name]
+    return listings[0] if len(listings) == 1 else None

@@ -41,6 +41,8 @@ def parse_price_file(text: str) -> PriceFile:
         document = tomllib.loads(text, parse_float=Decimal)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise BadInput(f"not valid TOML: {error}") from None
+    except (ValueError, ArithmeticError):
+        raise BadInput("a number in it is too large") from None
     for key in document.keys() - {"models", "aliases"}:
         raise BadInput(f'unknown key `{key}`. The file holds [models."<name>"] tables and one [aliases] table')
     models = {name: _rates(f'models."{name}"', table) for name, table in _by_name(document, "models").items()}

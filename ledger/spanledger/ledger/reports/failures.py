@@ -27,7 +27,10 @@ TASK_GAP_SUM = (
     + tasks.c.subagents_without_calls
 )
 
-_QUOTED_PATH = re.compile(r"""(['"`])[^'"`\n/\\]{0,255}[/\\][^'"`\n]{0,4096}\1|(['"`])[^'"`\n]{1,255}\.\w{1,5}\2""")
+_QUOTED = re.compile(r"""(?<!\w)(['"`])([^'"`\n]{1,4096})\1(?!\w)""")
+_PATH = re.compile(r"(?:[^\s/\\]+ ){0,2}[^\s/\\]*[/\\].*|(?:\S+ ){0,4}\S*\.\w{1,10}")
+_PROSE = re.compile(r"[,:.] ")
+_FILE_OF_OS_ERROR = re.compile(r"(\[(?:Errno|WinError) \d+\][^:'\"]{1,200}: )['\"].*")
 _WORD = re.compile(r"""[^\s'"`,;()\[\]{}=]+""")
 _VARIABLE = re.compile(r"[\d/\\]|\w\.[A-Za-z]{1,5}[.:]?$|^(req|msg|call|toolu|chatcmpl|run)[_-]\w{6}|^[a-f]{8,}$")
 _RUN_OF_PLACEHOLDERS = re.compile(r"#(?:[, ]+#)+")
@@ -36,8 +39,14 @@ _RUN_OF_PLACEHOLDERS = re.compile(r"#(?:[, ]+#)+")
 @lru_cache(maxsize=1024)
 def pattern_of(message: str) -> str:
     """The message with its numbers, ids and paths blanked out."""
-    blanked = _WORD.sub(lambda word: "#" if _VARIABLE.search(word[0]) else word[0], _QUOTED_PATH.sub("#", message))
+    blanked = _QUOTED.sub(_unless_a_path, _FILE_OF_OS_ERROR.sub(r"\1#", message))
+    blanked = _WORD.sub(lambda word: "#" if _VARIABLE.search(word[0]) else word[0], blanked)
     return _RUN_OF_PLACEHOLDERS.sub("#", re.sub(r"""(['"`])#\1""", "#", blanked))
+
+
+def _unless_a_path(quoted: re.Match[str]) -> str:
+    """A path may hold spaces, but providers also quote whole sentences that end in a link."""
+    return "#" if _PATH.fullmatch(quoted[2]) and not _PROSE.search(quoted[2]) else quoted[0]
 
 
 def failure_report(

@@ -35,7 +35,8 @@ def _unfit(name: str, totals: Aggregate, *, allow_incomplete: bool) -> str | Non
     if not totals.task_count:
         return f"{name!r} has no tasks, so there is nothing to check."
     if totals.complete:
-        return None
+        unknown = totals.estimated_cost_usd is None
+        return f"The cost of {name!r} is unknown, since no model call in it reported usage." if unknown else None
     gaps = ", ".join(f"{gap}: {count}" for gap, count in totals.gaps if count)
     if totals.estimated_cost_usd is None:
         return f"The cost of {name!r} is unknown ({gaps})."

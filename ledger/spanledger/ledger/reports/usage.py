@@ -1,10 +1,10 @@
 """Spend by day, model, provider, agent, service, run or tag."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from datetime import datetime, timedelta
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, FromClause, func, literal_column, select, text
+from sqlalchemy import ColumnElement, Connection, FromClause, and_, func, literal_column, select, text, true
 
 from spanledger.ledger.accounting.tally import NS_PER_DAY
 from spanledger.ledger.errors import BadInput
@@ -61,10 +61,8 @@ def usage_report(
         for row in connection.execute(joined.where(_HAS_TASK_GAP, *where).distinct()).mappings():
             by_group[row["key"]].append(row)
             by_task[row["id"]] = row
-    total = totals_of(
-        {**whole, **add_up(by_task.values(), gap_names)},
-        **_run_gaps(connection, chosen(run_events.c.run_id, run_events.c.at_ns)),
-    )
+    of_runs = _run_gaps(connection, chosen(run_events.c.run_id, run_events.c.at_ns), where)
+    total = totals_of({**whole, **add_up(by_task.values(), gap_names)}, **sum(of_runs.values(), Counter()))
 
     if group_by in ("model", "provider"):  # tools have neither
         groups = list(filter(_has_model_calls, groups))
@@ -73,7 +71,10 @@ def usage_report(
     )
     items = [
         {
-            **totals_of({**group, **add_up(by_group[group["key"]], gap_names)}),
+            **totals_of(
+                {**group, **add_up(by_group[group["key"]], gap_names)},
+                **(of_runs[group["key"]] if group_by == "run" else {}),
+            ),
             "key": (EPOCH + timedelta(days=group["key"])).date().isoformat() if group_by == "day" else group["key"],
             "task_count": group["task_count"],
         }
@@ -97,11 +98,18 @@ def _grouping(group_by: str) -> tuple[ColumnElement[Any], FromClause]:
     raise BadInput(f"Usage can be grouped by {', '.join(_KEYS)} or tag:NAME, not by {group_by!r}.")
 
 
-def _run_gaps(connection: Connection, where: list[ColumnElement[bool]]) -> Fields:
-    end = run_events.alias()
-    same = (end.c.run_id == run_events.c.run_id, end.c.execution_id.is_not_distinct_from(run_events.c.execution_id))
+def _run_gaps(
+    connection: Connection, of_events: list[ColumnElement[bool]], of_spend: list[ColumnElement[bool]]
+) -> dict[str, Counter[str]]:
+    """By run. An open run counts if it began in the range or has spend there."""
+    end, run_id = run_events.alias(), run_events.c.run_id
+    same = (end.c.run_id == run_id, end.c.execution_id.is_not_distinct_from(run_events.c.execution_id))
     is_open = (run_events.c.kind == "run_start") & ~select(end.c.kind).where(end.c.kind == "run_end", *same).exists()
-    return {
-        "open_runs": connection.scalar(select(func.count(run_events.c.run_id.distinct())).where(is_open, *where)),
-        "dropped_spans": connection.scalar(select(summed(run_events.c.dropped_spans)).where(*where)) or 0,
-    }
+    has_spend = select(subtotals.c.task).where(subtotals.c.run_id == run_id, *of_spend).exists()
+    gaps: dict[str, Counter[str]] = defaultdict(Counter)
+    for name in connection.scalars(select(run_id).where(is_open, and_(true(), *of_events) | has_spend)):
+        gaps[name]["open_runs"] = 1
+    dropped = select(run_id, summed(run_events.c.dropped_spans)).where(run_events.c.dropped_spans > 0, *of_events)
+    for name, count in connection.execute(dropped.group_by(run_id)):
+        gaps[name]["dropped_spans"] = count
+    return gaps

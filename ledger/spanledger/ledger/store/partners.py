@@ -143,6 +143,10 @@ def declared_links(trace: int, alone: Settlement) -> Iterator[Link]:
                 if call.labels.metric_key and call.place.session_id:
                     key = int_digest(repr(("metric", call.place.session_id, call.labels.metric_key)))
                     yield trace, key, key
+    for replay in alone.replays:
+        for name in filter(None, replay.names if replay.session_id else ()):
+            key = int_digest(repr(("task", replay.session_id, name)))
+            yield trace, key, -key
     for framed in alone.frames:
         key = int_digest(repr(("task", framed.session_id, framed.task_id)))
         yield trace, -key, key

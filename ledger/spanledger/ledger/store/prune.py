@@ -4,12 +4,15 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from sqlalchemy import ColumnElement, Connection, select, text, union
+from sqlalchemy import ColumnElement, Connection, and_, select, text, union
 
 from spanledger.ledger.accounting.ownership import spans_behind
+from spanledger.ledger.accounting.settle import settle
+from spanledger.ledger.accounting.tasks import Replay
 from spanledger.ledger.facts import Fact
+from spanledger.ledger.pricing.book import PriceBook
 from spanledger.ledger.store import partners, schema
-from spanledger.ledger.store.bulk import delete_in, select_in
+from spanledger.ledger.store.bulk import batches, delete_in, select_in
 from spanledger.ledger.store.chunks import find_traces, load_facts, replace_facts
 from spanledger.ledger.store.database import Database
 from spanledger.ledger.store.results import write_results
@@ -19,6 +22,9 @@ from spanledger.ledger.store.settling import Settling
 
 SKELETON_LIFETIME_S = 24 * 3600
 _TRACES_PER_TRANSACTION = 500
+_HAS_NO_ROW = and_(
+    *(~select(table.c.trace).where(table.c.trace == traces.c.id).exists() for table in (tasks, run_events, subagents))
+)
 
 
 @dataclass(frozen=True)
@@ -48,12 +54,19 @@ class Selection:
         )
         return [*conditions, ~later_task.exists(), ~later_event.exists()]
 
+    def holds(self, replay: Replay) -> bool:
+        return self.run_id in (None, replay.run_id) and (self.before_ns is None or replay.started_ns < self.before_ns)
+
 
 def delete_selection(database: Database, settler: Settler, selection: Selection) -> None:
     for keys in _selected_traces(database, selection):
         with settler.transaction() as work:
             _overwrite_freed_space(work.connection)
             _delete_from(work, keys, selection)
+    for keys in _traces_without_rows(database):
+        with settler.transaction() as work:
+            _overwrite_freed_space(work.connection)
+            _delete_traces(work.connection, _replays_among(work.connection, keys, selection))
     _empty_log(database)
 
 
@@ -69,6 +82,10 @@ def delete_text(database: Database, selection: Selection) -> None:
             kept = {row.id for row in select_in(connection, select(tasks.c.id), tasks.c.trace, group)} - doomed
             needed = select_in(connection, select(steps.c.trace, steps.c.digest), steps.c.task, kept)
             _delete_messages(connection, group, keep={(trace, digest) for trace, digest in needed if digest})
+    for keys in _traces_without_rows(database):
+        with database.settling() as connection:
+            _overwrite_freed_space(connection)
+            delete_in(connection, messages.c.trace, _replays_among(connection, keys, selection))
     _empty_log(database)
 
 
@@ -90,9 +107,28 @@ def _selected_traces(database: Database, selection: Selection) -> Iterator[list[
         has_task = select(tasks.c.id).where(tasks.c.task_id == subagents.c.task_id).exists()
         queries.append(select(subagents.c.trace).where(~has_task))
     with database.reading() as connection:
-        keys = sorted(connection.scalars(union(*queries)))
-    for start in range(0, len(keys), _TRACES_PER_TRANSACTION):
-        yield keys[start : start + _TRACES_PER_TRANSACTION]
+        return batches(sorted(connection.scalars(union(*queries))), _TRACES_PER_TRANSACTION)
+
+
+def _traces_without_rows(database: Database) -> Iterator[list[int]]:
+    query = select(traces.c.id).where(traces.c.relevant == 1, _HAS_NO_ROW).order_by(traces.c.id)
+    with database.reading() as connection:
+        return batches(connection.scalars(query).all(), _TRACES_PER_TRANSACTION)
+
+
+def _replays_among(connection: Connection, keys: list[int], selection: Selection) -> list[int]:
+    """A turn of declared clones has no row and no link to its original, so only its facts can tell where it belongs."""
+    stored = find_traces(connection, keys)
+    load_facts(connection, stored)
+    found = [
+        trace.key
+        for trace in stored
+        if not trace.new
+        and any(fact.call_labels and fact.call_labels.deduplicated_from for fact in trace.old)
+        and any(map(selection.holds, settle([trace.old], PriceBook()).replays))
+    ]
+    group = _with_partners(connection, found)
+    return [row.id for row in select_in(connection, select(traces.c.id).where(_HAS_NO_ROW), traces.c.id, group)]
 
 
 def _with_partners(connection: Connection, keys: list[int]) -> set[int]:

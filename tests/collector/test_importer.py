@@ -83,3 +83,17 @@ def test_the_command_reads_files_and_standard_input_under_one_run(database, ledg
     assert (result.returncode, result.stdout) == (2, b"Imported 3 spans.\n")
     assert result.stderr.startswith(b"a.jsonl, line 2: ")
     assert [(run.run_id, run.total_tokens) for run in ledger.runs().items] == [("night/1", 321)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps(REQUESTS[1], indent=2)[:300] + "\n" + "\n".join(json.dumps(one, indent=2) for one in REQUESTS[::2]),
+        '{"result": {"resourceSpans": [\n' + "\n".join(json.dumps({"result": one}) for one in REQUESTS[::2]),
+        LINES[1].replace("scopeSpans", "scope_spans") + "\n" + "\n".join(LINES[::2]),
+    ],
+    ids=["pretty-printed", "from Jaeger", "in snake case"],
+)
+def test_a_broken_first_document_costs_only_itself(store, ledger, text):
+    assert len(imported(store, text.encode())) == 1
+    assert ledger.run_summary("r").total_tokens == 301

@@ -13,8 +13,9 @@ from langchain_core.output_parsers import StrOutputParser
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command, interrupt
 from opentelemetry import trace
+from pydantic import BaseModel, ValidationError
 
-from spanledger.instrumentation import extract_full_trace_from_state, instrument, run, session, task
+from spanledger.instrumentation import extract_full_trace_from_state, instrument, record_subagent, run, session, task
 from tests.support.agents import QUESTION, agent_for, assert_equals_bill, conversation, model_for, stock
 from tests.support.provider import Reply, ToolCall, Usage
 
@@ -344,3 +345,49 @@ def test_two_times_to_first_token_from_a_stream(tracing, provider):
     assert tracing.flush()
     assert [call.ttft_ms for call in tracing.ledger.session_usage("s").calls] == [0, 0]
     assert [one["ttft_ms"] for one in {one["round_id"]: one for one in rounds}.values()] == [100, None]
+
+
+def test_a_structured_answer_that_does_not_validate_is_billed(tracing, provider):
+    class Count(BaseModel):
+        n: int
+
+    provider.add(Reply('{"n": "many"}', usage=Usage(2000, 50, 1024, 0, 32)))
+    with run("r"), pytest.raises(ValidationError), task():
+        model_for("openai", provider).with_structured_output(Count).invoke("How many?")
+    assert_equals_bill(summary(tracing), provider)
+    assert summary(tracing).complete
+
+
+def test_a_metric_key_on_a_whole_agent_counts_its_calls_and_not_their_replay(tracing, provider):
+    for _ in range(2):
+        provider.add(*conversation(tools=2))
+        with run("r"), session("s"), task():
+            agent_for(provider).invoke(QUESTION, {"metadata": {"spanledger.metric_key": "turn-1"}})
+    totals = summary(tracing)
+    assert (totals.task_count, totals.total_input_tokens, totals.tool_call_count) == (1, 1500 + 1700, 2)
+
+
+def test_an_interrupts_payload_stays_off_exported_spans(tracing, provider, exported):
+    def stock(item: str) -> str:
+        """Asks first."""
+        return interrupt(f"May I look for {item}?")
+
+    provider.add(conversation()[0])
+    with run("r"), task():
+        agent = agent_for(provider, tools=[stock], checkpointer=InMemorySaver())
+        agent.invoke(QUESTION, {"configurable": {"thread_id": "s"}})
+    assert rows(tracing)[0].status == "interrupted"
+    assert not [span.name for span in exported.get_finished_spans() if "tea0" in span.to_json()]
+
+
+def test_a_frame_takes_its_session_from_the_thread_id(tracing, provider):
+    def stock(item: str) -> str:
+        """Delegates."""
+        record_subagent(tool_call_id="c", total_tokens=900)
+        return "asked"
+
+    provider.add(*conversation())
+    with task():
+        agent_for(provider, tools=[stock]).invoke(QUESTION, {"configurable": {"thread_id": "s"}})
+    assert tracing.flush()
+    assert [one.total_tokens for one in tracing.ledger.session_usage("s").subagents] == [900]

@@ -278,3 +278,47 @@ def test_a_frame_without_identity_writes_nothing(tracing, exported):
     record_subagent(session_id="s", task_id="t", tool_call_id="")
     record_subagent(session_id="s", tool_call_id="c", total_tokens=object())
     assert (tracing.counters.skipped_no_identity, exported.get_finished_spans()) == (3, ())
+
+
+def test_a_stale_frame_lowers_no_figure_of_a_settled_record(tracing):
+    with session("s"), task():
+        record_subagent(tool_call_id="c", total_tokens=900, tool_status="completed")
+        record_subagent(tool_call_id="c", total_tokens=100, tool_status="running")
+    assert [(one.total_tokens, one.tool_status) for one in records(tracing)] == [(900, "completed")]
+
+
+@pytest.mark.parametrize("again", [{"metric_key": "k"}, {"deduplicated_from": "k"}])
+def test_a_replayed_turn_lists_no_second_sub_agent(again, tracing):
+    for options in ({"metric_key": "k"}, again):
+        with session("s"), task():
+            spend(**options)
+            record_subagent(tool_call_id="c", total_tokens=900)
+    assert len(records(tracing)) == 1
+
+
+def test_a_fallback_inside_an_open_call_is_a_call_of_its_own(tracing):
+    with run("r"), task(), model_call("gpt-5-mini", provider="openai") as call:
+        spend(100, call_kind="argument_fallback")
+        call.usage(input_tokens=100, output_tokens=0)
+    assert rows(tracing)[0].total_tokens == 200
+
+
+@pytest.mark.parametrize("text", [b"hi", {"delta": "hi"}, [{"type": "text", "text": "hi"}]])
+def test_text_of_another_type_costs_no_usage(text, tracing):
+    with run("r"), task(), model_call("gpt-5-mini") as call:
+        call.stream_item(text)
+        call.usage(input_tokens=7, output_tokens=1)
+    assert rows(tracing)[0].total_tokens == 8
+
+
+def test_a_second_call_of_instrument_keeps_the_first_handle_true(tracing):
+    assert instrument(content=False) is tracing
+    with run("r"), task():
+        spend()
+    assert rows(tracing)[0].total_tokens == 100
+
+
+@pytest.mark.parametrize("setting", [{"content": "false"}, {"export_content": "no"}, {"prices": 5}])
+def test_a_setting_of_the_wrong_type_is_named(setting, tracing):
+    with pytest.raises(BadInput, match=next(iter(setting))):
+        instrument(**setting)

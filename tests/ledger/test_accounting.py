@@ -108,6 +108,9 @@ def test_a_cache_hit_is_listed_and_free(send, ledger):
         ("InternalServerError", "Error code: 504 - upstream timed out", False),
         ("500", "", False),
         ("ValueError", "no such parameter", False),
+        ("AI_APICallError", "You must be verified to stream this model.", False),
+        ("TypeError", "fetch failed", True),
+        ("LengthFinishReasonError", "Could not parse response content", True),
         ("CancelledError", "", True),
         ("APITimeoutError", "Request timed out.", True),
         ("httpx.RemoteProtocolError", "peer closed connection", True),
@@ -230,3 +233,49 @@ def test_a_fault_in_the_rules_shows_as_a_gap_and_rebuild_mends_it(send, ledger, 
         assert gaps(ledger.run_summary("r")) == {"dropped_spans": 1}
     store.rebuild()
     assert (ledger.run_summary("r").total_tokens, ledger.run_summary("r").complete) == (110, True)
+
+
+def test_a_refusal_that_reports_zeros_is_no_gap(send, ledger):
+    send(chat(tokens=(0, 0), error="Error code: 429 - slow down"))
+    assert gaps(only_row(ledger)) == {}
+
+
+def test_a_finished_answer_counts_though_its_caller_then_failed(send, ledger):
+    send(chat(error="bad JSON", more={"gen_ai.response.finish_reasons": ["length"]}))
+    row = only_row(ledger)
+    assert (row.llm_step_count, row.failed_llm_step_count, row.total_tokens, gaps(row)) == (1, 0, 110, {})
+
+
+def test_a_model_span_with_neither_operation_nor_usage_is_a_gap(send, ledger):
+    send(chat(tokens=(None, None), more={"gen_ai.operation.name": None}))
+    assert gaps(only_row(ledger)) == {"calls_without_usage": 1}
+
+
+def test_a_cache_count_that_was_set_aside_is_a_caveat(send, ledger):
+    send(chat(more={"gen_ai.usage.cache_read.input_tokens": -5}))
+    assert only_row(ledger).caveats.calls_without_cache_detail == 1
+
+
+@pytest.mark.parametrize("kind", [None, "500"])
+def test_a_root_that_gives_no_reason_takes_that_of_its_last_call(kind, send, ledger):
+    root = Span("POST /chat", 0, 100, {"error.type": kind}, error="")
+    send(root, chat(root, tokens=(None, None), error="Error code: 429", more={"error.type": "RateLimitError"}))
+    row = only_row(ledger)
+    assert (row.status, row.diagnostic_code, row.error_message) == ("failed", "rate_limited", "Error code: 429")
+
+
+@pytest.mark.parametrize(
+    ("message", "code"),
+    [
+        ("input length and `max_tokens` exceed context limit: 198000 + 8192 > 200000", "context_length_exceeded"),
+        ("Input tokens exceed the configured limit of 272000 tokens.", "context_length_exceeded"),
+        ("The next request would exceed the request_limit of 50", "recursion_limit"),
+        ("Last error: This request would exceed the rate limit for your organization", "rate_limited"),
+        ("429 status code (no body)", "rate_limited"),
+        ("429 rows were invalid", "task_failed"),
+        ("Request timed out.", "agent_timeout"),
+    ],
+)
+def test_a_failure_known_only_by_its_words(message, code, send, ledger):
+    send(agent(error=message))
+    assert only_row(ledger).diagnostic_code == code

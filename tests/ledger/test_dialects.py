@@ -166,3 +166,12 @@ def test_no_attribute_of_an_unexpected_type_costs_a_span():
                     for pair["value"] in odd:
                         assert batch_of(request).rejected == 0, (case, pair)
                     pair["value"] = original
+
+
+@pytest.mark.parametrize(
+    ("provider", "model"),
+    [("gateway", "anthropic/claude-sonnet-4.5"), ("amazon-bedrock", "us.anthropic.claude-sonnet-4-5-20250929-v1:0")],
+)
+def test_vercel_5_may_lack_claudes_cached_input_behind_any_host(provider, model, send, ledger):
+    send(vercel_5(provider, model, promptTokens=10, completionTokens=50))
+    assert ledger.run_summary("r").gaps.calls_without_usage == 1

@@ -168,3 +168,47 @@ def test_tool_executions(inner, nested, executions, send, ledger):
     outer = tool(root, 10, 40, id="c1")
     send(root, outer, tool(outer if nested else root, 15, 35, **inner))
     assert ledger.run_summary("r").tool_call_count == executions
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "expected"),
+    [((None, None), (50, 5), (2, 50, 5)), ((100, 10), (None, None), (2, 100, 10))],
+)
+def test_a_nested_call_with_another_id_and_model_is_another_call(outer, inner, expected, send, ledger):
+    step = chat(None, 10, 90, outer, id="chatcmpl-1")
+    send(step, chat(step, 20, 30, inner, id="msg_1", scope=SDK, **CLAUDE))
+    assert (bill(ledger), ledger.run_summary("r").gaps.calls_without_usage) == (expected, 1)
+
+
+def test_one_producers_nested_spans_with_other_counts_are_two_calls(send, ledger):
+    step = chat(None, 10, 90)
+    send(step, chat(step, 20, 30, (50, 5)))
+    assert bill(ledger) == (2, 150, 15)
+
+
+def test_a_step_that_adds_up_requests_shows_the_one_that_is_missing(send, ledger):
+    step = chat(None, 10, 90, (300, 30))
+    send(step, chat(step, 20, 30, (100, 10), id="first", scope="client"))
+    assert ledger.run_summary("r").gaps.unaccounted_tokens == 220
+    send(chat(step, 40, 50, (200, 20), id="second", scope="client"))
+    assert (bill(ledger), ledger.run_summary("r").complete) == ((2, 300, 30), True)
+
+
+@pytest.mark.parametrize("other", [{"end": 60}, {"end": 30, "model": "gpt-5"}], ids=["overlapping", "another model"])
+def test_a_reused_id_with_other_counts_is_another_call(other, send, ledger):
+    send(chat(None, 10, 40, id="1", scope="a"), chat(None, 20, tokens=(50, 5), id="1", scope="b", **other))
+    assert bill(ledger) == (2, 150, 15)
+
+
+@pytest.mark.parametrize("name", ["us.anthropic.claude-sonnet-4-5-20250929-v1:0", "claude-sonnet-4-5-latest"])
+def test_a_hosts_id_or_an_alias_names_the_same_model(name, send, ledger):
+    root = agent()
+    send(root, chat(root, 10, 40, model=name, scope="a"), chat(root, 15, 35, scope="b", **CLAUDE))
+    assert bill(ledger) == (1, 100, 10)
+
+
+def test_a_producer_that_overcounts_a_stream_still_merges_and_is_corrected(send, ledger):
+    root = agent()
+    client = chat(root, 15, 35, (100, 11), scope="opentelemetry.instrumentation.anthropic", **CLAUDE)
+    send(root, chat(root, 10, 40, scope="framework", **CLAUDE), client)
+    assert bill(ledger) == (1, 100, 10)

@@ -118,6 +118,9 @@ GOOGLE = (
         ("Anthropic anthropic.messages", "claude-haiku-4-5", "anthropic", False),
         ("openai", "deepseek-chat", "deepseek", True),
         ("openai", "anthropic/claude-haiku-4-5", "anthropic", True),
+        ("anthropic strands-agents", "us.anthropic.claude-sonnet-4-5-20250929-v1:0", "aws", True),
+        ("openai", "llama-3.3-70b-versatile", "groq", True),
+        ("together_ai togetherai.chat", "meta-llama/Llama-3.3-70B-Instruct-Turbo", "together", False),
         ("ibm.watsonx.ai my-gateway", "gpt-4o", "openai", True),
     ],
 )
@@ -195,3 +198,10 @@ def test_a_mistake_in_a_price_file_is_named_by_its_key(text, named, tmp_path):
 def test_a_missing_price_file(tmp_path):
     with pytest.raises(BadInput, match="No such file"):
         read_price_file(tmp_path / "absent.toml")
+
+
+@pytest.mark.parametrize("number", ["1e9999999999999999999", "9" * 5000], ids=["exponent", "digits"])
+def test_a_number_too_large_to_read(number, tmp_path):
+    (tmp_path / "prices.toml").write_text(f"[models.m]\ninput_mtok = {number}")
+    with pytest.raises(BadInput, match="too large"):
+        read_price_file(tmp_path / "prices.toml")

@@ -1,5 +1,6 @@
 import json
 
+import pytest
 from sqlalchemy import func, select
 
 from spanledger.ledger.store import schema
@@ -94,3 +95,17 @@ def test_skeletons_expire_unless_their_trace_shows_a_genai_span(send, store, led
     assert ledger.run_summary("r").complete
     with store.reading() as connection:
         assert connection.scalars(select(schema.traces.c.trace_id)).all() == [bytes.fromhex(early.trace_id)]
+
+
+@pytest.mark.parametrize("selection", [{"run_id": "r"}, {"before_ns": BASE_NS + 10**12}])
+def test_a_turn_of_declared_clones_goes_too(selection, send, store):
+    original, replay = task(session="s"), task(session="s")
+    clone = chat(replay, more={"spanledger.deduplicated_from": "k", **says("again")})
+    send(original, chat(original), replay, clone)
+    store.catch_up()
+    delete_text(store.database, Selection(run_id="other"))
+    assert "spanledger_messages" in rows_left(store)
+    delete_text(store.database, Selection(**selection))
+    assert "spanledger_messages" not in rows_left(store)
+    prune(store, **selection)
+    assert rows_left(store) == set()

@@ -30,6 +30,7 @@ def add_task(send, run, subject, tokens=MILLION, *, start=0, error=None, more=No
         ("No such file: '/a/my notes.txt'", "No such file: 'b.py'"),
         ("cannot parse src/a.py: line 4", "cannot parse setup.cfg: line 90"),
         ("job 550e8400-e29b-41d4-a716-446655440000 lost", "job 123e4567-e89b-12d3-a456-426614174000 lost"),
+        ("[Errno 2] No such file or directory: 'Makefile'", "[Errno 2] No such file or directory: '.gitignore'"),
         ("bad rows [1, 2, 3]", "bad rows [7]"),
     ],
 )
@@ -39,6 +40,17 @@ def test_messages_that_differ_only_in_numbers_ids_or_paths(one, other):
 
 def test_messages_that_differ_in_words():
     assert len({pattern_of(text) for text in ("no key 'name'", "no key 'size'", "disk is full", "disk is slow")}) == 4
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("{'message': 'Bad schema, see https://a.b/c'}", "{'message': 'No credit, see https://a.b/c'}"),
+        ("can't parse a/b: it's short", "can't open a/b: it's short"),
+    ],
+)
+def test_a_sentence_that_holds_a_path_is_no_path(one, other):
+    assert pattern_of(one) != pattern_of(other)
 
 
 def test_failures(send, ledger):
@@ -205,3 +217,19 @@ def test_links_to_jaeger_and_tempo(send, store):
     assert re.fullmatch(rf"https://grafana.example/explore\?.*t1.*{own.trace_id}.*", tempo.trace_url)
     with pytest.raises(BadInput):
         Ledger(store, trace_viewer="javascript:alert(1)")
+
+
+def test_a_gate_fails_on_a_run_whose_calls_were_never_seen(send, ledger):
+    add_task(send, "before", "a.py")
+    send(task("a.py"), run="after")
+    gate = ledger.compare("before", "after", max_increase="10%").gate
+    assert (gate.passed, "is unknown" in gate.reasons[0]) == (False, True)
+
+
+def test_usage_shows_an_open_run_wherever_it_has_spend(send, ledger):
+    send(Span("start", 0, 0, {"spanledger.marker": "run_start", "spanledger.run.execution_id": "e"}), run="open")
+    add_task(send, "open", "a.py", start=DAY)
+    add_task(send, "done", "a.py", start=DAY)
+    report = ledger.usage(group_by="run", since="2026-12-26")
+    assert {group.key: group.gaps.open_runs for group in report.items} == {"open": 1, "done": 0}
+    assert report.total.gaps.open_runs == 1

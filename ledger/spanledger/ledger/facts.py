@@ -101,6 +101,7 @@ class Model(_Stored):
     partial_if_tools_below: bool = False
     reply_in_ancestor: bool = False
     leaves_out_subagents: bool = False
+    output_may_be_high: bool = False
 
 
 class Tool(_Stored):

@@ -137,6 +137,9 @@ def _merge_models(call: Call, group: list[Sighting]) -> None:
         if getattr(best.usage, part) == 0:
             setattr(best.usage, part, next((count for usage in usages if (count := getattr(usage, part))), 0))
     counted = [model for model in models if usage_of(model).input is not None] or models
+    if counted[0].output_may_be_high and best.usage.output:
+        whole = (usage_of(model) for model in counted if model.raw_usage or not model.partial)
+        best.usage.output = min(usage.output for usage in (best.usage, *whole) if usage.output)
     best.partial = counted[0].partial and not counted[0].raw_usage
     best.blind_to_cache_reads = all(model.blind_to_cache_reads for model in counted)
     best.blind_to_cache_writes = all(model.blind_to_cache_writes for model in counted)

@@ -29,7 +29,7 @@ _CODES = [
             r"context[_ ]length[_ ]exceeded|maximum context length|exceeds? (the )?context|prompt is too long"
             r"|input is too long|input token count .{0,40}exceeds|input tokens exceed",
         ),
-        ("agent_timeout", r"Timeout|DeadlineExceeded", r"^request timed out"),
+        ("agent_timeout", r"Timeout|DeadlineExceeded", r"^request timed out|aborted due to timeout"),
     )
 ]
 

@@ -34,7 +34,7 @@ def _merge_kind(sightings: list[Sighting]) -> list[Group]:
     if several_scopes:
         _merge_overlapping(groups, sightings, key=_id_of, fits=_same_by_id)
         _merge_overlapping(groups, sightings, key=_counts_of, fits=_same_by_containment)
-        if any(_counts_of(sighting) is None for sighting in sightings):
+        if any(_counts_of(one) is None or (one.model and one.model.output_may_be_high) for one in sightings):
             _merge_overlapping(groups, sightings, key=lambda _: True, fits=_same_by_containment)
     return groups.all()
 
@@ -232,7 +232,8 @@ def _counts_conflict(one: Sighting, other: Sighting) -> bool:
     if not one.model or not other.model:
         return False
     if (ones := _counts_of(one)) and (others := _counts_of(other)):
-        return ones != others
+        higher = one.model if ones > others else other.model
+        return ones != others and not (ones[0] == others[0] and higher.output_may_be_high)
     inputs = {usage_of(model).input for model in (one.model, other.model) if model.raw_usage or not model.partial}
     return len(inputs - {None}) == 2
 

@@ -44,10 +44,15 @@ def outcome_of(
     outcome = Outcome(status, last.end_ns, duration_ms, skip_reason=declared.skip_reason)
     if status in ("failed", "cancelled"):
         # A root span often says only that it failed, and leaves the reason to what failed last below it.
-        told = (one for one in (failure, agent_failure, call_failure) if one and (one.type or one.message))
+        told = (one for one in (failure, agent_failure, call_failure) if one and _tells_why(one))
         failure = next(told, failure or Failure())
         outcome.error_type, outcome.error_message = failure.type, failure.message
         outcome.diagnostic_code = declared.diagnostic_code
         if status == "failed" and not outcome.diagnostic_code:
             outcome.diagnostic_code = diagnose(failure) or declared.default_diagnostic_code or DEFAULT_CODE
     return outcome
+
+
+def _tells_why(failure: Failure) -> bool:
+    """A server's span has only its status code for a type."""
+    return bool(failure.message or (failure.type and not failure.type.isdigit()))

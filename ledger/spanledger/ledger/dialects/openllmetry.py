@@ -52,6 +52,13 @@ class OpenLlmetry(Reader):
         return tool
 
 
+class OpenLlmetryAnthropic(OpenLlmetry):
+    def model(self, span: SpanData, figures: Figures) -> Model:
+        model = super().model(span, figures)
+        model.output_may_be_high = True  # it adds a stream's first count to the final one
+        return model
+
+
 def _read(flat: dict[str, Any]) -> list[Message]:
     content = flat.get("content")
     parts = mappings(parsed(content))

@@ -23,7 +23,7 @@ _VERCEL = vercel.Vercel()
 _BY_SCOPE: dict[str, Reader] = {
     "com.anthropic.sdk": AnthropicSdk(),
     "opentelemetry.instrumentation.langchain": OpenLlmetryLangChain(),
-    "opentelemetry.instrumentation.anthropic": _OPENLLMETRY,
+    "opentelemetry.instrumentation.anthropic": openllmetry.OpenLlmetryAnthropic(),
     "opentelemetry.instrumentation.openai": _OPENLLMETRY,
     "opentelemetry.instrumentation.openai_v2": OpenAiV2(),
     "opentelemetry.util.genai": OpenAiV2(),

@@ -13,6 +13,7 @@ _HOSTS = (
     (re.compile(r"^(azure|az\.)"), "azure"),
     (re.compile(r"bedrock"), "aws"),
     (re.compile(r"vertex|^gcp\.|^google|^gemini"), "google"),
+    (re.compile(r"^together"), "together"),
     (re.compile(r"^x[_-]?ai\b"), "x-ai"),
 )
 _BEDROCK_ID = re.compile(r"[a-z-]+\.[a-z]")
@@ -64,7 +65,7 @@ def find_listing(provider_spelling: str | None, model: str) -> Listing | None:
             if found := seller.find_model(name, all_providers=providers):
                 named = provider_spelling is None and seller is find_provider(prefix)
                 return Listing(seller, found, by_name=not named)
-    return _sole_listing(names[-1][1])
+    return next(filter(None, (_sole_listing(name) for _, name in names)), None)
 
 
 def _sole_listing(name: str) -> Listing | None:
@@ -72,5 +73,5 @@ def _sole_listing(name: str) -> Listing | None:
     providers = _bundled().providers
     if _BEDROCK_ID.match(name) and (aws := find_provider("aws")) and (found := aws.find_model(name)):
         return Listing(aws, found, by_name=True)
-    listings = [Listing(host, model, by_name=True) for host in providers for model in host.models if model.id == name]
-    return listings[0] if len(listings) == 1 else None
+    listed = [(host, model) for host in providers for model in host.models if model.id.lower() == name]
+    return Listing(*listed[0], by_name=True) if len(listed) == 1 else None

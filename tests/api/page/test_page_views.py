@@ -184,7 +184,7 @@ def test_what_was_never_billed_is_not_shown_as_unknown(browser, scratch):
     browser.open(f"{scratch.url}?usage&group=agent&run=refused")
     assert browser.rows("#groups", "Agent", "Input", "Tool calls") == [
         ("chat_agent", "100", "0"),
-        ("kernel", DASH, "1"),
+        ("kernel", "0", "1"),
     ]
     browser.open(f"{scratch.url}?run=refused")
     browser.follow("refused.py")

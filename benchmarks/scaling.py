@@ -1,7 +1,7 @@
 """Ten times the spans, in many traces or in one, with the summary read after every 5,120."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from statistics import median
 
@@ -21,7 +21,7 @@ from benchmarks.loads import (
 )
 from benchmarks.totals import added, check_spend, check_summary
 from benchmarks.workspace import Workspace
-from tests.support.load import DEFAULT_START, send
+from tests.support.load import DEFAULT_START, key_values, send
 from tests.support.server import Server
 
 SMALL_TRACES = 500
@@ -37,8 +37,9 @@ def measure(workspace: Workspace) -> Iterator[Figure]:
     small, large = list(portions(_RUN_ID, traces)), list(portions(_RUN_ID, 10 * traces))
     shapes = {
         "many traces": lambda load: load,
-        "one trace, of one agent": lambda load: _in_one_trace(load, sub_agents=False),
-        "one trace, of many sub-agents": lambda load: _in_one_trace(load, sub_agents=True),
+        "one trace, of one agent": lambda load: _in_one_trace(load, _one_after_another()),
+        "one trace, of sub-agents side by side": lambda load: _in_one_trace(load, _as_sub_agent),
+        "one trace, of tasks side by side": lambda load: _in_one_trace(load, _as_task, tasks=True),
     }
     for shape, reshaped in shapes.items():
         small_s = median(_seconds(workspace, reshaped(small)) for _ in range(SMALL_ROUNDS))
@@ -69,31 +70,56 @@ def _seconds(workspace: Workspace, load: list[Load]) -> float:
     return seconds
 
 
-def _in_one_trace(load: list[Load], *, sub_agents: bool) -> list[Load]:
-    """The same calls, one after another, under one root that arrives last."""
-    now = agent_began = _START_NS
+def _in_one_trace(load: list[Load], move: Callable[[Span], None], *, tasks: bool = False) -> list[Load]:
+    """The same calls under one root, which arrives last."""
+    ended_ns = 0
 
-    def move(span: Span) -> None:
-        nonlocal now, agent_began
-        span.trace_id = _TRACE_ID
-        if span.parent_span_id:
-            began, now = now, now + span.end_time_unix_nano - span.start_time_unix_nano
-            span.parent_span_id = span.parent_span_id if sub_agents else _ROOT_ID
-        elif sub_agents:
-            began, agent_began = agent_began, now
-            span.parent_span_id = _ROOT_ID
-        else:  # the generator's root stays as a plain span, which keeps the count of spans
-            began, span.name, span.parent_span_id = now, "checkpoint", _ROOT_ID
-            del span.attributes[:]
-        span.start_time_unix_nano, span.end_time_unix_nano = began, now
+    def change(span: Span) -> None:
+        nonlocal ended_ns
+        move(span)
+        span.trace_id, ended_ns = _TRACE_ID, max(ended_ns, span.end_time_unix_nano)
 
     moved = [
-        Load(one.run_id, [with_spans_changed(body, move) for body in one.bodies], replace(one.totals, traces=0))
+        Load(
+            one.run_id,
+            [with_spans_changed(body, change) for body in one.bodies],
+            replace(one.totals, traces=one.totals.traces if tasks else 0),
+        )
         for one in load
     ]
-    moved[-1].bodies.append(_root_request(load[-1].bodies[-1], ended_ns=now))
-    moved[-1].totals.traces = 1
+    moved[-1].bodies.append(_root_request(load[-1].bodies[-1], ended_ns=ended_ns))
+    moved[-1].totals.traces += not tasks
     return moved
+
+
+def _one_after_another() -> Callable[[Span], None]:
+    now = _START_NS
+
+    def move(span: Span) -> None:
+        nonlocal now
+        began = now
+        if span.parent_span_id:
+            now += span.end_time_unix_nano - span.start_time_unix_nano
+        else:  # the generator's root stays as a plain span, which keeps the count of spans
+            span.name = "checkpoint"
+            del span.attributes[:]
+        span.parent_span_id, span.start_time_unix_nano, span.end_time_unix_nano = _ROOT_ID, began, now
+
+    return move
+
+
+def _as_sub_agent(span: Span) -> None:
+    """The generator's times stay, so about fifteen agents are at work at any moment."""
+    span.parent_span_id = span.parent_span_id or _ROOT_ID
+
+
+def _as_task(span: Span) -> None:
+    """A batch under a span of the application's own."""
+    if not span.parent_span_id:
+        del span.attributes[:]
+        labels = {"gen_ai.operation.name": "invoke_workflow", "spanledger.task.id": span.span_id.hex()}
+        span.attributes.extend(key_values(labels))
+        span.parent_span_id = _ROOT_ID
 
 
 def _root_request(last_body: bytes, *, ended_ns: int) -> bytes:

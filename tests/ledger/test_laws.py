@@ -5,12 +5,14 @@ import random
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sqlalchemy import select
 
 from spanledger.ledger import Ledger
 from spanledger.ledger.accounting.incremental import GrowingTrace
 from spanledger.ledger.accounting.settle import settle
 from spanledger.ledger.pricing.book import PriceBook
 from spanledger.ledger.store import rows, settling
+from spanledger.ledger.store.schema import rounds
 from spanledger.ledger.store.store import Store
 from tests.support import corpus
 from tests.support.spans import SDK, Span, agent, batch_of, chat, request, task, tool
@@ -52,6 +54,60 @@ def agent_trace(rng, steps, *, lone_spans=False):
     return [*spans, root], billed
 
 
+def batch_trace(rng, tasks):
+    """Tasks, and agents outside any, side by side under one root. Spans in the order they end, and the billed input."""
+    root = Span("batch", 0, 10**6, {"gen_ai.conversation.id": "s"})
+    spans, billed = [], 0
+    two_producers, inherits, with_agents = (rng.random() < share for share in (0.6, 0.5, 0.3))
+    for number in range(tasks):
+        now = number * 12 + 1
+        is_task = not with_agents or rng.random() < 0.7
+        owner = task(f"{number}.py", now, session="s", parent=root) if is_task else agent(root, now)
+        stamps = {"spanledger.task.id": owner.attributes.get("spanledger.task.id") if inherits else None}
+        for _ in range(rng.randrange(4)):
+            tokens, response_id = (rng.randrange(1, 10**6), 10), rng.choice([None, f"m{number}-{now}"])
+            call = chat(owner, now, now := now + rng.randint(5, 12), tokens, id=response_id, more=stamps)
+            spans.append(call)
+            billed += tokens[0]
+            if rng.random() < 0.3:
+                spans.append(Span("POST", call.start, call.start + 2, parent=call))
+            if two_producers and rng.random() < 0.5:
+                place = rng.choice([call, owner, *([root] if with_agents else [])])
+                spans.append(chat(place, call.start + 1, call.end - 1, tokens, id=response_id, scope=SDK))
+            for _ in range(rng.randrange(3)):
+                execution = tool(rng.choice([call, owner]), now, now + rng.randint(3, 9), more=stamps)
+                spans.append(execution)
+                if rng.random() < 0.2:
+                    delegate = agent(execution, now, execution.end, "helper")
+                    spans += [chat(delegate, now + 1, now + 2, (7, 1)), delegate]
+                    billed += 7
+            now = max(now, spans[-1].end)
+        owner.end = now + 10
+        spans.append(owner)
+    return [*sorted(spans, key=lambda span: span.end), root], billed
+
+
+def tangled_trace(rng, size):
+    """Spans of every kind, nested and overlapping at random. It has no bill."""
+    root, spans, now = Span("root", 0, 10**6), [], 0
+    scopes = rng.choice([["app"], ["app", SDK], ["app", SDK, "other"]])
+    for _ in range(size * 5):
+        now += rng.choice([0, 1, 3, 8])
+        parent, end = rng.choice([root, root, *spans[-rng.choice([1, 3, 6]) :]]), now + rng.choice([0, 1, 5, 12, 30])
+        error, id = rng.choice([None] * 6 + ["timeout"]), rng.choice([None, None, f"id{now // 10}"])
+        call = {"id": id, "scope": rng.choice(scopes), "error": error}
+        kinds = [
+            chat(parent, now, end, rng.choice([(100, 10), (200, 10), (None, None)]), **call),
+            tool(parent, now, end, **call),
+            agent(parent, now, end, "helper", more={"gen_ai.usage.input_tokens": rng.choice([None, 300])}),
+            task("a.py", now, end + 10, parent=parent, session=rng.choice([None, "s"]), error=error),
+            Span("lost", now, now, {"spanledger.marker": "dropped", "spanledger.dropped_spans": 2}, parent),
+            Span("plain", now, end, parent=parent),
+        ]
+        spans += rng.choices(kinds, weights=[12, 6, 3, 4, 1, 4])
+    return [*sorted(spans, key=lambda span: span.end), root], None
+
+
 def facts_of(spans):
     return batch_of(request(*spans)).facts
 
@@ -70,7 +126,10 @@ class Written:
 
     def write(self, settlement):
         before = self.calls, self.steps
-        self.tasks, self.calls, self.steps = {}, {}, {}
+        changed = next(iter(settlement.changes_only.values()), self.tasks)
+        self.tasks, self.calls, self.steps = (
+            {key: value for key, value in table.items() if key not in changed} for table in (self.tasks, *before)
+        )
         for one in settlement.tasks:
             tally, key = one.tally, one.task_id
             self.tasks[key] = (rows.task_row(0, 0, one), tally.subtotals, one.subagents, one.rounds)
@@ -98,13 +157,17 @@ def test_order_and_repeats_do_not_change_a_captured_trace(case):
         assert vars(Written(settle(by_trace(delivered), PRICES))) == expected
 
 
-@settings(max_examples=150)
+@settings(max_examples=200)
 @given(
-    seed=st.integers(), disorder=st.sampled_from([0, 0, 3, 30]), root_first=st.booleans(), unsealed=st.integers(1, 8)
+    make=st.sampled_from([agent_trace, batch_trace, tangled_trace]),
+    seed=st.integers(),
+    disorder=st.sampled_from([0, 0, 3, 30]),
+    root_first=st.booleans(),
+    unsealed=st.integers(1, 12),
 )
-def test_the_incremental_path_equals_settle(seed, disorder, root_first, unsealed):
+def test_the_incremental_path_equals_settle(make, seed, disorder, root_first, unsealed):
     rng = random.Random(seed)
-    spans, _ = agent_trace(rng, 15)
+    spans, _ = make(rng, 15)
     facts = facts_of(spans[-1:] + spans[:-1] if root_first else spans)
     facts = [fact for _, fact in sorted(enumerate(facts), key=lambda item: item[0] + rng.uniform(0, disorder))]
     growing, written, arrived = None, Written(), 0
@@ -116,21 +179,51 @@ def test_the_incremental_path_equals_settle(seed, disorder, root_first, unsealed
         assert vars(written) == vars(Written(settle([facts[:arrived]], PRICES)))
 
 
-def test_a_trace_that_arrives_in_order_is_not_settled_from_its_start():
-    facts = facts_of(agent_trace(random.Random(1), 600)[0])[:-1]
-    growing = GrowingTrace(facts[:200], PRICES)
-    growing.settle()
-    for start in range(200, len(facts), 200):
-        assert growing.add(facts[start : start + 200])
-        (only,) = growing.settle().tasks
-        assert len(only.tally.calls) < 400
+def test_an_earlier_call_does_not_change_which_later_ones_merge():
+    root = agent()
+    outer = chat(root, 110, 120, (100, 10))
+    middle = chat(outer, 111, 119, (None, None))
+    rivals = [chat(root, 100, 130, tokens, scope=SDK) for tokens in [(100, 10), (200, 10)]]
+    later = [outer, middle, chat(middle, 112, 118, (200, 10)), *rivals, root]
+
+    def later_calls(earlier_tokens):
+        (only,) = settle([facts_of([chat(root, 1, 2, earlier_tokens), *later])], PRICES).tasks
+        return [{one.fact.span_id for one in call.sightings} for call in only.tally.calls[1:]]
+
+    assert later_calls((100, 10)) == later_calls((200, 10))
+
+
+def back_to_back(rng, count):
+    root = agent(end=10**6)
+    return [*(chat(root, start, start + 1) for start in range(count * 3)), root], None
+
+
+def overlapping(rng, count):
+    root = agent(end=10**6)
+    return [*(chat(root, start, start + 20) for start in range(count * 3)), root], None
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_batching_and_a_second_settler_do_not_change_stored_rows(seed, new_database, monkeypatch):
+@pytest.mark.parametrize("make", [agent_trace, batch_trace, back_to_back, overlapping])
+def test_a_trace_that_arrives_in_order_is_not_settled_from_its_start(make, seed):
+    facts = facts_of(make(random.Random(seed), 600)[0])[:-1]
+    growing = GrowingTrace(facts[:200], PRICES, unsealed=64)
+    growing.settle()
+    for start in range(200, len(facts), 200):
+        assert growing.add(facts[start : start + 200])
+        tasks = growing.settle().tasks
+        assert len(tasks) < 150
+        assert sum(len(one.tally.calls) for one in tasks) < 500
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("make", [agent_trace, batch_trace])
+def test_batching_and_a_second_settler_do_not_change_stored_rows(make, seed, new_database, monkeypatch):
     monkeypatch.setattr(settling, "LONG_TRACE_SPANS", 20)
+    monkeypatch.setattr(settling, "UNSEALED_SPANS", 16)
     rng = random.Random(seed)
-    spans, billed = agent_trace(rng, 90, lone_spans=seed == 3)
+    spans, billed = make(rng, 90, **({"lone_spans": True} if (make, seed) == (agent_trace, 3) else {}))
+    *spans, root = spans
     at_once, piecemeal = (Store(new_database()).open(create=True) for _ in range(2))
     other_process = Store(piecemeal.database.url)
     at_once.append(batch_of(request(*spans)))
@@ -140,9 +233,15 @@ def test_batching_and_a_second_settler_do_not_change_stored_rows(seed, new_datab
 
     def stored(store):
         ledger = Ledger(store)
-        return [ledger.task(row.task_id) for row in ledger.run_usage("r").items], ledger.run_summary("r")
+        with store.reading() as connection:
+            live = select(rounds.c.task_id, rounds.c.round_index, rounds.c.span_ids).where(rounds.c.retracted == 0)
+            feed = sorted(connection.execute(live))
+        return ledger.run_summary("r"), [ledger.task(row.task_id) for row in ledger.run_usage("r").items], feed
 
     assert stored(piecemeal) == stored(at_once)
-    assert stored(piecemeal)[1].total_input_tokens == billed
+    for store in (at_once, piecemeal):
+        store.append(batch_of(request(root)))
+    assert stored(piecemeal) == stored(at_once)
+    assert stored(piecemeal)[0].total_input_tokens == billed
     for store in (at_once, piecemeal, other_process):
         store.close()

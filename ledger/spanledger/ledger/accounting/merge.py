@@ -77,12 +77,12 @@ def _merge_overlapping(
     fits: Callable[[Sighting, Sighting, Group, Group], bool],
 ) -> None:
     """Sweep through time. Each span takes the tightest fit among those under way, which pairs off the most."""
-    alike: dict[Hashable, list[Sighting]] = defaultdict(list)
+    alike: dict[Any, list[Sighting]] = defaultdict(list)
     for sighting in sightings:
         if (value := key(sighting)) is not None:
             alike[value].append(sighting)
-    for bucket in alike.values():
-        for later, earlier_ones in _under_way(bucket):
+    for value in sorted(alike):  # an order that calls at other times cannot change
+        for later, earlier_ones in _under_way(alike[value]):
             while candidates := [
                 earlier
                 for earlier in earlier_ones
@@ -189,6 +189,7 @@ def _misfit(earlier: Sighting, later: Sighting) -> tuple[Any, ...]:
         one.trace_id != other.trace_id,
         one.parent_id != other.parent_id,
         one.end_ns,
+        time_order(one),
     )
 
 

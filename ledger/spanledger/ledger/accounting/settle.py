@@ -29,6 +29,8 @@ class Settlement:
     loose_frames: list[Framed] = field(default_factory=list)
     """Those whose task is not among these traces."""
     replays: list[Replay] = field(default_factory=list)
+    changes_only: dict[bytes, set[str]] = field(default_factory=dict)
+    """For a trace that was settled in part, the ids of the tasks concerned. Its other rows stand."""
 
 
 def settle(traces: Iterable[Iterable[Fact]], prices: PriceBook) -> Settlement:
@@ -90,11 +92,11 @@ def _mark_clones(calls: list[Call]) -> None:
                 call.status = "clone"
 
 
-def conclude(tallies: dict[Tree, Tallies]) -> Settlement:
+def conclude(tallies: dict[Tree, Tallies], *, only: set[TaskKey] | None = None) -> Settlement:
     settlement = Settlement()
     frames = []
     for tree in sorted(tallies, key=lambda tree: tree.trace_id):
-        tasks, drops = tasks_of(tree, tallies[tree])
+        tasks, drops = tasks_of(tree, tallies[tree], only)
         settlement.tasks += tasks
         settlement.replays += replays_of(tree, tallies[tree])
         markers = [fact for fact in tree.notable if fact.marker]

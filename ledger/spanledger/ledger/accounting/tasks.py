@@ -83,9 +83,10 @@ class _Evidence:
     watched: bool = False
 
 
-def tasks_of(tree: Tree, tallies: dict[TaskKey, Tally]) -> tuple[list[Task], list[Fact]]:
-    """The trace's rows, and the markers of dropped spans that belong to none of them."""
-    evidence = _gather(tree)
+def tasks_of(tree: Tree, tallies: dict[TaskKey, Tally], only: set[TaskKey] | None) -> tuple[list[Task], list[Fact]]:
+    """The trace's rows, or only some, and the markers of dropped spans that belong to none of them."""
+    wanted = tree.notable if only is None else [one for one in tree.notable if task_key(tree, tree.at(one)) in only]
+    evidence = _gather(tree, wanted)
     tasks, unplaced = [], []
     for key in sorted(tallies.keys() | evidence.keys(), key=repr):
         tally, found = tallies.get(key) or Tally(), evidence[key]
@@ -109,9 +110,9 @@ def replays_of(tree: Tree, tallies: dict[TaskKey, Tally]) -> list[Replay]:
     ]
 
 
-def _gather(tree: Tree) -> dict[TaskKey, _Evidence]:
+def _gather(tree: Tree, notable: list[Fact]) -> dict[TaskKey, _Evidence]:
     evidence: dict[TaskKey, _Evidence] = defaultdict(_Evidence)
-    for fact in sorted(tree.notable, key=time_order):
+    for fact in sorted(notable, key=time_order):
         above, place = tree.above(fact), tree.at(fact)
         found = evidence[task_key(tree, place)]
         if _opens_task(fact, above, place):
@@ -123,7 +124,7 @@ def _gather(tree: Tree) -> dict[TaskKey, _Evidence]:
         if fact.marker and fact.marker.dropped_spans:
             found.drops.append(fact)
         found.watched |= fact.watched
-    for agent in delegations(tree, tree.notable):
+    for agent in delegations(tree, notable):
         evidence[task_key(tree, tree.at(agent))].subagents.append(agent)
     return evidence
 

@@ -1,6 +1,7 @@
 """Replacing the derived rows of some traces with what they have now settled to."""
 
 from collections import defaultdict
+from itertools import chain
 from typing import Any
 
 from msgspec.structs import astuple
@@ -9,7 +10,7 @@ from sqlalchemy import Connection, Table, func, select
 from spanledger.ledger.accounting.settle import Settlement
 from spanledger.ledger.accounting.tasks import Task
 from spanledger.ledger.store import rollups, rows, schema
-from spanledger.ledger.store.bulk import delete_in, insert_rows, select_in
+from spanledger.ledger.store.bulk import batches, delete_in, insert_rows, select_in
 from spanledger.ledger.store.round_feed import update_rounds
 from spanledger.ledger.store.schema import calls, run_events, steps, subagents, subtotals, tags, tasks
 
@@ -17,10 +18,19 @@ from spanledger.ledger.store.schema import calls, run_events, steps, subagents, 
 def write_results(connection: Connection, keys: dict[bytes, int], settlements: list[Settlement]) -> int:
     """`keys` names every trace whose rows are replaced. Returns the number of new conflicts over a session's mode."""
     settled = [task for settlement in settlements for task in settlement.tasks]
+    in_part = {keys[trace_id]: ids for one in settlements for trace_id, ids in one.changes_only.items()}
+    in_full = [key for key in keys.values() if key not in in_part]
     query = select(tasks.c.task_id, tasks.c.id, tasks.c.run_id, tasks.c.session_id, tasks.c.tool_invocation_mode)
-    before = {row.task_id: row for row in select_in(connection, query, tasks.c.trace, keys.values())}
+    replaced = select_in(connection, query, tasks.c.trace, in_full)
+    replaced += select_in(connection, query, tasks.c.task_id, chain(*in_part.values()))
+    before = {row.task_id: row for row in replaced}
     events_before = select_in(connection, select(run_events.c.run_id), run_events.c.trace, keys.values())
-    _clear(connection, before, settled, list(keys.values()))
+    _clear_tasks(connection, before, settled)
+    delete_in(connection, run_events.c.trace, keys.values())
+    delete_in(connection, subagents.c.trace, in_full)
+    for key, ids in in_part.items():
+        for batch in batches(ids):
+            connection.execute(subagents.delete().where(subagents.c.trace == key, subagents.c.task_id.in_(batch)))
 
     task_keys = {task_id: row.id for task_id, row in before.items()}
     last_key = connection.scalar(select(func.max(tasks.c.id))) or 0
@@ -42,7 +52,7 @@ def write_results(connection: Connection, keys: dict[bytes, int], settlements: l
     rates = {call.rates for task in settled for call in task.tally.calls}
     insert_rows(connection, schema.price_entries, [(one.entry_id, one.entry) for one in rates if one], if_new=True)
 
-    update_rounds(connection, keys, settled)
+    update_rounds(connection, keys, settled, in_part)
     run_ids = {row.run_id for row in (*before.values(), *events_before)}
     rollups.update_runs(
         connection, task_keys.values(), run_ids | {task.run_id for task in settled} | dict(events).keys()
@@ -50,7 +60,7 @@ def write_results(connection: Connection, keys: dict[bytes, int], settlements: l
     return rollups.update_sessions(connection, settled, before)
 
 
-def _clear(connection: Connection, before: dict[str, Any], settled: list[Task], traces: list[int]) -> None:
+def _clear_tasks(connection: Connection, before: dict[str, Any], settled: list[Task]) -> None:
     whole = {row.id for row in before.values()}
     for column in (tasks.c.id, subtotals.c.task, tags.c.task):
         delete_in(connection, column, whole)
@@ -63,8 +73,6 @@ def _clear(connection: Connection, before: dict[str, Any], settled: list[Task], 
             connection.execute(steps.delete().where(steps.c.task == key, steps.c.step_index >= first_step))
     for column in (calls.c.task, steps.c.task):
         delete_in(connection, column, whole)
-    for column in (run_events.c.trace, subagents.c.trace):
-        delete_in(connection, column, traces)
 
 
 def _add_task(new: dict[Table, list[rows.Row]], key: int, task: Task, traces: dict[bytes, int]) -> None:

@@ -15,14 +15,17 @@ _Key = tuple[str, str]  # session id and round id
 _DELETE = rounds.delete().where(rounds.c.session_id == bindparam("session"), rounds.c.round_id == bindparam("round"))
 
 
-def update_rounds(connection: Connection, traces: dict[bytes, int], tasks: list[Task]) -> None:
+def update_rounds(
+    connection: Connection, traces: dict[bytes, int], tasks: list[Task], in_part: dict[int, set[str]]
+) -> None:
     """A round keeps its id while any of its spans stays, so a correction replaces what a listener has."""
     stored = select_in(connection, select(rounds), rounds.c.trace, traces.values())
     before: dict[_Key, tuple[Any, ...]] = {(row.session_id, row.round_id): tuple(row[3:]) for row in stored}
     live_last = sorted(stored, key=lambda row: not row.retracted)
     ids = {(row.session_id, span): row.round_id for row in live_last for span in row.span_ids.split()}
 
-    after: dict[_Key, tuple[Any, ...]] = {}
+    standing = [row for row in stored if row.trace in in_part and row.task_id not in in_part[row.trace]]
+    after = {(row.session_id, row.round_id): tuple(row[3:]) for row in standing if not row.retracted}
     for task in tasks:
         session = task.session_id or ""
         for index, one in enumerate(task.rounds, 1):

@@ -6,7 +6,7 @@ from functools import partial
 
 from sqlalchemy import Connection
 
-from spanledger.ledger.accounting.incremental import GrowingTrace
+from spanledger.ledger.accounting.incremental import UNSEALED_SPANS, GrowingTrace
 from spanledger.ledger.accounting.repeats import without_repeats
 from spanledger.ledger.accounting.settle import Settlement, settle
 from spanledger.ledger.accounting.tasks import run_id_of
@@ -22,6 +22,7 @@ from spanledger.ledger.store.schema import links, traces
 logger = logging.getLogger("spanledger")
 
 LONG_TRACE_SPANS = 1_000
+CAUTION = 4  # a trace that was sealed too early leaves this many times as much unsealed from then on
 
 Remembered = dict[int, tuple[int, GrowingTrace]]
 """Long traces by key, each with the version at which this process settled it."""
@@ -33,6 +34,7 @@ class Settling:
         self.grown: Remembered = {}
         self.long_traces: list[int] = []
         self.mode_conflicts = 0
+        self._unsealed: dict[int, int] = {}
 
     def settle(self, wanted: list[StoredTrace]) -> None:
         """These traces, and all that they are linked with."""
@@ -73,9 +75,10 @@ class Settling:
 
     def _start(self, trace: StoredTrace) -> Settlement:
         facts = trace.old + trace.new
-        if len(facts) < LONG_TRACE_SPANS:
+        has_just_ended = any(not fact.parent_id for fact in trace.new)
+        if len(facts) < LONG_TRACE_SPANS or has_just_ended:
             return settle([facts], self.prices)
-        growing = GrowingTrace(facts, self.prices)
+        growing = GrowingTrace(facts, self.prices, unsealed=self._unsealed.get(trace.key, UNSEALED_SPANS))
         result = growing.settle()
         self.grown[trace.key] = (trace.received, growing)
         return result
@@ -86,6 +89,7 @@ class Settling:
             return None
         load_facts(self.connection, [trace], only_new=True)
         if not growing.add(trace.new):
+            self._unsealed[trace.key] = min(growing.unsealed * CAUTION, trace.received)
             return None
         self.grown[trace.key] = (trace.received, growing)
         return growing.settle()

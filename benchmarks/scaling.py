@@ -25,7 +25,7 @@ from tests.support.load import DEFAULT_START, key_values, send
 from tests.support.server import Server
 
 SMALL_TRACES = 500
-SMALL_ROUNDS = 3  # the small load is over so soon that one hiccup would halve the ratio
+ROUNDS = 3  # small and large in turn, since a machine's speed drifts
 
 _RUN_ID = "scaling"
 _TRACE_ID, _ROOT_ID = b"one-long-trace!!", b"its-root"
@@ -42,8 +42,9 @@ def measure(workspace: Workspace) -> Iterator[Figure]:
         "one trace, of tasks side by side": lambda load: _in_one_trace(load, _as_task, tasks=True),
     }
     for shape, reshaped in shapes.items():
-        small_s = median(_seconds(workspace, reshaped(small)) for _ in range(SMALL_ROUNDS))
-        large_s = _seconds(workspace, reshaped(large))
+        loads = reshaped(small), reshaped(large)
+        rounds = [[_seconds(workspace, load) for load in loads] for _ in range(ROUNDS)]
+        small_s, large_s = map(median, zip(*rounds, strict=True))
         spans = traces * SPANS_PER_TRACE
         yield Figure(
             f"time for {10 * spans:,} spans against {spans:,}, in {shape}",

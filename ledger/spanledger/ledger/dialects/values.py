@@ -103,5 +103,8 @@ def indexed(attributes: Attributes, prefix: str) -> list[dict[str, Any]]:
 
 def total(*parts: int | None) -> int | None:
     """A sum over nothing reported is unknown."""
-    known = [part for part in parts if part is not None]
-    return sum(known) if known else None
+    result = None
+    for part in parts:
+        if part is not None:
+            result = part if result is None else result + part
+    return result

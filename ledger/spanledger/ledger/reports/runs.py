@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Row, func, select, text
+from sqlalchemy import Connection, Row, func, select
 
 from spanledger.ledger.errors import NotFound
 from spanledger.ledger.models import RunPage, RunSummary
@@ -13,7 +13,7 @@ from spanledger.ledger.reports.figures import Fields, Sums, aggregate_of, totals
 from spanledger.ledger.reports.parameters import from_ns
 from spanledger.ledger.store.bulk import select_in
 from spanledger.ledger.store.rollups import summed
-from spanledger.ledger.store.schema import HAS_MODEL_CALLS, SUMS, TASK_GAPS, run_blocks, run_events, runs, subtotals
+from spanledger.ledger.store.schema import SUMS, TASK_GAPS, model_blocks, run_blocks, run_events, runs
 
 NEWEST_FIRST = select(runs.c.run_id).order_by(runs.c.started_ns.desc(), runs.c.run_id.desc())
 
@@ -25,11 +25,8 @@ _BY_STATUS = select(
     func.max(run_blocks.c.ended_ns).label("ended_ns"),
     *(summed(run_blocks.c[name]) for name in _SUMMED),
 ).group_by(run_blocks.c.run_id, run_blocks.c.status)
-_BY_MODEL = (
-    select(subtotals.c.provider, subtotals.c.model, *(summed(subtotals.c[name]) for name in SUMS))
-    .where(text(HAS_MODEL_CALLS))
-    .group_by(subtotals.c.provider, subtotals.c.model)
-)
+_MODEL = (model_blocks.c.provider, model_blocks.c.model)
+_BY_MODEL = select(*_MODEL, *(summed(model_blocks.c[name]) for name in SUMS)).group_by(*_MODEL)
 
 
 def run_exists(connection: Connection, run_id: str) -> bool:
@@ -54,7 +51,7 @@ def run_page(connection: Connection, limit: int, offset: int) -> RunPage:
 
 def run_summary(connection: Connection, run_id: str) -> RunSummary:
     (run,) = read_runs(connection, [run_id])
-    rows = connection.execute(_BY_MODEL.where(subtotals.c.run_id == run_id)).mappings().all()
+    rows = connection.execute(_BY_MODEL.where(model_blocks.c.run_id == run_id)).mappings().all()
     models = [{**totals_of(row), "model_provider": row["provider"], "model_name": row["model"]} for row in rows]
     models.sort(
         key=lambda model: (

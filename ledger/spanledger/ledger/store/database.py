@@ -17,7 +17,12 @@ from spanledger.ledger.store.location import Location, describe, url_of
 LOCK_WAIT_S = 5.0
 _SETTLE_LOCK = 0x73706C67  # any number that is ours
 
-_SQLITE_PRAGMAS = ("synchronous = FULL", "cache_size = -16000", "journal_size_limit = 8388608")
+_SQLITE_PRAGMAS = (
+    "synchronous = FULL",
+    "cache_size = -16000",
+    "wal_autocheckpoint = 768",
+    "journal_size_limit = 6291456",
+)
 _BUSY = re.compile(r"database (table )?is locked|lock timeout|deadlock detected")
 _NOT_A_DATABASE = re.compile(r"file is not a database|malformed")
 _WRONG_SETTING = re.compile(

@@ -3,11 +3,22 @@
 from collections.abc import Iterable
 from typing import Any
 
-from sqlalchemy import BigInteger, ColumnElement, Connection, Double, bindparam, cast, func, select, union_all
+from sqlalchemy import BigInteger, ColumnElement, Connection, Double, bindparam, cast, func, select, text, union_all
 
 from spanledger.ledger.accounting.tasks import Task
 from spanledger.ledger.store.bulk import batches, delete_in, insert_rows, select_in
-from spanledger.ledger.store.schema import SUMS, TASK_GAPS, run_blocks, run_events, runs, sessions, tasks
+from spanledger.ledger.store.schema import (
+    HAS_MODEL_CALLS,
+    SUMS,
+    TASK_GAPS,
+    model_blocks,
+    run_blocks,
+    run_events,
+    runs,
+    sessions,
+    subtotals,
+    tasks,
+)
 
 BLOCK_SIZE = 256
 
@@ -34,7 +45,18 @@ _BLOCK_SUMS = (
     .where(tasks.c.id >= _FIRST_ID, tasks.c.id < _FIRST_ID + BLOCK_SIZE)
     .group_by(tasks.c.run_id, tasks.c.status)
 )
-_FILL_BLOCK = run_blocks.insert().from_select(_BLOCK_SUMS.selected_columns.keys(), _BLOCK_SUMS)
+_BY_MODEL = (subtotals.c.run_id, subtotals.c.provider, subtotals.c.model)
+_MODEL_SUMS = (
+    select(
+        bindparam("block", type_=BigInteger).label("block"), *_BY_MODEL, *(summed(subtotals.c[name]) for name in SUMS)
+    )
+    .where(subtotals.c.task >= _FIRST_ID, subtotals.c.task < _FIRST_ID + BLOCK_SIZE, text(HAS_MODEL_CALLS))
+    .group_by(*_BY_MODEL)
+)
+_FILL_BLOCK = {
+    table: table.insert().from_select(sums.selected_columns.keys(), sums)
+    for table, sums in ((run_blocks, _BLOCK_SUMS), (model_blocks, _MODEL_SUMS))
+}
 
 _RUN_IDS: Any = bindparam("run_ids", expanding=True)
 _STARTS = union_all(
@@ -48,9 +70,10 @@ _FILL_RUNS = runs.insert().from_select(
 
 def update_runs(connection: Connection, task_keys: Iterable[int], run_ids: set[str]) -> None:
     blocks = {key // BLOCK_SIZE for key in task_keys}
-    delete_in(connection, run_blocks.c.block, blocks)
-    for block in blocks:
-        connection.execute(_FILL_BLOCK, {"block": block})
+    for table, fill in _FILL_BLOCK.items():
+        delete_in(connection, table.c.block, blocks)
+        for block in blocks:
+            connection.execute(fill, {"block": block})
     delete_in(connection, runs.c.run_id, run_ids)
     for batch in batches(run_ids):
         connection.execute(_FILL_RUNS, {"run_ids": batch})

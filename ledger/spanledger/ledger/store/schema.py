@@ -48,6 +48,10 @@ def _numbers(*names: str) -> list[Column[Any]]:
     return [Column(name, BigInteger) for name in names]
 
 
+def _sums(*names: str) -> list[Column[Any]]:
+    return [Column(name, Double if name.endswith("_nanos") else BigInteger) for name in names]
+
+
 def _texts(*names: str) -> list[Column[Any]]:
     return [Column(name, Text) for name in names]
 
@@ -156,7 +160,6 @@ subtotals = _table(
 )
 _index(subtotals, "task")
 HAS_MODEL_CALLS = "llm_step_count + failed_llm_step_count > 0"
-_index(subtotals, "run_id", where=HAS_MODEL_CALLS)
 
 tags = _table("tags", _key("task"), _key("name", Text), _required("value", Text))
 
@@ -167,11 +170,18 @@ run_blocks = _table(
     _key("run_id", Text),
     _key("status", Text),
     *_numbers("task_count", "started_ns", "ended_ns", "timed_count", "duration_ms", "total_tokens"),
-    *(Column(name, Double if name.endswith("_nanos") else BigInteger) for name in (*SUMS, *TASK_GAPS[:-1])),
+    *_sums(*SUMS, *TASK_GAPS[:-1]),
     Column("subagents_without_calls", BigInteger, server_default="0"),
     sqlite_with_rowid=False,
 )
 _index(run_blocks, "run_id")
+
+# The same blocks, by model.
+model_blocks = _table(
+    "model_blocks", _required("block"), _required("run_id", Text), *_texts("provider", "model"), *_sums(*SUMS)
+)
+_index(model_blocks, "block")
+_index(model_blocks, "run_id")
 
 run_events = _table(
     "run_events",

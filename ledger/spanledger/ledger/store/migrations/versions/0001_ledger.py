@@ -191,12 +191,6 @@ def upgrade() -> None:
         sa.Column("calls_without_cache_detail", sa.BigInteger),
         sa.Column("calls_priced_by_name", sa.BigInteger),
     )
-    op.create_index(
-        "spanledger_subtotals_by_run_id",
-        "spanledger_subtotals",
-        ["run_id"],
-        **where("llm_step_count + failed_llm_step_count > 0"),
-    )
     op.create_index("spanledger_subtotals_by_task", "spanledger_subtotals", ["task"])
     op.create_table(
         "spanledger_tags",
@@ -236,6 +230,30 @@ def upgrade() -> None:
         sqlite_with_rowid=False,
     )
     op.create_index("spanledger_run_blocks_by_run_id", "spanledger_run_blocks", ["run_id"])
+    op.create_table(
+        "spanledger_model_blocks",
+        sa.Column("block", sa.BigInteger, nullable=False),
+        sa.Column("run_id", sa.Text, nullable=False),
+        sa.Column("provider", sa.Text),
+        sa.Column("model", sa.Text),
+        sa.Column("input_tokens", sa.BigInteger),
+        sa.Column("output_tokens", sa.BigInteger),
+        sa.Column("cached_input_tokens", sa.BigInteger),
+        sa.Column("cache_write_tokens", sa.BigInteger),
+        sa.Column("reasoning_tokens", sa.BigInteger),
+        sa.Column("cost_nanos", sa.Double),
+        sa.Column("cache_saving_nanos", sa.Double),
+        sa.Column("llm_step_count", sa.BigInteger),
+        sa.Column("failed_llm_step_count", sa.BigInteger),
+        sa.Column("tool_call_count", sa.BigInteger),
+        sa.Column("calls_without_usage", sa.BigInteger),
+        sa.Column("cut_off_calls", sa.BigInteger),
+        sa.Column("unpriced_calls", sa.BigInteger),
+        sa.Column("calls_without_cache_detail", sa.BigInteger),
+        sa.Column("calls_priced_by_name", sa.BigInteger),
+    )
+    op.create_index("spanledger_model_blocks_by_block", "spanledger_model_blocks", ["block"])
+    op.create_index("spanledger_model_blocks_by_run_id", "spanledger_model_blocks", ["run_id"])
     op.create_table(
         "spanledger_run_events",
         sa.Column("trace", sa.BigInteger, nullable=False),

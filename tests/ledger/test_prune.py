@@ -3,8 +3,9 @@ import json
 import pytest
 from sqlalchemy import func, select
 
-from spanledger.ledger.store import schema
+from spanledger.ledger.store import schema, settling
 from spanledger.ledger.store.prune import Selection, delete_selection, delete_text, expire_skeletons
+from spanledger.ledger.store.store import Store
 from tests.support import corpus
 from tests.support.spans import BASE_NS, SDK, Span, agent, batch_of, chat, task
 
@@ -109,3 +110,19 @@ def test_a_turn_of_declared_clones_goes_too(selection, send, store):
     assert "spanledger_messages" not in rows_left(store)
     prune(store, **selection)
     assert rows_left(store) == set()
+
+
+def test_a_long_trace_that_goes_on_does_not_bring_back_what_another_process_pruned(send, store, ledger, monkeypatch):
+    monkeypatch.setattr(settling, "LONG_TRACE_SPANS", 4)
+    batch = Span("batch", 0, 2000)
+    old, kept, later = (
+        task(start=at, end=at + 50, run=run, parent=batch) for at, run in [(0, "old"), (100, "kept"), (200, "kept")]
+    )
+    send(old, chat(old, 10, 20), kept, chat(kept, 110, 120))
+    store.catch_up()
+    other_process = Store(store.database.url)
+    delete_selection(other_process.database, other_process.settler, Selection(run_id="old"))
+    other_process.close()
+
+    send(later, chat(later, 210, 220))
+    assert tokens_by_run(ledger) == {"kept": 220}

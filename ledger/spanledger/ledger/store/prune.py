@@ -165,6 +165,8 @@ def _delete_from(work: Settling, keys: list[int], selection: Selection) -> None:
             continue
         changed.append(trace)
         if len(kept) < len(facts):
+            trace.received += 1  # so that no process goes on from what it remembers of the trace
+            connection.execute(traces.update().where(traces.c.id == trace.key).values(received=trace.received))
             replace_facts(connection, trace, kept)
             _delete_messages(connection, {trace.key}, keep={(trace.key, digest) for digest in _digests(kept)})
             trace.settled = 0

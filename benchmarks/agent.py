@@ -16,6 +16,7 @@ STEP_COUNTS = (5, 25, 100)
 JUDGED_STEP_COUNT = 25
 STEPS_PER_SAMPLE = 200
 ROUNDS = 7
+JUDGED_ROUNDS = 25  # the figure is a ratio of differences, which magnifies noise
 
 _SAMPLE_TIMEOUT_S = 300
 
@@ -32,7 +33,8 @@ def measure(workspace: Workspace) -> Iterator[Figure]:
         _round(processes, steps=STEP_COUNTS[0], tasks=2)  # to warm up
         for steps in STEP_COUNTS:
             tasks = math.ceil(workspace.scaled(STEPS_PER_SAMPLE) / steps)
-            rounds = [_round(processes, steps=steps, tasks=tasks) for _ in range(ROUNDS)]
+            count = JUDGED_ROUNDS if steps == JUDGED_STEP_COUNT else ROUNDS
+            rounds = [_round(processes, steps=steps, tasks=tasks) for _ in range(count)]
             ours, stock = _added(rounds, "spanledger"), _added(rounds, "stock")
             added_ms[steps] = ours.cpu_ms
             yield Figure(

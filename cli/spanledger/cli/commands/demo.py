@@ -35,7 +35,7 @@ def demo(
     if base_url and not model:
         raise BadInput("--base-url needs --model too, such as --model openai:gpt-5-mini.")
     if not all(map(find_spec, ("langchain", "langgraph", "langchain_openai"))):
-        raise BadInput("The demo needs LangChain. Install spanledger with its `demo` extra: pip install '.[demo]'")
+        raise BadInput("The demo needs LangChain. Add the `demo` extra: pip install '/path/to/spanledger[demo]'")
 
     from spanledger.cli.demo.job import Job
     from spanledger.cli.output import runs, terminal

@@ -212,8 +212,8 @@ def test_a_trace_that_arrives_in_order_is_not_settled_from_its_start(make, seed)
     for start in range(200, len(facts), 200):
         assert growing.add(facts[start : start + 200])
         tasks = growing.settle().tasks
-        assert len(tasks) < 150
-        assert sum(len(one.tally.calls) for one in tasks) < 500
+        assert len(tasks) < 150 if make is batch_trace else len(tasks) == 1
+        assert sum(len(one.tally.calls) for one in tasks) < 400
 
 
 @pytest.mark.parametrize("seed", range(4))

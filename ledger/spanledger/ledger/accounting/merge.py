@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from spanledger.ledger.accounting.repeats import CLOCK_SLACK_NS
-from spanledger.ledger.accounting.sightings import Sighting, usage_of
+from spanledger.ledger.accounting.sightings import Sighting, call_id_of, usage_of
 from spanledger.ledger.accounting.tree import time_order
 from spanledger.ledger.facts import Fact
 from spanledger.ledger.pricing.book import undated
@@ -202,9 +202,7 @@ def _scopes(group: Iterable[Sighting]) -> set[str]:
 
 
 def _id_of(sighting: Sighting) -> str | None:
-    if sighting.model:
-        return sighting.model.response_id
-    return sighting.fact.tool.call_id if sighting.fact.tool else None
+    return call_id_of(sighting.fact)
 
 
 def _share_an_id(one: Sighting, other: Sighting) -> bool:

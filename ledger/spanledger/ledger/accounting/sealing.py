@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
+from spanledger.ledger.accounting.sightings import call_id_of
 from spanledger.ledger.accounting.tasks import TaskKey, task_key
 from spanledger.ledger.accounting.tree import Tree
 from spanledger.ledger.facts import Fact
@@ -102,7 +103,7 @@ class Seal:
             yield self.task_of(fact), self._reach_ns(fact)
             if fact.role in self._merging_roles:
                 yield _ANY_TASK, fact.end_ns
-                if call_id := _call_id(fact):
+                if call_id := call_id_of(fact):
                     yield call_id, fact.end_ns
 
     def _rivals(self, fact: Fact) -> tuple[Hashable, ...]:
@@ -110,7 +111,7 @@ class Seal:
         task = self.task_of(fact)
         if fact.role not in self._merging_roles:
             return (task,)
-        return (task, _ANY_TASK) if task == _NO_TASK else (task, _NO_TASK, _call_id(fact) or task)
+        return (task, _ANY_TASK) if task == _NO_TASK else (task, _NO_TASK, call_id_of(fact) or task)
 
     def _reach_ns(self, fact: Fact) -> int:
         return fact.end_ns if fact.role in self._merging_roles else fact.start_ns
@@ -137,7 +138,3 @@ class Seal:
 
 def _producers_of(facts: Iterable[Fact]) -> set[tuple[str, str]]:
     return {(fact.role, fact.origin.scope) for fact in facts if fact.role in ("model", "tool")}
-
-
-def _call_id(fact: Fact) -> str | None:
-    return fact.model.response_id if fact.model else fact.tool.call_id if fact.tool else None

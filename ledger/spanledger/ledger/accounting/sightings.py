@@ -22,6 +22,10 @@ def usage_of(model: Model) -> Usage:
     return model.raw_usage or model.usage
 
 
+def call_id_of(fact: Fact) -> str | None:
+    return fact.model.response_id if fact.model else fact.tool.call_id if fact.tool else None
+
+
 def sightings_in(tree: Tree, facts: Iterable[Fact]) -> list[Sighting]:
     sightings = [Sighting(fact, tree.at(fact), tree, fact.model) for fact in facts if fact.role in ("model", "tool")]
     waiting: dict[bytes, list[Sighting]] = defaultdict(list)

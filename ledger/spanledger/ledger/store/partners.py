@@ -134,24 +134,24 @@ def _may_be_same(one: _Window, other: _Window) -> bool:
 
 def declared_links(trace: int, alone: Settlement) -> Iterator[Link]:
     """A metric key links all traces that use it in a session. A frame and its task want each other."""
-    for task in alone.tasks:
-        if task.session_id:
-            for name in filter(None, (task.task_id, task.labels.task_id)):
-                key = int_digest(repr(("task", task.session_id, name)))
-                yield trace, key, -key
-            for call in task.tally.calls:
-                if call.labels.metric_key and call.place.session_id:
-                    key = int_digest(repr(("metric", call.place.session_id, call.labels.metric_key)))
-                    yield trace, key, key
-    for replay in alone.replays:
-        for name in filter(None, replay.names if replay.session_id else ()):
-            key = int_digest(repr(("task", replay.session_id, name)))
+    turns = [(task.session_id, (task.task_id, task.labels.task_id)) for task in alone.tasks]
+    for session_id, names in turns + [(replay.session_id, replay.names) for replay in alone.replays]:
+        for name in filter(None, names if session_id else ()):
+            key = _link_key("task", session_id, name)
             yield trace, key, -key
+    for call in (call for task in alone.tasks if task.session_id for call in task.tally.calls):
+        if call.labels.metric_key and call.place.session_id:
+            key = _link_key("metric", call.place.session_id, call.labels.metric_key)
+            yield trace, key, key
     for framed in alone.frames:
-        key = int_digest(repr(("task", framed.session_id, framed.task_id)))
+        key = _link_key("task", framed.session_id, framed.task_id)
         yield trace, -key, key
-        key = int_digest(repr(("frames", framed.session_id, framed.task_id)))
+        key = _link_key("frames", framed.session_id, framed.task_id)
         yield trace, key, key
+
+
+def _link_key(kind: str, session_id: str | None, name: str) -> int:
+    return int_digest(repr((kind, session_id, name)))
 
 
 def linked_pairs(connection: Connection, keys: Iterable[int]) -> set[tuple[int, int]]:

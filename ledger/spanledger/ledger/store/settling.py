@@ -75,8 +75,8 @@ class Settling:
 
     def _start(self, trace: StoredTrace) -> Settlement:
         facts = trace.old + trace.new
-        has_just_ended = any(not fact.parent_id for fact in trace.new)
-        if len(facts) < LONG_TRACE_SPANS or has_just_ended:
+        # A trace whose root has just come has most likely ended, so it is not worth remembering.
+        if len(facts) < LONG_TRACE_SPANS or any(not fact.parent_id for fact in trace.new):
             return settle([facts], self.prices)
         growing = GrowingTrace(facts, self.prices, unsealed=self._unsealed.get(trace.key, UNSEALED_SPANS))
         result = growing.settle()

@@ -91,6 +91,8 @@ class Failure(_Stored):
     type: str | None = None
     message: str | None = None
     http_status: int | None = None
+    code: str | None = None
+    """The diagnostic code, where the words that gave it away are not kept."""
 
 
 class Reply(_Stored):

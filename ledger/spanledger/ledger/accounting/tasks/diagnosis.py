@@ -36,6 +36,8 @@ _CODES = [
 
 
 def diagnose(failure: Failure) -> str | None:
+    if failure.code:
+        return failure.code
     for code, kind, message in _CODES:
         if (failure.type and kind.search(failure.type)) or message.search(failure.message or ""):
             return code

@@ -17,7 +17,7 @@ from spanledger.ledger.store.db.forking import Work, gate, let_go_of_socket
 from spanledger.ledger.store.db.location import NEEDS_EXTRA, Location, describe, url_of
 from spanledger.ledger.store.db.reserve import LOG_BYTES, longest_log_bytes
 from spanledger.ledger.store.db.schema import VERSION_TABLE
-from spanledger.ledger.store.db.sqlite_file import SqliteFile
+from spanledger.ledger.store.db.sqlite_file import SqliteFile, upgrade_copies
 
 T = TypeVar("T")
 
@@ -127,6 +127,10 @@ class Database:
         if self.path:
             with suppress(StoreUnavailable), self.connected() as connection:
                 connection.exec_driver_sql(f"PRAGMA wal_checkpoint({mode})")
+
+    def upgrade_copies(self) -> list[Path]:
+        """The copies that migrations left beside a SQLite ledger. They keep all that it held at the time."""
+        return upgrade_copies(self.path) if self.path else []
 
     def fitted(self, text: str) -> str:
         """With escapes for the characters that the database cannot hold."""

@@ -9,7 +9,7 @@ from sqlalchemy import BigInteger, Column, Double, Index, Integer, LargeBinary, 
 
 from spanledger.ledger.figures import CALL_SUMS, TASK_SUMS, UNKNOWN_UNLESS_REPORTED
 
-REVISION = "0005"
+REVISION = "0006"
 VERSION_TABLE = "spanledger_version"
 
 metadata = MetaData()
@@ -151,6 +151,7 @@ steps = _table(
     _required("role", Text),
     *_numbers("trace", "digest", "call_index"),
     *_texts("name", "tool_call_id"),
+    *_numbers("chars"),
     sqlite_with_rowid=False,
 )
 

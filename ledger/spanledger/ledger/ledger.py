@@ -244,21 +244,26 @@ class Ledger:
         self,
         what: Literal["tasks", "calls"] = "tasks",
         *,
+        where: Terms = None,
         run_id: str | None = None,
         since: Moment | None = None,
         until: Moment | None = None,
         steps: bool = False,
     ) -> Iterator[dict[str, Any]]:
-        """JSON records from one snapshot. The time range applies to the start of each task."""
+        """JSON records from one snapshot. The time range applies to the start of each task.
+
+        `where` keeps the tasks that `tasks` would list, or the calls that `usage` would add up.
+        """
         if what not in ("tasks", "calls"):
             raise BadInput(f"Only tasks and calls can be exported, not {what!r}.")
         start, end = moment(since, "since"), moment(until, "until")
 
         def records(snapshot: Snapshot) -> Iterator[dict[str, Any]]:
             window = window_of(start, end, None if run_id is None else runs.resolve_run(snapshot, _id(run_id)))
+            question = question_of(snapshot, where=where)
             if what == "calls":
-                return export.export_calls(snapshot, window)
-            return export.export_tasks(snapshot, window, self._viewer, steps=steps)
+                return export.export_calls(snapshot, window, question)
+            return export.export_tasks(snapshot, window, question, self._viewer, steps=steps)
 
         yield from self._store.streaming(records)
 

@@ -59,6 +59,7 @@ def import_files(
 
 def export(
     what: Annotated[Literal["tasks", "calls"], typer.Argument()] = "tasks",
+    where: opt.Where = None,
     run: opt.OnlyRun = None,
     since: opt.Since = None,
     until: opt.Until = None,
@@ -82,7 +83,7 @@ def export(
         not file_format and output is not None and output.suffix in (".jsonl", ".ndjson")
     )
     with Ledger(db) as ledger:
-        records = ledger.export(what, run_id=run, since=since, until=until, steps=steps)
+        records = ledger.export(what, where=where, run_id=run, since=since, until=until, steps=steps)
         write_records(records, output, what=what, steps=steps, as_lines=as_lines)
 
 

@@ -3,21 +3,24 @@
 from collections.abc import Iterator
 from typing import Any
 
-from sqlalchemy import ColumnElement, Select, select
+from sqlalchemy import ColumnElement, FromClause, Select, select
 
 from spanledger.ledger.figures import UNKNOWN_UNLESS_REPORTED
 from spanledger.ledger.store.db.schema import calls, price_entries, subagents, tasks
 from spanledger.ledger.store.queries.base import IN_ORDER, Queries
+from spanledger.ledger.store.queries.questions import CallSpend, Question
 from spanledger.ledger.store.queries.records import CallRecord, SubagentRecord, TaskRecord, ThreadCall, records
 
 _CALLS_PER_PORTION = 1_000
 _IS_COUNTED = calls.c.status != "clone"
-_CALLS = (
-    select(calls, tasks.c.task_id, tasks.c.trace_id, tasks.c.run_id, tasks.c.session_id)
-    .add_columns(price_entries.c.entry.label("price"))
-    .join_from(tasks, calls, calls.c.task == tasks.c.id)
-    .outerjoin(price_entries, price_entries.c.id == calls.c.price_entry)
-)
+
+
+def _calls_from(source: FromClause) -> Select[Any]:
+    columns = (calls, *tasks.c["task_id", "trace_id", "run_id", "session_id"], price_entries.c.entry.label("price"))
+    return select(*columns).select_from(source.outerjoin(price_entries, price_entries.c.id == calls.c.price_entry))
+
+
+_CALLS = _calls_from(tasks.join(calls, calls.c.task == tasks.c.id))
 
 
 class CallQueries(Queries):
@@ -25,8 +28,12 @@ class CallQueries(Queries):
         """Clones included."""
         return self._read(_CALLS.where(tasks.c.id == task.id).order_by(calls.c.call_index))
 
-    def of_tasks(self, keys: list[int]) -> Iterator[CallRecord]:
-        return self._read(_CALLS.where(tasks.c.id.in_(keys), _IS_COUNTED).order_by(calls.c.task, calls.c.call_index))
+    def of_tasks(self, keys: list[int], where: Question) -> Iterator[CallRecord]:
+        """Only the calls that match, so that they add up to what `usage` gives for the same filters."""
+        spend = CallSpend(where)
+        query = _calls_from(spend.source).where(tasks.c.id.in_(keys), _IS_COUNTED, *spend.conditions())
+        found = self._read(query.order_by(calls.c.task, calls.c.call_index))
+        return (call for call in found if spend.admits_model(call.name))
 
     def of_session(self, session_id: str, limit: int, offset: int) -> Iterator[CallRecord]:
         """The turns' own counts say which of them hold the page, so no other call is read."""

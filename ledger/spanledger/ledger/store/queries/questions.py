@@ -4,11 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from sqlalchemy import ColumnElement, Connection, FromClause, and_, false, func, or_, select
+from sqlalchemy import ColumnElement, Connection, FromClause, Select, and_, case, false, func, or_, select
 
+from spanledger.ledger.accounting.calls.call import DEFAULT_AGENT
 from spanledger.ledger.accounting.tasks.subtotals import NS_PER_DAY, NS_PER_MINUTE
+from spanledger.ledger.pricing.catalogue import family_of
 from spanledger.ledger.store.db.expressions import MonthStart, has_model_calls, rounded_down
-from spanledger.ledger.store.db.schema import BLOCK_SIZE, days, subtotals, tags, tasks
+from spanledger.ledger.store.db.schema import BLOCK_SIZE, calls, days, subtotals, tags, tasks
 from spanledger.ledger.store.queries.base import Window, within
 
 TAG = "tag:"
@@ -85,7 +87,47 @@ class Spend:
         found = within(self.question.window, tasks.c.run_id, self.column("started_ns"))
         found += [_among(self.key(one.dimension), one.allowed) for one in filters if one.allowed]
         found += [~_among(self.key(one.dimension), one.excluded) for one in filters if one.excluded]
-        return [*found, has_model_calls(self.rows)] if any(one.dimension in OF_MODEL for one in filters) else found
+        return [*found, self.is_of_model()] if any(one.dimension in OF_MODEL for one in filters) else found
+
+    def is_of_model(self) -> ColumnElement[bool]:
+        return has_model_calls(self.rows)
+
+
+class _SpendOrItsTask(Spend):
+    """A task that made no call still has a time, a service and an environment."""
+
+    def column(self, name: str) -> ColumnElement[Any]:
+        own = subtotals.c[name]
+        return case((subtotals.c.task.is_(None), tasks.c[name]), else_=own) if name in tasks.c else own
+
+
+def matching_tasks(question: Question) -> Select[Any]:
+    """The keys of the tasks that have any spend that matches."""
+    spend = _SpendOrItsTask(question.by(), joined=tasks.outerjoin(subtotals, subtotals.c.task == tasks.c.id))
+    return select(tasks.c.id).select_from(spend.source).where(*spend.conditions()).group_by(tasks.c.id).correlate(None)
+
+
+class CallSpend(Spend):
+    """Single calls, under the names that filters use. A call stores no family, so `admits_model` judges that."""
+
+    def __init__(self, question: Question) -> None:
+        self._by_family = [one for one in question.filters if one.dimension == "model_family"]
+        # In their place, a filter that lets every model through still leaves out tool calls.
+        filters = tuple(Filter("model") if one in self._by_family else one for one in question.filters)
+        super().__init__(replace(question.by(), filters=filters), calls, tasks.join(calls, calls.c.task == tasks.c.id))
+
+    def column(self, name: str) -> ColumnElement[Any]:
+        if name == "agent":
+            return func.coalesce(calls.c.agent, DEFAULT_AGENT)
+        if name in ("service", "environment"):
+            return func.nullif(func.coalesce(calls.c[name], tasks.c[name]), "")
+        return calls.c["name" if name == "model" else name]
+
+    def is_of_model(self) -> ColumnElement[bool]:
+        return calls.c.is_tool == 0
+
+    def admits_model(self, model: str | None) -> bool:
+        return all(one.admits(model and family_of(model)) for one in self._by_family)
 
 
 def _among(key: ColumnElement[Any], values: Iterable[Key]) -> ColumnElement[bool]:

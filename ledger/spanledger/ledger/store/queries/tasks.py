@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from sqlalchemy import ColumnElement, Select, case, func, or_, select, text
+from sqlalchemy import ColumnElement, Select, func, or_, select, text
 
 from spanledger.ledger.figures import GAPS, TASK_SUMS
 from spanledger.ledger.store.db.bulk import batches, select_in
-from spanledger.ledger.store.db.schema import IS_SET_ASIDE, calls, messages, run_events, steps, subtotals, tags, tasks
+from spanledger.ledger.store.db.schema import IS_SET_ASIDE, calls, messages, run_events, steps, tags, tasks
 from spanledger.ledger.store.queries.base import IN_ORDER, Queries, Window, within
-from spanledger.ledger.store.queries.questions import Question, Spend
+from spanledger.ledger.store.queries.questions import Question, matching_tasks
 from spanledger.ledger.store.queries.records import StepRecord, TaskRecord, records
 
 TaskOrder = Literal["total_tokens", "cost_nanos", "duration_ms"]
@@ -38,22 +38,12 @@ _STEPS = (
 )
 
 
-class _SpendOrItsTask(Spend):
-    """A task that made no call still has a time, a service and an environment."""
-
-    def column(self, name: str) -> ColumnElement[Any]:
-        own = subtotals.c[name]
-        return case((subtotals.c.task.is_(None), tasks.c[name]), else_=own) if name in tasks.c else own
-
-
 def _as_complete_as(complete: bool | None) -> list[ColumnElement[bool]]:
     return [] if complete is None else [~_HAS_A_GAP if complete else _HAS_A_GAP]
 
 
 def _matching(question: Question, complete: bool | None) -> Select[Any]:
-    spend = _SpendOrItsTask(question.by(), joined=tasks.outerjoin(subtotals, subtotals.c.task == tasks.c.id))
-    conditions = [*spend.conditions(), *_as_complete_as(complete)]
-    return select(tasks.c.id).select_from(spend.source).where(*conditions).group_by(tasks.c.id).correlate(None)
+    return matching_tasks(question).where(*_as_complete_as(complete))
 
 
 class TaskQueries(Queries):
@@ -108,9 +98,10 @@ class TaskQueries(Queries):
         query = select(tasks).where(tasks.c.session_id == session_id).order_by(*IN_ORDER)
         return self._read(query.limit(limit).offset(offset))
 
-    def keys_within(self, window: Window) -> Iterator[list[int]]:
-        """In portions, so that reading all their rows takes flat memory."""
-        query = select(tasks.c.id).where(*within(window, tasks.c.run_id, tasks.c.started_ns)).order_by(tasks.c.id)
+    def keys_within(self, window: Window, where: Question) -> Iterator[list[int]]:
+        """The matching tasks that began in the window. In portions, so that reading their rows takes flat memory."""
+        query = matching_tasks(where) if where.filters else select(tasks.c.id)
+        query = query.where(*within(window, tasks.c.run_id, tasks.c.started_ns)).order_by(tasks.c.id)
         return batches(self._connection.scalars(query).all(), _TASKS_PER_PORTION)
 
     def with_keys(self, keys: list[int], *, with_steps: bool) -> list[TaskRecord]:

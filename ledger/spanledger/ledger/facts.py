@@ -92,7 +92,8 @@ class Failure(_Stored):
     message: str | None = None
     http_status: int | None = None
     code: str | None = None
-    """The diagnostic code, where the words that gave it away are not kept."""
+    cut_off: bool = False
+    """These two hold what the message told, where it is not kept whole. See `diagnosis.with_message`."""
 
 
 class Reply(_Stored):

@@ -3,6 +3,7 @@
 import re
 
 from spanledger.ledger import attributes as names
+from spanledger.ledger.diagnosis import http_status_in
 from spanledger.ledger.facts import Fact, Failure
 from spanledger.ledger.spans import SpanData
 from spanledger.ledger.text import label, note
@@ -13,7 +14,6 @@ _HANDOFFS = ("ParentCommand",)
 _STOPPED_BY_A_BUDGET = "BudgetExceeded"
 
 _TYPE_IN_MESSAGE = re.compile(r"([A-Z]\w{0,80}(?:Error|Exception|Interrupt|Exit|Command|Exceeded))(?:[:(]|$)")
-_HTTP_STATUS = re.compile(r"(?:(?i:(?:error|status)[ _]code\W{1,3}|HTTP )|^(?!\d+ (?!status)[a-z])|\): )([45]\d\d)\b")
 
 
 def read_failure(fact: Fact, span: SpanData) -> None:
@@ -28,8 +28,7 @@ def read_failure(fact: Fact, span: SpanData) -> None:
         fact.interrupted = True
     elif kind not in _HANDOFFS:
         evidence = (span.attributes.get("http.response.status_code"), declared, message)
-        statuses = (_HTTP_STATUS.search(str(text)[:300]) for text in evidence)
-        fact.failure = Failure(kind or None, message, next((int(found[1]) for found in statuses if found), None))
+        fact.failure = Failure(kind or None, message, http_status_in(*evidence))
 
 
 def was_never_sent(fact: Fact, span: SpanData) -> bool:

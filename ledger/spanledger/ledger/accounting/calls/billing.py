@@ -1,24 +1,16 @@
 """A model call's tokens, its price and its gaps."""
 
-import re
-
 from spanledger.ledger.accounting.calls.call import BilledPass, Call
 from spanledger.ledger.accounting.calls.metered import request_in
 from spanledger.ledger.accounting.calls.prices import price_call
 from spanledger.ledger.accounting.calls.sightings import usage_of
 from spanledger.ledger.accounting.calls.unread_usage import keys_in_scope
-from spanledger.ledger.facts import Failure, Model, Pass, Usage
+from spanledger.ledger.diagnosis import was_cut_off
+from spanledger.ledger.facts import Model, Pass, Usage
 from spanledger.ledger.figures import total
 from spanledger.ledger.pricing.book import PriceBook, Priced
 from spanledger.ledger.usage_arithmetic import added, restatements
 
-_CUT_OFF = re.compile(
-    r"cancel|time[d ]*out|deadline|abort|connect|GeneratorExit|KeyboardInterrupt|SystemExit|incomplete"
-    r"|(?<!to )stream|RemoteProtocol|ReadError|BrokenPipe|ECONNRESET|EPIPE|terminated|socket|fetch failed",
-    re.IGNORECASE,
-)
-# Clients raise these on an answer that they have received.
-_UNUSABLE_ANSWER = re.compile(r"FinishReason|ValidationError|OutputParser|JSONDecode|JSONParse|NoObjectGenerated")
 _NO_FINISH = (None, "error", "unknown", "other")
 
 
@@ -43,7 +35,7 @@ def bill(call: Call, prices: PriceBook, *, has_tools_below: bool) -> None:
     if call.failure:
         started = bool(usage.input or usage.output) or _first_item_came(call, model)
         known = model.may_be_billed
-        if _may_have_been_billed(call.failure, started=started) if known is None else known:
+        if (started or was_cut_off(call.failure)) if known is None else known:
             call.status = "cut_off"
             call.flag("cut_off_calls")
     elif not _is_whole(usage, call, model) or (model.partial_if_tools_below and has_tools_below):
@@ -130,10 +122,3 @@ def _flag_unread(call: Call, unread: dict[str, float]) -> None:
 
 def _first_item_came(call: Call, model: Model) -> bool:
     return call.labels.first_item_ms is not None or model.ttft_ms is not None or model.response_id is not None
-
-
-def _may_have_been_billed(failure: Failure, *, started: bool) -> bool:
-    if started:
-        return True
-    evidence = _CUT_OFF.search(f"{failure.type} {failure.message}") or _UNUSABLE_ANSWER.search(failure.type or "")
-    return not failure.http_status and bool(evidence)

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from spanledger.ledger.accounting.tasks.diagnosis import DEFAULT_CODE, diagnose
+from spanledger.ledger.diagnosis import DEFAULT_CODE, diagnose
 from spanledger.ledger.facts import Fact, Failure, TaskEnd
 
 STATUSES = ("open", "completed", "failed", "skipped", "cancelled", "interrupted")

@@ -1,6 +1,8 @@
-"""A failure's diagnostic code, from what the client libraries and providers call it."""
+"""What a failure's type and message tell: its diagnostic code, its HTTP status, and whether it may be billed."""
 
 import re
+
+from msgspec.structs import replace
 
 from spanledger.ledger.facts import Failure
 
@@ -33,6 +35,14 @@ _CODES = [
         ("agent_timeout", r"Timeout|DeadlineExceeded", r"^request timed out|aborted due to timeout"),
     )
 ]
+_CUT_OFF = re.compile(
+    r"cancel|time[d ]*out|deadline|abort|connect|GeneratorExit|KeyboardInterrupt|SystemExit|incomplete"
+    r"|(?<!to )stream|RemoteProtocol|ReadError|BrokenPipe|ECONNRESET|EPIPE|terminated|socket|fetch failed",
+    re.IGNORECASE,
+)
+# Clients raise these on an answer that they have received.
+_UNUSABLE_ANSWER = re.compile(r"FinishReason|ValidationError|OutputParser|JSONDecode|JSONParse|NoObjectGenerated")
+_HTTP_STATUS = re.compile(r"(?:(?i:(?:error|status)[ _]code\W{1,3}|HTTP )|^(?!\d+ (?!status)[a-z])|\): )([45]\d\d)\b")
 
 
 def diagnose(failure: Failure) -> str | None:
@@ -42,3 +52,19 @@ def diagnose(failure: Failure) -> str | None:
         if (failure.type and kind.search(failure.type)) or message.search(failure.message or ""):
             return code
     return "rate_limited" if failure.http_status == 429 else None
+
+
+def was_cut_off(failure: Failure) -> bool:
+    """True if the provider may have gone on working on the request, rather than refused it."""
+    evidence = _CUT_OFF.search(f"{failure.type} {failure.message}") or _UNUSABLE_ANSWER.search(failure.type or "")
+    return not failure.http_status and (failure.cut_off or bool(evidence))
+
+
+def http_status_in(*evidence: object) -> int | None:
+    statuses = (_HTTP_STATUS.search(str(text)[:300]) for text in evidence)
+    return next((int(found[1]) for found in statuses if found), None)
+
+
+def with_message(failure: Failure, message: str | None) -> Failure:
+    """The failure with less of its message, or none. It keeps its diagnostic code and its effect on the bill."""
+    return replace(failure, message=message, code=diagnose(failure), cut_off=was_cut_off(failure))

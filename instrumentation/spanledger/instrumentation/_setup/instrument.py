@@ -18,7 +18,7 @@ from spanledger.instrumentation._meter.install import turn_off_meter, turn_on_me
 from spanledger.instrumentation._scopes.budgets import forget_spend, price_budgets_by
 from spanledger.instrumentation._scopes.thread_pools import carry_scope_into_thread_pools
 from spanledger.instrumentation._scopes.web_responses import carry_scope_into_responses
-from spanledger.instrumentation._setup.providers import find_provider, flush_exporters, slot_in
+from spanledger.instrumentation._setup.providers import find_provider, slot_in
 from spanledger.instrumentation._setup.sampling import patch_sampling
 from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.runtime import runtime
@@ -55,12 +55,14 @@ class Tracing:
     def flush(self, timeout: float = 30.0) -> bool:
         """True only if all that has ended is stored, and nothing was dropped since the last flush.
 
-        The provider's exporters are flushed too. With no database, the result is theirs.
+        The provider's exporters are flushed too. With no database, the result is theirs, and False if there is none.
         """
+        if self._processor is None:
+            return self._slot.exported.deliver(timeout)
         deadline = time.monotonic() + timeout
-        stored = self._processor.force_flush(timeout * 1000) if self._processor else None
-        exported = flush_exporters(self.tracer_provider, max(deadline - time.monotonic(), 0))
-        return exported if stored is None else stored
+        stored = self._processor.force_flush(timeout * 1000)
+        self._slot.exported.flush(max(deadline - time.monotonic(), 0))
+        return stored
 
     def shutdown(self) -> None:
         """Flush, stop writing, and undo the patches of other libraries. A normal exit flushes by itself."""

@@ -8,10 +8,9 @@ from weakref import WeakKeyDictionary, WeakSet
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor, TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 
 from spanledger.instrumentation._export import process_end
-from spanledger.instrumentation._export.exporters import ExportedSpans, flush_processors
+from spanledger.instrumentation._export.exporters import ExportedSpans, processors_from_environment
 from spanledger.instrumentation._export.labelling import ScopeLabeller
 from spanledger.instrumentation._meter import other_producers
 from spanledger.instrumentation._shared import patches
@@ -19,7 +18,6 @@ from spanledger.instrumentation._shared.faults import contain_faults, logger
 from spanledger.instrumentation._shared.runtime import runtime
 from spanledger.ledger.errors import BadInput
 
-EXPORT_QUEUE_SPANS = 32_768  # the SDK's 2,048 is a few seconds of a busy batch, and it sheds spans beyond that
 _SYSTEM_INSTRUCTIONS = "gen_ai.system_instructions"
 
 
@@ -28,7 +26,7 @@ class ProcessorSlot(SpanProcessor):
 
     def __init__(self, provider: TracerProvider) -> None:
         self.processor: SpanProcessor = ScopeLabeller()
-        self._exported = ExportedSpans(partial(_other_processors, provider._active_span_processor))
+        self.exported = ExportedSpans(partial(_other_processors, provider._active_span_processor))
         self._exporter_is_ours = provider in _made_here
         self._is_watching = False
 
@@ -40,10 +38,12 @@ class ProcessorSlot(SpanProcessor):
 
     def _stop_watching(self) -> None:
         self._is_watching = False
-        process_end.has_no_spans(self._exported)
+        self.exported.stop_watching()
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         self.processor.on_start(span, parent_context)
+        if self._is_watching and type(self.processor) is ScopeLabeller:
+            self.exported.watch_for_losses()
         if runtime.meter:
             with contain_faults("noting a span for the meter"):
                 other_producers.span_started(span)
@@ -64,7 +64,7 @@ class ProcessorSlot(SpanProcessor):
         self.processor.on_end(span)
         # With a ledger in this process, the application's own exporters are its own business.
         if self._is_watching and (self._exporter_is_ours or type(self.processor) is ScopeLabeller):
-            self._exported.add_one()
+            self.exported.add_one()
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         return self.processor.force_flush(timeout_millis)
@@ -89,9 +89,8 @@ def find_provider(given: trace.TracerProvider | None) -> TracerProvider:
             f"The tracer provider is a {type(provider).__name__}, but spanledger needs the SDK's TracerProvider."
         )
     made = TracerProvider()
-    if exporter := _exporter_from_environment():
-        size = None if os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE") else EXPORT_QUEUE_SPANS
-        made.add_span_processor(BatchSpanProcessor(exporter, max_queue_size=size))
+    for processor in processors_from_environment():
+        made.add_span_processor(processor)
     _made_here.add(made)
     trace.set_tracer_provider(made)
     return made
@@ -107,28 +106,5 @@ def slot_in(provider: TracerProvider) -> ProcessorSlot:
     return _slots[provider]
 
 
-def flush_exporters(provider: TracerProvider, timeout_s: float) -> bool:
-    return flush_processors(_other_processors(provider._active_span_processor), timeout_s)
-
-
 def _other_processors(all_processors: Any) -> list[SpanProcessor]:
     return [one for one in all_processors._span_processors if not isinstance(one, ProcessorSlot)]
-
-
-def _exporter_from_environment() -> SpanExporter | None:
-    def setting(name: str) -> str:
-        return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
-
-    if not setting("ENDPOINT") or os.environ.get("OTEL_TRACES_EXPORTER") == "none":
-        return None
-    by_port = "grpc" if setting("ENDPOINT").rstrip("/").endswith((":4317", ":8317")) else "http/protobuf"
-    protocol = setting("PROTOCOL").strip() or by_port
-    if protocol == "grpc":
-        from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter as GrpcExporter
-
-        return GrpcExporter()
-    if protocol != "http/protobuf":
-        raise BadInput(f"OTEL_EXPORTER_OTLP_PROTOCOL must be grpc or http/protobuf, not {protocol!r}.")
-    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-
-    return OTLPSpanExporter()

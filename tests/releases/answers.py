@@ -10,6 +10,7 @@ import psycopg
 from spanledger.ledger import Ledger
 
 GROUPINGS = ("day", "model", "provider", "agent", "service", "run", "tag:team", "tag:customer")
+GROUPINGS += ("hour", "month", "model_family", "environment", "node", "user", "session", "status", "day,model")
 VIEWS = {"usage_rows": "task_id", "usage_calls": "task_id, call_index"}
 
 
@@ -30,6 +31,9 @@ def _reports(ledger):
     yield "compare runs", ledger.compare("nightly-1", "nightly-2", max_increase="10%")
     yield "compare sessions", ledger.compare("chat-1", "chat/2 é")
     yield "usage of one day", ledger.usage("model", since="2026-12-26", until="2026-12-27")
+    yield "usage of one environment", ledger.usage("service", where="environment=live")
+    yield "tasks of one user", ledger.tasks(where="user=ada")
+    yield "dimensions", ledger.dimensions()
     for grouping in GROUPINGS:
         yield f"usage by {grouping}", ledger.usage(grouping)
     for session in ledger.sessions().items:
@@ -42,9 +46,13 @@ def _reports(ledger):
             yield f"task {row.task_id}", ledger.task(row.task_id)
 
 
-def _rows(database, query):
+def connect(database):
     is_url = database.startswith("postgresql://")
-    with closing(psycopg.connect(database, options="-c timezone=UTC") if is_url else sqlite3.connect(database)) as db:
+    return psycopg.connect(database, options="-c timezone=UTC") if is_url else sqlite3.connect(database)
+
+
+def _rows(database, query):
+    with closing(connect(database)) as db:
         cursor = db.execute(query)
         return [dict(zip((column[0] for column in cursor.description), row, strict=True)) for row in cursor]
 

@@ -13,7 +13,15 @@ cache_read_mtok = 0.03
 
 [aliases]
 "prod-eu-1" = "gpt-5-mini"
+
+[[prices]]
+provider = "anthropic"
+discount = "15%"
+from = 2026-12-26
 """
+EARLIER_PRICE = ("retired-13b", "--input", "0.70", "--output", "2.80")
+"""It is set before the price file arrives."""
+DAMAGED_RUN = "damaged"
 CAPTURES = ("openllmetry-subagent", "openinference-langchain-plus-openai-no-root", "vercel-ai5-anthropic-stream")
 DAY_MS = 86_400_000
 
@@ -23,6 +31,9 @@ def requests():
     yield request(*_batch("nightly-2", DAY_MS, scale=2), run=None)
     yield request(*_gaps(), run="gaps")
     yield request(*_conversation("chat-1", "dual_agent"), *_conversation("chat/2 é", "chat_agent_tools"), run=None)
+    yield request(*_doubts(), run="doubts")
+    yield request(*_dimensions(), run="dimensions")
+    yield request(chat(), run=DAMAGED_RUN)
     for case in CAPTURES:
         yield from corpus.one_span_requests(case, case)
 
@@ -85,6 +96,30 @@ def _gaps():
         chat(lacking, 50, 60, (None, None), error="Request timed out."),
         chat(lacking, 70, 80, (2000, 10)),
         chat(lacking, 90, 95, provider="acme"),
+    ]
+
+
+def _doubts():
+    turn = task("doubts")
+    searches = {"spanledger.usage.web_searches": 2}
+    return [
+        turn,
+        Span("llm", 10, 20, {"acme.usage.prompt_tokens": 700, "acme.usage.completion_tokens": 70}, turn),
+        chat(turn, 30, 40, more={"spanledger.service_tier": "unheard-of"}),
+        chat(turn, 50, 60, (1000, 100), model="claude-sonnet-4-5", provider="anthropic", more=searches),
+        *(chat(None, at, at + 10, (123, 45), id="chatcmpl-repeated") for at in (100, DAY_MS)),
+    ]
+
+
+def _dimensions():
+    """One task whose calls lie on two days, in two services and two environments."""
+    live, staging = ({"deployment.environment.name": name} for name in ("live", "staging"))
+    turn = task("overnight", DAY_MS - 500, DAY_MS + 500, more={"user.id": "ada"}, resource=live)
+    node = {"traceloop.association.properties.langgraph_node": "planner"}
+    return [
+        turn,
+        chat(turn, DAY_MS - 400, DAY_MS - 300, (500, 50), model="gpt-5-mini-2025-08-07", more=node, resource=live),
+        chat(turn, DAY_MS + 100, DAY_MS + 200, (600, 60), resource={"service.name": "worker", **staging}),
     ]
 
 

@@ -67,10 +67,14 @@ def _models():
             yield from (f"model {name}.{field}" for field in value.model_fields)
 
 
+def _with_subcommands(path, command):
+    yield path, command
+    for name, subcommand in getattr(command, "commands", {}).items():
+        yield from _with_subcommands(f"{path} {name}", subcommand)
+
+
 def _commands():
-    root = typer.main.get_command(app)
-    for name, command in {"": root, **root.commands}.items():
-        path = f"command spanledger {name}".strip()
+    for path, command in _with_subcommands("command spanledger", typer.main.get_command(app)):
         yield f"{path} requires {sum(one.required for one in command.params)} argument(s)"
         arguments = [one for one in command.params if one.param_type_name == "argument"]
         yield from (f"{path} takes argument {position}" for position in range(len(arguments)))

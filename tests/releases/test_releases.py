@@ -19,6 +19,9 @@ each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: 
 
 FLAGS = ("gaps", "caveats", "lacks", "advice", "complete", "warnings")
 
+# Each line that has left the public surface, with the words by which CHANGELOG.md names that change.
+DELIBERATE_BREAKS = {}
+
 
 def restore(release, database):
     """Returns the answers that the release gave."""
@@ -73,8 +76,12 @@ def test_a_turn_of_a_released_ledger_is_still_the_original_of_a_replay(release, 
         assert ledger.session_usage("chat-1").session.total_tokens == before["total_tokens"]
 
 
-def test_the_public_surface_only_grows():
-    current = set(surface())
-    assert RELEASES
-    for release in RELEASES:
-        assert [line for line in (release / "surface.txt").read_text().splitlines() if line not in current] == []
+def test_the_public_surface_only_grows_but_for_the_deliberate_breaks():
+    released = {line for release in RELEASES for line in (release / "surface.txt").read_text().splitlines()}
+    assert released
+    assert sorted(released - set(surface())) == sorted(DELIBERATE_BREAKS)
+
+
+def test_the_changelog_names_each_deliberate_break():
+    changelog = (Path(__file__).parents[2] / "CHANGELOG.md").read_text()
+    assert [words for words in DELIBERATE_BREAKS.values() if words not in changelog] == []

@@ -1,6 +1,9 @@
 """The demo, and the questions that follow a run with failures."""
 
 import os
+import shlex
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -8,7 +11,8 @@ from spanledger.cli.demo.folder import Folder
 from spanledger.ledger import Ledger
 from tests.support.agents import assert_equals_bill, price_of
 from tests.support.provider import MockProvider, Reply, ToolCall, Usage
-from tests.support.server import spanledger
+from tests.support.server import Server, spanledger
+from tests.support.terminal import run_command
 
 
 @pytest.fixture
@@ -24,14 +28,72 @@ def project(tmp_path):
     return root
 
 
-def test_with_no_options_it_needs_no_key_and_says_that_it_is_simulated(tmp_path):
-    result = spanledger("demo", cwd=tmp_path)
+@pytest.fixture
+def backend():
+    """Stands for a Collector and for LangSmith. Yields its address and the paths that it is sent."""
+    paths = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            paths.append(self.path)
+            self.send_response(200)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", paths
+        server.shutdown()
+
+
+def real_places(folder, url):
+    return {
+        "SPANLEDGER_DATABASE": str(folder / "real.db"),
+        "SPANLEDGER_ANALYTICS": f"chdb:{folder / 'real-copy'}",
+        "OTEL_EXPORTER_OTLP_ENDPOINT": url,
+        "LANGSMITH_TRACING": "true",
+        "LANGSMITH_ENDPOINT": url,
+        "LANGSMITH_API_KEY": "none",
+    }
+
+
+def printed(result, name):
+    (line,) = (line for line in result.stdout.splitlines() if line.startswith(f"spanledger {name} "))
+    return shlex.split(line)[1:]
+
+
+def test_with_no_options_it_needs_no_key_and_its_simulated_spend_reaches_no_real_place(
+    tmp_path, backend, capfd, monkeypatch
+):
+    url, paths = backend
+    result = spanledger("demo", cwd=tmp_path, env=real_places(tmp_path, url))
     assert (result.returncode, result.stderr) == (0, "")
     for part in ("9 (5 completed, 2 failed, 2 skipped)", "23 to models, 1 failed, 18 to tools", "simulated"):
         assert part in result.stdout
     assert "A budget of $0.005 a task stopped docs/faq.md." in result.stdout
     assert "The ledger agrees with the bill" in result.stdout
-    assert (tmp_path / "spanledger.db").exists()
+    assert "They were not exported." in result.stdout
+    assert paths == []
+    assert {file.name.partition(".")[0] for file in tmp_path.iterdir()} == {"spanledger-demo"}
+    assert "docs/faq.md" in run_command(capfd, monkeypatch, *printed(result, "failures")).out
+
+
+@pytest.mark.programs
+def test_the_printed_command_serves_the_demo_and_leaves_the_real_copy_alone(tmp_path, backend):
+    env = real_places(tmp_path, backend[0])
+    *options, flag, database = printed(spanledger("demo", cwd=tmp_path, env=env), "serve")[1:]
+    assert flag == "--db"
+    with Server(database, *options, env=env) as server:
+        (run,) = server.get("/api/runs")["items"]
+        assert (run["task_count"], server.get("/api/usage")["total"]["task_count"]) == (9, 9)
+    assert list(tmp_path.glob("real*")) == []
+
+
+@pytest.mark.programs
+def test_it_exports_when_asked(tmp_path, backend):
+    url, paths = backend
+    assert spanledger("demo", "--export", cwd=tmp_path, env={"OTEL_EXPORTER_OTLP_ENDPOINT": url}).returncode == 0
+    assert set(paths) == {"/v1/traces"}
 
 
 @pytest.mark.programs

@@ -1,6 +1,7 @@
 """`spanledger demo`."""
 
 import math
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,6 +11,8 @@ from spanledger.cli.commands import options as opt
 
 if TYPE_CHECKING:
     from spanledger.ledger import Ledger
+
+OWN_DB = "spanledger-demo.db"
 
 
 def demo(
@@ -31,7 +34,12 @@ def demo(
     prices: opt.Prices = None,
     no_content: opt.NoContent = False,
     as_json: opt.AsJson = False,
-    db: opt.Db = opt.DEFAULT_DB,
+    export: Annotated[
+        bool, typer.Option("--export", help="Send simulated spans to the exporters that OTEL_* variables name, too.")
+    ] = False,
+    db: Annotated[
+        str, typer.Option(metavar="PATH|URL", help="The ledger. SPANLEDGER_DATABASE is ignored here.")
+    ] = OWN_DB,
 ) -> None:
     """Run an agent over a folder, then report and reconcile. Needs no key or network."""
     from importlib.util import find_spec
@@ -47,14 +55,21 @@ def demo(
     if not all(map(find_spec, ("langchain", "langgraph", "langchain_openai"))):
         raise BadInput("The demo needs LangChain. Add the `demo` extra: pip install '/path/to/spanledger[demo]'")
 
+    from langsmith import tracing_context
+    from opentelemetry.sdk.trace import TracerProvider
+
     from spanledger.cli.demo.job import Job
     from spanledger.cli.output import runs, terminal
     from spanledger.cli.output.reconciliation import show_reconciliation
     from spanledger.instrumentation import instrument
+    from spanledger.ledger.reports.commands import Commands
 
+    # Whatever the environment names may be a real ledger or backend, where made-up spend would pass for real.
+    stays_here = model is None and not export
     job = Job(folder, model, base_url, timeout_s=timeout, max_cost=max_cost, concurrency=concurrency)
-    with job:
-        tracing = instrument(database=db, prices=prices, content=not no_content)
+    with job, tracing_context(enabled=False if stays_here else None):
+        provider = TracerProvider() if stays_here else None
+        tracing = instrument(database=db, prices=prices, content=not no_content, tracer_provider=provider)
         # The bill has none of the calls that an earlier demo left in this run.
         is_new_run = run is None or not _has_run(tracing.ledger, run)
         run_id = job.summarise(run)
@@ -65,14 +80,22 @@ def demo(
     if job.stopped and not as_json:
         others = f" and {len(job.stopped) - 1:,} more" if len(job.stopped) > 1 else ""
         first = terminal.one_line(min(job.stopped), 200)
-        terminal.say(f"A budget of ${job.max_cost:g} a task stopped {first}{others}. See `spanledger failures`.")
+        terminal.say(f"A budget of ${job.max_cost:g} a task stopped {first}{others}.")
     if job.bill and is_new_run and not as_json and (exports := job.bill.exports()):
         terminal.say()
         terminal.say("The run against the scripted provider's own bill", "bold")
         show_reconciliation(tracing.ledger.reconcile(exports, where=f"run={summary.run_id}"))
     if model is None:
         notice = "These figures are simulated: a scripted provider on this machine answered, and nothing was billed."
+        if stays_here and any(name.startswith(("OTEL_EXPORTER_", "OTEL_TRACES_EXPORTER")) for name in os.environ):
+            notice += " They were not exported. Pass --export if they should be."
         (terminal.complain if as_json else terminal.say)(notice)
+    if not as_json:
+        commands = Commands(db)
+        terminal.say()
+        if summary.failed_count:
+            terminal.say(f"To see why tasks failed, run:\n{commands.failures(summary.run_id)}")
+        terminal.say(f"To see this run on the page, run:\n{commands.serve()}")
 
 
 def _has_run(ledger: "Ledger", run_id: str) -> bool:

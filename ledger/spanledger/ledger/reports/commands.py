@@ -7,7 +7,7 @@ from datetime import date
 
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.pricing.entries import plain
-from spanledger.ledger.store import Location, default_prices, url_of
+from spanledger.ledger.store import Location, default_location, default_prices, url_of
 
 RATE_KINDS = ("input", "output", "cache_read", "cache_write")
 ASK = "USD"
@@ -16,7 +16,7 @@ ASK = "USD"
 
 class Commands:
     def __init__(self, database: Location) -> None:
-        self._db = _db_argument(database)
+        self._url, self._db = url_of(database), _db_argument(database)
 
     def set_rates(
         self,
@@ -50,11 +50,19 @@ class Commands:
         return self._command("prices set", model, options)
 
     def rebuild(self, since: date | None = None) -> str:
-        # The file in $SPANLEDGER_PRICES would displace the very entries that are to be applied.
+        # The file in $SPANLEDGER_PRICES could overwrite the very entries that are to be applied.
         return self._command("rebuild", None, {"since": since, "prices": "" if default_prices() else None})
 
     def report(self, run_id: str) -> str:
         return self._command("report", run_id, {})
+
+    def failures(self, run_id: str) -> str:
+        return self._command("failures", run_id, {})
+
+    def serve(self) -> str:
+        # The copy in $SPANLEDGER_ANALYTICS belongs to the default ledger, and must not be filled from another.
+        is_anothers = os.environ.get("SPANLEDGER_ANALYTICS") and not _names(default_location(), self._url)
+        return self._command("serve", None, {"analytics": "" if is_anothers else None})
 
     def _command(self, name: str, argument: str | None, options: Mapping[str, object]) -> str:
         words = [
@@ -76,14 +84,14 @@ def _db_argument(database: Location) -> str:
     if url.get_backend_name() == "sqlite":
         return shlex.quote(str(url.database))
     secret = [key for key in url.query if "password" in key.lower()]
-    if (url.password or secret) and _is_in_environment(url):
+    if (url.password or secret) and _names(os.environ.get("SPANLEDGER_DATABASE", ""), url):
         return '"$SPANLEDGER_DATABASE"'
     public = url._replace(drivername="postgresql", password=None).difference_update_query(secret)
     return shlex.quote(public.render_as_string())
 
 
-def _is_in_environment(url: Location) -> bool:
+def _names(setting: str, url: Location) -> bool:
     try:
-        return url_of(os.environ.get("SPANLEDGER_DATABASE", "")) == url
+        return url_of(setting) == url
     except BadInput:
         return False

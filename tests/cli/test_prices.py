@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from spanledger.ledger import BadInput, Ledger
 from spanledger.ledger.pricing.changes import with_fields
 from spanledger.ledger.reports.commands import Commands
 from spanledger.ledger.store import Store
-from tests.support.spans import chat
+from tests.support.spans import batch_of, chat, request
 
 MILLIONS = (10**6, 10**6)
 DAY_MS = 86_400_000
@@ -194,21 +195,48 @@ def test_import_adds_to_the_stored_entries_and_an_export_reads_back_the_same(pri
     assert prices(f"import {file} --replace").out.startswith("Removed earlier: free.\nStored")
 
 
-def test_a_price_file_warns_of_what_it_displaces_which_can_be_had_back(prices, cli, caplog, tmp_path, monkeypatch):
+def test_a_processs_price_file_adds_its_entries_and_names_those_that_it_changes(
+    prices, cli, caplog, tmp_path, monkeypatch
+):
     (file := tmp_path / "contract.toml").write_text(CONTRACT, encoding="utf-8")
-    prices("set our-finetune --input 0.3 --output 1.2")
-    cli("rebuild", "--prices", file)
-    assert not caplog.records  # it only adds
     monkeypatch.setenv("SPANLEDGER_PRICES", str(file))
-    changed = prices("set mine --free")
-    assert "SPANLEDGER_PRICES will replace" in changed.err
+    assert "SPANLEDGER_PRICES" not in prices("set mine --free").err
+    cli("rebuild")
+    assert not caplog.records
+    assert len(cli("prices", "show", "--json").json["entries"]) == 1 + 4
+
+    changed = prices("set our-finetune --input 9 --output 9")
+    assert f"SPANLEDGER_PRICES names {file}" in changed.err
     paste(cli, changed.out.splitlines()[-1])
     assert not caplog.records
     cli("rebuild")
-    assert caplog.records[0].getMessage().endswith("The file displaced:\n  mine: free")
-    assert cli("prices", "show", "mine").status == 1
-    prices(f"export --displaced -o {tmp_path}/earlier.toml")
-    assert prices(f"import {tmp_path}/earlier.toml").out.startswith("Added mine: free.\nStored")
+    (warning,) = caplog.messages
+    assert warning.splitlines()[1:] == [
+        "  our-finetune: $0.3 input, $1.2 output per million tokens (it was $9 input, $9 output per million tokens)"
+    ]
+    assert cli("prices", "show", "mine").status == 0
+
+
+def test_processes_with_different_price_files_all_price_by_both(database, tmp_path):
+    (first := tmp_path / "first.toml").write_text("[models.ours]\ninput_mtok = 2\noutput_mtok = 10")
+    (second := tmp_path / "second.toml").write_text('[aliases]\n"prod-1" = "ours"')
+    stores = [Store(database, prices=file).open(create=True) for file in (first, second)]
+    for store, model in zip(stores, ("prod-1", "ours"), strict=True):
+        store.append(batch_of(request(chat(model=model, tokens=(1000, 100)), run=model)))
+        with Ledger(store) as ledger:
+            assert ledger.run_summary(model).estimated_cost_usd == 0.003
+        assert len(store.prices().own.entries) == 2
+
+
+def test_a_price_file_that_proves_wrong_only_once_the_database_is_back_costs_no_span(store, database, tmp_path, caplog):
+    (file := tmp_path / "prices.toml").write_text('[aliases]\n"prod-1" = "unheard-of"')
+    late = Store(database, prices=file)
+    with pytest.raises(BadInput, match="no price"):
+        late.open(create=True)
+    late.open(create=True).append(batch_of(request(chat())))
+    assert "price file was not added" in caplog.text
+    with Ledger(late) as ledger:
+        assert ledger.run_summary("r").total_tokens == 110
 
 
 def test_changes_made_at_once_all_hold(store, database):

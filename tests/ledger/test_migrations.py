@@ -27,7 +27,7 @@ def test_a_ledger_from_before_conversations_opens_whole_in_several_processes_at_
     with store.database.reading() as source, old.writing() as target:
         tables = MetaData()
         tables.reflect(target)
-        for name in tables.tables.keys() - {schema.VERSION_TABLE}:
+        for name in tables.tables.keys() - {schema.VERSION_TABLE, "spanledger_settings", "spanledger_links"}:
             for row in source.execute(select(tables.tables[name])).mappings():
                 target.execute(tables.tables[name].insert(), dict(row))
     old.close()

@@ -14,13 +14,19 @@ from tests.releases.surface import surface
 from tests.support.spans import batch_of, chat, request, task
 from tests.support.terminal import run_command
 
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.txt"))
+FOLDER = Path(__file__).parent
+RELEASES = sorted(path.parent for path in FOLDER.glob("*/surface.txt"))
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 
 FLAGS = ("gaps", "caveats", "lacks", "advice", "complete", "warnings")
 
 # Each line that has left the public surface, with the words by which CHANGELOG.md names that change.
-DELIBERATE_BREAKS = {}
+DELIBERATE_BREAKS = {
+    "command spanledger demo --db = 'spanledger.db'": "`spanledger-demo.db`",
+    "command spanledger demo --db from $SPANLEDGER_DATABASE": "`demo` ignores `SPANLEDGER_DATABASE`",
+    "command spanledger prices export --displaced": "`prices export --displaced`",
+    "command spanledger prices export --displaced = False": "`prices export --displaced`",
+}
 
 
 def restore(release, database):
@@ -83,5 +89,5 @@ def test_the_public_surface_only_grows_but_for_the_deliberate_breaks():
 
 
 def test_the_changelog_names_each_deliberate_break():
-    changelog = (Path(__file__).parents[2] / "CHANGELOG.md").read_text()
+    changelog = (FOLDER.parents[1] / "CHANGELOG.md").read_text()
     assert [words for words in DELIBERATE_BREAKS.values() if words not in changelog] == []

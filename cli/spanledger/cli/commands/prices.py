@@ -11,6 +11,7 @@ import typer
 from spanledger.cli.commands import options as opt
 
 if TYPE_CHECKING:
+    from spanledger.ledger.pricing.changes import Change
     from spanledger.ledger.store import Edit
 
 app = typer.Typer(help="Show what models cost, and set the prices that you really pay.", no_args_is_help=True)
@@ -150,9 +151,6 @@ def export(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="By default standard output.")
     ] = None,
-    displaced: Annotated[
-        bool, typer.Option("--displaced", help="The prices as they were before --prices last displaced some.")
-    ] = False,
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
     """Write the stored entries as a price file."""
@@ -161,9 +159,9 @@ def export(
     from spanledger.ledger.store import Store
 
     with closing(Store(db).open(create=False)) as store:
-        prices = store.stored_prices.last_displaced() if displaced else store.stored_prices.current()
+        prices = store.stored_prices.current()
     if not prices.entries:
-        complain("No prices have been displaced." if displaced else "No prices of your own are stored.")
+        complain("No prices of your own are stored.")
     if output is None:
         sys.stdout.buffer.write(prices.text.encode())
         sys.stdout.flush()
@@ -181,14 +179,12 @@ def _change(db: str, edit: "Edit", *, create: bool) -> None:
     from spanledger.cli.output.terminal import complain, say
     from spanledger.ledger.pricing.book import PriceBook
     from spanledger.ledger.pricing.changes import first_day_of
-    from spanledger.ledger.pricing.price_file import price_file_of
     from spanledger.ledger.reports.commands import Commands
     from spanledger.ledger.reports.quotes import cautions
-    from spanledger.ledger.store import Store, default_prices
+    from spanledger.ledger.store import Store
 
     with closing(Store(db)) as store:
-        if is_new := create and store.database.path is not None and not store.database.path.exists():
-            PriceBook(price_file_of(edit(()))).check_aliases()  # a mistake should leave no file behind
+        is_new = create and store.stored_prices.check_before_creating(edit)
         store.open(create=create)
         changes = store.stored_prices.change(edit)
         book = PriceBook(store.stored_prices.current())
@@ -196,15 +192,29 @@ def _change(db: str, edit: "Edit", *, create: bool) -> None:
     for change in changes[:ENTRIES_CHECKED]:
         for caution in cautions(change.new, book) if change.new else ():
             complain(f"Note: {caution}")
-    if changes and (file := default_prices()):
+    if file := _file_that_would_undo(changes):
         complain(
-            f"Warning: the next process that starts with SPANLEDGER_PRICES will replace these prices with {file}."
-            " Unset it, or write them to that file with `spanledger prices export -o FILE`."
+            f"Warning: SPANLEDGER_PRICES names {file}, which has another price for the same calls."
+            " The next process that starts with it will store that price again, so change the file too."
         )
     if is_new:
         say(f"There was no ledger at {store.name}, so one was made.")
     elif changes:
         say(f"Stored calls keep their cost until you run:\n{Commands(db).rebuild(first_day_of(changes))}")
+
+
+def _file_that_would_undo(changes: "list[Change]") -> str | None:
+    from spanledger.ledger import BadInput
+    from spanledger.ledger.pricing.price_file import read_price_file
+    from spanledger.ledger.store import default_prices
+
+    if not (file := default_prices()):
+        return None
+    try:
+        in_file = {entry.covers: entry for entry in read_price_file(file).entries}
+    except BadInput:  # no process can start with it
+        return None
+    return file if any(in_file.get(change.covers, change.new) != change.new for change in changes) else None
 
 
 def _coverage(*values: str | None) -> dict[str, Any]:

@@ -9,16 +9,17 @@ from typing import TypeVar
 
 from spanledger.ledger.counters import LiveCounters
 from spanledger.ledger.dialects.reading import Batch
-from spanledger.ledger.errors import LedgerError, StoreBusy, StoreUnavailable
+from spanledger.ledger.errors import BadInput, LedgerError, StoreBusy, StoreUnavailable
 from spanledger.ledger.pricing.book import PriceBook
+from spanledger.ledger.pricing.changes import merged
 from spanledger.ledger.pricing.price_file import read_price_file
-from spanledger.ledger.store.db import migrate, reserve
+from spanledger.ledger.store.db import migrate, side_files
 from spanledger.ledger.store.db.database import LOCK_WAIT_S, Database
 from spanledger.ledger.store.db.location import FilePath, Location, default_location
+from spanledger.ledger.store.db.patience import PATIENCE_S, outlasting
 from spanledger.ledger.store.db.settings import WRITE_PROBE, put_setting
 from spanledger.ledger.store.facts import intake
 from spanledger.ledger.store.maintenance import rebuild
-from spanledger.ledger.store.maintenance.after_upgrade import note_arrivals
 from spanledger.ledger.store.maintenance.pruning import prune
 from spanledger.ledger.store.maintenance.pruning.selection import PruneExtent, PruneSelection, extent_of
 from spanledger.ledger.store.maintenance.rebuild import Rebuilt
@@ -32,6 +33,7 @@ T = TypeVar("T")
 logger = logging.getLogger("spanledger")
 
 READ_ATTEMPTS = 6
+CHANGES_NAMED = 5
 PROBE_BYTES = 512 * 1024
 
 
@@ -57,10 +59,11 @@ class Store:
         """How often the SQLite file was found to be deleted or replaced."""
         self._opened_at = 0
         self._refusing_writes = False
-        self._own_prices = read_price_file(prices) if prices else None
-        self._own_book = PriceBook(self._own_prices) if self._own_prices else None
-        if self._own_book:
-            self._own_book.check_aliases()
+        self._has_tried_to_open = False
+        self._add_own_prices = None
+        if prices:
+            self._settler.prices = PriceBook(own := read_price_file(prices))
+            self._add_own_prices = partial(merged, given=own.entries)
 
     @property
     def name(self) -> str:
@@ -68,24 +71,37 @@ class Store:
         return self.database.name
 
     def prices(self) -> PriceBook:
-        """From memory: this process's price file, or else the stored one as it was last loaded."""
-        return self._own_book or self._settler.prices
+        """From memory: the stored prices as they were last loaded, and until then this process's price file."""
+        return self._settler.prices
 
     def reset_in_child(self) -> None:
         """The parent keeps its counts, and settles its own traces."""
         self.counters = self._settler.counters = LiveCounters()
         self._scheduler.forget_traces()
 
-    def open(self, *, create: bool, patience_s: float = 60.0) -> "Store":
-        after_upgrade = partial(note_arrivals, self.database)
-        migrate.prepare(self.database, create=create, patience_s=patience_s, after_upgrade=after_upgrade)
+    def open(self, *, create: bool, patience_s: float = PATIENCE_S) -> "Store":
+        is_first_attempt, self._has_tried_to_open = not self._has_tried_to_open, True
+        if self._add_own_prices and is_first_attempt:
+            self.stored_prices.check_before_creating(self._add_own_prices)
+        outlasting(partial(migrate.prepare, self.database, create=create), patience_s)
         if create and self.database.path:
-            reserve.keep_reserve(self.database.path)
-        if self._own_prices:
-            self.stored_prices.adopt(self._own_prices)
-        else:
-            self._settler.load_prices()
+            side_files.keep_reserve(self.database.path)
+        try:
+            self._store_own_prices(patience_s)
+        except BadInput as error:
+            if is_first_attempt:
+                raise
+            # Nobody is there to mend the file now, and the spans that wait must not be lost over it.
+            logger.warning("This process's price file was not added to the prices in %s: %s", self.name, error)
+        self._settler.load_prices()
         return self
+
+    def _store_own_prices(self, patience_s: float) -> None:
+        changes = self.stored_prices.change(self._add_own_prices, patience_s) if self._add_own_prices else []
+        if replaced := [f"\n  {new} (it was {old.price})" for _, old, new in changes if old]:
+            more = f"\n  and {len(replaced) - CHANGES_NAMED:,} more" if len(replaced) > CHANGES_NAMED else ""
+            message = "This process's price file changed these prices in %s, for every process that uses it:%s%s"
+            logger.warning(message, self.name, "".join(replaced[:CHANGES_NAMED]), more)
 
     def follow_replaced_file(self, *, create: bool) -> None:
         """If the SQLite file was deleted or replaced, go on with the one at its path. Only writers make a new one."""
@@ -191,7 +207,7 @@ class Store:
         self.open(create=False)
         if not is_full:
             with suppress(StoreUnavailable):
-                self.catch_up()
+                outlasting(self.catch_up)
         return self
 
     def prune_extent(self, selection: PruneSelection, runs_named: int) -> PruneExtent:
@@ -205,20 +221,20 @@ class Store:
         self._make_room()
         had_backlog = self.backlog()
         delete = partial(prune.prune, self.database, self._settler, selection, content_only, goes_on)
-        delete()
+        outlasting(delete)
         try:
-            self.catch_up()
+            outlasting(self.catch_up)
         except StoreUnavailable as error:
             logger.warning("The spans that remain cannot be settled yet, and some may be left to prune: %s", error)
             return
         if had_backlog:
-            delete()
-            self.catch_up()
+            outlasting(delete)
+            outlasting(self.catch_up)
 
     def _make_room(self) -> bool:
         """True on a full disk. The log is emptied at once: once it has grown into the room, it never could be."""
         path = self.database.path
-        if is_full := bool(path and path.is_file() and reserve.release_reserve_if_full(path)):
+        if is_full := bool(path and path.is_file() and side_files.release_reserve_if_full(path)):
             self.database.checkpoint("RESTART")
         return is_full
 
@@ -226,14 +242,14 @@ class Store:
         """For a server, every few minutes."""
         prune.expire_traces_without_genai(self.database)
         if self.database.path:
-            reserve.keep_reserve(self.database.path)
+            side_files.keep_reserve(self.database.path)
 
     def rebuild(
         self, progress: Callable[[int, int], None] = lambda done, total: None, *, since_ns: int | None = None
     ) -> Rebuilt:
-        self.catch_up()
+        outlasting(self.catch_up)
         rebuilt = rebuild.rebuild(self.database, self._settler, progress, since_ns)
-        self.catch_up()
+        outlasting(self.catch_up)
         return rebuilt
 
     def close(self) -> None:

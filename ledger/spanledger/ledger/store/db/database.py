@@ -13,18 +13,21 @@ from typing import Any, TypeVar
 from sqlalchemy import Connection, Engine, create_engine, event, exc
 
 from spanledger.ledger.errors import BadInput, LedgerError, StoreBusy, StoreUnavailable
+from spanledger.ledger.store.db import side_files
 from spanledger.ledger.store.db.forking import Work, gate, let_go_of_socket
 from spanledger.ledger.store.db.location import NEEDS_EXTRA, Location, describe, url_of
-from spanledger.ledger.store.db.reserve import LOG_BYTES, longest_log_bytes
-from spanledger.ledger.store.db.schema import VERSION_TABLE
-from spanledger.ledger.store.db.sqlite_file import SqliteFile, upgrade_copies
+from spanledger.ledger.store.db.schema import REVISION, VERSION_TABLE
+from spanledger.ledger.store.db.sqlite_file import SqliteFile
 
 T = TypeVar("T")
 
 LOCK_WAIT_S = 5.0
 SILENCE_S = 300.0  # then PostgreSQL ends a write, so that a frozen or vanished process does not keep its locks
 _FIRST_POLL_S, _LONGEST_POLL_S = 0.001, 0.02
-_SETTLE_LOCK = 0x73706C67  # any number that is ours
+# SQLite has no queue for its lock. So after a turn of writing we leave a gap that every poll must fall into.
+_TURN_S, _GAP_S = 0.5, 0.025
+_SETTLE_LOCK, _PRICE_LOCK = 0x73706C67, 0x73706C70  # any numbers that are ours
+_BESIDE_SETTLERS = f"SELECT pg_advisory_xact_lock_shared({_SETTLE_LOCK})"
 
 # A settler only looks up keys. Until a growing table is analysed, the planner would read all of it for many keys.
 _BY_KEYS = "SET LOCAL enable_seqscan = off; SET LOCAL jit = off"
@@ -47,6 +50,9 @@ class Database:
         self.path = Path(self.name) if self.url.get_backend_name() == "sqlite" else None
         self._lock_wait_s = lock_wait_s
         self._one_writer = threading.Lock()  # fairer and quicker than SQLite's polling for its own lock
+        self._turn_began = self._last_wrote = 0.0
+        self.is_prepared = False
+        """Whether it was found in this release's format. From then on, transactions check that it still is."""
         self._file = SqliteFile(self.path) if self.path else None
         self._in_use: dict[Connection, tuple[Work, Any]] = {}
         """With the driver's own connection."""
@@ -60,6 +66,7 @@ class Database:
         options: dict[str, Any] = {"isolation_level": "AUTOCOMMIT", "max_overflow": 40, "pool_use_lifo": True}
         if self.path:
             engine = create_engine(self.url, connect_args={"timeout": self._lock_wait_s}, **options)
+            event.listen(engine, "do_connect", lambda *_: side_files.create_if_missing(Path(self.name)))
             event.listen(engine, "connect", partial(_configure_sqlite, self.path))
             return engine
         defaults = {"connect_timeout": "5", "tcp_user_timeout": "30000", "client_encoding": "utf8"}
@@ -72,11 +79,30 @@ class Database:
 
     def reading(self) -> AbstractContextManager[Connection]:
         """One snapshot for all of a report's queries."""
-        return self._transaction("BEGIN" if self.path else "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+        begin = "BEGIN" if self.path else "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
+        return self._in_own_format(self._transaction(begin))
+
+    def writing(self, *, isolation: str = "READ COMMITTED", lock: str = "") -> AbstractContextManager[Connection]:
+        """The arguments are for PostgreSQL. SQLite has one writer at a time."""
+        return self._in_own_format(self._writing(isolation, lock))
+
+    def appending(self) -> AbstractContextManager[Connection]:
+        """For facts alone. Every later format takes them, so an upgrade by another process loses no span."""
+        return self._writing("READ COMMITTED", "")
 
     @contextmanager
-    def writing(self, *, isolation: str = "READ COMMITTED", lock: str = "") -> Iterator[Connection]:
-        """The arguments are for PostgreSQL. SQLite has one writer at a time."""
+    def _in_own_format(self, transaction: AbstractContextManager[Connection]) -> Iterator[Connection]:
+        """In a later format, this process would write rows that lack something, and read them without their gaps."""
+        with transaction as connection:
+            if self.is_prepared and (found := format_of(connection)) != REVISION:
+                raise StoreUnavailable(
+                    f"{self.name} now has format {found}, and this process knows {REVISION}."
+                    " It can only store spans until it is restarted with the version that upgraded the ledger."
+                )
+            yield connection
+
+    @contextmanager
+    def _writing(self, isolation: str, lock: str) -> Iterator[Connection]:
         if not self._file:
             patience = f"SET LOCAL lock_timeout = {int(self._lock_wait_s * 1000)}"
             patience += f"; SET LOCAL idle_in_transaction_session_timeout = {int(SILENCE_S * 1000)}"
@@ -98,23 +124,37 @@ class Database:
     @contextmanager
     def _holding_sqlite_lock(self) -> Iterator[Connection]:
         """We do the waiting. Inside SQLite it would hold up a fork, and every greenlet of a gevent server."""
+        self._give_way()
         deadline, pause_s = time.monotonic() + self._lock_wait_s, _FIRST_POLL_S
         while True:
             with self.connected() as connection:
                 if _try_to_lock(self._in_use[connection][1], then_wait_s=self._lock_wait_s):
-                    yield connection
+                    if time.monotonic() - self._last_wrote >= _GAP_S:
+                        self._turn_began = time.monotonic()
+                    try:
+                        yield connection
+                    finally:
+                        self._last_wrote = time.monotonic()
                     return
             if time.monotonic() > deadline:
                 raise StoreBusy(f"{self.name} is unavailable: database is locked")
             time.sleep(pause_s)
             pause_s = min(pause_s * 2, _LONGEST_POLL_S)
 
+    def _give_way(self) -> None:
+        if self._last_wrote - self._turn_began > _TURN_S:
+            time.sleep(max(self._last_wrote + _GAP_S - time.monotonic(), 0))
+
     def settling(self) -> AbstractContextManager[Connection]:
         """A change to derived rows, side by side with others of its kind."""
-        return self.writing(lock=f"{_BY_KEYS}; SELECT pg_advisory_xact_lock_shared({_SETTLE_LOCK})")
+        return self.writing(lock=f"{_BY_KEYS}; {_BESIDE_SETTLERS}")
+
+    def changing_prices(self) -> AbstractContextManager[Connection]:
+        """One process at a time. A settler that is at work keeps the prices that it read, as if it had come first."""
+        return self.writing(lock=f"{_BESIDE_SETTLERS}; SELECT pg_advisory_xact_lock({_PRICE_LOCK})")
 
     def exclusive(self) -> AbstractContextManager[Connection]:
-        """A change that no settler in any process may overlap: of the format, or of the prices."""
+        """A change of the format, which no settler in any process may overlap."""
         return self.writing(lock=f"SELECT pg_advisory_xact_lock({_SETTLE_LOCK})")
 
     def summing(self, *, one_snapshot: bool) -> AbstractContextManager[Connection]:
@@ -130,7 +170,7 @@ class Database:
 
     def upgrade_copies(self) -> list[Path]:
         """The copies that migrations left beside a SQLite ledger. They keep all that it held at the time."""
-        return upgrade_copies(self.path) if self.path else []
+        return side_files.upgrade_copies(self.path) if self.path else []
 
     def fitted(self, text: str) -> str:
         """With escapes for the characters that the database cannot hold."""
@@ -239,6 +279,10 @@ class Database:
                 let_go_of_socket(driver.fileno())
 
 
+def format_of(connection: Connection) -> str | None:
+    return connection.exec_driver_sql(f"SELECT version_num FROM {VERSION_TABLE}").scalar()
+
+
 def _try_to_lock(connection: sqlite3.Connection, *, then_wait_s: float) -> bool:
     connection.execute("PRAGMA busy_timeout = 0")
     try:
@@ -252,7 +296,7 @@ def _try_to_lock(connection: sqlite3.Connection, *, then_wait_s: float) -> bool:
 
 
 def _configure_sqlite(path: Path, connection: sqlite3.Connection, _: object) -> None:
-    log_pages = max(longest_log_bytes(path) // PAGE_BYTES, 1)
-    of_log = (f"wal_autocheckpoint = {log_pages}", f"journal_size_limit = {LOG_BYTES}")
+    log_pages = max(side_files.longest_log_bytes(path) // PAGE_BYTES, 1)
+    of_log = (f"wal_autocheckpoint = {log_pages}", f"journal_size_limit = {side_files.LOG_BYTES}")
     for pragma in ("synchronous = FULL", "cache_size = -16000", *of_log):
         connection.execute(f"PRAGMA {pragma}")

@@ -45,10 +45,13 @@ def _index(table: Table, *columns: str, where: str | None = None, unique: bool =
     Index(f"{table.name}_by_{columns[0]}", *(table.c[name] for name in columns), unique=unique, **partial)
 
 
-settings = _table("settings", _key("name", Text), _required("value", Text))
+settings = _table("settings", _key("name", Text), _required("body", Text))
 
 # A trace is dirty while it has received more spans than it has settled. `received` is thus the mark's version.
 IS_DIRTY = "received > settled AND relevant = 1"
+# Intake notes a trace's filing and call windows, and then `noted_ns` is `touched_ns`. A process of another format
+# moves only `touched_ns`, so its spans are noted later and their trace is settled again. NULL asks only for the noting.
+IS_UNNOTED = "coalesce(noted_ns, 0) <> touched_ns"
 HAS_GENAI, HAS_NO_GENAI = "relevant = 1", "relevant = 0"
 traces = _table(
     "traces",
@@ -64,12 +67,14 @@ traces = _table(
     # When it began and where a span of it was filed, for when it has no row or its facts cannot be read.
     Column("started_ns", BigInteger),
     *_texts("run_id", "session_id"),
+    Column("noted_ns", BigInteger, server_default="0"),
     sqlite_autoincrement=True,
 )
 _index(traces, "trace_id", unique=True)
 _index(traces, "id", where=IS_DIRTY)
 _index(traces, "touched_ns", where=HAS_NO_GENAI)
 _index(traces, "started_ns", "id", where=HAS_GENAI)
+_index(traces, "noted_ns", "id", where=IS_UNNOTED)
 
 fact_chunks = _table("fact_chunks", _key("trace"), _key("received"), _required("body", LargeBinary))
 messages = _table("messages", _key("trace"), _key("digest"), *_texts("content", "tool_calls"))
@@ -84,7 +89,7 @@ call_windows = _table(
 _index(call_windows, "slot", "scope")
 _index(call_windows, "trace")
 
-links = _table("links", _key("trace"), _key("offers"), _required("wants"), sqlite_with_rowid=False)
+links = _table("trace_links", _key("trace"), _key("offers"), _required("wants"), sqlite_with_rowid=False)
 _index(links, "offers")
 
 # Of the traces that claim a key, the one that sorts first holds the original call.

@@ -1,6 +1,5 @@
 """Noticing that a SQLite file was deleted or replaced. SQLite itself goes on writing to the file that it opened."""
 
-import glob
 import os
 import sys
 from collections.abc import Iterator
@@ -53,11 +52,6 @@ class SqliteFile:
     def _beside(self, suffix: str) -> Path:
         """SQLite follows symbolic links."""
         return Path(os.path.realpath(self._path) + suffix)
-
-
-def upgrade_copies(ledger: Path) -> list[Path]:
-    file = ledger.resolve()
-    return sorted(file.parent.glob(f"{glob.escape(file.name)}.format-*"))
 
 
 def _identity(path: Path) -> _Identity | None:

@@ -2,23 +2,24 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from operator import itemgetter
 from typing import Any
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, bindparam, case, select
 
 from spanledger.ledger.dialects.reading import Batch
 from spanledger.ledger.facts import Fact
-from spanledger.ledger.store.db.bulk import batches, insert_rows, row_type
-from spanledger.ledger.store.db.database import Database
-from spanledger.ledger.store.db.schema import fact_chunks, messages, traces
-from spanledger.ledger.store.facts.call_windows import store_windows, windows_of
-from spanledger.ledger.store.facts.chunks import ChunkRow, pack
+from spanledger.ledger.store.db.bulk import among, batches, insert_rows, row_type, select_in
+from spanledger.ledger.store.db.database import Database, format_of
+from spanledger.ledger.store.db.schema import REVISION, fact_chunks, messages, traces
+from spanledger.ledger.store.facts.call_windows import replace_windows, store_windows, windows_of
+from spanledger.ledger.store.facts.chunks import ChunkRow, DamagedFacts, StoredTrace, find_traces, load_facts, pack
 from spanledger.ledger.store.facts.filing import filing_of
 
 _MessageRow = row_type(messages)
-_COLUMNS = ("trace_id", "received", "settled", "relevant", "touched_ns", "started_ns", "awaits_root")
+_COLUMNS = ("trace_id", "received", "settled", "relevant", "touched_ns", "noted_ns", "started_ns", "awaits_root")
 _COLUMNS_WITH_FILING = (*_COLUMNS, "run_id", "session_id")
 _MARK_DIRTY = f"""
     INSERT INTO {traces.name} AS known ({", ".join(_COLUMNS_WITH_FILING)}) {{rows}}
@@ -26,6 +27,7 @@ _MARK_DIRTY = f"""
         received = known.received + excluded.received,
         relevant = known.relevant | excluded.relevant,
         touched_ns = excluded.touched_ns,
+        noted_ns = CASE WHEN known.noted_ns = known.touched_ns THEN excluded.noted_ns ELSE 0 END,
         started_ns = {{least}}(known.started_ns, excluded.started_ns),
         awaits_root = known.awaits_root & excluded.awaits_root,
         run_id = coalesce(excluded.run_id, known.run_id),
@@ -34,6 +36,11 @@ _MARK_DIRTY = f"""
 """
 _ARRAYS = ", ".join(f"%b::{kind}[]" for kind in ("bytea", *["bigint"] * (len(_COLUMNS) - 1), "text", "text"))
 _ONE_ROW = f"({','.join('?' * len(_COLUMNS_WITH_FILING))})"
+_NOTE_LATE = (
+    traces.update()
+    .where(traces.c.id == bindparam("key"))
+    .values(settled=case((traces.c.noted_ns.is_(None), traces.c.settled), else_=0))
+)
 
 
 def append(database: Database, batch: Batch) -> None:
@@ -46,11 +53,14 @@ def append(database: Database, batch: Batch) -> None:
     bodies = {trace_id: pack(facts) for trace_id, facts in by_trace.items()}
     # Rows are locked in the order of their ids, so writers cannot deadlock.
     arrivals = [_arrival(by_trace[trace_id], now_ns, fitted) for trace_id in sorted(by_trace)]
-    with database.writing() as connection:
+    with database.appending() as connection:
         marks = sorted(_mark_dirty(connection, arrivals), key=itemgetter(1))
         chunks = [ChunkRow(trace=key, received=received, body=bodies[trace_id]) for trace_id, key, received in marks]
         insert_rows(connection, fact_chunks, chunks)
         keys = {trace_id: key for trace_id, key, _ in marks}
+        if format_of(connection) != REVISION:  # a later format may note more, so its own processes do so again
+            for some in among(connection, traces.c.id, keys.values()):
+                connection.execute(traces.update().where(some).values(noted_ns=0))
         store_windows(connection, windows_of((key, received, by_trace[trace_id]) for trace_id, key, received in marks))
         texts = [
             _MessageRow(
@@ -65,6 +75,31 @@ def append(database: Database, batch: Batch) -> None:
         insert_rows(connection, messages, texts, if_new=True)
 
 
+def note_late(database: Database, connection: Connection, keys: Collection[int]) -> None:
+    """Note what `append` does, for traces that a process of another format stored to. The caller holds them."""
+    # Read before the facts, so that a trace which receives more meanwhile stays unnoted.
+    known = select_in(connection, select(traces), traces.c.id, keys)
+    loaded = {trace.key: trace for trace in _readable(connection, find_traces(connection, keys))}
+    replace_windows(connection, list(loaded.values()))
+    notes = []
+    for row in sorted(known, key=lambda row: row.trace_id):  # the order in which `append` locks them
+        started_ns, run_id, session_id = row.started_ns or row.touched_ns, row.run_id, row.session_id
+        if (trace := loaded.get(row.id)) and (facts := trace.old + trace.new):
+            *_, started_ns, _, run_id, session_id = _arrival(facts, row.touched_ns, database.fitted)
+        noted = {"noted_ns": row.touched_ns, "started_ns": started_ns, "run_id": run_id, "session_id": session_id}
+        notes.append({"key": row.id, **noted})
+    if notes:
+        connection.execute(_NOTE_LATE, notes)
+
+
+def _readable(connection: Connection, stored: list[StoredTrace]) -> list[StoredTrace]:
+    """Loads their facts. A damaged trace is left out, for the settler to set aside."""
+    with suppress(DamagedFacts):
+        load_facts(connection, stored)
+        return stored
+    return [found for one in stored for found in _readable(connection, [one])] if len(stored) > 1 else []
+
+
 def _arrival(facts: list[Fact], now_ns: int, fitted: Callable[[str], str]) -> tuple[Any, ...]:
     relevant, awaits_root, started_ns = 0, 1, facts[0].start_ns
     for fact in facts:
@@ -76,7 +111,7 @@ def _arrival(facts: list[Fact], now_ns: int, fitted: Callable[[str], str]) -> tu
             started_ns = fact.start_ns
     run_id, session_id = filing_of(facts)
     filing = (run_id and fitted(run_id), session_id and fitted(session_id))
-    return facts[0].trace_id, len(facts), 0, relevant, now_ns, started_ns, awaits_root, *filing
+    return facts[0].trace_id, len(facts), 0, relevant, now_ns, now_ns, started_ns, awaits_root, *filing
 
 
 def _mark_dirty(connection: Connection, arrivals: list[tuple[Any, ...]]) -> list[Any]:

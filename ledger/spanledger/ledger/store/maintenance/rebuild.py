@@ -1,6 +1,7 @@
 """Settling and pricing stored facts again."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, func, select
@@ -8,6 +9,7 @@ from sqlalchemy import ColumnElement, Connection, func, select
 from spanledger.ledger.figures import Sums
 from spanledger.ledger.store.db.database import Database
 from spanledger.ledger.store.db.expressions import has_model_calls, summed
+from spanledger.ledger.store.db.patience import outlasting
 from spanledger.ledger.store.db.schema import calls, subtotals, tasks, traces
 from spanledger.ledger.store.settle.scheduler import in_transactions
 from spanledger.ledger.store.settle.settler import Settler
@@ -43,7 +45,7 @@ def rebuild(
         if not page:
             break
         for versions in in_transactions(page):
-            settler.settle(versions, afresh=True)
+            outlasting(partial(settler.settle, versions, afresh=True))
             done += len(versions)
             progress(done, total)
         after = page[-1].id

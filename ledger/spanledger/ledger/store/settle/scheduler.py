@@ -10,18 +10,26 @@ from sqlalchemy import func, literal_column, select, text
 from spanledger.ledger.errors import StoreBusy
 from spanledger.ledger.store.db.bulk import select_in
 from spanledger.ledger.store.db.database import Database
-from spanledger.ledger.store.db.schema import IS_DIRTY, traces
+from spanledger.ledger.store.db.schema import IS_DIRTY, IS_UNNOTED, traces
 from spanledger.ledger.store.settle.settler import REST_PER_WORK, Settler, Versions
 from spanledger.ledger.store.sums.refresh import advance_round_feed, refresh_sums, what_is_stale
 
 SPANS_PER_TRANSACTION = 5_000
 ROOT_WAIT_S = 5.0  # unless a reader asks, a trace waits this long for its root, so that most are settled only once
 STUCK_AFTER_S = 30.0
+UNNOTED_AT_ONCE = 5_000
 
 _COLUMNS = (traces.c.id, traces.c.received, traces.c.settled, traces.c.awaits_root, traces.c.is_set_aside)
 _DIRTY = select(*_COLUMNS).where(text(IS_DIRTY)).order_by(traces.c.id)
+# The order and the limit keep the planner on the index, which is nearly always empty.
+_UNNOTED = select(*_COLUMNS).where(text(IS_UNNOTED)).order_by(traces.c.noted_ns, traces.c.id).limit(UNNOTED_AT_ONCE)
 # With no condition on dirt, which would lead the planner through every other process's backlog.
-_STATE: Any = select(*_COLUMNS, traces.c.trace_id, literal_column(f"({IS_DIRTY})").label("is_dirty"))
+_STATE: Any = select(
+    *_COLUMNS,
+    traces.c.trace_id,
+    literal_column(f"({IS_DIRTY})").label("is_dirty"),
+    literal_column(f"({IS_UNNOTED})").label("is_unnoted"),
+)
 _BACKLOG = select(func.sum(traces.c.received - traces.c.settled)).where(text(IS_DIRTY))
 
 
@@ -74,7 +82,10 @@ class SettleScheduler:
 
     def _catch_up(self, unhurried: bool) -> bool:
         own = self._own.copy()
-        dirty, stale = self._what_waits(own)
+        unnoted, dirty, stale = self._what_waits(own)
+        if unnoted:
+            self._note_late(unnoted)
+            _, dirty, stale = self._what_waits(own)
         due = self._due_now(dirty) if unhurried else dirty
         held = self._settle(due, unhurried)
         self._note_held(dirty, held)
@@ -86,19 +97,29 @@ class SettleScheduler:
         self._summing_since = None
         return has_sums and not left
 
+    def _note_late(self, unnoted: Sequence[Any]) -> None:
+        while unnoted:
+            for versions in in_transactions(unnoted):
+                self._settler.note_late(versions)
+            if self._own_traces_only or len(unnoted) < UNNOTED_AT_ONCE:
+                return
+            with self._database.reading() as connection:
+                unnoted = connection.execute(_UNNOTED).all()
+
     def _note_held(self, dirty: Sequence[Any], held: set[int]) -> None:
         now, before = time.monotonic(), self._held_since
         states = ((row.id, row.settled) for row in dirty if row.id in held and row.id not in self._awaiting)
         self._held_since = {state: before.get(state, now) for state in states}
 
-    def _what_waits(self, own: Collection[bytes]) -> tuple[Sequence[Any], bool]:
-        """In one snapshot, since another settler may turn a dirty trace into stale sums at any moment."""
+    def _what_waits(self, own: Collection[bytes]) -> tuple[Sequence[Any], Sequence[Any], bool]:
+        """Unnoted traces, dirty ones and stale sums. In one snapshot, since other settlers turn each into the next."""
         with self._database.reading() as connection:
             if self._own_traces_only:
-                dirty = sorted(row for row in select_in(connection, _STATE, traces.c.trace_id, own) if row.is_dirty)
+                rows = sorted(select_in(connection, _STATE, traces.c.trace_id, own))
+                unnoted, dirty = [row for row in rows if row.is_unnoted], [row for row in rows if row.is_dirty]
             else:
-                dirty = list(connection.execute(_DIRTY))
-            return dirty, any(what_is_stale(connection))
+                unnoted, dirty = list(connection.execute(_UNNOTED)), list(connection.execute(_DIRTY))
+            return unnoted, dirty, any(what_is_stale(connection))
 
     def _due_now(self, dirty: Sequence[Any]) -> list[Any]:
         now, settler = time.monotonic(), self._settler

@@ -15,6 +15,7 @@ from spanledger.ledger.pricing.price_file import parse_price_file
 from spanledger.ledger.store.db.database import Database, DataRefused
 from spanledger.ledger.store.db.settings import PRICE_FILE, get_setting
 from spanledger.ledger.store.facts.chunks import DamagedFacts, StoredTrace, find_traces
+from spanledger.ledger.store.facts.intake import note_late
 from spanledger.ledger.store.settle.locks import Contended, Locks
 from spanledger.ledger.store.settle.set_aside import set_aside
 from spanledger.ledger.store.settle.transaction import GrowingTraces, SettleTransaction
@@ -42,6 +43,11 @@ class Settler:
     def load_prices(self) -> None:
         with self._database.reading() as connection:
             self._current_prices(connection)
+
+    def note_late(self, keys: Collection[int]) -> None:
+        """In a transaction of its own, since every settler must see a trace's call windows before it is settled."""
+        with self._transaction(waiting_for=keys) as work:
+            note_late(self._database, work.connection, keys)
 
     def settle_unless_held(self, versions: Versions, arriving: Collection[int]) -> tuple[set[int], list[set[int]]]:
         """Waits for no trace. Returns those that other settlers hold, and the groups that were put off."""

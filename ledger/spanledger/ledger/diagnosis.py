@@ -1,4 +1,4 @@
-"""What a failure's type and message tell: its diagnostic code, its HTTP status, and whether it may be billed."""
+"""What a failure's type and message tell: its diagnostic code, its status codes, and whether it may be billed."""
 
 import re
 
@@ -44,6 +44,30 @@ _CUT_OFF = re.compile(
 _UNUSABLE_ANSWER = re.compile(r"FinishReason|ValidationError|OutputParser|JSONDecode|JSONParse|NoObjectGenerated")
 _HTTP_STATUS = re.compile(r"(?:(?i:(?:error|status)[ _]code\W{1,3}|HTTP )|^(?!\d+ (?!status)[a-z])|\): )([45]\d\d)\b")
 
+UNIT = r"(?:[mµun]?s|(?:milli)?sec(?:ond)?s?|min(?:ute)?s?|h|hours?|days?|bytes?|[kKMGT]i?B)\b"
+_IS = r"""["']?[ :=(]{1,4}["']?"""
+_ENDS = rf"(?![\w/%]|[.,:-]\d|\.[a-z]| {UNIT})"
+_COUNTS_NOTHING = r"(?! (?!(?:after|at|error|for|from|in|on|response|status|when|while)s?\b)[a-z])"
+_FAILING_STATUS = r"([45]\d\d)"
+# A number is a code only where the words around it say so. Each pattern has one group, which is the code.
+_NUMBERED = (
+    # Error code: 500; exit status 2; returncode=-9; [Errno 111]; SQLSTATE 42P01
+    rf"(?i:(?:error|status|exit|return|response|result|http|with)[ _-]?code|(?:exit|return|with)[ _]?status"
+    rf"|errno|winerror|sqlstate|signal|rc){_IS}(-?(?:[A-Z]{{1,4}}-?)?\d[\dA-FPa-fx]{{0,9}})",
+    # 'code': 504, but not a zip code
+    rf"(?<!\w )(?<!_)(?i:code){_IS}(-\d{{1,5}}|\d{{1,4}})",
+    # HTTP/1.1 502; HTTP Error 500; status=503
+    rf"(?i:http(?:/[\d.]{{1,3}})?(?:[ _]?(?:error|status))?|status){_IS}([1-5]\d\d)",
+    # exited with 137; error 28
+    rf"(?i:exit(?:ed)?(?: with)?|error) \(?(-?\d{{1,5}}){_COUNTS_NOTHING}",
+    # Server error '520 '; An error occurred (504); the gateway returned 502
+    rf"(?i:error|occurred|failed|response|returned|answered|responded|too many)(?: with)?(?: a)?"
+    rf"{_IS}{_FAILING_STATUS}{_COUNTS_NOTHING}",
+    # 500 INTERNAL. {...}; <title>502 Bad Gateway; 520 Server Error
+    rf"(?:^|(?<=: )|(?<=[>\[(])){_FAILING_STATUS}(?=\]?:? [A-Z{{<]|, message| (?:status|error)\b)",
+)
+_NUMBERED_CODE = re.compile(rf"(?<![A-Za-z/?&])(?:{'|'.join(_NUMBERED)}){_ENDS}")
+
 
 def diagnose(failure: Failure) -> str | None:
     if failure.code:
@@ -63,6 +87,11 @@ def was_cut_off(failure: Failure) -> bool:
 def http_status_in(*evidence: object) -> int | None:
     statuses = (_HTTP_STATUS.search(str(text)[:300]) for text in evidence)
     return next((int(found[1]) for found in statuses if found), None)
+
+
+def codes_in(message: str) -> dict[tuple[int, int], str]:
+    """Its status and exit codes, by where each begins and ends."""
+    return {found.span(found.lastindex or 0): found[found.lastindex or 0] for found in _NUMBERED_CODE.finditer(message)}
 
 
 def with_message(failure: Failure, message: str | None) -> Failure:

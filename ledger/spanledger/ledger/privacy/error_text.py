@@ -1,0 +1,223 @@
+"""The opening of an error's message, without the values in it.
+
+A value is known in three ways: by its form, by repeating the text around the error, or by standing where a message
+puts its values, in words that errors do not use.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from itertools import groupby
+
+from spanledger.ledger.diagnosis import UNIT, codes_in, http_status_in
+from spanledger.ledger.privacy.credentials import masked
+from spanledger.ledger.privacy.error_words import is_error_word
+
+GAP = "…"
+MAX_READ_CHARS = 2_000
+MAX_KEPT_CHARS = 300
+MAX_TEXT_CHARS = 400_000
+"""Of the text around an error. Comparing with more would hold up the application."""
+
+_REPEATED_WORDS = 3
+_TYPE = r"[\w.]{0,80}(?:Error|Exception|Exit|Exceeded|Interrupt|Timeout)"
+_LEADING_TYPE = re.compile(rf"""({_TYPE})(?:: |\(["']?|$)""")
+_MESSAGE_FIELD = re.compile(r"""["']message["']: ?(["'])((?:\\.|(?!\1).)*)""")
+_NAMED_CODE = re.compile(r"""\b(?:type|code|status|reason)["']?(?:=|: ?["'])(\w+_\w+|missing)\b|\b(SIG[A-Z]{3,5})\b""")
+_TOKEN = re.compile(
+    rf"""(?P<payload>\{{|```)
+    |(?P<plural>\(s\))
+    |(?P<pause>\s*\n\s*|:(?:\s+|$)|\s+-\s+|[.;!?]+(?:\s+|$)|[\[<(])
+    |(?P<punctuation>[\s,\])>]+)
+    |(?P<status>'[45]\d\d[ A-Za-z]{{0,40}}')
+    |(?P<url>['"]?(?P<site>[a-z][a-z\d+]{{1,20}}://)(?:[^\s/]*@)?(?P<host>[\w.-]*)\S*)
+    |(?P<quoted>'\[.*?\]'|b?(?P<quote>['"`])(?:\\.|.)*?(?:(?P=quote)(?!\w)|$)|[“‘«].*?(?:[”’»](?!\w)|$))
+    |(?P<amount>\d{{1,7}}(?:\.\d{{1,3}})?\ ?(?:{UNIT}|tokens|attempts|retries|tries))
+    |(?P<word>[^\W\d]+(?:['-][^\W\d]+)*(?==|[.:;!?]*(?:[\s,()\[\]<>{{]|$)))
+    |(?P<assigned>=(?![\s'"\[({{<]|b['"])[^\s,)\]]*)
+    |(?P<equals>=)
+    |(?P<value>\S*[^\s.,:;)\]]|\S)""",  # noqa: RUF001 (typographic quotes are meant)
+    re.VERBOSE | re.DOTALL,
+)
+_PLAIN_WORD = re.compile(r"[^\W\d]?[^\W\dA-Z]*(?:['-][a-z]+)?")
+_WORDS = re.compile(r"[^\W_]+")
+
+
+class Surroundings:
+    """The prompts, answers, and tools' inputs and results that an error might repeat."""
+
+    def __init__(self, texts: Iterable[str] = (), *, is_whole: bool = False, earlier: Iterable[str] = ()) -> None:
+        """`is_whole` says that no other text was in play, so that a word which is not here repeats nothing.
+
+        `earlier` is what was kept of earlier errors. An agent shows those to its model, which does not make them text.
+        """
+        joined, chars = [], 0
+        for text in texts:
+            joined.append(text[: MAX_TEXT_CHARS - chars])
+            if (chars := chars + len(text) + 1) >= MAX_TEXT_CHARS:
+                break
+        self.is_whole = is_whole and chars < MAX_TEXT_CHARS
+        self._words, self._earlier = _words_of(" ".join(joined).replace("\\n", " ")), _words_of(" ".join(earlier))
+
+    def repeats(self, phrase: str) -> bool:
+        words = _words_of(phrase)
+        return not words.isspace() and words in self._words and words not in self._earlier
+
+
+def _words_of(text: str) -> str:
+    return f" {' '.join(_WORDS.findall(text.lower()))} "
+
+
+class _Kind(Enum):
+    WRITTEN = auto()  # in the source code that raised the error
+    PAUSE = auto()
+    NEUTRAL = auto()  # punctuation, a code, an amount, or what is left of a value whose form gave it away
+    COMMON = auto()
+    RARE = auto()
+    REPEATED = auto()
+
+
+_UNSAFE = (_Kind.RARE, _Kind.REPEATED)
+
+
+@dataclass
+class _Token:
+    kind: _Kind
+    text: str
+
+
+def without_values(message: str, around: Surroundings, *, written: Sequence[str] = ()) -> str:
+    """`written` are the pieces of the message that stand in the source code that raised it."""
+    whole = masked(message[:MAX_READ_CHARS]).strip()
+    types, opening = _split_types(whole)
+    tokens = list(_tokens(_with_payloads_message(opening)[: 2 * MAX_KEPT_CHARS], around, written))
+    _mark_repeated_phrases(tokens, around)
+    kept = types + "".join(_clauses(tokens, around, has_wording=bool(written)))
+    kept = re.sub(rf"{GAP}(?:[\s,]*{GAP})+", GAP, " ".join(kept.split())).rstrip(": ")
+    if len(kept) > MAX_KEPT_CHARS:
+        kept = f"{kept[:MAX_KEPT_CHARS].rpartition(' ')[0]} {GAP}"
+    if codes := _lost_codes(whole, kept, around):
+        kept += f" ({', '.join(codes[:3])})"
+    return kept
+
+
+def _split_types(message: str) -> tuple[str, str]:
+    """Many producers begin with the error's type, as in `KeyError: ...` or `KeyError('...')`."""
+    types = ""
+    while (found := _LEADING_TYPE.match(message)) and not found[0].startswith("KeyError("):
+        rest = message[found.end() :]
+        message = rest if "(" not in found[0] else rest.removesuffix(")").rstrip("'\"")
+        types += f"{found[1]}: "
+    return types, message
+
+
+def _with_payloads_message(message: str) -> str:
+    """A service says what went wrong in its JSON answer, so that sentence takes the answer's place."""
+    before, _, payload = message.partition("{")
+    is_an_answer = http_status_in(before) or payload[1:].startswith("error")
+    found = _MESSAGE_FIELD.search(payload) if is_an_answer else None
+    return f"{before}\n{found[2]}" if found else message
+
+
+def _tokens(message: str, around: Surroundings, written: Sequence[str]) -> Iterator[_Token]:
+    in_code = [(start, start + len(piece)) for piece in written if (start := message.find(piece)) >= 0]
+    codes = codes_in(message)
+    for found in _TOKEN.finditer(message):
+        text, (start, end) = found[0], found.span()
+        match found.lastgroup:
+            case "payload":
+                yield _Token(_Kind.NEUTRAL, GAP)
+                return
+            case "pause":
+                yield _Token(_Kind.PAUSE, text)
+            case "punctuation" | "plural" | "amount" | "equals":
+                yield _Token(_Kind.NEUTRAL, text)
+            case "status" if all(map(is_error_word, text[4:-1].split())):
+                yield _Token(_Kind.NEUTRAL, text)
+            case "url" if around.is_whole and not around.repeats(found["host"]):
+                yield _Token(_Kind.NEUTRAL, f"{found['site']}{found['host']}/{GAP}")
+            case "word":
+                is_written = any(first <= start and end <= last for first, last in in_code)
+                yield _Token(_kind_of_word(text, around, is_written=is_written), text)
+            case "assigned":
+                yield _Token(_Kind.NEUTRAL, text if (start + 1, end) in codes else f"={GAP}")
+            case _:
+                opens_with_a_count = start == 0 and re.fullmatch(r"-?\d{1,3}", text) and not around.repeats(text)
+                yield _Token(_Kind.NEUTRAL, text if (start, end) in codes or opens_with_a_count else GAP)
+
+
+def _kind_of_word(word: str, around: Surroundings, *, is_written: bool) -> _Kind:
+    is_common = is_error_word(word) or re.fullmatch(_TYPE, word)
+    if is_written and (is_common or _PLAIN_WORD.fullmatch(word)):
+        return _Kind.WRITTEN
+    if is_common:
+        return _Kind.COMMON
+    return _Kind.REPEATED if around.repeats(word) else _Kind.WRITTEN if is_written else _Kind.RARE
+
+
+def _mark_repeated_phrases(tokens: list[_Token], around: Surroundings) -> None:
+    """Single common words are in any text, but not several in the same order."""
+    words = [token for token in tokens if token.kind in (_Kind.COMMON, _Kind.RARE, _Kind.REPEATED)]
+    for first in range(len(words) - _REPEATED_WORDS + 1):
+        phrase = words[first : first + _REPEATED_WORDS]
+        if around.repeats(" ".join(word.text for word in phrase)):
+            for word in phrase:
+                word.kind = _Kind.REPEATED
+
+
+def _clauses(tokens: list[_Token], around: Surroundings, *, has_wording: bool) -> Iterator[str]:
+    """Past the opening, a clause is kept whole or not at all, since a part of it would give an answer's outline."""
+    before, in_a_value = None, False
+    for kind, group in groupby(
+        tokens, lambda token: token.kind if token.kind in (_Kind.WRITTEN, _Kind.PAUSE) else None
+    ):
+        stretch = list(group)
+        text, kinds = _text_of(stretch), {token.kind for token in stretch}
+        if kind is _Kind.WRITTEN:
+            yield f" {text}" if in_a_value else text
+            in_a_value = False
+        elif in_a_value:
+            pass
+        elif kinds <= {_Kind.NEUTRAL, _Kind.PAUSE} or (before is not _Kind.WRITTEN and kinds.isdisjoint(_UNSAFE)):
+            yield text
+        elif before is None and not has_wording:
+            opening, in_a_value = _opening(stretch, around)
+            yield opening
+        else:
+            yield f" {GAP}" if text[0] == " " else GAP
+            in_a_value = True
+        before = kind
+
+
+def _opening(tokens: list[_Token], around: Surroundings) -> tuple[str, bool]:
+    """The first clause, and whether it ends in a value. It may go on after one, as in "order Ada not found"."""
+    words = [token for token in tokens if token.kind is not _Kind.NEUTRAL]
+    if not around.is_whole:
+        # With text out of sight, only the subject of a plain statement may be rare, as in "warehouse offline".
+        is_plain = words[-1].kind is _Kind.COMMON and all(word.kind is _Kind.COMMON for word in words[2:])
+        words = words[:2] if is_plain else []
+    for position, word in enumerate(words):
+        is_a_name = (
+            not word.text.isascii() or not _PLAIN_WORD.fullmatch(word.text) or (position and word.text.istitle())
+        )
+        if word.kind is _Kind.REPEATED or (word.kind is _Kind.RARE and is_a_name):
+            break
+        word.kind = _Kind.COMMON
+    if not (values := [at for at, token in enumerate(tokens) if token.kind in _UNSAFE]):
+        return _text_of(tokens), False
+    inside, after = tokens[values[0] : values[-1]], tokens[values[-1] + 1 :]
+    goes_on = any(token.kind is _Kind.COMMON for token in after) and all(one.kind is not _Kind.COMMON for one in inside)
+    return _text_of(tokens[: values[0]]) + GAP + (_text_of(after) if goes_on else ""), not goes_on
+
+
+def _text_of(tokens: list[_Token]) -> str:
+    return "".join(token.text for token in tokens)
+
+
+def _lost_codes(whole: str, kept: str, around: Surroundings) -> list[str]:
+    """Those that went with the values, although they tell one failure from another."""
+    numbers = [code for code in codes_in(whole).values() if code not in codes_in(kept).values()]
+    names = [found[1] or found[2] for found in _NAMED_CODE.finditer(whole) if found[2] or is_error_word(found[1])]
+    lost = [f"with code {number}" for number in numbers if not around.repeats(f"code {number}")]
+    return list(dict.fromkeys(lost + [name for name in names if name not in kept and not around.repeats(name)]))

@@ -126,5 +126,5 @@ def exported(application_exporter):
 
 @pytest.fixture
 def tracing(database, exported):
-    yield instrument(database=database)
+    yield instrument(database=database, content=True)
     instrument(database=None).shutdown()

@@ -107,7 +107,7 @@ def test_without_content_only_figures_are_kept(tracing, provider):
         agent_for(provider).invoke(QUESTION)
     (row,) = rows(tracing)
     assert_equals_bill(row, provider)
-    assert [step.role for step in row.steps] == ["ai", "tool", "ai"]
+    assert [step.role for step in row.steps] == ["human", "ai", "tool", "ai"]
     assert not [text for text in ("tea", "twelve") if text in row.model_dump_json()]
 
 

@@ -15,7 +15,7 @@ import openai
 import pytest
 from google import genai
 
-from spanledger.instrumentation import run, task
+from spanledger.instrumentation import instrument, run, task
 from tests.support import provider as scripted
 from tests.support.agents import model_for
 from tests.support.programs import local_url, reserved_port
@@ -24,6 +24,11 @@ from tests.support.provider import MockProvider
 pytestmark = pytest.mark.programs
 
 HELLO = [{"role": "user", "content": "hello"}]
+
+
+@pytest.fixture(params=[True, False], ids=["with text", "without text"])
+def tracing(tracing, request):
+    return instrument(content=request.param)
 
 
 def ask_openai(provider):

@@ -76,7 +76,7 @@ class Origin(_Stored):
 
 
 class MessageRef(_Stored):
-    """A message whose text lies in the `messages` table, under its trace and this digest."""
+    """A message. Its text, if that is kept, lies in the `messages` table, under its trace and this digest."""
 
     role: Literal["system", "human", "ai", "tool"]
     digest: int | None
@@ -84,7 +84,7 @@ class MessageRef(_Stored):
     tool_call_id: str | None = None
     name: str | None = None
     chars: int | None = None
-    """A tool result's length before it was cut to a preview."""
+    """The length of its text, before that was masked, cut to a preview or left out."""
 
 
 class Failure(_Stored):

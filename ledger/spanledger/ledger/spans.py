@@ -6,7 +6,8 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from spanledger.ledger import attributes as names
-from spanledger.ledger.facts import Origin
+from spanledger.ledger.facts import Origin, Tags
+from spanledger.ledger.privacy.credentials import masked_name
 from spanledger.ledger.text import int_digest, label
 
 Attributes = Mapping[str, Any]
@@ -46,6 +47,11 @@ class Content(Struct, gc=False):
     """A model's answer or a tool's result."""
 
 
+class ErrorMessage(Struct, gc=False):
+    whole: str
+    without_values: str
+
+
 class SpanData(Struct, gc=False):
     trace_id: bytes
     span_id: bytes
@@ -65,17 +71,24 @@ class SpanData(Struct, gc=False):
     """The trace id and span id of each."""
     dropped_attributes: int = 0
     """How many the SDK left out, because the span had reached its limit."""
+    error_message: ErrorMessage | None = None
+    """Handed over in process. It takes the place of the span's own, which has only one of the two forms."""
 
 
 def origin_of(resource: Attributes, scope: str, scope_version: str) -> Origin:
     identity = sorted((key, value) for key, value in resource.items() if isinstance(value, str | int))
-    tags = [(key, label(value)) for key, value in identity if key.startswith(names.TAG_PREFIX)]
     return Origin(
         scope=label(scope) or "",
         resource=int_digest(repr(identity)),
         service=label(resource.get("service.name")),
         run_id=label(resource.get(names.RUN_ID)),
         scope_version=label(scope_version),
-        tags=tuple((label(key.removeprefix(names.TAG_PREFIX)) or "", value) for key, value in tags if value),
+        tags=tags_in(dict(identity)),
         environment=label(resource.get("deployment.environment.name") or resource.get("deployment.environment")),
     )
+
+
+def tags_in(attributes: Attributes) -> Tags:
+    prefix = names.TAG_PREFIX
+    tags = [(key.removeprefix(prefix), label(attributes[key])) for key in attributes if key.startswith(prefix)]
+    return tuple(sorted((label(name) or "", masked_name(value)) for name, value in tags if value))

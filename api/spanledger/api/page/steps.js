@@ -3,7 +3,7 @@ import { barChart } from "./chart.js";
 import { el } from "./dom.js";
 import { folded } from "./folded.js";
 import { count, counted, text, unknown } from "./format.js";
-import { note, section } from "./layout.js";
+import { note, section, withCode } from "./layout.js";
 import { Paging } from "./paging.js";
 
 const ROLES = { system: "System", human: "User", ai: "Model", tool: "Tool" };
@@ -30,15 +30,16 @@ export function contextSection(steps) {
   return section("context", "Context growth", chart);
 }
 
-/** `resultLengths` has the whole length of each tool result, by its step's index. */
-export function stepsSection(steps, resultLengths) {
+/** `hints` say why the steps have no text. */
+export function stepsSection(steps, hints) {
   const paging = stepPaging();
-  const item = (step, index) => stepItem(step, paging.offset + index + 1, resultLengths[step.step_index]);
+  const item = (step, index) => stepItem(step, paging.offset + index + 1);
   const draw = (shown) => (shown.length ? el("ol.steps", shown.map(item)) : note("No step was recorded."));
-  return section("steps", "Steps", paging.show(paging.cut(steps), draw, steps.length));
+  const why = hints.map((hint) => el("div.notice", withCode(hint)));
+  return section("steps", "Steps", why, paging.show(paging.cut(steps), draw, steps.length));
 }
 
-function stepItem(step, position, resultLength) {
+function stepItem(step, position) {
   const content = step.content ?? step.content_preview;
   const requests = (step.tool_calls ?? []).map(toolRequest);
   const head = el(
@@ -47,15 +48,16 @@ function stepItem(step, position, resultLength) {
     el("strong", ROLES[step.role]),
     el("span.detail", step.model_name ?? step.name),
     step.role === "ai" && stepTokens(step),
-    step.role === "tool" && el("span.step-tokens", resultSize(resultLength)),
+    step.role === "tool" && el("span.step-tokens", textSize(step.chars)),
   );
   const hasNoText = content == null && !requests.length;
-  const isCut = step.role === "tool" && content != null && (resultLength ?? Infinity) > [...content].length;
-  const body = [hasNoText && note("No text was recorded."), content && folded(content, { isCut }), requests];
+  const isCut = step.role === "tool" && content != null && (step.chars ?? Infinity) > [...content].length;
+  const missing = step.chars && step.role !== "tool" ? [textSize(step.chars), ", not shown."] : "No text.";
+  const body = [hasNoText && note(missing), content && folded(content, { isCut }), requests];
   return el("li", { id: `step-${position}`, "data-role": step.role }, head, el("div.step-body", body));
 }
 
-const resultSize = (length) => (length == null ? ["size ", unknown()] : counted(length, "character"));
+const textSize = (length) => (length == null ? ["size ", unknown()] : counted(length, "character"));
 
 function stepTokens(step) {
   const portion = (tokens, kind) => (tokens ? ` (${count(tokens)} ${kind})` : null);

@@ -83,3 +83,5 @@ def show_task(task: TaskDetail) -> None:
         ),
     )
     show_advice(task.advice)
+    for hint in task.hints:
+        say(hint)

@@ -13,8 +13,8 @@ from spanledger.instrumentation._export.sdk_spans import span_data
 from spanledger.instrumentation._export.span_filter import LedgerSpanFilter
 from spanledger.instrumentation._export.writer import MAX_QUEUE_SPANS, Writer, running_writers
 from spanledger.instrumentation._shared.faults import contain_faults, logger
-from spanledger.instrumentation._shared.ledger_content import content_by_span_id
-from spanledger.instrumentation._shared.runtime import runtime
+from spanledger.instrumentation._shared.ledger_content import content_by_span_id, error_by_span_id
+from spanledger.instrumentation._shared.runtime import content_from_environment, runtime
 from spanledger.ledger import BadInput, Ledger, StoreUnavailable
 from spanledger.ledger.counters import Counters
 from spanledger.ledger.pricing.catalogue import find_provider
@@ -31,7 +31,7 @@ class UsageSpanProcessor(ScopeLabeller):
         self,
         database: Location | None = None,
         *,
-        content: bool = True,
+        content: bool | None = None,
         prices: FilePath | None = None,
         on_round: OnRound | None = None,
         max_queue_spans: int = MAX_QUEUE_SPANS,
@@ -41,6 +41,7 @@ class UsageSpanProcessor(ScopeLabeller):
             raise BadInput("on_round must be a plain function. It is called on a thread of spanledger's.")
         if not isinstance(max_queue_spans, int) or max_queue_spans < 1:
             raise BadInput(f"max_queue_spans must be a positive integer, not {max_queue_spans!r}.")
+        content = content_from_environment() if content is None else content
         if not isinstance(content, bool):
             raise BadInput(f"content must be True or False, not {content!r}.")
         if not isinstance(prices, str | os.PathLike | None):
@@ -68,9 +69,10 @@ class UsageSpanProcessor(ScopeLabeller):
         with contain_faults("queueing a span"):
             super().on_end(span)
             for needed in self._filter.needed_with(span):
-                self._writer.put(
-                    span_data(needed, content_by_span_id.get(needed.context.span_id if needed.context else 0))
-                )
+                span_id = needed.context.span_id if needed.context else 0
+                data = span_data(needed, content_by_span_id.get(span_id))
+                data.error_message = error_by_span_id.pop(span_id, None)
+                self._writer.put(data)
 
     def force_flush(self, timeout_millis: float = 30_000) -> bool:
         """True only if all that has ended is stored, and nothing was dropped since the last flush."""

@@ -19,9 +19,9 @@ from spanledger.instrumentation._langchain.model_scope import model_ended, model
 from spanledger.instrumentation._scopes.open_blocks import restore_enclosing_blocks
 from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.call_figures import Stopwatch
+from spanledger.instrumentation._shared.error_messages import message_of, text_in_play
 from spanledger.instrumentation._shared.faults import contain_faults
 from spanledger.instrumentation._shared.ledger_content import content_for_ledger
-from spanledger.instrumentation._shared.runtime import runtime
 from spanledger.instrumentation._shared.scope import current_scope
 from spanledger.instrumentation._shared.span_attributes import set_known_attributes
 from spanledger.ledger import attributes as names
@@ -48,8 +48,22 @@ class LedgerCallbackHandler(_Stock):  # type: ignore[misc]
         self._asked_by, self._asked_lock = OrderedDict(), threading.RLock()
         self._metric_keys = MetricKeys()
 
+    def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
+        super().on_chain_start(serialized, inputs, run_id=run_id, **kwargs)
+        if kwargs.get("parent_run_id") is None:
+            self._remember(run_id, inputs)
+
+    def on_retriever_start(self, serialized: Any, query: str, *, run_id: UUID, **kwargs: Any) -> None:
+        super().on_retriever_start(serialized, query, run_id=run_id, **kwargs)
+        self._remember(run_id, query)
+
+    def on_retriever_end(self, documents: Any, *, run_id: UUID, **kwargs: Any) -> None:
+        self._remember(run_id, documents)
+        super().on_retriever_end(documents, run_id=run_id, **kwargs)
+
     def on_chat_model_start(self, serialized: Any, messages: Any, *, run_id: UUID, **kwargs: Any) -> None:
         super().on_chat_model_start(serialized, messages, run_id=run_id, **kwargs)
+        self._remember(run_id, messages)
         if run_id in self.spans:
             with contain_faults("reading a request"):
                 self._models[run_id] = ModelRun.of_chat(messages[0])
@@ -58,6 +72,7 @@ class LedgerCallbackHandler(_Stock):  # type: ignore[misc]
 
     def on_llm_start(self, serialized: Any, prompts: list[str], *, run_id: UUID, **kwargs: Any) -> None:
         super().on_llm_start(serialized, prompts, run_id=run_id, **kwargs)
+        self._remember(run_id, prompts)
         if run_id in self.spans:
             with contain_faults("reading a request"):
                 self._models[run_id] = ModelRun([Message("human", prompt) for prompt in prompts])
@@ -91,6 +106,7 @@ class LedgerCallbackHandler(_Stock):  # type: ignore[misc]
             self._new_parent[run_id] = step
         super().on_tool_start(serialized, input_str, run_id=run_id, **kwargs)
         self._new_parent.pop(run_id, None)
+        self._remember(run_id, kwargs.get("inputs") or input_str)
         if holder := self.spans.get(run_id):
             with contain_faults("starting a tool"):
                 self._tools[run_id] = (Stopwatch(), Content())
@@ -117,8 +133,16 @@ class LedgerCallbackHandler(_Stock):  # type: ignore[misc]
     def on_resume(self, event: Any) -> None:
         """LangGraph calls this on every handler, and logs an error where it is missing."""
 
-    def _handle_error(self, error: BaseException, *args: Any, **kwargs: Any) -> None:
-        super()._handle_error(_without_content(error), *args, **kwargs)
+    def _handle_error(self, error: BaseException, run_id: UUID, *args: Any, **kwargs: Any) -> None:
+        if holder := self.spans.get(run_id):
+            with contain_faults("reading an error"):  # while its traceback is at hand, which the span will not hold
+                message_of(error, text_in_play(holder.span))
+        super()._handle_error(error, run_id, *args, **kwargs)
+
+    def _remember(self, run_id: UUID, *texts: object) -> None:
+        if holder := self.spans.get(run_id):
+            with contain_faults("noting a call's text"):
+                text_in_play(holder.span).remember(*texts)
 
     def _label(self, run_id: UUID, metadata: Any) -> None:
         """`spanledger.*` keys in a run's metadata declare a call's kind, key or event."""
@@ -186,8 +210,6 @@ def mend(handler: Any, *, permanent: bool) -> None:
         return
     patches.require(handler, "spans", "_create_span", "_end_span")
     patches.require(_holder_of(trace.INVALID_SPAN), "span", "children")
-    with patches.attempt((handler, "_handle_error"), without_it="an interrupt's payload goes on exported spans"):
-        patches.require(handler, "_handle_error")
     LedgerCallbackHandler._start_empty(handler)
     if permanent:
         handler.__class__ = LedgerCallbackHandler
@@ -206,12 +228,6 @@ def mend(handler: Any, *, permanent: bool) -> None:
 
 def _holder_of(span: Span) -> SpanHolder:
     return SpanHolder(span, None, Context(), [], "", "", "")
-
-
-def _without_content(error: BaseException) -> BaseException:
-    """LangGraph steers with exceptions, whose text holds an interrupt's payload or a hand-off's messages."""
-    steers = any(kind.__name__ == "GraphBubbleUp" for kind in type(error).__mro__)
-    return type(error).__new__(type(error)) if steers and not runtime.exports_langchain_content() else error
 
 
 def _request_key(span: Span, call_id: Any) -> _RequestKey:

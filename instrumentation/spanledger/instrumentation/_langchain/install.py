@@ -32,6 +32,7 @@ def patch_langchain(provider: TracerProvider) -> None:
         quieten_graph_streams()
         if is_ours:
             instrumentor.turn_on(stock)
+            runtime.started_langchain = True
         handler = instrumentor.active_handler()
         _check_provider(handler, provider)
         _mend_handler(handler, permanent=is_ours)
@@ -85,7 +86,7 @@ def _mend_handler(handler: Any, *, permanent: bool) -> None:
     with patches.attempt(
         _HANDLER,
         without_it="LangChain's calls lack their messages, cache writes, reasoning tokens and times to first token, "
-        "their cost may be wrong, and an interrupt's payload goes on exported spans",
+        "and their cost may be wrong",
     ):
         from spanledger.instrumentation._langchain.handler import mend
 

@@ -15,13 +15,15 @@ from spanledger.instrumentation._scopes.budgets import Spending, limits_of, spen
 from spanledger.instrumentation._scopes.open_blocks import BlockLevel
 from spanledger.instrumentation._scopes.tags import check_tags_together, tag_attributes
 from spanledger.instrumentation._scopes.tasks import status_after
+from spanledger.instrumentation._shared.error_messages import TextInPlay, message_of
 from spanledger.instrumentation._shared.faults import contain_faults
 from spanledger.instrumentation._shared.runtime import runtime
 from spanledger.instrumentation._shared.scope import current_scope
-from spanledger.instrumentation._shared.span_attributes import error_message, without_none
+from spanledger.instrumentation._shared.span_attributes import exported_message, without_none
 from spanledger.instrumentation._shared.spend import Budget, Spend
 from spanledger.ledger import attributes as names
 from spanledger.ledger.errors import BadInput
+from spanledger.ledger.spans import ErrorMessage
 from spanledger.ledger.text import label
 
 
@@ -65,7 +67,7 @@ def run(
         code = default_diagnostic_code or outer.default_diagnostic_code
         identity = {names.RUN_ID: run_id, names.RUN_EXECUTION_ID: os.urandom(8).hex()}
         start = emit_marker("run_start", identity)
-        status, message = "completed", None
+        status, failure = "completed", None
         spend = spend_of("run", run_id)
         inner = replace(outer, budgets=(*outer.budgets, Budget(limits, spend)))
         try:
@@ -74,12 +76,13 @@ def run(
             yield Run(run_id, spend)
         except BaseException as error:
             if (status := status_after(error)) != "completed":
-                message = ": ".join(filter(None, (type(error).__name__, error_message(error))))
+                failure = error
             raise
         finally:
             runtime.open_runs.remove(run_id)
             # One trace for both markers, so that a sampler keeps both or neither.
-            emit_marker("run_end", {**identity, names.RUN_STATUS: status, names.RUN_ERROR_MESSAGE: message}, start)
+            emit_marker("run_end", {**identity, names.RUN_STATUS: status}, start, failure)
+            del failure  # its traceback holds this frame
 
     return Block(BlockLevel.RUN, enter)
 
@@ -114,7 +117,9 @@ def session(
     return Block(BlockLevel.SESSION, enter)
 
 
-def emit_marker(kind: str, attributes: dict[str, Any], after: Span | None = None) -> Span:
+def emit_marker(
+    kind: str, attributes: dict[str, Any], after: Span | None = None, failure: BaseException | None = None
+) -> Span:
     """A short span that carries news over OTLP and gives no usage row."""
     span: Span = trace.INVALID_SPAN
     with contain_faults("recording a marker"):
@@ -122,8 +127,18 @@ def emit_marker(kind: str, attributes: dict[str, Any], after: Span | None = None
         span = runtime.tracer.start_span(
             f"spanledger.{kind}", parent, attributes={names.MARKER: kind, **without_none(attributes)}
         )
+        if failure is not None:
+            _record_failure(span, failure)
         span.end()
     return span
+
+
+def _record_failure(span: Span, error: BaseException) -> None:
+    with contain_faults("reading an error"):
+        found, with_text = message_of(error, TextInPlay(is_whole=False)), bool(runtime.export_content)
+        forms = (": ".join(filter(None, (type(error).__name__, form))) for form in (found.whole, found.without_values))
+        exported = exported_message(span, ErrorMessage(*forms), with_text=with_text)
+        span.set_attributes({names.RUN_ERROR_MESSAGE: exported, names.ERROR_WITHOUT_VALUES: not with_text})
 
 
 def _required(given: object, what: str) -> str:

@@ -21,7 +21,7 @@ from spanledger.instrumentation._scopes.web_responses import carry_scope_into_re
 from spanledger.instrumentation._setup.providers import find_provider, slot_in
 from spanledger.instrumentation._setup.sampling import patch_sampling
 from spanledger.instrumentation._shared import patches
-from spanledger.instrumentation._shared.runtime import runtime
+from spanledger.instrumentation._shared.runtime import export_content_from_environment, runtime
 from spanledger.ledger import BadInput, Ledger
 from spanledger.ledger.counters import Counters
 from spanledger.ledger.store import FilePath, Location, default_location, url_of
@@ -102,8 +102,9 @@ def instrument(
     Args:
         database: a path or URL. The default is $SPANLEDGER_DATABASE, else spanledger.db. None means export only.
         meter: False leaves HTTP clients alone, so that only calls with a span of another source are counted.
-        content: False keeps figures only in the ledger.
-        export_content: True puts prompts on exported spans, which a ledger behind a Collector needs to show them.
+        content: True keeps message text in the ledger. The default is $SPANLEDGER_CONTENT, else False.
+        export_content: True puts message text on exported spans, which a ledger behind a Collector needs to show it.
+            The default is $OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT, else False.
         prices: a price file. The default is $SPANLEDGER_PRICES.
         on_round: gets each `round_stats` message, on a thread of spanledger's.
         clock: a monotonic clock in seconds.
@@ -141,7 +142,8 @@ def instrument(
             current = Tracing(provider, processor, settings)
             forget_spend()
         runtime.use_provider(provider)
-        runtime.clock, runtime.export_content = settings["clock"], settings["export_content"]
+        runtime.clock, export = settings["clock"], settings["export_content"]
+        runtime.export_content = export_content_from_environment() if export is None else export
         if processor is None:
             price_budgets_by(settings["prices"])
         _current = current
@@ -165,7 +167,7 @@ def _settings(database: Location | EllipsisType | None, named: dict[str, Any]) -
         url = None if database is None else url_of(database)
     if earlier and earlier["url"] == url:
         return earlier | named
-    defaults = {"content": True, "export_content": False, "prices": None, "on_round": None, "clock": time.monotonic}
+    defaults = {"content": None, "export_content": None, "prices": None, "on_round": None, "clock": time.monotonic}
     return {"url": url, "max_queue_spans": MAX_QUEUE_SPANS, "tracer_provider": None, "meter": True, **defaults, **named}
 
 
@@ -173,7 +175,7 @@ def _processor(settings: dict[str, Any]) -> UsageSpanProcessor | None:
     if not callable(settings["clock"]):
         raise BadInput("clock must be a function that returns seconds, such as time.monotonic.")
     for name in ("export_content", "meter"):
-        if not isinstance(settings[name], bool):
+        if not isinstance(settings[name], bool | None):
             raise BadInput(f"{name} must be True or False, not {settings[name]!r}.")
     if settings["url"] is not None:
         return UsageSpanProcessor(

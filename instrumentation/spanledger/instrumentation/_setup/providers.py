@@ -9,7 +9,7 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor, TracerProvider
 
-from spanledger.instrumentation._export import process_end
+from spanledger.instrumentation._export import process_end, text_filter
 from spanledger.instrumentation._export.exporters import ExportedSpans, processors_from_environment
 from spanledger.instrumentation._export.labelling import ScopeLabeller
 from spanledger.instrumentation._meter import other_producers
@@ -17,8 +17,6 @@ from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.faults import contain_faults, logger
 from spanledger.instrumentation._shared.runtime import runtime
 from spanledger.ledger.errors import BadInput
-
-_SYSTEM_INSTRUCTIONS = "gen_ai.system_instructions"
 
 
 class ProcessorSlot(SpanProcessor):
@@ -42,6 +40,8 @@ class ProcessorSlot(SpanProcessor):
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         self.processor.on_start(span, parent_context)
+        with contain_faults("following a task's text"):
+            text_filter.span_started(span, parent_context)
         if self._is_watching and type(self.processor) is ScopeLabeller:
             self.exported.watch_for_losses()
         if runtime.meter:
@@ -49,13 +49,9 @@ class ProcessorSlot(SpanProcessor):
                 other_producers.span_started(span)
 
     def _on_ending(self, span: Span) -> None:
-        # The LangChain instrumentor puts the system prompt on this span, whatever its content setting.
-        if span.name.startswith("create_agent ") and not runtime.exports_langchain_content():
-            scope = span.instrumentation_scope
-            if scope and scope.name == "opentelemetry.instrumentation.langchain":
-                with contain_faults("keeping a system prompt off an exported span"):
-                    attributes: Any = span._attributes
-                    attributes._dict.pop(_SYSTEM_INSTRUCTIONS, None)  # SDKs 1.43 to 1.45 have frozen the mapping
+        """The last moment before any processor's exporter sees the span."""
+        with contain_faults("keeping text off an exported span"):
+            text_filter.span_ending(span, with_langchain=self._is_watching or runtime.started_langchain)
 
     def on_end(self, span: ReadableSpan) -> None:
         if runtime.meter:

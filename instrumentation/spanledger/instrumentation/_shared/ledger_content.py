@@ -1,14 +1,27 @@
 """Messages that reach the ledger without being on the span, where exporters would see them."""
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from opentelemetry.trace import Span
 
-from spanledger.ledger.spans import Content
+from spanledger.instrumentation._shared.error_messages import text_in_play
+from spanledger.instrumentation._shared.faults import contain_faults
+from spanledger.ledger.spans import Content, ErrorMessage
+
+MAX_ERRORS_WAITING = 1_000
 
 content_by_span_id: dict[int, Content] = {}
 """Only while that span is ending."""
+error_by_span_id: OrderedDict[int, ErrorMessage] = OrderedDict()
+"""Until that span has ended."""
+
+
+def error_for_ledger(span: Span, message: ErrorMessage) -> None:
+    error_by_span_id[span.get_span_context().span_id] = message
+    if len(error_by_span_id) > MAX_ERRORS_WAITING:  # as where no processor of ours takes them
+        error_by_span_id.popitem(last=False)
 
 
 @contextmanager
@@ -17,6 +30,9 @@ def content_for_ledger(span: Span, content: Content | None) -> Iterator[None]:
     span_id = span.get_span_context().span_id
     if content is not None:
         content_by_span_id[span_id] = content
+        messages = (*content.prompt, content.result) if content.result else content.prompt
+        with contain_faults("noting a call's text"):
+            text_in_play(span).remember(*((one.text, [call.arguments for call in one.tool_calls]) for one in messages))
     try:
         yield
     finally:

@@ -8,6 +8,7 @@ from functools import cache
 
 from opentelemetry import context, trace
 
+from spanledger.ledger.errors import BadInput
 from spanledger.ledger.pricing.book import PriceBook
 
 TRACER_NAME = "spanledger"
@@ -18,7 +19,10 @@ class Runtime:
     provider: trace.TracerProvider | None = None
     """None is the global one."""
     clock: Callable[[], float] = time.monotonic
-    export_content: bool = False
+    export_content: bool | None = None
+    """None where neither the argument nor OpenTelemetry's variable has decided."""
+    started_langchain: bool = False
+    """We turned its instrumentor on, so its spans stay ours to filter after a shutdown."""
     meter: bool = False
     prices: Callable[[], PriceBook] = field(default_factory=lambda: cache(PriceBook))
     """What budgets price by. It reads no database."""
@@ -40,11 +44,26 @@ class Runtime:
 
     def exports_langchain_content(self) -> bool:
         """Unlike the instrumentor's own test, this is false unless the application has chosen otherwise."""
+        if self.export_content is not None:
+            return self.export_content
         chosen = os.environ.get("TRACELOOP_TRACE_CONTENT", "").lower() == "true"
-        return self.export_content or chosen or bool(context.get_value("override_enable_content_tracing"))
+        return chosen or bool(context.get_value("override_enable_content_tracing"))
 
     def milliseconds_since(self, start: float) -> int:
         return round((self.clock() - start) * 1000)
 
 
 runtime = Runtime()
+
+
+def content_from_environment() -> bool:
+    given = os.environ.get("SPANLEDGER_CONTENT", "").strip()
+    if given.lower() not in ("true", "1", "yes", "on", "false", "0", "no", "off", ""):
+        raise BadInput(f"SPANLEDGER_CONTENT must be true or false, not {given!r}.")
+    return given.lower() in ("true", "1", "yes", "on")
+
+
+def export_content_from_environment() -> bool | None:
+    """Other instrumentations read this variable too, so a value that we do not know is no error. It means no."""
+    given = os.environ.get("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "").strip().lower()
+    return given in ("true", "span_only", "span_and_event") if given else None

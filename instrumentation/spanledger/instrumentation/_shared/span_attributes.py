@@ -1,25 +1,42 @@
 """Putting errors, and values that may be unknown, on a span."""
 
-from contextlib import suppress
 from typing import Any
 
 from opentelemetry.trace import Span, Status, StatusCode
 
-from spanledger.ledger.text import note
-
-
-def error_message(error: BaseException | str) -> str:
-    with suppress(Exception):
-        return note(str(error)) or ""
-    return ""
+from spanledger.instrumentation._shared.error_messages import message_of, text_in_play
+from spanledger.instrumentation._shared.ledger_content import error_for_ledger
+from spanledger.instrumentation._shared.runtime import runtime
+from spanledger.ledger import attributes as names
+from spanledger.ledger.diagnosis import http_status_in, with_message
+from spanledger.ledger.facts import Failure
+from spanledger.ledger.spans import ErrorMessage
 
 
 def record_error(span: Span, error: BaseException | str) -> None:
-    if isinstance(error, BaseException):
-        span.set_attribute("error.type", type(error).__name__)
-        if isinstance(status := getattr(error, "status_code", None), int):
-            span.set_attribute("http.response.status_code", status)
-    span.set_status(Status(StatusCode.ERROR, error_message(error)))
+    kind = type(error).__name__ if isinstance(error, BaseException) else None
+    message, with_text = message_of(error, text_in_play(span)), bool(runtime.export_content)
+    span.set_attributes(error_attributes(kind, message, with_text=with_text))
+    status = getattr(error, "status_code", None)
+    set_known_attributes(
+        span, {"error.type": kind, "http.response.status_code": status if isinstance(status, int) else None}
+    )
+    span.set_status(Status(StatusCode.ERROR, exported_message(span, message, with_text=with_text)))
+
+
+def exported_message(span: Span, message: ErrorMessage, *, with_text: bool) -> str:
+    """The form for the span to carry. A ledger in this process gets both, since it has a setting of its own."""
+    error_for_ledger(span, message)
+    return message.whole if with_text else message.without_values
+
+
+def error_attributes(kind: str | None, message: ErrorMessage, *, with_text: bool) -> dict[str, Any]:
+    """What the whole message tells, so that a ledger behind the exporter gives the same figures without it."""
+    if with_text:
+        return {}
+    told = with_message(Failure(kind, message.whole, http_status_in(message.whole)), None)
+    facts = {names.ERROR_CODE: told.code, names.ERROR_CUT_OFF: told.cut_off or None}
+    return without_none({names.ERROR_WITHOUT_VALUES: True, "http.response.status_code": told.http_status, **facts})
 
 
 def set_known_attributes(span: Span, attributes: dict[str, Any]) -> None:

@@ -6,7 +6,8 @@ from spanledger.ledger import attributes as names
 from spanledger.ledger.dialects.convention import OPERATION
 from spanledger.ledger.dialects.values import NumberReader, flag
 from spanledger.ledger.facts import CallLabels, Fact, Labels, Marker, StatusReport, TaskEnd
-from spanledger.ledger.spans import Attributes
+from spanledger.ledger.privacy.credentials import masked, masked_name
+from spanledger.ledger.spans import Attributes, tags_in
 from spanledger.ledger.text import label, note
 
 _NO_LABELS = Labels()
@@ -39,14 +40,13 @@ def read_declared(fact: Fact, attributes: Attributes, numbers: NumberReader) -> 
 
 def _labels(attributes: Attributes) -> Labels:
     get = attributes.get
-    tags = [(key, label(attributes[key])) for key in attributes if key.startswith(names.TAG_PREFIX)]
     return Labels(
         run_id=label(get(names.RUN_ID)),
         task_id=label(get(names.TASK_ID)),
-        subject=note(get(names.TASK_SUBJECT)),
+        subject=(subject := note(get(names.TASK_SUBJECT))) and masked_name(subject),
         subject_id=label(get(names.TASK_SUBJECT_ID)),
         tool_invocation_mode=label(get(names.TOOL_INVOCATION_MODE)),
-        tags=tuple(sorted((label(key.removeprefix(names.TAG_PREFIX)) or "", value) for key, value in tags if value)),
+        tags=tags_in(attributes),
         in_subagent=get(names.NESTING) == "subagent",
         user=label(get(names.USER_ID)),
     )
@@ -75,7 +75,7 @@ def _task_end(attributes: Attributes, numbers: NumberReader) -> TaskEnd:
         wall_time_ms=numbers.milliseconds(get(names.TASK_WALL_TIME_MS)),
         diagnostic_code=label(get(names.DIAGNOSTIC_CODE)),
         default_diagnostic_code=label(get(names.DEFAULT_DIAGNOSTIC_CODE)),
-        skip_reason=note(get(names.TASK_SKIP_REASON)),
+        skip_reason=(reason := note(get(names.TASK_SKIP_REASON))) and masked(reason),
         open_spans=_span_ids(get(names.TASK_OPEN_SPANS)),
         open_calls=_span_ids(get(names.TASK_OPEN_CALLS)),
     )

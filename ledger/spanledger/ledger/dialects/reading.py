@@ -3,14 +3,16 @@
 import json
 import logging
 import math
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from hashlib import blake2b
 from typing import Any
 
 from spanledger.ledger import attributes as names
 from spanledger.ledger.dialects.convention import Reader
 from spanledger.ledger.dialects.declared import NoIdentity, read_declared
-from spanledger.ledger.dialects.failures import read_failure, was_never_sent
+from spanledger.ledger.dialects.failures import KeptMessages, read_failure, was_never_sent
 from spanledger.ledger.dialects.graph_nodes import node_of
 from spanledger.ledger.dialects.model_calls import check_answered, complete
 from spanledger.ledger.dialects.producers import reader_for
@@ -18,7 +20,8 @@ from spanledger.ledger.dialects.signs.finding import find_signs
 from spanledger.ledger.dialects.signs.shapes import Shape, shape_of
 from spanledger.ledger.dialects.values import NumberReader
 from spanledger.ledger.facts import Fact, Labels, Marker, MessageRef, Model, Tool
-from spanledger.ledger.spans import Content, Message, SpanData
+from spanledger.ledger.privacy.credentials import masked, masked_json
+from spanledger.ledger.spans import Content, Message, SpanData, ToolRequest
 from spanledger.ledger.text import PREVIEW_CHARS, hex_digest, int_digest, label, storable
 
 logger = logging.getLogger("spanledger")
@@ -27,6 +30,7 @@ LATEST_TIME_NS = 2**63 - 1
 MAX_ARGUMENT_DEPTH = 64
 MAX_LINKS = 4
 
+_FINGERPRINT_KEY = os.urandom(16)
 _NO_CONTENT = Content()
 _NO_TRACE, _NO_SPAN = bytes(16), bytes(8)
 
@@ -47,10 +51,15 @@ class Batch:
     """Why the first unusable span was rejected."""
 
     def read(self, spans: Iterable[SpanData]) -> "Batch":
+        spans = list(spans)
+        error_messages = KeptMessages(spans, with_text=self.keep_content)
         for span in spans:
             self.spans += 1
             try:
-                self.facts.append(self._fact(span))
+                fact = self._fact(span)
+                if fact.failure or fact.marker:
+                    error_messages.apply(fact, span)
+                self.facts.append(fact)
             except NoIdentity as error:
                 self.without_identity += 1
                 self._reject(span, str(error))
@@ -130,27 +139,28 @@ class Batch:
         return tool
 
     def _keep(self, span: SpanData, message: Message) -> MessageRef:
+        text, calls = message.text or None, None
         ref = MessageRef(message.role, None, message.position, message.tool_call_id, message.name)
-        text, calls = message.text, None
-        if text and message.role == "tool":
-            ref.chars, text = len(text), text[:PREVIEW_CHARS]
-        text = storable(text) if text and self.keep_content else None
+        ref.chars = len(text) if text else None
         if message.tool_calls:
-            calls = json.dumps(
-                [
-                    {
-                        "id": call.id,
-                        "name": call.name,
-                        "arguments": plain(call.arguments) if self.keep_content else None,
-                    }
-                    for call in message.tool_calls
-                ],
-                ensure_ascii=False,
-            )
-        if text or calls:
+            calls = json.dumps([self._request(call) for call in message.tool_calls], ensure_ascii=False)
+        if not (text or calls):
+            return ref
+        if not self.keep_content:
+            ref.digest, text = _fingerprint(f"{text}\0{calls}"), None
+        else:
+            if text:
+                # A preview is masked before it is cut, since half a key is not known for one.
+                is_preview = message.role == "tool"
+                text = storable(masked(text[: 2 * PREVIEW_CHARS])[:PREVIEW_CHARS] if is_preview else masked(text))
             ref.digest = int_digest(f"{text}\0{calls}")
+        if text or calls:
             self.texts[span.trace_id, ref.digest] = (text, calls)
         return ref
+
+    def _request(self, call: ToolRequest) -> dict[str, Any]:
+        arguments = masked_json(plain(call.arguments)) if self.keep_content else None
+        return {"id": call.id, "name": call.name, "arguments": arguments}
 
     def _reject(self, span: SpanData, reason: str) -> None:
         """Leave a gap with the span's run or trace. The gap's ids come from the span, so a resend adds none."""
@@ -170,6 +180,15 @@ class Batch:
             self.facts.append(
                 Fact(trace_id, made_up[:8], b"", at, at, span.origin, "marker", labels=labels, marker=marker)
             )
+
+
+def _fingerprint(text: str) -> int:
+    """Tells one message from another, where the text is not kept. Nobody can check a guess against it.
+
+    It is shorter than a digest, so of two copies of a span the one with text is the fuller, and wins.
+    """
+    found = blake2b(text.encode(errors="surrogatepass"), key=_FINGERPRINT_KEY, digest_size=4)
+    return int.from_bytes(found.digest()) | 1
 
 
 def plain(value: Any, depth: int = 0) -> Any:

@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from spanledger.ledger.figures import Model, UsageParts
+from spanledger.ledger.models.text import Text
 
 
 class SpanRef(Model):
@@ -66,7 +67,7 @@ class Call(UsageParts):
     """A model call's duration."""
     tool_latency_ms: int | None
     error_type: str | None
-    error_message: str | None
+    error_message: Text
     lacks: list[str]
     """The gaps and caveats that this call counts towards."""
     spans: list[SpanRef]

@@ -4,6 +4,7 @@ from datetime import datetime
 
 from spanledger.ledger.figures import Gaps, Model
 from spanledger.ledger.models.tasks import UsageRow
+from spanledger.ledger.models.text import Text
 
 
 class FailedRun(Model):
@@ -16,7 +17,7 @@ class FailedRun(Model):
     failed_count: int
     cancelled_count: int
     """They have no reason here, though the run's waste includes them."""
-    error_message: str | None
+    error_message: Text
     started_at: datetime
     ended_at: datetime | None
 
@@ -31,7 +32,7 @@ class FailureReason(Model):
     """Pass it as `reason` for all its tasks. It is the same in every run."""
     diagnostic_code: str | None
     error_type: str | None
-    message: str | None
+    message: Text
     """That of the first example."""
     count: int
     wasted_tokens: int | None

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from spanledger.ledger.figures import Model
+from spanledger.ledger.models.text import Text
 from spanledger.ledger.models.totals import Advice, Aggregate, ModelTotals
 
 RunStatus = Literal["open", "completed", "failed", "cancelled", "interrupted", "incomplete"]
@@ -14,7 +15,7 @@ class Run(Aggregate):
     status: RunStatus
     outcome: RunStatus
     """The status, except that a run which ended well with no completed task is judged by its tasks."""
-    error_message: str | None
+    error_message: Text
 
 
 class RunSummary(Run):

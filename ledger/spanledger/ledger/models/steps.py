@@ -1,29 +1,33 @@
 """A task's conversation."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from spanledger.ledger.figures import Model
+from spanledger.ledger.models.text import Arguments, Text
 from spanledger.ledger.models.totals import Counts
+
+Chars = Annotated[int | None, Field(description="The whole length of its text, whether or not that is kept.")]
 
 
 class PromptStep(Model):
     step_index: int
     role: Literal["system", "human"]
-    content: str | None
+    content: Text
+    chars: Chars = None
 
 
 class ToolCall(Model):
     id: str | None
     name: str | None
-    arguments: Any
+    arguments: Arguments
 
 
 class AiStep(Model):
     step_index: int
     role: Literal["ai"]
-    content: str | None
+    content: Text
     input_tokens: int | None
     output_tokens: int | None
     total_tokens: int | None
@@ -32,6 +36,7 @@ class AiStep(Model):
     finish_reason: str | None
     model_name: str | None
     tool_calls: list[ToolCall]
+    chars: Chars = None
 
 
 class ToolStep(Model):
@@ -39,8 +44,9 @@ class ToolStep(Model):
     role: Literal["tool"]
     name: str | None
     tool_call_id: str | None
-    content_preview: str | None
+    content_preview: Text
     """2,000 characters at most."""
+    chars: Chars = None
 
 
 Step = Annotated[PromptStep | AiStep | ToolStep, Field(discriminator="role")]

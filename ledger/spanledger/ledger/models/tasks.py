@@ -8,6 +8,7 @@ from pydantic import Field
 from spanledger.ledger.figures import Model
 from spanledger.ledger.models.calls import Call, Subagent
 from spanledger.ledger.models.steps import Step
+from spanledger.ledger.models.text import Text
 from spanledger.ledger.models.totals import Advice, Totals
 
 TaskStatus = Literal["open", "completed", "failed", "skipped", "cancelled", "interrupted"]
@@ -29,9 +30,9 @@ class UsageRow(Totals):
     """The model that used most tokens."""
     status: TaskStatus
     error_type: str | None
-    error_message: str | None
+    error_message: Text
     diagnostic_code: str | None
-    skip_reason: str | None
+    skip_reason: Text
     duration_ms: int | None
     created_at: datetime
     tags: dict[str, str]
@@ -60,3 +61,5 @@ class TaskDetail(UsageRow):
     advice: list[Advice]
     result_chars: dict[int, int]
     """By `step_index`: the whole length of each tool result, where it is known."""
+    hints: list[str] = Field(default_factory=list)
+    """Why its steps have no text, and how to get it."""

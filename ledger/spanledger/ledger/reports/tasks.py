@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 from spanledger.ledger.errors import BadInput, NotFound
 from spanledger.ledger.figures import total
 from spanledger.ledger.models import TaskDetail, TaskStatus, UsagePage
+from spanledger.ledger.models.text import figures_only
 from spanledger.ledger.reports.advice import advice_for
 from spanledger.ledger.reports.calls import call_of, subagent_of
 from spanledger.ledger.reports.parameters import from_ns
@@ -38,7 +39,7 @@ def row_of(task: TaskRecord, viewer: TraceViewer | None) -> Fields:
 
 def _step(step: StepRecord) -> Fields:
     """Each role's model takes the fields that it has."""
-    fields = asdict(step)
+    fields = {**asdict(step), "chars": _chars(step)}
     if step.role == "tool":
         fields["content_preview"] = step.content
     elif step.role == "ai":
@@ -90,14 +91,26 @@ def task_detail(snapshot: Snapshot, task_id: str, viewer: TraceViewer | None) ->
     subagents = list(map(subagent_of, snapshot.calls.subagents_of_task(task)))
     unpriced = (call.model_name for call in calls if "unpriced_calls" in call.lacks)
     advice = advice_for(snapshot, row, unpriced, partial(snapshot.findings.of_task, task.id))
-    sizes = {step.step_index: size for step in task.steps or () if (size := _result_chars(step)) is not None}
-    return TaskDetail.model_validate(
-        {**row, "calls": calls, "subagents": subagents, "advice": advice, "result_chars": sizes}
-    )
+    steps = row["steps"]
+    sizes = {one["step_index"]: one["chars"] for one in steps if one["role"] == "tool" and one["chars"] is not None}
+    details = {"calls": calls, "subagents": subagents, "advice": advice, "result_chars": sizes}
+    return TaskDetail.model_validate({**row, **details, "hints": _about_text(task.steps or [])})
 
 
-def _result_chars(step: StepRecord) -> int | None:
-    """Of a result that only the next request held, we have just the preview, which is whole if it is short."""
-    if step.role == "tool" and step.result_chars is None and step.content and len(step.content) < PREVIEW_CHARS:
-        return len(step.content)
-    return step.result_chars
+def _about_text(steps: list[StepRecord]) -> list[str]:
+    if figures_only.get():
+        return ["This token reads figures only. SPANLEDGER_TOKEN also reads messages and errors."]
+    if not steps or any(step.content for step in steps):
+        return []
+    return [
+        "This task has no message text. To keep it from now on, call `instrument(content=True)`, or "
+        "`instrument(export_content=True)` if the spans reach the ledger through a server."
+    ]
+
+
+def _chars(step: StepRecord) -> int | None:
+    """Steps from before format 0006 have no size of their own. Their text gives it, unless that is a cut preview."""
+    if size := step.chars or step.result_chars:
+        return size
+    is_whole = step.content and (step.role != "tool" or len(step.content) < PREVIEW_CHARS)
+    return len(step.content or "") if is_whole else None

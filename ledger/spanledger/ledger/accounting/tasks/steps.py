@@ -18,6 +18,7 @@ class Step(Struct, gc=False):
     call_index: int | None = None
     name: str | None = None
     tool_call_id: str | None = None
+    chars: int | None = None
 
 
 class Transcript:
@@ -52,6 +53,7 @@ class Transcript:
                 call_index,
                 call.tool.name,
                 call.tool.call_id,
+                result.chars if result else None,
             )
             self.steps.append(step)
             self._recent_tools.append(step)
@@ -60,7 +62,8 @@ class Transcript:
             self._requested = call.model.asked_for_tools or self._requested
             answer = call.model.answer
             if call.failure is None or answer or call.usage.input is not None:
-                self.steps.append(Step("ai", call.result_trace, answer.digest if answer else None, call_index))
+                digest, chars = (answer.digest, answer.chars) if answer else (None, None)
+                self.steps.append(Step("ai", call.result_trace, digest, call_index, chars=chars))
 
     def _add_prompt(self, call: Call, prompt: tuple[MessageRef, ...]) -> None:
         results = []
@@ -75,7 +78,7 @@ class Transcript:
                 if results:
                     self._add_results(call, results)
                     results = []
-                self.steps.append(Step(message.role, call.prompt_trace, message.digest))
+                self.steps.append(Step(message.role, call.prompt_trace, message.digest, chars=message.chars))
         if results:
             self._add_results(call, results)
         del self._recent_tools[:-_KEPT_TOOLS]
@@ -92,12 +95,14 @@ class Transcript:
                 step = _likeliest(message, [one for one in candidates if id(one) not in claimed])
             if step is None:
                 name = message.name or dict(self._requested).get(message.tool_call_id)
-                self.steps.append(Step("tool", call.prompt_trace, message.digest, None, name, message.tool_call_id))
+                self.steps.append(
+                    Step("tool", call.prompt_trace, message.digest, None, name, message.tool_call_id, message.chars)
+                )
                 continue
             claimed.add(id(step))
             step.tool_call_id = step.tool_call_id or message.tool_call_id
             if step.digest is None:
-                step.trace_id, step.digest = call.prompt_trace, message.digest
+                step.trace_id, step.digest, step.chars = call.prompt_trace, message.digest, message.chars
         self._recent_tools = [step for step in self._recent_tools if id(step) not in claimed]
 
 

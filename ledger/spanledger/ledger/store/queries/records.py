@@ -40,6 +40,7 @@ class StepRecord(Record):
     role: str
     name: str | None
     tool_call_id: str | None
+    chars: int | None
     content: str | None
     tool_calls: str | None
     """JSON."""

@@ -24,7 +24,7 @@ _HAS_A_GAP = or_(
 # The `usage_rows` view gives the same in SQL.
 _STEPS = (
     select(
-        *(steps.c[name] for name in ("task", "step_index", "role", "name", "tool_call_id")),
+        *(steps.c[name] for name in ("task", "step_index", "role", "name", "tool_call_id", "chars")),
         messages.c.content,
         messages.c.tool_calls,
         *(calls.c[name] for name in ("input_tokens", "output_tokens", "cached_input_tokens", "reasoning_tokens")),

@@ -145,6 +145,7 @@ def step_rows(key: int, task: Task, traces: dict[bytes, int]) -> list[Row]:
             call_index=step.call_index,
             name=step.name,
             tool_call_id=step.tool_call_id,
+            chars=step.chars,
         )
         for index, step in enumerate(transcript.steps, transcript.first_index)
     ]

@@ -1,0 +1,113 @@
+"""Keeping text off the spans that we and the LangChain instrumentor export. Other spans are the application's own."""
+
+import json
+import re
+import sys
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.sdk.trace import Span
+from opentelemetry.trace import Status, StatusCode
+
+from spanledger.instrumentation._shared.error_messages import TextInPlay, message_of, share_text, text_in_play
+from spanledger.instrumentation._shared.runtime import TRACER_NAME, runtime
+from spanledger.instrumentation._shared.span_attributes import error_attributes, exported_message
+from spanledger.ledger import attributes as names
+from spanledger.ledger.dialects import meter
+from spanledger.ledger.dialects.convention import OPERATION
+from spanledger.ledger.dialects.values import parsed
+from spanledger.ledger.privacy.credentials import masked, masked_json, masked_name
+
+LANGCHAIN = "opentelemetry.instrumentation.langchain"
+
+# The instrumentor sets these whatever its content setting.
+_TEXT_KEYS = ("gen_ai.system_instructions", "gen_ai.tool.definitions", "gen_ai.tool.description")
+_METADATA_THAT_STAYS = frozenset(
+    (
+        *("thread_id", "session_id", "gen_ai.agent.name", "lc_agent_name", "lc_tool_call_id"),
+        *("langgraph_node", "langgraph_step", "ls_provider", "ls_model_name", "ls_model_type"),
+    )
+)
+_FRAME = re.compile(r'^ {2}File "[^"\n]+", line \d+, in \S+$', re.MULTILINE)
+
+
+def span_started(span: Span, parent_context: Context | None) -> None:
+    """Give the span the text of its task, and note where some passes that we do not see."""
+    attributes, parent, scope = _attributes_in(span), trace.get_current_span(parent_context), _scope_of(span)
+    text = TextInPlay(is_whole=runtime.meter) if span.parent is None or span.parent.is_remote else text_in_play(parent)
+    if _opens_a_task(attributes):
+        text = text.for_a_task()
+    elif (scope == TRACER_NAME and OPERATION in attributes) or (
+        scope == meter.SCOPE and meter.ENCLOSED not in attributes
+    ):
+        text.is_whole = False
+    share_text(span, text)
+
+
+def span_ending(span: Span, *, with_langchain: bool) -> None:
+    attributes, scope = _attributes_in(span), _scope_of(span)
+    if scope == LANGCHAIN and with_langchain:
+        with_text = runtime.exports_langchain_content()
+        (_mask if with_text else _remove_text)(attributes)
+        if span.status.description or span.events:
+            _filter_errors(span, with_text=with_text)
+    elif scope == TRACER_NAME and runtime.export_content:
+        _mask(attributes)
+    if span.parent is None or span.parent.is_remote or _opens_a_task(attributes):
+        text_in_play(span).forget()
+
+
+def _attributes_in(holder: Any) -> dict[str, Any]:
+    """The dictionary itself, since SDKs 1.43 to 1.45 freeze the mapping before a span has ended."""
+    attributes: dict[str, Any] = holder._attributes._dict
+    return attributes
+
+
+def _scope_of(span: Span) -> str:
+    return span.instrumentation_scope.name if span.instrumentation_scope else ""
+
+
+def _opens_a_task(attributes: dict[str, Any]) -> bool:
+    return names.TASK_ID in attributes and names.TASK_INHERITED not in attributes
+
+
+def _remove_text(attributes: dict[str, Any]) -> None:
+    prefix = f"{sys.modules[f'{LANGCHAIN}.config'].Config.metadata_key_prefix}."
+    for key, value in list(attributes.items()):
+        name = key.removeprefix(prefix)
+        if name.startswith(names.PREFIX):
+            attributes[key] = masked_name(value) if isinstance(value, str) and "tag." in name else value
+        elif key in _TEXT_KEYS or (name != key and name not in _METADATA_THAT_STAYS):
+            del attributes[key]
+
+
+def _mask(attributes: dict[str, Any]) -> None:
+    for key, value in list(attributes.items()):
+        if isinstance(value, tuple):
+            attributes[key] = tuple(masked_json(list(value)))
+        elif not isinstance(value, str):
+            continue
+        elif names.PREFIX in key:
+            attributes[key] = masked_name(value) if "tag." in key else value
+        elif (hidden := masked_json({key: value})[masked(key)]) != value:
+            structure = parsed(value)  # which masking the text itself could break
+            attributes[key] = hidden if structure is None else json.dumps(masked_json(structure), ensure_ascii=False)
+
+
+def _filter_errors(span: Span, *, with_text: bool) -> None:
+    events = [_attributes_in(event) for event in span.events if event.name == "exception"]
+    kind = _attributes_in(span).get("error.type") or (events and events[-1]["exception.type"].rpartition(".")[2])
+    whole = events[-1].get("exception.message", "") if events else span.status.description or ""
+    message = message_of(whole, text_in_play(span), kind=kind or None)
+    exported = exported_message(span, message, with_text=with_text)
+    for key, value in error_attributes(kind or None, message, with_text=with_text).items():
+        _attributes_in(span).setdefault(key, value)
+    if span.status.description:
+        span._status = Status(StatusCode.ERROR, exported)
+    for event in events:
+        trace_text = event.get("exception.stacktrace", "")
+        # A stack trace holds the messages of the error and of its causes, and lines of code.
+        frames = _FRAME.findall(trace_text.replace(whole, ""))
+        event["exception.stacktrace"] = masked(trace_text) if with_text else "\n".join(frames)
+        event["exception.message"] = exported

@@ -10,15 +10,16 @@ from websockets.sync.client import connect
 from spanledger.api.access import Access
 from spanledger.ledger import BadInput
 from tests.support.otlp import grpc_export
-from tests.support.server import Server, spanledger
-from tests.support.spans import chat, request
+from tests.support.server import Server
+from tests.support.spans import chat, request, run_marker, task, tool
 
 READS = ["/", "/api/runs", "/metrics", "/docs", "/openapi.json", "/page/main.js"]
 
 
 @pytest.fixture(scope="module")
 def guarded(new_database):
-    with Server(new_database(), env={"SPANLEDGER_TOKEN": "reader", "SPANLEDGER_INGEST_TOKEN": "sender"}) as server:
+    tokens = {"SPANLEDGER_TOKEN": "reader", "SPANLEDGER_INGEST_TOKEN": "sender", "SPANLEDGER_FIGURES_TOKEN": "figures"}
+    with Server(new_database(), env=tokens) as server:
         yield server
 
 
@@ -45,7 +46,13 @@ def grpc_accepts(server, token):
 
 @pytest.mark.parametrize(
     ("token", "reads", "sends"),
-    [(None, False, False), ("wrong", False, False), ("sender", False, True), ("reader", True, True)],
+    [
+        (None, False, False),
+        ("wrong", False, False),
+        ("sender", False, True),
+        ("figures", True, False),
+        ("reader", True, True),
+    ],
 )
 def test_what_each_token_may_do(guarded, token, reads, sends):
     headers = bearer(token)
@@ -84,13 +91,52 @@ def test_listening_beyond_loopback_needs_a_token_or_consent(host, monkeypatch):
         Access.from_environment(host=host, no_auth=False)
     assert Access.from_environment(host=host, no_auth=True).trusts_host("ledger.example")
     monkeypatch.setenv("SPANLEDGER_INGEST_TOKEN", "sender")
-    assert not Access.from_environment(host=host, no_auth=False).may_read(None)
+    assert not Access.from_environment(host=host, no_auth=False).reading(None)
 
 
-def test_one_token_for_both_is_refused(tmp_path):
-    tokens = {"SPANLEDGER_TOKEN": "same", "SPANLEDGER_INGEST_TOKEN": "same"}
-    result = spanledger("serve", "--db", tmp_path / "x.db", "--port", 0, "--grpc-port", 0, env=tokens)
-    assert (result.returncode, "must differ" in result.stderr) == (2, True)
+def test_the_figures_token_reads_every_figure_and_no_text(guarded):
+    asks = {"type": "tool_call", "id": "c", "name": "search", "arguments": {"for": "private argument"}}
+    messages = {
+        "gen_ai.input.messages": json.dumps([{"role": "user", "content": "private prompt"}]),
+        "gen_ai.output.messages": json.dumps([{"role": "assistant", "parts": ["private answer", asks]}]),
+    }
+    failed = task(session="s", error="private task error")
+    skipped = task(more={"spanledger.task.status": "skipped", "spanledger.task.skip_reason": "private reason"})
+    end = run_marker("run_end", 2000, status="failed")
+    end.attributes["spanledger.run.error_message"] = "private run error"
+    result = {"gen_ai.tool.call.result": "private result"}
+    calls = [chat(failed, more=messages), tool(failed, id="c", more=result, error="private tool error")]
+    guarded.send(request(failed, skipped, *calls, run_marker("run_start", 0), end), headers=bearer("sender"))
+
+    def get(path, headers):
+        return guarded.http.get(path, headers=headers).raise_for_status()
+
+    task_id = get("/api/runs/r/usage?status=failed", bearer("reader")).json()["items"][0]["task_id"]
+    ids = {"run_id": "r", "file_summary_run_id": "r", "session_id": "s", "task_id": task_id}
+    routes = get("/openapi.json", bearer("reader")).json()["paths"]
+    paths = [path.format(**ids) for path, methods in routes.items() if "get" in methods and "compare" not in path]
+    paths += ["/api/compare?a=r&b=r", "/api/tasks?steps=true&format=csv"]
+    paths += ["/api/_page/session?id=s&limit=9&round_limit=9&turns=0&calls=0&rounds=0"]
+    cookie = {"Cookie": guarded.http.post("/", data={"token": "figures"}).headers["set-cookie"].partition(";")[0]}
+    guarded.http.cookies.clear()
+    whole, by_token, by_cookie = (
+        "".join(get(path, headers).text for path in paths) for headers in (bearer("reader"), bearer("figures"), cookie)
+    )
+    kinds = ("prompt", "answer", "argument", "result", "reason", "task error", "tool error", "run error")
+    assert [kind for kind in kinds if f"private {kind}" not in whole] == []
+    assert "private" not in by_token + by_cookie
+    detail = get(f"/api/tasks/{task_id}", bearer("figures")).json()
+    assert (detail["total_tokens"], detail["diagnostic_code"], detail["steps"][0]["chars"]) == (110, "task_failed", 14)
+
+
+@pytest.mark.parametrize(
+    "names", [("TOKEN", "INGEST_TOKEN"), ("TOKEN", "FIGURES_TOKEN"), ("INGEST_TOKEN", "FIGURES_TOKEN")]
+)
+def test_no_two_tokens_may_be_the_same(names, monkeypatch):
+    for name in names:
+        monkeypatch.setenv(f"SPANLEDGER_{name}", "same")
+    with pytest.raises(BadInput, match="must differ"):
+        Access.from_environment(host="127.0.0.1", no_auth=False)
 
 
 def test_no_content_keeps_figures_only(database):

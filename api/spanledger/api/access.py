@@ -4,59 +4,63 @@ import hmac
 import ipaddress
 import os
 from dataclasses import dataclass
+from itertools import combinations
+from typing import Literal
 from urllib.parse import urlsplit
 
 from spanledger.ledger.errors import BadInput
+
+Reading = Literal["all", "figures"]
+
+_VARIABLES = ("SPANLEDGER_TOKEN", "SPANLEDGER_INGEST_TOKEN", "SPANLEDGER_FIGURES_TOKEN")
 
 
 @dataclass(frozen=True)
 class Access:
     token: str | None = None
     ingest_token: str | None = None
+    figures_token: str | None = None
     any_host: bool = False
     """Without a token, answer to every Host header and not only to loopback names."""
 
     @classmethod
     def from_environment(cls, *, host: str, no_auth: bool) -> "Access":
-        token, ingest_token = (
-            os.environ.get(name, "").strip() or None for name in ("SPANLEDGER_TOKEN", "SPANLEDGER_INGEST_TOKEN")
-        )
-        if ingest_token and ingest_token == token:
-            raise BadInput("SPANLEDGER_INGEST_TOKEN must differ from SPANLEDGER_TOKEN, or senders could read prompts.")
-        if not (token or ingest_token or no_auth or is_loopback(host)):
+        tokens = {name: os.environ.get(name, "").strip() or None for name in _VARIABLES}
+        for one, other in combinations(_VARIABLES, 2):
+            if tokens[one] and tokens[one] == tokens[other]:
+                raise BadInput(f"{other} must differ from {one}, or it would allow more than it should.")
+        if not (any(tokens.values()) or no_auth or is_loopback(host)):
             raise BadInput(
-                f"Listening on {host!r} would show prompts to the network. Set SPANLEDGER_TOKEN, or pass --no-auth."
+                f"Listening on {host!r} would show the ledger to the network. Set SPANLEDGER_TOKEN, or pass --no-auth."
             )
-        return cls(token, ingest_token, any_host=no_auth and not is_loopback(host))
+        token, ingest_token, figures_token = tokens.values()
+        return cls(token, ingest_token, figures_token, any_host=no_auth and not is_loopback(host))
 
     @property
     def is_open(self) -> bool:
-        return not self.token and not self.ingest_token
+        return not (self.has_readers or self.ingest_token)
 
     @property
-    def cookie(self) -> str:
-        """What a browser keeps in place of the token. It can read, and nothing else."""
-        return self._digest("spanledger page")
+    def has_readers(self) -> bool:
+        return bool(self.token or self.figures_token)
 
     def cookie_name(self, host: str) -> str:
         """A browser has one set of cookies for all the ports of a host, so each server needs a name of its own."""
-        return f"spanledger-{self._digest(f'cookie name {host.lower()}')[:12]}"
+        return f"spanledger-{_digest(self.token or self.figures_token, f'cookie name {host.lower()}')[:12]}"
 
-    def _digest(self, purpose: str) -> str:
-        return hmac.new(_bytes(self.token or ""), _bytes(purpose), "sha256").hexdigest()
+    def reading_by_token(self, given: str | None) -> Reading | None:
+        return "all" if _same(given, self.token) else "figures" if _same(given, self.figures_token) else None
 
-    def is_token(self, given: str | None) -> bool:
-        return _same(given, self.token)
+    def reading_by_cookie(self, given: str) -> Reading | None:
+        tokens = (token for token in (self.token, self.figures_token) if token and _same(given, cookie_for(token)))
+        return self.reading_by_token(next(tokens, None))
 
-    def is_cookie(self, given: str) -> bool:
-        return bool(self.token) and _same(given, self.cookie)
-
-    def may_read(self, authorization: str | None) -> bool:
-        return self.is_open or self.is_token(_bearer(authorization))
+    def reading(self, authorization: str | None) -> Reading | None:
+        return "all" if self.is_open else self.reading_by_token(_bearer(authorization))
 
     def may_send(self, authorization: str | None) -> bool:
         given = _bearer(authorization)
-        return self.is_open or self.is_token(given) or _same(given, self.ingest_token)
+        return self.is_open or _same(given, self.token) or _same(given, self.ingest_token)
 
     def trusts_host(self, host_header: str) -> bool:
         """A foreign page can point its own name at 127.0.0.1, but cannot make the browser send a loopback name."""
@@ -66,6 +70,15 @@ class Access:
             return is_loopback(urlsplit(f"//{host_header}").hostname or "")
         except ValueError:
             return False
+
+
+def cookie_for(token: str) -> str:
+    """What a browser keeps in place of a token. It reads what the token reads, and cannot send."""
+    return _digest(token, "spanledger page")
+
+
+def _digest(token: str | None, purpose: str) -> str:
+    return hmac.new(_bytes(token or ""), _bytes(purpose), "sha256").hexdigest()
 
 
 def is_loopback(host: str) -> bool:

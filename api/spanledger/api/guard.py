@@ -8,8 +8,9 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
-from spanledger.api.access import Access
-from spanledger.api.sign_in import SIGN_OUT_PATH, is_signed_in, sign_in, sign_in_form, sign_out
+from spanledger.api.access import Access, Reading
+from spanledger.api.sign_in import SIGN_OUT_PATH, sign_in, sign_in_form, sign_out, signed_in_for
+from spanledger.ledger.models.text import figures_only
 
 INGEST_PATHS = ("/v1/traces", "/v1/traces/")
 
@@ -29,7 +30,14 @@ class Guard:
         app = self._app
         if scope["type"] != "lifespan" and scope["path"] != "/health":
             app = await self._refusal(scope, receive) or app
-        await app(scope, receive, send)
+        before = figures_only.set(scope["type"] != "lifespan" and self._reading(HTTPConnection(scope)) != "all")
+        try:
+            await app(scope, receive, send)
+        finally:
+            figures_only.reset(before)
+
+    def _reading(self, connection: HTTPConnection) -> Reading | None:
+        return self._access.reading(_authorization(connection)) or signed_in_for(self._access, connection)
 
     async def _refusal(self, scope: Scope, receive: Receive) -> ASGIApp | None:
         problem = self._problem(HTTPConnection(scope))
@@ -37,13 +45,13 @@ class Guard:
             return WebSocketClose(1008) if problem else None
         request = Request(scope, receive)
         path, is_post = scope["path"], request.method == "POST"
-        may_sign_in = self._access.token and not (problem and problem[0] == 403)
+        may_sign_in = self._access.has_readers and not (problem and problem[0] == 403)
         if may_sign_in and is_post and path == "/":
             return await sign_in(self._access, request)
         if may_sign_in and is_post and path == SIGN_OUT_PATH:
             return sign_out(self._access, request)
         if problem is None:
-            request.state.is_signed_in = is_signed_in(self._access, request)
+            request.state.is_signed_in = bool(signed_in_for(self._access, request))
             return None
         status, message = problem
         headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
@@ -58,16 +66,14 @@ class Guard:
 
     def _problem(self, connection: HTTPConnection) -> tuple[int, str] | None:
         access, headers = self._access, connection.headers
-        host, authorization = headers.get("host", ""), headers.get("authorization")
-        if connection.scope["type"] == "websocket" and "token" in connection.query_params:
-            authorization = f"Bearer {connection.query_params['token']}"  # a browser's WebSocket cannot set headers
+        host, authorization = headers.get("host", ""), _authorization(connection)
         if not access.trusts_host(host):
             return 403, "Without SPANLEDGER_TOKEN this server answers only to localhost and loopback addresses."
         if connection.scope["path"] in INGEST_PATHS:
             allowed = by_token = access.may_send(authorization)
         else:
-            by_token = access.may_read(authorization)
-            allowed = by_token or is_signed_in(access, connection)
+            by_token = bool(access.reading(authorization))
+            allowed = bool(self._reading(connection))
         if _is_foreign(headers, any_port=not access.is_open) and (access.is_open or not by_token):
             return (
                 403,
@@ -75,9 +81,17 @@ class Guard:
             )
         if allowed:
             return None
-        if access.token is None and connection.scope["path"] not in INGEST_PATHS:
+        if connection.scope["path"] in INGEST_PATHS:
+            return 401, "Send SPANLEDGER_INGEST_TOKEN or SPANLEDGER_TOKEN as `Authorization: Bearer <token>`."
+        if not access.has_readers:
             return 401, "This server only takes spans. Start it with SPANLEDGER_TOKEN to read from it."
         return 401, "Send the token as `Authorization: Bearer <token>`. The ingest token cannot read."
+
+
+def _authorization(connection: HTTPConnection) -> str | None:
+    if connection.scope["type"] == "websocket" and "token" in connection.query_params:
+        return f"Bearer {connection.query_params['token']}"  # a browser's WebSocket cannot set headers
+    return connection.headers.get("authorization")
 
 
 def _is_foreign(headers: Headers, *, any_port: bool) -> bool:

@@ -7,17 +7,18 @@ from urllib.parse import parse_qs, quote
 from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
-from spanledger.api.access import Access
+from spanledger.api.access import Access, Reading, cookie_for
 from spanledger.api.site import PAGE, SIGN_IN_HEADERS
 
 SIGN_OUT_PATH = "/sign-out"
 MAX_FORM_BYTES = 4096
 
 
-def is_signed_in(access: Access, connection: HTTPConnection) -> bool:
+def signed_in_for(access: Access, connection: HTTPConnection) -> Reading | None:
     """Ledgers under different paths of one host each have their own cookie, and a browser may send several."""
     pairs = (pair.strip().partition("=") for line in connection.headers.getlist("cookie") for pair in line.split(";"))
-    return any(access.is_cookie(value) for name, _, value in pairs if name == _cookie_name(access, connection))
+    cookies = (value for name, _, value in pairs if name == _cookie_name(access, connection))
+    return next(filter(None, map(access.reading_by_cookie, cookies)), None)
 
 
 def sign_in_form(request: Request, problem: str = "") -> Response:
@@ -36,11 +37,12 @@ async def sign_in(access: Access, request: Request) -> Response:
         async for chunk in request.stream():
             if len(form := form + chunk) > MAX_FORM_BYTES:
                 return sign_in_form(request, "That is too long for a token.")
-    if not access.is_token(parse_qs(form.decode(errors="replace")).get("token", [""])[0].strip()):
+    token = parse_qs(form.decode(errors="replace")).get("token", [""])[0].strip()
+    if not access.reading_by_token(token):
         return sign_in_form(request, "That is not this server's token.")
     wanted = request.query_params.get("next") or f"?{request.url.query}".removesuffix("?")
     response = RedirectResponse(f"./{wanted}", 303)  # relative, so it cannot name another host
-    _set_cookie(response, access, request, access.cookie)
+    _set_cookie(response, access, request, cookie_for(token))
     return response
 
 

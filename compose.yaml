@@ -42,6 +42,7 @@ services:
       CLICKHOUSE_PASSWORD: ${CLICKHOUSE_PASSWORD:-${POSTGRES_PASSWORD}}
       SPANLEDGER_TOKEN: ${SPANLEDGER_TOKEN:?set it in .env, see docs/docker.md}
       SPANLEDGER_INGEST_TOKEN: ${SPANLEDGER_INGEST_TOKEN:?set it in .env, see docs/docker.md}
+      SPANLEDGER_FIGURES_TOKEN: ${SPANLEDGER_FIGURES_TOKEN:-}
       # The browser follows this link, so it is the published address.
       SPANLEDGER_TRACE_VIEWER: http://127.0.0.1:16686
     ports:

@@ -76,7 +76,7 @@ class _Spanledger(_Untraced):
     def __init__(self, folder: Path) -> None:
         from spanledger.instrumentation import instrument
 
-        self._tracing = instrument(database=folder / "ledger.db")
+        self._tracing = instrument(database=folder / "ledger.db", content=True)
 
     def run_to_flush(self, invoke: Callable[[], None], tasks: int) -> None:
         from spanledger.instrumentation import run, task

@@ -10,6 +10,6 @@ scrape_configs:
   - job_name: spanledger
     static_configs:
       - targets: ["127.0.0.1:8318"]
-    # If the server has tokens, put SPANLEDGER_TOKEN in a file:
+    # If the server has tokens, put SPANLEDGER_FIGURES_TOKEN in a file:
     # authorization:
     #   credentials_file: /etc/prometheus/spanledger-token

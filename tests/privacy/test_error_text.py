@@ -15,6 +15,7 @@ AROUND = ["The buyer wants a refund because the order is late", "{'name': 'zebra
     ("message", "kept"),
     [
         ("conveyor jammed", "conveyor jammed"),
+        ("jane likes green teapots best of all", "…"),
         ("no such customer zebracorn", "no such customer …"),
         ("customer Ada Lovelace not found", "customer … not found"),
         ("cannot parse The buyer wants a refund", "cannot parse …"),
@@ -26,6 +27,7 @@ AROUND = ["The buyer wants a refund because the order is late", "{'name': 'zebra
         ("bad rows ['Eve', 'Bob']", "bad rows […]"),
         ("bad value name=eve, age=41", "bad value name=…, age=…"),
         ("no key 'the dogs' bone'", "no key …"),
+        ("bad value user2='eve van dyke'", "bad value …=…"),
         ("no key “eve smith”", "no key …"),
         ("无法处理 张三的请求", "…"),
         ("KeyError('eve')", "KeyError(…)"),

@@ -72,7 +72,8 @@ class Scanner:
                 text, prefix = line[at : self._at], line[: self._at] if found and self._at < _KEPT_CHARS else ""
                 if found and '":' not in text:  # a logger's prefix, or output that lacked a line break
                     continue
-                piece = self._unread(self.number, f"Not valid JSON, or not an object: {text[:40]!r}.", text)
+                # It is not quoted, since it may be the rest of a span that was cut in the middle of a prompt.
+                piece = self._unread(self.number, "Not valid JSON, or not an object.", text)
             in_array &= piece.problem is None
             yield piece
         if in_array:

@@ -50,7 +50,7 @@ def span_ending(span: Span, *, with_langchain: bool) -> None:
     if scope == LANGCHAIN and with_langchain:
         with_text = runtime.exports_langchain_content()
         (_mask if with_text else _remove_text)(attributes)
-        if span.status.description or span.events:
+        if span.status.description or any(event.name == "exception" for event in span.events):
             _filter_errors(span, with_text=with_text)
     elif scope == TRACER_NAME and runtime.export_content:
         _mask(attributes)

@@ -115,7 +115,7 @@ def message_of(error: BaseException | str, text: TextInPlay, *, kind: str | None
     whole = ""
     with suppress(Exception):
         whole = masked(note(str(error)) or "")
-    if (kind or type(error).__name__) == "BudgetExceeded":  # our own words
+    if not whole or (kind or type(error).__name__) == "BudgetExceeded":  # whose words are our own
         return ErrorMessage(whole, whole)
     with contain_faults("taking the values out of an error"):
         raised = error if isinstance(error, BaseException) else sys.exception()
@@ -125,11 +125,16 @@ def message_of(error: BaseException | str, text: TextInPlay, *, kind: str | None
 
 def _written_in_code(message: str, error: BaseException | None) -> list[str]:
     """The pieces of the message that are string constants of one function on the way to the error."""
-    opening = message[:MAX_READ_CHARS]
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][::-1] if error else []
-    frames = frames or [frame for frame, _ in islice(traceback.walk_stack(sys._getframe()), MAX_FRAMES)]
-    codes = dict.fromkeys(frame.f_code for frame in frames[:MAX_FRAMES])
-    return max(([*_pieces_in(code, opening)] for code in codes), key=lambda pieces: len("".join(pieces)), default=[])
+    raised_in = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][::-1] if error else []
+    frames = raised_in or (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    found = []
+    for code in dict.fromkeys(frame.f_code for frame in islice(frames, MAX_FRAMES)):
+        pieces = list(_pieces_in(code, message[:MAX_READ_CHARS]))
+        # Further from the error, one word in the middle of the message is chance.
+        is_nearest = bool(raised_in) and code is raised_in[0].f_code
+        if is_nearest or len(" ".join(pieces).split()) > 1 or message.startswith(tuple(pieces)):
+            found.append(pieces)
+    return max(found, key=lambda pieces: len("".join(pieces)), default=[])
 
 
 def _pieces_in(code: CodeType, message: str) -> Iterator[str]:

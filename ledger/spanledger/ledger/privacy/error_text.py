@@ -21,7 +21,8 @@ MAX_TEXT_CHARS = 400_000
 """Of the text around an error. Comparing with more would hold up the application."""
 
 _REPEATED_WORDS = 3
-_TYPE = r"[\w.]{0,80}(?:Error|Exception|Exit|Exceeded|Interrupt|Timeout)"
+_MAX_RARE_WORDS = 4
+_TYPE = r"[\w.]{1,80}(?:Error|Exception|Exit|Exceeded|Interrupt|Command|Timeout)"
 _LEADING_TYPE = re.compile(rf"""({_TYPE})(?:: |\(["']?|$)""")
 _MESSAGE_FIELD = re.compile(r"""["']message["']: ?(["'])((?:\\.|(?!\1).)*)""")
 _NAMED_CODE = re.compile(r"""\b(?:type|code|status|reason)["']?(?:=|: ?["'])(\w+_\w+|missing)\b|\b(SIG[A-Z]{3,5})\b""")
@@ -37,7 +38,7 @@ _TOKEN = re.compile(
     |(?P<word>[^\W\d]+(?:['-][^\W\d]+)*(?==|[.:;!?]*(?:[\s,()\[\]<>{{]|$)))
     |(?P<assigned>=(?![\s'"\[({{<]|b['"])[^\s,)\]]*)
     |(?P<equals>=)
-    |(?P<value>\S*[^\s.,:;)\]]|\S)""",  # noqa: RUF001 (typographic quotes are meant)
+    |(?P<value>(?:[^\s='"{{]|(?<=\w)'(?=\w))*[^\s='"{{.,:;)\]]|\S)""",  # noqa: RUF001 (typographic quotes are meant)
     re.VERBOSE | re.DOTALL,
 )
 _PLAIN_WORD = re.compile(r"[^\W\d]?[^\W\dA-Z]*(?:['-][a-z]+)?")
@@ -79,6 +80,7 @@ class _Kind(Enum):
 
 
 _UNSAFE = (_Kind.RARE, _Kind.REPEATED)
+_BETWEEN_CLAUSES = (_Kind.WRITTEN, _Kind.PAUSE)
 
 
 @dataclass
@@ -169,11 +171,9 @@ def _mark_repeated_phrases(tokens: list[_Token], around: Surroundings) -> None:
 def _clauses(tokens: list[_Token], around: Surroundings, *, has_wording: bool) -> Iterator[str]:
     """Past the opening, a clause is kept whole or not at all, since a part of it would give an answer's outline."""
     before, in_a_value = None, False
-    for kind, group in groupby(
-        tokens, lambda token: token.kind if token.kind in (_Kind.WRITTEN, _Kind.PAUSE) else None
-    ):
-        stretch = list(group)
-        text, kinds = _text_of(stretch), {token.kind for token in stretch}
+    for kind, group in groupby(tokens, lambda token: token.kind if token.kind in _BETWEEN_CLAUSES else None):
+        clause = list(group)
+        text, kinds = _text_of(clause), {token.kind for token in clause}
         if kind is _Kind.WRITTEN:
             yield f" {text}" if in_a_value else text
             in_a_value = False
@@ -182,7 +182,7 @@ def _clauses(tokens: list[_Token], around: Surroundings, *, has_wording: bool) -
         elif kinds <= {_Kind.NEUTRAL, _Kind.PAUSE} or (before is not _Kind.WRITTEN and kinds.isdisjoint(_UNSAFE)):
             yield text
         elif before is None and not has_wording:
-            opening, in_a_value = _opening(stretch, around)
+            opening, in_a_value = _opening(clause, around)
             yield opening
         else:
             yield f" {GAP}" if text[0] == " " else GAP
@@ -193,22 +193,26 @@ def _clauses(tokens: list[_Token], around: Surroundings, *, has_wording: bool) -
 def _opening(tokens: list[_Token], around: Surroundings) -> tuple[str, bool]:
     """The first clause, and whether it ends in a value. It may go on after one, as in "order Ada not found"."""
     words = [token for token in tokens if token.kind is not _Kind.NEUTRAL]
-    if not around.is_whole:
+    is_prose = sum(word.kind is _Kind.RARE for word in words) > _MAX_RARE_WORDS
+    if is_prose or not around.is_whole:
         # With text out of sight, only the subject of a plain statement may be rare, as in "warehouse offline".
-        is_plain = words[-1].kind is _Kind.COMMON and all(word.kind is _Kind.COMMON for word in words[2:])
+        is_plain = all(word.kind is _Kind.COMMON for word in (*words[2:], words[-1]))
         words = words[:2] if is_plain else []
-    for position, word in enumerate(words):
-        is_a_name = (
-            not word.text.isascii() or not _PLAIN_WORD.fullmatch(word.text) or (position and word.text.istitle())
-        )
-        if word.kind is _Kind.REPEATED or (word.kind is _Kind.RARE and is_a_name):
+    for word in words:
+        if word.kind is _Kind.REPEATED or (word.kind is _Kind.RARE and _is_a_name(word.text, word is words[0])):
             break
         word.kind = _Kind.COMMON
     if not (values := [at for at, token in enumerate(tokens) if token.kind in _UNSAFE]):
         return _text_of(tokens), False
     inside, after = tokens[values[0] : values[-1]], tokens[values[-1] + 1 :]
-    goes_on = any(token.kind is _Kind.COMMON for token in after) and all(one.kind is not _Kind.COMMON for one in inside)
+    is_one_value = not is_prose and all(token.kind is not _Kind.COMMON for token in inside)
+    goes_on = is_one_value and any(token.kind is _Kind.COMMON for token in after)
     return _text_of(tokens[: values[0]]) + GAP + (_text_of(after) if goes_on else ""), not goes_on
+
+
+def _is_a_name(word: str, is_first: bool) -> bool:
+    """Beyond ASCII we cannot tell, and in some scripts one word is a whole sentence."""
+    return not word.isascii() or not _PLAIN_WORD.fullmatch(word) or (word.istitle() and not is_first)
 
 
 def _text_of(tokens: list[_Token]) -> str:

@@ -26,6 +26,7 @@ PARTS = (
     "meter",
     "postgres",
     "sums",
+    "upgrade",
     "clickhouse",
 )
 

@@ -110,8 +110,8 @@ def test_a_ledger_that_the_first_release_broke_under_the_second_is_repaired(pyth
     with ReleasedServer(pythons["b88524d"], database) as first:
         first.send(request(*turn(1)))
         assert second_release("report").returncode == 0
-        first.send(request(*turn(20), *turn(300), twice[0]))
-        eventually(lambda: first.get("/api/runs/r/usage/summary")["total_input_tokens"] == 4321)
+        first.send(request(*(span for _ in range(100) for span in turn(20)), twice[0]))
+        eventually(lambda: first.get("/api/runs/r/usage/summary")["total_input_tokens"] == 6001)
     second_release("import", file)
     assert "shape" in second_release("report").stderr
-    assert_counts(database, [1, 20, 300, 4000, 50_000])
+    assert_counts(database, [1, *[20] * 100, 4000, 50_000])

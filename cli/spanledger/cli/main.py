@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from spanledger.cli.commands import analytics, data, demo, prices, questions, reconcile, reports, serve
+from spanledger.cli.commands import analytics, data, demo, prices, questions, reconcile, removing, reports, serve
 
 # Plain help text, because Rich's takes longer to import than all the rest.
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -20,7 +20,7 @@ for question in (questions.usage, questions.find, questions.task, questions.dime
     app.command()(question)
 app.command()(reconcile.reconcile)
 app.add_typer(prices.app, name="prices")
-for chore in (data.export, data.prune, data.rebuild):
+for chore in (data.export, removing.prune, removing.erase, data.rebuild):
     app.command()(chore)
 app.add_typer(analytics.app, name="analytics")
 

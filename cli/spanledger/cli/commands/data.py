@@ -1,6 +1,5 @@
-"""The commands that bring data in, take it out, or change it."""
+"""The commands that bring data in, take it out, or compute it again."""
 
-import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -85,62 +84,6 @@ def export(
     with Ledger(db) as ledger:
         records = ledger.export(what, where=where, run_id=run, since=since, until=until, steps=steps)
         write_records(records, output, what=what, steps=steps, as_lines=as_lines)
-
-
-def prune(
-    run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="The run to delete.", show_default=False)] = None,
-    run_option: Annotated[str | None, typer.Option("--run", metavar="ID", help="The same as RUN.")] = None,
-    before: Annotated[
-        str | None,
-        typer.Option(metavar="DATE", help="Tasks that began before this ISO date (UTC), or age such as 90d."),
-    ] = None,
-    content_only: Annotated[
-        bool, typer.Option("--content-only", help="Delete message text, and keep the figures.")
-    ] = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would go.")] = False,
-    db: opt.Db = opt.DEFAULT_DB,
-) -> None:
-    """Delete a run, all before a date, or only message text. For good."""
-    from spanledger.cli.output.prune_plan import show_prune_plan
-    from spanledger.cli.output.terminal import say
-    from spanledger.ledger import BadInput
-    from spanledger.ledger.reports.parameters import cut_off, to_ns
-    from spanledger.ledger.reports.prune_plan import prune_plan
-    from spanledger.ledger.reports.runs import resolve_run
-    from spanledger.ledger.store import PruneSelection, Store
-    from spanledger.ledger.text import label
-
-    if run is not None and run_option is not None:
-        raise BadInput("Name one run at a time.")
-    run, when = run_option if run is None else run, cut_off(before, "--before")
-    if run is None and when is None and not content_only:
-        raise BadInput("Say what to delete: a run, --before DATE or --content-only.")
-    store = Store(db).open_to_prune()
-    selection = PruneSelection(None if run is None else label(run) or "", to_ns(when) if when else None)
-    plan = prune_plan(store, selection)
-    finds_nothing = not plan.run_count and not plan.traces_without_rows
-    if finds_nothing and run is not None:
-        with store.reading(settle_first=False) as snapshot:
-            resolve_run(snapshot, selection.run_id)
-    show_prune_plan(plan, content_only=content_only)
-    if dry_run or finds_nothing:
-        return
-    if not yes and not _confirmed():
-        say("Nothing was deleted.")
-        return
-    store.prune(selection, content_only=content_only)
-    store.close()
-    say("Deleted.")
-
-
-def _confirmed() -> bool:
-    from spanledger.ledger import BadInput
-
-    print("Delete for good? [y/N] ", end="", flush=True)
-    if not (answer := sys.stdin.readline()):
-        raise BadInput("There was no answer, so nothing was deleted. Pass --yes to delete without being asked.")
-    return answer.strip().lower() in ("y", "yes")
 
 
 def rebuild(

@@ -2,13 +2,12 @@
 
 from spanledger.ledger.models import PrunePlan
 from spanledger.ledger.reports.totals import usd
-from spanledger.ledger.store import PruneSelection, Store
+from spanledger.ledger.store import PruneExtent
 
 RUNS_NAMED = 20
 
 
-def prune_plan(store: Store, selection: PruneSelection) -> PrunePlan:
-    extent = store.prune_extent(selection, RUNS_NAMED)
+def prune_plan(extent: PruneExtent) -> PrunePlan:
     return PrunePlan(
         run_count=extent.run_count,
         task_count=extent.task_count,

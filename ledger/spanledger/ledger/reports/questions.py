@@ -45,8 +45,8 @@ def question_of(
     return question
 
 
-def hints_for(snapshot: Snapshot, question: Question) -> list[str]:
-    """About the tags and the values that it names and the ledger lacks."""
+def hints_for(snapshot: Snapshot, question: Question, *, suggest: bool = True) -> list[str]:
+    """About the tags and the values that it names and the ledger lacks. `suggest` names the nearest values too."""
     lacking = [
         name for name in sorted(question.names) if name.startswith(TAG) and not snapshot.dimensions.has_any(name)
     ]
@@ -57,7 +57,7 @@ def hints_for(snapshot: Snapshot, question: Question) -> list[str]:
             continue
         named = {str(value) for value in one.allowed | one.excluded if value is not None}
         if absent := sorted(named - snapshot.dimensions.among(one.dimension, named)):
-            values, _ = snapshot.dimensions.values(one.dimension, _CANDIDATES)
+            values = snapshot.dimensions.values(one.dimension, _CANDIDATES)[0] if suggest else []
             hints += [f"Nothing has {one.dimension}={value}.{_did_you_mean(value, values)}" for value in absent[:5]]
     return hints
 

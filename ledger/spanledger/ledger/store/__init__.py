@@ -28,6 +28,7 @@ from spanledger.ledger.store.queries.snapshot import Snapshot
 from spanledger.ledger.store.queries.subjects import SubjectSums
 from spanledger.ledger.store.queries.tasks import TaskOrder
 from spanledger.ledger.store.store import Store, default_prices
+from spanledger.ledger.store.sweeping import Swept, is_sweep_due, note_sweep_due, sweep
 
 __all__ = [
     "DIMENSIONS",
@@ -58,6 +59,7 @@ __all__ = [
     "Store",
     "SubagentRecord",
     "SubjectSums",
+    "Swept",
     "TaskOrder",
     "TaskRecord",
     "ThreadCall",
@@ -66,5 +68,8 @@ __all__ = [
     "Window",
     "default_location",
     "default_prices",
+    "is_sweep_due",
+    "note_sweep_due",
+    "sweep",
     "url_of",
 ]

@@ -54,5 +54,5 @@ def outcome_of(
 
 
 def _tells_why(failure: Failure) -> bool:
-    """A server's span has only its status code for a type."""
-    return bool(failure.message or (failure.type and not failure.type.isdigit()))
+    """A server's span has only its status code for a type. A message that was removed leaves a `code`."""
+    return bool(failure.message or failure.code is not None or (failure.type and not failure.type.isdigit()))

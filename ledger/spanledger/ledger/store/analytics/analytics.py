@@ -124,7 +124,7 @@ class Analytics:
         if not self._shipping.acquire(timeout=patience_s):
             return False
         try:
-            self._position = shipping.trusted_position(self._store.database, self._copy) or self._copy.create()
+            self._position = shipping.position_to_fill_from(self._store.database, self._copy)
             self._position, is_all = shipping.ship_some(self._store.database, self._copy, self._position)
             return is_all
         finally:

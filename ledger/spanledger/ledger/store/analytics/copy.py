@@ -39,12 +39,12 @@ class Copy:
         query = f"SELECT max(version), max(whole_at_ns) FROM {self._shipments} WHERE copy_id = {{id:String}}"
         return Position(copy_id, *self._clickhouse.rows(query, {"id": copy_id}, wait_s=QUICK_S)[0])
 
-    def create(self) -> Position:
+    def create(self, generation: str) -> Position:
         run, databases = self._clickhouse.run, self._clickhouse.rows("SELECT name FROM system.databases")
         if (self._database,) not in databases:  # a user may be allowed to create tables only
             run(f"CREATE DATABASE IF NOT EXISTS `{self._database}`")
         run(f"CREATE TABLE IF NOT EXISTS {self._shipments} {layout.SHIPMENTS_DEFINITION}")
-        comment = f"{layout.FORMAT} {uuid4().hex}"
+        comment = f"{layout.FORMAT} {generation}{uuid4().hex}"
         run(f"CREATE TABLE IF NOT EXISTS {self.tasks_table} {layout.TASKS_DEFINITION} COMMENT '{comment}'")
         if (position := self.position()) is None:
             raise CopyUnavailable(f"{self.name} lost its tables while they were being made.")

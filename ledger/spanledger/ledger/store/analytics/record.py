@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+from uuid import uuid4
 
 from sqlalchemy import BigInteger, ColumnElement, Connection, Select, cast, func, or_, select
 
@@ -10,11 +11,13 @@ from spanledger.ledger.figures import TASK_FLAGS
 from spanledger.ledger.store.analytics.layout import COLUMNS, MAY_BE_UNKNOWN, OF_SUBTOTALS
 from spanledger.ledger.store.db.bulk import insert_rows, row_type, select_in
 from spanledger.ledger.store.db.schema import BLOCK_SIZE, blocks, settings, subtotals, tags, tasks
-from spanledger.ledger.store.db.settings import get_setting
+from spanledger.ledger.store.db.settings import get_setting, put_setting
 from spanledger.ledger.store.queries.questions import OF_CALL, OF_TASK
 
 Versions = Mapping[int, int]
 """By block."""
+
+_OFFERED, _GENERATION = "offered_to_copy_", "copy_generation"
 
 
 def _of_subtotal(name: str) -> ColumnElement[Any]:
@@ -85,10 +88,27 @@ def version_offered(connection: Connection, copy_id: str) -> int:
 
 def note_offer(connection: Connection, copy_id: str, version: int) -> None:
     name = _setting(copy_id)
-    insert_rows(connection, settings, [row_type(settings)(name=name, value="0")], if_new=True)
-    is_earlier = cast(settings.c.value, BigInteger) < version
-    connection.execute(settings.update().where(settings.c.name == name, is_earlier).values(value=str(version)))
+    insert_rows(connection, settings, [row_type(settings)(name=name, body="0")], if_new=True)
+    is_earlier = cast(settings.c.body, BigInteger) < version
+    connection.execute(settings.update().where(settings.c.name == name, is_earlier).values(body=str(version)))
 
 
 def _setting(copy_id: str) -> str:
-    return f"offered_to_copy_{copy_id}"
+    return f"{_OFFERED}{copy_id}"
+
+
+def generation(connection: Connection) -> str:
+    """The id of a copy begins with it. A copy of another generation may hold removed data, and must be replaced."""
+    return get_setting(connection, _GENERATION)
+
+
+def outdate_copies(connection: Connection) -> None:
+    insert_rows(connection, settings, [row_type(settings)(name=_GENERATION, body="")], if_new=True)
+    put_setting(connection, _GENERATION, f"{uuid4().hex}-")
+
+
+def copies_filled(connection: Connection) -> tuple[bool, bool]:
+    """Whether any copy was ever sent tasks, and whether one of this generation was."""
+    names = connection.scalars(select(settings.c.name).where(settings.c.name.startswith(_OFFERED))).all()
+    current = _setting(generation(connection))
+    return bool(names), any(name.startswith(current) for name in names)

@@ -23,6 +23,18 @@ def trusted_position(database: Database, copy: Copy) -> Position | None:
     return position
 
 
+def position_to_fill_from(database: Database, copy: Copy) -> Position:
+    """A copy from before a removal is dropped, since replaced rows stay in its old parts for an unknown time."""
+    position = trusted_position(database, copy)
+    with database.reading() as connection:
+        generation = record.generation(connection)
+    if position and position.copy_id.startswith(generation):
+        return position
+    if position:
+        copy.drop()
+    return copy.create(generation)
+
+
 def ship_some(database: Database, copy: Copy, position: Position) -> tuple[Position, bool]:
     """One portion of what has changed. Also returns whether that was all."""
     now_ns = time.time_ns()

@@ -1,21 +1,31 @@
-"""Facts on disk: one compressed chunk for each trace in each commit."""
+"""Facts on disk: one compressed chunk for each trace in each commit.
+
+A trace's redacted spans lie in a chunk of their own. That is how their repeats, and their tasks' late spans, are known.
+"""
 
 import threading
 from collections.abc import Container, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import msgspec
 import zstandard
 from sqlalchemy import Connection, bindparam, select
 
+from spanledger.ledger.accounting.redaction import Pseudonyms, SpanKey, keep_redacted, span_key
 from spanledger.ledger.facts import Fact
 from spanledger.ledger.store.db.bulk import insert_rows, row_type, select_in
 from spanledger.ledger.store.db.schema import fact_chunks, traces
+from spanledger.ledger.store.facts.filing import forget_lost_filing
+from spanledger.ledger.store.facts.messages import keep_only_messages
 
 ChunkRow = row_type(fact_chunks)
+REDACTED = -1
+"""In the place of a version, on the chunk of redacted spans."""
 
 _DECODER = msgspec.msgpack.Decoder(list[Fact])
 _TRACES = select(*traces.c["id", "trace_id", "received", "settled", "has_lost_claims", "is_set_aside"])
+_WITH_REDACTED = select(fact_chunks.c.trace).where(fact_chunks.c.received == REDACTED)
 _MARK_IN_SQLITE = f"UPDATE {traces.name} SET settled = ?, has_lost_claims = ?, is_set_aside = ? WHERE id = ?"
 _LOCK_IN_POSTGRES = f"SELECT FROM {traces.name} WHERE id = ANY(%b::bigint[]) ORDER BY trace_id FOR NO KEY UPDATE"
 _MARK_IN_POSTGRES = f"""
@@ -66,6 +76,9 @@ class StoredTrace:
     is_whole: bool = False
     """`old` was loaded too."""
     is_afresh: bool = False
+    redacted: set[SpanKey] = field(default_factory=set)
+    pseudonyms: Pseudonyms | None = None
+    """Set while it holds facts that were redacted with these, and are not stored like that yet."""
 
     def start_afresh(self) -> None:
         """Trust nothing that was derived from its facts."""
@@ -87,10 +100,11 @@ def mark_settled(
     rows = [(trace.received, int(trace.key in with_lost_claims), int(is_set_aside), trace.key) for trace in done]
     if connection.dialect.name == "sqlite":
         connection.exec_driver_sql(_MARK_IN_SQLITE, rows)
-        return
-    columns = tuple(map(list, zip(*rows, strict=True)))
-    connection.exec_driver_sql(_LOCK_IN_POSTGRES, columns[-1:])
-    connection.exec_driver_sql(_MARK_IN_POSTGRES, columns)
+    else:
+        columns = tuple(map(list, zip(*rows, strict=True)))
+        connection.exec_driver_sql(_LOCK_IN_POSTGRES, columns[-1:])
+        connection.exec_driver_sql(_MARK_IN_POSTGRES, columns)
+    store_redacted(connection, done)
 
 
 def load_facts(connection: Connection, stored: list[StoredTrace], *, only_new: bool = False) -> None:
@@ -98,10 +112,14 @@ def load_facts(connection: Connection, stored: list[StoredTrace], *, only_new: b
     by_key = {trace.key: trace for trace in stored}
     query = select(fact_chunks)
     if only_new and stored:
-        query = query.where(fact_chunks.c.received > min(trace.settled for trace in stored))
+        if select_in(connection, _WITH_REDACTED, fact_chunks.c.trace, by_key):
+            only_new = False  # since the old spans tell what is to become of the new
+        else:
+            query = query.where(fact_chunks.c.received > min(trace.settled for trace in stored))
     for trace in stored:
         trace.old, trace.new, trace.is_whole = [], [], not only_new
     missing = {trace.key: trace.received - (trace.settled if only_new else 0) for trace in stored}
+    redacted: dict[int, list[Fact]] = {}
     for key, received, body in select_in(connection, query, fact_chunks.c.trace, by_key):
         trace = by_key[key]
         if received > trace.received or (only_new and received <= trace.settled):
@@ -110,23 +128,60 @@ def load_facts(connection: Connection, stored: list[StoredTrace], *, only_new: b
             facts = unpack(body)
         except UNREADABLE as error:
             raise DamagedFacts(key, error) from error
-        (trace.new if received > trace.settled else trace.old).extend(facts)
+        if received == REDACTED:
+            redacted[key] = facts
+        else:
+            (trace.new if received > trace.settled else trace.old).extend(facts)
         # A chunk of the first release has no checksum, and may stand for spans that were removed.
         missing[key] -= len(facts) if facts and zstandard.get_frame_parameters(body).has_checksum else received
     for key, count in missing.items():
         if count > 0:
             raise DamagedFacts(key, f"{count} missing")
+    for key, facts in redacted.items():
+        _add_redacted(by_key[key], facts)
+
+
+def _add_redacted(trace: StoredTrace, redacted: list[Fact]) -> None:
+    stored, arrived = redacted + trace.old + trace.new, {fact.span_id for fact in trace.new}
+    facts, trace.redacted = stored, set(map(span_key, redacted))
+    if len(stored) > len(redacted):
+        facts, trace.redacted = keep_redacted(redacted, stored[len(redacted) :], pseudonyms := Pseudonyms())
+        trace.pseudonyms = pseudonyms if facts != stored or len(trace.redacted) > len(redacted) else None
+    trace.old, trace.new = [], []
+    for fact in facts:
+        (trace.new if fact.span_id in arrived or not trace.settled else trace.old).append(fact)
 
 
 def replace_facts(connection: Connection, changed: list[StoredTrace]) -> None:
     """With the fewer that the traces now hold. An empty chunk stands for the rest, or they would pass for lost."""
-    if changed:
-        stale = (fact_chunks.c.trace == bindparam("key"), fact_chunks.c.received <= bindparam("version"))
-        connection.execute(
-            fact_chunks.delete().where(*stale), [{"key": trace.key, "version": trace.received} for trace in changed]
-        )
-        rows = [ChunkRow(trace=one.key, received=one.received, body=pack(one.old + one.new)) for one in changed]
-        rows += [
-            ChunkRow(trace=one.key, received=one.received - len(one.old + one.new), body=pack([])) for one in changed
-        ]
-        insert_rows(connection, fact_chunks, rows)
+    if not changed:
+        return
+    stale = (fact_chunks.c.trace == bindparam("key"), fact_chunks.c.received <= bindparam("version"))
+    connection.execute(
+        fact_chunks.delete().where(*stale), [{"key": trace.key, "version": trace.received} for trace in changed]
+    )
+    rows = []
+    for trace in changed:
+        facts = trace.old + trace.new
+        chunks: dict[int, list[Fact]] = {trace.received - len(facts): []}
+        for fact in facts:
+            chunks.setdefault(REDACTED if span_key(fact) in trace.redacted else trace.received, []).append(fact)
+        rows += [ChunkRow(trace=trace.key, received=version, body=pack(some)) for version, some in chunks.items()]
+    insert_rows(connection, fact_chunks, rows)
+
+
+def store_redacted(connection: Connection, stored: list[StoredTrace]) -> None:
+    """Store the facts that were redacted in memory, and remove what only they needed. The caller locks the rows."""
+    if not (changed := [trace for trace in stored if trace.pseudonyms]):
+        return
+    replace_facts(connection, changed)
+    facts = {trace.key: trace.old + trace.new for trace in changed}
+    versions = {trace.key: trace.received for trace in changed}
+    for key, received, body in select_in(connection, select(fact_chunks), fact_chunks.c.trace, facts):
+        if received > versions[key]:  # it came after the trace was loaded, and may be another task's
+            with suppress(*UNREADABLE):
+                facts[key] += unpack(body)
+    keep_only_messages(connection, facts, {trace.key: trace.pseudonyms for trace in changed if trace.pseudonyms})
+    forget_lost_filing(connection, facts)
+    for trace in changed:
+        trace.pseudonyms = None

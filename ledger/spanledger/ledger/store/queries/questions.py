@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, Connection, FromClause, Select, and_, case
 from spanledger.ledger.accounting.calls.call import DEFAULT_AGENT
 from spanledger.ledger.accounting.tasks.subtotals import NS_PER_DAY, NS_PER_MINUTE
 from spanledger.ledger.pricing.catalogue import family_of
-from spanledger.ledger.store.db.expressions import MonthStart, has_model_calls, rounded_down
+from spanledger.ledger.store.db.expressions import ZERO, MonthStart, has_model_calls, rounded_down
 from spanledger.ledger.store.db.schema import BLOCK_SIZE, calls, days, subtotals, tags, tasks
 from spanledger.ledger.store.queries.base import Window, within
 
@@ -99,6 +99,13 @@ class _SpendOrItsTask(Spend):
     def column(self, name: str) -> ColumnElement[Any]:
         own = subtotals.c[name]
         return case((subtotals.c.task.is_(None), tasks.c[name]), else_=own) if name in tasks.c else own
+
+
+def task_matches(question: Question) -> ColumnElement[bool]:
+    """The same test as `matching_tasks`, for one row of a query on the tasks."""
+    one_row = select(ZERO).subquery()
+    spend = _SpendOrItsTask(question.by(), joined=one_row.outerjoin(subtotals, subtotals.c.task == tasks.c.id))
+    return select(ZERO).select_from(spend.source).where(*spend.conditions()).correlate(tasks).exists()
 
 
 def matching_tasks(question: Question) -> Select[Any]:

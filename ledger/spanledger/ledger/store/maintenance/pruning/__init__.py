@@ -1,1 +1,1 @@
-"""Deleting for good: the facts go with the rows, so that nothing can rebuild them."""
+"""Removing for good: what goes from the rows goes from the facts too, so that nothing can rebuild it."""

@@ -1,23 +1,39 @@
-"""Deleting traces, or some of their spans."""
+"""Deleting traces, or some of their spans. Rows alone tell the traces that go whole from those that lose a part."""
 
 from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, case, func, select, true
 
+from spanledger.ledger.accounting.settle import settle
 from spanledger.ledger.accounting.spans_of_tasks import spans_behind
-from spanledger.ledger.facts import Fact
 from spanledger.ledger.store.db import schema
 from spanledger.ledger.store.db.bulk import delete_in, select_in
-from spanledger.ledger.store.db.schema import messages, run_events, tasks, traces
+from spanledger.ledger.store.db.schema import SET_ASIDE, messages, run_events, tasks, traces
 from spanledger.ledger.store.facts.call_windows import delete_windows
-from spanledger.ledger.store.facts.chunks import StoredTrace, find_traces, load_facts, replace_facts
-from spanledger.ledger.store.maintenance.pruning.selection import PruneSelection
-from spanledger.ledger.store.settle import claims
+from spanledger.ledger.store.facts.chunks import DamagedFacts, StoredTrace, find_traces, load_facts, replace_facts
+from spanledger.ledger.store.facts.filing import forget_lost_filing
+from spanledger.ledger.store.facts.messages import keep_only_messages
+from spanledger.ledger.store.maintenance.pruning.selection import (
+    PruneSelection,
+    load_readable,
+    lock_against_intake,
+    spans_held,
+)
+from spanledger.ledger.store.settle import claims, related_traces
 from spanledger.ledger.store.settle.transaction import SettleTransaction
 from spanledger.ledger.store.sums import stale
 
 _OF_TASK = (schema.calls, schema.steps, schema.subtotals, schema.tags, schema.findings)
 _OF_TRACE = (tasks, run_events, schema.subagents, schema.rounds, schema.links, schema.claims)
+
+
+def delete(selection: PruneSelection, keys: list[int], work: SettleTransaction) -> None:
+    found = _sort_out(work, keys, selection)
+    delete_traces(work.connection, found.whole)
+    left = _delete_in_part(work, found.in_part, selection) if found.in_part else []
+    work.settle(left + [trace for trace in _heirs_of(work, found.claimed) if trace.key not in found.in_part])
 
 
 def delete_traces(connection: Connection, keys: Collection[int]) -> None:
@@ -36,7 +52,7 @@ def delete_traces(connection: Connection, keys: Collection[int]) -> None:
         stale.mark(connection, task_keys, run_ids=run_ids, session_ids=session_ids - {None})
 
 
-def delete_in_part(work: SettleTransaction, group: set[int], selection: PruneSelection) -> list[StoredTrace]:
+def _delete_in_part(work: SettleTransaction, group: set[int], selection: PruneSelection) -> list[StoredTrace]:
     """The spans behind the selected rows go. Returns what is left of the traces, which must be settled again."""
     connection = work.connection
     stored = [trace for trace in find_traces(connection, group) if not trace.is_set_aside]
@@ -50,7 +66,7 @@ def delete_in_part(work: SettleTransaction, group: set[int], selection: PruneSel
         {key for key, holder in first_holders.items() if holder not in group},
         task_ids={row.task_id for row in doomed_tasks},
         run_ids={row.run_id for row in doomed_runs},
-        reports_before_ns=None if selection.run_id else selection.before_ns,
+        reports_before_ns=None if selection.run_id or selection.where else selection.before_ns,
     )
 
     emptied, left = [], []
@@ -66,13 +82,14 @@ def delete_in_part(work: SettleTransaction, group: set[int], selection: PruneSel
             connection.execute(traces.update().where(traces.c.id == trace.key).values(received=trace.received))
             trace.old, trace.new = kept, []
             replace_facts(connection, [trace])
-            delete_messages(connection, {trace.key}, keep={(trace.key, digest) for digest in _digests(kept)})
+            keep_only_messages(connection, {trace.key: kept})
+            forget_lost_filing(connection, {trace.key: kept})
             trace.start_afresh()
     delete_traces(connection, emptied)
     return left
 
 
-def heirs_of(work: SettleTransaction, keys: set[int]) -> list[StoredTrace]:
+def _heirs_of(work: SettleTransaction, keys: set[int]) -> list[StoredTrace]:
     """The traces that have become the first to hold these keys. It locks them."""
     holders = set(claims.first_holders(work.connection, keys).values())
     heirs = [trace.key for trace in find_traces(work.connection, holders) if trace.has_lost_claims]
@@ -80,16 +97,96 @@ def heirs_of(work: SettleTransaction, keys: set[int]) -> list[StoredTrace]:
     return [trace for trace in find_traces(work.connection, heirs) if not trace.is_set_aside]
 
 
-def delete_messages(connection: Connection, keys: set[int], *, keep: set[tuple[int, int | None]]) -> None:
-    shared = {trace for trace, _ in keep}
-    delete_in(connection, messages.c.trace, keys - shared)
-    stored = select(messages.c.trace, messages.c.digest)
-    for trace, digest in select_in(connection, stored, messages.c.trace, keys & shared):
-        if (trace, digest) not in keep:
-            connection.execute(messages.delete().where(messages.c.trace == trace, messages.c.digest == digest))
+@dataclass
+class _Sorted:
+    whole: set[int] = field(default_factory=set)
+    in_part: set[int] = field(default_factory=set)
+    """With all that are related to them."""
+    claimed: set[int] = field(default_factory=set)
+    """The keys that they may give up."""
 
 
-def _digests(facts: list[Fact]) -> set[int | None]:
-    refs = [ref for fact in facts if fact.model for ref in (*fact.model.prompt, fact.model.answer)]
-    refs += [fact.tool.result for fact in facts if fact.tool]
-    return {ref.digest for ref in refs if ref}
+def _sort_out(work: SettleTransaction, keys: Collection[int], selection: PruneSelection) -> _Sorted:
+    """It locks all that it returns. Related traces share their fate, so that no duplicate or replay can surface."""
+    connection = work.connection
+    with_selected_rows, selected = _judge(work, keys, selection)
+    pairs: set[tuple[int, int]] = set()
+    found = _Sorted()
+    judged, losing = set(keys), with_selected_rows | selected
+    while losing:  # a trace that replays one call may hold the original of the next
+        claimed = claims.keys_claimed_by(connection, losing)
+        work.locks.hold_keys(claimed)
+        found.claimed |= claimed
+        more_pairs = claims.replays(connection, losing, claimed)
+        more_pairs |= related_traces.all_linked_pairs(connection, losing.union(*more_pairs))
+        reached = set().union(*more_pairs) - judged
+        work.locks.require(reached)
+        more_with_rows, more_selected = _judge(work, reached, selection)
+        pairs |= more_pairs
+        judged |= reached
+        with_selected_rows |= more_with_rows
+        selected |= more_selected
+        losing = more_with_rows | more_selected
+
+    found.whole, found.in_part = selected.difference(*pairs), (with_selected_rows - selected).difference(*pairs)
+    for group in related_traces.groups_of(pairs):
+        if group <= selected:
+            found.whole |= group
+        elif group & with_selected_rows:
+            found.in_part |= group
+    # Nothing could be taken out of these.
+    found.whole |= {trace.key for trace in find_traces(connection, found.in_part & selected) if trace.is_set_aside}
+    return found
+
+
+def _judge(work: SettleTransaction, keys: Collection[int], selection: PruneSelection) -> tuple[set[int], set[int]]:
+    """The traces that have a selected row, and those that hold nothing else."""
+    connection = work.connection
+    selected = lock_against_intake(connection, keys, selection)
+    with_selected_rows, with_other_rows = _by_rows(connection, keys, selection)
+    if selection.where:
+        without_rows = find_traces(connection, set(keys) - with_selected_rows - with_other_rows)
+        selected = {one.key for one in load_readable(connection, without_rows)[0] if all(spans_held(one, selection))}
+    selected = (selected | with_selected_rows) - with_other_rows
+    for trace in find_traces(connection, selected):
+        if trace.is_set_aside:
+            if _has_other_spans(connection, trace, selection):
+                selected.remove(trace.key)
+        elif trace.settled < trace.received and not _new_spans_are_selected(work, trace, selection):
+            selected.remove(trace.key)
+    return with_selected_rows, selected
+
+
+def _by_rows(connection: Connection, keys: Collection[int], selection: PruneSelection) -> tuple[set[int], set[int]]:
+    selected, others = set(), set()
+    is_of_run = run_events.c.kind != SET_ASIDE if selection.where else true()  # filters say nothing of the others
+    for table, is_selected, counts in ((tasks, selection.tasks, true()), (run_events, selection.events, is_of_run)):
+        query = select(table.c.trace, func.count(), func.count(case((is_selected, 1))))
+        query = query.where(counts).group_by(table.c.trace)
+        for trace, rows, selected_rows in select_in(connection, query, table.c.trace, keys):
+            if selected_rows:
+                selected.add(trace)
+            if selected_rows < rows:
+                others.add(trace)
+    return selected, others
+
+
+def _has_other_spans(connection: Connection, trace: StoredTrace, selection: PruneSelection) -> bool:
+    """The rows of a trace that is set aside do not tell."""
+    if not (selection.where or selection.before_ns is not None) or not load_readable(connection, [trace])[0]:
+        return False
+    if selection.where:
+        return not all(spans_held(trace, selection))
+    return any(fact.start_ns >= (selection.before_ns or 0) for fact in trace.old + trace.new)
+
+
+def _new_spans_are_selected(work: SettleTransaction, trace: StoredTrace, selection: PruneSelection) -> bool:
+    """On a full disk, a trace cannot be settled first."""
+    with suppress(DamagedFacts):
+        load_facts(work.connection, [trace])
+    result = settle([trace.old + trace.new] if trace.old or trace.new else [], work.prices)
+    if selection.where:  # which need rows
+        return not (result.tasks or result.run_events)
+    events_go = selection.before_ns is None and all(selection.run_id == run_id for run_id, _ in result.run_events)
+    tasks_go = all(selection.holds(task.run_id, task.started_ns) for task in result.tasks)
+    return tasks_go and (events_go or not result.run_events)

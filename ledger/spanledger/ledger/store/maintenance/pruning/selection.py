@@ -1,40 +1,77 @@
-"""What a prune selects, and how much that is."""
+"""What a prune or an erasure selects, and how much that is."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, and_, func, or_, select, text, true, tuple_, union
+from sqlalchemy import ColumnElement, Connection, and_, false, func, or_, select, text, true, tuple_, union
 
+from spanledger.ledger.accounting.redaction import PSEUDONYM_PREFIX, is_pseudonym, mentions
+from spanledger.ledger.accounting.trace.filing import run_id_of
+from spanledger.ledger.accounting.trace.tree import Place, Tree
+from spanledger.ledger.facts import Fact
 from spanledger.ledger.store.db.bulk import batches, select_in
 from spanledger.ledger.store.db.database import Database
 from spanledger.ledger.store.db.expressions import summed
-from spanledger.ledger.store.db.schema import HAS_GENAI, SET_ASIDE, run_events, tasks, traces
+from spanledger.ledger.store.db.schema import HAS_GENAI, HAS_NO_GENAI, SET_ASIDE, run_events, tasks, traces
+from spanledger.ledger.store.facts.chunks import DamagedFacts, StoredTrace, find_traces, load_facts
+from spanledger.ledger.store.queries.questions import TAG, Filter, Question, task_matches
+from spanledger.ledger.store.settle.scheduler import in_transactions
 
 _PAGE = 5_000
-HAS_NO_ROW = and_(
-    *(~select(table.c.trace).where(table.c.trace == traces.c.id).exists() for table in (tasks, run_events))
+_HAS_NO_TASK, _HAS_NO_EVENT = (
+    ~select(table.c.trace).where(table.c.trace == traces.c.id).exists() for table in (tasks, run_events)
 )
 _SIZED = select(*traces.c["id", "received", "is_set_aside", "started_ns"])
+WAS_ERASED = func.coalesce(tasks.c.user_id, "").like(f"{PSEUDONYM_PREFIX}%")
 
 
 @dataclass(frozen=True)
 class PruneSelection:
-    """One run, or the tasks that began before a time, or both conditions."""
+    """The tasks of one run, that began before a time, and that match some filters. Each of the three is optional."""
 
     run_id: str | None = None
     before_ns: int | None = None
+    where: tuple[Filter, ...] = ()
+    erases: bool = False
+    """Where only their content goes, the names of their person go too."""
 
     def holds(self, run_id: str, started_ns: int) -> bool:
+        """The filters aside."""
         return self.run_id in (None, run_id) and (self.before_ns is None or started_ns < self.before_ns)
 
-    @property
+    def holds_span(self, fact: Fact, place: Place) -> bool:
+        """For a span that belongs to no task."""
+        origin, labels = fact.origin, place.labels
+        run_id = run_id_of(origin, labels, place.session_id, fact.trace_id)
+        if not self.holds(run_id, fact.start_ns):
+            return False
+        values = {f"{TAG}{name}": value for name, value in origin.tags + labels.tags}
+        values |= {"run": run_id} if run_id != fact.trace_id.hex() else {}
+        own = {"session": place.session_id, "user": labels.user}
+        return self.admits({**values, **own, "service": origin.service, "environment": origin.environment})
+
+    def admits(self, values: Mapping[str, str | None]) -> bool:
+        """A value that is missing matches no filter, since it may be on a span that has yet to arrive."""
+        return all((value := values.get(one.dimension)) is not None and one.admits(value) for one in self.where)
+
+    @cached_property
+    def matched_tags(self) -> set[tuple[str, str]]:
+        by_tag = (one for one in self.where if one.dimension.startswith(TAG))
+        return {(one.dimension[len(TAG) :], str(value)) for one in by_tag for value in one.allowed - {None}}
+
+    @cached_property
     def tasks(self) -> ColumnElement[bool]:
-        return self._of_run(tasks.c.run_id) & self._is_early(tasks.c.started_ns)
+        matches = task_matches(Question(filters=self.where)) if self.where else true()
+        return and_(self._of_run(tasks.c.run_id), self._is_early(tasks.c.started_ns), matches)
 
     @property
     def events(self) -> ColumnElement[bool]:
-        """A run keeps its start, end and dropped spans while it keeps a task."""
+        """A run keeps its start, end and dropped spans while it keeps a task. Filters select no run as a whole."""
+        if self.where:
+            return false()
         of_run = self._of_run(run_events.c.run_id)
         if self.before_ns is None:
             return of_run
@@ -48,7 +85,9 @@ class PruneSelection:
 
     @property
     def traces(self) -> ColumnElement[bool]:
-        """By what was noted on arrival, which is all that is known of a trace with no row."""
+        """By what was noted on arrival. That does not suffice for filters, which need a trace's spans read."""
+        if self.where:
+            return false()
         return self._of_run(func.coalesce(traces.c.run_id, traces.c.session_id)) & self._is_early(traces.c.started_ns)
 
     def _of_run(self, column: ColumnElement[Any]) -> ColumnElement[bool]:
@@ -56,6 +95,114 @@ class PruneSelection:
 
     def _is_early(self, column: ColumnElement[Any]) -> ColumnElement[bool]:
         return true() if self.before_ns is None else column < self.before_ns
+
+
+@dataclass
+class Survey:
+    """Where the tasks are that filters select, and what else is theirs."""
+
+    traces: list[int] = field(default_factory=list)
+    """Those without a selected task first, since only the tasks lead to them. Then the others, session by session."""
+    without_tasks: int = 0
+    unreadable: int = 0
+    """Damaged traces, of which nobody can tell whether they hold something selected."""
+    runs: set[str] = field(default_factory=set)
+    own_sessions: set[str] = field(default_factory=set)
+    """For an erasure: those that hold no other task."""
+    shared_sessions: set[str] = field(default_factory=set)
+    own_runs: set[str] = field(default_factory=set)
+    """For an erasure: those whose id names the person, and that hold no other task."""
+    shared_runs: set[str] = field(default_factory=set)
+    noted_in: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
+    """For an erasure: the traces that no task leads to, by the sessions that it may rename."""
+
+
+def survey_of(connection: Connection, selection: PruneSelection) -> Survey:
+    found = Survey()
+    if not selection.where:
+        return found
+    with_tasks, tag_values = [], {value for _, value in selection.matched_tags}
+    labelled = select(*tasks.c["trace", "run_id", "session_id", "user_id", "subject_path", "subject_id"])
+    naming: dict[str, set[str]] = defaultdict(set)
+    for trace, run_id, session_id, *names in connection.execute(labelled.where(selection.tasks)):
+        with_tasks.append((session_id or "", trace))
+        found.runs.add(run_id)
+        if selection.erases and not is_pseudonym(run_id):
+            naming[run_id].update(filter(None, (session_id, *names)))
+    if selection.erases:
+        sessions = {one for one, _ in with_tasks if one and not is_pseudonym(one)}
+        found.shared_sessions = with_other_tasks(connection, sessions, selection)
+        found.own_sessions = sessions - found.shared_sessions
+        named = {one for one, names in naming.items() if mentions(one, names - found.shared_sessions | tag_values)}
+        found.shared_runs = with_other_tasks(connection, named - sessions, selection)
+        found.own_runs = named - sessions - found.shared_runs
+    of_runs = select_in(connection, select(run_events.c.trace).distinct(), run_events.c.run_id, found.runs)
+    without_tasks = _search_without_tasks(connection, selection, found, {trace for _, trace in with_tasks})
+    in_order = [*sorted({row.trace for row in of_runs}), *without_tasks, *(trace for _, trace in sorted(with_tasks))]
+    found.traces = list(dict.fromkeys(in_order))
+    found.without_tasks = len(without_tasks)
+    return found
+
+
+def with_other_tasks(connection: Connection, ids: set[str], selection: PruneSelection) -> set[str]:
+    """Of these ids, of sessions or of runs. A task that was erased before has no claim to its session's id."""
+    others = (
+        (tasks.c.session_id, ~WAS_ERASED),
+        (tasks.c.run_id, ~WAS_ERASED | tasks.c.session_id.is_distinct_from(tasks.c.run_id)),
+    )
+    return {
+        one
+        for column, counts in others
+        for (one,) in select_in(connection, select(column).where(~selection.tasks, counts).distinct(), column, ids)
+    }
+
+
+def _search_without_tasks(
+    connection: Connection, selection: PruneSelection, survey: Survey, known: set[int]
+) -> list[int]:
+    """Web requests, replays and traces that are set aside have no row that filters could match."""
+    found, sessions = [], set(survey.own_sessions)
+    for page in _without_tasks(connection):
+        for keys in in_transactions(row for row in page.values() if row.id not in known):
+            readable, damaged = load_readable(connection, find_traces(connection, keys))
+            # A trace with `pseudonyms` holds repeats of erased spans, which no settler has looked at.
+            held = {one.key for one in readable if one.pseudonyms or any(spans_held(one, selection))}
+            for row in map(page.__getitem__, keys):
+                is_own = row.run_id in survey.own_runs or {row.session_id, row.run_id} & survey.own_sessions
+                if is_own or selection.admits({"run": row.run_id, "session": row.session_id}):
+                    held.add(row.id)
+            survey.unreadable += sum(trace.key not in held for trace in damaged)
+            sessions.update(page[key].session_id for key in held if page[key].session_id)
+            found += sorted(held)
+    for page in _without_tasks(connection) if selection.erases and sessions else ():
+        for row in page.values():
+            for one in {row.session_id, row.run_id} & sessions:
+                survey.noted_in[one].append(row.id)
+    return found
+
+
+def _without_tasks(connection: Connection) -> Iterator[dict[int, Any]]:
+    query = select(*traces.c["id", "received", "is_set_aside", "run_id", "session_id"])
+    query, after = query.where(_HAS_NO_TASK | (traces.c.is_set_aside == 1)).order_by(traces.c.id).limit(_PAGE), 0
+    while page := {row.id: row for row in connection.execute(query.where(traces.c.id > after))}:
+        after = max(page)
+        yield page
+
+
+def load_readable(connection: Connection, stored: list[StoredTrace]) -> tuple[list[StoredTrace], list[StoredTrace]]:
+    """The traces whose facts were loaded, and the damaged ones."""
+    try:
+        load_facts(connection, stored)
+    except DamagedFacts as error:
+        readable, damaged = load_readable(connection, [trace for trace in stored if trace.key != error.trace])
+        return readable, [*damaged, *(trace for trace in stored if trace.key == error.trace)]
+    return stored, []
+
+
+def spans_held(trace: StoredTrace, selection: PruneSelection) -> Iterator[bool]:
+    """Whether the selection holds each of the trace's spans, by their labels."""
+    tree = Tree(trace.old + trace.new)
+    return (selection.holds_span(fact, tree.at(fact)) for fact in tree.spans.values())
 
 
 @dataclass(frozen=True)
@@ -66,50 +213,75 @@ class PruneExtent:
     cost_nanos: float | None
     first_run_ids: list[str]
     traces_without_rows: int
+    shared_sessions: int
+    """These and the `shared_runs` keep their ids in an erasure, since they hold other tasks too."""
+    shared_runs: int
+    unreadable_traces: int
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.run_count or self.traces_without_rows)
 
 
 def extent_of(connection: Connection, selection: PruneSelection, runs_named: int) -> PruneExtent:
     sums = select(func.count(), summed(tasks.c.call_count), summed(tasks.c.cost_nanos)).where(selection.tasks)
     task_count, call_count, nanos = connection.execute(sums).one()
     ids = union(select(tasks.c.run_id).where(selection.tasks), select(run_events.c.run_id).where(selection.events))
-    run_ids = ids.subquery()
-    without_rows = select(func.count()).select_from(traces).where(selection.traces, HAS_NO_ROW)
+    run_ids, survey = ids.subquery(), survey_of(connection, selection)
+    without_rows = select(func.count()).select_from(traces).where(selection.traces, _HAS_NO_TASK, _HAS_NO_EVENT)
     return PruneExtent(
         run_count=connection.scalar(select(func.count()).select_from(run_ids)) or 0,
         task_count=task_count,
         call_count=call_count or 0,
         cost_nanos=nanos,
         first_run_ids=list(connection.scalars(select(run_ids).order_by(run_ids.c.run_id).limit(runs_named))),
-        traces_without_rows=connection.scalar(without_rows) or 0,
+        traces_without_rows=connection.scalar(without_rows) or survey.without_tasks,
+        shared_sessions=len(survey.shared_sessions),
+        shared_runs=len(survey.shared_runs),
+        unreadable_traces=survey.unreadable,
     )
 
 
-def candidates(database: Database, selection: PruneSelection) -> Iterator[Any]:
-    """Every trace with GenAI spans that may hold something selected, with its size."""
-    return _in_time_order(database, selection) if selection.run_id is None else _of_run(database, selection)
+def candidates(database: Database, selection: PruneSelection, survey: Survey) -> Iterator[Any]:
+    """Every trace that may hold something selected, with its size. Without filters, only those with GenAI spans."""
+    if selection.where:
+        return _with_sizes(database, survey.traces)
+    if selection.run_id is None:
+        return _paged(database, _SIZED.where(text(HAS_GENAI), selection.traces), traces.c.started_ns)
+    found = union(
+        select(tasks.c.trace).where(selection.tasks),
+        select(run_events.c.trace).where(selection.events),
+        select(traces.c.id).where(text(HAS_GENAI), selection.traces),
+    )
+    with database.reading() as connection:
+        return _with_sizes(database, sorted(connection.scalars(found)))
 
 
-def _in_time_order(database: Database, selection: PruneSelection) -> Iterator[Any]:
-    order = (traces.c.started_ns, traces.c.id)
-    query, after = _SIZED.where(text(HAS_GENAI), selection.traces).order_by(*order).limit(_PAGE), (-1, 0)
+def candidates_without_genai(database: Database, condition: ColumnElement[bool]) -> Iterator[Any]:
+    query = _SIZED.add_columns(traces.c.touched_ns).where(text(HAS_NO_GENAI), condition)
+    return _paged(database, query, traces.c.touched_ns)
+
+
+def _paged(database: Database, query: Any, time_ns: Any) -> Iterator[Any]:
+    """`time_ns` leads the index that serves the query."""
+    query, after = query.order_by(time_ns, traces.c.id).limit(_PAGE), (-1, 0)
     while True:
         with database.reading() as connection:
-            page = connection.execute(query.where(tuple_(*order) > after)).all()
+            page = connection.execute(query.where(tuple_(time_ns, traces.c.id) > after)).all()
         yield from page
         if len(page) < _PAGE:
             return
-        after = page[-1].started_ns, page[-1].id
+        after = getattr(page[-1], time_ns.name), page[-1].id
 
 
-def _of_run(database: Database, selection: PruneSelection) -> Iterator[Any]:
-    with database.reading() as connection:
-        found = union(
-            select(tasks.c.trace).where(selection.tasks),
-            select(run_events.c.trace).where(selection.events),
-            select(traces.c.id).where(text(HAS_GENAI), selection.traces),
-        )
-        keys = sorted(connection.scalars(found))
+def _with_sizes(database: Database, keys: Iterable[int]) -> Iterator[Any]:
     for page in batches(keys, _PAGE):
         with database.reading() as connection:
-            rows = select_in(connection, _SIZED, traces.c.id, page)
-        yield from rows
+            rows = {row.id: row for row in select_in(connection, _SIZED, traces.c.id, page)}
+        yield from (rows[key] for key in page if key in rows)
+
+
+def lock_against_intake(connection: Connection, keys: Collection[int], selection: PruneSelection) -> set[int]:
+    """No writer can add to these traces any more. Returns those that are selected by what was noted of them."""
+    noted = select(traces.c.id, selection.traces.label("is_selected")).order_by(traces.c.trace_id).with_for_update()
+    return {row.id for row in select_in(connection, noted, traces.c.id, keys) if row.is_selected}

@@ -1,0 +1,422 @@
+"""Taking text and names out of facts, so that they still settle to the same figures.
+
+A span that is *redacted* has lost its text and its error message. An *erasure* also gives it pseudonyms for names.
+"""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+from typing import NamedTuple, overload
+
+from msgspec.structs import replace
+
+from spanledger.ledger.accounting.calls.call import Call
+from spanledger.ledger.accounting.calls.claims import claim_key
+from spanledger.ledger.accounting.trace.filing import TaskKey, run_id_of, task_id_of, task_key
+from spanledger.ledger.accounting.trace.repeats import ROUNDING_NS, without_repeats
+from spanledger.ledger.accounting.trace.tree import NO_LABELS, Place, Tree
+from spanledger.ledger.diagnosis import with_message
+from spanledger.ledger.facts import Fact, Labels, MessageRef, Origin, Tags
+
+PSEUDONYM_PREFIX = "erased-"
+KEY_BYTES = 32
+SHORTEST_NAME = 3  # a shorter one would be found in other labels by chance
+
+_PSEUDONYM = re.compile(PSEUDONYM_PREFIX + "[0-9a-f]{24}")
+_RANDOM_TASK_ID = re.compile("[0-9a-f]{16}")  # as `task()` makes them
+_WORD = re.compile(r"[^\W_]+|[\W_]")
+_MAX_WORDS_IN_NAME = 40
+
+SpanKey = tuple[bytes, int]
+"""A span's id and its start, which tell it from the others of its trace."""
+
+
+def span_key(fact: Fact) -> SpanKey:
+    return fact.span_id[:8], fact.start_ns
+
+
+def is_pseudonym(name: str | None) -> bool:
+    return bool(name and _PSEUDONYM.fullmatch(name))
+
+
+def mentions(text: str, names: Container[str]) -> bool:
+    """True if one of the names stands in the text as whole words, as `ann` does in `chat-ann-1`."""
+    edges = [0, *(word.end() for word in _WORD.finditer(text))]
+    parts = (text[start:end] for at, start in enumerate(edges) for end in edges[at + 1 : at + _MAX_WORDS_IN_NAME])
+    return any(len(part) >= SHORTEST_NAME and part in names for part in (text, *parts))
+
+
+def messages_of(fact: Fact) -> list[MessageRef]:
+    refs = (*fact.model.prompt, fact.model.answer) if fact.model else ()
+    return [ref for ref in (*refs, fact.tool and fact.tool.result) if ref]
+
+
+class Pseudonyms:
+    """Equal values get equal pseudonyms, and a pseudonym stays as it is. Without the key, they are random."""
+
+    def __init__(self, key: bytes | None = None) -> None:
+        self._key = key or os.urandom(KEY_BYTES)
+        self.names: dict[str, str] = {}
+        self.numbers: dict[int, int] = {}
+
+    @overload
+    def name(self, value: str) -> str: ...
+    @overload
+    def name(self, value: None) -> None: ...
+    def name(self, value: str | None) -> str | None:
+        if value is None or is_pseudonym(value):
+            return value
+        return self.names.get(value) or self.names.setdefault(value, PSEUDONYM_PREFIX + self._hash(value, 12).hex())
+
+    def number(self, digest: int) -> int:
+        """For a hash, which could confirm a guess. Real ones are positive, and these are negative."""
+        if digest < 0:
+            return digest
+        return self.numbers.get(digest) or self.numbers.setdefault(digest, ~int.from_bytes(self._hash(str(digest), 7)))
+
+    def _hash(self, text: str, size: int) -> bytes:
+        return blake2b(text.encode(errors="surrogatepass"), key=self._key, digest_size=size).digest()
+
+
+@dataclass(frozen=True)
+class Erasure:
+    tags: Container[tuple[str, str]]
+    """Those that the person was found by."""
+    ended: Container[str]
+    """The ids of sessions and runs that hold no other task. They are renamed in every span."""
+    shared: Container[str]
+    """The ids of sessions that hold other tasks. They stay, with their metric keys, or counts would change."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    tasks: Mapping[str, bool]
+    """Whether each task that has a row is chosen, by its id."""
+    holds: Callable[[Fact, Place], bool] = lambda fact, place: False
+    """Whether a span is chosen that belongs to no row."""
+    runs: Container[str] = ()
+    """They lose their error message, which may be that of a chosen task."""
+    erasure: Erasure | None = None
+
+
+class _Span(NamedTuple):
+    fact: Fact
+    place: Place
+    key: TaskKey
+    task_id: str
+
+
+def _spans_of(tree: Tree) -> dict[bytes, _Span]:
+    spans, task_ids = {}, dict[TaskKey, str]()
+    for span_id, fact in tree.spans.items():
+        key = task_key(tree, place := tree.at(fact))
+        task_id = task_ids.get(key) or task_ids.setdefault(key, task_id_of(tree.trace_id, key))
+        spans[span_id] = _Span(fact, place, key, task_id)
+    return spans
+
+
+def _makes_a_task(fact: Fact) -> bool:
+    return fact.role in ("model", "tool") or bool(fact.task_end or (fact.role == "agent" and fact.failure))
+
+
+def _run_of(span: _Span) -> str:
+    return run_id_of(span.fact.origin, span.place.labels, span.place.session_id, span.fact.trace_id)
+
+
+class Redaction:
+    """Of some related traces, with the calls that they hold together."""
+
+    def __init__(self, trees: Iterable[Tree], calls: Sequence[Call], choice: Choice, pseudonyms: Pseudonyms) -> None:
+        self._choice, self._pseudonyms = choice, pseudonyms
+        self._erasure = choice.erasure or Erasure((), (), ())
+        self._spans = {tree.trace_id: _spans_of(tree) for tree in trees}
+        self._own: set[int] = set()
+        """The spans of chosen tasks, by `id`."""
+        self._repeating: set[int] = set()
+        """Spans of other tasks that repeat a chosen call. They lose only their text."""
+        self._names: dict[str | bytes, set[str]] = defaultdict(set)
+        """What can name the person, by task id and by trace id."""
+        self.task_ids: dict[str, str] = {}
+        """The new id of each task whose id changes."""
+        self._reported_as: dict[tuple[str | None, str], str] = {}
+        self._choose(calls)
+        if choice.erasure:
+            self._gather_names()
+            self._rename_tasks()
+        keyed = [(span.place, span.fact.call_labels) for span in self._all()] + [(c.place, c.labels) for c in calls]
+        self._shared_keys = {one.metric_key for place, one in keyed if one and place.session_id in self._erasure.shared}
+
+    def of_trace(self, trace_id: bytes) -> tuple[list[Fact], set[SpanKey]]:
+        """Its facts as they are to be stored, and which of them are now redacted."""
+        spans = self._spans[trace_id]
+        redacted = {span_id for span_id, span in spans.items() if id(span.fact) in self._own}
+        repeats_error = self._ancestors_that_repeat_errors(spans, redacted)
+        if redacted:  # so are the spans around the task, such as a web request, which has no row to show it
+            redacted |= {span_id for span_id, span in spans.items() if self._surrounds(span)}
+        facts = []
+        for span_id, span in spans.items():
+            fact = replace(span.fact, span_id=span_id[:8], parent_id=span.fact.parent_id[:8])
+            if span_id in redacted or id(span.fact) in self._repeating:
+                self._remove_text(fact)
+                _remove_errors(fact)
+            elif span_id in repeats_error or (fact.marker and self._is_of_chosen_run(span)):
+                _remove_errors(fact)
+            if self._choice.erasure:
+                parent = spans.get(span.fact.parent_id)
+                sides = {span_id in redacted, span.fact.parent_id in redacted}
+                if parent and any(sides) and (len(sides) == 2 or parent.key != span.key):
+                    _write_out_inherited_labels(fact, span.place.labels)
+                self._rename_filing(fact, span)
+                if span_id in redacted:
+                    self._rename_person(fact, span)
+            facts.append(fact)
+        return facts, {span_key(spans[span_id].fact) for span_id in redacted}
+
+    def _all(self) -> Iterator[_Span]:
+        return (span for spans in self._spans.values() for span in spans.values())
+
+    def _choose(self, calls: Sequence[Call]) -> None:
+        rows, ended = self._choice.tasks, self._erasure.ended
+        for span in self._all():
+            if (is_chosen := rows.get(span.task_id)) is None:
+                is_ended = span.place.session_id in ended or _run_of(span) in ended
+                is_chosen = is_ended or self._choice.holds(span.fact, span.place)
+            if is_chosen:
+                self._own.add(id(span.fact))
+
+        def spans_behind(call: Call) -> list[_Span]:
+            return [self._spans[one.fact.trace_id][one.fact.span_id] for one in call.sightings]
+
+        is_chosen_call = {call: id(spans_behind(call)[0].fact) in self._own for call in calls}
+        originals = {claim_key(call) for call in calls if is_chosen_call[call] and call.status != "clone"} - {None}
+        for call in calls:
+            spans = spans_behind(call)
+            if is_chosen_call[call] or (call.status == "clone" and claim_key(call) in originals):
+                for span in spans:
+                    (self._repeating if rows.get(span.task_id) is False else self._own).add(id(span.fact))
+            elif spans[0].task_id in rows:
+                self._own -= {id(span.fact) for span in spans if span.task_id not in rows}
+        # A declared task that has no row, such as a replay, goes whole too.
+        declared = {span.task_id for span in self._all() if isinstance(span.key, str) and id(span.fact) in self._own}
+        self._own |= {id(span.fact) for span in self._all() if span.task_id in declared}
+
+    def _surrounds(self, span: _Span) -> bool:
+        return isinstance(span.key, bytes) and span.task_id not in self._choice.tasks and not _makes_a_task(span.fact)
+
+    def _is_of_chosen_run(self, span: _Span) -> bool:
+        return _run_of(span) in self._choice.runs or self._choice.holds(span.fact, span.place)
+
+    def _ancestors_that_repeat_errors(self, spans: dict[bytes, _Span], own: set[bytes]) -> set[bytes]:
+        """An exception that leaves a task also fails the task around it."""
+        found = set()
+        for span_id in own:
+            fact, seen = spans[span_id].fact, {span_id}
+            message = fact.failure and fact.failure.message
+            while message and fact.parent_id in spans and fact.parent_id not in seen:
+                fact = spans[fact.parent_id].fact
+                seen.add(fact.span_id)
+                if fact.failure and message in (fact.failure.message or ""):
+                    if fact.span_id in own:
+                        break
+                    found.add(fact.span_id)
+        return found
+
+    def _gather_names(self) -> None:
+        erasure = self._erasure
+        for fact, place, _, task_id in self._all():
+            if id(fact) in self._own:
+                labels = place.labels
+                named = [labels.user, labels.subject, labels.subject_id]
+                named += [one for one in (place.session_id, fact.session_id) if one not in erasure.shared]
+                named += [tag[1] for tag in labels.tags + fact.origin.tags if tag in erasure.tags]
+                for holder in (task_id, fact.trace_id):
+                    self._names[holder].update(filter(None, named))
+
+    def _rename_tasks(self) -> None:
+        """A status report belongs to the first task of its session that bears the name which it gives."""
+        for span in sorted(self._all(), key=lambda span: span.fact.start_ns):
+            if isinstance(span.key, str):
+                declared, task_id = span.key, span.task_id
+                if id(span.fact) in self._own and (declared := self._declared_id(span.key, task_id)) != span.key:
+                    task_id = self.task_ids[span.task_id] = task_id_of(span.fact.trace_id, declared)
+                self._reported_as.setdefault((span.place.session_id, span.key), declared)
+                self._reported_as.setdefault((span.place.session_id, span.task_id), task_id)
+            else:
+                self._reported_as.setdefault((span.place.session_id, span.task_id), span.task_id)
+
+    def _declared_id(self, declared: str, task_id: str) -> str:
+        """A random one names nobody. It stays, so that the task's late spans still find it."""
+        is_random = _RANDOM_TASK_ID.fullmatch(declared) and declared not in self._names[task_id]
+        return declared if is_random else self._pseudonyms.name(declared)
+
+    def _remove_text(self, fact: Fact) -> None:
+        def hidden(ref: MessageRef) -> MessageRef:
+            return replace(ref, digest=ref.digest and self._pseudonyms.number(ref.digest))
+
+        if (model := fact.model) and (model.prompt or model.answer):
+            answer = model.answer and hidden(model.answer)
+            fact.model = replace(model, prompt=tuple(map(hidden, model.prompt)), answer=answer)
+        if fact.tool and fact.tool.result:
+            fact.tool = replace(fact.tool, result=hidden(fact.tool.result))
+
+    def _rename_filing(self, fact: Fact, span: _Span) -> None:
+        """What must change in the spans of any task."""
+        ended, pseudonyms = self._erasure.ended, self._pseudonyms
+
+        def renamed(one: str | None) -> str | None:
+            return pseudonyms.name(one) if one and one in ended else one
+
+        if fact.marker and (report := fact.marker.report):
+            unknown = pseudonyms.name(report.task_id) if fact.session_id in ended else report.task_id
+            named = self._reported_as.get((fact.session_id, report.task_id), unknown)
+            fact.marker = replace(fact.marker, report=replace(report, task_id=named))
+        if fact.call_labels and span.place.session_id in ended:
+            fact.call_labels = replace(fact.call_labels, metric_key=pseudonyms.name(fact.call_labels.metric_key))
+        fact.session_id = renamed(fact.session_id)
+        if fact.labels:
+            fact.labels = replace(fact.labels, run_id=renamed(fact.labels.run_id))
+        origin = fact.origin
+        fact.origin = self._origin(origin, renamed(origin.run_id), origin.tags)
+        fact.origin.filed_run_id = renamed(origin.filed_run_id)
+
+    def _rename_person(self, fact: Fact, span: _Span) -> None:
+        is_own, pseudonyms = id(span.fact) in self._own, self._pseudonyms
+        names = self._names[span.task_id if is_own else fact.trace_id]
+
+        def renamed(one: str | None) -> str | None:
+            return pseudonyms.name(one) if one and one in names else one
+
+        def tags(given: Tags) -> Tags:
+            return tuple(
+                (
+                    name,
+                    pseudonyms.name(value) if (name, value) in self._erasure.tags or mentions(value, names) else value,
+                )
+                for name, value in given
+            )
+
+        if fact.session_id not in self._erasure.shared:
+            fact.session_id = renamed(fact.session_id)
+        fact.origin = self._origin(fact.origin, fact.origin.run_id, tags(fact.origin.tags))
+        if labels := fact.labels:
+            fact.labels = replace(
+                labels,
+                task_id=labels.task_id and self._declared_id(labels.task_id, span.task_id),
+                subject=renamed(labels.subject),
+                subject_id=renamed(labels.subject_id),
+                user=renamed(labels.user),
+                tags=tags(labels.tags),
+            )
+        if of_call := fact.call_labels:
+            key = of_call.metric_key
+            fact.call_labels = replace(
+                of_call,
+                metric_key=key if key in self._shared_keys else pseudonyms.name(key),
+                deduplicated_from=pseudonyms.name(of_call.deduplicated_from),
+                event_id=pseudonyms.name(of_call.event_id),
+            )
+        if fact.task_end:
+            fact.task_end = replace(fact.task_end, skip_reason=None)
+
+    def _origin(self, origin: Origin, run_id: str | None, tags: Tags) -> Origin:
+        """`resource` is a hash that covers these two."""
+        is_same = (run_id, tags) == (origin.run_id, origin.tags)
+        resource = origin.resource if is_same else self._pseudonyms.number(origin.resource)
+        return replace(origin, run_id=run_id, tags=tags, resource=resource)
+
+
+def _remove_errors(fact: Fact) -> None:
+    if fact.failure and fact.failure.message:
+        failure = with_message(fact.failure, None)
+        fact.failure = replace(failure, code=failure.code or "")  # empty, so that it still counts as the reason given
+    if fact.marker:
+        fact.marker = replace(fact.marker, error_message=None)
+
+
+def _write_out_inherited_labels(fact: Fact, inherited: Labels) -> None:
+    """Where a chosen span meets another, so that renaming the one does not rename the other."""
+    labels = replace(
+        fact.labels or NO_LABELS,
+        subject=inherited.subject,
+        subject_id=inherited.subject_id,
+        user=inherited.user,
+        tags=inherited.tags,
+    )
+    fact.labels = None if labels == NO_LABELS else labels
+
+
+def keep_redacted(earlier: list[Fact], others: list[Fact], pseudonyms: Pseudonyms) -> tuple[list[Fact], set[SpanKey]]:
+    """Redact the repeats of `earlier` redacted spans, and their tasks' late spans. It returns as `of_trace` does."""
+    by_id: dict[bytes, list[Fact]] = defaultdict(list)
+    for fact in earlier:
+        by_id[fact.span_id].append(fact)
+
+    def as_redacted(copy: Fact) -> Fact:
+        """A repeat can still file its span under another run."""
+        for fact in by_id.get(copy.span_id, ()):
+            if abs(fact.start_ns - copy.start_ns) <= ROUNDING_NS:
+                if copy.origin.filed_at_ns <= fact.origin.filed_at_ns:
+                    return fact
+                filed = replace(fact.origin, filed_run_id=copy.origin.filed_run_id, filed_at_ns=copy.origin.filed_at_ns)
+                return replace(fact, origin=filed)
+        return copy
+
+    facts, redacted = earlier + [as_redacted(fact) for fact in others], set(map(span_key, earlier))
+    for was_erased in (True, False):
+        tree = Tree(facts)
+        choice = _late_choice(_spans_of(tree).values(), redacted, pseudonyms, was_erased)
+        if any(choice.tasks.values()):
+            facts, more = Redaction([tree], (), choice, pseudonyms).of_trace(tree.trace_id)
+            redacted |= more
+    return without_repeats(facts), redacted
+
+
+def _late_choice(spans: Iterable[_Span], redacted: set[SpanKey], pseudonyms: Pseudonyms, was_erased: bool) -> Choice:
+    """The tasks that were erased, or else those that only lost their text. Late spans take on the task's pseudonyms."""
+    earlier: dict[str, list[Fact]] = defaultdict(list)
+    late: dict[str, list[Fact]] = defaultdict(list)
+    tasks: dict[str, bool] = {}
+    for fact, _, _, task_id in spans:
+        is_redacted = span_key(fact) in redacted
+        (earlier if is_redacted else late)[task_id].append(fact)
+        if _makes_a_task(fact):
+            tasks[task_id] = tasks.get(task_id, False) or is_redacted
+    if tasks and all(tasks.values()):  # then the spans around these tasks are theirs
+        of_trace = [fact for facts in earlier.values() for fact in facts]
+        for task_id in late.keys() - tasks.keys():
+            if not any(fact.labels and fact.labels.task_id for fact in late[task_id]):
+                earlier[task_id], tasks[task_id] = of_trace, True
+    tags, sessions = set(), set()
+    for task_id in [task_id for task_id, is_redacted in tasks.items() if is_redacted]:
+        known = {field: name for fact in earlier[task_id] for field, name in _names_in(fact) if is_pseudonym(name)}
+        tasks[task_id] = bool(late[task_id]) and bool(known) == was_erased
+        digests = {_slot(ref): ref.digest for fact in earlier[task_id] if fact.model for ref in fact.model.prompt}
+        for fact in late[task_id] if tasks[task_id] else ():
+            for ref in fact.model.prompt if fact.model else ():  # or its history would become steps again
+                if ref.digest and (digest := digests.get(_slot(ref))):
+                    pseudonyms.numbers.setdefault(ref.digest, digest)
+            for (kind, tag), name in _names_in(fact):
+                if name and (pseudonym := known.get((kind, tag))):
+                    pseudonyms.names.setdefault(name, pseudonym)
+                    tags |= {(tag, name)} if kind == "tag" else set()
+                    sessions |= {name} if kind in ("session", "run") else set()
+    others = {fact.session_id for facts in late.values() for fact in facts if fact.session_id} - sessions
+    return Choice(tasks, erasure=Erasure(tags, sessions, others) if was_erased else None)
+
+
+def _slot(ref: MessageRef) -> tuple[object, ...]:
+    return ref.role, ref.position, ref.tool_call_id, ref.chars
+
+
+def _names_in(fact: Fact) -> Iterator[tuple[tuple[str, str], str | None]]:
+    """Each with its kind, and a tag with its name too."""
+    labels = fact.labels or NO_LABELS
+    yield ("session", ""), fact.session_id
+    yield ("run", ""), labels.run_id or fact.origin.run_id
+    for kind in ("user", "subject", "subject_id", "task_id"):
+        yield (kind, ""), getattr(labels, kind)
+    for name, value in fact.origin.tags + labels.tags:
+        yield ("tag", name), value

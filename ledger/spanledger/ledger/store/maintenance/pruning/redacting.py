@@ -1,0 +1,278 @@
+"""Removing text, error messages and names from stored traces, which are then settled again to the same figures."""
+
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from typing import Any
+
+from sqlalchemy import Column, Connection, bindparam, select
+
+from spanledger.ledger.accounting.calls.call import Call
+from spanledger.ledger.accounting.calls.counting import calls_in
+from spanledger.ledger.accounting.redaction import Choice, Erasure, Pseudonyms, Redaction, is_pseudonym, mentions
+from spanledger.ledger.accounting.trace.tree import Tree
+from spanledger.ledger.store.db import schema
+from spanledger.ledger.store.db.bulk import among, delete_in, insert_rows, row_type, select_in
+from spanledger.ledger.store.db.schema import calls, rounds, run_events, sessions, steps, subagents, tags, tasks, traces
+from spanledger.ledger.store.facts.chunks import StoredTrace, find_traces, store_redacted
+from spanledger.ledger.store.facts.filing import runs_named_by
+from spanledger.ledger.store.facts.messages import delete_messages, fill_in_sizes, keep_only_messages
+from spanledger.ledger.store.maintenance.pruning.selection import (
+    WAS_ERASED,
+    PruneSelection,
+    Survey,
+    load_readable,
+    lock_against_intake,
+    with_other_tasks,
+)
+from spanledger.ledger.store.settle import claims, related_traces
+from spanledger.ledger.store.settle.transaction import SettleTransaction
+from spanledger.ledger.store.sums import stale
+
+_TASKS = select(*tasks.c["id", "task_id", "trace", "run_id", "session_id", "user_id", "subject_path", "subject_id"])
+_FILED_UNDER = (tasks.c.session_id, tasks.c.run_id, run_events.c.run_id, subagents.c.session_id)
+
+
+def redact(selection: PruneSelection, survey: Survey, key: bytes, keys: list[int], work: SettleTransaction) -> None:
+    """These traces, and in the same transaction all that must change with them for the figures to stay."""
+    _Portion(selection, survey, Pseudonyms(key), work).redact(set(keys))
+
+
+class _Portion:
+    def __init__(self, selection: PruneSelection, survey: Survey, pseudonyms: Pseudonyms, work: SettleTransaction):
+        self._selection, self._survey, self._pseudonyms = selection, survey, pseudonyms
+        self._work, self._connection = work, work.connection
+        self._readable: list[StoredTrace] = []
+        self._damaged: list[StoredTrace] = []
+        self._rows: list[Any] = []
+        self._selected_by_note: set[int] = set()
+        self._links: set[tuple[int, int]] = set()
+        self._filings: set[str] = set()
+        """The ids of the sessions that the traces name, and of their rows' runs."""
+        self._ended: set[str] = set()
+        """Those of the sessions that get a pseudonym."""
+
+    def redact(self, keys: set[int]) -> None:
+        self._gather(keys)
+        erasure = self._erasure() if self._selection.erases else None
+        chosen = {row.task_id: bool(row.is_selected) or row.session_id in self._ended for row in self._rows}
+        fill_in_sizes(self._connection, {trace.key: trace.old + trace.new for trace in self._readable})
+        trees = {trace.key: Tree(trace.old + trace.new) for trace in self._readable}
+        choice = Choice(chosen, self._selection.holds_span, self._survey.runs, erasure)
+        redaction = Redaction(trees.values(), self._calls(trees), choice, self._pseudonyms)
+
+        changed, unchanged = [], {}
+        for trace in self._readable:
+            facts, redacted = redaction.of_trace(trace.trace_id)
+            if trace.pseudonyms or facts != trace.old + trace.new:
+                self._pseudonyms.numbers |= trace.pseudonyms.numbers if trace.pseudonyms else {}
+                trace.old, trace.new, trace.pseudonyms = facts, [], self._pseudonyms
+                trace.redacted |= redacted
+                changed.append(trace)
+            elif redacted:
+                unchanged[trace.key] = facts
+        keep_only_messages(self._connection, unchanged)  # a repeat that was dropped may have left text behind
+        set_aside = {trace.key for trace in self._readable + self._damaged if trace.is_set_aside}
+        stuck = [row for row in self._rows if row.trace in set_aside and chosen[row.task_id]]
+        emptied = self._empty_damaged({row.trace for row in stuck}, chosen)
+        if not (changed := changed + emptied):
+            return
+        self._advance(changed)
+        store_redacted(self._connection, changed)
+        self._redact_rows(stuck, set_aside & {trace.key for trace in changed}, erasure)
+        if erasure:
+            self._carry_over(redaction.task_ids, erasure)
+        again = [trace for trace in (self._readable if erasure else changed) if not trace.is_set_aside]
+        for trace in again:
+            trace.start_afresh()
+        self._work.settle(again)
+
+    def _gather(self, pending: set[int]) -> None:
+        """Duplicates and replays hold the same text. A session's turns must take on its pseudonym together."""
+        connection, work, members = self._connection, self._work, set[int]()
+        while pending:
+            follows_replays = self._selection.erases or not members
+            members |= pending
+            work.locks.require(pending)
+            self._selected_by_note |= lock_against_intake(connection, pending, self._selection)
+            if dirty := [one for one in find_traces(connection, pending) if one.settled < one.received]:
+                # Apart from `work`, which would remember their facts as they are now.
+                SettleTransaction(connection, work.locks, work.prices, {}).settle(
+                    [trace for trace in dirty if not trace.is_set_aside]
+                )
+            readable, damaged = load_readable(connection, find_traces(connection, pending))
+            self._readable, self._damaged = self._readable + readable, self._damaged + damaged
+            judged = _TASKS.add_columns(self._selection.tasks.label("is_selected"), WAS_ERASED.label("was_erased"))
+            self._rows += (rows := select_in(connection, judged, tasks.c.trace, pending))
+
+            self._links |= (pairs := related_traces.linked_pairs(connection, pending))
+            if follows_replays and (losing := {row.trace for row in rows if row.is_selected}):
+                pairs = pairs | claims.replays(connection, losing, claims.keys_claimed_by(connection, losing))
+            named = {fact.session_id for trace in readable for fact in trace.old + trace.new}
+            named |= {one for row in rows for one in (row.session_id, row.run_id)}
+            named |= {one for row in self._events(pending) for one in (row.session_id, row.run_id)}
+            self._filings.update(filter(None, named))
+            ended = self._own_sessions(readable, rows, named) - self._ended if self._selection.erases else set()
+            self._ended |= ended
+            pending = (set().union(*pairs) | self._traces_filed_under(ended)) - members
+        for trace in self._damaged:
+            trace.is_set_aside = 1
+
+    def _own_sessions(self, readable: list[StoredTrace], rows: list[Any], named: set[Any]) -> set[str]:
+        """The survey does not know those whose turns had no row yet."""
+        survey, with_rows = self._survey, {row.trace for row in rows}
+        found = {row.session_id for row in rows if row.is_selected}
+        for trace in readable:
+            if trace.is_set_aside or trace.key not in with_rows:
+                found |= self._sessions_of(trace, held=True)
+        unknown = {one for one in found if one and not is_pseudonym(one)} - survey.own_sessions - survey.shared_sessions
+        survey.shared_sessions |= (shared := with_other_tasks(self._connection, unknown, self._selection))
+        return (named & survey.own_sessions) | (unknown - shared)
+
+    def _sessions_of(self, trace: StoredTrace, *, held: bool) -> set[str | None]:
+        """Of the spans that the selection holds, or of those that it does not."""
+        tree = Tree(trace.old + trace.new)
+        places = ((fact, tree.at(fact)) for fact in tree.spans.values())
+        return {place.session_id for fact, place in places if self._selection.holds_span(fact, place) == held}
+
+    def _events(self, keys: Iterable[int]) -> list[Any]:
+        query = select(*run_events.c["trace", "run_id", "session_id"])
+        return select_in(self._connection, query, run_events.c.trace, keys)
+
+    def _traces_filed_under(self, ids: set[str]) -> set[int]:
+        found = {key for one in ids for key in self._survey.noted_in.get(one, ())}
+        for column in _FILED_UNDER:
+            found.update(row.trace for row in select_in(self._connection, select(column.table.c.trace), column, ids))
+        return found
+
+    def _erasure(self) -> Erasure:
+        others = [row for row in self._rows if not (row.is_selected or row.was_erased)]
+        self._ended -= {one for row in others for one in (row.session_id, row.run_id)}  # they came after the survey
+        of_rows, with_rows = {row.session_id for row in self._rows}, {row.trace for row in self._rows}
+        for trace in self._readable:
+            if trace.is_set_aside and trace.key not in with_rows:  # it may hold a turn of someone else
+                of_rows |= (unheld := self._sessions_of(trace, held=False) - self._sessions_of(trace, held=True))
+                self._ended -= unheld
+        # A session inside another, or of a web request, is shared only if some task has it.
+        elsewhere = select(tasks.c.session_id).distinct()
+        in_use = select_in(self._connection, elsewhere, tasks.c.session_id, self._filings - of_rows)
+        shared = of_rows.union(row.session_id for row in in_use) - self._ended
+        runs = self._filings.union(*(runs_named_by(trace.old + trace.new) for trace in self._readable))
+        ended = self._ended | (runs & self._survey.own_runs)
+        return Erasure(self._selection.matched_tags, ended, {one for one in shared if one and not is_pseudonym(one)})
+
+    def _calls(self, trees: dict[int, Tree]) -> list[Call]:
+        """Of each group of linked traces. What set a trace aside may fail here too, and then it is left out."""
+        set_aside = {trace.key for trace in self._readable if trace.is_set_aside}
+
+        def among_traces(keys: set[int]) -> list[Call]:
+            parts = [(trees[key], trees[key].spans.values()) for key in sorted(keys & trees.keys())]
+            return calls_in([*parts], self._work.prices, ()).calls
+
+        found = []
+        for group in related_traces.groups_of(self._links | {(key, key) for key in trees}):
+            if group & set_aside:
+                with suppress(Exception):
+                    found += among_traces(group)
+                    continue
+            found += among_traces(group - set_aside)
+        return found
+
+    def _empty_damaged(self, with_chosen_tasks: set[int], chosen: dict[str, bool]) -> list[StoredTrace]:
+        """Facts that cannot be read cannot be redacted, so they go. The trace stays set aside, with its rows."""
+        connection, keys = self._connection, {trace.key for trace in self._damaged}
+        doomed = keys & (with_chosen_tasks | self._selected_by_note)
+        for row in self._events(keys - {row.trace for row in self._rows}):
+            is_ended = {row.run_id, row.session_id} & self._ended or row.run_id in self._survey.own_runs
+            if is_ended or (
+                self._selection.where and self._selection.admits({"run": row.run_id, "session": row.session_id})
+            ):
+                doomed.add(row.trace)
+        staying = [row.id for row in self._rows if doomed and not chosen[row.task_id]]
+        needed = select_in(connection, select(steps.c.trace, steps.c.digest), steps.c.task, staying)
+        delete_messages(connection, doomed, keep={(key, digest) for key, digest in needed})
+        delete_in(connection, schema.fact_chunks.c.trace, doomed)
+        return [trace for trace in self._damaged if trace.key in doomed]
+
+    def _advance(self, changed: list[StoredTrace]) -> None:
+        """So that no process goes on from what it remembers of these traces."""
+        for trace in changed:
+            trace.received += 1
+        _set(self._connection, traces.c.id, [trace.key for trace in changed], received=traces.c.received + 1)
+
+    def _carry_over(self, task_ids: dict[str, str], erasure: Erasure) -> None:
+        """What settling takes from the rows that are there: tasks' keys, rounds' ids and sessions' modes."""
+        connection, names = self._connection, self._pseudonyms.names
+        keys = [trace.key for trace in self._readable + self._damaged]
+        renamed = {one: names[one] for one in self._filings if one in names and one not in erasure.shared}
+        _rename(connection, tasks.c.task_id, tasks.c.id, [row.id for row in self._rows], task_ids.get)
+        _rename(connection, rounds.c.task_id, rounds.c.trace, keys, task_ids.get)
+        _rename(connection, subagents.c.task_id, subagents.c.trace, keys, task_ids.get)
+        _rename(connection, rounds.c.session_id, rounds.c.trace, keys, renamed.get)
+        known = select_in(connection, select(sessions), sessions.c.session_id, self._ended & renamed.keys())
+        rows = [row_type(sessions)(**{**row._asdict(), "session_id": renamed[row.session_id]}) for row in known]
+        insert_rows(connection, sessions, rows, if_new=True)
+        # Links are hashes of sessions and task names, which settling makes anew.
+        delete_in(connection, schema.links.c.trace, keys)
+        related_traces.link_pairs(connection, self._links)
+
+    def _redact_rows(self, stuck: list[Any], set_aside: set[int], erasure: Erasure | None) -> None:
+        """The rows of a trace that is set aside cannot be derived again, so they are changed where they stand."""
+        connection, keys, name = self._connection, [row.id for row in stuck], self._pseudonyms.name
+        _set(connection, tasks.c.id, keys, error_message=None)
+        _set(connection, calls.c.task, keys, error_message=None)
+        _set(connection, steps.c.task, keys, digest=None)
+        for some in among(connection, run_events.c.trace, set_aside):
+            ends = run_events.update().where(some, run_events.c.kind != schema.SET_ASIDE)
+            connection.execute(ends.values(error_message=None))
+        if not (erasure and set_aside):
+            return
+
+        def filing(one: str) -> str | None:
+            return name(one) if one in erasure.ended else None
+
+        _set(connection, tasks.c.id, keys, skip_reason=None)
+        for column in (*tasks.c["user_id", "subject_path", "subject_id"], *calls.c["metric_key", "event_id"]):
+            _rename(connection, column, tasks.c.id if column.table is tasks else calls.c.task, keys, name)
+        of_person = {one for row in stuck for one in (row.user_id, row.subject_path, row.subject_id)}
+        of_person |= {row.session_id for row in stuck if row.session_id in erasure.ended}
+        of_person |= {value for _, value in self._selection.matched_tags}
+        for key, tag, value in select_in(connection, select(tags), tags.c.task, keys):
+            if (tag, value) in erasure.tags or mentions(value, of_person):
+                connection.execute(
+                    tags.update().where(tags.c.task == key, tags.c.name == tag).values(value=name(value))
+                )
+        for column in (*tasks.c["run_id", "session_id"], schema.subtotals.c.run_id, schema.findings.c.run_id):
+            _rename(connection, column, tasks.c.id if column.table is tasks else column.table.c.task, keys, filing)
+        events = self._events(set_aside)
+        for column in (
+            *run_events.c["run_id", "session_id"],
+            subagents.c.session_id,
+            *traces.c["run_id", "session_id"],
+        ):
+            _rename(
+                connection, column, traces.c.id if column.table is traces else column.table.c.trace, set_aside, filing
+            )
+        runs = {row.run_id for row in stuck + events}
+        session_ids = {row.session_id for row in stuck if row.session_id}
+        if ended := {row.trace for row in stuck if row.session_id in erasure.ended}:
+            for some in among(
+                connection, schema.claims.c.trace, ended
+            ):  # those of metric keys are hashes of the session
+                connection.execute(schema.claims.delete().where(some, schema.claims.c.key >= 0))
+        run_ids, session_ids = (ids | {filing(one) or one for one in ids} for ids in (runs, session_ids))
+        stale.mark(connection, keys, run_ids=run_ids, session_ids=session_ids)
+
+
+def _set(connection: Connection, owner: Column[Any], keys: Collection[int], **values: Any) -> None:
+    for some in among(connection, owner, keys):
+        connection.execute(owner.table.update().where(some).values(values))
+
+
+def _rename(
+    connection: Connection, column: Column[Any], owner: Column[Any], keys: Collection[int], new: Callable[[str], Any]
+) -> None:
+    """In the rows of these owners. A value stays if `new` gives None for it."""
+    found = select_in(connection, select(owner, column).where(column.is_not(None)).distinct(), owner, keys)
+    if changes := [{"owner": key, "old": old, "new": value} for key, old in found if (value := new(old))]:
+        update = column.table.update().where(owner == bindparam("owner"), column == bindparam("old"))
+        connection.execute(update.values({column: bindparam("new")}), changes)

@@ -1,0 +1,126 @@
+"""After a removal: clearing what is left of the data in freed space, in SQLite's log and in the analytics copy."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from spanledger.ledger.errors import LedgerError, StoreBusy, StoreUnavailable
+from spanledger.ledger.store.analytics import record
+from spanledger.ledger.store.analytics.analytics import Analytics
+from spanledger.ledger.store.db.bulk import delete_in, insert_rows, row_type
+from spanledger.ledger.store.db.database import Database
+from spanledger.ledger.store.db.patience import outlasting
+from spanledger.ledger.store.db.schema import metadata, settings
+from spanledger.ledger.store.db.settings import get_setting
+from spanledger.ledger.store.db.side_files import has_room_for_copy
+from spanledger.ledger.store.store import Store
+
+READERS_WAIT_S = 60.0
+SERVER_WAIT_S = 5.0  # for a server to replace a copy that only it can reach
+_IS_DUE = "sweep_is_due"
+
+
+@dataclass
+class Swept:
+    """What may still hold the removed data."""
+
+    failures: list[str] = field(default_factory=list)
+    """Why the sweep is unfinished. Another one may finish it."""
+    lacks_room: bool = False
+    """SQLite's file could not be rewritten. What was removed just now was overwritten where it stood."""
+    awaits_copy: bool = False
+    """The ledger has had an analytics copy, which was not named."""
+    upgrade_copies: list[Path] = field(default_factory=list)
+
+
+def note_sweep_due(store: Store) -> None:
+    """Before a removal, so that the next command can finish what an interrupted one began. A full disk may refuse."""
+    with suppress(StoreUnavailable), store.database.writing() as connection:
+        insert_rows(connection, settings, [row_type(settings)(name=_IS_DUE, body="1")], if_new=True)
+
+
+def is_sweep_due(store: Store) -> bool:
+    with store.database.reading() as connection:
+        return bool(get_setting(connection, _IS_DUE))
+
+
+def sweep(store: Store, analytics: Analytics | None) -> Swept:
+    """Each step is tried, even if an earlier one failed."""
+    database = store.database
+    swept = Swept(upgrade_copies=database.upgrade_copies())
+    steps = (
+        partial(outlasting, store.catch_up),  # the sums hold the ids of runs and sessions
+        partial(outlasting, partial(_outdate_copies, database)),
+        partial(_vacuum_sqlite if database.path else _vacuum_postgres, database, swept),
+        partial(_replace_copy, database, analytics, swept),
+    )
+    for step in steps:
+        try:
+            step()
+        except LedgerError as error:
+            swept.failures.append(str(error))
+    if not (swept.failures or swept.lacks_room):
+        outlasting(partial(_note_swept, database))
+    return swept
+
+
+def _outdate_copies(database: Database) -> None:
+    with database.writing() as connection:
+        record.outdate_copies(connection)
+
+
+def _note_swept(database: Database) -> None:
+    with database.writing() as connection:
+        delete_in(connection, settings.c.name, [_IS_DUE])
+
+
+def _vacuum_sqlite(database: Database, swept: Swept) -> None:
+    """Only a rewrite reaches all that earlier changes left in free pages, and in the free parts of pages."""
+
+    def vacuum() -> None:
+        assert database.path
+        with database.connected() as connection:
+            pages, free, size = (
+                connection.exec_driver_sql(f"PRAGMA {name}").scalar_one()
+                for name in ("page_count", "freelist_count", "page_size")
+            )
+            swept.lacks_room = not has_room_for_copy(database.path, (pages - free) * size)
+            if not swept.lacks_room:
+                connection.exec_driver_sql("VACUUM")
+
+    def empty_log() -> None:
+        with database.connected() as connection:
+            if connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar():
+                raise StoreBusy(f"Another process is reading {database.name}, so its log cannot be emptied.")
+
+    try:
+        outlasting(vacuum)
+    finally:
+        outlasting(empty_log, READERS_WAIT_S)
+
+
+def _vacuum_postgres(database: Database, swept: Swept) -> None:
+    """ANALYZE renews the planner's sample of each column. VACUUM FULL would stop all readers and writers."""
+    with database.connected() as connection:
+        connection.exec_driver_sql(f"VACUUM (ANALYZE) {', '.join(metadata.tables)}")
+
+
+def _replace_copy(database: Database, analytics: Analytics | None, swept: Swept) -> None:
+    def copies() -> tuple[bool, bool]:
+        with database.reading() as connection:
+            return record.copies_filled(connection)
+
+    if analytics is None:
+        ever, since = copies()
+        swept.awaits_copy = ever and not since
+        return
+    try:
+        outlasting(analytics.fill)
+    except LedgerError:
+        deadline = time.monotonic() + SERVER_WAIT_S
+        while not copies()[1]:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(SERVER_WAIT_S / 20)

@@ -41,7 +41,7 @@ def wire():
 @pytest.fixture(scope="module")
 def tracing(tmp_path_factory, application_exporter):
     """One ledger for a whole file, whose tests keep apart by their run ids."""
-    yield instrument(database=tmp_path_factory.mktemp("db") / "ledger.db")
+    yield instrument(database=tmp_path_factory.mktemp("db") / "ledger.db", content=True)
     instrument(database=None).shutdown()
 
 

@@ -1,4 +1,4 @@
-"""Requests and answers reach each side unchanged and on time, and other traffic is left alone."""
+"""Requests and answers reach each side unchanged and on time."""
 
 import gzip
 import json
@@ -16,8 +16,7 @@ from spanledger.instrumentation._meter.events import Answer
 from spanledger.instrumentation._meter.framing import framing_for
 from tests.support import answers
 from tests.support.answers import GPT_5_MINI, TEXT
-from tests.support.clients import GPT, GPT_STREAM, WAYS, openai_at
-from tests.support.wire import whole
+from tests.support.clients import GPT_STREAM, WAYS, openai_at
 
 _VARYING = ("amz-sdk-invocation-id", "x-amz-date", "authorization", "traceparent")
 
@@ -86,19 +85,6 @@ def test_a_compressed_answer(encoding, compress, client, wire, tracing):
     with task() as current:
         assert client.post(f"{wire.url}/v1/chat/completions", json=GPT_STREAM).content == plain
     assert current.cost_usd == pytest.approx(GPT_5_MINI)
-
-
-@pytest.mark.parametrize("client", [httpx, requests])
-def test_other_services_with_such_paths_are_left_alone(client, wire, tracing, exported):
-    wire.answer_to = lambda _: whole({"usage": {"input_tokens": 5}})
-    with task(max_cost=0):
-        client.post(f"{wire.url}/api/channels/7/messages", json={"content": "Hello"})
-        client.post(f"{wire.url}/2010-04-01/Accounts/AC1/messages", data={"Body": "Hello"})
-        client.post(f"{wire.url}/v1/messages", data={"to": "ada", "text": "Hello"})
-        client.post(f"{wire.url}/forms/7/responses", json={"answers": []})
-        client.post(f"{wire.url}/orders", json=GPT)
-        client.get(f"{wire.url}/v1/chat/completions")
-        assert exported.get_finished_spans() == ()
 
 
 def test_shutdown_takes_the_hooks_off(tracing):

@@ -67,7 +67,14 @@ def test_it_is_no_gap_where_the_application_records_its_answers(url, recording):
 
 def test_a_refusal_and_other_services_are_no_gap(url, recording):
     with recording() as seen:
-        for path in ("/chat", "/v1/realtime?project=shop", "/realtime/v1/websocket"):
+        for path in (
+            "/chat",
+            "/v1/realtime?project=shop",
+            "/realtime/v1/websocket",
+            "/v1/responses",
+            "/v1/live/sessions",
+            "/v1/realtime?call_id=7",
+        ):
             open_and_close(connect(url + path))
         with pytest.raises(InvalidStatus):
             open_and_close(connect(f"{url}/v1/realtime?model=refused"))

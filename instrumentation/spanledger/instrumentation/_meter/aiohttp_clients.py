@@ -1,33 +1,69 @@
 """aiohttp, which carries the async requests of google-genai and aiobotocore."""
 
+from asyncio import IncompleteReadError
 from collections.abc import Mapping
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
-from urllib.parse import unquote, urlsplit
-
-import wrapt
+from weakref import WeakKeyDictionary
 
 from spanledger.instrumentation._meter.attempt import Attempt
-from spanledger.instrumentation._meter.endpoints import Body, may_go_to_a_model
-from spanledger.instrumentation._meter.sending import Tap, begin, request_to_meter, sending
+from spanledger.instrumentation._meter.sending import begin, request_at, sending
 from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.faults import contain_faults
+from spanledger.instrumentation._shared.proxies import Proxy
+
+Arguments = tuple[Any, ...]
+
+_awaiting_headers: WeakKeyDictionary[Any, Attempt] = WeakKeyDictionary()
+"""By response. aiohttp makes that as it sends the request, and then starts it."""
+_decompresses: ContextVar[bool | None] = ContextVar("spanledger_aiohttp_decompresses", default=None)
+"""The request's own choice, which its response does not keep."""
 
 
 def patch(aiohttp: ModuleType) -> None:
-    not_counted = "requests through aiohttp are not metered, and budgets do not stop them"
-    patches.wrap((aiohttp.ClientSession, "_request"), _request, without_it=not_counted)
+    not_counted = "requests through aiohttp that make no connection are not recorded"
+    patches.wrap((aiohttp.client.ClientSession, "_request"), _request, without_it=not_counted, innermost=True)
+    no_middlewares = "answers that a middleware of aiohttp reads or asks for again are not counted"
+    with patches.attempt("aiohttp:ClientRequest.send", without_it=no_middlewares):
+        request, response = aiohttp.client_reqrep.ClientRequest, aiohttp.client_reqrep.ClientResponse
+        patches.require(request, "send")  # neither is of use without the other
+        patches.require(response, "start")
+        patches.wrap((request, "send"), _send, without_it=no_middlewares, innermost=True)
+        patches.wrap((response, "start"), _start, without_it=no_middlewares, innermost=True)
 
 
-def _request(wrapped: Any, session: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _request(wrapped: Any, session: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
     request = None
     with contain_faults("reading a request"):
         method, url = (*args, *(kwargs[name] for name in ("method", "str_or_url")[len(args) :]))[:2]
         base = getattr(session, "_base_url", None)
         address = str(url) if base is None else str(session._build_url(url))
-        if may_go_to_a_model(unquote(address.partition("?")[0])):
-            parts = urlsplit(address)
-            request = request_to_meter(method, parts.hostname or "", unquote(parts.path), lambda: _body_of(kwargs))
+        request = request_at(method, address, kwargs.get("headers") or session.headers, _body_given(kwargs))
+    if request is None:
+        return wrapped(*args, **kwargs)
+
+    async def metered() -> Any:
+        if not (attempt := begin(request)):
+            return await wrapped(*args, **kwargs)
+        outer_choice = _decompresses.get()
+        _decompresses.set(kwargs.get("auto_decompress"))
+        try:
+            with sending(attempt) as state:
+                response = await wrapped(*args, **kwargs)
+            if state.take_attempt():
+                _watch(response, session, attempt)
+            return response
+        finally:
+            _decompresses.set(outer_choice)
+
+    return metered()
+
+
+def _send(wrapped: Any, prepared: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    request = None
+    with contain_faults("reading a request"):
+        request = request_at(prepared.method, str(prepared.url), prepared.headers, _body_in(prepared.body))
     if request is None:
         return wrapped(*args, **kwargs)
 
@@ -35,28 +71,50 @@ def _request(wrapped: Any, session: Any, args: tuple[Any, ...], kwargs: dict[str
         if not (attempt := begin(request)):
             return await wrapped(*args, **kwargs)
         with sending(attempt):
-            try:
-                response = await wrapped(*args, **kwargs)
-            except Exception as error:
-                if isinstance(status := getattr(error, "status", None), int) and status >= 400:  # raise_for_status
-                    attempt.responded(status, lambda _: None)
-                raise
-        with contain_faults("watching a response"):
-            decompresses = kwargs.get("auto_decompress")
-            decompresses = session.auto_decompress if decompresses is None else decompresses
-            attempt.responded(response.status, response.headers.get, is_decompressed=decompresses)
-            if attempt.wants_body:
-                response.content = _Tee(response.content, attempt)
+            response = await wrapped(*args, **kwargs)
+        _awaiting_headers[response] = attempt
         return response
 
     return metered()
 
 
-def _body_of(kwargs: Mapping[str, Any]) -> Body:
-    body = kwargs.get("data") if kwargs.get("json") is None else kwargs["json"]
-    if (fields := getattr(body, "_fields", None)) is not None:  # a form
+def _start(wrapped: Any, response: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    if (attempt := _awaiting_headers.pop(response, None)) is None:
+        return wrapped(*args, **kwargs)
+
+    async def metered() -> Any:
+        session = getattr(response, "_session", None)  # which it lets go of once its body has arrived
+        with sending(attempt):
+            started = await wrapped(*args, **kwargs)
+        _watch(response, session, attempt)
+        return started
+
+    return metered()
+
+
+def _body_given(kwargs: Mapping[str, Any]) -> object:
+    if (document := kwargs.get("json")) is not None:
+        return document if isinstance(document, Mapping) else {}
+    body = kwargs.get("data")
+    if (fields := getattr(body, "_fields", None)) is not None and hasattr(body, "add_field"):  # a form
         return {options["name"]: value for options, _, value in fields}
-    return body if isinstance(body, bytes | bytearray | str | Mapping) else None
+    return _body_in(body)
+
+
+def _body_in(payload: Any) -> object:
+    return getattr(payload, "_value", payload)
+
+
+def _watch(response: Any, session: Any, attempt: Attempt) -> None:
+    with contain_faults("watching a response"):
+        if isinstance(body := getattr(response, "_body", None), bytes):
+            attempt.responded_with(response.status, response.headers.get, body)
+            return
+        chosen = _decompresses.get()
+        decompresses = getattr(session, "auto_decompress", True) if chosen is None else chosen
+        attempt.responded(response.status, response.headers.get, is_decompressed=decompresses)
+        if attempt.wants_body:
+            response.content = _Tee(response.content, attempt)
 
 
 def _reading(name: str) -> Any:
@@ -66,7 +124,9 @@ def _reading(name: str) -> Any:
         except BaseException as error:
             # A caller may go on reading after its own timeout, so only the stream's error is the end.
             if self.__wrapped__.exception() is not None:
-                self._self_tap.attempt.failed(error)
+                self._attempt.failed(error)
+            elif isinstance(error, IncompleteReadError):
+                self._pass_on(error.partial)
             raise
         self._pass_on(result[0] if isinstance(result, tuple) else result)
         return result
@@ -76,13 +136,15 @@ def _reading(name: str) -> Any:
 
 def _iterating(name: str) -> Any:
     """The reader's own iterators, made to read through the tee."""
-    return lambda self, *args, **kwargs: getattr(type(self.__wrapped__), name)(self, *args, **kwargs)
+    return lambda self, *args, **kwargs: getattr(self.__wrapped__.__class__, name)(self, *args, **kwargs)
 
 
-class _Tee(wrapt.ObjectProxy):  # type: ignore[type-arg]
+class _Tee(Proxy):
+    __slots__ = ("_attempt",)
+
     def __init__(self, reader: Any, attempt: Attempt) -> None:
         super().__init__(reader)
-        self._self_tap = Tap(attempt)
+        self._attempt = attempt
 
     read, readany, readchunk = _reading("read"), _reading("readany"), _reading("readchunk")
     readline, readuntil, readexactly = _reading("readline"), _reading("readuntil"), _reading("readexactly")
@@ -95,11 +157,20 @@ class _Tee(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
     def set_exception(self, *args: Any, **kwargs: Any) -> None:
         """The response calls this when it is closed or released."""
-        self._self_tap.attempt.abandoned()
+        self._give_up()
         self.__wrapped__.set_exception(*args, **kwargs)
 
+    def __del__(self) -> None:
+        self._give_up()
+
     def _pass_on(self, data: bytes) -> None:
-        attempt = self._self_tap.attempt
-        attempt.feed(data)
+        self._attempt.feed(data)
         if self.__wrapped__.at_eof():
-            attempt.body_ended()
+            self._attempt.body_ended()
+
+    def _give_up(self) -> None:
+        """An answer that nobody reads may have arrived whole all the same."""
+        reader = self.__wrapped__
+        if self._attempt.wants_body and reader.is_eof():
+            self._attempt.feed(b"".join(getattr(reader, "_buffer", ()))[getattr(reader, "_buffer_offset", 0) :])
+        self._attempt.abandoned()

@@ -8,6 +8,7 @@ import sys
 import time
 from collections import OrderedDict
 from collections.abc import Callable
+from contextvars import copy_context
 from typing import Any
 
 from opentelemetry import trace
@@ -15,7 +16,7 @@ from opentelemetry.trace import SpanKind, StatusCode
 
 from spanledger.instrumentation._meter import figures
 from spanledger.instrumentation._meter.compression import Sink, decompressing
-from spanledger.instrumentation._meter.endpoints import ModelRequest
+from spanledger.instrumentation._meter.endpoints import ModelRequest, remember_as_proven
 from spanledger.instrumentation._meter.events import Answer
 from spanledger.instrumentation._meter.framing import Framing, framing_for
 from spanledger.instrumentation._meter.other_producers import company_of_request
@@ -36,6 +37,8 @@ from spanledger.ledger.facts import Model
 MAX_BACKGROUND_RESPONSES = 10_000
 ABANDONED, INCOMPLETE = "AbandonedAnswer", "IncompleteAnswer"
 
+Header = Callable[[str], str | None]
+
 _GATEWAY_TIMEOUTS = (504, 524)  # the provider behind the gateway went on working
 
 _under_way: dict["Attempt", int] = {}
@@ -45,10 +48,10 @@ _in_background: OrderedDict[str, OpenCall] = OrderedDict()
 
 
 class Attempt:
-    def __init__(self, request: ModelRequest, start_ns: int | None = None) -> None:
-        self.request, self._start_ns = request, start_ns or time.time_ns()
+    def __init__(self, request: ModelRequest) -> None:
+        self.request, self._start_ns, self._steady_start_ns = request, time.time_ns(), time.monotonic_ns()
         self._handled_before = id(sys.exception())
-        self._call, self._company = OpenCall(), company_of_request()
+        self._call = OpenCall()
         self._answer = Answer()
         self._status: int | None = None
         self._headers: dict[str, str] = {}
@@ -56,17 +59,28 @@ class Attempt:
         self._framing: Framing | None = None
         self._sink: Sink | None = None
         self._first_chunk_ns: int | None = None
+        if request.is_certain:
+            self._open()
+        else:  # it leaves no trace, unless its answer is a model's
+            self._context = copy_context()
+        _under_way[self] = os.getpid()
+
+    def _open(self) -> None:
+        request, self._company = self.request, company_of_request()
         # Whether a fetch or a job counts is known only later, and no other backend should take it for a call.
         self._uses_own_names = self._company.may_be_reported or request.operation == FETCH or bool(request.job)
         self._span = self._start_span()
         self._loose = self._remember_if_loose()
-        _under_way[self] = os.getpid()
+
+    def _now_ns(self) -> int:
+        """Counted from the start, so that a step of the wall clock changes no duration."""
+        return self._start_ns + time.monotonic_ns() - self._steady_start_ns
 
     @property
     def wants_body(self) -> bool:
         return self._sink is not None
 
-    def responded(self, status: int, header: Callable[[str], str | None], *, is_decompressed: bool = False) -> None:
+    def responded(self, status: int, header: Header, *, is_decompressed: bool = False) -> None:
         with contain_faults("reading a response's headers"):
             self._status, self._content_type = status, (header("content-type") or "").lower()
             if status >= 400:
@@ -80,6 +94,12 @@ class Attempt:
                     self._headers = {name: value for name in figures.BILLING_HEADERS if (value := header(name))}
                 encoding = None if is_decompressed else header("content-encoding")
                 self._sink = decompressing(encoding, self._take) if encoding else self._take
+
+    def responded_with(self, status: int, header: Header, body: bytes, *, is_decompressed: bool = True) -> None:
+        """For a response whose body has been read already."""
+        self.responded(status, header, is_decompressed=is_decompressed)
+        self.feed(body)
+        self.body_ended()
 
     def feed(self, data: bytes) -> None:
         """The bytes that the caller is about to get."""
@@ -108,14 +128,14 @@ class Attempt:
             self._end(Outcome.UNSENT if unsent else Outcome.CUT_OFF, type(error).__name__)
 
     def withdraw(self) -> None:
-        """It came to nothing, or went to the application itself, whose own requests are counted."""
+        """It came to nothing, or other requests were made in its place, which are counted."""
         with contain_faults("recording a request"):
             self._end(Outcome.NO_CALL)
 
     def _take(self, data: bytes) -> None:
         if self._framing is None:
             self._framing = framing_for(self._content_type, data, self._answer)
-            self._first_chunk_ns = time.time_ns()
+            self._first_chunk_ns = self._now_ns()
         self._framing.feed(data)
 
     def _conclude(self, interruption: str | None) -> None:
@@ -140,13 +160,19 @@ class Attempt:
     def _end(self, outcome: Outcome, error: str | None = None, model: Model | None = None) -> None:
         if _under_way.pop(self, None) is None:
             return
+        if route := self.request.unproven_route:
+            if not (model and figures.is_a_models(model, self._headers)):
+                self._sink = self._framing = None
+                return
+            remember_as_proven(route)
+            self._context.run(self._open)
         if model is None and outcome is Outcome.ANSWERED:
             model = figures.answered(self.request, Answer(), {})
         if self.request.operation == FETCH and not self._brings_usage(model):
             outcome, error, model = Outcome.NO_CALL, None, None
         if self.request.job and outcome is not Outcome.JOB_SUBMITTED:
             outcome = Outcome.JOB_SUBMITTED if outcome is Outcome.CUT_OFF else Outcome.NO_CALL
-        end_ns = time.time_ns()
+        end_ns = self._now_ns()
         try:
             self._span.set_attributes(self._named(self._ending(outcome, error, model)))
             if error:
@@ -203,6 +229,7 @@ class Attempt:
             pairing.filing_of(getattr(self._span, "attributes", {})),
             figures.asked_for(self.request),
             expects_report=self._company.may_be_reported,
+            open_spans=self._company.open_spans,
         )
         pairing.remember(loose)
         return loose
@@ -219,7 +246,7 @@ class Attempt:
             "gen_ai.response.id": model.response_id,
             "gen_ai.response.model": model.response_model,
             "gen_ai.response.finish_reasons": model.finish_reason and [model.finish_reason],
-            "gen_ai.response.time_to_first_chunk": first_ns and max(first_ns - self._start_ns, 0) / 1e9,
+            "gen_ai.response.time_to_first_chunk": first_ns and (first_ns - self._start_ns) / 1e9,
         }
 
     def _named(self, attributes: dict[str, Any]) -> dict[str, Any]:

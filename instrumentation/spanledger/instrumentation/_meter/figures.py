@@ -57,6 +57,14 @@ def answered(request: ModelRequest, answer: Answer, headers: Mapping[str, str]) 
     return model
 
 
+def is_a_models(model: Model, headers: Mapping[str, str]) -> bool:
+    """Whether an answer proves that a model gave it. Other services may name a `model`, or count a `usage`, too."""
+    if model.usage.input is not None and model.usage.output:
+        return True
+    is_counted_by_bedrock = any(header in headers for _, header in _BEDROCK_COUNTS.values())
+    return is_counted_by_bedrock or bool(model.response_model and (model.usage.input or model.finish_reason))
+
+
 def _usage_elsewhere(body: Mapping[str, Any], headers: Mapping[str, str], numbers: NumberReader) -> dict[str, Any]:
     """Bedrock counts for the models whose own answer does not, and Vertex counts each text that it embeds."""
     statistics = [mapping(dig(one, "embeddings", "statistics")) for one in mappings(body.get("predictions"))]

@@ -2,21 +2,14 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import contextmanager
-from functools import cache
+from contextvars import Context, copy_context
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
 from spanledger.instrumentation._meter.attempt import Attempt
-from spanledger.instrumentation._meter.endpoints import Body, ModelRequest, may_go_to_a_model
-from spanledger.instrumentation._meter.sending import (
-    Sending,
-    Tap,
-    begin,
-    current_sending,
-    passing,
-    request_to_meter,
-    sending,
-)
+from spanledger.instrumentation._meter.endpoints import Body, ModelRequest, Outgoing, may_go_to_a_model
+from spanledger.instrumentation._meter.sending import Sending, Tap, begin, request_to_meter, sending, sending_around
 from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.faults import contain_faults
 
@@ -24,52 +17,95 @@ _IN_PROCESS_TRANSPORTS = ("ASGI", "WSGI", "TestClient")
 
 Arguments = tuple[Any, ...]
 
+_senders: dict[int, Context] = {}
+"""By the id of a request's stream. A transport may hand the request to a thread, which lacks the sender's context."""
+
 
 def patch(httpx: ModuleType) -> None:
     """Not `send`: OpenAI's SDK reads its answers differently once that is wrapped, and it hides redirects."""
-
-    def send(wrapped: Any, client: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
-        prepared = args[0] if args else kwargs["request"]
-        if not ((request := request_of(prepared)) and (attempt := begin(request, prepared))):
-            return wrapped(*args, **kwargs)
-        with sending(attempt, lambda: _stays_in_process(client, prepared)) as state:
-            response = wrapped(*args, **kwargs)
-        return _watched(response, state.attempt, _tee_class(_SyncTee, httpx.SyncByteStream))
-
-    def send_async(wrapped: Any, client: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
-        prepared = args[0] if args else kwargs["request"]
-        if not (request := request_of(prepared)):
-            return wrapped(*args, **kwargs)
-
-        async def metered() -> Any:
-            if not (attempt := begin(request, prepared)):
-                return await wrapped(*args, **kwargs)
-            with sending(attempt, lambda: _stays_in_process(client, prepared)) as state:
-                response = await wrapped(*args, **kwargs)
-            return _watched(response, state.attempt, _tee_class(_AsyncTee, httpx.AsyncByteStream))
-
-        return metered()
-
-    not_counted = f"requests through {httpx.__name__} are not metered, and budgets do not stop them"
-    patches.wrap((httpx.Client, "_send_single_request"), send, without_it=not_counted)
-    patches.wrap((httpx.AsyncClient, "_send_single_request"), send_async, without_it=not_counted)
+    send = partial(_send, _tee_class(_SyncTee, httpx.SyncByteStream))
+    send_async = partial(_send_async, _tee_class(_AsyncTee, httpx.AsyncByteStream))
+    not_counted = f"requests through a custom transport of {httpx.__name__} may not be metered"
     no_retries = f"the retries of a transport that wraps {httpx.__name__}'s own are not recorded"
-    patches.wrap((httpx.HTTPTransport, "handle_request"), _try, without_it=no_retries)
-    patches.wrap((httpx.AsyncHTTPTransport, "handle_async_request"), _try_async, without_it=no_retries)
+    # The classes are taken from their own modules, because their public names may be mocked just now.
+    clients, transports = httpx._client, httpx._transports.default
+    for target, wrapper, without_it in (
+        ((clients.Client, "_send_single_request"), send, not_counted),
+        ((clients.AsyncClient, "_send_single_request"), send_async, not_counted),
+        ((transports.HTTPTransport, "handle_request"), send, no_retries),
+        ((transports.AsyncHTTPTransport, "handle_async_request"), send_async, no_retries),
+    ):
+        patches.wrap(target, wrapper, without_it=without_it, innermost=True)
+
+
+def _send(tee_class: type, wrapped: Any, sender: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    prepared = args[0] if args else kwargs.get("request")
+    if not (_may_be_metered(prepared) and (attempt := _begin(sender, prepared))):
+        return wrapped(*args, **kwargs)
+    with _sending(attempt, sender, prepared) as state:
+        response = wrapped(*args, **kwargs)
+    return _watched(response, state, tee_class)
+
+
+def _send_async(tee_class: type, wrapped: Any, sender: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    if not _may_be_metered(prepared := args[0] if args else kwargs.get("request")):
+        return wrapped(*args, **kwargs)
+
+    async def metered() -> Any:
+        if not (attempt := _begin(sender, prepared)):
+            return await wrapped(*args, **kwargs)
+        with _sending(attempt, sender, prepared) as state:
+            response = await wrapped(*args, **kwargs)
+        return _watched(response, state, tee_class)
+
+    return metered()
 
 
 def request_of(prepared: Any) -> ModelRequest | None:
-    url = prepared.url
-    if not may_go_to_a_model(path := url.path):
+    if not _may_be_metered(prepared):
         return None
-    return request_to_meter(prepared.method, url.host, path, lambda: _body_of(prepared))
+    url = prepared.url
+    return request_to_meter(
+        Outgoing(prepared.method, url.host, url.port, url.path, prepared.headers.get, _body_of(prepared))
+    )
+
+
+def _may_be_metered(prepared: Any) -> bool:
+    path = getattr(getattr(prepared, "url", None), "path", None)
+    return isinstance(path, str) and may_go_to_a_model(path)
 
 
 def _body_of(prepared: Any) -> Body:
     if (fields := getattr(prepared.stream, "fields", None)) is not None:  # a form, whose files stay unread
         return {field.name: getattr(field, "value", None) for field in fields}
-    content: bytes | None = getattr(prepared, "_content", None)
-    return content
+    content = getattr(prepared, "_content", None) or getattr(prepared.stream, "_stream", None)
+    return content if isinstance(content, bytes) else None
+
+
+def _is_client(sender: Any) -> bool:
+    return hasattr(sender, "_transport_for_url")
+
+
+def _begin(sender: Any, prepared: Any) -> Attempt | None:
+    def begin_here() -> Attempt | None:
+        return begin(request, prepared) if (request := request_of(prepared)) else None
+
+    context = None if _is_client(sender) or sending_around() else _senders.get(id(prepared.stream))
+    return context.copy().run(begin_here) if context else begin_here()
+
+
+@contextmanager
+def _sending(attempt: Attempt, sender: Any, prepared: Any) -> Iterator[Sending]:
+    if not _is_client(sender):
+        with sending(attempt) as state:
+            yield state
+        return
+    with sending(attempt, lambda: _stays_in_process(sender, prepared)) as state:
+        _senders[key := id(prepared.stream)] = copy_context()
+        try:
+            yield state
+        finally:
+            _senders.pop(key, None)
 
 
 def _stays_in_process(client: Any, prepared: Any) -> bool:
@@ -77,59 +113,15 @@ def _stays_in_process(client: Any, prepared: Any) -> bool:
     return any(word in kind for word in _IN_PROCESS_TRANSPORTS)
 
 
-def _watched(response: Any, attempt: Attempt, tee_class: Any) -> Any:
+def _watched(response: Any, state: Sending, tee_class: type) -> Any:
     with contain_faults("watching a response"):
-        content = getattr(response, "_content", None)  # a transport may have read it already
-        attempt.responded(response.status_code, response.headers.get, is_decompressed=content is not None)
-        if content is not None:
-            attempt.feed(content)
-            attempt.body_ended()
-        elif attempt.wants_body:
-            response.stream = tee_class(response.stream, attempt)
-    return response
-
-
-def _try(wrapped: Any, _: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
-    if (state := current_sending.get()) is None or not _is_for(state, args):
-        return wrapped(*args, **kwargs)
-    with _trying(state):
-        return _noting_refusal(state, wrapped(*args, **kwargs))
-
-
-def _try_async(wrapped: Any, _: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
-    if (state := current_sending.get()) is None or not _is_for(state, args):
-        return wrapped(*args, **kwargs)
-
-    async def watched() -> Any:
-        with _trying(state):
-            return _noting_refusal(state, await wrapped(*args, **kwargs))
-
-    return watched()
-
-
-def _is_for(state: Sending, args: Arguments) -> bool:
-    """A transport may make other requests, for a token say."""
-    return not state.is_over and bool(args) and may_go_to_a_model(args[0].url.path)
-
-
-@contextmanager
-def _trying(state: Sending) -> Iterator[None]:
-    """A try that follows a failed one shows that a transport around this one is retrying."""
-    if end_last_try := state.last_try:
-        state.last_try = None
-        end_last_try(state.attempt)
-        state.attempt = begin(state.attempt.request) or state.attempt
-    try:
-        yield
-    except Exception as error:
-        failure = error
-        state.last_try = lambda attempt: attempt.failed(failure)
-        raise
-
-
-def _noting_refusal(state: Sending, response: Any) -> Any:
-    if (status := response.status_code) >= 400:
-        state.last_try = lambda attempt: attempt.responded(status, lambda _: None)
+        if attempt := state.take_attempt():
+            if (content := getattr(response, "_content", None)) is not None:  # a transport has read it already
+                attempt.responded_with(response.status_code, response.headers.get, content)
+                return response
+            attempt.responded(response.status_code, response.headers.get)
+            if attempt.wants_body:
+                response.stream = tee_class(response.stream, attempt)
     return response
 
 
@@ -151,7 +143,15 @@ class _Tee:
 
 class _SyncTee(_Tee):
     def __iter__(self) -> Iterator[bytes]:
-        return passing(self._stream, self._tap.attempt)
+        attempt = self._tap.attempt
+        try:
+            for chunk in self._stream:
+                attempt.feed(chunk)
+                yield chunk
+        except BaseException as error:
+            attempt.failed(error)
+            raise
+        attempt.body_ended()
 
     def close(self) -> None:
         self._tap.attempt.abandoned()

@@ -2,6 +2,7 @@
 
 import atexit
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 
 from spanledger.instrumentation._meter import (
@@ -21,11 +22,11 @@ _PATCHES: dict[str, Callable[[ModuleType], None]] = {
     "httpx": httpx_clients.patch,
     "httpx2": httpx_clients.patch,
     "aiohttp": aiohttp_clients.patch,
-    "botocore.httpsession": urllib3_clients.patch_botocore,
-    "requests.adapters": urllib3_clients.patch_requests,
+    "urllib3": urllib3_clients.patch,
     "websockets.sync.client": websocket_clients.patch,
     "websockets.asyncio.client": websocket_clients.patch,
-    "aiobotocore.httpsession": stops.patch_aiobotocore,
+    "botocore.httpsession": partial(stops.patch_botocore, "URLLib3Session"),
+    "aiobotocore.httpsession": partial(stops.patch_botocore, "AIOHTTPSession"),
     **{f"{sdk}._base_client": stops.patch_generated_sdk for sdk in stops.GENERATED_SDKS},
     **dict.fromkeys(stops.LITELLM_MODULES, stops.patch_litellm),
     "litellm.litellm_core_utils.streaming_handler": stops.patch_litellm_streams,

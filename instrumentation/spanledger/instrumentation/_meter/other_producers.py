@@ -32,6 +32,8 @@ class Company(NamedTuple):
     """A model span lies above the request."""
     may_be_reported: bool
     parent_is_elsewhere: bool
+    open_spans: frozenset[int]
+    """The ids of those that are beside the request, and not above it."""
 
 
 def span_started(span: ReadableSpan) -> None:
@@ -78,7 +80,7 @@ def company_of_request() -> Company:
         or any(not pairing.has_its_request(key) and _may_state_counts(one, _role_of(one)) for key, one in spans.items())
         or _litellm_has_callbacks()
     )
-    return Company(is_enclosed, may_be_reported, parent_is_elsewhere)
+    return Company(is_enclosed, may_be_reported, parent_is_elsewhere, frozenset(spans))
 
 
 def mark_as_not_sent() -> None:

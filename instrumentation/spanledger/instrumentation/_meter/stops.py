@@ -3,10 +3,11 @@
 from types import ModuleType
 from typing import Any
 
-from spanledger.instrumentation._meter import httpx_clients, urllib3_clients
-from spanledger.instrumentation._meter.sending import admit
+from spanledger.instrumentation._meter import httpx_clients
+from spanledger.instrumentation._meter.sending import admit, request_at
 from spanledger.instrumentation._scopes.budgets import has_limits, stop_behind
 from spanledger.instrumentation._shared import patches
+from spanledger.instrumentation._shared.faults import contain_faults
 from spanledger.instrumentation._shared.scope import current_scope
 
 GENERATED_SDKS = ("openai", "anthropic", "groq", "together", "cerebras.cloud.sdk")
@@ -34,13 +35,17 @@ def patch_generated_sdk(base_client: ModuleType) -> None:
     patches.wrap((base_client.BaseClient, "_build_request"), build, without_it=_wrapped_by(base_client))
 
 
-def patch_aiobotocore(httpsession: ModuleType) -> None:
+def patch_botocore(session_class: str, httpsession: ModuleType) -> None:
     def send(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if args and (request := urllib3_clients.request_of(args[0])):
-            admit(request)
+        if args and has_limits(current_scope.get().budgets):
+            request, prepared = None, args[0]
+            with contain_faults("reading a request"):
+                request = request_at(prepared.method, prepared.url, prepared.headers, prepared.body)
+            if request:
+                admit(request)
         return wrapped(*args, **kwargs)
 
-    patches.wrap((httpsession.AIOHTTPSession, "send"), send, without_it=_wrapped_by(httpsession))
+    patches.wrap((getattr(httpsession, session_class), "send"), send, without_it=_wrapped_by(httpsession))
 
 
 def patch_litellm(module: ModuleType) -> None:

@@ -1,104 +1,100 @@
-"""botocore and requests, which both hand their callers a response of urllib3's."""
+"""urllib3, which carries the requests of botocore and of the requests library.
+
+Its response is read in many ways, and callers rely on its type. So it gets no proxy, and is watched where it takes
+bytes from the connection.
+"""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from types import ModuleType
 from typing import Any
-from urllib.parse import unquote, urlsplit
-
-import wrapt
 
 from spanledger.instrumentation._meter.attempt import Attempt
-from spanledger.instrumentation._meter.endpoints import Body, ModelRequest, may_go_to_a_model
-from spanledger.instrumentation._meter.sending import Tap, begin, passing, request_to_meter, sending
+from spanledger.instrumentation._meter.endpoints import ModelRequest
+from spanledger.instrumentation._meter.sending import Tap, begin, request_at, sending
 from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.faults import contain_faults
 
+_TAP = "_spanledger_tap"
+_PARAMETERS = ("method", "url", "body", "headers")
 
-def patch_botocore(httpsession: ModuleType) -> None:
-    not_counted = "boto3's requests to Bedrock are not metered, and budgets do not stop them"
-    patches.wrap((httpsession.URLLib3Session, "send"), _send, without_it=not_counted)
-
-
-def patch_requests(adapters: ModuleType) -> None:
-    not_counted = "requests through the requests library are not metered, and budgets do not stop them"
-    patches.wrap((adapters.HTTPAdapter, "send"), _send, without_it=not_counted)
+Arguments = tuple[Any, ...]
 
 
-def request_of(prepared: Any) -> ModelRequest | None:
-    with contain_faults("reading a request"):
-        if may_go_to_a_model(unquote(prepared.url.partition("?")[0])):
-            parts = urlsplit(prepared.url)
-            return request_to_meter(prepared.method, parts.hostname or "", unquote(parts.path), lambda: _body(prepared))
-    return None
+def patch(urllib3: ModuleType) -> None:
+    pool, response = urllib3.connectionpool.HTTPConnectionPool, urllib3.response.HTTPResponse
+    not_counted = "requests through urllib3, requests and boto3 may not be metered"
+    patches.wrap((pool, "urlopen"), partial(_send, _PARAMETERS), without_it=not_counted, innermost=True)
+    if not urllib3.__version__.startswith("1."):  # where this method returns a response of the standard library's
+        no_retries = "urllib3's own retries are not recorded"
+        send = partial(_send, ("conn", *_PARAMETERS))
+        patches.wrap((pool, "_make_request"), send, without_it=no_retries, innermost=True)
+    not_read = "answers through urllib3, requests and boto3 may show as gaps"
+    for name, wrapper in (("_fp_read", _read), ("_handle_chunk", _read), ("_error_catcher", _guard), ("close", _close)):
+        patches.wrap((response, name), wrapper, without_it=not_read)
 
 
-def _body(prepared: Any) -> Body:
-    return prepared.body if isinstance(prepared.body, bytes | bytearray | str) else None
-
-
-def _send(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    prepared = args[0] if args else kwargs.get("request")
-    if not ((request := request_of(prepared)) and (attempt := begin(request))):
+def _send(parameters: tuple[str, ...], wrapped: Any, pool: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    request = _request_of(pool, dict(zip(parameters, args, strict=False), **kwargs))
+    if not (request and (attempt := begin(request))):
         return wrapped(*args, **kwargs)
-    with sending(attempt):
+    with sending(attempt) as state:
         response = wrapped(*args, **kwargs)
-    with contain_faults("watching a response"):
-        attempt.responded(response.status_code, response.headers.get, is_decompressed=True)
-        if isinstance(content := getattr(response, "_content", None), bytes):
-            attempt.feed(content)
-            attempt.body_ended()
-        elif attempt.wants_body:
-            response.raw = _Tee(response.raw, attempt)
+    if state.take_attempt():
+        with contain_faults("watching a response"):
+            _watch(response, attempt)
     return response
 
 
-class _Tee(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    def __init__(self, raw: Any, attempt: Attempt) -> None:
-        super().__init__(raw)
-        self._self_tap = Tap(attempt)
+def _request_of(pool: Any, given: dict[str, Any]) -> ModelRequest | None:
+    with contain_faults("reading a request"):
+        url = str(given.get("url"))
+        if url.startswith("/"):  # it is whole only for a proxy
+            host = f"[{pool.host}]" if ":" in pool.host else pool.host
+            url = f"//{host}:{pool.port or ''}{url}"
+        return request_at(str(given.get("method")), url, given.get("headers") or pool.headers, given.get("body"))
+    return None
 
-    def stream(self, *args: Any, **kwargs: Any) -> Iterator[bytes]:
-        yield from passing(self.__wrapped__.stream(*args, **kwargs), self._self_tap.attempt)
 
-    def __iter__(self) -> Iterator[bytes]:
-        yield from passing(self.__wrapped__, self._self_tap.attempt)
+def _watch(response: Any, attempt: Attempt) -> None:
+    status, header = response.status, response.headers.get
+    if not hasattr(response, "_fp_read"):  # one of another class, such as vcr's, holds its body as it was sent
+        attempt.responded_with(status, header, response.data, is_decompressed=False)
+    elif isinstance(response._body, bytes):
+        attempt.responded_with(status, header, response._body, is_decompressed=response.decode_content)
+    else:
+        attempt.responded(status, header)
+        if attempt.wants_body:
+            setattr(response, _TAP, Tap(attempt))
 
-    def __enter__(self) -> "_Tee":
-        return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+def _read(wrapped: Any, response: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    data = wrapped(*args, **kwargs)
+    if tap := getattr(response, _TAP, None):
+        tap.attempt.feed(data)
+    return data
 
-    def read(self, *args: Any, **kwargs: Any) -> Any:
-        return self._passed_on(self.__wrapped__.read, *args, **kwargs)
 
-    def read1(self, *args: Any, **kwargs: Any) -> Any:
-        return self._passed_on(self.__wrapped__.read1, *args, **kwargs)
+def _guard(wrapped: Any, response: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    """Every read is made inside this context manager."""
+    guard, tap = wrapped(*args, **kwargs), getattr(response, _TAP, None)
+    return _until_the_end(guard, response, tap.attempt) if tap else guard
 
-    def readline(self, *args: Any) -> Any:
-        return self._passed_on(self.__wrapped__.readline, *args)
 
-    def readlines(self) -> list[bytes]:
-        return list(self)
+@contextmanager
+def _until_the_end(guard: AbstractContextManager[None], response: Any, attempt: Attempt) -> Iterator[None]:
+    try:
+        with guard:
+            yield
+    except BaseException as error:
+        attempt.failed(error)
+        raise
+    if response.isclosed():
+        attempt.body_ended()
 
-    def readinto(self, buffer: Any) -> int:
-        data = self.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
 
-    def close(self) -> None:
-        self._self_tap.attempt.abandoned()
-        self.__wrapped__.close()
-
-    def _passed_on(self, read: Any, *args: Any, **kwargs: Any) -> Any:
-        attempt = self._self_tap.attempt
-        try:
-            data = read(*args, **kwargs)
-        except BaseException as error:
-            attempt.failed(error)
-            raise
-        attempt.feed(data)
-        # The connection closes while urllib3 may still hold decompressed bytes.
-        if self.__wrapped__.closed and not (data and getattr(self.__wrapped__, "_decoded_buffer", None)):
-            attempt.body_ended()
-        return data
+def _close(wrapped: Any, response: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    if tap := getattr(response, _TAP, None):
+        tap.attempt.abandoned()
+    return wrapped(*args, **kwargs)

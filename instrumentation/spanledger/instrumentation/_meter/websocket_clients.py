@@ -6,7 +6,7 @@ from inspect import iscoroutinefunction
 from types import ModuleType
 from typing import Any
 
-from spanledger.instrumentation._meter.endpoints import model_connection
+from spanledger.instrumentation._meter.endpoints import header_reader, model_connection
 from spanledger.instrumentation._meter.sending import begin
 from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.faults import contain_faults
@@ -23,21 +23,22 @@ def patch(client: ModuleType) -> None:
 
 
 def _handshake(wrapped: Any, connection: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    with _connecting(connection):
+    with _connecting(connection, args, kwargs):
         return wrapped(*args, **kwargs)
 
 
 async def _handshake_async(wrapped: Any, connection: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    with _connecting(connection):
+    with _connecting(connection, args, kwargs):
         return await wrapped(*args, **kwargs)
 
 
 @contextmanager
-def _connecting(connection: Any) -> Iterator[None]:
+def _connecting(connection: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
     request = None
     with contain_faults("reading a request"):
         uri = connection.protocol.uri
-        request = model_connection(uri.host, uri.resource_name) if runtime.meter else None
+        header = header_reader(args[0] if args else kwargs.get("additional_headers"))
+        request = model_connection(uri.host, uri.resource_name, header) if runtime.meter else None
     attempt = begin(request) if request else None
     try:
         yield

@@ -5,7 +5,6 @@ and is missing where each item is fetched in a fresh context, as Starlette does.
 so that all three can be put right.
 """
 
-import asyncio
 import contextlib
 import inspect
 import sys
@@ -19,6 +18,8 @@ from typing import NamedTuple
 from opentelemetry import context as otel_context
 from opentelemetry.context import Context
 
+from spanledger.instrumentation._scopes.event_loops import current_async_task
+from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.scope import Scope, current_scope
 
 
@@ -57,6 +58,7 @@ class OpenBlock:
     _outside: ContextSnapshot
 
     def __init__(self, level: BlockLevel, with_frame: FrameType | None) -> None:
+        patches.mend()
         restore_enclosing_blocks()
         for outer in _current_blocks():
             if outer._level < level or not outer._is_suspended():
@@ -95,7 +97,7 @@ class OpenBlock:
                 del _blocks_by_generator[self._generator]
 
     def _is_suspended(self) -> bool:
-        """Other threads and asyncio tasks may be the generator's own work, so only its consumer can tell."""
+        """Other threads and async tasks may be the generator's own work, so only its consumer can tell."""
         if self not in _blocks_by_generator.get(self._generator, ()) or self._thread_and_task != _thread_and_task():
             return False
         return all(frame is not self._generator for frame in _stack())
@@ -145,8 +147,7 @@ def _stack() -> Iterator[FrameType]:
 
 
 def _thread_and_task() -> tuple[int, int]:
-    loop = asyncio._get_running_loop()
-    return threading.get_ident(), id(loop and asyncio.current_task(loop))
+    return threading.get_ident(), id(current_async_task())
 
 
 def _is_generator(frame: FrameType) -> bool:

@@ -38,6 +38,11 @@ LONGEST_WAIT_NS = 300 * 10**9
 _FILING = (names.RUN_ID, names.SESSION_ID, names.TASK_ID)
 
 
+def _clock_offset_ns() -> int:
+    """It changes only when the wall clock is stepped, or the machine sleeps."""
+    return time.time_ns() - time.monotonic_ns()
+
+
 @dataclass(eq=False)
 class LooseRequest:
     """One that no model span encloses."""
@@ -48,6 +53,9 @@ class LooseRequest:
     model: Model
     expects_report: bool
     """Another producer was at work when it was sent."""
+    open_spans: frozenset[int]
+    """The ids of other producers' spans that were open when it was sent."""
+    clock_offset_ns: int = field(default_factory=_clock_offset_ns)
     end_ns: int | None = None
     was_refused: bool = False
     reported_by: set[str] = field(default_factory=set)
@@ -104,14 +112,23 @@ def pair(span: ReadableSpan, report: Model, *, failed: bool) -> LooseRequest | N
     if report.cache_hit or names.DEDUPLICATED_FROM in attributes or span.context is None:
         return None
     start_ns, end_ns, filing = span.start_time or 0, span.end_time or time.time_ns(), filing_of(attributes)
+    span_id, offset_ns = span.context.span_id, _clock_offset_ns()
+
+    def is_in_time(request: LooseRequest) -> bool:
+        stepped_ns = abs(offset_ns - request.clock_offset_ns)
+        waited_ns = start_ns - (request.end_ns or start_ns)
+        return request.start_ns <= end_ns + stepped_ns and waited_ns < LONGEST_WAIT_NS + stepped_ns
+
+    def is_during(request: LooseRequest) -> bool:
+        return span_id in request.open_spans or request.start_ns >= start_ns - CLOCK_SLACK_NS
+
     doubts = {
         request: (*found, abs(request.start_ns - start_ns))
         for request in _requests.copy()
-        if request.start_ns <= end_ns
-        and start_ns - (request.end_ns or start_ns) < LONGEST_WAIT_NS
-        and scope not in request.reported_by
+        if scope not in request.reported_by
         and (failed or not request.was_refused)
-        and (found := _doubts(request, report, filing, during=request.start_ns >= start_ns - CLOCK_SLACK_NS))
+        and is_in_time(request)
+        and (found := _doubts(request, report, filing, during=is_during(request)))
     }
     if not doubts:
         return None

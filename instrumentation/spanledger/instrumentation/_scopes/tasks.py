@@ -1,6 +1,5 @@
 """`task`: one agent invocation on one subject, and so one usage row."""
 
-import asyncio
 import os
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
@@ -10,6 +9,7 @@ from opentelemetry.trace import Span
 
 from spanledger.instrumentation._scopes.block import Block, make_current
 from spanledger.instrumentation._scopes.budgets import Spending, limits_of, stop_behind
+from spanledger.instrumentation._scopes.event_loops import is_cancellation, time_limit
 from spanledger.instrumentation._scopes.open_blocks import BlockLevel
 from spanledger.instrumentation._scopes.tags import check_tags_together, handed_down, tag_attributes
 from spanledger.instrumentation._shared.faults import contain_faults, warn_once
@@ -88,13 +88,8 @@ def task(
             if timeout is None:
                 yield current
                 return
-            try:
-                async with asyncio.timeout(timeout) as deadline:
-                    yield current
-            except TimeoutError as error:
-                if deadline.expired():
-                    error.args = (f"The task took longer than {timeout:g} s.",)
-                raise
+            async with time_limit(timeout, f"The task took longer than {timeout:g} s."):
+                yield current
 
     return Block(BlockLevel.TASK, enter, enter_async)
 
@@ -143,7 +138,7 @@ def _running(labels: dict[str, str], limits: Limits, default_code: str | None) -
 def status_after(error: BaseException | str) -> str:
     if isinstance(error, SystemExit) and not error.code:
         return "completed"
-    if isinstance(error, asyncio.CancelledError | KeyboardInterrupt | GeneratorExit):
+    if isinstance(error, KeyboardInterrupt | GeneratorExit) or is_cancellation(error):
         return "cancelled"
     kinds = {kind.__name__ for kind in type(error).__mro__}
     return "completed" if "ParentCommand" in kinds else "interrupted" if "GraphBubbleUp" in kinds else "failed"

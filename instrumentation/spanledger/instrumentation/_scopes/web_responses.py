@@ -11,11 +11,10 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-import wrapt
-
 from spanledger.instrumentation._scopes.open_blocks import ContextSnapshot, restore_enclosing_blocks
 from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.faults import contain_faults
+from spanledger.instrumentation._shared.proxies import Proxy
 from spanledger.instrumentation._shared.scope import current_scope
 
 _WORK = "_spanledger_work"
@@ -66,6 +65,10 @@ class _LaterWork:
             self._lifetime.hold(self)
             request.work.append(self)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A deep copy or a pickle of a background task belongs to no request."""
+        return type(None), ()
+
     async def step(self, function: Callable[[], Awaitable[Any]]) -> Any:
         own = ContextSnapshot.take()
         (self._snapshot if self._has_begun else self._snapshot.carried_into(own)).restore()
@@ -88,24 +91,26 @@ class _LaterWork:
         self.end(asyncio.CancelledError("The response was not sent to its end.") if self._must_finish else None)
 
 
-class _CarriedStream(wrapt.ObjectProxy):  # type: ignore[type-arg]
+class _CarriedStream(Proxy):
     """It is no generator itself, so the application's is closed when and as it would be without us."""
+
+    __slots__ = ("_carried_items", "_carried_work")
 
     def __init__(self, stream: Any) -> None:
         super().__init__(stream)
-        self._self_work = _LaterWork(must_finish=True)
-        self._self_items: AsyncIterator[Any] | None = None
+        self._carried_work = _LaterWork(must_finish=True)
+        self._carried_items: AsyncIterator[Any] | None = None
 
     def __aiter__(self) -> "_CarriedStream":
         return self
 
     async def __anext__(self) -> Any:
-        return await self._self_work.step(self._next)
+        return await self._carried_work.step(self._next)
 
     def _next(self) -> Awaitable[Any]:
-        if self._self_items is None:
-            self._self_items = aiter(self.__wrapped__)
-        return anext(self._self_items)
+        if self._carried_items is None:
+            self._carried_items = aiter(self.__wrapped__)
+        return anext(self._carried_items)
 
 
 def _is_in_block() -> bool:

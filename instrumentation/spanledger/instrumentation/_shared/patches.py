@@ -11,21 +11,22 @@ Nothing here raises. A patch that cannot be applied is skipped, with one warning
 import inspect
 import pkgutil
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import wrapt
 
 from spanledger.instrumentation._shared.faults import contain_faults, warn_once
+from spanledger.instrumentation._shared.proxies import PatchedFunction, Proxy
+from spanledger.instrumentation._shared.proxies import Wrapper as Wrapper
 
-Wrapper = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
-"""As in wrapt: it gets the original function, the instance that it is bound to, and the arguments."""
 Target = str | tuple[Any, str]
 """`module:Class.name`, `module:name`, or an object and the name of its attribute."""
 Undo = Callable[[Any], None]
@@ -42,12 +43,18 @@ _applied: WeakKeyDictionary[Any, dict[object, _Applied]] = WeakKeyDictionary()
 """By patched object, oldest first."""
 _awaited: dict[str, Callable[[ModuleType], None] | None] = {}
 """By module. An import hook cannot be taken back, so it looks here."""
+_in_libraries: dict["_Wrapping", Any] = {}
+"""With the class or module that each patches. Mocks patch those too."""
+_mending = threading.Lock()
 
 
-def wrap(target: Target, wrapper: Wrapper, *, without_it: str, permanent: bool = False) -> None:
+def wrap(
+    target: Target, wrapper: Wrapper, *, without_it: str, permanent: bool = False, innermost: bool = False
+) -> None:
     """Route a function's calls through `wrapper`. A repeat does nothing, and nor does an absent library.
 
     `without_it` says what the user loses, and completes "so ...". A `permanent` patch outlives `undo_all`.
+    An `innermost` one goes beneath the wrappers of other instrumentors, which take off whichever is on top as theirs.
     """
     with attempt(target, without_it=without_it):
         if not _is_installed(target):
@@ -55,8 +62,27 @@ def wrap(target: Target, wrapper: Wrapper, *, without_it: str, permanent: bool =
         owner, name = _resolve(target)
         applied, key = _applied.setdefault(owner, {}), (name, without_it)
         if key not in applied:
-            applied[key] = _Applied(_wrap_function(owner, name, wrapper))
+            wrapping = _Wrapping(name, wrapper, innermost)
+            wrapping.put_on(owner)
+            applied[key] = _Applied(wrapping.take_off)
+            if isinstance(owner, type | ModuleType):
+                _in_libraries[wrapping] = owner
         applied[key].permanent |= permanent
+
+
+def mend() -> None:
+    """Put back the wrappers that are gone. A mock that was there before us restores the bare function as it ends."""
+    if _lost() and _mending.acquire(blocking=False):
+        try:
+            for wrapping, owner in _lost():
+                with contain_faults("putting a patch back"):
+                    wrapping.put_on(owner)
+        finally:
+            _mending.release()
+
+
+def _lost() -> list[tuple["_Wrapping", Any]]:
+    return [(wrapping, owner) for wrapping, owner in _in_libraries.copy().items() if wrapping.is_lost(owner)]
 
 
 def replace(target: Target, replacement_for: Callable[[Any], Any], *, without_it: str) -> None:
@@ -68,7 +94,7 @@ def replace(target: Target, replacement_for: Callable[[Any], Any], *, without_it
         original = getattr(owner, name)
         if (replacement := replacement_for(original)) is original:
             return
-        proxy = wrapt.ObjectProxy(replacement)
+        proxy = Proxy(replacement)
         take_off = _put_on(owner, name, proxy)
 
         def undo(owner: Any) -> None:
@@ -139,21 +165,78 @@ def _resolve(target: Target) -> tuple[Any, str]:
     return pkgutil.resolve_name(f"{module}:{owner}"), name
 
 
-def _wrap_function(owner: Any, name: str, wrapper: Wrapper) -> Undo:
-    original = getattr(owner, name)
-    if inspect.isclass(owner):
-        original = inspect.getattr_static(owner, name)  # not yet bound, whatever kind of method it is
-    if not (callable(original) or isinstance(original, classmethod)):
-        raise TypeError(f"{name} is not a function")
-    is_on = True
-    take_off = _put_on(owner, name, wrapt.FunctionWrapper(original, wrapper, lambda: is_on))
+@dataclass(eq=False)
+class _Wrapping:
+    """It refers to its functions only weakly, so one that is alive is in place, or in the keeping of a later patch."""
 
-    def undo(owner: Any) -> None:
-        nonlocal is_on
-        is_on = False
-        take_off(owner)
+    name: str
+    wrapper: Wrapper
+    is_innermost: bool
+    is_on: bool = True
+    was_inherited: bool = False
+    decorator: Any = None
+    """The classmethod or staticmethod that was there."""
+    functions: list[ref[PatchedFunction]] = field(default_factory=list)
 
-    return undo
+    def put_on(self, owner: Any) -> None:
+        holder, name = self._place_in(owner)
+        is_in_class = isinstance(owner, type)
+        found = inspect.getattr_static(owner, name) if is_in_class and holder is owner else getattr(holder, name)
+        if not callable(original := _function_of(found)):
+            raise TypeError(f"{self.name} is not a function")
+        if _is_mock(original):  # its calls cost nothing, and `mend` finds the real function later
+            return
+        is_method = is_in_class and type(found) is not staticmethod and hasattr(type(original), "__get__")
+        ours = PatchedFunction(original, self.wrapper, lambda: self.is_on, is_method=is_method)
+        self.was_inherited = self.name not in vars(owner)
+        self.functions = [ref(ours), *(one for one in self.functions if one() is not None)]
+        self.decorator = None if found is original else found
+        setattr(holder, name, type(found)(ours) if self.decorator else ours)
+
+    def take_off(self, owner: Any) -> None:
+        self.is_on = False
+        _in_libraries.pop(self, None)
+        holder, name = self._place_in(owner)
+        found = vars(owner).get(name) if holder is owner else getattr(holder, name)
+        ours = _function_of(found)
+        if ours is None or all(one() is not ours for one in self.functions):
+            return
+        if self.was_inherited and holder is owner:
+            delattr(owner, name)
+        else:
+            setattr(holder, name, self.decorator or ours.__wrapped__)
+
+    def is_lost(self, owner: Any) -> bool:
+        found = vars(owner).get(self.name)
+        if type(found) is FunctionType and _package_of(found.__globals__.get("__name__")) == _package_of(owner):
+            return True  # the library's own function is back, although a traceback, say, may keep ours alive
+        for one in self.functions:  # noqa: SIM110  (a generator would triple the time, and every request comes here)
+            if one() is not None:
+                return False
+        return True
+
+    def _place_in(self, owner: Any) -> tuple[Any, str]:
+        holder, name, found = owner, self.name, vars(owner).get(self.name)
+        while self.is_innermost and issubclass(type(found), wrapt.FunctionWrapper):
+            holder, name, found = found, "__wrapped__", found.__wrapped__
+        return holder, name
+
+
+def _function_of(attribute: Any) -> Any:
+    return attribute.__func__ if type(attribute) in (classmethod, staticmethod) else attribute
+
+
+def _is_mock(function: Any) -> bool:
+    """With `autospec`, a mock is a function that has the mock as an attribute."""
+    mock = sys.modules.get("unittest.mock")
+    return mock is not None and isinstance(
+        getattr(function, "__dict__", {}).get("mock", function), mock.NonCallableMock
+    )
+
+
+def _package_of(place: Any) -> str:
+    name = place.__module__ if isinstance(place, type) else getattr(place, "__name__", place)
+    return str(name).partition(".")[0]
 
 
 def _put_on(owner: Any, name: str, ours: Any) -> Undo:

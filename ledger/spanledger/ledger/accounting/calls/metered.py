@@ -52,7 +52,9 @@ def names_a_rival(other: Model, request: Model) -> bool:
 def is_request_of(outer: Sighting, request: Sighting) -> bool:
     assert outer.model is not None
     assert request.model is not None
-    if request.fact.start_ns > outer.fact.end_ns or is_other_work(outer.model, request.model):
+    # The meter saw that the span above was open. Their times say less, since the clock may have been stepped.
+    is_too_late = not request.model.enclosed and request.fact.start_ns > outer.fact.end_ns
+    if is_too_late or is_other_work(outer.model, request.model):
         return False
     if not request.fact.failure or outer.fact.failure:
         return True

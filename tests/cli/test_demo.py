@@ -85,7 +85,7 @@ def test_the_printed_command_serves_the_demo_and_leaves_the_real_copy_alone(tmp_
     assert flag == "--db"
     with Server(database, *options, env=env) as server:
         (run,) = server.get("/api/runs")["items"]
-        assert (run["task_count"], server.get("/api/usage")["total"]["task_count"]) == (9, 9)
+        assert (run["task_count"], server.get("/api/usage")["total"]["llm_step_count"]) == (9, 23)
     assert list(tmp_path.glob("real*")) == []
 
 

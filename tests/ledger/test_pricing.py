@@ -194,8 +194,9 @@ def test_a_price_file_takes_precedence_and_rebuild_applies_it(send, ledger, data
 def test_a_mistake_in_a_price_file_is_named_by_its_key(text, named, tmp_path):
     (tmp_path / "prices.toml").write_text(text)
     with pytest.raises(BadInput) as error:
-        Store(tmp_path / "x.db", prices=tmp_path / "prices.toml")
+        Store(tmp_path / "x.db", prices=tmp_path / "prices.toml").open(create=True)
     assert named in str(error.value)
+    assert not (tmp_path / "x.db").exists()
 
 
 def test_a_missing_price_file(tmp_path):

@@ -221,14 +221,14 @@ class Store:
         self._make_room()
         had_backlog = self.backlog()
         delete = partial(prune.prune, self.database, self._settler, selection, content_only, goes_on)
-        outlasting(delete)
+        delete()
         try:
             outlasting(self.catch_up)
         except StoreUnavailable as error:
             logger.warning("The spans that remain cannot be settled yet, and some may be left to prune: %s", error)
             return
         if had_backlog:
-            outlasting(delete)
+            delete()
             outlasting(self.catch_up)
 
     def _make_room(self) -> bool:

@@ -1,20 +1,27 @@
 """Erasing a person. Every place that can name her holds the mark ANN."""
 
+import random
 import threading
 
 import pytest
 from sqlalchemy import select
 
+from spanledger import instrumentation as scopes
+from spanledger.collector.otlp_protobuf import decode_protobuf
 from spanledger.ledger import Ledger
+from spanledger.ledger.dialects.reading import Batch
 from spanledger.ledger.reports.questions import question_of
 from spanledger.ledger.store import PruneSelection, Store, sweep
 from spanledger.ledger.store.db import schema
 from spanledger.ledger.store.settle import scheduler, transaction
-from tests.support import corpus
+from tests.releases.test_releases import each_release, restore
+from tests.support import agents, corpus
+from tests.support.mixed_load import mixed
 from tests.support.offenders import damage
 from tests.support.people import ANN, SESSION, conversation, of, says
 from tests.support.remains import figures, marks_in
 from tests.support.spans import Span, batch_of, chat, request, run_marker, task
+from tests.support.spend import Traffic
 
 END = {"spanledger.marker": "run_end", "spanledger.run.execution_id": "x", "spanledger.run.status": "failed"}
 
@@ -132,13 +139,13 @@ def test_spans_that_come_again_stay_erased(send, store, ledger):
     assert marks_in(store, ANN) == set()
 
 
-@pytest.mark.parametrize("long_trace_spans", [2, 1000])
+@pytest.mark.parametrize(("long_trace_spans", "task_id"), [(2, "0123456789abcdef"), (1000, f"{ANN}-job")])
 def test_late_spans_of_an_erased_task_are_erased_and_another_task_is_not(
-    long_trace_spans, send, store, ledger, monkeypatch
+    long_trace_spans, task_id, send, store, ledger, monkeypatch
 ):
     monkeypatch.setattr(transaction, "LONG_TRACE_SPANS", long_trace_spans)
     root = Span("batch", 0, 9000)
-    copied = {"user.id": ANN, SESSION: f"{ANN}-chat", "spanledger.task.id": "0123456789abcdef"}
+    copied = {"user.id": ANN, SESSION: f"{ANN}-chat", "spanledger.task.id": task_id}
     hers, his = task(f"{ANN}-letter", parent=root, more=copied, error=f"{ANN}-why"), of("bob", 2000, parent=root)
     asking = copied | says(f"{ANN}-prompt") | {"spanledger.task.inherited": True}
     send(chat(hers, more=asking), chat(hers, 21, 22, more=asking))
@@ -146,7 +153,7 @@ def test_late_spans_of_an_erased_task_are_erased_and_another_task_is_not(
     other_process = Store(store.database.url)
     erase(other_process, f"user={ANN}")
     other_process.close()
-    for late in (chat(hers, 30, 40, more=asking), chat(his, 2010, 2020, more=says("hello")), his, hers, root):
+    for late in (chat(his, 2010, 2020, more=says("hello")), his, hers, chat(hers, 30, 40, more=asking), root):
         send(late)
         store.catch_up()
     sweep(store, None)
@@ -272,3 +279,76 @@ def test_pruning_by_a_filter(content_only, send, store, ledger):
     assert (rows(ledger, "bob"), ledger.usage().total.total_tokens) == (of_bob, 660 if content_only else 330)
     assert marks_in(store, f"{ANN}-prompt" if content_only else ANN) == set()
     assert marks_in(store, "bob-page")
+
+
+@pytest.mark.programs
+@pytest.mark.parametrize("erases", [True, False])
+def test_filters_mean_what_they_do_in_questions(erases, store, ledger, monkeypatch):
+    monkeypatch.setattr(scheduler, "SPANS_PER_TRANSACTION", 20)
+    traffic = Traffic(random.Random(5), tasks=80)
+    for spans in traffic.deliveries:
+        store.append(batch_of(request(*spans, run=None)))
+    before, left = figures(ledger), set(range(80))
+    for where, holds in (
+        (["user=ann", "status!=failed"], lambda call: call["user"] == "ann" and call["status"] != "failed"),
+        (
+            ["tag:plan=", "model_family=gpt-5-mini"],
+            lambda call: (call["tag:plan"], call["provider"]) == (None, "openai"),
+        ),
+        (["day=2026-12-27", "service=mail"], lambda call: (call["day"], call["service"]) == ("2026-12-27", "mail")),
+        (["session=s1"], lambda call: call["session"] == "s1"),
+    ):
+        gone = left & {call["task"] for call in traffic.calls if holds(call)}
+        assert gone
+        left -= gone
+        store.prune(selection_of(store, *where, erases=erases), content_only=erases)
+        named = {row["subject_path"] for row in ledger.export() if not row["subject_path"].startswith("erased-")}
+        assert named == {f"{number}.py" for number in left}
+        assert not erases or figures(ledger) == before
+
+
+@pytest.mark.programs
+def test_calls_that_two_producers_saw_still_count_once(store, ledger):
+    bodies, totals = mixed(40, run_id="r")
+    for body in bodies:
+        store.append(Batch().read(decode_protobuf(body)))
+    before = figures(ledger)
+    erase(store, "tag:plan=pro")
+    store.rebuild()
+    assert (figures(ledger), before["total"]["total_input_tokens"]) == (before, totals.input_tokens)
+    assert marks_in(store, "user-of-") == set()
+
+
+@pytest.mark.programs
+@each_release
+def test_a_ledger_of_an_earlier_release_keeps_its_figures_and_its_steps(release, database):
+    restore(release, database)
+    with Ledger(store := Store(database).open(create=False)) as ledger:
+        store.rebuild()
+        before = figures(ledger)
+        store.prune(PruneSelection(), content_only=True)
+        assert figures(ledger) == before
+        assert {row["error_message"] for what in ("tasks", "calls") for row in ledger.export(what)} == {None}
+        erase(store, "user!=nobody")
+        assert figures(ledger) == before
+
+
+@pytest.mark.programs
+def test_a_real_agents_user(database, exported, provider):
+    tracing = scopes.instrument(database=database, content=True)
+    try:
+        with scopes.run(f"export-{ANN}", tags={"customer": ANN}):
+            for who in (ANN, "bob"):
+                provider.add(*agents.conversation())
+                with scopes.session(f"{who}-chat", user=who), scopes.task(f"{who}.txt", tags={"customer": who}):
+                    agents.agent_for(provider).invoke({"messages": [("user", f"I am {who}.")]})
+        assert tracing.flush()
+    finally:
+        scopes.instrument(database=None).shutdown()
+    with Ledger(store := Store(database).open(create=False)) as ledger:
+        before, of_bob = figures(ledger), rows(ledger, "bob")
+        assert f"I am {ANN}." in str(rows(ledger, ANN))
+        assert store.prune_extent(selection_of(store, f"tag:customer={ANN}", erases=True), 0).shared_runs == 1
+        erase(store, f"tag:customer={ANN}")
+        assert (figures(ledger), rows(ledger, "bob")) == (before, of_bob)
+        assert [one for one in marks_in(store, ANN) if f"export-{ANN}".encode() not in one] == []

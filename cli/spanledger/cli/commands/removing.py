@@ -124,8 +124,9 @@ def _remove(
         say(f"Nothing was {done}.")
         return
     note_sweep_due(store)
-    if not is_empty:
+    if not is_empty or selection.erases:  # an erasure that was interrupted at its very end has left its key
         store.prune(selection, content_only=content_only)
+    if not is_empty:
         say(f"{done.capitalize()}.")
     swept = sweep(store, copy)
     show_what_remains(swept, is_sqlite=store.database.path is not None)

@@ -21,11 +21,11 @@ from spanledger.ledger.accounting.trace.tree import NO_LABELS, Place, Tree
 from spanledger.ledger.diagnosis import with_message
 from spanledger.ledger.facts import Fact, Labels, MessageRef, Origin, Tags
 
-PSEUDONYM_PREFIX = "erased-"
+PSEUDONYM_PREFIX, PSEUDONYM_DIGITS = "erased-", 24
 KEY_BYTES = 32
 SHORTEST_NAME = 3  # a shorter one would be found in other labels by chance
 
-_PSEUDONYM = re.compile(PSEUDONYM_PREFIX + "[0-9a-f]{24}")
+_PSEUDONYM = re.compile(f"{PSEUDONYM_PREFIX}[0-9a-f]{{{PSEUDONYM_DIGITS}}}")
 _RANDOM_TASK_ID = re.compile("[0-9a-f]{16}")  # as `task()` makes them
 _WORD = re.compile(r"[^\W_]+|[\W_]")
 _MAX_WORDS_IN_NAME = 40
@@ -69,7 +69,9 @@ class Pseudonyms:
     def name(self, value: str | None) -> str | None:
         if value is None or is_pseudonym(value):
             return value
-        return self.names.get(value) or self.names.setdefault(value, PSEUDONYM_PREFIX + self._hash(value, 12).hex())
+        if value not in self.names:
+            self.names[value] = PSEUDONYM_PREFIX + self._hash(value, PSEUDONYM_DIGITS // 2).hex()
+        return self.names[value]
 
     def number(self, digest: int) -> int:
         """For a hash, which could confirm a guess. Real ones are positive, and these are negative."""
@@ -365,6 +367,7 @@ def keep_redacted(earlier: list[Fact], others: list[Fact], pseudonyms: Pseudonym
         return copy
 
     facts, redacted = earlier + [as_redacted(fact) for fact in others], set(map(span_key, earlier))
+    facts = _in_renamed_tasks(facts, redacted)
     for was_erased in (True, False):
         tree = Tree(facts)
         choice = _late_choice(_spans_of(tree).values(), redacted, pseudonyms, was_erased)
@@ -372,6 +375,22 @@ def keep_redacted(earlier: list[Fact], others: list[Fact], pseudonyms: Pseudonym
             facts, more = Redaction([tree], (), choice, pseudonyms).of_trace(tree.trace_id)
             redacted |= more
     return without_repeats(facts), redacted
+
+
+def _in_renamed_tasks(facts: list[Fact], redacted: set[SpanKey]) -> list[Fact]:
+    """Late spans bear their task's former id. A span that only copies that id is of the same task as its parent."""
+    tree, renamed = Tree(facts), {}
+    for child in tree.spans.values():
+        if (parent := tree.parent(child)) and child.task_end is None:
+            ids = {span_key(one) in redacted: tree.at(one).labels.task_id for one in (child, parent)}
+            if is_pseudonym(ids.get(True)) and (former := ids.get(False)):
+                renamed[former] = ids[True]
+    return [
+        replace(fact, labels=replace(fact.labels, task_id=renamed[fact.labels.task_id]))
+        if fact.labels and fact.labels.task_id and fact.labels.task_id in renamed
+        else fact
+        for fact in facts
+    ]
 
 
 def _late_choice(spans: Iterable[_Span], redacted: set[SpanKey], pseudonyms: Pseudonyms, was_erased: bool) -> Choice:

@@ -8,7 +8,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, and_, false, func, or_, select, text, true, tuple_, union
 
-from spanledger.ledger.accounting.redaction import PSEUDONYM_PREFIX, is_pseudonym, mentions
+from spanledger.ledger.accounting.redaction import PSEUDONYM_DIGITS, PSEUDONYM_PREFIX, is_pseudonym, mentions
 from spanledger.ledger.accounting.trace.filing import run_id_of
 from spanledger.ledger.accounting.trace.tree import Place, Tree
 from spanledger.ledger.facts import Fact
@@ -25,7 +25,7 @@ _HAS_NO_TASK, _HAS_NO_EVENT = (
     ~select(table.c.trace).where(table.c.trace == traces.c.id).exists() for table in (tasks, run_events)
 )
 _SIZED = select(*traces.c["id", "received", "is_set_aside", "started_ns"])
-WAS_ERASED = func.coalesce(tasks.c.user_id, "").like(f"{PSEUDONYM_PREFIX}%")
+WAS_ERASED = func.coalesce(tasks.c.user_id, "").like(PSEUDONYM_PREFIX + "_" * PSEUDONYM_DIGITS)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from tests.support.mixed_load import mixed
 from tests.support.offenders import damage
 from tests.support.people import ANN, SESSION, conversation, of, says
 from tests.support.remains import figures, marks_in
-from tests.support.spans import Span, batch_of, chat, request, run_marker, task
+from tests.support.spans import SDK, Span, batch_of, chat, request, run_marker, task
 from tests.support.spend import Traffic
 
 END = {"spanledger.marker": "run_end", "spanledger.run.execution_id": "x", "spanledger.run.status": "failed"}
@@ -267,6 +267,13 @@ def test_a_reason_that_only_a_message_gave_is_not_taken_from_another_failure(sen
     assert next(ledger.export())["diagnostic_code"] == "task_failed"
     store.prune(PruneSelection(), content_only=True)
     assert next(ledger.export())["diagnostic_code"] == "task_failed"
+
+
+def test_a_call_stays_cut_off_if_only_its_inner_spans_message_said_so(send, store, ledger):
+    outer = chat(None, 10, 30, (None, None), error="", more={"error.type": "APIError"})
+    send(outer, chat(outer, 11, 29, (None, None), scope=SDK, error="socket closed"))
+    store.prune(PruneSelection(), content_only=True)
+    assert [(call["status"], call["error_message"]) for call in ledger.export("calls")] == [("cut_off", None)]
 
 
 @pytest.mark.parametrize("content_only", [True, False])

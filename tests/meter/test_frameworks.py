@@ -6,9 +6,10 @@ from contextlib import contextmanager, nullcontext
 
 import openai
 import pytest
+import time_machine
 from opentelemetry import trace
 
-from spanledger.instrumentation import BudgetExceeded
+from spanledger.instrumentation import BudgetExceeded, run, task
 from tests.support import answers
 from tests.support.answers import GEMINI_FLASH, GPT_5_MINI, HAIKU, MESSAGES, NOVA_PRO, PROMPT, TEXT
 from tests.support.clients import KEY, WAYS, openai_at
@@ -162,6 +163,22 @@ def test_litellm(api, is_async, streamed, traced, wire, recording, exported):
         asyncio.run(ask_twice())
     assert_counted_once(seen, api)
     assert len(wire.requests) == 1
+
+
+@pytest.mark.parametrize("in_a_task", [False, True])
+def test_litellms_spans_end_before_they_begin_when_the_clock_steps_back(in_a_task, wire, tracing, exported):
+    async def ask_twice():
+        for calls in (1, 2):
+            await ask_litellm(litellm_request("chat", wire.url, False), True)
+            await until_litellm_has_logged(exported, calls)
+
+    wire.answer_to = lambda _: clock.shift(-2) or whole(answers.chat())
+    with time_machine.travel(time.time()) as clock, litellm_spans(exported), run(f"stepped-{in_a_task}"):  # noqa: SIM117
+        with task() if in_a_task else nullcontext():
+            asyncio.run(ask_twice())
+    assert tracing.flush()
+    summary = tracing.ledger.run_summary(f"stepped-{in_a_task}")
+    assert (summary.llm_step_count, summary.estimated_cost_usd) == (2, pytest.approx(2 * GPT_5_MINI))
 
 
 @pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])

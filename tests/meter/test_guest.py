@@ -62,6 +62,13 @@ def stand_in(*args, **kwargs):
     raise AssertionError("the mock has ended")
 
 
+class Descriptor:
+    """As vcr puts one on a class."""
+
+    def __get__(self, instance, owner):
+        return stand_in
+
+
 POOL = "urllib3.connectionpool.HTTPConnectionPool"
 MOCKED = {
     "requests.adapters.HTTPAdapter.send": "plain_requests",
@@ -78,14 +85,18 @@ MOCKED = {
 
 @slow
 @pytest.mark.parametrize("target", MOCKED)
-@pytest.mark.parametrize("options", [{"autospec": True}, {"new": stand_in}], ids=["a mock", "a function"])
-def test_real_calls_count_after_a_mock_that_was_there_first(target, options, wire, exported, uninstrumented):
+@pytest.mark.parametrize(
+    "options",
+    [{"autospec": True}, {"new": stand_in}, {"new": Descriptor()}],
+    ids=["a mock", "a function", "a descriptor"],
+)
+def test_real_calls_count_after_a_mock_that_was_there_first(target, options, wire, exported, uninstrumented, warnings):
     ask, answer, _ = WAYS[MOCKED[target]]
     with mock.patch(target, **options):
         instrument(database=None)
     wire.add(answer(), answer())
     ask(wire.url), ask(wire.url)
-    assert metered_input_tokens(exported) == [2000, 2000]
+    assert (metered_input_tokens(exported), warnings()) == ([2000, 2000], [])
 
 
 def test_only_real_calls_count_with_responses(wire, exported, uninstrumented):

@@ -100,8 +100,10 @@ def _role_of(span: ReadableSpan) -> str | None:
     scope = _scope_of(span)
     if scope in _STATE_NO_TOTALS:
         operation = (span.attributes or {}).get(OPERATION)
-        is_hand_written = scope == TRACER_NAME and span.kind is trace.SpanKind.CLIENT
-        return "model" if is_hand_written else _OWN_ROLES.get(str(operation), "chain")
+        role = _OWN_ROLES.get(str(operation), "chain")
+        if scope == TRACER_NAME and role != "tool":  # LiteLLM writes its operation on the task's span
+            return "model" if span.kind is trace.SpanKind.CLIENT else "chain"
+        return role
     if not is_genai(scope, attributes_of(span)):
         return "chain" if span.name.startswith(_MODEL_SPAN_NAMES) else None
     data = span_data(span, None)

@@ -59,8 +59,8 @@ def _request_of(pool: Any, given: dict[str, Any]) -> ModelRequest | None:
 
 def _watch(response: Any, attempt: Attempt) -> None:
     status, header = response.status, response.headers.get
-    if not hasattr(response, "_fp_read"):  # one of another class, such as vcr's, holds its body as it was sent
-        attempt.responded_with(status, header, response.data, is_decompressed=False)
+    if not hasattr(response, "_fp_read"):  # one of another class, such as vcr's, holds its whole body
+        attempt.responded_with(status, header, response.data)
     elif isinstance(response._body, bytes):
         attempt.responded_with(status, header, response._body, is_decompressed=response.decode_content)
     else:

@@ -137,7 +137,7 @@ def pair(span: ReadableSpan, report: Model, *, failed: bool) -> LooseRequest | N
     mark_as_having_its_request(span.context.span_id)
     if span.parent:
         mark_as_having_its_request(span.parent.span_id, is_model=False)
-    _emit_pairing(span.context, request)
+    _emit_pairing(span.context, request, is_enclosed=start_ns <= request.start_ns <= end_ns)
     return request
 
 
@@ -163,14 +163,17 @@ def _doubts(request: LooseRequest, report: Model, filing: tuple[object, ...], *,
     return ()
 
 
-def _emit_pairing(parent: trace.SpanContext, request: LooseRequest) -> None:
-    """It repeats the request's time, id and counts, which lead the store to settle the two traces together."""
+def _emit_pairing(parent: trace.SpanContext, request: LooseRequest, *, is_enclosed: bool) -> None:
+    """It repeats the request's time, id and counts, which lead the store to settle the two traces together.
+
+    For an enclosed span the store goes by the parent's times instead, so those must cover the request's.
+    """
     seen = request.model
     figures = {OPERATION: "embeddings" if seen.embedding else "chat", "gen_ai.response.id": seen.response_id}
     attributes = meter.under_own_names(without_none(figures | usage_attributes(seen.usage)))
     runtime.tracer_for(meter.PAIRING_SCOPE).start_span(
         "spanledger.pairing",
         trace.set_span_in_context(trace.NonRecordingSpan(parent), Context()),
-        attributes={**attributes, meter.SAME_AS: f"{request.span_id:016x}", meter.ENCLOSED: True},
+        attributes={**attributes, meter.SAME_AS: f"{request.span_id:016x}", meter.ENCLOSED: is_enclosed},
         start_time=request.start_ns,
     ).end(request.end_ns)

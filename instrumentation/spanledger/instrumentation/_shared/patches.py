@@ -182,9 +182,9 @@ class _Wrapping:
         holder, name = self._place_in(owner)
         is_in_class = isinstance(owner, type)
         found = inspect.getattr_static(owner, name) if is_in_class and holder is owner else getattr(holder, name)
-        if not callable(original := _function_of(found)):
+        if not callable(getattr(holder, name)):
             raise TypeError(f"{self.name} is not a function")
-        if _is_mock(original):  # its calls cost nothing, and `mend` finds the real function later
+        if _is_mock(original := _function_of(found)):  # `mend` finds the real function once the mock has ended
             return
         is_method = is_in_class and type(found) is not staticmethod and hasattr(type(original), "__get__")
         ours = PatchedFunction(original, self.wrapper, lambda: self.is_on, is_method=is_method)
@@ -227,11 +227,9 @@ def _function_of(attribute: Any) -> Any:
 
 
 def _is_mock(function: Any) -> bool:
-    """With `autospec`, a mock is a function that has the mock as an attribute."""
-    mock = sys.modules.get("unittest.mock")
-    return mock is not None and isinstance(
-        getattr(function, "__dict__", {}).get("mock", function), mock.NonCallableMock
-    )
+    """With `autospec`, a mock is a function that has the mock as an attribute. vcr's is a bare descriptor."""
+    kinds = getattr(sys.modules.get("unittest.mock"), "NonCallableMock", ())
+    return not callable(function) or isinstance(getattr(function, "__dict__", {}).get("mock", function), kinds)
 
 
 def _package_of(place: Any) -> str:

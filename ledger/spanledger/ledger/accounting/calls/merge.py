@@ -100,7 +100,9 @@ def _merge_nested(groups: _Groups, sightings: list[Sighting]) -> None:
     for inner in sightings:
         ancestor = inner.place.model if inner.model else inner.place.tool
         outer = ancestor and by_span.get((ancestor.trace_id, ancestor.span_id))
-        if outer:
+        if outer and inner.model and inner.model.same_as:  # the meter has said that these two are one call
+            groups.join(outer, inner)
+        elif outer:
             nested[outer].append(inner)
     # The innermost first, so that a span is judged with the meter's account of it.
     for outer in sorted(nested, key=lambda outer: -outer.place.depth):
@@ -115,8 +117,6 @@ def _merge_nested(groups: _Groups, sightings: list[Sighting]) -> None:
 
 def _doubts_if_nested(outer: Sighting, inner: Sighting, group: Group) -> tuple[bool, ...] | None:
     """None where the two are not one call."""
-    if inner.model and inner.model.same_as:
-        return (True,) * 5
     request = request_in(group)
     if request is None or request.fact.origin.service != outer.fact.origin.service:
         return (*_doubts(outer, inner), True) if _same_by_nesting(outer, inner) else None

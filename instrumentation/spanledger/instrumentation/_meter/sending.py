@@ -60,14 +60,9 @@ def request_to_meter(outgoing: Outgoing) -> ModelRequest | None:
     with contain_faults("reading a request"):
         if not runtime.meter or (request := model_request(outgoing)) is None:
             return None
-        patches.mend()
-        outer = sending_around()
-        if (
-            outer
-            and outgoing.body is None
-            and outer.request.operation == request.operation
-            and not outer.stays_in_process()
-        ):
+        if (outer := sending_around()) is None:
+            patches.mend()
+        elif outgoing.body is None and outer.request.operation == request.operation and not outer.stays_in_process():
             return outer.request  # a transport has made a stream of the body that was read further out
         return request
     return None

@@ -12,7 +12,7 @@ import inspect
 import pkgutil
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -43,8 +43,8 @@ _applied: WeakKeyDictionary[Any, dict[object, _Applied]] = WeakKeyDictionary()
 """By patched object, oldest first."""
 _awaited: dict[str, Callable[[ModuleType], None] | None] = {}
 """By module. An import hook cannot be taken back, so it looks here."""
-_in_libraries: dict["_Wrapping", Any] = {}
-"""With the class or module that each patches. Mocks patch those too."""
+_in_libraries: dict["_Wrapping", tuple[Any, Mapping[str, Any]]] = {}
+"""With the class or module that each patches, and its attributes. Mocks patch those too."""
 _mending = threading.Lock()
 
 
@@ -66,7 +66,7 @@ def wrap(
             wrapping.put_on(owner)
             applied[key] = _Applied(wrapping.take_off)
             if isinstance(owner, type | ModuleType):
-                _in_libraries[wrapping] = owner
+                _in_libraries[wrapping] = owner, vars(owner)
         applied[key].permanent |= permanent
 
 
@@ -82,7 +82,12 @@ def mend() -> None:
 
 
 def _lost() -> list[tuple["_Wrapping", Any]]:
-    return [(wrapping, owner) for wrapping, owner in _in_libraries.copy().items() if wrapping.is_lost(owner)]
+    """Every model request and every block comes here, so the usual case is ruled out without a call."""
+    return [
+        (wrapping, owner)
+        for wrapping, (owner, attributes) in _in_libraries.copy().items()
+        if type(attributes.get(wrapping.name)) is not PatchedFunction and wrapping.is_lost(owner)
+    ]
 
 
 def replace(target: Target, replacement_for: Callable[[Any], Any], *, without_it: str) -> None:
@@ -210,10 +215,7 @@ class _Wrapping:
         found = vars(owner).get(self.name)
         if type(found) is FunctionType and _package_of(found.__globals__.get("__name__")) == _package_of(owner):
             return True  # the library's own function is back, although a traceback, say, may keep ours alive
-        for one in self.functions:  # noqa: SIM110  (a generator would triple the time, and every request comes here)
-            if one() is not None:
-                return False
-        return True
+        return all(one() is None for one in self.functions)
 
     def _place_in(self, owner: Any) -> tuple[Any, str]:
         holder, name, found = owner, self.name, vars(owner).get(self.name)

@@ -90,9 +90,9 @@ def test_the_printed_command_serves_the_demo_and_leaves_the_real_copy_alone(tmp_
 
 
 @pytest.mark.programs
-def test_it_exports_when_asked(tmp_path, backend):
+def test_it_exports_once_it_is_given_a_ledger(tmp_path, backend):
     url, paths = backend
-    assert spanledger("demo", "--export", cwd=tmp_path, env={"OTEL_EXPORTER_OTLP_ENDPOINT": url}).returncode == 0
+    assert spanledger("demo", "--db", tmp_path / "demo.db", env={"OTEL_EXPORTER_OTLP_ENDPOINT": url}).returncode == 0
     assert set(paths) == {"/v1/traces"}
 
 

@@ -26,6 +26,7 @@ DELIBERATE_BREAKS = {
     "command spanledger demo --db from $SPANLEDGER_DATABASE": "`demo` ignores `SPANLEDGER_DATABASE`",
     "command spanledger prices export --displaced": "`prices export --displaced`",
     "command spanledger prices export --displaced = False": "`prices export --displaced`",
+    "python spanledger.instrumentation.UsageSpanProcessor(content) = True": "`UsageSpanProcessor`",
 }
 
 

@@ -33,6 +33,9 @@ for line in sys.stdin:
 
 @pytest.fixture(scope="session")
 def pythons(tmp_path_factory):
+    commits = [f"{release.name}^{{commit}}" for release in RELEASES]
+    if subprocess.run(["git", "rev-parse", *commits], cwd=freeze.PROJECT, capture_output=True).returncode:
+        pytest.skip("The releases are installed from git, and this copy of the project lacks that history.")
     return {release.name: freeze.install(release.name, tmp_path_factory.mktemp(release.name)) for release in RELEASES}
 
 

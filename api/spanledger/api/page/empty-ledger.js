@@ -26,7 +26,7 @@ export async function emptyLedger() {
         " set to this server's database.",
       ),
       way("From a file of spans", "spanledger import FILE", "Give it this server's ", el("code", "--db"), "."),
-      way("Just to look around", "spanledger demo", "A scripted agent, with no key or network. It takes ", el("code", "--db"), " too."),
+      way("Just to look around", "spanledger demo", "A scripted agent, with no key or network. It keeps a ledger of its own."),
     ),
   ];
 }

@@ -34,12 +34,9 @@ def demo(
     prices: opt.Prices = None,
     no_content: opt.NoContent = False,
     as_json: opt.AsJson = False,
-    export: Annotated[
-        bool, typer.Option("--export", help="Send simulated spans to the exporters that OTEL_* variables name, too.")
-    ] = False,
     db: Annotated[
-        str, typer.Option(metavar="PATH|URL", help="The ledger. SPANLEDGER_DATABASE is ignored here.")
-    ] = OWN_DB,
+        str | None, typer.Option(metavar="PATH|URL", help=f"By default {OWN_DB}, whatever SPANLEDGER_DATABASE says.")
+    ] = None,
 ) -> None:
     """Run an agent over a folder, then report and reconcile. Needs no key or network."""
     from importlib.util import find_spec
@@ -65,7 +62,7 @@ def demo(
     from spanledger.ledger.reports.commands import Commands
 
     # Whatever the environment names may be a real ledger or backend, where made-up spend would pass for real.
-    stays_here = model is None and not export
+    stays_here, db = model is None and db is None, db or OWN_DB
     job = Job(folder, model, base_url, timeout_s=timeout, max_cost=max_cost, concurrency=concurrency)
     with job, tracing_context(enabled=False if stays_here else None):
         provider = TracerProvider() if stays_here else None
@@ -88,7 +85,7 @@ def demo(
     if model is None:
         notice = "These figures are simulated: a scripted provider on this machine answered, and nothing was billed."
         if stays_here and any(name.startswith(("OTEL_EXPORTER_", "OTEL_TRACES_EXPORTER")) for name in os.environ):
-            notice += " They were not exported. Pass --export if they should be."
+            notice += " They were not exported. With --db, they are."
         (terminal.complain if as_json else terminal.say)(notice)
     if not as_json:
         commands = Commands(db)

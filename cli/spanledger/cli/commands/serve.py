@@ -43,7 +43,7 @@ def serve(
     access = Access.from_environment(host=host, no_auth=no_auth)
     store = Store(db, prices=prices)
     copy = Analytics(store, analytics) if analytics else None
-    ledger = Ledger(store, analytics=copy, trace_viewer=trace_viewer, tempo_datasource=tempo_datasource)
+    ledger = Ledger(store, analytics=copy or False, trace_viewer=trace_viewer, tempo_datasource=tempo_datasource)
     receiver = Receiver(store, keep_content=not no_content, max_request_bytes=max_request_mib * 2**20)
     retention = Retention(store, retain) if retain else None
     run_server(

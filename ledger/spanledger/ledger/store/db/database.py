@@ -64,6 +64,7 @@ class Database:
     def _create_engine(self) -> Engine:
         # The drivers' implicit transactions are off, since we choose how each one begins.
         options: dict[str, Any] = {"isolation_level": "AUTOCOMMIT", "max_overflow": 40, "pool_use_lifo": True}
+        options["hide_parameters"] = True  # an error would carry users' text into the log
         if self.path:
             engine = create_engine(self.url, connect_args={"timeout": self._lock_wait_s}, **options)
             event.listen(engine, "do_connect", lambda *_: side_files.create_if_missing(Path(self.name)))

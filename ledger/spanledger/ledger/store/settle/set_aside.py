@@ -6,6 +6,7 @@ from contextlib import suppress
 from sqlalchemy import Connection, select
 
 from spanledger.ledger.errors import LedgerError
+from spanledger.ledger.privacy.error_text import Surroundings, without_values
 from spanledger.ledger.store.db.bulk import insert_rows, row_type
 from spanledger.ledger.store.db.database import Database
 from spanledger.ledger.store.db.schema import SET_ASIDE, run_events, tasks, traces
@@ -21,7 +22,9 @@ _EventRow = row_type(run_events)
 
 def set_aside(database: Database, connection: Connection, trace: StoredTrace, error: Exception) -> None:
     is_expected = isinstance(error, LedgerError | DamagedFacts)
-    cause = str(error if is_expected else repr(error))[:_MAX_CAUSE_CHARS].encode("ascii", "backslashreplace").decode()
+    # Any reader sees the cause, and an error that we did not foresee may quote what the trace holds.
+    told = str(error) if is_expected else f"{type(error).__name__}: {without_values(str(error), Surroundings())}"
+    cause = told[:_MAX_CAUSE_CHARS].encode("ascii", "backslashreplace").decode().replace("\\u2026", "...")
     if not trace.is_set_aside:
         logger.error("Set trace %s aside: %s", trace.trace_id.hex(), cause, exc_info=None if is_expected else error)
     own = connection.execute(select(traces).where(traces.c.id == trace.key)).one()

@@ -6,7 +6,8 @@
     opentelemetry-instrument python examples/no_code_change.py
     spanledger report shop
 
-To export the spans too, set OTEL_TRACES_EXPORTER=otlp. They carry no prompts unless TRACELOOP_TRACE_CONTENT=true.
+To keep prompts and answers in the ledger, set SPANLEDGER_CONTENT=true. To export the spans too, set
+OTEL_TRACES_EXPORTER=otlp. They carry no prompts unless OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT=true.
 The model is reached with OPENAI_API_KEY and, if it is not OpenAI's own, OPENAI_BASE_URL.
 """
 

@@ -21,7 +21,8 @@ provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
 trace.set_tracer_provider(provider)
 tracer = trace.get_tracer("shop")
 
-instrument()  # spanledger: after the provider is set, so that it joins that one
+# After the provider is set, so that it joins that one. The ledger keeps the messages, and the exporter gets none.
+instrument(content=True)  # spanledger
 
 
 def stock(item: str) -> str:

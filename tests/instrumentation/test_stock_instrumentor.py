@@ -90,7 +90,6 @@ def slow(*values):
         slow(r"\bSpanHolder\b", "Holder", "calls lack their messages", UNMENDED, UNTRACED),
         slow(r"\bTraceloopCallbackHandler\b", "Handler", "calls lack their messages", UNMENDED, UNTRACED),
         slow(r"\bLANGGRAPH_GRAPH_SPAN_KEY\b", "GRAPH_KEY", "calls lack their messages", UNMENDED, UNTRACED),
-        slow(r"\b_handle_error\b", "_failed", "so an interrupt's payload", WHOLE, UNTRACED),
         slow(r"\bshould_send_prompts\b", "sends", "prompts and answers go on", WHOLE | {"prompts": True}, UNTRACED),
         slow(r"\blanggraph_utils\b", "graphs", "drawn anew", WHOLE, UNTRACED),
         slow(r"\bdetect_vendor_from_class\b", "vendor_of", "table of vendors", WHOLE, UNTRACED),
@@ -113,7 +112,7 @@ def test_a_missing_name_costs_one_warning_and_its_own_patch(
     script = """
     plain = vars(ThreadPoolExecutor)["submit"], vars(BaseChatModel)["stream"]
     instrument(database=None)
-    tracing = instrument(database=sys.argv[1])
+    tracing = instrument(database=sys.argv[1], content=True)
     assert vars(ThreadPoolExecutor)["submit"] is not plain[0] and vars(BaseChatModel)["stream"] is not plain[1]
     with run("r"), task():
         traced = ask()

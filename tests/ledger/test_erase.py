@@ -1,5 +1,6 @@
 """Erasing a person. Every place that can name her holds the mark ANN."""
 
+import json
 import random
 import threading
 
@@ -359,3 +360,29 @@ def test_a_real_agents_user(database, exported, provider):
         erase(store, f"tag:customer={ANN}")
         assert (figures(ledger), rows(ledger, "bob")) == (before, of_bob)
         assert [one for one in marks_in(store, ANN) if f"export-{ANN}".encode() not in one] == []
+
+
+@pytest.mark.parametrize("erases", [True, False])
+def test_a_price_that_has_changed_since_moves_no_dollar(erases, send, store, ledger, database, tmp_path):
+    root = task(more={"user.id": ANN}, error="no")
+    compaction = [{"kind": "compaction", "usage": {"input_tokens": 2_000_000, "output_tokens": 0}}]
+    cached = {"gen_ai.usage.cache_read.input_tokens": 500_000}
+    send(
+        root,
+        chat(root, 10, 20, (1_000_000, 0), more=cached),
+        chat(root, 30, 40, (4_000_000, 0), more={"spanledger.passes": json.dumps(compaction)}),
+        chat(root, 50, 60, model="home-made"),
+        chat(root, 70, 80, model="sold", more={"spanledger.charge_usd": 7}),
+    )
+    before = figures(ledger)
+    # gpt-5-mini lists at $0.25 a million, and $0.025 from the cache.
+    assert before["total"]["estimated_cost_usd"] == pytest.approx(0.125 + 0.0125 + 1 + 0.5 + 7)
+    (prices := tmp_path / "prices.toml").write_text(
+        "".join(f"[models.{name}]\ninput_mtok = 9\noutput_mtok = 9\n" for name in ("gpt-5-mini", "home-made", "sold"))
+    )
+    Store(database, prices=prices).open(create=True).close()
+
+    store.prune(selection_of(store, f"user={ANN}", erases=erases), content_only=True)
+    assert figures(ledger) == before
+    store.rebuild()
+    assert figures(ledger)["total"]["estimated_cost_usd"] > 60

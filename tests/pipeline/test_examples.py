@@ -96,7 +96,7 @@ def test_an_application_with_its_own_provider(example, provider, backend, ledger
 
 @pytest.mark.programs
 def test_no_code_change(example, provider, backend, ledger_file):
-    env = {"SPANLEDGER_DATABASE": ledger_file, "SPANLEDGER_RUN": "shop", **AUTO_SETTINGS}
+    env = {"SPANLEDGER_DATABASE": ledger_file, "SPANLEDGER_RUN": "shop", "SPANLEDGER_CONTENT": "true", **AUTO_SETTINGS}
     env |= {"OTEL_EXPORTER_OTLP_ENDPOINT": backend.url, "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf"}
     example("no_code_change.py", env, AUTO_INSTRUMENT)
 

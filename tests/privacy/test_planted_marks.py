@@ -4,14 +4,12 @@ import asyncio
 import json
 import logging
 import sys
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import closing, contextmanager, suppress
 from typing import TypedDict
 
 import httpx
 import openai
 import pytest
-import zstandard
 from google.protobuf.json_format import MessageToJson
 from langchain_core.documents import Document
 from langchain_core.output_parsers import JsonOutputParser
@@ -22,7 +20,6 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, StateGraph
 from langgraph.types import interrupt
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
-from sqlalchemy import text
 
 from spanledger.instrumentation import instrument, model_call, run, task, tool_call
 from spanledger.ledger import BadInput, Ledger
@@ -30,6 +27,7 @@ from spanledger.ledger.store import Store
 from tests.support import provider as scripted
 from tests.support.agents import agent_for, model_for
 from tests.support.provider import Reply, ToolCall
+from tests.support.remains import stored_bytes
 from tests.support.terminal import run_command
 
 # Plain words in lower case are the hardest marks, since nothing in their form gives them away.
@@ -179,18 +177,15 @@ def plant(provider, monkeypatch):
         with task("reported") as current:
             provider.add(Reply(said("answer")))
             current.fail(f"rejected {model_for('openai', provider).invoke('hello').text}")
+        with task(SECRETS["password"], tags={"endpoint": SECRETS["query"]}) as current:
+            current.skip(SECRETS["bearer"])
         with task("parser"):
             cannot_parse(provider)
 
 
-def held_by(database, request):
-    """Every byte of the ledger, and its facts after decompression."""
-    with Store(database).open(create=False).database.reading() as connection:
-        chunks = connection.scalars(text("SELECT body FROM spanledger_fact_chunks")).all()
-    facts = b"".join(zstandard.decompress(chunk) for chunk in chunks)
-    if "://" in database:
-        return facts.decode("latin-1") + request.getfixturevalue("postgres").dump(database)
-    return b"".join([facts, *(file.read_bytes() for file in Path(database).parent.iterdir())]).decode("latin-1")
+def held_by(database):
+    with closing(Store(database).open(create=False)) as store:
+        return stored_bytes(store).decode("latin-1")
 
 
 @pytest.fixture
@@ -212,7 +207,8 @@ def printed_by_commands(cli, database, task_ids):
         ["export", "--steps"],
         ["export", "calls", "--format", "csv"],
         ["rebuild"],
-        ["prune", "--run", "r", "--yes"],
+        ["erase", "--where", "session=chat-7", "--yes"],
+        ["prune", "r", "--yes"],
     ]
     outcomes = [cli(*command, "--db", database) for command in commands]
     assert [outcome.err for outcome in outcomes if outcome.status not in (0, 1)] == []
@@ -245,14 +241,14 @@ IN_THE_LEDGER = marks_of("system prompt answer argument result variable document
 
 @pytest.mark.parametrize(("content", "export_content"), [(None, None), (True, None), (None, True)])
 def test_text_goes_only_where_it_was_asked_for_and_credentials_go_nowhere(
-    content, export_content, database, exported, provider, monkeypatch, caplog, cli, request
+    content, export_content, database, exported, provider, monkeypatch, caplog, cli
 ):
     caplog.set_level(logging.DEBUG, "spanledger")
     with recording(database, content=content, export_content=export_content) as tracing:
         plant(provider, monkeypatch)
         assert tracing.flush()
         rows = tracing.ledger.run_usage("r").items
-        stored = held_by(database, request)
+        stored = held_by(database)
     on_spans = encode_spans(exported.get_finished_spans()).SerializeToString().decode("latin-1")
     printed = printed_by_commands(cli, database, [row.task_id for row in rows[:2] + rows[-2:]])
 
@@ -306,7 +302,7 @@ def test_without_text_failures_still_say_what_went_wrong(tmp_path, exported, pro
     assert "content=True" in detail.hints[0]
 
 
-def test_a_ledger_behind_the_exporter_keeps_no_text_if_told_so(tmp_path, exported, provider, monkeypatch, cli, request):
+def test_a_ledger_behind_the_exporter_keeps_no_text_if_told_so(tmp_path, exported, provider, monkeypatch, cli):
     with recording(tmp_path / "own.db", export_content=True) as tracing:
         plant(provider, monkeypatch)
         assert tracing.flush()
@@ -315,7 +311,7 @@ def test_a_ledger_behind_the_exporter_keeps_no_text_if_told_so(tmp_path, exporte
     (tmp_path / "behind").mkdir()
     database = str(tmp_path / "behind" / "ledger.db")
     assert cli("import", spans, "--no-content", "--db", database).status == 0
-    assert marks_in(held_by(database, request)) == set()
+    assert marks_in(held_by(database)) == set()
     with Ledger(database) as ledger:
         assert [figures[:-1] for figures in figures_of(ledger)] == expected
 

@@ -6,7 +6,9 @@ import re
 import time
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -17,10 +19,10 @@ from spanledger.collector.files.pieces import Piece, Scanner
 from spanledger.collector.files.skipped import Skipped
 from spanledger.collector.limits import MAX_REQUEST_BYTES
 from spanledger.ledger.dialects.reading import Batch
-from spanledger.ledger.errors import BadInput
+from spanledger.ledger.errors import BadInput, StoreBusy
 from spanledger.ledger.facts import Origin
 from spanledger.ledger.spans import SpanData
-from spanledger.ledger.store import Store
+from spanledger.ledger.store import Store, outlasting
 from spanledger.ledger.text import label
 
 SPANS_PER_COMMIT = 2_000
@@ -146,6 +148,7 @@ class _File:
             self.gaps.see_broken(piece.text or f"{piece.problem} {self._head!r}")
 
     def _commit(self) -> None:
-        self._store.append(self._batch)
-        self._store.settle_backlog(unhurried=True)
+        outlasting(partial(self._store.append, self._batch))
+        with suppress(StoreBusy):  # the command settles what is left at its end
+            self._store.settle_backlog(unhurried=True)
         self._batch = Batch(self._batch.keep_content)

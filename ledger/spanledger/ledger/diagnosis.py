@@ -81,7 +81,7 @@ def diagnose(failure: Failure) -> str | None:
 def was_cut_off(failure: Failure) -> bool:
     """True if the provider may have gone on working on the request, rather than refused it."""
     evidence = _CUT_OFF.search(f"{failure.type} {failure.message}") or _UNUSABLE_ANSWER.search(failure.type or "")
-    return not failure.http_status and (failure.cut_off or bool(evidence))
+    return not failure.http_status and bool(failure.cut_off or evidence)
 
 
 def http_status_in(*evidence: object) -> int | None:
@@ -96,4 +96,6 @@ def codes_in(message: str) -> dict[tuple[int, int], str]:
 
 def with_message(failure: Failure, message: str | None) -> Failure:
     """The failure with less of its message, or none. It keeps its diagnostic code and its effect on the bill."""
-    return replace(failure, message=message, code=diagnose(failure), cut_off=was_cut_off(failure))
+    if failure.message is None:
+        return failure
+    return replace(failure, message=message, code=diagnose(failure) or "", cut_off=was_cut_off(failure))

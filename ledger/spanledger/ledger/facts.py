@@ -1,4 +1,4 @@
-"""What the ledger keeps of a span. A fact never changes once its reader has returned it.
+"""What the ledger keeps of a span. Only pruning and erasing change a fact once its reader has returned it.
 
 Facts are stored as MessagePack arrays, so field order is the storage format: add fields at the end, with a default.
 """
@@ -92,8 +92,9 @@ class Failure(_Stored):
     message: str | None = None
     http_status: int | None = None
     code: str | None = None
-    cut_off: bool = False
-    """These two hold what the message told, where it is not kept whole. See `diagnosis.with_message`."""
+    cut_off: bool | None = None
+    """What the message told, where it is not kept whole. Where it told nothing they are empty and false, and not None,
+    so that a call with several spans takes them from the same span as it would have taken the message."""
 
 
 class Reply(_Stored):

@@ -28,7 +28,7 @@ def import_files(
     from spanledger.cli.output.terminal import complain, plural, progress_bar, say
     from spanledger.collector.importer import Importer
     from spanledger.ledger import BadInput
-    from spanledger.ledger.store import Store
+    from spanledger.ledger.store import Store, outlasting
 
     for name in files:
         if name != "-" and (Path(name).is_dir() or not Path(name).exists()):
@@ -46,7 +46,7 @@ def import_files(
                     importer.read("standard input" if name == "-" else name, io.BufferedReader(source, 1 << 16))
             except OSError as error:
                 importer.report(f"{name}: {error.strerror}.")
-        store.catch_up()
+        outlasting(store.catch_up)
     store.close()
     if importer.spans or not importer.problems:
         say(f"Imported {plural(importer.spans, 'span')}.")

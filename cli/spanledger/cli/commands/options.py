@@ -18,7 +18,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the API's body and n
 Prices = Annotated[
     str | None,
     typer.Option(
-        envvar="SPANLEDGER_PRICES", metavar="FILE", help="A price file (TOML), which replaces the stored prices."
+        envvar="SPANLEDGER_PRICES", metavar="FILE", help="A price file (TOML), whose entries join the stored prices."
     ),
 ]
 NoContent = Annotated[bool, typer.Option("--no-content", help="Keep figures only, and no message text.")]

@@ -15,7 +15,7 @@ from spanledger.instrumentation._scopes.open_blocks import BlockLevel
 from spanledger.instrumentation._scopes.open_calls import OpenCall, close_with_span, within
 from spanledger.instrumentation._shared.call_figures import Stopwatch, usage_attributes
 from spanledger.instrumentation._shared.faults import contain_faults
-from spanledger.instrumentation._shared.ledger_content import content_for_ledger
+from spanledger.instrumentation._shared.ledger_content import content_for_ledger, remember_text
 from spanledger.instrumentation._shared.runtime import runtime
 from spanledger.instrumentation._shared.span_attributes import record_error, set_known_attributes, without_none
 from spanledger.ledger import attributes as names
@@ -183,6 +183,8 @@ def _calling(call: C, name: str, kind: SpanKind, attributes: Mapping[str, Any]) 
         otel_context.attach(within(open_call, set_span_in_context(span)))
         yield call
     except BaseException as error:
+        with contain_faults("noting a call's text"):
+            remember_text(span, call._ending()[1])
         record_error(span, error)
         raise
     finally:

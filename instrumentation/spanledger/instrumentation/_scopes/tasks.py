@@ -21,6 +21,7 @@ from spanledger.ledger import attributes as names
 from spanledger.ledger.accounting.trace.filing import task_id_of
 from spanledger.ledger.dialects.convention import OPERATION
 from spanledger.ledger.errors import BadInput
+from spanledger.ledger.privacy.credentials import masked, masked_name
 from spanledger.ledger.text import label, note
 
 MAX_OPEN_SPANS_LISTED = 1_000
@@ -44,7 +45,7 @@ class Task(Spending):
 
     def skip(self, reason: str | None = None) -> None:
         """Mark it as skipped. This does not leave the block."""
-        self._skipped, self._skip_reason = True, reason
+        self._skipped, self._skip_reason = True, masked(reason) if isinstance(reason, str) else reason
 
     def fail(self, error: BaseException | str, *, diagnostic_code: str | None = None) -> None:
         """Mark it as failed without raising."""
@@ -75,7 +76,7 @@ def task(
     limits = limits_of("task", None, max_cost, max_tokens)
     labels = tag_attributes("task", tags, user)
     labels |= without_none({names.TASK_SUBJECT_ID: None if subject_id is None else label(str(subject_id))})
-    labels |= without_none({names.TASK_SUBJECT: None if subject is None else note(str(subject))})
+    labels |= without_none({names.TASK_SUBJECT: None if subject is None else note(masked_name(str(subject)))})
 
     def enter() -> AbstractContextManager[Task]:
         if timeout is not None:

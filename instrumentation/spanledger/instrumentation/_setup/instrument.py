@@ -10,6 +10,7 @@ from typing import Any
 from opentelemetry.sdk.trace import TracerProvider
 
 from spanledger.instrumentation._export.labelling import ScopeLabeller
+from spanledger.instrumentation._export.process_end import EXIT_WAIT_S
 from spanledger.instrumentation._export.processor import UsageSpanProcessor
 from spanledger.instrumentation._export.round_listener import OnRound
 from spanledger.instrumentation._export.writer import MAX_QUEUE_SPANS
@@ -68,7 +69,7 @@ class Tracing:
         """Flush, stop writing, and undo the patches of other libraries. A normal exit flushes by itself."""
         global _current
         with _lock:
-            if _current is self:  # otherwise a later `instrument()` has taken the patches over
+            if was_current := _current is self:  # otherwise a later `instrument()` has taken the patches over
                 _current = None
                 turn_off_meter()
                 forget_spend()
@@ -77,6 +78,8 @@ class Tracing:
             if self._slot.processor is self._processor:
                 self._slot.processor = ScopeLabeller()
             self._processor.shutdown()
+        elif was_current:
+            self._slot.exported.flush(EXIT_WAIT_S)
 
 
 _current: Tracing | None = None

@@ -30,10 +30,15 @@ def content_for_ledger(span: Span, content: Content | None) -> Iterator[None]:
     span_id = span.get_span_context().span_id
     if content is not None:
         content_by_span_id[span_id] = content
-        messages = (*content.prompt, content.result) if content.result else content.prompt
-        with contain_faults("noting a call's text"):
-            text_in_play(span).remember(*((one.text, [call.arguments for call in one.tool_calls]) for one in messages))
+        remember_text(span, content)
     try:
         yield
     finally:
         content_by_span_id.pop(span_id, None)
+
+
+def remember_text(span: Span, content: Content) -> None:
+    """So that an error of the same task does not repeat it."""
+    with contain_faults("noting a call's text"):
+        messages = (*content.prompt, content.result) if content.result else content.prompt
+        text_in_play(span).remember(*((one.text, [call.arguments for call in one.tool_calls]) for one in messages))

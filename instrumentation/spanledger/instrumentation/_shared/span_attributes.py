@@ -35,7 +35,7 @@ def error_attributes(kind: str | None, message: ErrorMessage, *, with_text: bool
     if with_text:
         return {}
     told = with_message(Failure(kind, message.whole, http_status_in(message.whole)), None)
-    facts = {names.ERROR_CODE: told.code, names.ERROR_CUT_OFF: told.cut_off or None}
+    facts = {names.ERROR_CODE: told.code or None, names.ERROR_CUT_OFF: told.cut_off or None}
     return without_none({names.ERROR_WITHOUT_VALUES: True, "http.response.status_code": told.http_status, **facts})
 
 

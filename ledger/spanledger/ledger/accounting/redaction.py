@@ -18,7 +18,7 @@ from spanledger.ledger.accounting.calls.claims import claim_key
 from spanledger.ledger.accounting.trace.filing import TaskKey, run_id_of, task_id_of, task_key
 from spanledger.ledger.accounting.trace.repeats import ROUNDING_NS, without_repeats
 from spanledger.ledger.accounting.trace.tree import NO_LABELS, Place, Tree
-from spanledger.ledger.diagnosis import was_cut_off, with_message
+from spanledger.ledger.diagnosis import with_message
 from spanledger.ledger.facts import Fact, Labels, MessageRef, Origin, Tags
 
 PSEUDONYM_PREFIX, PSEUDONYM_DIGITS = "erased-", 24
@@ -144,9 +144,6 @@ class Redaction:
         self.task_ids: dict[str, str] = {}
         """The new id of each task whose id changes."""
         self._reported_as: dict[tuple[str | None, str], str] = {}
-        cut_off = (call for call in calls if call.failure and was_cut_off(call.failure))
-        self._cut_off = {id(one.fact) for call in cut_off for one in call.sightings}
-        """One span's message may tell this of a call that takes its failure from another."""
         self._choose(calls)
         if choice.erasure:
             self._gather_names()
@@ -167,8 +164,6 @@ class Redaction:
             if span_id in redacted or id(span.fact) in self._repeating:
                 self._remove_text(fact)
                 _remove_errors(fact)
-                if fact.failure and id(span.fact) in self._cut_off:
-                    fact.failure = replace(fact.failure, cut_off=True)
             elif span_id in repeats_error or (fact.marker and self._is_of_chosen_run(span)):
                 _remove_errors(fact)
             if self._choice.erasure:

@@ -37,8 +37,10 @@ def read_failure(fact: Fact, span: SpanData) -> None:
     elif kind not in _HANDOFFS:
         is_shortened = span.attributes.get(names.ERROR_WITHOUT_VALUES) is True  # its status is then in the attribute
         evidence = (span.attributes.get("http.response.status_code"), declared, None if is_shortened else message)
-        code, cut_off = label(span.attributes.get(names.ERROR_CODE)), flag(span.attributes.get(names.ERROR_CUT_OFF))
-        fact.failure = Failure(kind or None, message, http_status_in(*evidence), code, bool(cut_off))
+        fact.failure = failure = Failure(kind or None, message, http_status_in(*evidence))
+        if is_shortened and message:
+            failure.code = label(span.attributes.get(names.ERROR_CODE)) or ""
+            failure.cut_off = bool(flag(span.attributes.get(names.ERROR_CUT_OFF)))
 
 
 class KeptMessages:

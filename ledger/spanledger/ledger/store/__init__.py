@@ -3,6 +3,7 @@
 from spanledger.ledger.store.analytics.analytics import Analytics
 from spanledger.ledger.store.analytics.connection import CopyUnavailable
 from spanledger.ledger.store.db.location import FilePath, Location, default_location, url_of
+from spanledger.ledger.store.db.patience import outlasting
 from spanledger.ledger.store.maintenance.pruning.selection import PruneExtent, PruneSelection
 from spanledger.ledger.store.maintenance.rebuild import Rebuilt
 from spanledger.ledger.store.maintenance.stored_prices import Edit
@@ -70,6 +71,7 @@ __all__ = [
     "default_prices",
     "is_sweep_due",
     "note_sweep_due",
+    "outlasting",
     "sweep",
     "url_of",
 ]

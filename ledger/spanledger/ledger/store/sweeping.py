@@ -117,7 +117,7 @@ def _replace_copy(database: Database, analytics: Analytics | None, swept: Swept)
         swept.awaits_copy = ever and not since
         return
     try:
-        outlasting(analytics.fill)
+        analytics.fill()
     except LedgerError:
         deadline = time.monotonic() + SERVER_WAIT_S
         while not copies()[1]:

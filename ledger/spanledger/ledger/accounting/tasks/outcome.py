@@ -6,7 +6,14 @@ from spanledger.ledger.diagnosis import DEFAULT_CODE, diagnose
 from spanledger.ledger.facts import Fact, Failure, TaskEnd
 
 STATUSES = ("open", "completed", "failed", "skipped", "cancelled", "interrupted")
-_CANCELLATIONS = ("CancelledError", "GeneratorExit", "KeyboardInterrupt", "AbortError", "NodeCancelledError")
+_CANCELLATIONS = (
+    "CancelledError",
+    "Cancelled",
+    "GeneratorExit",
+    "KeyboardInterrupt",
+    "AbortError",
+    "NodeCancelledError",
+)
 _NO_TASK_END = TaskEnd()
 
 

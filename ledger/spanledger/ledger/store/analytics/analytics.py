@@ -11,6 +11,7 @@ from spanledger.ledger.store.analytics import checking, groups, record, shipping
 from spanledger.ledger.store.analytics.address import address_of
 from spanledger.ledger.store.analytics.connection import ClickHouse, CopyUnavailable
 from spanledger.ledger.store.analytics.copy import Copy, Position
+from spanledger.ledger.store.db.patience import outlasting
 from spanledger.ledger.store.queries.questions import Question
 from spanledger.ledger.store.queries.records import GroupSums
 from spanledger.ledger.store.queries.snapshot import Snapshot
@@ -72,11 +73,11 @@ class Analytics:
 
     def fill(self, *, fresh: bool = False, progress: Progress = lambda done, total: None) -> None:
         """It goes on from where the copy stands, unless that is to be `fresh`."""
-        self._store.catch_up()
+        outlasting(self._store.catch_up)
         if fresh:
             self._copy.drop()
         done = 0
-        while not self._ship_some():
+        while not outlasting(self._ship_some):
             done += shipping.BLOCKS_AT_ONCE
             progress(done, done + self._count_waiting(self._position))
 

@@ -16,6 +16,7 @@ from spanledger.ledger.store.db.schema import calls, rounds, run_events, session
 from spanledger.ledger.store.facts.chunks import StoredTrace, find_traces, store_redacted
 from spanledger.ledger.store.facts.filing import runs_named_by
 from spanledger.ledger.store.facts.messages import delete_messages, fill_in_sizes, keep_only_messages
+from spanledger.ledger.store.maintenance.pruning.kept_prices import KeptPrices
 from spanledger.ledger.store.maintenance.pruning.selection import (
     WAS_ERASED,
     PruneSelection,
@@ -53,6 +54,7 @@ class _Portion:
 
     def redact(self, keys: set[int]) -> None:
         self._gather(keys)
+        self._work.prices = KeptPrices(self._connection, [row.id for row in self._rows], self._work.prices)
         erasure = self._erasure() if self._selection.erases else None
         chosen = {row.task_id: bool(row.is_selected) or row.session_id in self._ended for row in self._rows}
         fill_in_sizes(self._connection, {trace.key: trace.old + trace.new for trace in self._readable})

@@ -126,7 +126,7 @@ def test_the_figures_token_reads_every_figure_and_no_text(guarded):
     assert [kind for kind in kinds if f"private {kind}" not in whole] == []
     assert "private" not in by_token + by_cookie
     detail = get(f"/api/tasks/{task_id}", bearer("figures")).json()
-    assert (detail["total_tokens"], detail["diagnostic_code"], detail["steps"][0]["chars"]) == (110, "task_failed", 14)
+    assert (detail["total_tokens"], detail["diagnostic_code"], detail["step_chars"]["0"]) == (110, "task_failed", 14)
 
 
 @pytest.mark.parametrize(

@@ -291,7 +291,7 @@ def test_without_text_failures_still_say_what_went_wrong(tmp_path, exported, pro
     }
     assert run_error == "OutputParserException: Invalid json output: …"
     with_secrets = len(ALL_SECRETS) + 1
-    assert [(step.role, step.chars) for step in detail.steps] == [
+    assert [(step.role, detail.step_chars[step.step_index]) for step in detail.steps] == [
         ("system", len(said("system"))),
         ("human", len(said("prompt")) + with_secrets),
         ("ai", len(said("answer"))),

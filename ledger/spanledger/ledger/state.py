@@ -28,7 +28,6 @@ def extract_full_trace_from_state(state: Any) -> StateTrace:
         for message in langchain.read_message(fields):
             step: dict[str, Any] = {"step_index": len(steps), "role": message.role}
             text = storable(message.text) if message.text else None
-            step["chars"] = len(text) if text else None
             if message.role == "tool":
                 step.update(
                     name=message.name, tool_call_id=message.tool_call_id, content_preview=text and text[:PREVIEW_CHARS]

@@ -30,16 +30,16 @@ export function contextSection(steps) {
   return section("context", "Context growth", chart);
 }
 
-/** `hints` say why the steps have no text. */
-export function stepsSection(steps, hints) {
+/** `step_chars` has the whole length of each step's text, by its index. `hints` say why there is no text. */
+export function stepsSection({ steps, step_chars, hints }) {
   const paging = stepPaging();
-  const item = (step, index) => stepItem(step, paging.offset + index + 1);
+  const item = (step, index) => stepItem(step, paging.offset + index + 1, step_chars[step.step_index]);
   const draw = (shown) => (shown.length ? el("ol.steps", shown.map(item)) : note("No step was recorded."));
   const why = hints.map((hint) => el("div.notice", withCode(hint)));
   return section("steps", "Steps", why, paging.show(paging.cut(steps), draw, steps.length));
 }
 
-function stepItem(step, position) {
+function stepItem(step, position, length) {
   const content = step.content ?? step.content_preview;
   const requests = (step.tool_calls ?? []).map(toolRequest);
   const head = el(
@@ -48,11 +48,11 @@ function stepItem(step, position) {
     el("strong", ROLES[step.role]),
     el("span.detail", step.model_name ?? step.name),
     step.role === "ai" && stepTokens(step),
-    step.role === "tool" && el("span.step-tokens", textSize(step.chars)),
+    step.role === "tool" && el("span.step-tokens", textSize(length)),
   );
   const hasNoText = content == null && !requests.length;
-  const isCut = step.role === "tool" && content != null && (step.chars ?? Infinity) > [...content].length;
-  const missing = step.chars && step.role !== "tool" ? [textSize(step.chars), ", not shown."] : "No text.";
+  const isCut = step.role === "tool" && content != null && (length ?? Infinity) > [...content].length;
+  const missing = length && step.role !== "tool" ? [textSize(length), ", not shown."] : "No text.";
   const body = [hasNoText && note(missing), content && folded(content, { isCut }), requests];
   return el("li", { id: `step-${position}`, "data-role": step.role }, head, el("div.step-body", body));
 }

@@ -31,7 +31,7 @@ export async function taskView(id) {
     ),
     adviceSection(task.advice),
     contextSection(task.steps),
-    stepsSection(task.steps, task.hints),
+    stepsSection(task),
     subagentsSection(task.subagents),
     callsSection(task),
   ];

@@ -8,14 +8,11 @@ from spanledger.ledger.figures import Model
 from spanledger.ledger.models.text import Arguments, Text
 from spanledger.ledger.models.totals import Counts
 
-Chars = Annotated[int | None, Field(description="The whole length of its text, whether or not that is kept.")]
-
 
 class PromptStep(Model):
     step_index: int
     role: Literal["system", "human"]
     content: Text
-    chars: Chars = None
 
 
 class ToolCall(Model):
@@ -36,7 +33,6 @@ class AiStep(Model):
     finish_reason: str | None
     model_name: str | None
     tool_calls: list[ToolCall]
-    chars: Chars = None
 
 
 class ToolStep(Model):
@@ -46,7 +42,6 @@ class ToolStep(Model):
     tool_call_id: str | None
     content_preview: Text
     """2,000 characters at most."""
-    chars: Chars = None
 
 
 Step = Annotated[PromptStep | AiStep | ToolStep, Field(discriminator="role")]

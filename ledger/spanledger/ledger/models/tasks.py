@@ -61,5 +61,7 @@ class TaskDetail(UsageRow):
     advice: list[Advice]
     result_chars: dict[int, int]
     """By `step_index`: the whole length of each tool result, where it is known."""
+    step_chars: dict[int, int] = Field(default_factory=dict)
+    """The same for steps of every role, whether or not their text is kept."""
     hints: list[str] = Field(default_factory=list)
     """Why its steps have no text, and how to get it."""

@@ -39,7 +39,7 @@ def row_of(task: TaskRecord, viewer: TraceViewer | None) -> Fields:
 
 def _step(step: StepRecord) -> Fields:
     """Each role's model takes the fields that it has."""
-    fields = {**asdict(step), "chars": _chars(step)}
+    fields = asdict(step)
     if step.role == "tool":
         fields["content_preview"] = step.content
     elif step.role == "ai":
@@ -91,10 +91,12 @@ def task_detail(snapshot: Snapshot, task_id: str, viewer: TraceViewer | None) ->
     subagents = list(map(subagent_of, snapshot.calls.subagents_of_task(task)))
     unpriced = (call.model_name for call in calls if "unpriced_calls" in call.lacks)
     advice = advice_for(snapshot, row, unpriced, partial(snapshot.findings.of_task, task.id))
-    steps = row["steps"]
-    sizes = {one["step_index"]: one["chars"] for one in steps if one["role"] == "tool" and one["chars"] is not None}
-    details = {"calls": calls, "subagents": subagents, "advice": advice, "result_chars": sizes}
-    return TaskDetail.model_validate({**row, **details, "hints": _about_text(task.steps or [])})
+    steps = task.steps or []
+    sizes = {step.step_index: size for step in steps if (size := _chars(step))}
+    of_results = {step.step_index for step in steps if step.role == "tool"}
+    details: Fields = {"calls": calls, "subagents": subagents, "advice": advice, "hints": _about_text(steps)}
+    details |= {"step_chars": sizes, "result_chars": {index: sizes[index] for index in sizes if index in of_results}}
+    return TaskDetail.model_validate({**row, **details})
 
 
 def _about_text(steps: list[StepRecord]) -> list[str]:

@@ -1,7 +1,6 @@
 """Processes of other formats may only store spans; repairs after the first release's; the size of each step."""
 
 import logging
-from importlib import import_module
 from itertools import groupby
 
 import msgspec
@@ -13,7 +12,6 @@ revision = "0006"
 down_revision = "0005"
 
 logger = logging.getLogger("spanledger")
-views = import_module("spanledger.ledger.store.db.migrations.versions.0003_views")
 
 BLOCK_SIZE = 256
 BLOCKS_PER_MARK = 40
@@ -24,7 +22,6 @@ SHAPELESS = "spanledger_tasks t WHERE shape IS NULL AND EXISTS (SELECT 1 FROM sp
 def upgrade() -> None:
     connection = op.get_bind()
     op.add_column("spanledger_steps", sa.Column("chars", sa.BigInteger))
-    show_sizes_in_view(connection)
     shut_out_earlier_releases()
     add_noted_ns()
     # Only the first release, writing to format 0005, leaves these columns empty.
@@ -41,25 +38,6 @@ def upgrade() -> None:
         postgresql_where=unnoted,
     )
     mention_displaced_prices(connection)
-
-
-def show_sizes_in_view(connection: sa.Connection) -> None:
-    """`usage_rows` as format 0005 has it, with `chars` in each step."""
-    in_sqlite = connection.dialect.name == "sqlite"
-    gather = "json_group_object(g.name, g.value)" if in_sqlite else "coalesce(jsonb_object_agg(g.name, g.value), '{}')"
-    tags = f"(SELECT {gather} FROM spanledger_tags g WHERE g.task = t.id) AS tags"
-    is_settled = "NOT EXISTS (SELECT 1 FROM spanledger_run_events e WHERE e.kind = 'unsettled' AND e.trace = t.trace)"
-    of_text = "CASE WHEN s.role <> 'tool' OR length(m.content) < 2000 THEN length(m.content) END"
-    rows = (
-        views.usage_rows(views.SQLITE if in_sqlite else views.POSTGRESQL)
-        .replace("_calls = 0)", f"_calls + unread_usage = 0 AND {is_settled})")
-        .replace("AS steps\n", f"AS steps, t.service, t.environment, t.user_id, {tags}\n")
-        .replace("'role', s.role", f"'role', s.role, 'chars', coalesce(s.chars, c.result_chars, {of_text})")
-    )
-    if in_sqlite:
-        connection.exec_driver_sql("DROP VIEW usage_rows")
-    # Replacing keeps the grants, and the views that users have built on this one.
-    connection.exec_driver_sql(rows if in_sqlite else rows.replace("CREATE", "CREATE OR REPLACE"))
 
 
 def shut_out_earlier_releases() -> None:

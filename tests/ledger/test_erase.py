@@ -386,3 +386,26 @@ def test_a_price_that_has_changed_since_moves_no_dollar(erases, send, store, led
     assert figures(ledger) == before
     store.rebuild()
     assert figures(ledger)["total"]["estimated_cost_usd"] > 60
+
+
+def test_deleting_a_persons_tasks_takes_the_error_that_their_run_repeats(send, store, ledger):
+    own, end = task(more={"user.id": "ada"}, error=f"{ANN} is ill"), run_marker("run_end", 2000, status="failed")
+    end.attributes["spanledger.run.error_message"] = f"ValueError: {ANN} is ill"
+    other = task(more={"user.id": "bob"})
+    send(run_marker("run_start", 0), own, chat(own), other, chat(other), end)
+    store.prune(selection_of(store, "user=ada"))
+    assert sweep(store, None).failures == []
+    assert (marks_in(store, ANN), ledger.run_summary("r").task_count) == (set(), 1)
+
+
+def test_the_name_goes_in_any_case_and_from_sub_agents_reports(send, store, ledger):
+    own = task(session="s", more={"user.id": ANN.upper(), "spanledger.tag.email": f"{ANN.lower()}@example.com"})
+    fields = {"task_id": own.attributes["spanledger.task.id"], "tool_call_id": "c", "total_tokens": 900}
+    fields |= {"execution_id": f"job-{ANN}", "agent_status": f"done for {ANN}"}
+    marked = {"spanledger.marker": "subagent", "spanledger.session.id": "s"}
+    report = Span("report", 50, 50, marked | {f"spanledger.subagent.{name}": one for name, one in fields.items()})
+    send(own, chat(own), report)
+    before = figures(ledger)["total"]
+    erase(store, f"user={ANN.upper()}")
+    assert marks_in(store, f"(?:{ANN.upper()}|{ANN.lower()}|{ANN})") == set()
+    assert figures(ledger)["total"] == before

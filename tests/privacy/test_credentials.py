@@ -33,6 +33,27 @@ Server=db;Pwd=«hunter»;Port=5
 x-api-key: «abc123def»
 my password is «hunter2»
 password: «swordfish»
+os.environ["API_KEY"] = "«abc»"
+api_key: str = "«abc»"
+PASSWORD    = '«abc»'
+headers["Authorization"] = "Basic «YWRhOnB3»"
+Authorization: ApiKey «abc»
+My password is: «Zq8vT3mK»
+my password is "«two words»"
+**Password:** «Zq8vT3mK»
+{"credentials": "«abc»"}
+SECRET_KEY_BASE=«abc»
+<password>«abc»</password>
+api_key: «QwErTyUiOpAs»
+password=«Tr0ub(4)dor»
+mysql --password «abc» shop
+postgres://u:«ab/cd»@h/db
+hf_«AbCdEfGhIjKlMnOpQr»
+the API key is `«Zq8vT3mK»`
+'password' => '«abc»'
+STRIPE_KEY=«Zq8vT3mK»
+curl -u ada:«hunter» https://a.example
+Authorization: Bot «Zq8vT3mK»
 İİİ token=«abc»
 -----BEGIN RSA PRIVATE KEY-----« MIIE-vQ »-----END RSA PRIVATE KEY-----"""
 
@@ -48,6 +69,18 @@ sk-learn is a library
 https://a.example:8443/users/ada@example.com
 mailto:ada@example.com
 key=value and primary_key=7
+print("Invalid token: " + name + " at line")
+OpenAI(api_key=api_key)
+def sign_in(user, password=None):
+pad_token=tokenizer.eos_token
+password: string;
+hf_hub_download_v2(x)
+Reset password: https://example.com/reset
+Prior authorization: 2024-05-01
+http://localhost:3000?email=a@b.com
+token = base64.b64encode(x)
+docker run -u 1000:1000 app
+SORT_KEY=name
 Asian markets rose"""
 
 

@@ -8,7 +8,12 @@ from spanledger.ledger.privacy.error_text import MAX_KEPT_CHARS, Surroundings, w
 from spanledger.ledger.reports.error_patterns import pattern_of
 from tests.ledger.test_failure_reasons import WITH_A_CODE, WITHOUT_A_CODE
 
-AROUND = ["The buyer wants a refund because the order is late", "{'name': 'zebracorn'}", "Is there any data for it?"]
+AROUND = [
+    "The buyer wants a refund because the order is late",
+    "{'name': 'zebracorn'}",
+    "Is there any data for it?",
+    "orders",
+]
 
 
 @pytest.mark.parametrize(
@@ -16,6 +21,15 @@ AROUND = ["The buyer wants a refund because the order is late", "{'name': 'zebra
     [
         ("conveyor jammed", "conveyor jammed"),
         ("jane likes green teapots best of all", "…"),
+        ("no such table: orders", "no such table: …"),
+        ("Maria has measles", "…"),
+        ("Card declined for maria okonkwo", "Card declined for …"),
+        ("cannot reach https://zebracorn.clinic.example/x", "cannot reach …"),
+        ("KeyError: 'choices'", "KeyError: 'choices'"),
+        (
+            "Error code: 400 - We could not parse the JSON body, jane",
+            "Error code: 400 - We could not parse the JSON body, …",
+        ),
         ("no such customer zebracorn", "no such customer …"),
         ("customer Ada Lovelace not found", "customer … not found"),
         ("cannot parse The buyer wants a refund", "cannot parse …"),
@@ -56,6 +70,9 @@ def test_where_all_the_text_is_known(message, kept):
         ("no such customer jane", [], "no such customer …"),
         ("jane likes green teapots", [], "…"),
         ("jane", [], "…"),
+        ("Jane okonkwo declined", [], "… declined"),
+        ("bad answer: Your payment was declined", ["bad answer: "], "bad answer: …"),
+        ("bad city: orders", ["bad city: "], "bad city: …"),
         ("jane is offline", [" is offline"], "… is offline"),
         ("conveyor rejected it is not valid today", ["conveyor rejected ", " today"], "conveyor rejected … today"),
         ("shelving failed: [Errno 111] Connection refused", ["shelving failed: "], None),

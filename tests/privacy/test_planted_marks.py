@@ -337,7 +337,7 @@ def test_what_only_the_values_told_still_reaches_a_ledger_behind_the_exporter(
 
 
 def test_an_error_that_the_model_is_shown_is_the_same_reason_the_next_time(tmp_path, exported, provider):
-    failures = [OSError("conveyor jammed near dock"), OSError("conveyor jammed near dock " + MARKS["argument"])]
+    failures = [OSError("conveyor jammed near the dock"), OSError("conveyor jammed near the dock " + MARKS["argument"])]
 
     @tool
     def stock(item: str) -> str:
@@ -354,7 +354,7 @@ def test_an_error_that_the_model_is_shown_is_the_same_reason_the_next_time(tmp_p
                 stock.invoke({"item": MARKS["argument"]})
         assert tracing.flush()
         messages = [call.error_message for call in tracing.ledger.task(current.task_id).calls if call.type == "tool"]
-    assert messages == ["conveyor jammed near dock", "conveyor jammed near dock …"]
+    assert messages == ["conveyor jammed near the dock", "conveyor jammed near the dock …"]
 
 
 OTEL = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"

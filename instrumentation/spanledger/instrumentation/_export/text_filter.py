@@ -33,14 +33,12 @@ _FRAME = re.compile(r'^ {2}File "[^"\n]+", line \d+, in \S+$', re.MULTILINE)
 
 
 def span_started(span: Span, parent_context: Context | None) -> None:
-    """Give the span the text of its task, and note where some passes that we do not see."""
+    """Give the span the text of its task. We see all the text only of LangChain's calls."""
     attributes, parent, scope = _attributes_in(span), trace.get_current_span(parent_context), _scope_of(span)
     text = TextInPlay(is_whole=runtime.meter) if span.parent is None or span.parent.is_remote else text_in_play(parent)
     if _opens_a_task(attributes):
         text = text.for_a_task()
-    elif (scope == TRACER_NAME and OPERATION in attributes) or (
-        scope == meter.SCOPE and meter.ENCLOSED not in attributes
-    ):
+    elif scope != LANGCHAIN and (_scope_of(parent) != LANGCHAIN if scope == meter.SCOPE else OPERATION in attributes):
         text.is_whole = False
     share_text(span, text)
 
@@ -64,8 +62,8 @@ def _attributes_in(holder: Any) -> dict[str, Any]:
     return attributes
 
 
-def _scope_of(span: Span) -> str:
-    return span.instrumentation_scope.name if span.instrumentation_scope else ""
+def _scope_of(span: trace.Span) -> str:
+    return span.instrumentation_scope.name if isinstance(span, Span) and span.instrumentation_scope else ""
 
 
 def _opens_a_task(attributes: dict[str, Any]) -> bool:

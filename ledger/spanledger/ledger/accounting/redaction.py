@@ -8,6 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from hashlib import blake2b
 from typing import NamedTuple, overload
 
@@ -19,7 +20,7 @@ from spanledger.ledger.accounting.trace.filing import TaskKey, run_id_of, task_i
 from spanledger.ledger.accounting.trace.repeats import ROUNDING_NS, without_repeats
 from spanledger.ledger.accounting.trace.tree import NO_LABELS, Place, Tree
 from spanledger.ledger.diagnosis import with_message
-from spanledger.ledger.facts import Fact, Labels, MessageRef, Origin, Tags
+from spanledger.ledger.facts import Fact, Labels, MessageRef, Origin, StatusReport, Tags
 
 PSEUDONYM_PREFIX, PSEUDONYM_DIGITS = "erased-", 24
 KEY_BYTES = 32
@@ -42,8 +43,13 @@ def is_pseudonym(name: str | None) -> bool:
     return bool(name and _PSEUDONYM.fullmatch(name))
 
 
+def folded(names: Iterable[str | None]) -> set[str]:
+    return {name.casefold() for name in names if name}
+
+
 def mentions(text: str, names: Container[str]) -> bool:
-    """True if one of the names stands in the text as whole words, as `ann` does in `chat-ann-1`."""
+    """True if one of the `folded` names stands in the text as whole words, as `ann` does in `chat-Ann-1`."""
+    text = text.casefold()
     edges = [0, *(word.end() for word in _WORD.finditer(text))]
     parts = (text[start:end] for at, start in enumerate(edges) for end in edges[at + 1 : at + _MAX_WORDS_IN_NAME])
     return any(len(part) >= SHORTEST_NAME and part in names for part in (text, *parts))
@@ -139,8 +145,9 @@ class Redaction:
         """The spans of chosen tasks, by `id`."""
         self._repeating: set[int] = set()
         """Spans of other tasks that repeat a chosen call. They lose only their text."""
-        self._names: dict[str | bytes, set[str]] = defaultdict(set)
-        """What can name the person, by task id and by trace id."""
+        self._names: dict[str | bytes | tuple[str, str | None], set[str]] = defaultdict(set)
+        """What can name the person, by task id, by trace id and by session."""
+        self._folded = cache(lambda holder: folded(self._names[holder]))
         self.task_ids: dict[str, str] = {}
         """The new id of each task whose id changes."""
         self._reported_as: dict[tuple[str | None, str], str] = {}
@@ -234,7 +241,7 @@ class Redaction:
                 named = [labels.user, labels.subject, labels.subject_id]
                 named += [one for one in (place.session_id, fact.session_id) if one not in erasure.shared]
                 named += [tag[1] for tag in labels.tags + fact.origin.tags if tag in erasure.tags]
-                for holder in (task_id, fact.trace_id):
+                for holder in (task_id, fact.trace_id, ("session", place.session_id)):
                     self._names[holder].update(filter(None, named))
 
     def _rename_tasks(self) -> None:
@@ -274,7 +281,8 @@ class Redaction:
         if fact.marker and (report := fact.marker.report):
             unknown = pseudonyms.name(report.task_id) if fact.session_id in ended else report.task_id
             named = self._reported_as.get((fact.session_id, report.task_id), unknown)
-            fact.marker = replace(fact.marker, report=replace(report, task_id=named))
+            report = replace(report, task_id=named)
+            fact.marker = replace(fact.marker, report=self._without_person(report, fact.session_id))
         if fact.call_labels and span.place.session_id in ended:
             fact.call_labels = replace(fact.call_labels, metric_key=pseudonyms.name(fact.call_labels.metric_key))
         fact.session_id = renamed(fact.session_id)
@@ -284,21 +292,27 @@ class Redaction:
         fact.origin = self._origin(origin, renamed(origin.run_id), origin.tags)
         fact.origin.filed_run_id = renamed(origin.filed_run_id)
 
+    def _without_person(self, report: StatusReport, session_id: str | None) -> StatusReport:
+        """A report may come in a trace of its own, so its session says whom it may name."""
+        names = self._folded(("session", session_id))
+        given = {field: getattr(report, field) for field in ("execution_id", "name", "tool_status", "agent_status")}
+        naming = {field: value for field, value in given.items() if value and mentions(value, names)}
+        return replace(report, **{field: self._pseudonyms.name(value) for field, value in naming.items()})
+
     def _rename_person(self, fact: Fact, span: _Span) -> None:
         is_own, pseudonyms = id(span.fact) in self._own, self._pseudonyms
-        names = self._names[span.task_id if is_own else fact.trace_id]
+        holder = span.task_id if is_own else fact.trace_id
+        names = self._names[holder]
 
         def renamed(one: str | None) -> str | None:
             return pseudonyms.name(one) if one and one in names else one
 
+        def tag(name: str, value: str) -> tuple[str, str]:
+            is_personal = (name, value) in self._erasure.tags or mentions(value, self._folded(holder))
+            return name, pseudonyms.name(value) if is_personal else value
+
         def tags(given: Tags) -> Tags:
-            return tuple(
-                (
-                    name,
-                    pseudonyms.name(value) if (name, value) in self._erasure.tags or mentions(value, names) else value,
-                )
-                for name, value in given
-            )
+            return tuple(tag(*one) for one in given)
 
         if fact.session_id not in self._erasure.shared:
             fact.session_id = renamed(fact.session_id)

@@ -2,8 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Iterator
 
 from spanledger.ledger import attributes as names
 from spanledger.ledger.diagnosis import http_status_in, with_message
@@ -44,11 +43,18 @@ def read_failure(fact: Fact, span: SpanData) -> None:
 
 
 class KeptMessages:
-    """What is kept of the error messages of some spans, which arrived together."""
+    """What is kept of the error messages in one batch."""
 
-    def __init__(self, spans: Sequence[SpanData], *, with_text: bool) -> None:
-        self._spans, self._with_text = spans, with_text
+    def __init__(self, *, with_text: bool) -> None:
+        self._with_text = with_text
+        self._spans: dict[bytes, list[SpanData]] = defaultdict(list)
         self._around: dict[bytes, Surroundings] = {}
+
+    def see(self, spans: Iterable[SpanData]) -> None:
+        """An error may repeat the text of any span of its trace."""
+        for span in () if self._with_text else spans:
+            self._spans[span.trace_id].append(span)
+            self._around.pop(span.trace_id, None)
 
     def apply(self, fact: Fact, span: SpanData) -> None:
         if (failure := fact.failure) and failure.message:
@@ -63,16 +69,9 @@ class KeptMessages:
         if self._with_text or span.attributes.get(names.ERROR_WITHOUT_VALUES) is True:
             return masked(message)
         if span.trace_id not in self._around:
-            others = (one for one in self._by_trace[span.trace_id] if one is not span)
+            others = (one for one in reversed(self._spans[span.trace_id]) if one is not span)
             self._around[span.trace_id] = Surroundings(text for one in (span, *others) for text in _texts_on(one))
         return without_values(message, self._around[span.trace_id]) or None
-
-    @cached_property
-    def _by_trace(self) -> dict[bytes, list[SpanData]]:
-        spans = defaultdict(list)
-        for span in self._spans:
-            spans[span.trace_id].append(span)
-        return spans
 
 
 def _texts_on(span: SpanData) -> Iterator[str]:

@@ -50,15 +50,18 @@ class Batch:
     rejection: str = ""
     """Why the first unusable span was rejected."""
 
+    def __post_init__(self) -> None:
+        self._error_messages = KeptMessages(with_text=self.keep_content)
+
     def read(self, spans: Iterable[SpanData]) -> "Batch":
         spans = list(spans)
-        error_messages = KeptMessages(spans, with_text=self.keep_content)
+        self._error_messages.see(spans)
         for span in spans:
             self.spans += 1
             try:
                 fact = self._fact(span)
                 if fact.failure or fact.marker:
-                    error_messages.apply(fact, span)
+                    self._error_messages.apply(fact, span)
                 self.facts.append(fact)
             except NoIdentity as error:
                 self.without_identity += 1

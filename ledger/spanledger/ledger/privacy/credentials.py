@@ -10,40 +10,53 @@ from spanledger.ledger.text import hex_digest, storable
 
 MASK = "***"
 
+_PASSWORDS = ("password", "passwd", "passphrase", "pwd")
+_KINDS_OF_KEY = ("api", "access", "account", "auth", "client", "license", "private", "secret", "subscription")
 _NAMES = (
-    *("password", "passwd", "passphrase", "pwd", "secret", "token", "credential", "signature", "authorization"),
-    *(
-        f"{kind}{between}key"
-        for kind in ("api", "access", "account", "auth", "client", "license", "private", "secret", "subscription")
-        for between in ("", "_", "-", " ")
-    ),
+    *_PASSWORDS,
+    *("secret", "token", "credential", "credentials", "signature", "secret_key_base"),
+    *(f"{kind}{between}key" for kind in _KINDS_OF_KEY for between in ("", "_", "-", " ")),
 )
-_KEY_PREFIXES = (
-    *("sk-", "sk_", "rk_live_", "gsk_", "xai-", "pplx-", "hf_", "r8_", "nvapi-", "tvly-", "lsv2_", "whsec_"),
-    *("ghp_", "gho_", "ghs_", "ghu_", "github_pat_", "glpat-", "xoxb-", "xoxp-", "xapp-", "aiza", "ya29."),
+_KEY_PREFIXES = ("sk-", "xai-", "pplx-", "nvapi-", "tvly-", "glpat-", "xoxa-", "xoxb-", "xoxp-", "aiza", "ya29.")
+_SNAKE_CASE_PREFIXES = (
+    *("sk_", "rk_live_", "gsk_", "hf_", "r8_", "lsv2_", "whsec_"),
+    *("ghp_", "gho_", "ghs_", "ghu_", "github_pat_", "npm_"),
 )
-_BARE = r"""[^\s"'`\\&,;<>(){}\[\]]"""
-_LOOKS_RANDOM = rf"(?={_BARE}{{0,64}}\d|[a-z-]{{16}})"
-_STARTS_A_WORD = r"(?:(?<![a-z\d_-])|(?<=\\[nt]))"
 
-# Each rule is what a credential begins with, and a pattern that is tried there on the text in lower case.
-# The last group that matched is the secret.
+_BARE = r"""[^\s"'`\\&,;<>(){}\[\]]"""
+_LOOKS_RANDOM = (
+    rf"(?=(?={_BARE}{{0,64}}\d){_BARE}{{0,64}}[a-z]|(?-i:(?:[A-Z]{{0,2}}[a-z]{{1,3}}(?=[A-Z])){{3}})|[a-z-]{{16}})"
+)
+_STARTS_A_WORD = r"(?:(?<![a-z\d_-])|(?<=\\[nt]))"
+# As in `"name": `, `**Name:** `, `os.environ["NAME"] = `, `name: str = ` and `name is `.
+_IS_GIVEN_AS = r"""\\?["'\]*]{0,2}(?:(?:: \w{1,20})?[ \t]{0,40}:?=>?| ?[:\uff1a]| is:?| provided:)\*{0,2}[ \t]{0,40}"""
+_QUOTED = r"""b?\\?(?:"(?![\s+,)])((?:[^"\\\n]|\\[^"]){1,4096})|'(?![\s+,)])((?:[^'\\\n]|\\.){1,4096}))"""
+_IS_NO_CODE = (
+    r"(?!=|none\b|null\b|true\b|false\b|https?://|(?:[a-z_]{1,64}|\w{1,64}\.[\w.]{1,64})[,()\[]|[\w.]{0,64}CLUE(?!\w))"
+)
+_VALUE = rf"((?:{_BARE}|[(\[]{_BARE}{{0,8}}[)\]](?={_BARE})){{1,4096}})"
+
+# Each rule is what a credential begins with, and a pattern to try there. The last group that matched is the secret.
 _RULES = (
-    # name="value", name=value or name: v4lue. A line of code such as `token = next(words)` is none of these.
-    (
-        _NAMES,
-        r"""CLUE\\?["']? ?(?:[:=] ?b?\\?(?:"((?:[^"\\\n]|\\[^"]){1,4096})|'((?:[^'\\\n]|\\.){1,4096}))"""
-        rf"|(?<! )=(?!=)({_BARE}{{1,4096}}+)(?![(\[])"
-        rf"|(?:[:=]|is|provided:) ?{_LOOKS_RANDOM}({_BARE}{{6,4096}}+)(?![(\[]))",
-    ),
-    (("password: ",), rf"CLUE({_BARE}{{6,4096}}+)(?![(\[]| \w)"),
+    (_NAMES, rf"CLUE{_IS_GIVEN_AS}(?:{_QUOTED}|`?{_IS_NO_CODE}{_LOOKS_RANDOM}(?={_BARE}{{4}}){_VALUE})"),
+    (_NAMES, rf"CLUE={_IS_NO_CODE}{_VALUE}|CLUE>(?!\s*<)([^<\n]{{1,4096}})</"),
+    (("_key", "_pass"), rf"(?-i:_KEY|_PASS)=[\"']?{_LOOKS_RANDOM}({_BARE}{{8,4096}})"),
+    ((" -u ", " --user "), rf"CLUE[\"']?[\w.@-]{{1,100}}:(?!\d+\b|/)({_BARE}{{1,4096}})"),
+    (("hooks.slack.com/services/",), r"CLUE([\w/]+)"),
+    (_NAMES, rf"(?<=--)CLUE (?![-<$])({_BARE}+)"),
+    (_PASSWORDS, rf"CLUE: {_IS_NO_CODE}(?!\w*(?:str|string|field|input)\b)({_BARE}{{6,4096}}+)(?! \w)"),
     (("?key=", "&key=", "?sig=", "&sig=", "?auth=", "&auth="), rf"CLUE({_BARE}{{1,4096}})"),
-    (("://",), r"""CLUE(?:[^\s/:"']{0,200}:([^\s/"]{1,300})|([\w-]{20,300}))@"""),
+    (("://",), r"""CLUE(?:[^\s/:"']{0,200}:(?!\d+[/?#])([^\s"]{1,300}?)|([\w-]{20,300}))@(?![^\s/"]{0,300}@)"""),
     (("bearer ",), rf"CLUE{_LOOKS_RANDOM}([\w.~+/-]{{6,}}=*)"),
-    (("authorization",), rf"CLUE: ?(?:basic|bearer|token) ({_BARE}+)"),
+    (
+        ("authorization",),
+        rf"""CLUE{_IS_GIVEN_AS}\\?["']?"""
+        rf"(?:(?:basic|bearer|token|apikey) |(?:[a-z-]{{3,10}} )?{_LOOKS_RANDOM})({_BARE}+)",
+    ),
     (("cookie",), r"""CLUE["']?: ?["']?(?=[\w.-]{1,64}=)([^\n"'\\]+)"""),
     (_KEY_PREFIXES, rf"{_STARTS_A_WORD}CLUE{_LOOKS_RANDOM}([\w-]{{12,}})"),
-    (("akia", "asia"), rf"{_STARTS_A_WORD}CLUE([a-z\d]{{16}})\b"),
+    (_SNAKE_CASE_PREFIXES, rf"{_STARTS_A_WORD}CLUE(?=\w{{0,30}}?[a-z\d]{{12}})(\w++)(?!\()"),
+    (("akia", "asia"), rf"{_STARTS_A_WORD}CLUE(?-i:([A-Z\d]{{16}}))\b"),
     (("eyj",), rf"{_STARTS_A_WORD}CLUE([\w-]{{8,}}+\.[\w-]{{8,}}+\.[\w-]*)"),
     (("-----begin ",), r"CLUE[a-z ]{0,20}private key[a-z ]{0,8}-----((?:[^-]|-(?!----))++)"),
 )
@@ -58,7 +71,7 @@ def masked(text: str) -> str:
         return text
     pieces, done = [], 0
     for rule, at, _ in sorted(clues, key=lambda clue: clue[1]):
-        if at >= done and (found := _pattern(rule).match(lower, at)):
+        if at >= done and (found := _pattern(rule).match(text, at)):
             start, end = found.span(found.lastindex or 0)
             if not text.startswith(MASK, start):
                 pieces += [text[done:start], MASK]
@@ -69,7 +82,7 @@ def masked(text: str) -> str:
 @cache
 def _pattern(rule: int) -> re.Pattern[str]:
     clue, pattern = _CLUES[rule]
-    return re.compile(pattern.replace("CLUE", re.escape(clue)))
+    return re.compile(pattern.replace("CLUE", re.escape(clue)), re.IGNORECASE)
 
 
 def masked_json(value: Any) -> Any:
@@ -84,7 +97,7 @@ def masked_json(value: Any) -> Any:
 
 
 def _is_a_secret(name: str, value: Any) -> bool:
-    return type(value) in (str, int) and bool(value) and name.lower().endswith((*_NAMES, "cookie"))
+    return type(value) in (str, int) and bool(value) and name.lower().endswith((*_NAMES, "authorization", "cookie"))
 
 
 @lru_cache(maxsize=1024)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from spanledger.ledger.diagnosis import UNIT, codes_in, http_status_in
 from spanledger.ledger.privacy.credentials import masked
@@ -21,14 +21,16 @@ MAX_TEXT_CHARS = 400_000
 """Of the text around an error. Comparing with more would hold up the application."""
 
 _REPEATED_WORDS = 3
-_MAX_RARE_WORDS = 4
+_SHORT_CHARS = 40
+_MAX_RARE_WORDS = 3
+_WORDS_IN_A_CAUSE = (2, 3)
 _TYPE = r"[\w.]{1,80}(?:Error|Exception|Exit|Exceeded|Interrupt|Command|Timeout)"
 _LEADING_TYPE = re.compile(rf"""({_TYPE})(?:: |\(["']?|$)""")
 _MESSAGE_FIELD = re.compile(r"""["']message["']: ?(["'])((?:\\.|(?!\1).)*)""")
 _NAMED_CODE = re.compile(r"""\b(?:type|code|status|reason)["']?(?:=|: ?["'])(\w+_\w+|missing)\b|\b(SIG[A-Z]{3,5})\b""")
 _TOKEN = re.compile(
     rf"""(?P<payload>\{{|```)
-    |(?P<plural>\(s\))
+    |(?P<plural>\(s?\))
     |(?P<pause>\s*\n\s*|:(?:\s+|$)|\s+-\s+|[.;!?]+(?:\s+|$)|[\[<(])
     |(?P<punctuation>[\s,\])>]+)
     |(?P<status>'[45]\d\d[ A-Za-z]{{0,40}}')
@@ -38,7 +40,7 @@ _TOKEN = re.compile(
     |(?P<word>[^\W\d]+(?:['-][^\W\d]+)*(?==|[.:;!?]*(?:[\s,()\[\]<>{{]|$)))
     |(?P<assigned>=(?![\s'"\[({{<]|b['"])[^\s,)\]]*)
     |(?P<equals>=)
-    |(?P<value>(?:[^\s='"{{]|(?<=\w)'(?=\w))*[^\s='"{{.,:;)\]]|\S)""",  # noqa: RUF001 (typographic quotes are meant)
+    |(?P<value>(?:[^\s='"{{(]|(?<=\w)'(?=\w))*[^\s='"{{(.,:;)\]]|\S)""",  # noqa: RUF001 (typographic quotes are meant)
     re.VERBOSE | re.DOTALL,
 )
 _PLAIN_WORD = re.compile(r"[^\W\d]?[^\W\dA-Z]*(?:['-][a-z]+)?")
@@ -59,11 +61,16 @@ class Surroundings:
             if (chars := chars + len(text) + 1) >= MAX_TEXT_CHARS:
                 break
         self.is_whole = is_whole and chars < MAX_TEXT_CHARS
+        self._short = {_words_of(text) for text in joined if len(text) < _SHORT_CHARS} if is_whole else set()
         self._words, self._earlier = _words_of(" ".join(joined).replace("\\n", " ")), _words_of(" ".join(earlier))
 
     def repeats(self, phrase: str) -> bool:
         words = _words_of(phrase)
         return not words.isspace() and words in self._words and words not in self._earlier
+
+    def is_all_of_a_text(self, word: str) -> bool:
+        """Then even a common word is a value, such as a tool's argument."""
+        return _words_of(word) in self._short and self.repeats(word)
 
 
 def _words_of(text: str) -> str:
@@ -80,6 +87,7 @@ class _Kind(Enum):
 
 
 _UNSAFE = (_Kind.RARE, _Kind.REPEATED)
+_WORD_KINDS = (_Kind.COMMON, *_UNSAFE)
 _BETWEEN_CLAUSES = (_Kind.WRITTEN, _Kind.PAUSE)
 
 
@@ -95,8 +103,10 @@ def without_values(message: str, around: Surroundings, *, written: Sequence[str]
     types, opening = _split_types(whole)
     tokens = list(_tokens(_with_payloads_message(opening)[: 2 * MAX_KEPT_CHARS], around, written))
     _mark_repeated_phrases(tokens, around)
-    kept = types + "".join(_clauses(tokens, around, has_wording=bool(written)))
+    is_an_answer = http_status_in(opening) is not None
+    kept = types + "".join(_clauses(tokens, around, has_wording=bool(written), is_an_answer=is_an_answer))
     kept = re.sub(rf"{GAP}(?:[\s,]*{GAP})+", GAP, " ".join(kept.split())).rstrip(": ")
+    kept = re.sub(rf" ?[(\[<]{GAP}$", f" {GAP}", kept).replace(f"{GAP} {GAP}", GAP).strip()
     if len(kept) > MAX_KEPT_CHARS:
         kept = f"{kept[:MAX_KEPT_CHARS].rpartition(' ')[0]} {GAP}"
     if codes := _lost_codes(whole, kept, around):
@@ -137,7 +147,9 @@ def _tokens(message: str, around: Surroundings, written: Sequence[str]) -> Itera
                 yield _Token(_Kind.NEUTRAL, text)
             case "status" if all(map(is_error_word, text[4:-1].split())):
                 yield _Token(_Kind.NEUTRAL, text)
-            case "url" if around.is_whole and not around.repeats(found["host"]):
+            case "quoted" if _is_a_term(text[1:-1], around):
+                yield _Token(_Kind.NEUTRAL, text)
+            case "url" if _is_a_known_site(found["host"], around):
                 yield _Token(_Kind.NEUTRAL, f"{found['site']}{found['host']}/{GAP}")
             case "word":
                 is_written = any(first <= start and end <= last for first, last in in_code)
@@ -149,18 +161,32 @@ def _tokens(message: str, around: Surroundings, written: Sequence[str]) -> Itera
                 yield _Token(_Kind.NEUTRAL, text if (start, end) in codes or opens_with_a_count else GAP)
 
 
+def _is_a_term(quoted: str, around: Surroundings) -> bool:
+    """As in `KeyError: 'choices'`, where the quoted name is all that says what went wrong."""
+    return (
+        bool(re.fullmatch(r"[a-z_]{4,40}|[A-Z_]{4,40}", quoted))
+        and is_error_word(quoted)
+        and not around.repeats(quoted)
+    )
+
+
+def _is_a_known_site(host: str, around: Surroundings) -> bool:
+    names = [name for name in host.split(".")[:-1] if not is_error_word(name)]
+    return around.is_whole and not any(map(around.repeats, (host, *names)))
+
+
 def _kind_of_word(word: str, around: Surroundings, *, is_written: bool) -> _Kind:
     is_common = is_error_word(word) or re.fullmatch(_TYPE, word)
     if is_written and (is_common or _PLAIN_WORD.fullmatch(word)):
         return _Kind.WRITTEN
-    if is_common:
+    if is_common and not around.is_all_of_a_text(word):
         return _Kind.COMMON
     return _Kind.REPEATED if around.repeats(word) else _Kind.WRITTEN if is_written else _Kind.RARE
 
 
 def _mark_repeated_phrases(tokens: list[_Token], around: Surroundings) -> None:
     """Single common words are in any text, but not several in the same order."""
-    words = [token for token in tokens if token.kind in (_Kind.COMMON, _Kind.RARE, _Kind.REPEATED)]
+    words = [token for token in tokens if token.kind in _WORD_KINDS]
     for first in range(len(words) - _REPEATED_WORDS + 1):
         phrase = words[first : first + _REPEATED_WORDS]
         if around.repeats(" ".join(word.text for word in phrase)):
@@ -168,51 +194,69 @@ def _mark_repeated_phrases(tokens: list[_Token], around: Surroundings) -> None:
                 word.kind = _Kind.REPEATED
 
 
-def _clauses(tokens: list[_Token], around: Surroundings, *, has_wording: bool) -> Iterator[str]:
-    """Past the opening, a clause is kept whole or not at all, since a part of it would give an answer's outline."""
-    before, in_a_value = None, False
+def _clauses(tokens: list[_Token], around: Surroundings, *, has_wording: bool, is_an_answer: bool) -> Iterator[str]:
+    """Past the opening, a clause is kept whole or not at all, since a part of it would give a text's outline.
+
+    `is_an_answer` says that a service sent the message. Its own wording then follows that of its client.
+    """
+    before, in_a_value, follows_wording = None, False, False
     for kind, group in groupby(tokens, lambda token: token.kind if token.kind in _BETWEEN_CLAUSES else None):
         clause = list(group)
-        text, kinds = _text_of(clause), {token.kind for token in clause}
+        text, words = _text_of(clause), [token for token in clause if token.kind in _WORD_KINDS]
+        is_common = all(word.kind is _Kind.COMMON for word in words)
+        is_a_value = before is _Kind.WRITTEN or (follows_wording and not _may_be_a_cause(words, around))
         if kind is _Kind.WRITTEN:
             yield f" {text}" if in_a_value else text
-            in_a_value = False
+            in_a_value, follows_wording = False, not is_an_answer
         elif in_a_value:
             pass
-        elif kinds <= {_Kind.NEUTRAL, _Kind.PAUSE} or (before is not _Kind.WRITTEN and kinds.isdisjoint(_UNSAFE)):
+        elif not words or (is_common and not is_a_value):
             yield text
         elif before is None and not has_wording:
             opening, in_a_value = _opening(clause, around)
             yield opening
         else:
-            yield f" {GAP}" if text[0] == " " else GAP
+            opening = _text_of(list(takewhile(lambda token: token.kind not in _UNSAFE, clause)))
+            says_something = is_an_answer and before is _Kind.PAUSE and len(opening.split()) > 1
+            yield (opening if says_something else " " if text[0] == " " else "") + GAP
             in_a_value = True
         before = kind
+
+
+def _may_be_a_cause(words: list[_Token], around: Surroundings) -> bool:
+    """After a colon, code puts either a value or the error that caused its own, such as "connection refused"."""
+    is_of_that_length = len(words) in _WORDS_IN_A_CAUSE or (around.is_whole and len(words) > 1)
+    is_errno = [word.text for word in words] in (["Errno"], ["WinError"])
+    return is_errno or (is_of_that_length and not around.repeats(" ".join(word.text for word in words)))
 
 
 def _opening(tokens: list[_Token], around: Surroundings) -> tuple[str, bool]:
     """The first clause, and whether it ends in a value. It may go on after one, as in "order Ada not found"."""
     words = [token for token in tokens if token.kind is not _Kind.NEUTRAL]
-    is_prose = sum(word.kind is _Kind.RARE for word in words) > _MAX_RARE_WORDS
-    if is_prose or not around.is_whole:
-        # With text out of sight, only the subject of a plain statement may be rare, as in "warehouse offline".
-        is_plain = all(word.kind is _Kind.COMMON for word in (*words[2:], words[-1]))
-        words = words[:2] if is_plain else []
-    for word in words:
-        if word.kind is _Kind.REPEATED or (word.kind is _Kind.RARE and _is_a_name(word.text, word is words[0])):
-            break
+    for word in _own_words(words, around):
         word.kind = _Kind.COMMON
     if not (values := [at for at, token in enumerate(tokens) if token.kind in _UNSAFE]):
         return _text_of(tokens), False
     inside, after = tokens[values[0] : values[-1]], tokens[values[-1] + 1 :]
-    is_one_value = not is_prose and all(token.kind is not _Kind.COMMON for token in inside)
+    is_one_value = len(values) <= _MAX_RARE_WORDS and all(token.kind is not _Kind.COMMON for token in inside)
     goes_on = is_one_value and any(token.kind is _Kind.COMMON for token in after)
     return _text_of(tokens[: values[0]]) + GAP + (_text_of(after) if goes_on else ""), not goes_on
 
 
-def _is_a_name(word: str, is_first: bool) -> bool:
-    """Beyond ASCII we cannot tell, and in some scripts one word is a whole sentence."""
-    return not word.isascii() or not _PLAIN_WORD.fullmatch(word) or (word.istitle() and not is_first)
+def _own_words(words: list[_Token], around: Surroundings) -> list[_Token]:
+    """The rare words of an opening that are taken for the error's own, as in "warehouse offline"."""
+    rare = [at for at, word in enumerate(words) if word.kind is _Kind.RARE]
+    if not rare or any(word.kind is _Kind.REPEATED for word in words[: rare[-1]]):
+        return []
+    texts = [words[at].text for at in rare]
+    # A capital, or two rare words in a row, suggest a name. Beyond ASCII we cannot tell, and a word may be a sentence.
+    is_capital_allowed = rare == [0] and len(words) > 1
+    may_be_a_name = any(at > 1 and at - 1 in rare for at in rare) or not all(
+        text.isascii() and _PLAIN_WORD.fullmatch(text) and (text.islower() or is_capital_allowed) for text in texts
+    )
+    is_a_subject = rare[-1] < min(2, len(words) - 1)
+    is_allowed = is_a_subject or (around.is_whole and len(rare) <= _MAX_RARE_WORDS)
+    return [words[at] for at in rare] if is_allowed and not may_be_a_name else []
 
 
 def _text_of(tokens: list[_Token]) -> str:

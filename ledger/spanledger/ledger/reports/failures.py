@@ -7,6 +7,7 @@ from typing import NamedTuple
 from spanledger.ledger.errors import NotFound
 from spanledger.ledger.figures import total
 from spanledger.ledger.models import FailureReport
+from spanledger.ledger.models.text import figures_only
 from spanledger.ledger.reports.error_patterns import pattern_of
 from spanledger.ledger.reports.runs import read_runs
 from spanledger.ledger.reports.tasks import row_of
@@ -104,6 +105,8 @@ def _reasons(snapshot: Snapshot, run_id: str | None) -> dict[str, _Reason]:
 
 
 def _pattern(task: FailedTask) -> str:
+    if figures_only.get():  # an id that came from the message could confirm a guess at it
+        return ""
     message, subject = task.error_message or "", task.subject_path or ""
     if task.error_type == "SystemExit" and message.lstrip("-").isdigit():
         return message

@@ -218,6 +218,8 @@ class Store:
         self, selection: PruneSelection, *, content_only: bool = False, goes_on: Callable[[], bool] = lambda: True
     ) -> None:
         """A trace that waits to be settled can lose a part only afterwards, which may need the room freed first."""
+        if selection.where and not content_only:  # their runs and outer tasks stay, and may repeat their errors
+            self.prune(selection, content_only=True, goes_on=goes_on)
         self._make_room()
         had_backlog = self.backlog()
         delete = partial(prune.prune, self.database, self._settler, selection, content_only, goes_on)

@@ -8,7 +8,15 @@ from sqlalchemy import Column, Connection, bindparam, select
 
 from spanledger.ledger.accounting.calls.call import Call
 from spanledger.ledger.accounting.calls.counting import calls_in
-from spanledger.ledger.accounting.redaction import Choice, Erasure, Pseudonyms, Redaction, is_pseudonym, mentions
+from spanledger.ledger.accounting.redaction import (
+    Choice,
+    Erasure,
+    Pseudonyms,
+    Redaction,
+    folded,
+    is_pseudonym,
+    mentions,
+)
 from spanledger.ledger.accounting.trace.tree import Tree
 from spanledger.ledger.store.db import schema
 from spanledger.ledger.store.db.bulk import among, delete_in, insert_rows, row_type, select_in
@@ -237,9 +245,9 @@ class _Portion:
             _rename(connection, column, tasks.c.id if column.table is tasks else calls.c.task, keys, name)
         of_person = {one for row in stuck for one in (row.user_id, row.subject_path, row.subject_id)}
         of_person |= {row.session_id for row in stuck if row.session_id in erasure.ended}
-        of_person |= {value for _, value in self._selection.matched_tags}
+        names = folded(of_person | {value for _, value in self._selection.matched_tags})
         for key, tag, value in select_in(connection, select(tags), tags.c.task, keys):
-            if (tag, value) in erasure.tags or mentions(value, of_person):
+            if (tag, value) in erasure.tags or mentions(value, names):
                 connection.execute(
                     tags.update().where(tags.c.task == key, tags.c.name == tag).values(value=name(value))
                 )

@@ -8,7 +8,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, and_, false, func, or_, select, text, true, tuple_, union
 
-from spanledger.ledger.accounting.redaction import PSEUDONYM_DIGITS, PSEUDONYM_PREFIX, is_pseudonym, mentions
+from spanledger.ledger.accounting.redaction import PSEUDONYM_DIGITS, PSEUDONYM_PREFIX, folded, is_pseudonym, mentions
 from spanledger.ledger.accounting.trace.filing import run_id_of
 from spanledger.ledger.accounting.trace.tree import Place, Tree
 from spanledger.ledger.facts import Fact
@@ -133,7 +133,8 @@ def survey_of(connection: Connection, selection: PruneSelection) -> Survey:
         sessions = {one for one, _ in with_tasks if one and not is_pseudonym(one)}
         found.shared_sessions = with_other_tasks(connection, sessions, selection)
         found.own_sessions = sessions - found.shared_sessions
-        named = {one for one, names in naming.items() if mentions(one, names - found.shared_sessions | tag_values)}
+        own = {one: folded(names - found.shared_sessions | tag_values) for one, names in naming.items()}
+        named = {one for one, names in own.items() if mentions(one, names)}
         found.shared_runs = with_other_tasks(connection, named - sessions, selection)
         found.own_runs = named - sessions - found.shared_runs
     of_runs = select_in(connection, select(run_events.c.trace).distinct(), run_events.c.run_id, found.runs)

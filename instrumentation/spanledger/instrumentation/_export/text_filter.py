@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from functools import lru_cache, partial
 from typing import Any
 
 from opentelemetry import trace
@@ -72,12 +73,20 @@ def _opens_a_task(attributes: dict[str, Any]) -> bool:
 
 def _remove_text(attributes: dict[str, Any]) -> None:
     prefix = f"{sys.modules[f'{LANGCHAIN}.config'].Config.metadata_key_prefix}."
-    for key, value in list(attributes.items()):
-        name = key.removeprefix(prefix)
-        if name.startswith(names.PREFIX):
-            attributes[key] = masked_name(value) if isinstance(value, str) and "tag." in name else value
-        elif key in _TEXT_KEYS or (name != key and name not in _METADATA_THAT_STAYS):
+    for key in list(filter(partial(_needs_care, prefix), attributes)):
+        if not key.removeprefix(prefix).startswith(names.TAG_PREFIX):
             del attributes[key]
+        elif isinstance(attributes[key], str):
+            attributes[key] = masked_name(attributes[key])
+
+
+@lru_cache(maxsize=1024)
+def _needs_care(metadata_prefix: str, key: str) -> bool:
+    """True for text, which goes, and for a tag, which may hold a credential."""
+    name = key.removeprefix(metadata_prefix)
+    if name.startswith(names.PREFIX):
+        return name.startswith(names.TAG_PREFIX)
+    return key in _TEXT_KEYS or (name != key and name not in _METADATA_THAT_STAYS)
 
 
 def _mask(attributes: dict[str, Any]) -> None:

@@ -21,7 +21,7 @@ from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.call_figures import Stopwatch
 from spanledger.instrumentation._shared.error_messages import message_of, text_in_play
 from spanledger.instrumentation._shared.faults import contain_faults
-from spanledger.instrumentation._shared.ledger_content import content_for_ledger
+from spanledger.instrumentation._shared.ledger_content import content_for_ledger, remember_text
 from spanledger.instrumentation._shared.scope import current_scope
 from spanledger.instrumentation._shared.span_attributes import set_known_attributes
 from spanledger.ledger import attributes as names
@@ -63,10 +63,11 @@ class LedgerCallbackHandler(_Stock):  # type: ignore[misc]
 
     def on_chat_model_start(self, serialized: Any, messages: Any, *, run_id: UUID, **kwargs: Any) -> None:
         super().on_chat_model_start(serialized, messages, run_id=run_id, **kwargs)
-        self._remember(run_id, messages)
         if run_id in self.spans:
             with contain_faults("reading a request"):
-                self._models[run_id] = ModelRun.of_chat(messages[0])
+                self._models[run_id] = model = ModelRun.of_chat(messages[0])
+                text_in_play(self.spans[run_id].span).remember_history(messages[0])
+                remember_text(self.spans[run_id].span, model.content)
                 self._label(run_id, kwargs.get("metadata"))
                 model_started(run_id, self.spans[run_id].span)
 

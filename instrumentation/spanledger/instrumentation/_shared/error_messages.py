@@ -7,7 +7,7 @@ import re
 import sys
 import traceback
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import is_dataclass
 from itertools import islice
@@ -39,6 +39,7 @@ class TextInPlay:
         self._texts: dict[str, None] = {}
         self._chars = 0
         self._has_tasks = False
+        self._histories: set[int] = set()
         self._judged: OrderedDict[str, str] = OrderedDict()
 
     def for_a_task(self) -> "TextInPlay":
@@ -58,6 +59,13 @@ class TextInPlay:
             elif value is not None:
                 pending += self._parts_of(value)
         self.is_whole = False
+
+    def remember_history(self, messages: Sequence[Any]) -> None:
+        """An agent sends its history again at each step. Once is enough, since each call adds what is new."""
+        opening = hash(tuple(str(message.content) for message in messages[:2]))
+        if opening not in self._histories:
+            self._histories.add(opening)
+            self.remember(messages)
 
     def _parts_of(self, value: Any) -> Iterable[object]:
         if isinstance(value, list | tuple):
@@ -80,7 +88,7 @@ class TextInPlay:
         self._chars += len(text) + 1
 
     def forget(self) -> None:
-        self.is_whole, self._texts, self._chars = False, {}, 0
+        self.is_whole, self._texts, self._chars, self._histories = False, {}, 0, set()
 
     def without_values(self, message: str, error: BaseException | None) -> str:
         """An error is judged once, where it is raised. Those around that span would know no more."""

@@ -106,7 +106,8 @@ def _about_text(steps: list[StepRecord]) -> list[str]:
         return []
     return [
         "This task has no message text. To keep it from now on, call `instrument(content=True)`, or "
-        "`instrument(export_content=True)` if the spans reach the ledger through a server."
+        "`instrument(export_content=True)` if the spans reach the ledger through a server. "
+        "A plain SDK's call also needs a `model_call` around it."
     ]
 
 

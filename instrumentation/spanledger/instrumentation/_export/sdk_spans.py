@@ -7,6 +7,7 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import StatusCode
 
+from spanledger.ledger import attributes as names
 from spanledger.ledger.facts import Origin
 from spanledger.ledger.spans import Content, Event, SpanData, origin_of
 
@@ -17,6 +18,10 @@ def attributes_of(span: ReadableSpan) -> dict[str, Any]:
     """A plain copy. The SDK's mapping runs Python code for each key that is looked up or copied."""
     attributes: Any = span.attributes
     return dict(attributes.copy()) if attributes else {}
+
+
+def opens_a_task(attributes: dict[str, Any]) -> bool:
+    return names.TASK_ID in attributes and names.TASK_INHERITED not in attributes
 
 
 def span_data(span: ReadableSpan, content: Content | None) -> SpanData:

@@ -5,8 +5,7 @@ from collections import OrderedDict
 
 from opentelemetry.sdk.trace import ReadableSpan
 
-from spanledger.instrumentation._export.sdk_spans import attributes_of
-from spanledger.ledger import attributes as names
+from spanledger.instrumentation._export.sdk_spans import attributes_of, opens_a_task
 from spanledger.ledger.dialects.producers import is_genai
 from spanledger.ledger.dialects.signs.finding import may_show_usage
 
@@ -26,8 +25,7 @@ class LedgerSpanFilter:
             return []
         attributes, scope = attributes_of(span), span.instrumentation_scope
         key = (span.context.trace_id, span.context.span_id)
-        opens_task = names.TASK_ID in attributes and names.TASK_INHERITED not in attributes
-        wanted = opens_task or is_genai(scope.name if scope else "", attributes)
+        wanted = opens_a_task(attributes) or is_genai(scope.name if scope else "", attributes)
         if not wanted:
             events = (event.attributes or {} for event in span.events)
             wanted = may_show_usage(attributes, events, lost_some=span.dropped_attributes > 0)

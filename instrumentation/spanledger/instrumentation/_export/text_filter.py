@@ -11,6 +11,7 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import Span
 from opentelemetry.trace import Status, StatusCode
 
+from spanledger.instrumentation._export.sdk_spans import opens_a_task
 from spanledger.instrumentation._shared.error_messages import TextInPlay, message_of, share_text, text_in_play
 from spanledger.instrumentation._shared.runtime import TRACER_NAME, runtime
 from spanledger.instrumentation._shared.span_attributes import error_attributes, exported_message
@@ -37,7 +38,7 @@ def span_started(span: Span, parent_context: Context | None) -> None:
     """Give the span the text of its task. We see all the text only of LangChain's calls."""
     attributes, parent, scope = _attributes_in(span), trace.get_current_span(parent_context), _scope_of(span)
     text = TextInPlay(is_whole=runtime.meter) if span.parent is None or span.parent.is_remote else text_in_play(parent)
-    if _opens_a_task(attributes):
+    if opens_a_task(attributes):
         text = text.for_a_task()
     elif scope != LANGCHAIN and (_scope_of(parent) != LANGCHAIN if scope == meter.SCOPE else OPERATION in attributes):
         text.is_whole = False
@@ -53,7 +54,7 @@ def span_ending(span: Span, *, with_langchain: bool) -> None:
             _filter_errors(span, with_text=with_text)
     elif scope == TRACER_NAME and runtime.export_content:
         _mask(attributes)
-    if span.parent is None or span.parent.is_remote or _opens_a_task(attributes):
+    if span.parent is None or span.parent.is_remote or opens_a_task(attributes):
         text_in_play(span).forget()
 
 
@@ -65,10 +66,6 @@ def _attributes_in(holder: Any) -> dict[str, Any]:
 
 def _scope_of(span: trace.Span) -> str:
     return span.instrumentation_scope.name if isinstance(span, Span) and span.instrumentation_scope else ""
-
-
-def _opens_a_task(attributes: dict[str, Any]) -> bool:
-    return names.TASK_ID in attributes and names.TASK_INHERITED not in attributes
 
 
 def _remove_text(attributes: dict[str, Any]) -> None:

@@ -141,6 +141,21 @@ def load_facts(connection: Connection, stored: list[StoredTrace], *, only_new: b
         _add_redacted(by_key[key], facts)
 
 
+def load_readable(connection: Connection, stored: list[StoredTrace]) -> tuple[list[StoredTrace], list[StoredTrace]]:
+    """The traces whose facts were loaded, and the damaged ones."""
+    with suppress(DamagedFacts):
+        load_facts(connection, stored)
+        return stored, []
+    readable, damaged = [], []
+    for trace in stored:
+        try:
+            load_facts(connection, [trace])
+            readable.append(trace)
+        except DamagedFacts:
+            damaged.append(trace)
+    return readable, damaged
+
+
 def _add_redacted(trace: StoredTrace, redacted: list[Fact]) -> None:
     stored, arrived = redacted + trace.old + trace.new, {fact.span_id for fact in trace.new}
     facts, trace.redacted = stored, set(map(span_key, redacted))

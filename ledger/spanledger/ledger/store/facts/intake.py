@@ -3,7 +3,6 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from operator import itemgetter
 from typing import Any
 
@@ -15,7 +14,12 @@ from spanledger.ledger.store.db.bulk import among, batches, insert_rows, row_typ
 from spanledger.ledger.store.db.database import Database, format_of
 from spanledger.ledger.store.db.schema import REVISION, fact_chunks, messages, traces
 from spanledger.ledger.store.facts.call_windows import replace_windows, store_windows, windows_of
-from spanledger.ledger.store.facts.chunks import ChunkRow, DamagedFacts, StoredTrace, find_traces, load_facts, pack
+from spanledger.ledger.store.facts.chunks import (
+    ChunkRow,
+    find_traces,
+    load_readable,
+    pack,
+)
 from spanledger.ledger.store.facts.filing import filing_of
 
 _MessageRow = row_type(messages)
@@ -79,7 +83,8 @@ def note_late(database: Database, connection: Connection, keys: Collection[int])
     """Note what `append` does, for traces that a process of another format stored to. The caller holds them."""
     # Read before the facts, so that a trace which receives more meanwhile stays unnoted.
     known = select_in(connection, select(traces), traces.c.id, keys)
-    loaded = {trace.key: trace for trace in _readable(connection, find_traces(connection, keys))}
+    readable, _ = load_readable(connection, find_traces(connection, keys))  # the settler sets the damaged ones aside
+    loaded = {trace.key: trace for trace in readable}
     replace_windows(connection, list(loaded.values()))
     notes = []
     for row in sorted(known, key=lambda row: row.trace_id):  # the order in which `append` locks them
@@ -90,14 +95,6 @@ def note_late(database: Database, connection: Connection, keys: Collection[int])
         notes.append({"key": row.id, **noted})
     if notes:
         connection.execute(_NOTE_LATE, notes)
-
-
-def _readable(connection: Connection, stored: list[StoredTrace]) -> list[StoredTrace]:
-    """Loads their facts. A damaged trace is left out, for the settler to set aside."""
-    with suppress(DamagedFacts):
-        load_facts(connection, stored)
-        return stored
-    return [found for one in stored for found in _readable(connection, [one])] if len(stored) > 1 else []
 
 
 def _arrival(facts: list[Fact], now_ns: int, fitted: Callable[[str], str]) -> tuple[Any, ...]:

@@ -12,12 +12,18 @@ from spanledger.ledger.store.db import schema
 from spanledger.ledger.store.db.bulk import delete_in, select_in
 from spanledger.ledger.store.db.schema import SET_ASIDE, messages, run_events, tasks, traces
 from spanledger.ledger.store.facts.call_windows import delete_windows
-from spanledger.ledger.store.facts.chunks import DamagedFacts, StoredTrace, find_traces, load_facts, replace_facts
+from spanledger.ledger.store.facts.chunks import (
+    DamagedFacts,
+    StoredTrace,
+    find_traces,
+    load_facts,
+    load_readable,
+    replace_facts,
+)
 from spanledger.ledger.store.facts.filing import forget_lost_filing
 from spanledger.ledger.store.facts.messages import keep_only_messages
 from spanledger.ledger.store.maintenance.pruning.selection import (
     PruneSelection,
-    load_readable,
     lock_against_intake,
     spans_held,
 )

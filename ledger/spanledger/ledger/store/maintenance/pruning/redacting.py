@@ -21,7 +21,7 @@ from spanledger.ledger.accounting.trace.tree import Tree
 from spanledger.ledger.store.db import schema
 from spanledger.ledger.store.db.bulk import among, delete_in, insert_rows, row_type, select_in
 from spanledger.ledger.store.db.schema import calls, rounds, run_events, sessions, steps, subagents, tags, tasks, traces
-from spanledger.ledger.store.facts.chunks import StoredTrace, find_traces, store_redacted
+from spanledger.ledger.store.facts.chunks import StoredTrace, find_traces, load_readable, store_redacted
 from spanledger.ledger.store.facts.filing import runs_named_by
 from spanledger.ledger.store.facts.messages import delete_messages, fill_in_sizes, keep_only_messages
 from spanledger.ledger.store.maintenance.pruning.kept_prices import KeptPrices
@@ -29,7 +29,6 @@ from spanledger.ledger.store.maintenance.pruning.selection import (
     WAS_ERASED,
     PruneSelection,
     Survey,
-    load_readable,
     lock_against_intake,
     with_other_tasks,
 )

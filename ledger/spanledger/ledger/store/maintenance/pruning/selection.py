@@ -16,7 +16,7 @@ from spanledger.ledger.store.db.bulk import batches, select_in
 from spanledger.ledger.store.db.database import Database
 from spanledger.ledger.store.db.expressions import summed
 from spanledger.ledger.store.db.schema import HAS_GENAI, HAS_NO_GENAI, SET_ASIDE, run_events, tasks, traces
-from spanledger.ledger.store.facts.chunks import DamagedFacts, StoredTrace, find_traces, load_facts
+from spanledger.ledger.store.facts.chunks import StoredTrace, find_traces, load_readable
 from spanledger.ledger.store.queries.questions import TAG, Filter, Question, task_matches
 from spanledger.ledger.store.settle.scheduler import in_transactions
 
@@ -188,16 +188,6 @@ def _without_tasks(connection: Connection) -> Iterator[dict[int, Any]]:
     while page := {row.id: row for row in connection.execute(query.where(traces.c.id > after))}:
         after = max(page)
         yield page
-
-
-def load_readable(connection: Connection, stored: list[StoredTrace]) -> tuple[list[StoredTrace], list[StoredTrace]]:
-    """The traces whose facts were loaded, and the damaged ones."""
-    try:
-        load_facts(connection, stored)
-    except DamagedFacts as error:
-        readable, damaged = load_readable(connection, [trace for trace in stored if trace.key != error.trace])
-        return readable, [*damaged, *(trace for trace in stored if trace.key == error.trace)]
-    return stored, []
 
 
 def spans_held(trace: StoredTrace, selection: PruneSelection) -> Iterator[bool]:

@@ -1,6 +1,6 @@
 """Ways for a test's own database to keep its clients waiting."""
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 
@@ -21,11 +21,20 @@ def locked(database):
 def frozen(postgres):
     """The server keeps its sockets open, and answers nothing."""
     server = psutil.Process(postgres.pid)
-    processes = [server, *server.children()]
-    for process in processes:
+    with ExitStack() as suspended:
+        suspended.enter_context(_suspended(server))  # first, so that it starts no more children
+        for child in server.children():
+            suspended.enter_context(_suspended(child))
+        yield
+
+
+@contextmanager
+def _suspended(process):
+    """A backend ends whenever its client leaves. That must not keep the server's other processes stopped."""
+    with suppress(psutil.NoSuchProcess):
         process.suspend()
     try:
         yield
     finally:
-        for process in processes:
+        with suppress(psutil.NoSuchProcess):
             process.resume()

@@ -35,14 +35,22 @@ _FRAME = re.compile(r'^ {2}File "[^"\n]+", line \d+, in \S+$', re.MULTILINE)
 
 
 def span_started(span: Span, parent_context: Context | None) -> None:
-    """Give the span the text of its task. We see all the text only of LangChain's calls."""
-    attributes, parent, scope = _attributes_in(span), trace.get_current_span(parent_context), _scope_of(span)
+    """Give the span the text of its task."""
+    parent = trace.get_current_span(parent_context)
     text = TextInPlay(is_whole=runtime.meter) if span.parent is None or span.parent.is_remote else text_in_play(parent)
-    if opens_a_task(attributes):
+    if opens_a_task(_attributes_in(span)):
         text = text.for_a_task()
-    elif scope != LANGCHAIN and (_scope_of(parent) != LANGCHAIN if scope == meter.SCOPE else OPERATION in attributes):
+    elif _has_unseen_text(span, parent):
         text.is_whole = False
     share_text(span, text)
+
+
+def _has_unseen_text(span: Span, parent: trace.Span) -> bool:
+    """We see all the text only of LangChain's calls."""
+    scope = _scope_of(span)
+    if scope == meter.SCOPE:
+        return _scope_of(parent) != LANGCHAIN
+    return scope != LANGCHAIN and OPERATION in _attributes_in(span)
 
 
 def span_ending(span: Span, *, with_langchain: bool) -> None:

@@ -52,7 +52,9 @@ class KeptMessages:
 
     def see(self, spans: Iterable[SpanData]) -> None:
         """An error may repeat the text of any span of its trace."""
-        for span in () if self._with_text else spans:
+        if self._with_text:
+            return
+        for span in spans:
             self._spans[span.trace_id].append(span)
             self._around.pop(span.trace_id, None)
 

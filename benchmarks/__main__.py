@@ -15,7 +15,9 @@ from benchmarks.workspace import Workspace
 
 PARTS = (
     "startup",
+    "baseline",
     "ingest",
+    "stages",
     "mlflow",
     "reads",
     "scaling",

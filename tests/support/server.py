@@ -37,9 +37,9 @@ def spanledger(*arguments, env=None, **options):
 class Server:
     """`spanledger serve` on free loopback ports, for the length of a `with` block."""
 
-    def __init__(self, database, *arguments, env=None, port=0, **popen_options):
-        self.database = database
-        self._command = [*COMMAND, "serve", "--db", str(database), "--port", str(port), "--grpc-port", "0", *arguments]
+    def __init__(self, database, *arguments, env=None, port=0, python=sys.executable, **popen_options):
+        self.database, ports = database, ("--port", str(port), "--grpc-port", "0")
+        self._command = [python, *COMMAND[1:], "serve", "--db", str(database), *ports, *arguments]
         self._options = {"env": {**os.environ, **(env or {})}, **popen_options}
 
     def __enter__(self):

@@ -10,8 +10,8 @@ import pytest
 
 from spanledger.ledger import BadInput
 from spanledger.ledger.reconciling import limits
+from spanledger.ledger.reconciling.billed_models import matched
 from spanledger.ledger.reconciling.exports.openai_items import read_item
-from spanledger.ledger.reconciling.model_names import matched
 from tests.support.billing import anthropic_exports as anthropic
 from tests.support.billing import openai_exports as openai
 from tests.support.billing import openrouter_exports as openrouter

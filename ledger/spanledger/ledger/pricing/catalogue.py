@@ -1,12 +1,13 @@
 """Finding a model in genai-prices' bundled table, however its provider and name are spelt."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
 from genai_prices.data_snapshot import DataSnapshot, find_provider_by_id
 from genai_prices.types import ModelInfo, Provider
+
+from spanledger.ledger.model_names import model_name
 
 # Spellings that genai-prices does not know, or resolves to the model's maker and not to its host.
 _HOSTS = (
@@ -16,8 +17,6 @@ _HOSTS = (
     (re.compile(r"^together"), "together"),
     (re.compile(r"^x[_-]?ai\b"), "x-ai"),
 )
-_DATE_WITHIN = re.compile(r"[-@](20\d\d-[01]\d-[0-3]\d|20\d\d[01]\d[0-3]\d|(0[1-9]|1[0-2])[0-3]\d)(?![\w.])")
-_SNAPSHOT_DATE = re.compile(r"[-@](\d{4}-\d\d-\d\d|\d{8})$")
 _OTHER_ADDRESSES = {"api.together.ai": "api.together.xyz"}
 _BEDROCK_ID = re.compile(r"[a-z-]+\.[a-z]")
 
@@ -56,26 +55,16 @@ def seller_at(host: str | None) -> Provider | None:
     return next((one for one in _bundled().providers if re.match(one.api_pattern, address)), None)
 
 
-@lru_cache(maxsize=1024)
 def family_of(model: str) -> str:
-    """Without the snapshot's date, wherever that stands: Bedrock's ids go on after it."""
-    return _DATE_WITHIN.sub("", model) or model
+    return model_name(model).undated
 
 
 def undated(model: str) -> str:
-    return _SNAPSHOT_DATE.sub("", model)
-
-
-def unprefixed(model: str) -> Iterator[tuple[str | None, str]]:
-    """The name as given, then without each routing prefix in turn, with the prefix that was last removed."""
-    yield None, model
-    while "/" in model:
-        prefix, _, model = model.partition("/")
-        yield prefix, model
+    return model_name(model).alias
 
 
 def find_listing(provider_spelling: str | None, model: str) -> Listing | None:
-    names = list(unprefixed(model.lower()))
+    names = model_name(model.lower()).routes
     providers = _bundled().providers
     if host := find_provider(provider_spelling):
         for _, name in names:

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import date
 
-from spanledger.ledger.pricing.catalogue import Listing, find_provider, undated, unprefixed
+from spanledger.ledger.model_names import model_name
+from spanledger.ledger.pricing.catalogue import Listing, find_provider
 from spanledger.ledger.pricing.entries import STANDARD_TIER, Coverage, Entry
 from spanledger.ledger.pricing.terms import Terms
 
@@ -28,7 +29,8 @@ class OwnPrices:
 
     def naming(self, models: Iterable[str]) -> list[Entry]:
         """Whatever else they are limited to. Those of the fullest spelling come first."""
-        spellings = (one for model in models for _, bare in unprefixed(model) for one in (bare, undated(bare)))
+        unprefixed = (name for model in models for _, name in model_name(model).routes)
+        spellings = (one for name in unprefixed for one in (name, model_name(name).alias))
         return [entry for name in dict.fromkeys(spellings) for entry in self._by_model.get(name, ())]
 
     def covering(

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from msgspec.structs import astuple, replace
 
 from spanledger.ledger.errors import BadInput
+from spanledger.ledger.model_names import model_name
 from spanledger.ledger.reconciling.lines import IDLE, WHOLE_GROUP, Export, Line, Span, added
-from spanledger.ledger.reconciling.model_names import parsed
 
 
 class Source(NamedTuple):
@@ -60,7 +60,9 @@ def counted_once(sources: list[Source], conflicts: set[tuple[str, str]]) -> list
     for index, source in enumerate(sources):
         for line in source.lines:
             # One format names the model of a search and another does not.
-            what = by_model and (parsed(line.model).family if line.model and line.charge == "model" else line.charge)
+            what = by_model and (
+                model_name(line.model).family if line.model and line.charge == "model" else line.charge
+            )
             cells[bisect_right(slots, line.start), what, *map(line.labels.get, labels)][index].append(line)
     lines = []
     for rivals in cells.values():

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from functools import cache, cached_property
 
+from spanledger.ledger.model_names import model_name
 from spanledger.ledger.models.reconciliation import FlaggedCall, RunGaps
 from spanledger.ledger.pricing.catalogue import find_provider
 from spanledger.ledger.reconciling.explaining.explanations import Clues
@@ -11,7 +12,6 @@ from spanledger.ledger.reconciling.lines import DAY
 from spanledger.ledger.reconciling.matching.entries import Entry
 from spanledger.ledger.reconciling.matching.holdings import NS, Holdings, Seller
 from spanledger.ledger.reconciling.matching.verdicts import Finding
-from spanledger.ledger.reconciling.model_names import parsed
 
 RUNS_LISTED = 10
 DUPLICATES_LISTED = 10
@@ -50,7 +50,7 @@ class Investigator:
             provider or "no provider"
             for (provider, model), spend in holdings.during(sheet)
             if provider not in holdings.providers and model and entry.model and not spend.amounts.is_nothing
-            if parsed(model).family == parsed(entry.model).family
+            if model_name(model).family == model_name(entry.model).family
         }
         priced = holdings.prices(sheet, entry.held_models) if finding.verdict == "price_differs" else []
         return Clues(
@@ -65,13 +65,13 @@ class Investigator:
 
     def _gaps(self, entry: Entry) -> GapsByRun:
         sheet = entry.sheet
-        families = {parsed(name).family for name in (*entry.billed_as, *entry.held_models) if name}
+        families = {model_name(name).family for name in (*entry.billed_as, *entry.held_models) if name}
         found: GapsByRun = defaultdict(Counter)
         parts = [self._gaps_of_runs((sheet.start, sheet.end))]
         for day in sheet.days:
             for (provider, model), by_run in self._gaps_of_spend.get(day, {}).items():
                 is_of_seller = provider == sheet.provider or not find_provider(provider)
-                if is_of_seller and (model is None or entry.item or parsed(model).family in families):
+                if is_of_seller and (model is None or entry.item or model_name(model).family in families):
                     parts.append(by_run)
         for run_id, gaps in (item for part in parts for item in part.items()):
             found[run_id].update(gaps)

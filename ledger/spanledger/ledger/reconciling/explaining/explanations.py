@@ -5,14 +5,14 @@ from datetime import UTC, date, datetime
 from typing import Any, NamedTuple
 
 from spanledger.ledger.figures import GAPS
+from spanledger.ledger.model_names import model_name
 from spanledger.ledger.models.reconciliation import FlaggedCall, RunGaps
-from spanledger.ledger.pricing.catalogue import undated
 from spanledger.ledger.pricing.entries import plain
+from spanledger.ledger.reconciling.billed_models import listed_as
 from spanledger.ledger.reconciling.explaining.implied_prices import Implied
 from spanledger.ledger.reconciling.lines import DAY
 from spanledger.ledger.reconciling.matching.entries import ALL_MODELS, Entry
 from spanledger.ledger.reconciling.matching.verdicts import Finding
-from spanledger.ledger.reconciling.model_names import listed_as
 from spanledger.ledger.reports.commands import Commands
 
 RUNS_NAMED = 3
@@ -196,9 +196,8 @@ def _price_commands(entry: Entry, implied: Implied, commands: Commands) -> list[
     provider, since = entry.sheet.provider, day_of(implied.since)
     until = day_of(implied.until // DAY * DAY) if implied.until else None
     # An entry for a model covers its dated snapshots too.
-    names = sorted(
-        name for name in entry.held_models if name and (undated(name) == name or undated(name) not in entry.held_models)
-    )
+    aliases = {name: model_name(name).alias for name in entry.held_models if name}
+    names = sorted(name for name, alias in aliases.items() if alias == name or alias not in aliases)
     if implied.discount_pct is not None:
         models: list[str | None] = [None] if implied.is_for_all_models else [*names]
         changes = [

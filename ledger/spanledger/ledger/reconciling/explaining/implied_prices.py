@@ -8,12 +8,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, get_args
 
+from spanledger.ledger.model_names import model_name
 from spanledger.ledger.pricing.units import RATE_NAMES
 from spanledger.ledger.reconciling.lines import TokenKind
 from spanledger.ledger.reconciling.matching.entries import ALL_MODELS, Entry
 from spanledger.ledger.reconciling.matching.holdings import Holdings, PriceEntry
 from spanledger.ledger.reconciling.matching.verdicts import Finding, usage_spread
-from spanledger.ledger.reconciling.model_names import parsed
 
 SLACK = 1e-5  # for the rounding that no export states
 SHARE = "share"
@@ -48,7 +48,7 @@ def implied_prices(findings: Mapping[Entry, Finding], holdings: Holdings) -> dic
     }
     by_model = defaultdict(list)
     for entry in used:
-        by_model[entry.model and parsed(entry.model).family].append(entry)
+        by_model[entry.model and model_name(entry.model).family].append(entry)
     implied: dict[Entry, Implied] = {}
     for entries in by_model.values():
         runs = list(_alike(entries, used))

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from spanledger.ledger.errors import BadInput
+from spanledger.ledger.reconciling.billed_models import openai_report_of
 from spanledger.ledger.reconciling.exports.json_pages import Page, has_more, json_table, rows_of_buckets
 from spanledger.ledger.reconciling.exports.openai_items import read_item
 from spanledger.ledger.reconciling.exports.table import Table
 from spanledger.ledger.reconciling.lines import COST, IDLE, Amounts, Charge, Export, Line, Span, TokenKind
-from spanledger.ledger.reconciling.model_names import openai_report_of
 
 _TIME_COLUMNS = {"", "object", "start_time", "end_time", "start_time_iso", "end_time_iso"}
 _LABELS = ("organization_id", "project_id", "project_name", "api_key_id", "user_id", "batch", "service_tier")

@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 
+from spanledger.ledger.model_names import model_name
 from spanledger.ledger.pricing.catalogue import find_provider
+from spanledger.ledger.reconciling.billed_models import listed_as
 from spanledger.ledger.reconciling.combining.sheets import Sheet
 from spanledger.ledger.reconciling.lines import DAY
 from spanledger.ledger.reconciling.matching.entries import Entry, Spend
@@ -10,7 +12,6 @@ from spanledger.ledger.reconciling.matching.holdings import NS, Holdings
 from spanledger.ledger.reconciling.matching.pairing import Pairing
 from spanledger.ledger.reconciling.matching.requests import match_requests
 from spanledger.ledger.reconciling.matching.verdicts import judge
-from spanledger.ledger.reconciling.model_names import listed_as, parsed
 from spanledger.ledger.store import BilledCall
 
 NAMES_SHOWN = 8
@@ -55,12 +56,12 @@ def compared(sheets: list[Sheet], holdings: Holdings, tolerance: float, notes: l
 def _aliases(sheets: list[Sheet], holdings: Holdings) -> dict[str, str]:
     """The models that the user's price entries give for names of their own."""
     names = {line.model for sheet in sheets for lines in sheet.reports.values() for line in lines}
-    families = {parsed(name).family for name in names if name}
+    families = {model_name(name).family for name in names if name}
     return {
         model: used[0]["model"]
         for sheet in sheets
         for (provider, model), _ in holdings.during(sheet)
-        if model and provider == sheet.provider and parsed(model).family not in families
+        if model and provider == sheet.provider and model_name(model).family not in families
         if not listed_as(provider, model) and (used := holdings.prices(sheet, [model]))
     }
 

@@ -14,10 +14,10 @@ from typing import Any
 
 from msgspec.structs import astuple, replace
 
+from spanledger.ledger.reconciling.billed_models import matched, openai_report_of
 from spanledger.ledger.reconciling.combining.sheets import Sheet
 from spanledger.ledger.reconciling.lines import ACTIVITY, COST, USAGE, Amounts, Charge, Line, added
 from spanledger.ledger.reconciling.matching.entries import ALL_MODELS, Entry, Requests, Spend
-from spanledger.ledger.reconciling.model_names import matched, openai_report_of
 
 NO_MODEL = "calls that name no model"
 FEE_NAMES: dict[Charge, str] = {

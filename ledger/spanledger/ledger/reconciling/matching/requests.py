@@ -8,11 +8,12 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
+from spanledger.ledger.model_names import model_name
+from spanledger.ledger.reconciling.billed_models import billed_model
 from spanledger.ledger.reconciling.combining.sheets import Sheet
 from spanledger.ledger.reconciling.lines import ACTIVITY, DAY, Amounts, Line
 from spanledger.ledger.reconciling.matching.entries import Requests
 from spanledger.ledger.reconciling.matching.holdings import NS, Holdings
-from spanledger.ledger.reconciling.model_names import parsed
 from spanledger.ledger.store import BilledCall
 
 PROVIDER = "openrouter"
@@ -68,14 +69,14 @@ def match_requests(sheets: list[Sheet], holdings: Holdings) -> Matches:
 
 def _names(pairs: list[tuple[Line, BilledCall]], lines: list[Line]) -> dict[str, str]:
     """Only those that stand for one model, which a router's name does not."""
-    families = {parsed(model).family for model in {line.model for line in lines} if model}
+    families = {model_name(model).family for model in {line.model for line in lines} if model}
     seen = defaultdict(set)
     for held, billed in {(call.model, line.model) for line, call in pairs}:
         if held and billed:
             seen[held].add(billed)
     names = {}
     for held, (billed, *others) in seen.items():
-        ours, theirs = parsed(held), parsed(billed)
+        ours, theirs = billed_model(held), billed_model(billed)
         if not others and (ours.family not in families or ours in (theirs, theirs._replace(snapshot=None))):
             names[held] = billed
     return names

@@ -55,6 +55,8 @@ STRIPE_KEY=«Zq8vT3mK»
 curl -u ada:«hunter» https://a.example
 Authorization: Bot «Zq8vT3mK»
 İİİ token=«abc»
+APİ_KEY=«abc»
+日本語 🙂 to\u212aen=«abc»
 -----BEGIN RSA PRIVATE KEY-----« MIIE-vQ »-----END RSA PRIVATE KEY-----"""
 
 WITHOUT_A_SECRET = """\

@@ -1,6 +1,6 @@
 """Decoding an OTLP request in protobuf."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -68,9 +68,13 @@ def _nothing_in(message: Message) -> list[Any]:
     return []
 
 
-def _attributes(pairs: Iterable[KeyValue], depth: int = 0) -> dict[str, Any]:
-    # Most values are strings or integers, and asking for those is quicker than asking which kind it is.
-    return {pair.key: (value := pair.value).string_value or value.int_value or _value(value, depth) for pair in pairs}
+def _attributes(pairs: Sequence[KeyValue], depth: int = 0) -> dict[str, Any]:
+    attributes = {}
+    for pair in pairs[:]:  # a list is quicker to go through than protobuf's own container
+        # Most values are strings or integers, and asking for those is quicker than asking which kind it is.
+        value = pair.value
+        attributes[pair.key] = value.string_value or value.int_value or _value(value, depth)
+    return attributes
 
 
 def _value(value: AnyValue, depth: int) -> Any:

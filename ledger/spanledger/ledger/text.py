@@ -25,7 +25,7 @@ def label(value: object) -> str | None:
         return None if value is None or not isinstance(value, (int, float)) else str(value)
     if len(value) > MAX_LABEL_CHARS:
         value = f"{value[: MAX_LABEL_CHARS - 17]}~{hex_digest(value)[:16]}"
-    return (value if value.isprintable() else storable(value)) or None
+    return (value if value.isascii() and "\0" not in value else storable(value)) or None
 
 
 def note(value: object) -> str | None:

@@ -4,9 +4,9 @@ import re
 from functools import cache, lru_cache
 from typing import Any
 
-from ahocorasick_rs import AhoCorasick
+from ahocorasick_rs import BytesAhoCorasick, Implementation
 
-from spanledger.ledger.text import hex_digest, storable
+from spanledger.ledger.text import hex_digest
 
 MASK = "***"
 
@@ -62,11 +62,12 @@ _RULES = (
 )
 _CLUES = [(clue, pattern) for clues, pattern in _RULES for clue in clues]
 # One pass finds all clues. Searching with the patterns would take longer than all the rest of reading a span.
-_SEARCH = AhoCorasick([clue for clue, _ in _CLUES])
+_SEARCH = BytesAhoCorasick([clue.encode() for clue, _ in _CLUES], implementation=Implementation.DFA)
 
 
 def masked(text: str) -> str:
-    lower = storable(text).replace("\u0130", "I").lower()  # the one letter whose lower case is longer
+    # Each character becomes one byte. Only these two letters outside ASCII have a lower case within it.
+    lower = text.replace("\u0130", "i").replace("\u212a", "k").encode("ascii", "replace").lower()
     if not (clues := _SEARCH.find_matches_as_indexes(lower, overlapping=True)):
         return text
     pieces, done = [], 0

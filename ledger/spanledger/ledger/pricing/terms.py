@@ -4,6 +4,7 @@ import re
 from decimal import Decimal
 from typing import NamedTuple
 
+from spanledger.ledger.model_names import model_name
 from spanledger.ledger.pricing.catalogue import Listing
 
 US_INFERENCE = Decimal("1.1")  # Anthropic's multiplier on every token rate
@@ -17,7 +18,6 @@ _OPEN_WEIGHTS = re.compile(
     r"|olmo|granite|hermes|whisper-large"
 )
 _ROUTER = re.compile(r"model[-_]?router")
-_FINE_TUNE = re.compile(r"^ft:|[.:]ft[-:]")
 _BEDROCK_PROFILE = re.compile(r"(^|/)[a-z-]+\.anthropic\.")
 _REGIONAL_HOST = re.compile(r"^(?:([a-z]{2})\.api\.openai\.com|([a-z0-9-]+)-aiplatform\.googleapis\.com)$")
 _REGIONAL_PREMIUM = re.compile(r"claude-[a-z]+-(4-[5-9]|[5-9])|gpt-(5\.[4-9]|[6-9])")
@@ -75,7 +75,10 @@ def assumed_of_terms(listing: Listing, terms: Terms, *, host_is_known: bool) -> 
         assumed.append(f"the global rate of {model} in the region {region}")
     if model.startswith("regional.") and not any(map(_BEDROCK_PROFILE.search, names.split())):
         assumed.append("Bedrock's regional rate, since the span does not name the inference profile")
-    if _FINE_TUNE.search(terms.response_model or terms.request_model or "") and not _FINE_TUNE.search(model):
+    if (
+        model_name(terms.response_model or terms.request_model or "").is_fine_tune
+        and not model_name(model).is_fine_tune
+    ):
         assumed.append(f"the rate of {model} for a fine-tune of it")
     if _OPEN_WEIGHTS.search(model.lower()):
         if terms.host and not host_is_known:

@@ -2,8 +2,9 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 import msgspec
@@ -15,21 +16,24 @@ from sqlalchemy import (
     Column,
     ColumnElement,
     Connection,
+    LargeBinary,
     Select,
     Table,
     any_,
     func,
     literal,
+    literal_column,
     select,
 )
 
 T = TypeVar("T")
 
-_Columns = dict[str, tuple[Any, ...]]
+_Columns = dict[str, list[Any]]
 
-_KEYS_PER_QUERY = 2_000
-_ROWS_PER_STATEMENT = 32
-_NULL = float("nan")  # SQLite stores it as NULL, and sqlite3 binds it several times faster than None
+_KEYS_PER_QUERY, _NUMBERS_PER_QUERY = 2_000, 20_000
+_VALUE = literal_column("value", BigInteger)
+_ROWS_PER_STATEMENT = (64, 8, 1)  # few sizes, so that each statement is compiled once
+_NULL = float("nan")  # SQLite stores it as NULL
 
 
 def batches(items: Iterable[T], size: int = _KEYS_PER_QUERY) -> Iterator[list[T]]:
@@ -47,40 +51,60 @@ def row_type(table: Table) -> Any:
 
 def insert_rows(connection: Connection, table: Table, rows: Sequence[Struct], *, if_new: bool = False) -> None:
     """The rows are of the table's `row_type`."""
+    upsert_rows(connection, table, rows, "ON CONFLICT DO NOTHING" if if_new else "")
+
+
+def upsert_rows(connection: Connection, table: Table, rows: Sequence[Struct], clauses: str) -> list[Any]:
+    """Inserts them in order, with `ON CONFLICT` and `RETURNING` clauses that call a stored row `known`."""
     if not rows:
-        return
-    columns = zip(table.c.keys(), zip(*map(astuple, rows), strict=True), strict=True)
+        return []
+    flat, width = list(chain.from_iterable(map(astuple, rows))), len(table.c)
+    columns = ((name, flat[index::width]) for index, name in enumerate(table.c.keys()))
     filled = {name: values for name, values in columns if values[0] is not None or values.count(None) < len(rows)}
     insert = _insert_in_sqlite if connection.dialect.name == "sqlite" else _insert_in_postgres
-    insert(connection, table, filled, if_new)
+    with closing(connection.connection.cursor()) as cursor:
+        return insert(connection, cursor, table, filled, clauses)
 
 
-def _insert_in_sqlite(connection: Connection, table: Table, columns: _Columns, if_new: bool) -> None:
+def _insert_in_sqlite(connection: Connection, cursor: Any, table: Table, columns: _Columns, clauses: str) -> list[Any]:
     width, height = len(columns), len(next(iter(columns.values())))
     flat: list[Any] = [None] * (width * height)
     for index, (name, values) in enumerate(columns.items()):
-        with_nulls = table.c[name].nullable and not all(values)
-        flat[index::width] = [_NULL if value is None else value for value in values] if with_nulls else values
-    head, row = f"INSERT INTO {table.name} ({', '.join(columns)}) VALUES ", f"({','.join('?' * width)})"
-    conflict = " ON CONFLICT DO NOTHING" if if_new else ""
-    rest = height // _ROWS_PER_STATEMENT * _ROWS_PER_STATEMENT * width
-    for rows, start, end in ((_ROWS_PER_STATEMENT, 0, rest), (1, rest, len(flat))):
-        if groups := [tuple(flat[at : at + rows * width]) for at in range(start, end, rows * width)]:
-            connection.exec_driver_sql(head + ",".join([row] * rows) + conflict, groups)
+        flat[index::width] = _quick_to_bind(table.c[name], values)
+    # A failure ends the whole transaction, so SQLite need not copy each page aside to undo a single statement.
+    head, row = (
+        f"INSERT OR FAIL INTO {table.name} AS known ({', '.join(columns)}) VALUES ",
+        f"({','.join('?' * width)})",
+    )
+    returned, done = [], 0
+    for rows in _ROWS_PER_STATEMENT:
+        statement = f"{head}{','.join([row] * rows)} {clauses}"
+        while done + rows <= height:
+            returned += cursor.execute(statement, flat[done * width : (done + rows) * width])
+            done += rows
+    return returned
 
 
-def _insert_in_postgres(connection: Connection, table: Table, columns: _Columns, if_new: bool) -> None:
-    target = f"{table.name} ({', '.join(columns)})"
-    driver: Any = connection.connection.driver_connection
-    with driver.cursor() as cursor:
-        if if_new:
-            arrays = ", ".join(f"%b::{table.c[name].type.compile(connection.dialect)}[]" for name in columns)
-            statement = f"INSERT INTO {target} SELECT * FROM unnest({arrays}) ON CONFLICT DO NOTHING"
-            cursor.execute(statement, [list(values) for values in columns.values()])
-            return
-        with cursor.copy(f"COPY {target} FROM STDIN") as copy:
-            for row in zip(*columns.values(), strict=True):
-                copy.write_row(row)
+def _quick_to_bind(column: Column[Any], values: Sequence[Any]) -> Sequence[Any]:
+    """sqlite3 looks for an adapter for every None and every `bytes`, but not for a float or a `bytearray`."""
+    if isinstance(column.type, LargeBinary):
+        return [_NULL if value is None else bytearray(value) for value in values]
+    return [_NULL if value is None else value for value in values] if column.nullable and not all(values) else values
+
+
+def _insert_in_postgres(
+    connection: Connection, cursor: Any, table: Table, columns: _Columns, clauses: str
+) -> list[Any]:
+    names = ", ".join(columns)
+    if clauses:
+        arrays = ", ".join(f"%b::{table.c[name].type.compile(connection.dialect)}[]" for name in columns)
+        statement = f"INSERT INTO {table.name} AS known ({names}) SELECT * FROM unnest({arrays}) {clauses}"
+        cursor.execute(statement, list(columns.values()))
+        return cursor.fetchall() if cursor.description else []
+    with cursor.copy(f"COPY {table.name} ({names}) FROM STDIN") as copy:
+        for row in zip(*columns.values(), strict=True):
+            copy.write_row(row)
+    return []
 
 
 def select_in(
@@ -96,12 +120,14 @@ def delete_in(connection: Connection, column: Column[Any], keys: Iterable[Any]) 
 
 def among(connection: Connection, column: Column[Any], keys: Iterable[Any]) -> Iterator[ColumnElement[bool]]:
     """Conditions that together select these keys. Many numbers go as one value, since each parameter costs time."""
-    for batch in batches(keys):
-        if not isinstance(batch[0], int):
-            yield column.in_(batch)
-        elif max(batch) - min(batch) < len(set(batch)):  # new traces have consecutive keys
-            yield column.between(min(batch), max(batch))
+    listed = list(keys)
+    if listed and not isinstance(listed[0], int):
+        yield from map(column.in_, batches(listed))
+        return
+    for batch in batches(sorted(set(listed)), _NUMBERS_PER_QUERY):
+        if batch[-1] - batch[0] < len(batch):  # new traces have consecutive keys
+            yield column.between(batch[0], batch[-1])
         elif connection.dialect.name == "sqlite":
-            yield column.in_(select(func.json_each(msgspec.json.encode(batch).decode()).table_valued("value").c.value))
+            yield column.in_(select(_VALUE).select_from(func.json_each(msgspec.json.encode(batch).decode())))
         else:
             yield column == any_(literal(batch, ARRAY(BigInteger)))

@@ -32,6 +32,7 @@ _BESIDE_SETTLERS = f"SELECT pg_advisory_xact_lock_shared({_SETTLE_LOCK})"
 # A settler only looks up keys. Until a growing table is analysed, the planner would read all of it for many keys.
 _BY_KEYS = "SET LOCAL enable_seqscan = off; SET LOCAL jit = off"
 PAGE_BYTES = 8192
+_CACHED_STATEMENTS = 256  # one round of storing, settling and summing uses more than the default of 128
 _BUSY = re.compile(r"database (table )?is locked|lock timeout|deadlock detected")
 _NOT_A_DATABASE = re.compile(r"file is not a database|malformed")
 _WRONG_SETTING = re.compile(
@@ -66,7 +67,8 @@ class Database:
         options: dict[str, Any] = {"isolation_level": "AUTOCOMMIT", "max_overflow": 40, "pool_use_lifo": True}
         options["hide_parameters"] = True  # an error would carry users' text into the log
         if self.path:
-            engine = create_engine(self.url, connect_args={"timeout": self._lock_wait_s}, **options)
+            options["connect_args"] = {"timeout": self._lock_wait_s, "cached_statements": _CACHED_STATEMENTS}
+            engine = create_engine(self.url, **options)
             event.listen(engine, "do_connect", lambda *_: side_files.create_if_missing(Path(self.name)))
             event.listen(engine, "connect", partial(_configure_sqlite, self.path))
             return engine
@@ -129,7 +131,7 @@ class Database:
         deadline, pause_s = time.monotonic() + self._lock_wait_s, _FIRST_POLL_S
         while True:
             with self.connected() as connection:
-                if _try_to_lock(self._in_use[connection][1], then_wait_s=self._lock_wait_s):
+                if self._try_to_lock(self._in_use[connection][1]):
                     if time.monotonic() - self._last_wrote >= _GAP_S:
                         self._turn_began = time.monotonic()
                     try:
@@ -141,6 +143,21 @@ class Database:
                 raise StoreBusy(f"{self.name} is unavailable: database is locked")
             time.sleep(pause_s)
             pause_s = min(pause_s * 2, _LONGEST_POLL_S)
+
+    def _try_to_lock(self, connection: sqlite3.Connection) -> bool:
+        # To undo a statement, SQLite copies each page that it changes, and `temp_store` as it is at BEGIN says where.
+        # Only a migration changes too many for memory. Large sorts and VACUUM still need their files.
+        connection.execute(f"PRAGMA temp_store = {'MEMORY' if self.is_prepared else 'FILE'}")
+        connection.execute("PRAGMA busy_timeout = 0")
+        try:
+            connection.execute("BEGIN IMMEDIATE")
+        except sqlite3.OperationalError as error:
+            if not _BUSY.search(str(error)):
+                raise
+        finally:
+            connection.execute(f"PRAGMA busy_timeout = {int(self._lock_wait_s * 1000)}")
+            connection.execute("PRAGMA temp_store = FILE")
+        return connection.in_transaction
 
     def _give_way(self) -> None:
         if self._last_wrote - self._turn_began > _TURN_S:
@@ -282,18 +299,6 @@ class Database:
 
 def format_of(connection: Connection) -> str | None:
     return connection.exec_driver_sql(f"SELECT version_num FROM {VERSION_TABLE}").scalar()
-
-
-def _try_to_lock(connection: sqlite3.Connection, *, then_wait_s: float) -> bool:
-    connection.execute("PRAGMA busy_timeout = 0")
-    try:
-        connection.execute("BEGIN IMMEDIATE")
-    except sqlite3.OperationalError as error:
-        if not _BUSY.search(str(error)):
-            raise
-    finally:
-        connection.execute(f"PRAGMA busy_timeout = {int(then_wait_s * 1000)}")
-    return connection.in_transaction
 
 
 def _configure_sqlite(path: Path, connection: sqlite3.Connection, _: object) -> None:

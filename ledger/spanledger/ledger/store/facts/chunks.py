@@ -1,4 +1,4 @@
-"""Facts on disk: one compressed chunk for each trace in each commit.
+"""Facts on disk: one chunk for each trace in each commit.
 
 A trace's redacted spans lie in a chunk of their own. That is how their repeats, and their tasks' late spans, are known.
 """
@@ -7,6 +7,7 @@ import threading
 from collections.abc import Container, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from zlib import crc32
 
 import msgspec
 import zstandard
@@ -23,6 +24,9 @@ ChunkRow = row_type(fact_chunks)
 REDACTED = -1
 """In the place of a version, on the chunk of redacted spans."""
 
+_SHORT_BYTES = 512
+_FRAME_HEADER = zstandard.FRAME_HEADER  # no MessagePack array begins so
+_CRC_OF_INTACT = 0x2144DF1C  # that of any bytes which end in their own
 _DECODER = msgspec.msgpack.Decoder(list[Fact])
 _TRACES = select(*traces.c["id", "trace_id", "received", "settled", "has_lost_claims", "is_set_aside"])
 _WITH_REDACTED = select(fact_chunks.c.trace).where(fact_chunks.c.received == REDACTED)
@@ -46,14 +50,24 @@ _codecs = _Codecs()
 
 
 def pack(facts: list[Fact]) -> bytes:
-    return _codecs.compress(msgspec.msgpack.encode(facts))
+    """A Zstandard frame, or if that would save next to nothing, the MessagePack itself and its CRC-32."""
+    plain = msgspec.msgpack.encode(facts)
+    return _codecs.compress(plain) if len(plain) > _SHORT_BYTES else plain + crc32(plain).to_bytes(4, "little")
 
 
 UNREADABLE = (zstandard.ZstdError, ValueError, TypeError, MemoryError, msgspec.DecodeError)
 
 
 def unpack(body: bytes) -> list[Fact]:
-    return _DECODER.decode(_codecs.decompress(body))
+    if body[:4] == _FRAME_HEADER:
+        return _DECODER.decode(_codecs.decompress(body))
+    if crc32(body) != _CRC_OF_INTACT:
+        raise ValueError("wrong checksum")
+    return _DECODER.decode(body[:-4])
+
+
+def _has_checksum(body: bytes) -> bool:
+    return body[:4] != _FRAME_HEADER or zstandard.get_frame_parameters(body).has_checksum
 
 
 class DamagedFacts(Exception):
@@ -133,7 +147,7 @@ def load_facts(connection: Connection, stored: list[StoredTrace], *, only_new: b
         else:
             (trace.new if received > trace.settled else trace.old).extend(facts)
         # A chunk of the first release has no checksum, and may stand for spans that were removed.
-        missing[key] -= len(facts) if facts and zstandard.get_frame_parameters(body).has_checksum else received
+        missing[key] -= len(facts) if facts and _has_checksum(body) else received
     for key, count in missing.items():
         if count > 0:
             raise DamagedFacts(key, f"{count} missing")

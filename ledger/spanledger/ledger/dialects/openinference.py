@@ -89,15 +89,13 @@ class OpenInference(Reader):
 
 
 def _read(flat: dict[str, Any]) -> list[Message]:
-    parts = [
+    content = flat.get("message.content") or [
         {"type": part.get("message_content.type"), "text": part.get("message_content.text")}
         for part in indexed(flat, "message.contents.")
         if part.get("message_content.type") != "tool_use"
     ]
     call_id = label(flat.get("message.tool_call_id"))
-    message = from_parts(
-        "tool" if call_id else step_role(flat.get("message.role")), flat.get("message.content") or parts
-    )[-1]
+    message = from_parts("tool" if call_id else step_role(flat.get("message.role")), content)[-1]
     message.tool_call_id = call_id
     message.tool_calls = [
         tool_request(*(call.get(f"tool_call.{key}") for key in ("id", "function.name", "function.arguments")))

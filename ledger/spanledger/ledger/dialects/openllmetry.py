@@ -13,6 +13,7 @@ REQUEST_TYPE = "llm.request.type"
 SPAN_KIND = "traceloop.span.kind"
 PROPERTIES = "traceloop.association.properties."
 
+_THREAD_ID, _SESSION_ID = f"{PROPERTIES}thread_id", f"{PROPERTIES}session_id"
 _KIND_ROLES: dict[str, Role] = {"workflow": "agent", "agent": "agent", "task": "chain", "tool": "tool"}
 
 
@@ -31,7 +32,7 @@ class OpenLlmetry(Reader):
 
     def session(self, span: SpanData) -> object:
         get = span.attributes.get
-        return super().session(span) or get(f"{PROPERTIES}thread_id") or get(f"{PROPERTIES}session_id")
+        return super().session(span) or get(_THREAD_ID) or get(_SESSION_ID)
 
     def model(self, span: SpanData, numbers: NumberReader) -> Model:
         model = super().model(span, numbers)

@@ -31,6 +31,7 @@ MAX_ARGUMENT_DEPTH = 64
 MAX_LINKS = 4
 
 _FINGERPRINT_KEY = os.urandom(16)
+_as_json = json.JSONEncoder(ensure_ascii=False).encode
 _NO_CONTENT = Content()
 _NO_TRACE, _NO_SPAN = bytes(16), bytes(8)
 
@@ -146,7 +147,7 @@ class Batch:
         ref = MessageRef(message.role, None, message.position, message.tool_call_id, message.name)
         ref.chars = len(text) if text else None
         if message.tool_calls:
-            calls = json.dumps([self._request(call) for call in message.tool_calls], ensure_ascii=False)
+            calls = _as_json([self._request(call) for call in message.tool_calls])
         if not (text or calls):
             return ref
         if not self.keep_content:

@@ -19,13 +19,10 @@ _PLAIN_TYPES = frozenset((type(None), str, int, float, bool, list, tuple))
 _decode_json = msgspec.json.Decoder().decode
 
 
-class NumberReader:
+class NumberReader(msgspec.Struct, gc=False):
     """Decides between unknown, zero and invalid, and counts the invalid."""
 
-    __slots__ = ("anomalies",)
-
-    def __init__(self) -> None:
-        self.anomalies = 0
+    anomalies: int = 0
 
     def count(self, value: object) -> int | None:
         if value is None or (type(value) is int and 0 <= value <= MAX_COUNT):
@@ -123,9 +120,9 @@ def mappings(value: Any) -> list[Mapping[str, Any]]:
 def indexed(attributes: Attributes, prefix: str) -> list[dict[str, Any]]:
     """Undo flattening: `prefix.0.role` and `prefix.1.role` become two mappings, in index order."""
     items: dict[int, dict[str, Any]] = {}
-    for key, value in attributes.items():
+    for key in attributes:
         if prefix in key and key.startswith(prefix):  # the first test is the quicker
             index, _, rest = key[len(prefix) :].partition(".")
             if index.isdecimal() and len(index) < 10:
-                items.setdefault(int(index), {})[rest] = value
-    return [items[index] for index in sorted(items)]
+                items.setdefault(int(index), {})[rest] = attributes[key]
+    return [items[index] for index in sorted(items)] if len(items) > 1 else list(items.values())

@@ -1,6 +1,8 @@
-"""Order, batching, repeats and the incremental path change nothing."""
+"""Order, batching, repeats and the incremental path change nothing, and the store gives what `settle` gives."""
 
+import itertools
 import random
+from contextlib import closing
 from unittest.mock import patch
 
 import pytest
@@ -11,6 +13,7 @@ from sqlalchemy import select
 from spanledger.ledger import Ledger
 from spanledger.ledger.accounting.incremental.growing_trace import GrowingTrace
 from spanledger.ledger.accounting.settle import settle
+from spanledger.ledger.figures import FLAG_BITS
 from spanledger.ledger.pricing.book import PriceBook
 from spanledger.ledger.store import Store
 from spanledger.ledger.store.db.schema import rounds
@@ -113,6 +116,59 @@ def tangled_trace(rng, size):
     return [*sorted(spans, key=lambda span: span.end), root], None
 
 
+SPELLINGS = ["claude-sonnet-4-5", "us.anthropic.claude-sonnet-4-5-20250929-v1:0", "anthropic/claude-sonnet-4.5"]
+CONSTANT_IDS = ["chatcmpl-123", "chatcmpl-0123456789abcdefghijklmn"]
+
+
+def gateway_traffic(rng, count, *, in_one_trace=False, can_be_told=False):
+    """Calls that a gateway, or a second instrumentor, may report again. Spans as they end, and the billed input.
+
+    Unless they `can_be_told` apart, the calls may have one id and the same counts, and a gateway may miscount.
+    """
+    start = 10**6
+    roots = [agent(None, start, start + 10**7) for _ in range(1 if in_one_trace else rng.choice([1, 3, count]))]
+    spans, billed, now = [], 0, start
+    constant = rng.choice(CONSTANT_IDS)
+    services = ["shop"] if in_one_trace else ["shop", "gateway", "gateway"]
+    for number in range(count):
+        now += rng.choice([5, 50, 2000, 2000, 100_000, 400_000])
+        unique = [f"msg_{rng.getrandbits(96):024x}", f"r{rng.getrandbits(30)}"]
+        response_id = rng.choice([*unique, None, "None", *[constant] * (0 if can_be_told else 3)])
+        tokens = (9000, 100) if not can_be_told and rng.random() < 0.4 else (9001 + number, 101 + number)
+        scope, more, restated, extra = rng.choice(["app", SDK]), {}, tokens, 0
+        if rng.random() < 0.4:
+            more, restated = {"gen_ai.usage.cache_read.input_tokens": 5000}, (tokens[0] - 5000, tokens[1])
+        elif scope == SDK and rng.random() < 0.5:
+            more, extra = {"anthropic.usage.compaction.input_tokens": 700}, 700
+            restated = (tokens[0] + extra, tokens[1])
+        root, named = rng.choice(roots), {"provider": "anthropic", "id": response_id}
+        spans.append(chat(root, now, now + 900, tokens, model=rng.choice(SPELLINGS), scope=scope, more=more, **named))
+        billed += tokens[0] + extra
+        if rng.random() < 0.3:
+            spans.append(tool(root, now + 900, now + 950, id=rng.choice([None, f"call_{number}"])))
+        for _ in range(rng.choice([0, 1, 1] if can_be_told else [0, 1, 1, 2])):
+            service, its_scope = rng.choice(services), rng.choice(["gateway", "app"])
+            skew, counts = rng.choice([0, 0, 3000, -3000, 90_000, -250_000]), rng.choice([tokens, restated])
+            if can_be_told:
+                is_own = (service, its_scope) == ("shop", scope)
+                if is_own and response_id not in unique:
+                    continue
+                if is_own or response_id not in unique or (service == "shop" and response_id != unique[0]):
+                    skew = 0
+            elif rng.random() < 0.3:
+                counts = rng.choice([(None, None), (4321, 100), (tokens[0], tokens[1] + 1)])
+                named["id"] = rng.choice([response_id, None])
+            parent = rng.choice([root, spans[-1], *[None] * (0 if in_one_trace else 3)])
+            options = {"model": rng.choice(SPELLINGS), "scope": its_scope, "resource": {"service.name": service}}
+            parent = root if parent and parent.name.startswith("execute_tool") else parent
+            spans.append(chat(parent, now + 10 + skew, now + 890 + skew, counts, **options, **named))
+    return [*sorted(spans, key=lambda span: span.end), *roots], billed
+
+
+def own_gateway_trace(rng, count):
+    return gateway_traffic(rng, count, in_one_trace=True)
+
+
 def facts_of(spans):
     return batch_of(request(*spans)).facts
 
@@ -176,7 +232,7 @@ def test_order_and_repeats_do_not_change_a_captured_trace(case):
 
 @settings(max_examples=200)
 @given(
-    make=st.sampled_from([agent_trace, batch_trace, tangled_trace]),
+    make=st.sampled_from([agent_trace, batch_trace, tangled_trace, own_gateway_trace]),
     seed=st.integers(),
     disorder=st.sampled_from([0, 0, 3, 30]),
     root_first=st.booleans(),
@@ -196,6 +252,65 @@ def test_the_incremental_path_equals_settle(make, seed, disorder, root_first, pr
             growing = GrowingTrace(facts[:arrived], PRICES, provisional=provisional)
         written.write(growing.settle())
         assert vars(written) == vars(Written(settle([facts[:arrived]], PRICES)))
+
+
+@settings(max_examples=200)
+@given(seed=st.integers())
+def test_a_call_that_is_reported_twice_counts_once_or_is_flagged(seed):
+    spans, billed = gateway_traffic(random.Random(seed), 4, can_be_told=True)
+    calls = [call for one in settle(by_trace(facts_of(spans)), PRICES).tasks for call in one.tally.calls if call.model]
+    flagged = [call for call in calls if call.flags & FLAG_BITS["possible_duplicates"]]
+    assert len(calls) - len(flagged) == 4
+    assert flagged or sum(call.usage.input for call in calls) == billed
+
+
+def calls_settled(facts):
+    """By task: the spans, tokens, nanodollars and doubt of each call."""
+    return {
+        one.task_id: [
+            (
+                {sighting.fact.span_id.hex() for sighting in call.sightings},
+                call.usage.input,
+                call.cost_nanos,
+                bool(call.flags & FLAG_BITS["possible_duplicates"]),
+            )
+            for call in one.tally.calls
+        ]
+        for one in settle(by_trace(facts), PRICES).tasks
+    }
+
+
+def calls_read(ledger, run):
+    return {
+        row.task_id: [
+            (
+                {span.span_id for span in call.spans},
+                call.input_tokens,
+                call.estimated_cost_usd and round(call.estimated_cost_usd * 10**9),
+                "possible_duplicates" in call.lacks,
+            )
+            for call in ledger.task(row.task_id).calls
+        ]
+        for row in ledger.run_usage(run).items
+    }
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_store_gives_what_settle_gives(seed, store, ledger, monkeypatch):
+    monkeypatch.setattr(transaction, "LONG_TRACE_SPANS", 6)
+    monkeypatch.setattr(transaction, "PROVISIONAL_SPANS", 3)
+    rng = random.Random(seed)
+    spans, _ = gateway_traffic(rng, 16, in_one_trace=rng.random() < 0.15)
+    if rng.random() < 0.5:
+        rng.shuffle(spans)
+    waiting = iter(spans + rng.sample(spans, rng.choice([0, 5])))
+    largest, share_settled = rng.choice([1, 3, 20]), rng.choice([0.3, 1])
+    with closing(Store(store.database.url)) as other_process:
+        while batch := list(itertools.islice(waiting, rng.randint(1, largest))):
+            store.append(batch_of(request(*batch)))
+            if rng.random() < share_settled:
+                rng.choice([store, store, store, other_process]).settle_backlog(unhurried=rng.random() < 0.3)
+    assert calls_read(ledger, "r") == calls_settled(facts_of(spans))
 
 
 def test_an_earlier_call_does_not_change_which_later_ones_merge():

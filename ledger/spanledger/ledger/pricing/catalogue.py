@@ -59,10 +59,6 @@ def family_of(model: str) -> str:
     return model_name(model).undated
 
 
-def undated(model: str) -> str:
-    return model_name(model).alias
-
-
 def find_listing(provider_spelling: str | None, model: str) -> Listing | None:
     names = model_name(model.lower()).routes
     providers = _bundled().providers

@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeVar
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
+from spanledger.ledger.accounting.calls.likeness import restates
 from spanledger.ledger.accounting.calls.metered import has_figures, is_metered, request_in
 from spanledger.ledger.accounting.calls.sightings import Sighting, usage_of
 from spanledger.ledger.accounting.trace.tree import Place, Tree, time_order
@@ -152,13 +153,26 @@ def _is_filed(sighting: Sighting) -> bool:
 
 def _trust(model: Model, fact: Fact) -> tuple[Any, ...]:
     """The meter's span, the provider SDK's, then a raw response, then the span nearest to the request."""
-    rank = max(model.rank, RANK_RAW_RESPONSE if model.raw_usage else 0)
-    return model.partial and not model.raw_usage, -rank, -fact.start_ns, fact.end_ns, fact.span_id
+    return *_grade(model), -fact.start_ns, fact.end_ns, fact.span_id
+
+
+def _grade(model: Model) -> tuple[bool, int]:
+    return model.partial and not model.raw_usage, -max(model.rank, RANK_RAW_RESPONSE if model.raw_usage else 0)
+
+
+def _put_the_fuller_first(models: list[Model]) -> None:
+    """A gateway is nearest to the request, but may leave out the cache, or add in a pass that has its own price."""
+    for index, model in enumerate(models[1:], 1):
+        first, own = usage_of(models[0]), usage_of(model)
+        differs = (first.input, first.output or 0) != (own.input, own.output or 0)
+        if differs and _grade(model) == _grade(models[0]) and restates(models[0], model):
+            models.insert(0, models.pop(index))
 
 
 def _merge_models(call: Call, group: list[Sighting]) -> None:
     by_standing = [(one.model, one.fact) for one in group if one.model]
     models = [model for model, _ in sorted(by_standing, key=lambda pair: _trust(*pair))]
+    _put_the_fuller_first(models)
     usages = [usage_of(model) for model in models]
     call.model = best = _best_of(models)
     best.raw_usage, best.usage = None, _best_of(usages)

@@ -4,14 +4,13 @@ The store keeps the claims, so a trace needs to know only which of its keys anot
 """
 
 from collections.abc import Container
-from functools import lru_cache
 from typing import Any, NamedTuple
 from zlib import crc32
 
 from spanledger.ledger.accounting.calls.call import Call
 from spanledger.ledger.accounting.calls.sightings import usage_of
 from spanledger.ledger.accounting.trace.filing import task_key
-from spanledger.ledger.pricing.catalogue import undated
+from spanledger.ledger.model_names import model_name
 from spanledger.ledger.text import int_digest
 
 LAST_RESORT = 2**62
@@ -82,10 +81,5 @@ def claim_key(call: Call) -> Any:
         return None
     if not (usage := usage_of(model)).input:
         return None
-    name = _plain(model.response_model or model.request_model)
+    name = model_name(model.response_model or model.request_model or "").identity
     return ~int_digest(f"{model.response_id}\0{name}\0{usage.input}\0{usage.output}")
-
-
-@lru_cache(maxsize=1024)
-def _plain(model: str | None) -> str:
-    return undated((model or "").lower().rpartition("/")[2])

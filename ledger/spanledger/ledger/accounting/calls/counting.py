@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from spanledger.ledger.accounting.calls.billing import bill
 from spanledger.ledger.accounting.calls.call import Call, call_from
+from spanledger.ledger.accounting.calls.candidates import connected
 from spanledger.ledger.accounting.calls.claims import Claims, mark_repeats, mark_requests_of_clones
 from spanledger.ledger.accounting.calls.declared_totals import Excess, check_declared_totals, check_wrapping_calls
 from spanledger.ledger.accounting.calls.delegations import assign_to_subagents
@@ -27,13 +28,42 @@ class Counted(NamedTuple):
     unread: list[tuple[Tree, Fact, str]]
     """Spans that show usage which no call explains, with their scope and keys in words."""
     claims: Claims
+    trusts_ids: bool
+    """The result rests on an id that no producer is seen to reuse, so a span at any other time could change it."""
 
 
-def calls_in(parts: list[Part], prices: PriceBook, held_elsewhere: Container[int]) -> Counted:
+def calls_in(parts: list[Part], prices: PriceBook, known_elsewhere: Container[int]) -> Counted:
+    """`known_elsewhere` is what other spans show: the keys that they claim first, and the ids that they reuse."""
+    groups = [parts]
+    if len(parts) > 1:
+        together = connected([facts for _, facts in parts], known_elsewhere)
+        groups = [[parts[index] for index in sorted(indices)] for indices in together]
+    judged = [_merged(group, known_elsewhere) for group in groups]
+    calls = [call for one in judged for call in one.calls]
+    if len(judged) > 1:
+        calls.sort(key=_call_order)
+    claims = mark_repeats(calls, known_elsewhere)
+    mark_requests_of_clones(calls)
+    excesses, unread = [], []
+    for group, one in zip(groups, judged, strict=True):
+        flag_lookalikes(one.calls, one.trusted_ids)
+        _bill_all(one.calls, prices)
+        excesses += one.excesses
+        unread += [(tree, *found) for tree, facts in group for found in unexplained(tree, facts, one.by_tree[tree])]
+    return Counted(calls, excesses, unread, claims, any(one.trusted_ids for one in judged))
+
+
+class _Merged(NamedTuple):
+    calls: list[Call]
+    by_tree: dict[Tree, list[Call]]
+    excesses: list[tuple[Tree, Excess]]
+    trusted_ids: set[str]
+
+
+def _merged(parts: list[Part], reused_ids: Container[int]) -> _Merged:
     sightings = [sighting for tree, facts in parts for sighting in sightings_in(tree, facts)]
-    if not sightings and not any(fact.model or fact.signs for _, facts in parts for fact in facts):
-        return Counted([], [], [], {})
-    calls = list(map(call_from, merge(sightings)))
+    groups, trusted_ids = merge(sightings, reused_ids)
+    calls = list(map(call_from, groups))
     by_tree: dict[Tree, list[Call]] = defaultdict(list)
     if len(parts) == 1:
         by_tree[parts[0][0]] = list(calls)
@@ -48,17 +78,16 @@ def calls_in(parts: list[Part], prices: PriceBook, held_elsewhere: Container[int
         assign_to_subagents(tree, facts, by_tree[tree])
         calls += remote_calls
         excesses += [(tree, one) for one in excess]
-    calls.sort(key=lambda call: time_order(call.fact))
-    claims = mark_repeats(calls, held_elsewhere)
-    mark_requests_of_clones(calls)
-    flag_lookalikes(calls)
-    above_tools = {id(sighting.place.model) for sighting in sightings if sighting.place.model and not sighting.model}
+    return _Merged(sorted(calls, key=_call_order), by_tree, excesses, trusted_ids)
+
+
+def _call_order(call: Call) -> tuple[int, int, bytes, bytes]:
+    return time_order(call.fact)
+
+
+def _bill_all(calls: list[Call], prices: PriceBook) -> None:
+    above_tools = {id(one.place.model) for call in calls if call.tool for one in call.sightings if one.place.model}
     for call in calls:
         if call.model:
-            bill(
-                call,
-                prices,
-                has_tools_below=bool(above_tools) and any(id(s.fact) in above_tools for s in call.sightings),
-            )
-    unread = [(tree, *one) for tree, facts in parts for one in unexplained(tree, facts, by_tree[tree])]
-    return Counted(calls, excesses, unread, claims)
+            has_tools_below = bool(above_tools) and any(id(one.fact) in above_tools for one in call.sightings)
+            bill(call, prices, has_tools_below=has_tools_below)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from spanledger.ledger.accounting.calls.call import Call, call_from
 from spanledger.ledger.accounting.calls.likeness import names_conflict
 from spanledger.ledger.accounting.calls.metered import request_in
-from spanledger.ledger.accounting.calls.sightings import Sighting, usage_of
+from spanledger.ledger.accounting.calls.sightings import Sighting, call_id_of, usage_of
 from spanledger.ledger.accounting.trace.filing import task_key
 from spanledger.ledger.accounting.trace.repeats import CLOCK_SLACK_NS
 from spanledger.ledger.accounting.trace.tree import Place, Tree
@@ -111,7 +111,7 @@ def _repeats_of(span: Fact, beside: list[Call]) -> tuple[int, int] | None:
     for model in (call.model for call in beside if call.model):
         covered.add(1, usage_of(model).input, usage_of(model).output)
     same_sum = (covered.input, covered.output) == (declared.input or 0, declared.output or 0)
-    same_id = span.model.response_id and any(
+    same_id = call_id_of(span) and any(
         call.model and call.model.response_id == span.model.response_id for call in beside
     )
     return _shortfall(declared, [covered]) if same_sum or same_id else None

@@ -1,15 +1,18 @@
 """What two sightings have in common, and where they contradict each other."""
 
-import re
-from functools import lru_cache
+from itertools import product
 
 from spanledger.ledger.accounting.calls.sightings import Sighting, call_id_of, usage_of
 from spanledger.ledger.accounting.trace.repeats import CLOCK_SLACK_NS
 from spanledger.ledger.facts import Fact, Model
-from spanledger.ledger.pricing.catalogue import undated
+from spanledger.ledger.model_names import identities_of
 from spanledger.ledger.usage_arithmetic import inputs_of, outputs_of, with_passes
 
-_DECORATION = re.compile(r"^([a-z-]+\.)+(?=[a-z])|-v\d+:\d+$|-latest$")  # Bedrock's region, maker and version; an alias
+LONGEST_SKEW_NS = 300 * 10**9
+"""Between two clocks, where an id, a link or a common trace ties their spans together."""
+NEARLY_AT_ONCE_NS = 5 * 10**9
+"""Between two clocks, where nothing but the counts does."""
+_LONG_ID_CHARS = 20
 
 
 def contains(outer: Fact, inner: Fact) -> bool:
@@ -18,6 +21,21 @@ def contains(outer: Fact, inner: Fact) -> bool:
         return False
     # A client's span can outlive a cancelled caller's, until its stream is closed.
     return inner.end_ns <= outer.end_ns + CLOCK_SLACK_NS or bool(outer.failure and not outer.failure.http_status)
+
+
+def are_near(one: Sighting, other: Sighting, slack_ns: int = 0) -> bool:
+    """Without slack, they must overlap."""
+    return one.fact.start_ns < other.fact.end_ns + slack_ns and other.fact.start_ns < one.fact.end_ns + slack_ns
+
+
+def is_long(response_id: str) -> bool:
+    """True for an id that is too long to recur by chance, as Ollama's `chatcmpl-123` does."""
+    return len(response_id) >= _LONG_ID_CHARS
+
+
+def skew_under(response_id: str, *, within_a_service: bool) -> int:
+    """How far apart in time two spans may be, and still be taken for one call because they share this id."""
+    return LONGEST_SKEW_NS if is_long(response_id) or not within_a_service else 0
 
 
 def id_of(sighting: Sighting) -> str | None:
@@ -63,17 +81,12 @@ def names_of(sighting: Sighting) -> frozenset[str]:
 
 
 def model_names(model: Model) -> frozenset[str]:
-    return plain_names(model.request_model, model.response_model)
+    return identities_of(model.request_model, model.response_model)
 
 
 def names_conflict(one: Sighting, other: Sighting) -> bool:
     ones, others = names_of(one), names_of(other)
     return bool(ones and others) and ones.isdisjoint(others)
-
-
-@lru_cache(maxsize=1024)
-def plain_names(*models: str | None) -> frozenset[str]:
-    return frozenset(undated(_DECORATION.sub("", model.lower().rpartition("/")[2])) for model in models if model)
 
 
 def counts_agree(one: Sighting, other: Sighting) -> bool:
@@ -85,13 +98,22 @@ def counts_agree(one: Sighting, other: Sighting) -> bool:
 
 
 def figures_agree(one: Model, other: Model) -> bool:
-    """Also where one of them leaves out the cache, the reasoning or a pass that the other knows of."""
-    for fuller, plainer in ((one, other), (other, one)):
-        stated, own = usage_of(plainer), usage_of(fuller)
-        for usage in (own, with_passes(own, fuller.passes)):
-            if stated.input in inputs_of(usage) and (stated.output or 0) in outputs_of(usage):
-                return True
-    return False
+    return restates(one, other) or restates(other, one)
+
+
+def restates(plainer: Model, fuller: Model) -> bool:
+    stated = usage_of(plainer)
+    return (stated.input, stated.output or 0) in readings_of(fuller)
+
+
+def readings_of(model: Model) -> set[tuple[float, float]]:
+    """The counts that another producer may state, if it leaves out the cache or the reasoning, or adds passes."""
+    own = usage_of(model)
+    readings = set(product(inputs_of(own), outputs_of(own)))
+    if model.passes:
+        whole = with_passes(own, model.passes)
+        readings.update(product(inputs_of(whole), outputs_of(whole)))
+    return readings
 
 
 def are_linked(one: Sighting, other: Sighting) -> bool:

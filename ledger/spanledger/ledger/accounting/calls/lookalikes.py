@@ -1,34 +1,38 @@
-"""Calls of different producers that look like one, where the evidence did not suffice to merge them."""
+"""Calls that look like one, where the evidence did not suffice to merge them."""
 
-import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable
 
 from spanledger.ledger.accounting.calls.call import Call
-from spanledger.ledger.accounting.calls.likeness import are_linked, counts_of, id_of, ids_conflict, names_conflict
-from spanledger.ledger.accounting.calls.merge import LONGEST_SKEW_NS, MAX_RIVALS
+from spanledger.ledger.accounting.calls.likeness import (
+    LONGEST_SKEW_NS,
+    NEARLY_AT_ONCE_NS,
+    are_linked,
+    are_near,
+    counts_agree,
+    counts_of,
+    id_of,
+    ids_conflict,
+    is_long,
+    names_conflict,
+    readings_of,
+    skew_under,
+)
+from spanledger.ledger.accounting.calls.merge import MAX_RIVALS
 from spanledger.ledger.accounting.calls.sightings import Sighting, have_one_producer, producer_of
 
-NEARLY_AT_ONCE_NS = 5 * 10**9
-"""Between the traces of services, which have a clock each. Within one, the calls must overlap."""
 
-_RANDOM_ID = re.compile(r"[A-Za-z0-9]{20}|[0-9a-f-]{32}")
-
-
-def flag_lookalikes(calls: list[Call]) -> None:
-    """The calls are in time order, and the later of two is flagged."""
+def flag_lookalikes(calls: list[Call], trusted_ids: set[str]) -> None:
+    """The calls are in time order, and the later of two is flagged. `trusted_ids` are those that `merge` returned."""
     counted = [call for call in calls if call.model and call.status == "answered" and not call.model.cache_hit]
-    if have_one_producer([one for call in counted for one in call.sightings]):
-        return
-    uses = Counter((id_of(one), producer_of(one.fact)) for call in counted for one in call.sightings)
-    reused = {response_id for (response_id, _), count in uses.items() if count > 1}
+    if not trusted_ids and have_one_producer([call.sightings[0] for call in counted]):
+        return  # that producer tells each call from the others
     earlier: dict[Hashable, list[Call]] = defaultdict(list)
     for call in counted:
-        keys: set[Hashable] = {counts for one in call.sightings if (counts := counts_of(one))}
-        # Other counts under one id are one call miscounted, if the id is of the kind that is made for each.
-        keys |= {own for one in call.sightings if (own := id_of(one)) and own not in reused and _RANDOM_ID.search(own)}
+        keys: set[Hashable] = {own for one in call.sightings if (own := id_of(one)) in trusted_ids}
+        keys.update(*(readings_of(one.model) for one in call.sightings if one.model and counts_of(one)))
         rivals = (other for key in keys for other in earlier[key][-MAX_RIVALS:])
-        if scopes := sorted({other.fact.origin.scope for other in rivals if _look_alike(other, call)}):
+        if scopes := sorted({other.fact.origin.scope for other in rivals if _look_alike(other, call, trusted_ids)}):
             own = call.fact.origin.scope
             call.flag(
                 "possible_duplicates", f"calls of scope {own} at the same time as like calls of scope {scopes[0]}"
@@ -37,9 +41,34 @@ def flag_lookalikes(calls: list[Call]) -> None:
             earlier[key].append(call)
 
 
-def _look_alike(earlier: Call, later: Call) -> bool:
+def _look_alike(earlier: Call, later: Call, trusted_ids: set[str]) -> bool:
     pairs = [(one, other) for one in earlier.sightings for other in later.sightings]
-    return not any(_tell_apart(*pair) for pair in pairs) and any(_at_once(*pair) for pair in pairs)
+    if any(_alike_by_id(one, other) for one, other in pairs if id_of(one) == id_of(other) in trusted_ids):
+        return True
+    return not any(_tell_apart(*pair) for pair in pairs) and any(_alike_by_counts(*pair) for pair in pairs)
+
+
+def _alike_by_id(one: Sighting, other: Sighting) -> bool:
+    """Under a long id, other counts are one call miscounted, and another name may be a gateway's route."""
+    response_id, has_other_name = id_of(one) or "", names_conflict(one, other)
+    if is_long(response_id):
+        is_alike = counts_agree(one, other) or not has_other_name
+    else:
+        is_alike = _have_like_counts(one, other) and not has_other_name
+    within_a_service = one.fact.origin.service == other.fact.origin.service
+    return is_alike and are_near(one, other, skew_under(response_id, within_a_service=within_a_service))
+
+
+def _alike_by_counts(one: Sighting, other: Sighting) -> bool:
+    """Services have a clock each. Within one, the calls must overlap."""
+    slack_ns = 0
+    if one.fact.origin.service != other.fact.origin.service:
+        slack_ns = LONGEST_SKEW_NS if one.tree is other.tree or are_linked(one, other) else NEARLY_AT_ONCE_NS
+    return are_near(one, other, slack_ns) and _have_like_counts(one, other)
+
+
+def _have_like_counts(one: Sighting, other: Sighting) -> bool:
+    return bool(counts_of(one) and counts_of(other)) and counts_agree(one, other)
 
 
 def _tell_apart(one: Sighting, other: Sighting) -> bool:
@@ -52,10 +81,3 @@ def _tell_apart(one: Sighting, other: Sighting) -> bool:
         # A tool that began during the earlier call does its own work.
         or (one.tree is other.tree and other.place.tool not in (None, one.place.tool))
     )
-
-
-def _at_once(one: Sighting, other: Sighting) -> bool:
-    slack = 0
-    if one.fact.origin.service != other.fact.origin.service:
-        slack = LONGEST_SKEW_NS if one.tree is other.tree else NEARLY_AT_ONCE_NS
-    return one.fact.start_ns < other.fact.end_ns + slack and other.fact.start_ns < one.fact.end_ns + slack

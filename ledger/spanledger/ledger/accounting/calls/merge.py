@@ -1,17 +1,22 @@
 """Which sightings describe one call (rule 4). In doubt they stay apart: a real call must never be lost."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
+from itertools import combinations
 from typing import Any
 
+from spanledger.ledger.accounting.calls.candidates import id_hash
 from spanledger.ledger.accounting.calls.likeness import (
+    LONGEST_SKEW_NS,
     are_linked,
+    are_near,
     contains,
     counts_agree,
     counts_conflict,
     counts_of,
     id_of,
     ids_conflict,
+    is_long,
     kinds_conflict,
     names_conflict,
     names_of,
@@ -23,16 +28,20 @@ from spanledger.ledger.accounting.trace.tree import time_order
 
 Group = list[Sighting]
 
-LONGEST_SKEW_NS = 300 * 10**9
 MAX_RIVALS = 64
+MOST_SPANS_OF_A_CALL = 2
+"""From one producer: a client's, and that of its own gateway."""
 
 
-def merge(sightings: list[Sighting]) -> list[Group]:
-    if _are_all_apart(sightings):
-        return [[sighting] for sighting in sightings]
+def merge(sightings: list[Sighting], reused_ids: Container[int]) -> tuple[list[Group], set[str]]:
+    """Returns the calls, and the response ids that were taken to be one call's because no reuse of them is seen."""
     models = [sighting for sighting in sightings if sighting.model]
-    tools = [sighting for sighting in sightings if not sighting.model]
-    return _merge_kind(models) + _merge_kind(tools)
+    if _are_all_apart(sightings):
+        groups = [[sighting] for sighting in sightings]
+    else:
+        groups = _merge_kind(models) + _merge_kind([sighting for sighting in sightings if not sighting.model])
+    ids = [response_id for one in models if one.model and (response_id := one.model.response_id)]
+    return _merge_by_id_alone(groups, reused_ids) if len(set(ids)) < len(ids) else (groups, set())
 
 
 def _are_all_apart(sightings: list[Sighting]) -> bool:
@@ -47,7 +56,7 @@ def _merge_kind(sightings: list[Sighting]) -> list[Group]:
     if not (producers > 1 or in_parts or any(sighting.model and sighting.place.model for sighting in sightings)):
         return [[sighting] for sighting in sightings]
     sightings.sort(key=lambda sighting: time_order(sighting.fact))
-    groups = _Groups(sightings)
+    groups = _Groups([[sighting] for sighting in sightings])
     # The strongest evidence goes first, so that weaker evidence cannot take a partner from it.
     _merge_pairings(groups, sightings)
     _merge_nested(groups, sightings)
@@ -68,8 +77,8 @@ def _merge_kind(sightings: list[Sighting]) -> list[Group]:
 
 
 class _Groups:
-    def __init__(self, sightings: list[Sighting]) -> None:
-        self._of = {sighting: [sighting] for sighting in sightings}
+    def __init__(self, groups: list[Group]) -> None:
+        self._of = {sighting: group for group in groups for sighting in group}
 
     def of(self, sighting: Sighting) -> Group:
         return self._of[sighting]
@@ -169,6 +178,48 @@ def _merge_across_services(groups: _Groups, sightings: list[Sighting]) -> None:
                 ):
                     groups.join(earlier, later)
                     break
+
+
+def _merge_by_id_alone(calls: list[Group], reused_ids: Container[int]) -> tuple[list[Group], set[str]]:
+    """An id that no producer reuses finds a gateway on any clock, and one that reports as its client's producer."""
+    holders: dict[str, list[tuple[Sighting, Group]]] = defaultdict(list)
+    for group in calls:
+        for one in group:
+            if one.model and one.model.response_id:
+                holders[one.model.response_id].append((one, group))
+    doubtful = {
+        response_id: sorted((one for one, _ in held), key=lambda one: time_order(one.fact))
+        for response_id, held in holders.items()
+        if any(group is not held[0][1] for _, group in held) and id_hash(response_id) not in reused_ids
+    }
+    if not (trusted := {response_id: held for response_id, held in doubtful.items() if not _show_reuse(held)}):
+        return calls, set()
+    groups = _Groups(calls)
+    for response_id, held in trusted.items():
+        for earlier, later in combinations(held[:MAX_RIVALS], 2):
+            if _same_by_id_alone(earlier, later, is_long(response_id)):
+                groups.join(earlier, later)
+    return groups.all(), set(trusted)
+
+
+def _show_reuse(holders: list[Sighting]) -> bool:
+    """One producer has the id on more spans than a client and its own gateway, or on two that are plainly two calls."""
+    by_producer = defaultdict(list)
+    for one in holders:
+        by_producer[producer_of(one.fact)].append(one)
+    return any(
+        len(own) > MOST_SPANS_OF_A_CALL or (len(own) == 2 and not are_near(own[0], own[1]) and not counts_agree(*own))
+        for own in by_producer.values()
+    )
+
+
+def _same_by_id_alone(earlier: Sighting, later: Sighting, has_long_id: bool) -> bool:
+    if any(one.model and (one.model.cache_hit or one.model.may_be_replayed) for one in (earlier, later)):
+        return False
+    if earlier.fact.origin.service == later.fact.origin.service:
+        return has_long_id and _same_by_id(earlier, later, [], [])
+    has_counts = counts_of(earlier) and counts_of(later) and counts_agree(earlier, later)
+    return bool(has_counts) and are_near(earlier, later, LONGEST_SKEW_NS) and not names_conflict(earlier, later)
 
 
 def _merge_overlapping(

@@ -5,13 +5,20 @@ from collections.abc import Iterable
 from copy import copy
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from spanledger.ledger.accounting.trace.tree import Place, Tree, time_order
 from spanledger.ledger.facts import RANK_RAW_RESPONSE, Fact, Model, Reply, Usage
 from spanledger.ledger.usage_arithmetic import usage_by_field
 
 Producer = tuple[str, str | None]
-"""A scope in a service. One producer does not report a call twice, but for spans that it nests."""
+"""A scope in a service. It reports a call once, unless it nests spans or also serves as its own gateway."""
+
+_NO_IDS = {
+    spell(word)
+    for word in ("", "none", "null", "nil", "<nil>", "undefined", "unknown", "nan", "n/a")
+    for spell in (str.lower, str.upper, str.title)
+} | {"NaN"}
 
 
 class Sighting(Struct, gc=False, eq=False):
@@ -39,7 +46,12 @@ def have_one_producer(sightings: list[Sighting]) -> bool:
 
 
 def call_id_of(fact: Fact) -> str | None:
-    return fact.model.response_id if fact.model else fact.tool.call_id if fact.tool else None
+    return real_id(fact.model.response_id if fact.model else fact.tool.call_id if fact.tool else None)
+
+
+def real_id(given: str | None) -> str | None:
+    """Some producers write a missing id as text. Stored facts keep that, so it is dropped where they are counted."""
+    return None if given in _NO_IDS else given
 
 
 def sightings_in(tree: Tree, facts: Iterable[Fact]) -> list[Sighting]:
@@ -48,6 +60,8 @@ def sightings_in(tree: Tree, facts: Iterable[Fact]) -> list[Sighting]:
     has_running_totals = False
     for sighting in sightings:
         if model := sighting.model:
+            if model.response_id in _NO_IDS:
+                sighting.model = replace(model, response_id=None)
             has_running_totals |= model.running_total
             if model.reply_in_ancestor and sighting.place.replying:
                 waiting[sighting.place.replying.span_id].append(sighting)
@@ -109,7 +123,7 @@ def _share_replies(replies: tuple[Reply, ...], sightings: list[Sighting]) -> Non
 
 
 def _answers(reply: Reply, model: Model) -> bool:
-    if model.response_id and (reply.cache_hit or reply.response_id not in (None, model.response_id)):
+    if model.response_id and (reply.cache_hit or real_id(reply.response_id) not in (None, model.response_id)):
         return False
     usage = model.usage
     return usage.input is not None and (reply.usage.input, reply.usage.output or 0) == (usage.input, usage.output or 0)

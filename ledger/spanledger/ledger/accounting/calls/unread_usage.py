@@ -8,12 +8,13 @@ from itertools import accumulate
 
 from spanledger.ledger.accounting.calls.call import Call
 from spanledger.ledger.accounting.calls.declared_totals import MAX_CALLS_BESIDE
-from spanledger.ledger.accounting.calls.likeness import names_of, plain_names
+from spanledger.ledger.accounting.calls.likeness import names_of
 from spanledger.ledger.accounting.calls.metered import request_in
 from spanledger.ledger.accounting.calls.sightings import usage_of
 from spanledger.ledger.accounting.trace.repeats import CLOCK_SLACK_NS
 from spanledger.ledger.accounting.trace.tree import Tree
 from spanledger.ledger.facts import Fact, Sign, Usage
+from spanledger.ledger.model_names import identities_of
 from spanledger.ledger.pricing.catalogue import is_listed
 from spanledger.ledger.usage_arithmetic import added, inputs_of, outputs_of, restatements, totals_of, with_passes
 
@@ -71,7 +72,7 @@ class _CallsAround:
     def _any_during(self, fact: Fact) -> bool:
         """Some producers put a span beside its calls. Those of another model or another agent are not its own."""
         named = [name for name in (fact.sign_labels or {}).values() if is_listed(name)]
-        models, agent = plain_names(*named), self._tree.above(fact).agent_span
+        models, agent = identities_of(*named), self._tree.above(fact).agent_span
         begun = bisect_right(self._starts, fact.end_ns + CLOCK_SLACK_NS)
         for index in reversed(range(max(begun - MAX_CALLS_BESIDE, 0), begun)):
             if self._latest_ends[index] < fact.start_ns - CLOCK_SLACK_NS:

@@ -1,13 +1,17 @@
 """The calls of a growing trace that no other span can change, so that they are tallied only once.
 
 A call depends on the spans above and below it, on its place in its task's order, and on the spans that it could merge
-with. Those overlap it in time, come from another producer, and share its id or may be of its task.
+with. Those share its response id, or they overlap it in time, come from another producer, and share a tool call's id or
+may be of its task.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
+from spanledger.ledger.accounting.calls.candidates import id_hash
+from spanledger.ledger.accounting.calls.likeness import skew_under
+from spanledger.ledger.accounting.calls.merge import MOST_SPANS_OF_A_CALL
 from spanledger.ledger.accounting.calls.sightings import Producer, call_id_of, producer_of
 from spanledger.ledger.accounting.trace.filing import TaskKey, task_key
 from spanledger.ledger.accounting.trace.repeats import CLOCK_SLACK_NS
@@ -21,7 +25,7 @@ _NO_TASK, _ANY_TASK = b"", None
 class _Final:
     span_ids: set[bytes] = field(default_factory=set)
     until_ns: dict[Hashable, int] = field(default_factory=dict)
-    """By task or call id: the time after which another call has to begin."""
+    """By task, call id or a response id's hash: the time after which another call has to begin."""
 
     def extend(self, marks: Iterable[tuple[Hashable, int]]) -> None:
         for name, at_ns in marks:
@@ -40,10 +44,15 @@ class FinalCalls:
         self._producers = _producers_of(tree.spans.values())
         roles = [role for role, _ in self._producers]
         self._merging_roles = {role for role in roles if roles.count(role) > 1}
+        self._uses: Counter[tuple[Producer, str]] = Counter()
+        self.reused_ids: set[int] = set()
+        """The hashes of the response ids that `merge` would see reused, if it had the final calls too."""
+        self._count_uses(tree.spans.values())
 
     def admits(self, new: list[Fact]) -> bool:
         """To be asked before the spans join the tree, and followed by `is_apart_from`."""
         self._task_keys.clear()
+        self._count_uses(new)
         return self._awaited.isdisjoint(fact.span_id for fact in new) and _producers_of(new) <= self._producers
 
     def is_apart_from(self, facts: list[Fact]) -> bool:
@@ -79,6 +88,13 @@ class FinalCalls:
             fact for fact in facts if fact.span_id not in fixed or fact.span_id in provisional or fact.marker
         ]
 
+    def _count_uses(self, facts: Iterable[Fact]) -> None:
+        for fact in facts:
+            if fact.role == "model" and (response_id := call_id_of(fact)):
+                self._uses[use := (producer_of(fact), response_id)] += 1
+                if self._uses[use] > MOST_SPANS_OF_A_CALL:
+                    self.reused_ids.add(id_hash(response_id))
+
     def _candidates(self, involved: list[Fact], horizon_ns: int) -> Iterator[Fact]:
         """Each task's calls, up to its last quiet moment before the horizon."""
         last_child_starts = {fact.parent_id: fact.start_ns for fact in involved}  # a step's tools begin after its end
@@ -108,13 +124,18 @@ class FinalCalls:
                 yield _ANY_TASK, fact.end_ns
             if (fact.model or fact.role in self._merging_roles) and (call_id := call_id_of(fact)):
                 yield call_id, self._reach_ns(fact)
+                if fact.model:
+                    yield id_hash(call_id), fact.end_ns + skew_under(call_id, within_a_service=True)
 
-    def _rivals(self, fact: Fact) -> tuple[Hashable, ...]:
+    def _rivals(self, fact: Fact) -> list[Hashable]:
         """The names of the marks that a span has to begin after."""
         task = self.task_of(fact)
-        if fact.role not in self._merging_roles:
-            return task, call_id_of(fact) or task
-        return task, _ANY_TASK if task == _NO_TASK else _NO_TASK, call_id_of(fact) or task
+        names: list[Hashable] = [task]
+        if fact.role in self._merging_roles:
+            names.append(_ANY_TASK if task == _NO_TASK else _NO_TASK)
+        if call_id := call_id_of(fact):
+            names += [call_id] if id_hash(call_id) in self.reused_ids else [call_id, id_hash(call_id)]
+        return names
 
     def _reach_ns(self, fact: Fact) -> int:
         declares_a_total = fact.model is not None and fact.role != "model"  # perhaps of the calls beside it

@@ -23,7 +23,8 @@ class GrowingTrace:
         self._open = list(self.tree.spans.values())
         self._tallies: Tallies = {}
         self._last_open_tasks: set[TaskKey] | None = None
-        self._final_claims: set[int] = set()
+        self._known: set[int] = set()
+        """The keys that final calls have claimed, and the ids that are seen to be reused."""
         self._open_claims: Claims = {}
         self._services = _services_of(self._open)
         self._can_finalise = not (self.tree.reuses_ids or len(self._services) > 1 or any(map(_reaches_far, self._open)))
@@ -51,14 +52,15 @@ class GrowingTrace:
         final: list[Fact] = []
         if self._can_finalise:
             final, self._open = self._final_calls.advance(self._open, leave=self.provisional)
-        now_final = tally_calls([(self.tree, final)], self._prices, {self.tree: self._tallies}, self._final_claims)
+        self._known |= self._final_calls.reused_ids
+        now_final = tally_calls([(self.tree, final)], self._prices, {self.tree: self._tallies}, self._known)
         final_claims = self._new_among(now_final.claims)
-        self._final_claims.update(key for key, _ in final_claims)
+        self._known.update(key for key, _ in final_claims)
         self._last_open_tasks = set(map(self._final_calls.task_of, self._open))
         tallies = {key: tally.copied() for key, tally in self._tallies.items() if changing is None or key in changing}
-        still_open = tally_calls([(self.tree, self._open)], self._prices, {self.tree: tallies}, self._final_claims)
-        if self._can_finalise and (now_final.unread or still_open.unread):
-            # A call anywhere in the trace may explain it.
+        still_open = tally_calls([(self.tree, self._open)], self._prices, {self.tree: tallies}, self._known)
+        if self._can_finalise and any(one.unread or one.trusts_ids for one in (now_final, still_open)):
+            # A call anywhere in the trace may explain the usage, or reuse the id.
             self._can_finalise = False
             return settle([self.tree.spans.values()], self._prices)
         settlement = conclude({self.tree: tallies}, only=changing)
@@ -69,7 +71,7 @@ class GrowingTrace:
         return settlement
 
     def _new_among(self, claims: Claims) -> Claims:
-        return {held: claim for held, claim in claims.items() if held[0] not in self._final_claims}
+        return {held: claim for held, claim in claims.items() if held[0] not in self._known}
 
     def _changing_tasks(self) -> set[TaskKey] | None:
         """None for all. An open span may have left its last task for another, and a status report may name any."""

@@ -9,7 +9,7 @@ from sqlalchemy import BigInteger, Column, Double, Index, Integer, LargeBinary, 
 
 from spanledger.ledger.figures import CALL_SUMS, TASK_SUMS, UNKNOWN_UNLESS_REPORTED
 
-REVISION = "0006"
+REVISION = "0007"
 VERSION_TABLE = "spanledger_version"
 
 metadata = MetaData()

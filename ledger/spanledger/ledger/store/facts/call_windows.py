@@ -1,136 +1,196 @@
-"""When each call was under way, so that traces whose producers may have seen the same call can be found.
+"""The index of calls' windows, from which the store finds the traces that may hold the same call.
 
-A window is stored in the slot of time in which it begins. Longer calls have longer slots, so none is stored twice.
-A row holds the windows that one commit brought for a block of traces.
+A row holds the windows that one commit brought, of one producer, in one slot of time, for a block of traces. Longer
+calls have longer slots. Beside them it lists their ids and clues, so that few rows need to be decoded.
 Windows are committed with their facts. So of two traces, the one that arrives later always finds the other.
 """
 
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
-from functools import lru_cache
-from zlib import crc32
+from itertools import chain
+from typing import Any
 
-import msgspec
-from sqlalchemy import Connection
+from msgspec.msgpack import Decoder, encode
+from sqlalchemy import BigInteger, Column, Connection, Index, Integer, LargeBinary, Select, Table, or_, select
 
-from spanledger.ledger.accounting.calls.merge import LONGEST_SKEW_NS
-from spanledger.ledger.facts import Fact, Model
-from spanledger.ledger.store.db.bulk import among, insert_rows, row_type
-from spanledger.ledger.store.db.schema import call_windows
+from spanledger.ledger.accounting.calls.candidates import (
+    REUSE_SEEN_WITHIN_NS,
+    Window,
+    clues_held,
+    clues_sought,
+    windows_of,
+    with_any_clue,
+)
+from spanledger.ledger.accounting.calls.likeness import LONGEST_SKEW_NS, NEARLY_AT_ONCE_NS
+from spanledger.ledger.facts import Fact
+from spanledger.ledger.store.db import schema
+from spanledger.ledger.store.db.bulk import batches, delete_in, insert_rows, row_type, select_in
 from spanledger.ledger.store.facts.chunks import StoredTrace
 
+# These three are part of the format.
 SLOT_BITS = (33, 37, 41, 45, 49)  # by level: 8.6 seconds, 2 minutes, 37 minutes, 10 hours and 6 days
 LEVEL_SHIFT = 40
-TRACES_PER_BLOCK = 1_024  # part of the format
+TRACES_PER_BLOCK = 1_024
+
+_SECOND_BITS = 30
+_RANGES_PER_QUERY = 200
+_ROWS_THAT_SHOW_REUSE = 8  # of one id, producer and slot; three would do, if no span were ever sent twice
+
+call_index = Table(
+    "spanledger_call_index",
+    schema.metadata,
+    Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    *(Column(name, BigInteger, nullable=False) for name in ("slot", "producer", "block")),
+    *(Column(name, LargeBinary, nullable=False) for name in ("ids", "clues", "body")),
+    Index("spanledger_call_index_by_slot", "slot", "producer"),
+    Index("spanledger_call_index_by_block", "block"),
+)
+_Row = row_type(call_index)
+_PRODUCERS = select(call_index.c.producer).distinct()
+_IDS = select(*call_index.c["id", "slot", "producer", "ids"])
+_CLUES = select(*call_index.c["id", "producer", "clues"])
+_decode_numbers = Decoder(list[int]).decode
+_decode_body = Decoder(list[tuple[int, Window]]).decode
+
+Entry = tuple[int, Window]
+"""A window, after the version that its trace had once the span had arrived."""
 
 
-class Window(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
-    """Enough of a call to rule out nearly all others. `merge` decides about the rest."""
-
-    id_hash: int
-    start_ns: int
-    length_ns: int
-    resource: int = 0
-    """0 for a tool."""
-    input_tokens: int | None = None
-    lone: bool = False
-    """The root of its trace."""
-    output_tokens: int | None = None
-    cached_tokens: int = 0
-    linked: bool = False
-    """It links to another trace. Its times are then stretched, since that trace may have another clock."""
-    offset: int = 0
-    """Of its trace's key, from the first of the block."""
-    version: int = 0
-    """Its trace's, once the span had arrived."""
-
-
-Windows = dict[tuple[int, int, int], list[Window]]
-"""By slot, producer and the first trace of a block."""
-
-decode_windows = msgspec.msgpack.Decoder(list[Window]).decode
-_Row = row_type(call_windows)
-
-
-def store_windows(connection: Connection, windows: Windows) -> None:
-    rows = [
-        _Row(slot=slot, scope=producer, trace=first, body=msgspec.msgpack.encode(of_row))
-        for (slot, producer, first), of_row in windows.items()
-    ]
-    insert_rows(connection, call_windows, rows)
+def store_windows(connection: Connection, traces: Iterable[tuple[int, int, list[Fact]]]) -> None:
+    """Each trace comes as its key, its version and some facts."""
+    _insert(connection, [(version, one) for key, version, facts in traces for one in windows_of(key, facts)])
 
 
 def replace_windows(connection: Connection, loaded: list[StoredTrace]) -> None:
     """Those of spans that have arrived since the traces were loaded stay."""
-    kept = _take_out(connection, {trace.key: trace.received for trace in loaded})
-    store_windows(connection, windows_of(((one.key, one.received, one.old + one.new) for one in loaded), kept))
+    due = {one: trace.received for trace in loaded for one in windows_of(trace.key, trace.old + trace.new)}
+    _take_out(connection, {trace.key: trace.received for trace in loaded}, due)
+    _insert(connection, [(version, window) for window, version in due.items()])
 
 
 def delete_windows(connection: Connection, keys: Iterable[int]) -> None:
-    store_windows(connection, _take_out(connection, dict.fromkeys(keys, sys.maxsize)))
+    _take_out(connection, dict.fromkeys(keys, sys.maxsize), {})
 
 
-def _take_out(connection: Connection, up_to: dict[int, int]) -> Windows:
-    """Deletes the rows of these traces' blocks, and returns the windows in them that are to stay.
+def _insert(connection: Connection, entries: list[Entry]) -> None:
+    by_row = defaultdict(list)
+    for entry in entries:
+        window, level = entry[1], 0
+        while (window.end_ns - window.start_ns) >> SLOT_BITS[level] and level < len(SLOT_BITS) - 1:
+            level += 1
+        slot = level << LEVEL_SHIFT | window.start_ns >> SLOT_BITS[level]
+        by_row[slot, window.producer, window.trace // TRACES_PER_BLOCK].append(entry)
+    rows = [_Row(slot=slot, producer=who, block=block, **_packed(some)) for (slot, who, block), some in by_row.items()]
+    insert_rows(connection, call_index, rows)
 
-    Rows that another transaction is rewriting at the same time are missed. A needless window only costs time.
+
+def _packed(entries: list[Entry]) -> dict[str, bytes]:
+    windows = [window for _, window in entries]
+    return {"ids": encode(_response_ids(windows)), "clues": encode(clues_held(windows)), "body": encode(entries)}
+
+
+def _response_ids(windows: list[Window]) -> list[int]:
+    return [window.id for window in windows if window.resource and window.id]
+
+
+def _take_out(connection: Connection, up_to: dict[int, int], but: dict[Window, int]) -> None:
+    """The windows of these traces, up to these versions. One of `but` stays in its row, and is crossed off there.
+
+    So a settler that has chosen a row, and is about to read it, still finds the window.
     """
-    kept: Windows = defaultdict(list)
-    deletion = call_windows.delete().returning(*call_windows.c["slot", "scope", "trace", "body"])
-    # In an earlier format, each trace had rows of its own.
-    for rows in among(connection, call_windows.c.trace, {*up_to, *(key - key % TRACES_PER_BLOCK for key in up_to)}):
-        for slot, producer, first, body in connection.execute(deletion.where(rows)).all():
-            if stay := [one for one in decode_windows(body) if one.version > up_to.get(first + one.offset, -1)]:
-                kept[slot, producer, first] += stay
-    return kept
+    if not up_to:
+        return
+    connection.execute(schema.call_windows.delete())  # what processes of earlier formats have written since
+    blocks = sorted({key // TRACES_PER_BLOCK for key in up_to})
+    query = select(call_index.c.id, call_index.c.body).order_by(call_index.c.id).with_for_update()
+    emptied = []
+    for row, body in select_in(connection, query, call_index.c.block, blocks):
+        entries = _decode_body(body)
+        kept = [(at, one) for at, one in entries if at > up_to.get(one.trace, -1) or but.pop(one, None) is not None]
+        if not kept:
+            emptied.append(row)
+        elif len(kept) < len(entries):
+            connection.execute(call_index.update().where(call_index.c.id == row), _packed(kept))
+    delete_in(connection, call_index.c.id, emptied)
 
 
-@lru_cache(maxsize=1024)
-def producer_hash(scope: str, service: str | None) -> int:
-    return crc32(f"{scope}\0{service}".encode())
+def windows_like(connection: Connection, traces: list[StoredTrace], *, has_doubts: bool) -> list[Window]:
+    """The windows of these traces' loaded facts that share an id or a clue with others, and those others.
+
+    Where one producer is alone and repeats no id at once, there are none, unless the caller `has_doubts` about an id.
+    """
+    calls = [fact for trace in traces for fact in trace.old + trace.new if fact.model or fact.tool]
+    seconds = {(fact.start_ns >> _SECOND_BITS, fact.end_ns >> _SECOND_BITS, bool(fact.linked_traces)) for fact in calls}
+    near, far = _slots_around(seconds, NEARLY_AT_ONCE_NS), _slots_around(seconds, REUSE_SEEN_WITHIN_NS)
+    is_alone = len(set(_in_slots(connection, _PRODUCERS, far))) < 2
+    if is_alone and not has_doubts:
+        ids = [one for row in _in_slots(connection, _IDS, near) for one in _decode_numbers(row.ids)]
+        if len(set(ids)) == len(ids):
+            return []
+    own = list({window for trace in traces for window in windows_of(trace.key, trace.old + trace.new)})
+    rows, found = _rows_with_ids(_in_slots(connection, _IDS, far), Counter(_response_ids(own)))
+    if not is_alone:
+        more_rows, clues = _rows_with_clues(_in_slots(connection, _CLUES, near), own)
+        rows, found = rows | more_rows, found | clues
+    whole = {trace.key for trace in traces if trace.is_whole}
+    bodies = select_in(connection, select(call_index.c.body), call_index.c.id, sorted(rows))
+    stored = [window for (body,) in bodies for _, window in _decode_body(body) if window.trace not in whole]
+    return with_any_clue(own + stored, found)
 
 
-def needing_windows(facts: list[Fact]) -> list[Fact]:
-    """The meter's span needs none where its parent's has the same id and counts, so it adds no second producer."""
-    if not any(fact.model and fact.model.enclosed for fact in facts):
-        return facts
-    marks = {fact.span_id: _marks(fact.model) for fact in facts if fact.model and fact.role == "model"}
-    return [
-        fact
-        for fact in facts
-        if not (fact.model and fact.model.enclosed and marks.get(fact.parent_id) == _marks(fact.model))
-    ]
+def _rows_with_ids(rows: list[Any], own: Counter[int]) -> tuple[set[int], set[int]]:
+    """The rows with an id that is stored more than once, and those ids. A reused one needs only a few of its rows."""
+    with_own = [(row, ids) for row in rows if (ids := list(filter(own.__contains__, _decode_numbers(row.ids))))]
+    stored = Counter(chain.from_iterable(ids for _, ids in with_own))
+    shared = {one for one, count in stored.items() if count > 1}
+    chosen, seen = set(), Counter[tuple[int, int, int]]()
+    for (row, slot, producer, _), ids in sorted(with_own, key=lambda found: found[0].id):
+        for one in shared.intersection(ids):
+            if stored[one] > own[one] and seen[one, slot, producer] < _ROWS_THAT_SHOW_REUSE:
+                seen[one, slot, producer] += 1
+                chosen.add(row)
+    return chosen, shared
 
 
-def _marks(model: Model) -> tuple[object, ...]:
-    usage = model.raw_usage or (None if model.partial else model.usage)
-    return model.response_id, usage and (usage.input, usage.output)
+def _rows_with_clues(rows: list[Any], own: list[Window]) -> tuple[set[int], set[int]]:
+    """The rows with a clue that a window of another producer seeks, and those clues."""
+    by_producer = defaultdict(list)
+    for window in own:
+        by_producer[window.producer].append(window)
+    sought = {producer: clues_sought(windows) for producer, windows in by_producer.items()}
+    sought_from = {
+        holder: set[int]().union(*(clues for producer, clues in sought.items() if producer != holder))
+        for holder in {row.producer for row in rows}
+    }
+    found = {row: sought_from[producer].intersection(_decode_numbers(clues)) for row, producer, clues in rows}
+    return {row for row, clues in found.items() if clues}, set().union(*found.values())
 
 
-def windows_of(traces: Iterable[tuple[int, int, list[Fact]]], windows: Windows | None = None) -> Windows:
-    """Each trace comes as its key, its version and some facts."""
-    windows = defaultdict(list) if windows is None else windows
-    for trace, version, facts in traces:
-        offset = trace % TRACES_PER_BLOCK
-        for fact in needing_windows(facts):
-            start, length = fact.start_ns, fact.end_ns - fact.start_ns
-            if fact.role == "model" and (model := fact.model):
-                id_hash = crc32(model.response_id.encode()) if model.response_id else 0
-                window = Window(id_hash, start, length, fact.origin.resource % 65_521 + 1, None, not fact.parent_id)
-                if usage := model.raw_usage or (None if model.partial else model.usage):
-                    window.input_tokens, window.output_tokens = usage.input, usage.output
-                    window.cached_tokens = (usage.cache_read or 0) + (usage.cache_write or 0)
-                if fact.linked_traces:
-                    window.linked, window.start_ns = True, max(start - LONGEST_SKEW_NS, 0)
-                    window.length_ns += 2 * LONGEST_SKEW_NS
-            elif fact.tool and fact.tool.call_id:
-                window = Window(crc32(fact.tool.call_id.encode()), start, length)
-            else:
-                continue
-            window.offset, window.version, level = offset, version, 0
-            while window.length_ns >> SLOT_BITS[level] and level < len(SLOT_BITS) - 1:
-                level += 1
-            slot = level << LEVEL_SHIFT | window.start_ns >> SLOT_BITS[level]
-            windows[slot, producer_hash(fact.origin.scope, fact.origin.service), trace - offset].append(window)
-    return windows
+def _in_slots(connection: Connection, query: "Select[*tuple[Any, ...]]", slots: list[tuple[int, int]]) -> list[Any]:
+    conditions = (or_(*(call_index.c.slot.between(*one) for one in some)) for some in batches(slots, _RANGES_PER_QUERY))
+    return [row for condition in conditions for row in connection.execute(query.where(condition)).all()]
+
+
+def _slots_around(seconds: set[tuple[int, int, bool]], margin_ns: int) -> list[tuple[int, int]]:
+    """Ranges of the slots, at every level, whose windows may be within the margin of these calls' windows."""
+    times = _joined(
+        ((start << _SECOND_BITS) - reach_ns, (end + 1 << _SECOND_BITS) + reach_ns)
+        for start, end, is_linked in seconds
+        for reach_ns in [margin_ns + LONGEST_SKEW_NS * is_linked]
+    )
+    return _joined(
+        (level << LEVEL_SHIFT | max((start >> bits) - 1, 0), level << LEVEL_SHIFT | end >> bits)
+        for start, end in times
+        for level, bits in enumerate(SLOT_BITS)
+    )
+
+
+def _joined(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    joined: list[tuple[int, int]] = []
+    for start, end in sorted(ranges):
+        if joined and start <= joined[-1][1] + 1:
+            joined[-1] = (joined[-1][0], max(end, joined[-1][1]))
+        else:
+            joined.append((start, end))
+    return joined

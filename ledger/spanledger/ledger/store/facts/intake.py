@@ -10,10 +10,10 @@ from sqlalchemy import Connection, bindparam, case, select
 
 from spanledger.ledger.dialects.reading import Batch
 from spanledger.ledger.facts import Fact
-from spanledger.ledger.store.db.bulk import among, batches, insert_rows, row_type, select_in
+from spanledger.ledger.store.db.bulk import among, insert_rows, row_type, select_in, upsert_rows
 from spanledger.ledger.store.db.database import Database, format_of
 from spanledger.ledger.store.db.schema import REVISION, fact_chunks, messages, traces
-from spanledger.ledger.store.facts.call_windows import replace_windows, store_windows, windows_of
+from spanledger.ledger.store.facts.call_windows import replace_windows, store_windows
 from spanledger.ledger.store.facts.chunks import (
     ChunkRow,
     find_traces,
@@ -23,23 +23,20 @@ from spanledger.ledger.store.facts.chunks import (
 from spanledger.ledger.store.facts.filing import filing_of
 
 _MessageRow = row_type(messages)
-_COLUMNS = ("trace_id", "received", "settled", "relevant", "touched_ns", "noted_ns", "started_ns", "awaits_root")
-_COLUMNS_WITH_FILING = (*_COLUMNS, "run_id", "session_id")
-_MARK_DIRTY = f"""
-    INSERT INTO {traces.name} AS known ({", ".join(_COLUMNS_WITH_FILING)}) {{rows}}
+_TraceRow = row_type(traces)
+_MARK_DIRTY = """
     ON CONFLICT (trace_id) DO UPDATE SET
         received = known.received + excluded.received,
         relevant = known.relevant | excluded.relevant,
         touched_ns = excluded.touched_ns,
         noted_ns = CASE WHEN known.noted_ns = known.touched_ns THEN excluded.noted_ns ELSE 0 END,
-        started_ns = {{least}}(known.started_ns, excluded.started_ns),
+        started_ns = CASE WHEN excluded.started_ns < known.started_ns THEN excluded.started_ns
+            ELSE coalesce(known.started_ns, excluded.started_ns) END,
         awaits_root = known.awaits_root & excluded.awaits_root,
         run_id = coalesce(excluded.run_id, known.run_id),
         session_id = coalesce(excluded.session_id, known.session_id)
     RETURNING trace_id, id, received
 """
-_ARRAYS = ", ".join(f"%b::{kind}[]" for kind in ("bytea", *["bigint"] * (len(_COLUMNS) - 1), "text", "text"))
-_ONE_ROW = f"({','.join('?' * len(_COLUMNS_WITH_FILING))})"
 _NOTE_LATE = (
     traces.update()
     .where(traces.c.id == bindparam("key"))
@@ -58,14 +55,14 @@ def append(database: Database, batch: Batch) -> None:
     # Rows are locked in the order of their ids, so writers cannot deadlock.
     arrivals = [_arrival(by_trace[trace_id], now_ns, fitted) for trace_id in sorted(by_trace)]
     with database.appending() as connection:
-        marks = sorted(_mark_dirty(connection, arrivals), key=itemgetter(1))
+        marks = sorted(upsert_rows(connection, traces, arrivals, _MARK_DIRTY), key=itemgetter(1))
         chunks = [ChunkRow(trace=key, received=received, body=bodies[trace_id]) for trace_id, key, received in marks]
         insert_rows(connection, fact_chunks, chunks)
         keys = {trace_id: key for trace_id, key, _ in marks}
         if format_of(connection) != REVISION:  # a later format may note more, so its own processes do so again
             for some in among(connection, traces.c.id, keys.values()):
                 connection.execute(traces.update().where(some).values(noted_ns=0))
-        store_windows(connection, windows_of((key, received, by_trace[trace_id]) for trace_id, key, received in marks))
+        store_windows(connection, ((key, received, by_trace[trace_id]) for trace_id, key, received in marks))
         texts = [
             _MessageRow(
                 trace=keys[trace_id],
@@ -90,14 +87,15 @@ def note_late(database: Database, connection: Connection, keys: Collection[int])
     for row in sorted(known, key=lambda row: row.trace_id):  # the order in which `append` locks them
         started_ns, run_id, session_id = row.started_ns or row.touched_ns, row.run_id, row.session_id
         if (trace := loaded.get(row.id)) and (facts := trace.old + trace.new):
-            *_, started_ns, _, run_id, session_id = _arrival(facts, row.touched_ns, database.fitted)
+            arrival = _arrival(facts, row.touched_ns, database.fitted)
+            started_ns, run_id, session_id = arrival.started_ns, arrival.run_id, arrival.session_id
         noted = {"noted_ns": row.touched_ns, "started_ns": started_ns, "run_id": run_id, "session_id": session_id}
         notes.append({"key": row.id, **noted})
     if notes:
         connection.execute(_NOTE_LATE, notes)
 
 
-def _arrival(facts: list[Fact], now_ns: int, fitted: Callable[[str], str]) -> tuple[Any, ...]:
+def _arrival(facts: list[Fact], now_ns: int, fitted: Callable[[str], str]) -> Any:
     relevant, awaits_root, started_ns = 0, 1, facts[0].start_ns
     for fact in facts:
         if fact.role != "other" or fact.task_end or fact.signs:
@@ -107,17 +105,15 @@ def _arrival(facts: list[Fact], now_ns: int, fitted: Callable[[str], str]) -> tu
         if fact.start_ns < started_ns:
             started_ns = fact.start_ns
     run_id, session_id = filing_of(facts)
-    filing = (run_id and fitted(run_id), session_id and fitted(session_id))
-    return facts[0].trace_id, len(facts), 0, relevant, now_ns, now_ns, started_ns, awaits_root, *filing
-
-
-def _mark_dirty(connection: Connection, arrivals: list[tuple[Any, ...]]) -> list[Any]:
-    """Each trace's id, key and new version."""
-    if connection.dialect.name != "sqlite":
-        statement = _MARK_DIRTY.format(least="least", rows=f"SELECT * FROM unnest({_ARRAYS})")
-        return list(connection.exec_driver_sql(statement, tuple(map(list, zip(*arrivals, strict=True)))))
-    marks: list[Any] = []
-    for rows in batches(arrivals):
-        statement = _MARK_DIRTY.format(least="min", rows="VALUES " + ",".join([_ONE_ROW] * len(rows)))
-        marks += connection.exec_driver_sql(statement, tuple(value for row in rows for value in row)).all()
-    return marks
+    return _TraceRow(
+        trace_id=facts[0].trace_id,
+        received=len(facts),
+        settled=0,
+        relevant=relevant,
+        touched_ns=now_ns,
+        noted_ns=now_ns,
+        started_ns=started_ns,
+        awaits_root=awaits_root,
+        run_id=run_id and fitted(run_id),
+        session_id=session_id and fitted(session_id),
+    )

@@ -1,6 +1,6 @@
 """Finding the traces that must be settled together, because they may hold the same calls or one task's status reports.
 
-A link is never removed while its trace is stored: a trace that has lost its reason to be linked must settle its former
+A link between traces stays while they are stored: a trace that has lost its reason to be linked must settle its former
 relations once more, and a needless link only costs time.
 """
 
@@ -9,8 +9,9 @@ from collections.abc import Iterable, Iterator
 
 from sqlalchemy import Connection, select
 
+from spanledger.ledger.accounting.calls.candidates import groups_of as groups_of
+from spanledger.ledger.accounting.calls.candidates import part_keys
 from spanledger.ledger.accounting.settle import Settlement
-from spanledger.ledger.facts import Fact
 from spanledger.ledger.store.db.bulk import insert_rows, row_type, select_in
 from spanledger.ledger.store.db.schema import links
 from spanledger.ledger.store.facts.chunks import StoredTrace
@@ -18,6 +19,7 @@ from spanledger.ledger.text import int_digest
 
 Link = tuple[int, int, int]  # a trace, the key that it offers and the key that it wants
 
+_NOTHING = 0  # a key that no trace offers
 _LinkRow = row_type(links)
 
 
@@ -28,22 +30,22 @@ def link_pairs(connection: Connection, pairs: Iterable[tuple[int, int]]) -> None
 def links_of(group: list[StoredTrace], result: Settlement) -> Iterator[Link]:
     """A group stays together, so any one of its traces can hold the links that its result declares."""
     for trace in group:
-        yield from _links_to_parts(trace.key, trace.new)
+        yield from ((trace.key, key, -key) for key in part_keys(trace.new))
     yield from _declared_links(group[0].key, result)
 
 
-def _links_to_parts(trace: int, facts: list[Fact]) -> Iterator[Link]:
-    """A request that has no usage and the span that reports it later want each other."""
-    for fact in facts:
-        if (model := fact.model) is None:
-            continue
-        if model.stream_key and not fact.parent_id:
-            yield trace, model.stream_key, -model.stream_key
-        if model.response_id and (
-            model.fetched or (model.usage.input is None and not model.raw_usage and not fact.failure)
-        ):
-            key = _link_key("response", None, model.response_id) * (-1 if model.fetched else 1)
-            yield trace, key, -key
+def note_trust(connection: Connection, trusting: Iterable[tuple[int, int]]) -> None:
+    """A trace that only a response id pairs with another offers the id's hash, so that a reuse of the id finds it."""
+    add_links(connection, {(trace, id_hash, _NOTHING) for trace, id_hash in trusting})
+
+
+def trusting_traces(connection: Connection, id_hashes: Iterable[int]) -> set[tuple[int, int]]:
+    return set(map(tuple, select_in(connection, select(links.c.trace, links.c.offers), links.c.offers, id_hashes)))
+
+
+def withdraw_trust(connection: Connection, trusting: Iterable[tuple[int, int]]) -> None:
+    for trace, id_hash in trusting:
+        connection.execute(links.delete().where(links.c.trace == trace, links.c.offers == id_hash))
 
 
 def add_links(connection: Connection, new: set[Link]) -> None:
@@ -92,13 +94,3 @@ def all_linked_pairs(connection: Connection, keys: set[int]) -> set[tuple[int, i
         pending = {key for pair in found for key in pair} - seen
         seen |= pending
     return pairs
-
-
-def groups_of(pairs: Iterable[tuple[int, int]]) -> list[set[int]]:
-    group_of: dict[int, set[int]] = {}
-    for pair in pairs:
-        small, large = sorted((group_of.setdefault(key, {key}) for key in pair), key=len)
-        if small is not large:
-            large |= small
-            group_of.update(dict.fromkeys(small, large))
-    return list({id(group): group for group in group_of.values()}.values())

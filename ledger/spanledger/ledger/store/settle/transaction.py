@@ -1,7 +1,7 @@
 """Settling some traces in one transaction, together with all that are related to them."""
 
-from collections import defaultdict
-from collections.abc import Collection, Container, Iterable
+from collections import ChainMap, defaultdict
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from sqlalchemy import Connection
@@ -15,7 +15,7 @@ from spanledger.ledger.store.facts.chunks import StoredTrace, find_traces, load_
 from spanledger.ledger.store.rows.writing import write_results
 from spanledger.ledger.store.settle import related_traces
 from spanledger.ledger.store.settle.claims import ClaimChanges
-from spanledger.ledger.store.settle.likely_duplicates import pairs_that_may_share_calls
+from spanledger.ledger.store.settle.likely_duplicates import LikelyDuplicates
 from spanledger.ledger.store.settle.locks import Contended, Locks
 
 LONG_TRACE_SPANS = 1_000
@@ -43,7 +43,7 @@ class SettleTransaction:
         """Groups that were left as they are, because a part of them is out of reach."""
         self._out_of_reach: set[int] = set()
         self._loaded: dict[int, StoredTrace] = {}
-        self._alike: set[tuple[int, int]] = set()
+        self._alike = LikelyDuplicates()
         self._groups: dict[int, _Group] = {}
         self._pairs: set[tuple[int, int]] = set()
 
@@ -103,7 +103,8 @@ class SettleTransaction:
             self._pairs |= apart
             wanted = [self._loaded[key] for key in sorted(set().union(*apart) & self._groups.keys())]
         groups = self._groups
-        related_traces.link_pairs(self.connection, [pair for pair in self._alike if groups.keys() >= set(pair)])
+        related_traces.link_pairs(self.connection, [pair for pair in self._alike.pairs if groups.keys() >= set(pair)])
+        related_traces.note_trust(self.connection, [one for one in self._alike.trusting if one[0] in groups])
         return list(dict.fromkeys(groups[key] for key in sorted(fresh) if key in groups))
 
     def _load_with_related(self, wanted: list[StoredTrace]) -> set[int]:
@@ -112,9 +113,12 @@ class SettleTransaction:
             keys.update(trace.key for trace in wanted)
             unseen = [trace for trace in wanted if trace.key not in self._loaded]
             self._load(unseen)
-            self._alike |= (alike := pairs_that_may_share_calls(self.connection, unseen))
-            self._pairs |= alike | related_traces.linked_pairs(self.connection, [trace.key for trace in unseen])
-            related = set().union(*self._pairs) - self._loaded.keys() - self._out_of_reach
+            mistaken = self._alike.search(self.connection, unseen)
+            self.locks.require(doubted := {key for key, _ in mistaken})
+            related_traces.withdraw_trust(self.connection, mistaken)
+            linked = related_traces.linked_pairs(self.connection, [trace.key for trace in unseen])
+            self._pairs |= self._alike.pairs | linked
+            related = doubted.union(*self._pairs) - self._loaded.keys() - self._out_of_reach
             self._out_of_reach |= self.locks.try_for(related)
             wanted = self._find_usable(related - self._out_of_reach)
         return keys
@@ -147,9 +151,11 @@ class SettleTransaction:
         self._groups.update(dict.fromkeys(keys, group))
         return group
 
-    def _settle_whole(self, traces: list[StoredTrace], held_elsewhere: Container[int] = ()) -> Settlement:
+    def _settle_whole(self, traces: list[StoredTrace], lost: Iterable[int] = ()) -> Settlement:
+        """`lost` are the keys of their claims that other traces hold first."""
         self._forget_growth(traces)
-        return settle([trace.old + trace.new for trace in traces], self.prices, held_elsewhere)
+        known_elsewhere = ChainMap(self._alike.reused, dict.fromkeys(lost))
+        return settle([trace.old + trace.new for trace in traces], self.prices, known_elsewhere)
 
     def _forget_growth(self, traces: list[StoredTrace]) -> None:
         for trace in traces:

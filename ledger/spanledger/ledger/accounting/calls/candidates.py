@@ -1,0 +1,287 @@
+"""Which traces may hold spans of one call. `merge` and `flag_lookalikes` judge only traces that are connected here.
+
+`settle` and the store both connect traces with these functions, so the store cannot miss what `settle` would find.
+A needless pair only costs time, but pairs form chains, and a whole chain is settled together. So they are kept rare.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
+from functools import lru_cache
+from operator import attrgetter
+from zlib import crc32
+
+from msgspec import Struct
+
+from spanledger.ledger.accounting.calls.likeness import (
+    LONGEST_SKEW_NS,
+    NEARLY_AT_ONCE_NS,
+    is_long,
+    readings_of,
+)
+from spanledger.ledger.accounting.calls.sightings import call_id_of, usage_of
+from spanledger.ledger.facts import Fact, Model
+from spanledger.ledger.text import int_digest
+
+REUSE_SEEN_WITHIN_NS = LONGEST_SKEW_NS * 6 // 5
+"""More than the skew, or a cached answer that is asked for every five minutes would chain all its traces."""
+_EARLIER_HOLDERS = 16
+_START = attrgetter("start_ns", "end_ns")
+
+Pair = tuple[int, int]
+
+
+class Window(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False):
+    """When a span's call was under way, with hashes of what it says. It is stored, so field order is the format."""
+
+    trace: int
+    start_ns: int
+    end_ns: int
+    producer: int
+    id: int
+    """0 where it has none."""
+    is_vague: bool = True
+    """Its counts cannot be compared whole, so they do not tell it from another call."""
+    resource: int = 0
+    """0 for a tool."""
+    service: int = 0
+    input: int | None = None
+    readings: tuple[int, ...] = ()
+    has_long_id: bool = False
+    is_root: bool = False
+    is_linked: bool = False
+    """It links to another trace. Its times are then stretched, since that trace may have another clock."""
+
+
+def windows_of(trace: int, facts: Iterable[Fact]) -> list[Window]:
+    windows = []
+    counted: dict[bytes, Model] = {}
+    enclosed = []
+    for fact in facts:
+        if fact.role == "model" and (model := fact.model):
+            counted[fact.span_id] = model
+            if model.enclosed:
+                enclosed.append((fact, model))
+            else:
+                windows.append(_model_window(trace, fact, model))
+        elif fact.tool and (call_id := call_id_of(fact)):
+            producer = name_hash(fact.origin.scope, fact.origin.service)
+            windows.append(Window(trace, fact.start_ns, fact.end_ns, producer, id_hash(call_id)))
+    # The meter's span needs no window where its parent says the same, so it adds no second producer to a ledger.
+    for fact, model in enclosed:
+        if (parent := counted.get(fact.parent_id)) is None or _statement(parent) != _statement(model):
+            windows.append(_model_window(trace, fact, model))
+    return windows
+
+
+def _statement(model: Model) -> tuple[object, ...]:
+    return model.response_id, model.partial and not model.raw_usage, usage_of(model).input, usage_of(model).output
+
+
+def _model_window(trace: int, fact: Fact, model: Model) -> Window:
+    origin, response_id = fact.origin, call_id_of(fact) or ""
+    usage = model.raw_usage or (None if model.partial else model.usage)
+    has_long_id, stretch_ns = is_long(response_id), LONGEST_SKEW_NS if fact.linked_traces else 0
+    readings = []
+    if usage and usage.input is not None:
+        readings = [int(input * 65_599 + output) & 0x7FFFFFFF for input, output in readings_of(model)]
+        if response_id and not has_long_id:  # the id cannot find a stream whose first event was counted twice
+            readings += [reading + 1 for reading in readings]
+    return Window(
+        trace,
+        max(fact.start_ns - stretch_ns, 0) if stretch_ns else fact.start_ns,
+        fact.end_ns + stretch_ns,
+        name_hash(origin.scope, origin.service),
+        id_hash(response_id),
+        not (readings and usage and usage.output is not None) or model.output_may_be_high or bool(fact.failure),
+        origin.resource % 65_521 + 1,
+        name_hash("", origin.service),
+        usage.input if usage else None,
+        tuple(readings),
+        has_long_id,
+        not fact.parent_id,
+        bool(stretch_ns),
+    )
+
+
+def id_hash(call_id: str) -> int:
+    return crc32(call_id.encode())
+
+
+@lru_cache(maxsize=1024)
+def name_hash(scope: str, service: str | None) -> int:
+    return crc32(f"{scope}\0{service}".encode())
+
+
+def holders_by_id(windows: Iterable[Window]) -> list[list[Window]]:
+    """The model spans of each response id that several traces hold, in time order."""
+    holders = defaultdict(list)
+    for window in windows:
+        if window.id and window.resource:
+            holders[window.id].append(window)
+    return [sorted(set(some), key=_START) for some in holders.values() if len(some) > 1 and _in_several_traces(some)]
+
+
+def reusing(holders: list[Window]) -> set[Window]:
+    """Those whose producer gives the id to other calls too. A client and its own gateway give it twice, at once."""
+    by_producer = defaultdict(list)
+    for window in holders:
+        by_producer[window.producer].append(window)
+    found = set()
+    for own in by_producer.values():
+        for index, window in enumerate(own if len(own) > 1 else ()):
+            beside = own[max(index - 2, 0) : index] + own[index + 1 : index + 3]
+            others = [one for one in beside if abs(one.start_ns - window.start_ns) <= REUSE_SEEN_WITHIN_NS]
+            if len(others) > 1 or (others and _apart_ns(others[0], window) > NEARLY_AT_ONCE_NS):
+                found.add(window)
+    return found
+
+
+def reuse_key(window: Window) -> int:
+    """Stands for the knowledge that this span's id is reused, which traces that are not at hand may give."""
+    return hash((window.id, window.producer, window.start_ns))
+
+
+def pairs_by_id(holders: list[Window], reused: Container[Window]) -> Iterator[tuple[Window, Window]]:
+    """An id that is not reused is enough, on any two clocks. A short one may recur by chance, so it needs counts."""
+    trusted = [window for window in holders if window not in reused]
+    for index, later in enumerate(trusted):
+        for earlier in trusted[max(index - _EARLIER_HOLDERS, 0) : index]:
+            is_telling = later.has_long_id or not set(earlier.readings).isdisjoint(later.readings)
+            if is_telling and earlier.trace != later.trace and _apart_ns(earlier, later) <= LONGEST_SKEW_NS:
+                yield earlier, later
+
+
+def pairs_by_time(windows: list[Window]) -> Iterator[Pair]:
+    """Enough pairs to connect the spans of different producers that are alike, and are under way at about one time."""
+    seekers: dict[Hashable, list[Window]] = defaultdict(list)
+    for window in windows:
+        for key in _keys_sought(window):
+            seekers[key].append(window)
+    holders: dict[Hashable, list[Window]] = defaultdict(list)
+    with_vague = any(window.is_vague for window in windows)
+    for window in windows:
+        for key in _keys_held(window, with_vague):
+            if key in seekers:
+                holders[key].append(window)
+    for key, some in holders.items():
+        if _in_several_traces(seekers[key] + some):
+            yield from _sweep(seekers[key], some, attrgetter("producer"), 0)
+            if isinstance(key, tuple) and key[0] == "counts":
+                yield from _sweep(seekers[key], some, attrgetter("service"), NEARLY_AT_ONCE_NS)
+
+
+def _keys_held(window: Window, with_vague: bool) -> Iterator[Hashable]:
+    for reading in window.readings:
+        yield "counts", reading, 0
+        if window.id:
+            yield "counts", reading, window.id
+    for input in {window.input, None} if with_vague else ():
+        yield "id", window.id, input
+        yield "resource", window.resource, window.is_root, bool(window.id), input
+
+
+def _keys_sought(window: Window) -> Iterator[Hashable]:
+    """Two different ids tell two calls apart, unless one trace links to the other."""
+    for reading in window.readings:
+        yield "counts", reading, 0 if window.is_linked else window.id
+    if window.is_vague and window.id:
+        yield "id", window.id, window.input
+    if window.is_vague and window.resource:  # one of the two must be a span that has lost its parent
+        for is_root in {True, not window.is_root}:
+            for has_id in {False, not window.id}:
+                yield "resource", window.resource, is_root, has_id, window.input
+
+
+def clues_held(windows: Iterable[Window]) -> set[int]:
+    """Numbers for an index. Where `pairs_by_time` pairs two windows, each holds one that the other seeks."""
+    return _clues(windows, 1)
+
+
+def clues_sought(windows: Iterable[Window]) -> set[int]:
+    return _clues(windows, -1)
+
+
+def _clues(windows: Iterable[Window], sign: int) -> set[int]:
+    """A vague window holds the negative of its id and resource too, and that is what all the others seek."""
+    clues: list[int] = []
+    for window in windows:
+        if not window.resource:
+            clues.append(window.id)
+            continue
+        clues += window.readings
+        clues += sign * window.id, sign * window.resource
+        if window.is_vague:
+            clues += -sign * window.id, -sign * window.resource
+    return set(filter(None, clues))
+
+
+def with_any_clue(windows: list[Window], clues: set[int]) -> list[Window]:
+    """Those that hold or seek one."""
+    plain = set(map(abs, clues))
+    return [one for one in windows if one.id in plain or one.resource in plain or not plain.isdisjoint(one.readings)]
+
+
+def _sweep(
+    seekers: list[Window], holders: list[Window], side_of: Callable[[Window], int], slack_ns: int
+) -> Iterator[Pair]:
+    """Connects each seeker with the holders of other sides near it, in linear time however many are under way."""
+    running: dict[tuple[int, bool], list[Window]] = {}
+    arrivals = [(window, True) for window in seekers] + [(window, False) for window in holders]
+    for window, seeks in sorted(arrivals, key=lambda arrival: arrival[0].start_ns):
+        side = side_of(window)
+        for (other_side, other_seeks), others in running.items():
+            if others and other_side != side and other_seeks != seeks:
+                met = [other for other in others if other.end_ns + slack_ns >= window.start_ns]
+                yield from ((other.trace, window.trace) for other in met if other.trace != window.trace)
+                # These are connected now, so the one that ends last can stand for them all.
+                others[:] = [max(met, key=attrgetter("end_ns"))] if met else ()
+        running.setdefault((side, seeks), []).append(window)
+
+
+def part_keys(facts: Iterable[Fact]) -> Iterator[int]:
+    """A request without usage, and the span that reports it at any later time, have a key and its negative."""
+    for fact in facts:
+        if (model := fact.model) is None:
+            continue
+        if model.stream_key and not fact.parent_id:
+            yield model.stream_key
+        awaits_usage = model.usage.input is None and not model.raw_usage and not fact.failure
+        if (model.fetched or awaits_usage) and (response_id := call_id_of(fact)):
+            yield int_digest(repr(("response", None, response_id))) * (-1 if model.fetched else 1)
+
+
+def connected(traces: Sequence[Iterable[Fact]], known_elsewhere: Container[int]) -> list[set[int]]:
+    """The positions of the traces, in the groups that are judged together. See `reuse_key` for what is known."""
+    windows = [window for index, facts in enumerate(traces) for window in windows_of(index, facts)]
+    pairs = [(index, index) for index in range(len(traces))]
+    for holders in holders_by_id(windows):
+        reused = reusing(holders).union(window for window in holders if reuse_key(window) in known_elsewhere)
+        pairs += [(one.trace, other.trace) for one, other in pairs_by_id(holders, reused)]
+    if len(groups := groups_of(pairs)) == 1:
+        return groups
+    parts = defaultdict(list)
+    for index, facts in enumerate(traces):
+        for key in part_keys(facts):
+            parts[key].append(index)
+    pairs += [(index, parts[-key][0]) for key, some in parts.items() if -key in parts for index in some]
+    return groups_of([*pairs, *pairs_by_time(windows)])
+
+
+def groups_of(pairs: Iterable[Pair]) -> list[set[int]]:
+    group_of: dict[int, set[int]] = {}
+    for one, other in pairs:
+        small, large = group_of.setdefault(one, {one}), group_of.setdefault(other, {other})
+        if len(small) > len(large):
+            small, large = large, small
+        if small is not large:
+            large |= small
+            group_of.update(dict.fromkeys(small, large))
+    return list({id(group): group for group in group_of.values()}.values())
+
+
+def _in_several_traces(windows: list[Window]) -> bool:
+    return len({window.trace for window in windows}) > 1
+
+
+def _apart_ns(one: Window, other: Window) -> int:
+    return max(one.start_ns - other.end_ns, other.start_ns - one.end_ns)

@@ -48,7 +48,7 @@ class Tree:
                 given = with_unique_ids(given)
             self.spans = {fact.span_id: fact for fact in given}
         self.trace_id = given[0].trace_id
-        self.notable = [fact for fact in given if _is_notable(fact)]
+        self.notable = _notable(given)
         """The few spans that can decide a task's outcome."""
         self._below: dict[bytes, Place] = {}
         self._tops: set[bytes] = set()
@@ -56,7 +56,7 @@ class Tree:
     def grow(self, facts: list[Fact], *, forget: Iterable[Fact]) -> None:
         """Add spans with new ids. `forget` must hold every span that gains an ancestor."""
         self.spans.update((fact.span_id, fact) for fact in facts)
-        self.notable += [fact for fact in facts if _is_notable(fact)]
+        self.notable += _notable(facts)
         for fact in forget:
             self._below.pop(fact.span_id, None)
 
@@ -116,8 +116,8 @@ def time_order(fact: Fact) -> tuple[int, int, bytes, bytes]:
     return fact.start_ns, -fact.end_ns, fact.span_id, fact.trace_id
 
 
-def _is_notable(fact: Fact) -> bool:
-    return fact.role in ("agent", "marker") or fact.task_end is not None or fact.interrupted or fact.watched
+def _notable(facts: list[Fact]) -> list[Fact]:
+    return [one for one in facts if one.role in ("agent", "marker") or one.task_end or one.interrupted or one.watched]
 
 
 def _apply(fact: Fact, place: Place) -> None:

@@ -200,12 +200,11 @@ class Written:
         for one in settlement.tasks:
             tally, key = one.tally, one.task_id
             self.tasks[key] = (building.task_row(0, 0, one), tally.findings, one.subagents)
-            final = [row for row in subtotals.get(key, []) if row.started_ns < tally.subtotals.recent_since_ns]
-            self.subtotals[key] = sorted(final + building.subtotal_rows(0, one), key=repr)
+            final = subtotals.get(key, [])[: tally.subtotals.first_index]
+            self.subtotals[key] = final + building.subtotal_rows(0, one)
             self.rounds[key] = rounds.get(key, [])[: tally.first_round] + one.rounds
             new_calls = [
-                building.call_row(0, index, call, one.origin)
-                for index, call in enumerate(tally.calls, tally.first_index)
+                building.call_row(0, index, call, one) for index, call in enumerate(tally.calls, tally.first_index)
             ]
             self.calls[key] = before[0].get(key, [])[: tally.first_index] + new_calls
             self.steps[key] = before[1].get(key, [])[: tally.transcript.first_index] + tally.transcript.steps

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Query, Request
 
 from spanledger.api.parameters import Limit, Offset, TheStore
 from spanledger.ledger.reports.arrivals import arrivals_hint
-from spanledger.ledger.reports.parameters import moment
+from spanledger.ledger.reports.parameters import period_of
 from spanledger.ledger.reports.questions import question_of
 from spanledger.ledger.reports.session_view import SessionView, Slice, session_view
 from spanledger.ledger.reports.timeline import Measure, Timeline, timeline
@@ -35,11 +35,11 @@ def spend_over_time(
     measure: Measure = "cost",
 ) -> Timeline:
     """From the engine that `/api/usage` would use."""
-    start, end = moment(since, "since"), moment(until, "until")
+    period = period_of(since, until)
     analytics = request.app.state.analytics
     can_ask_copy = analytics and analytics.ready_to_answer() is not None
     with store.reading() as snapshot:
-        question = question_of(snapshot, group_by=group_by, where=where, since=start, until=end)
+        question = question_of(snapshot, group_by=group_by, where=where, period=period)
         if can_ask_copy:
             with suppress(CopyUnavailable):
                 return timeline(partial(analytics.groups, snapshot), question, measure)

@@ -57,7 +57,7 @@ class SpendMetrics:
         began = time.monotonic()
         try:
             with self._store.reading(settle_first=False) as snapshot:
-                self._reading = _Reading(began, all_spend(snapshot), last_hour_of_spend(snapshot, time.time_ns()))
+                self._reading = _Reading(began, all_spend(snapshot), last_hour_of_spend(snapshot))
         except LedgerError as error:
             logger.warning("The spend could not be read for /metrics. %s", error)
             self._reading = None
@@ -86,7 +86,7 @@ def _gauges(prefix: str, period: str, spend: MeteredSpend) -> list[GaugeMetricFa
             _add(failed, labels, sums["failed_llm_step_count"])
     for gap in GAPS:
         counts = {labels: sums[gap] for labels, sums in spend.series.items() if gap in CALL_FLAGS and sums[gap]}
-        for labels, count in {Labels(): spend.wider_gaps[gap], **counts}.items():
+        for labels, count in {Labels(): 0 if gap in CALL_FLAGS else spend.whole[gap], **counts}.items():
             _add(gaps, (*labels, gap), count)
     return [cost, tokens, cached, calls, failed, gaps]
 

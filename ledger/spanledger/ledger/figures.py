@@ -1,15 +1,19 @@
 """Every figure that totals carry, declared once.
 
-The classes here are public models, and their annotations are the declarations. The sums, the tables' columns, the
-advice and the export follow from them, so a new figure takes one field here and a migration that adds its column.
+The classes here are public models, and their annotations are the declarations. The sums, the advice and the export
+follow from them. A new gap or caveat takes one field here, and no migration.
 """
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeVar
+from functools import cache
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict
 
 D = TypeVar("D")
+
+Hidden = Literal["cost", "tokens", "calls", "outcomes", "tasks"]
+"""What a gap can hide. One that hides any of these hides those before it too."""
 
 
 class Model(BaseModel):
@@ -34,9 +38,11 @@ class FromUsage:
 class Flag:
     """A gap or a caveat."""
 
-    counted_on: Literal["call", "task", "report"]
-    """Where accounting raises it: with `Call.flag`, on a task's totals, or only when a report is put together."""
+    counted_on: Literal["call", "task", "run"]
+    """One on a task could concern any of its calls, so it shows once in each group that holds one of them."""
     advice: str
+    hides: Hidden = "calls"
+    """Of a gap."""
     bit: int | None = None
     """Marks the calls concerned. It is stored, so it never changes and is never used again."""
     particulars: str | None = None
@@ -54,6 +60,9 @@ class UsageParts(Model):
 class Gaps(Model):
     """Reasons why spend may be missing."""
 
+    def hide(self, what: Hidden) -> bool:
+        return any(self[name] for name in gaps_hiding(what))
+
     calls_without_usage: Annotated[
         int,
         Flag(
@@ -61,19 +70,26 @@ class Gaps(Model):
             "Answered model calls reported no token counts, or only a part. For streams, set `stream_usage=True`"
             ' (LangChain) or `stream_options={"include_usage": True}` (OpenAI). ADK 1 and Vercel AI 5 need content'
             " capture on, and google-genai needs automatic function calling off.",
+            hides="tokens",
             bit=0,
         ),
     ] = 0
-    unpriced_calls: Annotated[int, Flag("call", "Calls used a model with no known price.", bit=1)] = 0
+    unpriced_calls: Annotated[int, Flag("call", "Calls used a model with no known price.", hides="cost", bit=1)] = 0
     open_tasks: Annotated[
         int,
         Flag(
-            "report",
+            "task",
             "Tasks have not ended, so they may spend more. Wait for them, or check whether their process was killed.",
+            hides="outcomes",
         ),
     ] = 0
     open_runs: Annotated[
-        int, Flag("report", "The run began and has not ended. Wait for it, or check whether its process was killed.")
+        int,
+        Flag(
+            "run",
+            "The run began and has not ended. Wait for it, or check whether its process was killed.",
+            hides="tasks",
+        ),
     ] = 0
     cut_off_calls: Annotated[
         int,
@@ -81,6 +97,7 @@ class Gaps(Model):
             "call",
             "Model calls were cut off by a cancel, a timeout or a lost connection, and may have been billed in full."
             " Check the provider's bill, and raise the timeout if this recurs.",
+            hides="tokens",
             bit=5,
         ),
     ] = 0
@@ -90,6 +107,7 @@ class Gaps(Model):
             "task",
             "Spans were dropped because the database was unavailable for too long or they were unusable."
             " The log of the agent or of the server, or the output of `import`, names the cause.",
+            hides="tasks",
         ),
     ] = 0
     calls_without_parent: Annotated[
@@ -131,9 +149,10 @@ class Gaps(Model):
     unsettled_traces: Annotated[
         int,
         Flag(
-            "report",
+            "run",
             "Traces are stored but were set aside, because they could not be settled, so their latest spans are in no"
             " total. Remove the cause, and run `spanledger rebuild`.",
+            hides="tasks",
             particulars="They are",
         ),
     ] = 0
@@ -197,16 +216,15 @@ USAGE_COLUMNS = {"input_tokens": "input", "output_tokens": "output", **USAGE_PAR
 """Each column, with the field of `facts.Usage` that it holds."""
 
 UNKNOWN_UNLESS_REPORTED = (*USAGE_COLUMNS, "cost_nanos")
-CALL_SUMS = (
-    *UNKNOWN_UNLESS_REPORTED,
-    *("cache_saving_nanos", "llm_step_count", "failed_llm_step_count", "tool_call_count"),
-    *CALL_FLAGS,
-)
-"""What any set of calls adds up to. A name that ends in `_nanos` is money, in nano-dollars."""
-TASK_SUMS = (*CALL_SUMS, *TASK_FLAGS)
+FIGURES = (*UNKNOWN_UNLESS_REPORTED, "cache_saving_nanos", "llm_step_count", "failed_llm_step_count", "tool_call_count")
+"""What any set of calls adds up to, beside its flags. A name that ends in `_nanos` is money, in nano-dollars."""
 
-Sums = dict[str, Any]
-"""Figures by name. None is unknown."""
+
+@cache
+def gaps_hiding(what: Hidden) -> frozenset[str]:
+    """The gaps that make a figure of this kind a lower bound."""
+    levels = get_args(Hidden)
+    return frozenset(name for name, gap in GAPS.items() if levels.index(gap.hides) >= levels.index(what))
 
 
 def total(*parts: int | None) -> int | None:

@@ -12,7 +12,7 @@ from spanledger.ledger.reconciling.limits import File
 from spanledger.ledger.reports import compare, export, failures, find, runs, sessions, tasks, tools, usage
 from spanledger.ledger.reports.commands import Commands
 from spanledger.ledger.reports.dimensions import dimension_list
-from spanledger.ledger.reports.parameters import Moment, check_page, dollars, moment, percentage, window_of
+from spanledger.ledger.reports.parameters import Moment, check_page, dollars, moment, percentage, period_of
 from spanledger.ledger.reports.questions import Terms, question_of
 from spanledger.ledger.reports.trace_links import TraceViewer
 from spanledger.ledger.store import Analytics, CopyUnavailable, Location, Snapshot, Store
@@ -126,7 +126,7 @@ class Ledger:
         """Of all runs by default. `reason` is a `reason_id`, and keeps only its tasks. Paging is of the tasks."""
         check_page(limit, offset)
         with self._store.reading() as snapshot:
-            chosen = None if run_id is None else runs.resolve_run(snapshot, _id(run_id))
+            chosen = _run_if_named(snapshot, run_id)
             return failures.failure_report(snapshot, chosen, _optional_id(reason), self._viewer, limit, offset)
 
     def tools(self, run_id: str | None = None) -> models.ToolReport:
@@ -145,12 +145,12 @@ class Ledger:
         top: int | None = None,
     ) -> models.UsageReport:
         """As in `usage(["tag:customer", "model"], where="environment=production", since="7d")`."""
-        start, end = moment(since, "since"), moment(until, "until")
+        period = period_of(since, until)
         lag_s = self._analytics.ready_to_answer() if self._analytics else None
         with self._store.reading() as snapshot:
-            chosen = None if run_id is None else runs.resolve_run(snapshot, _id(run_id))
-            question = question_of(snapshot, group_by=group_by, where=where, since=start, until=end, run_id=chosen)
-            report = partial(usage.usage_report, snapshot, question, top=top, since=start, until=end)
+            chosen = _run_if_named(snapshot, run_id)
+            question = question_of(snapshot, group_by=group_by, where=where, period=period, run_id=chosen)
+            report = partial(usage.usage_report, snapshot, question, top=top, period=period)
             if self._analytics and lag_s is not None:
                 with suppress(CopyUnavailable):
                     found = report(partial(self._analytics.groups, snapshot))
@@ -172,10 +172,9 @@ class Ledger:
     ) -> models.TaskPage:
         """The tasks with spend that matches: in the order they began, or with the largest of `sort` first."""
         check_page(limit, offset)
-        start, end = moment(since, "since"), moment(until, "until")
+        period = period_of(since, until)
         with self._store.reading() as snapshot:
-            chosen = None if run_id is None else runs.resolve_run(snapshot, _id(run_id))
-            question = question_of(snapshot, where=where, since=start, until=end, run_id=chosen)
+            question = question_of(snapshot, where=where, period=period, run_id=_run_if_named(snapshot, run_id))
             return find.task_page(
                 snapshot, question, self._viewer, limit=limit, offset=offset, sort=sort, steps=steps, complete=complete
             )
@@ -250,20 +249,16 @@ class Ledger:
         until: Moment | None = None,
         steps: bool = False,
     ) -> Iterator[dict[str, Any]]:
-        """JSON records from one snapshot. The time range applies to the start of each task.
-
-        `where` keeps the tasks that `tasks` would list, or the calls that `usage` would add up.
-        """
+        """JSON records from one snapshot: the tasks that `tasks` would list, or the calls that `usage` would add up."""
         if what not in ("tasks", "calls"):
             raise BadInput(f"Only tasks and calls can be exported, not {what!r}.")
-        start, end = moment(since, "since"), moment(until, "until")
+        period = period_of(since, until)
 
         def records(snapshot: Snapshot) -> Iterator[dict[str, Any]]:
-            window = window_of(start, end, None if run_id is None else runs.resolve_run(snapshot, _id(run_id)))
-            question = question_of(snapshot, where=where)
+            question = question_of(snapshot, where=where, period=period, run_id=_run_if_named(snapshot, run_id))
             if what == "calls":
-                return export.export_calls(snapshot, window, question)
-            return export.export_tasks(snapshot, window, question, self._viewer, steps=steps)
+                return export.export_calls(snapshot, question)
+            return export.export_tasks(snapshot, question, self._viewer, steps=steps)
 
         yield from self._store.streaming(records)
 
@@ -271,6 +266,10 @@ class Ledger:
 def _id(given: str) -> str:
     """As it was stored."""
     return label(str(given)) or ""
+
+
+def _run_if_named(snapshot: Snapshot, run_id: str | None) -> str | None:
+    return None if run_id is None else runs.resolve_run(snapshot, _id(run_id))
 
 
 def _optional_id(given: str | None) -> str | None:

@@ -1,6 +1,6 @@
 // The headline figures of a run, a task or a session, and what they lack.
 import { el } from "./dom.js";
-import { bounded, costOf, count, counted, hasAllTokens, money, percent, tokensOf } from "./format.js";
+import { costOf, count, counted, money, percent, tokensOf } from "./format.js";
 import { section, withCode } from "./layout.js";
 
 const EFFECTS = { gap: "Gap: spend may be missing", caveat: "Caveat: the cost may be off" };
@@ -24,9 +24,9 @@ export function cacheFigure({ cache_hit_pct, cache_savings_usd }) {
 }
 
 export function wasteFigure(totals) {
-  const isNone = totals.failed_count + totals.cancelled_count + totals.open_count === 0;
-  const cost = bounded(money, totals.wasted_cost_usd, isNone || totals.complete);
-  const tokens = bounded(count, totals.wasted_tokens, isNone || hasAllTokens(totals));
+  const { wasted_cost_usd, wasted_tokens, wasted_gaps: gaps } = totals;
+  const waste = { wasted_cost_usd, wasted_tokens, gaps, complete: !Object.values(gaps).some(Boolean) };
+  const [cost, tokens] = [costOf(waste, "wasted_cost_usd"), tokensOf(waste, "wasted_tokens")];
   return figure("Spent on failures", cost, tokens, " tokens; includes cancelled work");
 }
 

@@ -44,7 +44,7 @@ def show_failures(report: FailureReport) -> None:
 
 
 def _show_reason(reason: FailureReason) -> None:
-    has_all_tokens = not any(number for gap, number in reason.gaps if gap != "unpriced_calls")
+    has_all_tokens = not reason.gaps.hide("tokens")
     cost = at_least(money(reason.wasted_cost_usd), complete=reason.complete)
     examples = (f"{one_line(one.subject_path) or '-'} (task {one.task_id})" for one in reason.examples)
     say()

@@ -26,34 +26,31 @@ def cost_of(totals: Totals) -> str:
     return at_least(money(totals.estimated_cost_usd), complete=totals.complete)
 
 
-def has_all_tokens(totals: Totals) -> bool:
-    """A missing price loses no tokens."""
-    return not any(number for gap, number in totals.gaps if gap != "unpriced_calls")
-
-
 def tokens_of(totals: Totals, name: str = "total_tokens") -> str:
-    return at_least(count(totals[name]), complete=has_all_tokens(totals))
+    return at_least(count(totals[name]), complete=not totals.gaps.hide("tokens"))
 
 
 def _waste(totals: Aggregate) -> str:
-    is_none = not (totals.failed_count or totals.cancelled_count or totals.open_count)
-    cost = at_least(money(totals.wasted_cost_usd), complete=is_none or totals.complete)
-    tokens = at_least(count(totals.wasted_tokens), complete=is_none or has_all_tokens(totals))
+    cost = at_least(money(totals.wasted_cost_usd), complete=not totals.wasted_gaps.hide("cost"))
+    tokens = at_least(count(totals.wasted_tokens), complete=not totals.wasted_gaps.hide("tokens"))
     return f"{cost} and {tokens} tokens on failed and cancelled tasks"
 
 
 def total_facts(totals: Aggregate) -> list[tuple[str, str]]:
-    failed_calls = f", {totals.failed_llm_step_count:,} failed" if totals.failed_llm_step_count else ""
     cache = (("read from cache", totals.cached_input_tokens), ("written to it", totals.cache_write_tokens))
     return [
         ("Cost", cost_of(totals)),
         ("Tokens", tokens_of(totals)),
         ("  input", count(totals.total_input_tokens) + _parts(*cache)),
         ("  output", count(totals.total_output_tokens) + _parts(("reasoning", totals.reasoning_tokens))),
-        ("Calls", f"{totals.llm_step_count:,} to models{failed_calls}, {totals.tool_call_count:,} to tools"),
+        ("Calls", f"{totals.llm_step_count:,} to models{_failed(totals)}, {totals.tool_call_count:,} to tools"),
         ("Cache hits", f"{percent(totals.cache_hit_pct)} of input; saved {money(totals.cache_savings_usd)}"),
         ("Wasted", _waste(totals)),
     ]
+
+
+def _failed(totals: Totals) -> str:
+    return f", {totals.failed_llm_step_count:,} failed" if totals.failed_llm_step_count else ""
 
 
 def _parts(*parts: tuple[str, int | None]) -> str:
@@ -82,7 +79,7 @@ def show_run(ledger: Ledger, run: RunSummary) -> None:
             (
                 one_line(model.model_name) or "unknown",
                 one_line(model.model_provider) or "unknown",
-                count(model.llm_step_count),
+                count(model.llm_step_count) + _failed(model),
                 tokens_of(model, "total_input_tokens"),
                 tokens_of(model, "total_output_tokens"),
                 cost_of(model),

@@ -79,6 +79,9 @@ class Call(UsageParts):
     passes: list[Pass] = Field(default_factory=list)
     assumptions: list[str] = Field(default_factory=list)
     """What its price assumes, where it counts towards `calls_at_assumed_rate`."""
+    user: str | None = None
+    tags: dict[str, str] = Field(default_factory=dict)
+    """Its own, and its task's where it has none of that name. The same goes for its user."""
 
 
 class Subagent(Model):

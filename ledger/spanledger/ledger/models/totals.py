@@ -61,6 +61,8 @@ class Aggregate(Totals):
     wasted_tokens: int | None
     """Spent on failed and cancelled tasks."""
     wasted_cost_usd: float | None
+    wasted_gaps: Gaps
+    """Those that make the waste a lower bound."""
 
 
 class Gate(Model):

@@ -55,10 +55,6 @@ def seller_at(host: str | None) -> Provider | None:
     return next((one for one in _bundled().providers if re.match(one.api_pattern, address)), None)
 
 
-def family_of(model: str) -> str:
-    return model_name(model).undated
-
-
 def find_listing(provider_spelling: str | None, model: str) -> Listing | None:
     names = model_name(model.lower()).routes
     providers = _bundled().providers

@@ -35,7 +35,7 @@ def call_of(call: CallRecord) -> Call:
             "tool_name": call.name if is_tool else None,
             "tool_call_id": call.request_id if is_tool else None,
             "total_tokens": total(tokens["input_tokens"], tokens["output_tokens"]),
-            "estimated_cost_usd": 0 if is_tool else usd(call.sums["cost_nanos"]),
+            "estimated_cost_usd": 0 if is_tool else usd(call.sums.cost_nanos),
             "started_at": from_ns(call.started_ns),
             "elapsed_ms": None if is_tool else call.elapsed_ms,
             "tool_latency_ms": call.elapsed_ms if is_tool else None,

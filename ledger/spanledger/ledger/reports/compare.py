@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from spanledger.ledger.errors import BadInput, NotFound
-from spanledger.ledger.figures import GAPS
+from spanledger.ledger.figures import Hidden, gaps_hiding
 from spanledger.ledger.models import Change, Comparison, Side
 from spanledger.ledger.reports.gates import check_gate
 from spanledger.ledger.reports.runs import read_runs
@@ -12,26 +12,20 @@ from spanledger.ledger.reports.subjects import bound_of, compare_subjects, diffe
 from spanledger.ledger.reports.totals import Fields
 from spanledger.ledger.store import Snapshot
 
-_OF_COST = set(GAPS)
-_OF_TOKENS = _OF_COST - {"unpriced_calls"}
-_OF_CALLS = _OF_TOKENS - {"calls_without_usage", "cut_off_calls"}
-_OF_TASKS = {"open_runs", "dropped_spans"}
-_OF_OUTCOMES = _OF_TASKS | {"open_tasks"}
-
-# Each figure, with the gaps that make it a lower bound. A rate or a mean duration describes what was seen.
-_FIGURES: dict[str, set[str]] = {
-    "estimated_cost_usd": _OF_COST,
-    **dict.fromkeys(("total_tokens", "total_input_tokens", "total_output_tokens", "cached_input_tokens"), _OF_TOKENS),
-    **dict.fromkeys(("llm_step_count", "tool_call_count"), _OF_CALLS),
-    "task_count": _OF_TASKS,
-    "failed_count": _OF_OUTCOMES,
-    "cache_hit_pct": set(),
-    "wasted_cost_usd": _OF_COST,
-    "avg_cost_per_task_usd": _OF_COST,
-    "avg_tokens_per_task": _OF_TOKENS,
-    "avg_duration_ms": set(),
+# Each figure, with what a gap must hide to make it a lower bound. A rate or a mean duration describes what was seen.
+_FIGURES: dict[str, Hidden | None] = {
+    "estimated_cost_usd": "cost",
+    **dict.fromkeys(("total_tokens", "total_input_tokens", "total_output_tokens", "cached_input_tokens"), "tokens"),
+    **dict.fromkeys(("llm_step_count", "tool_call_count"), "calls"),
+    "task_count": "tasks",
+    "failed_count": "outcomes",
+    "cache_hit_pct": None,
+    "wasted_cost_usd": "cost",
+    "avg_cost_per_task_usd": "cost",
+    "avg_tokens_per_task": "tokens",
+    "avg_duration_ms": None,
 }
-_SESSION_FIGURES = {**_FIGURES, "fallback_count": _OF_CALLS, "wall_time_ms": _OF_OUTCOMES, "elapsed_ms": _OF_CALLS}
+_SESSION_FIGURES = _FIGURES | {"fallback_count": "calls", "wall_time_ms": "outcomes", "elapsed_ms": "calls"}
 
 
 def compare(
@@ -111,8 +105,10 @@ def _change(name: str, side_a: Fields, side_b: Fields) -> Change:
 
 
 def _is_whole(figure: str, side: Fields) -> bool:
-    nothing_wasted = figure == "wasted_cost_usd" and not side["failed_count"] and not side["cancelled_count"]
-    return not any(side["gaps"][gap] for gap in (_OF_OUTCOMES if nothing_wasted else _SESSION_FIGURES[figure]))
+    if figure == "wasted_cost_usd":  # work that is still going on may yet fail
+        return not (side["wasted_gaps"] or side["gaps"]["open_tasks"] or side["gaps"]["open_runs"])
+    hidden = _SESSION_FIGURES[figure]
+    return hidden is None or not any(side["gaps"][gap] for gap in gaps_hiding(hidden))
 
 
 def _verdict(cost: Change) -> str:

@@ -7,20 +7,19 @@ from spanledger.ledger.models import UsageRow
 from spanledger.ledger.reports.calls import call_of
 from spanledger.ledger.reports.tasks import row_of
 from spanledger.ledger.reports.trace_links import TraceViewer
-from spanledger.ledger.store import Question, Snapshot, Window
+from spanledger.ledger.store import Question, Snapshot
 
 Record = dict[str, Any]
 
 
 def export_tasks(
-    snapshot: Snapshot, window: Window, where: Question, viewer: TraceViewer | None, *, steps: bool
+    snapshot: Snapshot, question: Question, viewer: TraceViewer | None, *, steps: bool
 ) -> Iterator[Record]:
-    for keys in snapshot.tasks.keys_within(window, where):
+    for keys in snapshot.tasks.keys_matching(question):
         for task in snapshot.tasks.with_keys(keys, with_steps=steps):
             yield UsageRow.model_validate(row_of(task, viewer)).model_dump(mode="json")
 
 
-def export_calls(snapshot: Snapshot, window: Window, where: Question) -> Iterator[Record]:
-    for keys in snapshot.tasks.keys_within(window, where):
-        for call in snapshot.calls.of_tasks(keys, where):
-            yield {"run_id": call.run_id, "session_id": call.session_id, **call_of(call).model_dump(mode="json")}
+def export_calls(snapshot: Snapshot, question: Question) -> Iterator[Record]:
+    for call in snapshot.calls.matching(question):
+        yield {"run_id": call.run_id, "session_id": call.session_id, **call_of(call).model_dump(mode="json")}

@@ -1,19 +1,19 @@
 """Why tasks failed, and what that cost."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from spanledger.ledger.errors import NotFound
-from spanledger.ledger.figures import total
 from spanledger.ledger.models import FailureReport
 from spanledger.ledger.models.text import figures_only
 from spanledger.ledger.reports.error_patterns import pattern_of
 from spanledger.ledger.reports.runs import read_runs
 from spanledger.ledger.reports.tasks import row_of
-from spanledger.ledger.reports.totals import Fields, usd
+from spanledger.ledger.reports.totals import Fields, waste_of
 from spanledger.ledger.reports.trace_links import TraceViewer
 from spanledger.ledger.store import FailedTask, Snapshot
+from spanledger.ledger.sums import Sums, add_up
 from spanledger.ledger.text import hex_digest
 
 MAX_RUNS = 50
@@ -35,17 +35,13 @@ class _Place(NamedTuple):
 class _Reason:
     examples: list[FailedTask] = field(default_factory=list)
     places: list[_Place] = field(default_factory=list)
-    tokens: int | None = None
-    nanos: int | None = None
-    gaps: Counter[str] = field(default_factory=Counter)
+    sums: Sums = field(default_factory=Sums)
 
     def add(self, task: FailedTask, position: int) -> None:
         if len(self.examples) < MAX_EXAMPLES:
             self.examples.append(task)
         self.places.append(_Place(-task.run_started_ns, task.run_id, position, task.id))
-        self.tokens, self.nanos = total(self.tokens, task.total_tokens), total(self.nanos, task.cost_nanos)
-        if any(task.sums.values()):
-            self.gaps.update(task.sums)
+        self.sums = add_up([self.sums, task.sums])
 
     def fields(self) -> Fields:
         first = self.examples[0]
@@ -54,10 +50,9 @@ class _Reason:
             "error_type": first.error_type,
             "message": first.error_message,
             "count": len(self.places),
-            "wasted_tokens": self.tokens,
-            "wasted_cost_usd": usd(self.nanos),
-            "complete": not self.gaps,
-            "gaps": self.gaps,
+            **waste_of([self.sums]),
+            "complete": not self.sums.gaps(),
+            "gaps": self.sums.gaps(),
             "examples": [{"subject_path": task.subject_path, "task_id": task.task_id} for task in self.examples],
         }
 
@@ -78,7 +73,7 @@ def failure_report(
         run_ids = list(dict.fromkeys(place.run_id for place in places))[:MAX_RUNS]
     keys = [place.task_key for place in places[offset : offset + limit]]
     page = {task.id: task for task in snapshot.tasks.with_keys(keys, with_steps=False)}
-    ranked = sorted(reasons, key=lambda one: (-len(reasons[one].places), -(reasons[one].nanos or 0)))
+    ranked = sorted(reasons, key=lambda one: (-len(reasons[one].places), -(reasons[one].sums.cost_nanos or 0)))
     return FailureReport.model_validate(
         {
             "runs": [

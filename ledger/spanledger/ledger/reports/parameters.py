@@ -3,13 +3,14 @@
 import math
 import re
 from datetime import UTC, date, datetime, time, timedelta
+from typing import NamedTuple
 
 from spanledger.ledger.errors import BadInput
-from spanledger.ledger.store import Window
 
 MAX_LIMIT = 500
 MAX_OFFSET = 2**31 - 1
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+CLOCK_SKEW = timedelta(minutes=5)
 
 Moment = datetime | date | str
 
@@ -46,11 +47,34 @@ def named_day(text: str) -> date | None:
 
 
 def _relative(text: str) -> datetime | None:
-    now = datetime.now(UTC)
+    now = _this_minute()  # the ledger's sums are no finer, so every way to a total then cuts at the same calls
     if day := named_day(text):
         return datetime.combine(day, time(), UTC)
     found = _AGO.fullmatch(text)
     return now - timedelta(**{_UNITS[found[2].lower()]: int(found[1])}) if found else None
+
+
+def _this_minute() -> datetime:
+    return datetime.now(UTC).replace(second=0, microsecond=0)
+
+
+class Period(NamedTuple):
+    since: datetime | None = None
+    until: datetime | None = None
+    end: datetime | None = None
+    """Its `until`, or the one that its `since` implies."""
+
+
+def period_of(since: Moment | None, until: Moment | None) -> Period:
+    """One that is counted back from now reaches up to now. So a span that is dated in the future is not recent."""
+    start, end = moment(since, "since"), moment(until, "until")
+    if start and end and start >= end:
+        raise BadInput("since must be earlier than until, which is not included.")
+    if end or not (isinstance(since, str) and _relative(since.strip())):
+        return Period(start, end, end)
+    now = _this_minute()
+    midnight = datetime.combine(now.date() + timedelta(days=1), time(), UTC)
+    return Period(start, None, midnight if named_day(since.strip()) else now + CLOCK_SKEW)
 
 
 def cut_off(value: str | None, name: str) -> datetime | None:
@@ -62,10 +86,6 @@ def cut_off(value: str | None, name: str) -> datetime | None:
 
 def to_ns(when: datetime) -> int:
     return min(max((when - EPOCH) // timedelta(microseconds=1) * 1000, 0), 2**63 - 1)
-
-
-def window_of(since: datetime | None, until: datetime | None, run_id: str | None) -> Window:
-    return Window(to_ns(since) if since else None, to_ns(until) if until else None, run_id)
 
 
 def from_ns(time_ns: int | None) -> datetime | None:

@@ -2,13 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from datetime import datetime
 from difflib import get_close_matches
 from typing import get_args
 
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.models import TaskStatus
-from spanledger.ledger.reports.parameters import window_of
+from spanledger.ledger.reports.parameters import Period, to_ns
 from spanledger.ledger.reports.periods import period_range
 from spanledger.ledger.store import DIMENSIONS, PERIODS, TAG, Filter, Key, Question, Snapshot, Window
 from spanledger.ledger.text import label
@@ -17,6 +16,7 @@ MAX_DIMENSIONS = 8
 MAX_FILTERS = 500
 MAX_NAMES = 24  # each tag is a join
 _CANDIDATES = 2_000
+_ALL_TIME = Period()
 _TAG_SPELLINGS = (TAG, "tag.")
 
 Terms = str | Sequence[str] | None
@@ -28,17 +28,15 @@ def question_of(
     *,
     group_by: Terms = None,
     where: Terms = None,
-    since: datetime | None = None,
-    until: datetime | None = None,
+    period: Period = _ALL_TIME,
     run_id: str | None = None,
 ) -> Question:
-    if since and until and since >= until:
-        raise BadInput("since must be earlier than until, which is not included.")
     names, terms = [name for given in _listed(group_by) for name in _split(given)], _listed(where)
     if len(names) > MAX_DIMENSIONS or len(terms) > MAX_FILTERS:
         raise BadInput(f"A question can have {MAX_DIMENSIONS} dimensions and {MAX_FILTERS} filters at most.")
     dimensions = tuple(dict.fromkeys(_dimension(snapshot, name) for name in names))
-    filters, window = _filters(snapshot, terms, window_of(since, until, run_id))
+    since_ns, until_ns = (to_ns(edge) if edge else None for edge in (period.since, period.end))
+    filters, window = _filters(snapshot, terms, Window(since_ns, until_ns, run_id))
     question = Question(dimensions, filters, window)
     if len(question.names) > MAX_NAMES:
         raise BadInput(f"A question can name {MAX_NAMES} different dimensions and tags at most.")

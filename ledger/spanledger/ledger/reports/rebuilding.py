@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from spanledger.ledger.figures import Sums, total
 from spanledger.ledger.reports.totals import usd
 from spanledger.ledger.store import Rebuilt
+from spanledger.ledger.sums import Sums, add_up
 
 
 class Spend(NamedTuple):
@@ -38,11 +38,5 @@ def moves_by_model(rebuilt: Rebuilt) -> list[tuple[str | None, str | None, Move]
 
 
 def _spend(parts: Iterable[Sums]) -> Spend:
-    listed = list(parts)
-
-    def counted(*names: str) -> int:
-        return sum(part[name] or 0 for part in listed for name in names)
-
-    cost, unpriced = total(*(part["cost_nanos"] for part in listed)), counted("unpriced_calls")
-    known = usd(cost or (None if unpriced else 0))
-    return Spend(known, counted("llm_step_count"), counted("input_tokens", "output_tokens"), unpriced)
+    sums = add_up([Sums(cost_nanos=0), *parts]).stated()
+    return Spend(usd(sums.cost_nanos), sums.llm_step_count, sums.total_tokens or 0, sums.unpriced_calls)

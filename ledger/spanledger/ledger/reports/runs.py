@@ -12,6 +12,7 @@ from spanledger.ledger.reports.arrivals import arrivals_hint
 from spanledger.ledger.reports.parameters import from_ns
 from spanledger.ledger.reports.totals import Fields, aggregate_of, totals_of
 from spanledger.ledger.store import ENDINGS, RunEvent, Snapshot, StatusSums
+from spanledger.ledger.sums import Sums
 from spanledger.ledger.text import MAX_LABEL_CHARS, storable
 
 
@@ -43,14 +44,10 @@ def run_page(
 def run_summary(snapshot: Snapshot, run_id: str) -> RunSummary:
     (run,) = read_runs(snapshot, [run_id])
     by_model = snapshot.runs.by_model(run_id)
-    by_model.sort(key=lambda one: (-(one.sums["cost_nanos"] or 0), one.model or "", one.provider or ""))
-    models = [{**totals_of(one.sums), "model_provider": one.provider, "model_name": one.model} for one in by_model]
-    advice = advice_for(
-        snapshot,
-        run,
-        (one.model for one in by_model if one.sums["unpriced_calls"]),
-        partial(snapshot.findings.of_run, run_id),
-    )
+    by_model.sort(key=lambda one: (-(one.sums.cost_nanos or 0), one.keys[1] or "", one.keys[0] or ""))
+    models = [{**totals_of(one.sums), "model_provider": one.keys[0], "model_name": one.keys[1]} for one in by_model]
+    unpriced = (one.keys[1] for one in by_model if one.sums.unpriced_calls)
+    advice = advice_for(snapshot, run, unpriced, partial(snapshot.findings.of_run, run_id))
     return RunSummary.model_validate({**run, "models": models, "advice": advice})
 
 
@@ -73,12 +70,12 @@ def _run(run_id: str, by_status: list[StatusSums], events: list[RunEvent]) -> Fi
     ends = [event for event in events if event.kind == "run_end"]
     ended = {end.execution_id for end in ends}
     is_open = any(start.execution_id not in ended for start in starts)
-    run = aggregate_of(
-        by_status,
+    own_gaps = Sums(
         open_runs=int(is_open),
         dropped_spans=sum(event.dropped_spans for event in events),
         unsettled_traces=len({event.execution_id for event in events if event.kind == "unsettled"}),
     )
+    run = aggregate_of(by_status, own_gaps)
     run.update(run_id=run_id, status=_status_from_tasks(run), error_message=None)
     if events:
         run["started_at"] = min(filter(None, (run["started_at"], from_ns(events[0].at_ns))))

@@ -15,6 +15,7 @@ from spanledger.ledger.reports.totals import Fields, aggregate_of
 from spanledger.ledger.reports.trace_links import TraceViewer
 from spanledger.ledger.reports.turn_numbers import TurnNumber, turn_numbers
 from spanledger.ledger.store import Snapshot, TaskRecord, TurnSums
+from spanledger.ledger.sums import Sums
 
 _OWN_FIGURES = ("call_count", "fallback_count", "elapsed_ms", "wall_time_ms", "anomalous_value", "nested_count")
 
@@ -28,7 +29,7 @@ def read_sessions(snapshot: Snapshot, session_ids: Sequence[str]) -> list[Fields
 
 
 def _session(session_id: str, by_status: list[TurnSums], unsettled_traces: int) -> Fields:
-    session = aggregate_of(by_status, unsettled_traces=unsettled_traces)
+    session = aggregate_of(by_status, Sums(unsettled_traces=unsettled_traces))
     return {
         **session,
         **{name: total(*(getattr(one, name) for one in by_status)) if by_status else 0 for name in _OWN_FIGURES},

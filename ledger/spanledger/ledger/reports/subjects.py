@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from heapq import nlargest
 from typing import Any, NamedTuple
 
-from spanledger.ledger.figures import total
+from spanledger.ledger.figures import Hidden, gaps_hiding
 from spanledger.ledger.models.comparison import Bound, Side
 from spanledger.ledger.reports.totals import Fields, usd
-from spanledger.ledger.store import Snapshot, SubjectSums
+from spanledger.ledger.store import Snapshot
+from spanledger.ledger.sums import Sums, add_up
 
 _PARTS = ("changed", "unchanged", "added", "removed", "without_subject")
 
@@ -18,11 +19,19 @@ _NO_SUBJECT: _Key = (None, 0)
 
 
 class _Spend(NamedTuple):
-    tokens: int | None = 0
-    nanos: float | None = 0
-    has_all_tokens: bool = True
-    has_all_cost: bool = True
+    sums: Sums = Sums(cost_nanos=0)
     task_count: int = 0
+
+    @property
+    def tokens(self) -> int | None:
+        return self.sums.stated().total_tokens
+
+    @property
+    def nanos(self) -> Any:
+        return self.sums.stated().cost_nanos
+
+    def is_whole(self, what: Hidden) -> bool:
+        return gaps_hiding(what).isdisjoint(self.sums.flags())
 
 
 class _Pair(NamedTuple):
@@ -40,13 +49,12 @@ class _Subjects:
         self.names: dict[_Key, str] = {}
         for number, one in enumerate(found, 1):
             key = (one.subject_id, number if kind == "sessions" and one.subject_id is None else 0)
-            attempts[key].append(_spend_of(one))
+            attempts[key].append(_Spend(one.sums, one.task_count))
             self.names[key] = one.subject_path or one.subject_id or f"turn {number}"
         self.spend = {key: _add_up(parts) for key, parts in attempts.items()}
         # A gap that belongs to no task may hide an attempt at any subject.
-        self.has_all_tasks = not side.gaps.open_runs and side.gaps.dropped_spans == sum(
-            one.dropped_spans for one in found
-        )
+        of_tasks = add_up(one.sums for one in found)
+        self.has_all_tasks = all(side.gaps[gap] == of_tasks[gap] for gap in gaps_hiding("tasks"))
 
 
 def compare_subjects(snapshot: Snapshot, kind: str, side_a: Side, side_b: Side, top: int) -> Fields:
@@ -55,6 +63,9 @@ def compare_subjects(snapshot: Snapshot, kind: str, side_a: Side, side_b: Side, 
     for key, subject in sorted((a.names | b.names).items(), key=lambda named: (named[1], named[0][0] or "")):
         pair = _Pair(subject, a.spend.get(key, _Spend()), b.spend.get(key, _Spend()))
         parts["without_subject" if key == _NO_SUBJECT else _part_of(pair)].append(pair)
+
+    def bound(what: Hidden, in_a: _Spend, in_b: _Spend) -> Bound:
+        return bound_of(a.has_all_tasks and in_a.is_whole(what), b.has_all_tasks and in_b.is_whole(what))
 
     def change(in_a: _Spend, in_b: _Spend) -> Fields:
         return {
@@ -66,8 +77,8 @@ def compare_subjects(snapshot: Snapshot, kind: str, side_a: Side, side_b: Side, 
             "b_cost_usd": usd(in_b.nanos),
             "token_change": difference(in_a.tokens, in_b.tokens),
             "cost_change_usd": usd(difference(in_a.nanos, in_b.nanos)),
-            "cost_bound": bound_of(in_a.has_all_cost and a.has_all_tasks, in_b.has_all_cost and b.has_all_tasks),
-            "token_bound": bound_of(in_a.has_all_tokens and a.has_all_tasks, in_b.has_all_tokens and b.has_all_tasks),
+            "cost_bound": bound("cost", in_a, in_b),
+            "token_bound": bound("tokens", in_a, in_b),
         }
 
     def listed(part: str) -> list[Fields]:
@@ -102,28 +113,16 @@ def difference(a: Any, b: Any) -> Any:
     return None if a is None or b is None else round(b - a, 9)
 
 
-def _spend_of(one: SubjectSums) -> _Spend:
-    has_all_cost = not one.token_gaps and not one.unpriced_calls
-    return _Spend(one.total_tokens, one.cost_nanos, not one.token_gaps, has_all_cost, one.task_count)
-
-
 def _add_up(parts: Iterable[_Spend]) -> _Spend:
-    """A skipped task is a true zero, but must not turn an unknown figure into 0."""
-    tokens, nanos, have_all_tokens, have_all_cost, task_counts = zip(*parts, strict=True)
-    has_all_tokens, has_all_cost = all(have_all_tokens), all(have_all_cost)
-    return _Spend(
-        total(*tokens) if has_all_tokens else total(*tokens) or None,
-        total(*nanos) if has_all_cost else total(*nanos) or None,
-        has_all_tokens,
-        has_all_cost,
-        sum(task_counts),
-    )
+    sums, task_counts = zip(*parts, strict=True)
+    return _Spend(add_up(sums), sum(task_counts))
 
 
 def _part_of(pair: _Pair) -> str:
     if not pair.a.task_count or not pair.b.task_count:
         return "removed" if pair.a.task_count else "added"
-    return "unchanged" if pair.a._replace(task_count=pair.b.task_count) == pair.b else "changed"
+    a, b = ((one.tokens, one.nanos, one.is_whole("tokens"), one.is_whole("cost")) for one in (pair.a, pair.b))
+    return "unchanged" if a == b else "changed"
 
 
 def _movement(pair: _Pair) -> tuple[float, int]:

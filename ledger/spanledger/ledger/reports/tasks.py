@@ -28,9 +28,9 @@ _SORTS: dict[str, TaskOrder] = {
 def row_of(task: TaskRecord, viewer: TraceViewer | None) -> Fields:
     return {
         **asdict(task),
-        **totals_of(task.sums, open_tasks=int(task.status == "open"), unsettled_traces=int(task.is_set_aside)),
+        **totals_of(task.sums),
         "user": task.user_id,
-        "calls_awaiting_parent": task.sums["calls_without_parent"] if task.status == "open" else 0,
+        "calls_awaiting_parent": task.sums.calls_without_parent if task.status == "open" else 0,
         "trace_url": viewer and viewer.url(task.trace_id, task.started_ns, task.ended_ns),
         "created_at": from_ns(task.started_ns),
         "steps": None if task.steps is None else list(map(_step, task.steps)),

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from time import time_ns
 from typing import Literal
 
-from spanledger.ledger.figures import TASK_SUMS, Sums, total
 from spanledger.ledger.models import Model, Totals
 from spanledger.ledger.reports.periods import period_name, period_range
-from spanledger.ledger.reports.totals import add_up, totals_of
-from spanledger.ledger.reports.usage import Engine
+from spanledger.ledger.reports.totals import totals_of
+from spanledger.ledger.reports.usage import Engine, coarser
 from spanledger.ledger.store import PERIODS, GroupSums, Key, Question, Window
+from spanledger.ledger.sums import Sums
 
 MAX_SERIES = 7
 MAX_BARS = 400
@@ -53,7 +53,11 @@ def timeline(groups_of: Engine, question: Question, measure: Measure) -> Timelin
     for group in groups:
         by_period[period_name(period, _start(group))].append(group)
     names = _latest_periods(period, *_extent(question.window, period, groups))
-    bars = [_bar(name, by_period[name], series, measure) for name in names[-MAX_BARS:]]
+    sums = coarser(groups, groups_of, question.by(period))
+    bars = [
+        _bar(name, by_period[name], sums.get(period_range(period, name)[:1], Sums()), series, measure)
+        for name in names[-MAX_BARS:]
+    ]
     return Timeline.model_validate({"period": period, "series": series, "bars": bars, "is_cut": len(names) > MAX_BARS})
 
 
@@ -85,7 +89,7 @@ def _latest_periods(period: str, since_ns: int, until_ns: int) -> list[str]:
 
 
 def _size(sums: Sums, measure: Measure) -> int:
-    return (sums["cost_nanos"] if measure == "cost" else total(sums["input_tokens"], sums["output_tokens"])) or 0
+    return (sums.cost_nanos if measure == "cost" else sums.total_tokens) or 0
 
 
 def _sizes(groups: Iterable[GroupSums], measure: Measure) -> dict[Key, int]:
@@ -101,10 +105,10 @@ def _largest(groups: list[GroupSums], measure: Measure) -> list[Key]:
     return sorted(filter(sizes.get, sizes), key=lambda key: (-sizes[key], str(key)))[:MAX_SERIES]
 
 
-def _bar(period: str, groups: list[GroupSums], series: list[Key], measure: Measure) -> Bar:
+def _bar(period: str, groups: list[GroupSums], sums: Sums, series: list[Key], measure: Measure) -> Bar:
     sizes, unit = _sizes(groups, measure), 1e9 if measure == "cost" else 1
     parts = [*(sizes.pop(key, 0) for key in series), sum(sizes.values())]
-    totals = totals_of(add_up((group.sums for group in groups), (*TASK_SUMS, "open_tasks")))
+    totals = totals_of(sums)
     is_quiet = totals["complete"] and not any(parts)
     return Bar.model_validate(
         {"period": period, "totals": None if is_quiet else totals, "parts": [part / unit for part in parts]}

@@ -1,12 +1,15 @@
 """From summed figures to the fields that all totals share."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from spanledger.ledger.accounting.tasks.outcome import STATUSES
-from spanledger.ledger.figures import CAVEATS, GAPS, TASK_SUMS, USAGE_COLUMNS, USAGE_PARTS, Sums, total
+from spanledger.ledger.figures import CAVEATS, GAPS, USAGE_PARTS, total
 from spanledger.ledger.reports.parameters import from_ns
 from spanledger.ledger.store import StatusSums
+from spanledger.ledger.sums import Sums, add_up
 
 Fields = dict[str, Any]
 """Those of a public model, before it validates them."""
@@ -16,47 +19,36 @@ def usd(nanos: float | None) -> float | None:
     return None if nanos is None else nanos / 1e9
 
 
-def add_up(parts: Iterable[Sums], names: Iterable[str] = TASK_SUMS) -> Sums:
-    listed = list(parts)
-    return {name: total(*(part.get(name) for part in listed)) for name in names}
-
-
-def totals_of(sums: Sums, **more_gaps: int) -> Fields:
-    gaps = {name: (sums.get(name) or 0) + more_gaps.get(name, 0) for name in GAPS}
+def totals_of(sums: Sums) -> Fields:
+    sums, gaps = sums.stated(), {name: getattr(sums, name) for name in GAPS}
     return {
-        "total_input_tokens": sums["input_tokens"],
-        "total_output_tokens": sums["output_tokens"],
-        "total_tokens": total(sums["input_tokens"], sums["output_tokens"]),
-        **{name: sums[name] for name in USAGE_PARTS},
-        "llm_step_count": sums["llm_step_count"] or 0,
-        "failed_llm_step_count": sums["failed_llm_step_count"] or 0,
-        "tool_call_count": sums["tool_call_count"] or 0,
-        "estimated_cost_usd": usd(sums["cost_nanos"]),
+        "total_input_tokens": sums.input_tokens,
+        "total_output_tokens": sums.output_tokens,
+        "total_tokens": sums.total_tokens,
+        **{name: sums[name] for name in (*USAGE_PARTS, "llm_step_count", "failed_llm_step_count", "tool_call_count")},
+        "estimated_cost_usd": usd(sums.cost_nanos),
         "complete": not any(gaps.values()),
         "gaps": gaps,
-        "caveats": {name: sums.get(name) or 0 for name in CAVEATS},
+        "caveats": {name: getattr(sums, name) for name in CAVEATS},
     }
 
 
-def without_false_zeros(sums: Sums) -> Sums:
-    """Skipped tasks are true zeros, but must not turn a total of unknown figures into 0."""
-    if sums["calls_without_usage"] or sums["cut_off_calls"] or sums["unpriced_calls"] or sums["unread_usage"]:
-        if sums["cost_nanos"] == 0 and (sums["unpriced_calls"] or not sums["input_tokens"]):
-            sums["cost_nanos"] = None
-        if not sums["input_tokens"] and not sums["output_tokens"]:
-            sums.update(dict.fromkeys(USAGE_COLUMNS))
-    return sums
+def waste_of(parts: Sequence[Sums]) -> Fields:
+    """Of some failed or cancelled tasks. Where there are none, nothing was wasted."""
+    sums = add_up(parts or [Sums(cost_nanos=0)]).stated()
+    return {"wasted_tokens": sums.total_tokens, "wasted_cost_usd": usd(sums.cost_nanos)}
 
 
-def aggregate_of(by_status: Sequence[StatusSums], **more_gaps: int) -> Fields:
-    sums = without_false_zeros(add_up(one.sums for one in by_status))
+def aggregate_of(by_status: Sequence[StatusSums], gaps_of_no_task: Sums) -> Fields:
+    sums = add_up([gaps_of_no_task, *(one.sums for one in by_status)]).stated()
     counts = {one.status: one.task_count for one in by_status}
-    task_count = sum(counts.values())
-    fields = totals_of(sums, open_tasks=counts.get("open", 0), **more_gaps)
-    wasted = [one for one in by_status if one.status in ("failed", "cancelled")]
-    awaiting = total(*(one.sums["calls_without_parent"] for one in by_status if one.status == "open"))
+    task_count, fields = sum(counts.values()), totals_of(sums)
+    wasted = [one.sums for one in by_status if one.status in ("failed", "cancelled")]
+    # Lost spans may be those of a failed task. Work that is still going on has not failed.
+    lost = replace(gaps_of_no_task, open_runs=0)
+    awaiting = total(*(one.sums.calls_without_parent for one in by_status if one.status == "open"))
     ends = [one.ended_ns for one in by_status]
-    cached, duration_ms = sums["cached_input_tokens"], total(*(one.duration_ms for one in by_status))
+    cached, duration_ms = sums.cached_input_tokens, total(*(one.duration_ms for one in by_status))
     return {
         **fields,
         **{f"{status}_count": counts.get(status, 0) for status in STATUSES},
@@ -65,12 +57,12 @@ def aggregate_of(by_status: Sequence[StatusSums], **more_gaps: int) -> Fields:
         "task_count": task_count,
         "calls_awaiting_parent": awaiting,
         "avg_duration_ms": _ratio(duration_ms, sum(one.timed_count for one in by_status)),
-        "avg_tokens_per_task": _ratio(fields["total_tokens"], task_count),
+        "avg_tokens_per_task": _ratio(sums.total_tokens, task_count),
         "avg_cost_per_task_usd": _ratio(fields["estimated_cost_usd"], task_count),
-        "cache_hit_pct": _ratio(cached and 100 * cached, sums["input_tokens"]),
-        "cache_savings_usd": None if sums["cost_nanos"] is None or cached is None else usd(sums["cache_saving_nanos"]),
-        "wasted_tokens": total(*(one.total_tokens for one in wasted)) if wasted else 0,
-        "wasted_cost_usd": usd(total(*(one.sums["cost_nanos"] for one in wasted))) if wasted else 0,
+        "cache_hit_pct": _ratio(cached and 100 * cached, sums.input_tokens),
+        "cache_savings_usd": None if sums.cost_nanos is None or cached is None else usd(sums.cache_saving_nanos),
+        **waste_of(wasted),
+        "wasted_gaps": add_up([lost, *wasted]).gaps(),
     }
 
 

@@ -1,57 +1,48 @@
 """Spend in any grouping."""
 
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import replace
-from datetime import datetime
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 from spanledger.ledger.errors import BadInput
-from spanledger.ledger.figures import CALL_FLAGS, GAPS, TASK_FLAGS, TASK_SUMS, UNKNOWN_UNLESS_REPORTED, Sums
+from spanledger.ledger.figures import CALL_FLAGS, TASK_FLAGS
 from spanledger.ledger.models import Gate, UsageReport
 from spanledger.ledger.reports.advice import advice_for
 from spanledger.ledger.reports.gates import check_gate
+from spanledger.ledger.reports.parameters import Period
 from spanledger.ledger.reports.periods import period_name
 from spanledger.ledger.reports.questions import hints_for
-from spanledger.ledger.reports.totals import Fields, add_up, totals_of
-from spanledger.ledger.store import OF_MODEL, PERIODS, Filter, GroupSums, Question, Snapshot
+from spanledger.ledger.reports.totals import Fields, totals_of
+from spanledger.ledger.store import KIND, OF_MODEL, PERIODS, Filter, GroupSums, Key, Question, Snapshot
+from spanledger.ledger.sums import Sums, add_up
 
 MAX_GROUPS = 1_000
 MAX_TOP = 100_000
-
-_OF_TASKS = ("open_tasks", *TASK_FLAGS)
+_OF_AGENT = ("agent", "node")
 
 Engine = Callable[[Question], list[GroupSums]]
 
 
 def usage_report(
-    snapshot: Snapshot,
-    question: Question,
-    groups_of: Engine,
-    *,
-    top: int | None,
-    since: datetime | None,
-    until: datetime | None,
+    snapshot: Snapshot, question: Question, groups_of: Engine, *, top: int | None, period: Period
 ) -> UsageReport:
     if top is not None and not (isinstance(top, int) and 1 <= top <= MAX_TOP):
         raise BadInput(f"top must be from 1 to {MAX_TOP:,}, not {top!r}.")
-    groups, of_runs = groups_of(question), snapshot.run_gaps.matching(question)
-    whole = add_up((group.sums for group in groups), (*TASK_SUMS, "open_tasks"))
-    if len(groups) > 1 and any(whole[name] for name in _OF_TASKS):  # a task may be in several groups
-        for alone in groups_of(question.by()):
-            whole.update({name: alone.sums[name] for name in _OF_TASKS})
-    total = _totals(whole, sum(of_runs.values(), _gaps_of_unknown_models(groups_of, question)))
+    is_by_model = any(dimension in OF_MODEL for dimension in question.dimensions)
+    groups = groups_of(question.by(*question.dimensions, KIND) if is_by_model else question)
+    of_runs: dict[Key, Sums] = {run_id: Sums(**gaps) for run_id, gaps in snapshot.run_gaps.matching(question).items()}
+    whole = coarser(groups, groups_of, question.by()).values()
+    total = totals_of(add_up([*whole, *of_runs.values(), *_gaps_that_may_match(groups_of, question)]))
 
-    if any(dimension in OF_MODEL for dimension in question.dimensions):  # tools have none
-        groups = [group for group in groups if _has_model_calls(group.sums)]
-    by_model = groups_of(question.by("model")) if whole["unpriced_calls"] else ()
-    unpriced = (group.keys[0] for group in by_model if group.sums["unpriced_calls"])
+    if is_by_model:  # tools have none
+        groups = [GroupSums(one.keys[:-1], one.task_count, one.sums) for one in groups if one.keys[-1] == "model"]
+    by_model = groups_of(question.by("model")) if total["gaps"]["unpriced_calls"] else ()
+    unpriced = (group.keys[0] for group in by_model if group.sums.unpriced_calls)
     return UsageReport.model_validate(
         {
             "group_by": ",".join(question.dimensions),
             "dimensions": question.dimensions,
-            "since": since,
-            "until": until,
+            "since": period.since,
+            "until": period.until,
             "items": [_item(group, question.dimensions, of_runs) for group in _chosen(groups, question, top)],
             "total": total,
             "group_count": len(groups),
@@ -59,6 +50,16 @@ def usage_report(
             "hints": hints_for(snapshot, question),
         }
     )
+
+
+def coarser(groups: list[GroupSums], groups_of: Engine, question: Question) -> dict[tuple[Key, ...], Sums]:
+    """The groups' sums by their first keys, which are all that the question names."""
+    if len(groups) > 1 and any(getattr(group.sums, name) for group in groups for name in TASK_FLAGS):
+        groups = groups_of(question)  # a task's own gaps stand in each of its groups, so those do not add up
+    parts: dict[tuple[Key, ...], list[Sums]] = {}
+    for group in groups:
+        parts.setdefault(group.keys[: len(question.dimensions)], []).append(group.sums)
+    return {keys: add_up(sums) for keys, sums in parts.items()}
 
 
 def all_groups(ask: Callable[..., UsageReport]) -> UsageReport:
@@ -77,50 +78,37 @@ def check_spend(report: UsageReport, *, max_cost: float, allow_incomplete: bool)
 
 
 def _chosen(groups: list[GroupSums], question: Question, top: int | None) -> list[GroupSums]:
-    groups.sort(key=lambda group: (-(group.sums["cost_nanos"] or 0), [str(key or "") for key in group.keys]))
+    groups.sort(key=lambda group: (-(group.sums.cost_nanos or 0), [str(key or "") for key in group.keys]))
     periods = [index for index, dimension in enumerate(question.dimensions) if dimension in PERIODS]
     if top or not periods:
         return groups[: top or MAX_GROUPS]
     return sorted(groups, key=lambda group: [group.keys[index] for index in periods])[-MAX_GROUPS:]
 
 
-def _item(group: GroupSums, dimensions: tuple[str, ...], of_runs: dict[str, Counter[str]]) -> Fields:
+def _item(group: GroupSums, dimensions: tuple[str, ...], of_runs: Mapping[Key, Sums]) -> Fields:
     keys = {
         name: period_name(name, key) if name in PERIODS else key
         for name, key in zip(dimensions, group.keys, strict=True)
     }
     return {
-        **_totals(group.sums, of_runs.get(keys.get("run") or "", Counter())),
+        **totals_of(add_up([group.sums, of_runs[run]]) if (run := keys.get("run")) in of_runs else group.sums),
         "key": keys[dimensions[0]] if len(dimensions) == 1 else None,
         "keys": keys,
         "task_count": group.task_count,
     }
 
 
-def _totals(sums: Sums, more_gaps: Counter[str]) -> Fields:
-    if sums["tool_call_count"] and not (_has_model_calls(sums) or sums["unread_usage"]):
-        sums = sums | dict.fromkeys(UNKNOWN_UNLESS_REPORTED, 0)  # tools cost nothing, which is not unknown
-    return totals_of(sums, **more_gaps)
-
-
-def _has_model_calls(sums: Sums) -> bool:
-    return bool(sums["llm_step_count"] or sums["failed_llm_step_count"] or sums["input_tokens"])
-
-
-def _gaps_of_unknown_models(groups_of: Engine, question: Question) -> Counter[str]:
-    """Spend that names no model may be that of the model asked for."""
+def _gaps_that_may_match(groups_of: Engine, question: Question) -> Iterator[Sums]:
+    """Those that the filters leave out only because it is not known which model, agent or node they concern."""
     of_model = [one for one in question.filters if one.dimension in OF_MODEL]
-    if not of_model:
-        return Counter()
-    others = tuple(one for one in question.filters if one not in of_model)
-    gaps = Counter[str]()
-    for group in groups_of(replace(question, dimensions=OF_MODEL, filters=others)):
-        keys = dict(zip(OF_MODEL, group.keys, strict=True))
-        is_counted = _has_model_calls(group.sums) and all(one.admits(keys[one.dimension]) for one in of_model)
-        if not is_counted and all(_may_admit(one, keys[one.dimension]) for one in of_model):
-            gaps.update({name: group.sums[name] for name in CALL_FLAGS if name in GAPS})
-    return gaps
-
-
-def _may_admit(one: Filter, value: str | None) -> bool:
-    return value is None or one.admits(value)
+    if of_model or any(one.dimension in _OF_AGENT and not one.admits(None) for one in question.filters):
+        others = (one for one in question.filters if one.dimension not in (*OF_MODEL, *_OF_AGENT))
+        for group in groups_of(Question((), (*others, Filter(KIND, frozenset({"task"}))), question.window)):
+            yield Sums(**group.sums.gaps())
+    if of_model:
+        others = (one for one in question.filters if one not in of_model)
+        for group in groups_of(Question((*OF_MODEL, KIND), tuple(others), question.window)):
+            keys = dict(zip((*OF_MODEL, KIND), group.keys, strict=True))
+            unmet = [keys[one.dimension] for one in of_model if not one.admits(keys[one.dimension])]
+            if keys[KIND] != "task" and (unmet or keys[KIND] != "model") and not any(unmet):
+                yield Sums(**{name: count for name, count in group.sums.gaps().items() if name in CALL_FLAGS})

@@ -9,7 +9,7 @@ from spanledger.ledger.store.maintenance.rebuild import Rebuilt
 from spanledger.ledger.store.maintenance.stored_prices import Edit
 from spanledger.ledger.store.queries.base import Window
 from spanledger.ledger.store.queries.failures import FailedTask
-from spanledger.ledger.store.queries.questions import DIMENSIONS, OF_MODEL, PERIODS, TAG, Filter, Key, Question
+from spanledger.ledger.store.queries.questions import DIMENSIONS, KIND, OF_MODEL, PERIODS, TAG, Filter, Key, Question
 from spanledger.ledger.store.queries.reconciling import BilledCall
 from spanledger.ledger.store.queries.records import (
     CallRecord,
@@ -34,6 +34,7 @@ from spanledger.ledger.store.sweeping import Swept, is_sweep_due, note_sweep_due
 __all__ = [
     "DIMENSIONS",
     "ENDINGS",
+    "KIND",
     "OF_MODEL",
     "PERIODS",
     "TAG",

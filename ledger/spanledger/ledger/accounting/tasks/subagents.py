@@ -7,9 +7,9 @@ from msgspec import Struct
 
 from spanledger.ledger.accounting.tasks.outcome import status_after
 from spanledger.ledger.accounting.tasks.tally import Tally
-from spanledger.ledger.accounting.tasks.totals import Totals
 from spanledger.ledger.accounting.trace.tree import Tree, time_order
 from spanledger.ledger.facts import Fact
+from spanledger.ledger.sums import Sums
 
 TERMINAL_TOOL_STATUSES = ("complete", "completed", "success", "error", "failed", "cancelled")
 _REPORTED_FIELDS = ("name", "model", "total_tokens", "tool_use_count", "duration_ms", "agent_status")
@@ -44,7 +44,7 @@ class ReportedSubagent(Struct, gc=False):
 def record_of(tree: Tree, agent: Fact, tally: Tally) -> Subagent:
     span = tree.above(agent).tool
     assert span is not None
-    totals = tally.by_subagent.get(agent.span_id, Totals())
+    totals = tally.by_subagent.get(agent.span_id, Sums())
     return Subagent(
         tool_call_id=span.tool.call_id if span.tool else None,
         name=agent.agent,

@@ -1,25 +1,38 @@
 """A task's spend, split by all that a question can ask about its calls."""
 
 from copy import copy
-from typing import Self
+from itertools import takewhile
+from typing import Literal, Self
 
 from msgspec import Struct
 
-from spanledger.ledger.accounting.tasks.totals import Totals, sum_of
+from spanledger.ledger.accounting.calls.call import BilledPass, Call
+from spanledger.ledger.figures import CALL_FLAGS, FLAG_BITS, USAGE_COLUMNS
+from spanledger.ledger.sums import Sums, add_up
 
 NS_PER_MINUTE = 60 * 10**9
 NS_PER_DAY = 86_400 * 10**9
+
+_USAGE_COLUMNS = tuple(USAGE_COLUMNS.items())
+_CALL_FLAG_BITS = tuple((name, FLAG_BITS[name]) for name in CALL_FLAGS)
+
+Kind = Literal["model", "other", "task"]
+"""Requests to a model; tool calls and other spans; or the task itself, where it has nothing else to be found by."""
 
 
 class Split(Struct, frozen=True, gc=False):
     """What the calls of one subtotal share."""
 
+    kind: Kind
     provider: str | None
     model: str | None
-    agent: str
+    agent: str | None
     node: str | None
     service: str | None
     environment: str | None
+    user: str | None
+    """None stands for the task's."""
+    tag_set: int
     minute: int
 
 
@@ -27,46 +40,46 @@ class Subtotal(Struct, gc=False):
     split: Split
     started_ns: int
     """That of its first call."""
-    totals: Totals
+    sums: Sums
 
 
-Cell = tuple[int, str | None, str | None, str | None, str | None, bool]
-"""What sums by day keep apart: day, provider, model, service, environment, and whether it holds model calls."""
+Cell = tuple[int, str | None, str | None, str | None, str | None, Kind]
+"""What sums by day keep apart: day, provider, model, service, environment and kind."""
 
 
 class Subtotals:
     def __init__(self) -> None:
         self.recent: dict[Split, Subtotal] = {}
-        self.recent_since_ns = 0
-        """Those that begin earlier are final, and their rows stand."""
+        self.first_index = 0
+        """That of the first recent one. Those before it are final, and their rows stand."""
         self._final: list[Subtotal] = []
-        self._final_by_cell: dict[Cell, Totals] = {}
+        self._final_by_cell: dict[Cell, Sums] = {}
 
-    def of(self, split: Split, started_ns: int) -> Totals:
+    def of(self, split: Split, started_ns: int) -> Sums:
         if (subtotal := self.recent.get(split)) is None:
-            subtotal = self.recent[split] = Subtotal(split, started_ns, Totals())
-        return subtotal.totals
+            subtotal = self.recent[split] = Subtotal(split, started_ns, Sums())
+        return subtotal.sums
 
-    def by_cell(self) -> list[tuple[Cell, Totals]]:
+    def by_cell(self) -> list[tuple[Cell, Sums]]:
         """All of them, in the order of their first calls. A cell may come more than once."""
-        return [*self._final_by_cell.items(), *((_cell_of(one), one.totals) for one in self.recent.values())]
+        return [*self._final_by_cell.items(), *[(_cell_of(one), one.sums) for one in self.recent.values()]]
 
-    def total(self) -> Totals:
-        return sum_of([*self._final_by_cell.values(), *[one.totals for one in self.recent.values()]])
+    def total(self) -> Sums:
+        return add_up([*self._final_by_cell.values(), *[one.sums for one in self.recent.values()]])
 
     def finalise(self) -> None:
         """No call will be added that begins before the last one, so only the last minute can still change."""
         last_minute = max((split.minute for split in self.recent), default=0)
-        self.recent_since_ns = last_minute * NS_PER_MINUTE
-        for split in [split for split in self.recent if split.minute < last_minute]:
+        for split in list(takewhile(lambda split: split.minute < last_minute, self.recent)):
             self._final.append(subtotal := self.recent.pop(split))
-            earlier = self._final_by_cell.get(cell := _cell_of(subtotal))
-            self._final_by_cell[cell] = sum_of([earlier, subtotal.totals]) if earlier else subtotal.totals
+            cell = _cell_of(subtotal)
+            self._final_by_cell[cell] = add_up([self._final_by_cell.get(cell) or Sums(), subtotal.sums])
+        self.first_index = len(self._final)
 
     def reopen(self) -> None:
         """For a change at any time. Only on a copy."""
         self.recent = {one.split: _copied(one) for one in self._final} | self.recent
-        self._final, self._final_by_cell, self.recent_since_ns = [], {}, 0
+        self._final, self._final_by_cell, self.first_index = [], {}, 0
 
     def copied(self) -> Self:
         """The copy shares what is final."""
@@ -75,18 +88,36 @@ class Subtotals:
         return other
 
 
+def add_model_call(sums: Sums, call: Call) -> None:
+    usage = call.usage
+    for column, field in _USAGE_COLUMNS:
+        if (count := getattr(usage, field)) is not None:
+            setattr(sums, column, (getattr(sums, column) or 0) + count)
+    if call.cost_nanos is not None:
+        sums.cost_nanos = (sums.cost_nanos or 0) + call.cost_nanos
+        sums.cache_saving_nanos += call.cache_saving_nanos
+    if call.status == "answered":
+        sums.llm_step_count += 1
+    else:
+        sums.failed_llm_step_count += 1
+    for name, bit in _CALL_FLAG_BITS if call.flags else ():
+        if call.flags & bit:
+            setattr(sums, name, sums[name] + 1)
+
+
+def move_pass(billed: BilledPass, source: Sums, target: Sums) -> None:
+    """Spend belongs to the model that did the work, though its call is counted at the source."""
+    amounts = [(column, getattr(billed.usage, field)) for column, field in _USAGE_COLUMNS]
+    for column, amount in (*amounts, ("cost_nanos", billed.cost_nanos)):
+        if amount is not None:
+            setattr(source, column, source[column] - amount)
+            setattr(target, column, (target[column] or 0) + amount)
+
+
 def _copied(subtotal: Subtotal) -> Subtotal:
-    return Subtotal(subtotal.split, subtotal.started_ns, copy(subtotal.totals))
+    return Subtotal(subtotal.split, subtotal.started_ns, copy(subtotal.sums))
 
 
 def _cell_of(subtotal: Subtotal) -> Cell:
-    split, totals = subtotal.split, subtotal.totals
-    has_model_calls = bool(totals.llm_step_count or totals.failed_llm_step_count) or totals.input_tokens is not None
-    return (
-        subtotal.started_ns // NS_PER_DAY,
-        split.provider,
-        split.model,
-        split.service,
-        split.environment,
-        has_model_calls,
-    )
+    split = subtotal.split
+    return subtotal.started_ns // NS_PER_DAY, split.provider, split.model, split.service, split.environment, split.kind

@@ -6,12 +6,20 @@ from typing import Self
 from msgspec.structs import replace
 
 from spanledger.ledger.accounting.calls.call import DEFAULT_AGENT, Call
+from spanledger.ledger.accounting.tasks.payers import Payers, labels_of
 from spanledger.ledger.accounting.tasks.rounds import Round, is_fallback, is_round, round_of
 from spanledger.ledger.accounting.tasks.steps import Transcript
-from spanledger.ledger.accounting.tasks.subtotals import NS_PER_MINUTE, Split, Subtotals
-from spanledger.ledger.accounting.tasks.totals import Totals
+from spanledger.ledger.accounting.tasks.subtotals import (
+    NS_PER_MINUTE,
+    Kind,
+    Split,
+    Subtotals,
+    add_model_call,
+    move_pass,
+)
 from spanledger.ledger.accounting.trace.tree import NO_LABELS, Place, merged
 from spanledger.ledger.facts import Fact, Failure, Origin
+from spanledger.ledger.sums import Sums
 
 MAX_FINDINGS = 5  # for each flag of a task
 
@@ -22,7 +30,8 @@ class Tally:
         self.first_index = 0
         self.transcript = Transcript()
         self.subtotals = Subtotals()
-        self.by_subagent: dict[bytes, Totals] = {}
+        self.payers = Payers()
+        self.by_subagent: dict[bytes, Sums] = {}
         self.subagent_models: dict[bytes, str] = {}
         self.round_calls: list[Call] = []
         self.first_round = 0
@@ -53,7 +62,7 @@ class Tally:
     def copied(self) -> Self:
         other = copy(self)
         other.calls, other.transcript = list(self.calls), self.transcript.copied()
-        other.subtotals = self.subtotals.copied()
+        other.subtotals, other.payers = self.subtotals.copied(), self.payers.copied()
         other.by_subagent = {key: copy(totals) for key, totals in self.by_subagent.items()}
         for name in (
             "subagent_models",
@@ -91,6 +100,7 @@ class Tally:
         if call.place is not self._last_place:
             self.note(call.fact, call.place)
         if call.status == "clone":
+            self.payers.note(labels_of(call), call.fact.origin)
             self.clones += 1
             return
         if call.place.parent_missing:
@@ -102,7 +112,7 @@ class Tally:
         if call.model:
             self._add_model_call(call)
         else:
-            self._subtotal(call).tool_call_count += 1
+            self._subtotal(call, "other").tool_call_count += 1
             if call.subagent:
                 self._of_subagent(call.subagent).tool_call_count += 1
             elif not call.place.labels.in_subagent:
@@ -114,9 +124,14 @@ class Tally:
         self.subtotal_of_span(fact, place).unread_usage += 1
         self._find("unread_usage", particulars)
 
-    def subtotal_of_span(self, fact: Fact, place: Place) -> Totals:
-        """Where the gaps of a span that is no call go, so that spend by day or by service shows them."""
-        return self._subtotal_at(fact, None, None, place.agent or DEFAULT_AGENT, place.node)
+    def subtotal_of_span(self, fact: Fact, place: Place, kind: Kind = "other") -> Sums:
+        """For a span that is no call, so that spend by day or by service shows its gaps."""
+        origin, labels = fact.origin, place.labels
+        agent = None if kind == "task" else place.agent or DEFAULT_AGENT
+        whose = labels.user, self.payers.note(labels, origin)
+        minute = fact.start_ns // NS_PER_MINUTE
+        split = Split(kind, None, None, agent, place.node, origin.service, origin.environment, *whose, minute)
+        return self.subtotals.of(split, fact.start_ns)
 
     def rounds(self) -> list[Round]:
         rounds = [round_of(call) for call in self.round_calls]
@@ -129,31 +144,38 @@ class Tally:
         if is_round(call):
             self.round_calls.append(call)
         if call.status == "cache_hit":
+            self._subtotal(call, "other").cost_nanos = 0
             return
-        self._subtotal(call).add_model_call(call)
+        add_model_call(sums := self._subtotal(call, "model", call.provider, call.model_name), call)
         for one in call.passes:
             if one.model_name != call.model_name:
-                self._subtotal(call).move_pass(
-                    one, self._subtotal_at(call.fact, call.provider, one.model_name, call.agent, call.node)
-                )
+                move_pass(one, sums, self._subtotal(call, "model", call.provider, one.model_name))
         for finding in call.findings:
             self._find(*finding)
         if call.labels.call_kind:
             self.fallbacks += is_fallback(call)
         self.elapsed_ms += 0 if call.is_further_request else call.elapsed_ms
         if call.subagent:
-            self._of_subagent(call.subagent).add_model_call(call)
+            add_model_call(self._of_subagent(call.subagent), call)
             if call.model_name:
                 self.subagent_models.setdefault(call.subagent.span_id, call.model_name)
 
-    def _subtotal(self, call: Call) -> Totals:
-        node = call.place.node if len(call.sightings) == 1 else call.node
-        return self._subtotal_at(call.fact, call.provider, call.model_name, call.agent, node)
-
-    def _subtotal_at(self, fact: Fact, provider: str | None, model: str | None, agent: str, node: str | None) -> Totals:
-        origin, minute = fact.origin, fact.start_ns // NS_PER_MINUTE
-        split = Split(provider, model, agent, node, origin.service, origin.environment, minute)
-        return self.subtotals.of(split, fact.start_ns)
+    def _subtotal(self, call: Call, kind: Kind, provider: str | None = None, model: str | None = None) -> Sums:
+        origin, labels, started_ns = call.fact.origin, labels_of(call), call.fact.start_ns
+        tag_set, minute = self.payers.note(labels, origin), started_ns // NS_PER_MINUTE
+        split = Split(
+            kind,
+            provider,
+            model,
+            call.agent,
+            call.node,
+            origin.service,
+            origin.environment,
+            labels.user,
+            tag_set,
+            minute,
+        )
+        return self.subtotals.of(split, started_ns)
 
     def _find(self, flag: str, particulars: str) -> None:
         """Which are kept does not depend on the order in which they come."""
@@ -161,5 +183,5 @@ class Tally:
         if len(of_flag := [one for one in self.findings if one[0] == flag]) > MAX_FINDINGS:
             self.findings.remove(max(of_flag))
 
-    def _of_subagent(self, agent: Fact) -> Totals:
-        return self.by_subagent.setdefault(agent.span_id, Totals())
+    def _of_subagent(self, agent: Fact) -> Sums:
+        return self.by_subagent.setdefault(agent.span_id, Sums())

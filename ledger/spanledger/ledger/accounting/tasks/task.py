@@ -8,10 +8,12 @@ from spanledger.ledger.accounting.tasks.outcome import Outcome, outcome_of
 from spanledger.ledger.accounting.tasks.rounds import Round
 from spanledger.ledger.accounting.tasks.subagents import Subagent, record_of
 from spanledger.ledger.accounting.tasks.tally import Tally
-from spanledger.ledger.accounting.tasks.totals import TRUE_ZERO, Totals, sum_of
 from spanledger.ledger.accounting.trace.filing import TaskKey, run_id_of, task_id_of, task_key
-from spanledger.ledger.accounting.trace.tree import Place, Tree, merged, time_order
-from spanledger.ledger.facts import Fact, Labels, Origin
+from spanledger.ledger.accounting.trace.tree import NO_LABELS, Place, Tree, merged, time_order
+from spanledger.ledger.facts import Fact, Labels, Origin, Tags
+from spanledger.ledger.sums import Sums
+
+_ENDED_EARLY = ("skipped", "failed", "cancelled")
 
 
 class Task(Struct, gc=False):
@@ -24,7 +26,9 @@ class Task(Struct, gc=False):
     started_ns: int
     outcome: Outcome
     tally: Tally
-    totals: Totals
+    totals: Sums
+    tag_sets: list[Tags]
+    """Those of its calls and its own, by number."""
     nested: bool
     """Its wall time is already in that of another task of its session."""
     subagents: list[Subagent]
@@ -41,9 +45,9 @@ class Task(Struct, gc=False):
     def main_model(self) -> tuple[str | None, str | None]:
         """The provider and name of the model that used most tokens."""
         tokens: dict[tuple[str | None, str | None], int] = defaultdict(int)
-        for (_, provider, model, *_), totals in self.tally.subtotals.by_cell():
+        for (_, provider, model, *_), sums in self.tally.subtotals.by_cell():
             if provider or model:
-                tokens[provider, model] += totals.total_tokens or 0
+                tokens[provider, model] += sums.total_tokens or 0
         return max(tokens, key=tokens.__getitem__, default=(None, None))
 
 
@@ -157,14 +161,16 @@ def _task(tree: Tree, key: TaskKey, tally: Tally, found: _Evidence) -> Task:
             arrived = {fact.span_id.hex() for fact in tree.spans.values()}
             if never_ended := sum(span_id not in arrived for span_id in open_calls):
                 tally.subtotal_of_span(own[0], tree.at(own[0])).cut_off_calls += never_ended
+    dropped = sum(fact.marker.dropped_spans for fact in found.drops if fact.marker)
+    if not (tally.call_count or tally.subtotals.recent):
+        first = (own or found.agents)[0]
+        # A task that ran to its end with no call may have used a client that nobody instruments.
+        is_unbilled = outcome.status in _ENDED_EARLY and not (dropped or tally.unaccounted_tokens)
+        tally.subtotal_of_span(first, tree.at(first), "task").cost_nanos = 0 if is_unbilled else None
     totals = tally.subtotals.total()
-    if not (totals.llm_step_count or totals.failed_llm_step_count or totals.unread_usage) and (
-        outcome.status == "skipped" or tally.call_count
-    ):
-        totals = sum_of([totals, TRUE_ZERO])  # nothing here could be billed
+    totals.open_tasks, totals.dropped_spans = int(outcome.status == "open"), dropped
     totals.calls_without_parent, totals.unaccounted_tokens = orphans, tally.unaccounted_tokens
-    if found.drops:
-        totals.dropped_spans = sum(fact.marker.dropped_spans for fact in found.drops if fact.marker)
+    labels, tag_sets = tally.payers.of_task(labels, tree.at(own[0]).labels if own else NO_LABELS, origin)
 
     outer = tree.above(own[0]) if own and isinstance(key, str) else None
     starts = [span.start_ns for span in own or found.agents[:1]]
@@ -173,12 +179,13 @@ def _task(tree: Tree, key: TaskKey, tally: Tally, found: _Evidence) -> Task:
         trace_id=tree.trace_id,
         run_id=run_id_of(origin, labels, session_id, tree.trace_id),
         session_id=session_id,
-        labels=merged(labels, Labels(tags=origin.tags)) if origin.tags else labels,
+        labels=labels,
         origin=origin,
         started_ns=min(starts if own or tally.first_start_ns is None else [tally.first_start_ns]),
         outcome=outcome,
         tally=tally,
         totals=totals,
+        tag_sets=tag_sets,
         nested=bool(outer and outer.labels.task_id and outer.session_id == session_id),
         subagents=[record_of(tree, agent, tally) for agent in found.subagents],
         rounds=tally.rounds() if session_id or found.watched else [],

@@ -1,19 +1,14 @@
 """Holding the copy against the record, task by task."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from spanledger.ledger.store.analytics import record
 from spanledger.ledger.store.analytics.copy import Copy
-from spanledger.ledger.store.analytics.layout import COLUMNS
 from spanledger.ledger.store.analytics.shipping import BLOCKS_AT_ONCE
 from spanledger.ledger.store.db.schema import BLOCK_SIZE
 from spanledger.ledger.store.store import Store
-
-_TAGS, _SPEND = (list(COLUMNS).index(name) for name in ("tags.name", "spend.started_ns"))
-_ONE_TASK = tuple[Sequence[Any], Counter[Any], Counter[Any]]
 
 
 @dataclass
@@ -41,9 +36,9 @@ def compare(store: Store, copy: Copy, shipped: Callable[[int], int], progress: C
     found = Agreement()
     for done, portion in enumerate(portions, 1):
         blocks = range(portion * BLOCKS_AT_ONCE, (portion + 1) * BLOCKS_AT_ONCE)
-        copied = dict(_by_task(copy.tasks_among(range(blocks.start * BLOCK_SIZE, blocks.stop * BLOCK_SIZE))))
+        copied = _by_task(copy.tasks_among(range(blocks.start * BLOCK_SIZE, blocks.stop * BLOCK_SIZE)))
         with store.database.reading() as connection:
-            recorded = dict(_by_task(record.rows_of(connection, dict.fromkeys(blocks, 0))))
+            recorded = _by_task(record.rows_of(connection, dict.fromkeys(blocks, 0)))
         unequal = [key for key in copied.keys() | recorded.keys() if copied.get(key) != recorded.get(key)]
         found.equal += len(copied.keys() | recorded.keys()) - len(unequal)
         for block in _still_as_at_start(store, at_start, [key // BLOCK_SIZE for key in unequal]):
@@ -63,10 +58,5 @@ def _still_as_at_start(store: Store, at_start: record.Versions, blocks: list[int
     return [block for block in blocks if now.get(block) == at_start.get(block)]
 
 
-def _by_task(rows: Iterable[Sequence[Any]]) -> Iterator[tuple[int, _ONE_TASK]]:
-    """Tags and subtotals come in no order."""
-    for row in rows:
-        key, _, is_deleted, *own = row[:_TAGS]
-        if not is_deleted:
-            tags, spend = (Counter(zip(*arrays, strict=True)) for arrays in (row[_TAGS:_SPEND], row[_SPEND:]))
-            yield key, (own, tags, spend)
+def _by_task(rows: Iterable[Sequence[Any]]) -> dict[int, list[Any]]:
+    return {key: values for key, _, is_deleted, *values in rows if not is_deleted}

@@ -4,39 +4,34 @@ A task is one row, with its subtotals in arrays, and each number in a block that
 block therefore replaces all that it held, without reading it first, so repeats and writers side by side do no harm.
 """
 
-from spanledger.ledger.figures import CALL_SUMS, TASK_FLAGS, UNKNOWN_UNLESS_REPORTED
-from spanledger.ledger.store.queries.questions import OF_CALL, OF_TASK
+from spanledger.ledger.figures import FIGURES, UNKNOWN_UNLESS_REPORTED
+from spanledger.ledger.store.queries.questions import KIND, OF_CALL, OF_TASK
 from spanledger.ledger.text import hex_digest
 
 TASKS, SHIPMENTS = "spanledger_tasks", "spanledger_shipments"
 
 # By month, a task would change its partition when an earlier span arrives, and leave its old row behind.
 _TASKS_PER_PARTITION = 2**22
-MAY_BE_UNKNOWN = (*UNKNOWN_UNLESS_REPORTED, "cache_saving_nanos")
 _NAME = "LowCardinality(String)"
+_FLAGS = f"Map({_NAME}, Int64)"
 
-
-def _type_of_sum(name: str) -> str:
-    return "Nullable(Int64)" if name in MAY_BE_UNKNOWN else "UInt32"
-
-
-_OF_SUBTOTALS = {
+OF_SUBTOTALS = {
     "started_ns": "Int64",
-    **dict.fromkeys(OF_CALL, _NAME),
-    **{one: _type_of_sum(one) for one in CALL_SUMS},
+    **dict.fromkeys((KIND, *OF_CALL), _NAME),
+    "user": "String",
+    **{name: "Nullable(Int64)" if name in UNKNOWN_UNLESS_REPORTED else "Int64" for name in FIGURES},
+    "tags": f"Map({_NAME}, String)",
+    "flags": _FLAGS,
 }
 COLUMNS = {
     "task": "UInt64 CODEC(Delta, LZ4)",
     "version": "UInt64",
     "is_deleted": "UInt8",
     **{name: _NAME if name == "status" else "String" for name in OF_TASK},
-    **dict.fromkeys(TASK_FLAGS, "Int64"),
-    "tags.name": f"Array({_NAME})",
-    "tags.value": "Array(String)",
-    **{f"spend.{name}": f"Array({kind})" for name, kind in _OF_SUBTOTALS.items()},
+    "flags": _FLAGS,
+    **{f"spend.{name}": f"Array({kind})" for name, kind in OF_SUBTOTALS.items()},
 }
 """An empty text stands for none."""
-OF_SUBTOTALS = tuple(_OF_SUBTOTALS)
 
 TASKS_DEFINITION = f"""({", ".join(f"`{name}` {kind}" for name, kind in COLUMNS.items())})
     ENGINE = ReplacingMergeTree(version, is_deleted)

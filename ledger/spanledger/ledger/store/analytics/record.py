@@ -5,36 +5,34 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from uuid import uuid4
 
-from sqlalchemy import BigInteger, ColumnElement, Connection, Select, cast, func, or_, select
+from sqlalchemy import BigInteger, Connection, Select, cast, func, or_, select
 
-from spanledger.ledger.figures import TASK_FLAGS
-from spanledger.ledger.store.analytics.layout import COLUMNS, MAY_BE_UNKNOWN, OF_SUBTOTALS
+from spanledger.ledger.figures import FIGURES
+from spanledger.ledger.store.analytics.layout import COLUMNS
 from spanledger.ledger.store.db.bulk import insert_rows, row_type, select_in
-from spanledger.ledger.store.db.schema import BLOCK_SIZE, blocks, settings, subtotals, tags, tasks
+from spanledger.ledger.store.db.schema import BLOCK_SIZE, WHOLE_TASK, blocks, flags, settings, subtotals, tags, tasks
 from spanledger.ledger.store.db.settings import get_setting, put_setting
-from spanledger.ledger.store.queries.questions import OF_CALL, OF_TASK
+from spanledger.ledger.store.queries.questions import KIND, OF_CALL, OF_TASK, Question, Spend
 
 Versions = Mapping[int, int]
 """By block."""
 
 _OFFERED, _GENERATION = "offered_to_copy_", "copy_generation"
 
-
-def _of_subtotal(name: str) -> ColumnElement[Any]:
-    if name in MAY_BE_UNKNOWN:
-        return subtotals.c[name]
-    return func.coalesce(subtotals.c[name], "" if name in OF_CALL else 0)
-
-
-_TASKS = select(
-    tasks.c.id,
-    *(func.coalesce(column, "") for column in OF_TASK.values()),
-    *(func.coalesce(tasks.c[name], 0) for name in TASK_FLAGS),
+_TASKS = select(tasks.c.id, *(func.coalesce(column, "") for column in OF_TASK.values()))
+_SPEND = Spend(Question())
+_SUBTOTALS = (
+    select(
+        *subtotals.c["task", "position", "tag_set", "started_ns"],
+        *(func.coalesce(_SPEND.key(name), "") for name in (KIND, *OF_CALL, "user")),
+        *subtotals.c[FIGURES],
+    )
+    .select_from(_SPEND.source)
+    .order_by(*subtotals.primary_key)
 )
-_TAGS = select(tags.c.task, tags.c.name, tags.c.value)
-_SUBTOTALS = select(subtotals.c.task, *map(_of_subtotal, OF_SUBTOTALS))
+_TAGS, _FLAGS = select(tags), select(*flags.c["task", "position", "flag", "count"])
 _VERSIONS = select(blocks.c.block, blocks.c.version)
-_DEFAULTS = [None] * (len(COLUMNS) - 3)  # ClickHouse puts each column's default in their place
+_TOMBSTONE = (1, *[None] * (len(COLUMNS) - 3))  # ClickHouse puts each column's default in the place of None
 
 
 def changed_after(connection: Connection, version: int, limit: int) -> Versions:
@@ -60,24 +58,29 @@ def rows_of(connection: Connection, versions: Versions) -> list[Sequence[Any]]:
     """One for every number in these blocks, with the values of `layout.COLUMNS`."""
     if not versions:
         return []
-    found, tagged, spent = (_by_task(connection, query, versions) for query in (_TASKS, _TAGS, _SUBTOTALS))
-    rows: list[Sequence[Any]] = []
-    for block, version in versions.items():
-        for key in keys_in(block):
-            if key in found and key in spent:
-                its_tags = zip(*tagged[key], strict=True) if key in tagged else ((), ())
-                rows.append((key, version, 0, *found[key][0], *its_tags, *zip(*spent[key], strict=True)))
-            else:
-                rows.append((key, version, 1, *_DEFAULTS))
-    return rows
+    tag_sets, raised = (_by_part_of_task(_rows_in(connection, query, versions)) for query in (_TAGS, _FLAGS))
+    spent: dict[int, list[Sequence[Any]]] = defaultdict(list)
+    for key, position, tag_set, *values in _rows_in(connection, _SUBTOTALS, versions):
+        spent[key].append((*values, tag_sets.get((key, tag_set), {}), raised.get((key, position), {})))
+    found = {
+        key: (0, *values, raised.get((key, WHOLE_TASK), {}), *map(list, zip(*spent[key], strict=True)))
+        for key, *values in _rows_in(connection, _TASKS, versions)
+    }
+    return [
+        (key, version, *found.get(key, _TOMBSTONE)) for block, version in versions.items() for key in keys_in(block)
+    ]
 
 
-def _by_task(connection: Connection, query: Select[Any], chosen: Iterable[int]) -> dict[int, list[Sequence[Any]]]:
+def _rows_in(connection: Connection, query: Select[Any], chosen: Iterable[int]) -> Sequence[Any]:
     task = query.selected_columns[0]
     in_blocks = or_(*(task.between(keys[0], keys[-1]) for keys in map(keys_in, chosen)))
-    found: dict[int, list[Sequence[Any]]] = defaultdict(list)
-    for row in connection.execute(query.where(in_blocks)).all():
-        found[row[0]].append(row[1:])
+    return connection.execute(query.where(in_blocks)).all()
+
+
+def _by_part_of_task(rows: Sequence[Any]) -> dict[tuple[int, int], dict[str, Any]]:
+    found: dict[tuple[int, int], dict[str, Any]] = defaultdict(dict)
+    for key, part, name, value in rows:
+        found[key, part][name] = value
     return found
 
 

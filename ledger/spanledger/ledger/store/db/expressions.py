@@ -2,16 +2,13 @@
 
 from typing import Any
 
-from sqlalchemy import BigInteger, ColumnElement, Double, FromClause, Integer, cast, func, literal_column
+from sqlalchemy import BigInteger, ColumnElement, Double, cast, func, literal_column
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 
-from spanledger.ledger.store.db.schema import tasks
-
 # Constants are written out, since PostgreSQL cannot match a selected expression with a grouped one through parameters.
 ZERO: ColumnElement[int] = literal_column("0")
-IS_OPEN = cast(tasks.c.status == literal_column("'open'"), Integer)
 
 
 def summed(column: ColumnElement[Any]) -> ColumnElement[Any]:
@@ -19,11 +16,6 @@ def summed(column: ColumnElement[Any]) -> ColumnElement[Any]:
     if str(column.key).endswith("_nanos"):
         return func.sum(cast(column, Double)).label(column.key)
     return cast(func.sum(column), BigInteger).label(column.key)
-
-
-def has_model_calls(sums: FromClause) -> ColumnElement[bool]:
-    """A pass is no step, but has tokens."""
-    return (sums.c.llm_step_count + sums.c.failed_llm_step_count > ZERO) | sums.c.input_tokens.is_not(None)
 
 
 def rounded_down(time_ns: ColumnElement[Any], period_ns: int) -> ColumnElement[int]:

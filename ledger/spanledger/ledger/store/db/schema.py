@@ -7,9 +7,9 @@ from typing import Any
 
 from sqlalchemy import BigInteger, Column, Double, Index, Integer, LargeBinary, MetaData, Sequence, Table, Text, text
 
-from spanledger.ledger.figures import CALL_SUMS, TASK_SUMS, UNKNOWN_UNLESS_REPORTED
+from spanledger.ledger.figures import FIGURES, UNKNOWN_UNLESS_REPORTED
 
-REVISION = "0007"
+REVISION = "0008"
 VERSION_TABLE = "spanledger_version"
 
 metadata = MetaData()
@@ -34,6 +34,11 @@ def _sums(*names: str) -> list[Column[Any]]:
 
 def _texts(*names: str) -> list[Column[Any]]:
     return [Column(name, Text) for name in names]
+
+
+def _tag_set() -> Column[Any]:
+    """Which of its task's sets of `tags` a row has."""
+    return Column("tag_set", Integer, nullable=False, server_default="0")
 
 
 def _table(name: str, *columns: Column[Any], **options: Any) -> Table:
@@ -110,13 +115,15 @@ tasks = _table(
     _required("run_id", Text),
     _required("status", Text),
     _required("started_ns"),
-    *_numbers("ended_ns", "duration_ms", "total_tokens", *TASK_SUMS),
+    # The sum of its subtotals. `total_tokens` and `cost_nanos` are as `Sums.stated` gives them, for sorting and views.
+    *_numbers("ended_ns", "duration_ms", "total_tokens", *FIGURES),
     *_texts("session_id", "subject_id", "subject_path", "model_provider", "model_name"),
     *_texts("error_type", "error_message", "diagnostic_code", "skip_reason"),
     *_numbers("nested", "call_count", "elapsed_ms"),
     Column("fallback_count", BigInteger, server_default="0"),
     *_texts("tool_invocation_mode", "user_id", "service", "environment"),
     Column("shape", BigInteger),
+    _tag_set(),
 )
 task_keys = Sequence("spanledger_task_keys")  # in PostgreSQL, where several processes add tasks at once
 _index(tasks, "task_id", unique=True)
@@ -145,7 +152,8 @@ calls = _table(
     *_numbers("used_fallback", "ttft_ms"),
     *_texts("details", "node"),
     # NULL stands for the task's, and empty for none.
-    *_texts("service", "environment"),
+    *_texts("service", "environment", "user_id"),
+    _tag_set(),
     sqlite_with_rowid=False,
 )
 
@@ -160,17 +168,39 @@ steps = _table(
     sqlite_with_rowid=False,
 )
 
+# Every task has at least one. A `user_id` of NULL stands for the task's.
 subtotals = _table(
     "subtotals",
-    _required("task"),
-    _required("run_id", Text),
+    _key("task"),
+    _key("position"),
     _required("started_ns"),
-    *_texts("provider", "model", "agent", "service", "model_family", "environment", "node"),
-    *_numbers(*CALL_SUMS),
+    _required("kind", Text),
+    *_texts("provider", "model", "model_family", "agent", "node", "service", "environment", "user_id"),
+    _tag_set(),
+    *_numbers(*FIGURES),
+    sqlite_with_rowid=False,
 )
-_index(subtotals, "task")
 
-tags = _table("tags", _key("task"), _key("name", Text), _required("value", Text))
+tags = _table(
+    "tags",
+    _key("task"),
+    _key("tag_set", Integer),
+    _key("name", Text),
+    _required("value", Text),
+    sqlite_with_rowid=False,
+)
+
+# The gaps and caveats that are raised, each on the subtotal at some position or on the whole task.
+WHOLE_TASK = -1
+flags = _table(
+    "flags",
+    _key("task"),
+    _key("position"),
+    _key("flag", Text),
+    _required("is_gap", Integer),
+    _required("count"),
+    sqlite_with_rowid=False,
+)
 
 # The particulars behind a task's flags, for advice.
 findings = _table(
@@ -193,24 +223,32 @@ run_blocks = _table(
     _key("block"),
     _key("run_id", Text),
     _key("status", Text),
-    *_numbers("task_count", "started_ns", "ended_ns", "timed_count", "duration_ms", "total_tokens"),
-    *_sums(*TASK_SUMS),
+    *_numbers("task_count", "started_ns", "ended_ns", "timed_count", "duration_ms"),
+    *_sums(*FIGURES),
     sqlite_with_rowid=False,
 )
 _index(run_blocks, "run_id")
 
-# The same blocks, by model.
-model_blocks = _table(
-    "model_blocks", _required("block"), _required("run_id", Text), *_texts("provider", "model"), *_sums(*CALL_SUMS)
-)
+flag_blocks = _table("flag_blocks", _required("block"), *_texts("run_id", "status", "flag"), *_numbers("count"))
+_index(flag_blocks, "block")
+_index(flag_blocks, "run_id")
+
+
+def _lines(*keys: str) -> list[Column[Any]]:
+    """As `sums.lines` describes them."""
+    return [*_texts(*keys, "flag"), *_sums("count", *FIGURES)]
+
+
+model_blocks = _table("model_blocks", _required("block"), *_lines("run_id", "provider", "model"))
 _index(model_blocks, "block")
 _index(model_blocks, "run_id")
+
+DAILY_KEYS = ("kind", "provider", "model", "model_family", "service", "environment")
 
 
 def _daily_sums() -> list[Column[Any]]:
     """`started_ns` is the start of the day. A task's count and its own flags stand in each cell of its shape."""
-    cell = _texts("provider", "model", "model_family", "service", "environment")
-    return [_required("started_ns"), _required("shape"), *cell, *_sums("task_count", "open_tasks", *TASK_SUMS)]
+    return [_required("started_ns"), _required("shape"), *_lines(*DAILY_KEYS)]
 
 
 day_blocks = _table("day_blocks", _required("block"), *_daily_sums())

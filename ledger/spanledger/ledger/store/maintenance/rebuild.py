@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, func, select
 
-from spanledger.ledger.figures import Sums
 from spanledger.ledger.store.db.database import Database
-from spanledger.ledger.store.db.expressions import has_model_calls, summed
 from spanledger.ledger.store.db.patience import outlasting
 from spanledger.ledger.store.db.schema import calls, subtotals, tasks, traces
+from spanledger.ledger.store.queries.records import groups_from
 from spanledger.ledger.store.settle.scheduler import in_transactions
 from spanledger.ledger.store.settle.settler import Settler
+from spanledger.ledger.store.sums.lines import SUBTOTALS_OF_TASKS, added_up, lines_of
+from spanledger.ledger.sums import Sums
 
 _PAGE = 5_000
-_FIGURES = ("cost_nanos", "llm_step_count", "input_tokens", "output_tokens", "unpriced_calls")
 
 SumsByModel = dict[tuple[str | None, str | None], Sums]
 """By provider and model."""
@@ -65,8 +65,7 @@ def _chosen(connection: Connection, since_ns: int | None) -> list[ColumnElement[
 
 
 def _sums(connection: Connection, chosen: list[ColumnElement[bool]]) -> SumsByModel:
-    keys = (subtotals.c.provider, subtotals.c.model)
-    spend = traces.join(tasks, tasks.c.trace == traces.c.id).join(subtotals, subtotals.c.task == tasks.c.id)
-    query = select(*keys, *(summed(subtotals.c[name]) for name in _FIGURES)).select_from(spend)
-    rows = connection.execute(query.where(*chosen, has_model_calls(subtotals)).group_by(*keys))
-    return {(provider, model): dict(zip(_FIGURES, sums, strict=True)) for provider, model, *sums in rows}
+    keys = {"provider": subtotals.c.provider, "model": subtotals.c.model}
+    spend = SUBTOTALS_OF_TASKS.join(traces, traces.c.id == tasks.c.trace)
+    lines = connection.execute(added_up(lines_of(spend, keys, [*chosen, subtotals.c.kind == "model"])))
+    return {group.keys: group.sums for group in groups_from(lines)}

@@ -1,26 +1,26 @@
 """Calls and sub-agents."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from sqlalchemy import ColumnElement, FromClause, Select, select
+from sqlalchemy import ColumnElement, Select, select
 
-from spanledger.ledger.figures import UNKNOWN_UNLESS_REPORTED
-from spanledger.ledger.store.db.schema import calls, price_entries, subagents, tasks
+from spanledger.ledger.store.db.bulk import batches, select_in
+from spanledger.ledger.store.db.schema import calls, price_entries, subagents, tags, tasks
 from spanledger.ledger.store.queries.base import IN_ORDER, Queries
 from spanledger.ledger.store.queries.questions import CallSpend, Question
 from spanledger.ledger.store.queries.records import CallRecord, SubagentRecord, TaskRecord, ThreadCall, records
 
-_CALLS_PER_PORTION = 1_000
+_TASKS_PER_PORTION, _CALLS_PER_PORTION = 200, 1_000
 _IS_COUNTED = calls.c.status != "clone"
-
-
-def _calls_from(source: FromClause) -> Select[Any]:
-    columns = (calls, *tasks.c["task_id", "trace_id", "run_id", "session_id"], price_entries.c.entry.label("price"))
-    return select(*columns).select_from(source.outerjoin(price_entries, price_entries.c.id == calls.c.price_entry))
-
-
-_CALLS = _calls_from(tasks.join(calls, calls.c.task == tasks.c.id))
+_COLUMNS = (
+    calls,
+    *tasks.c["task_id", "trace_id", "run_id", "session_id"],
+    CallSpend(Question()).key("user").label("user"),
+    select(price_entries.c.entry).where(price_entries.c.id == calls.c.price_entry).label("price"),
+)
+_CALLS = select(*_COLUMNS).join_from(tasks, calls, calls.c.task == tasks.c.id)
 
 
 class CallQueries(Queries):
@@ -28,12 +28,13 @@ class CallQueries(Queries):
         """Clones included."""
         return self._read(_CALLS.where(tasks.c.id == task.id).order_by(calls.c.call_index))
 
-    def of_tasks(self, keys: list[int], where: Question) -> Iterator[CallRecord]:
-        """Only the calls that match, so that they add up to what `usage` gives for the same filters."""
-        spend = CallSpend(where)
-        query = _calls_from(spend.source).where(tasks.c.id.in_(keys), _IS_COUNTED, *spend.conditions())
-        found = self._read(query.order_by(calls.c.task, calls.c.call_index))
-        return (call for call in found if spend.admits_model(call.name))
+    def matching(self, question: Question) -> Iterator[CallRecord]:
+        """Those that `usage` adds up. A few tasks are read at a time, so that memory stays flat."""
+        spend = CallSpend(question)
+        keys = self._connection.scalars(spend.query(self._connection, calls.c.task).distinct().order_by(calls.c.task))
+        query = spend.query(self._connection, *_COLUMNS).order_by(calls.c.task, calls.c.call_index)
+        for some in batches(keys.all(), _TASKS_PER_PORTION):
+            yield from self._read(query.where(calls.c.task.in_(some)))
 
     def of_session(self, session_id: str, limit: int, offset: int) -> Iterator[CallRecord]:
         """The turns' own counts say which of them hold the page, so no other call is read."""
@@ -70,4 +71,9 @@ class CallQueries(Queries):
 
     def _read(self, query: Select[Any]) -> Iterator[CallRecord]:
         for rows in self._connection.execute(query).partitions(_CALLS_PER_PORTION):
-            yield from records(CallRecord, rows, UNKNOWN_UNLESS_REPORTED)
+            found, tag_sets = records(CallRecord, rows), defaultdict[tuple[int, int], dict[str, str]](dict)
+            for row in select_in(self._connection, select(tags), tags.c.task, {call.task for call in found}):
+                tag_sets[row.task, row.tag_set][row.name] = row.value
+            for call in found:
+                call.tags = tag_sets[call.task, call.tag_set]
+                yield call

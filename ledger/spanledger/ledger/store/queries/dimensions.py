@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from sqlalchemy import Select, func, select
+from sqlalchemy import Select, func, select, union_all
 
-from spanledger.ledger.store.db.schema import days, subtotals, tags
+from spanledger.ledger.store.db.schema import days, subtotals, tags, tasks
 from spanledger.ledger.store.queries.base import Queries
 from spanledger.ledger.store.queries.questions import OF_TASK, TAG
 
@@ -40,5 +40,10 @@ class DimensionQueries(Queries):
 def _values(dimension: str) -> Select[Any]:
     if dimension.startswith(TAG):
         return select(tags.c.value).where(tags.c.name == dimension[len(TAG) :])
-    column = OF_TASK[dimension] if dimension in OF_TASK else (days if dimension in days.c else subtotals).c[dimension]
+    if dimension == "user":
+        column = union_all(select(tasks.c.user_id), select(subtotals.c.user_id)).subquery().c.user_id
+    elif dimension in days.c:
+        column = select(days.c[dimension]).where(days.c.flag.is_(None)).subquery().c[0]
+    else:
+        column = OF_TASK[dimension] if dimension in OF_TASK else subtotals.c[dimension]
     return select(column.label("value")).where(column.is_not(None))

@@ -4,7 +4,7 @@ from sqlalchemy import ColumnElement, and_, func, select, text
 
 from spanledger.ledger.store.db.schema import IS_SET_ASIDE, days, findings, run_events, tasks
 from spanledger.ledger.store.queries.base import Queries
-from spanledger.ledger.store.queries.questions import Question, Spend, near_in_time
+from spanledger.ledger.store.queries.questions import Question, near_in_time, task_matches
 
 _LOOKED_AT = 2_000
 _SET_ASIDE = "unsettled_traces"
@@ -31,15 +31,14 @@ class FindingQueries(Queries):
     def matching(self, question: Question, flag: str, limit: int) -> list[str]:
         if flag == _SET_ASIDE:
             return self._set_aside(limit)
-        spend = Spend(question.by())
-        has_spend = select(tasks.c.id).select_from(spend.source).where(tasks.c.id == findings.c.task)
+        has_spend = select(tasks.c.id).where(tasks.c.id == findings.c.task, task_matches(question)).exists()
         near = near_in_time(self._connection, question.window, findings.c.task)
-        return self._some(and_(has_spend.where(*spend.conditions()).exists(), *near), flag, limit)
+        return self._some(and_(has_spend, *near), flag, limit)
 
     def first_unpriced_day_ns(self) -> int | None:
         """In the whole ledger."""
         first: int | None = self._connection.scalar(
-            select(func.min(days.c.started_ns)).where(days.c.unpriced_calls > 0)
+            select(func.min(days.c.started_ns)).where(days.c.flag == "unpriced_calls")
         )
         return first
 

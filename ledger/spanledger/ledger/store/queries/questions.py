@@ -4,22 +4,24 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from sqlalchemy import ColumnElement, Connection, FromClause, Select, and_, case, false, func, or_, select
+from sqlalchemy import ColumnElement, Connection, FromClause, Select, and_, false, func, or_, select
 
 from spanledger.ledger.accounting.calls.call import DEFAULT_AGENT
 from spanledger.ledger.accounting.tasks.subtotals import NS_PER_DAY, NS_PER_MINUTE
-from spanledger.ledger.pricing.catalogue import family_of
-from spanledger.ledger.store.db.expressions import ZERO, MonthStart, has_model_calls, rounded_down
+from spanledger.ledger.store.db.expressions import ZERO, MonthStart, rounded_down
 from spanledger.ledger.store.db.schema import BLOCK_SIZE, calls, days, subtotals, tags, tasks
 from spanledger.ledger.store.queries.base import Window, within
+from spanledger.ledger.store.sums.lines import SUBTOTALS_OF_TASKS
 
 TAG = "tag:"
 PERIODS = ("hour", "day", "month")
 OF_MODEL = ("model", "model_family", "provider")
 OF_CALL = (*OF_MODEL, "agent", "node", "service", "environment")
-OF_TASK = {"run": tasks.c.run_id, "session": tasks.c.session_id, "user": tasks.c.user_id, "status": tasks.c.status}
-DIMENSIONS = (*PERIODS, *OF_CALL, *OF_TASK)
+OF_TASK = {"run": tasks.c.run_id, "session": tasks.c.session_id, "status": tasks.c.status}
+DIMENSIONS = (*PERIODS, *OF_CALL, "run", "session", "user", "status")
 """And `tag:NAME`."""
+KIND = "kind"
+"""A dimension for reports and not for users: the `Kind` of a subtotal."""
 
 Key = str | int | None
 """A dimension's value. A period's is its start, in nanoseconds."""
@@ -55,24 +57,28 @@ class Question:
 
 
 class Spend:
-    """Rows of spend, joined with the tasks and the tags that a question needs."""
+    """Rows of spend, joined with the tasks and the tags that a question needs. Every way to a total picks by this."""
 
-    def __init__(self, question: Question, rows: FromClause = subtotals, joined: FromClause | None = None) -> None:
+    def __init__(
+        self, question: Question, rows: FromClause = subtotals, joined: FromClause = SUBTOTALS_OF_TASKS
+    ) -> None:
         """`joined` already holds the rows and their tasks."""
-        self.question, self.rows = question, rows
-        self.source = joined if joined is not None else subtotals.join(tasks, tasks.c.id == subtotals.c.task)
+        self.question, self.rows, self.source = question, rows, joined
         self._tags: dict[str, ColumnElement[Any]] = {}
         for name in sorted(name for name in question.names if name.startswith(TAG)):
             tag = tags.alias()
-            self.source = self.source.outerjoin(tag, (tag.c.task == tasks.c.id) & (tag.c.name == name[len(TAG) :]))
+            is_of_row = (tag.c.task == rows.c.task) & (tag.c.tag_set == rows.c.tag_set)
+            self.source = self.source.outerjoin(tag, is_of_row & (tag.c.name == name[len(TAG) :]))
             self._tags[name] = tag.c.value
 
     def column(self, name: str) -> ColumnElement[Any]:
         return self.rows.c[name]
 
     def key(self, dimension: str) -> ColumnElement[Any]:
-        if dimension in OF_CALL:
+        if dimension in (*OF_CALL, KIND):
             return self.column(dimension)
+        if dimension == "user":
+            return func.coalesce(self.rows.c.user_id, tasks.c.user_id)
         if dimension in OF_TASK:
             return OF_TASK[dimension]
         if dimension not in PERIODS:
@@ -82,6 +88,9 @@ class Spend:
             return MonthStart(time)
         return rounded_down(time, NS_PER_DAY if dimension == "day" else 60 * NS_PER_MINUTE)
 
+    def keys(self) -> dict[str, ColumnElement[Any]]:
+        return {f"key_{index}": self.key(dimension) for index, dimension in enumerate(self.question.dimensions)}
+
     def conditions(self) -> list[ColumnElement[bool]]:
         filters = self.question.filters
         found = within(self.question.window, tasks.c.run_id, self.column("started_ns"))
@@ -90,51 +99,45 @@ class Spend:
         return [*found, self.is_of_model()] if any(one.dimension in OF_MODEL for one in filters) else found
 
     def is_of_model(self) -> ColumnElement[bool]:
-        return has_model_calls(self.rows)
-
-
-class _SpendOrItsTask(Spend):
-    """A task that made no call still has a time, a service and an environment."""
-
-    def column(self, name: str) -> ColumnElement[Any]:
-        own = subtotals.c[name]
-        return case((subtotals.c.task.is_(None), tasks.c[name]), else_=own) if name in tasks.c else own
+        return self.rows.c.kind == "model"
 
 
 def task_matches(question: Question) -> ColumnElement[bool]:
     """The same test as `matching_tasks`, for one row of a query on the tasks."""
-    one_row = select(ZERO).subquery()
-    spend = _SpendOrItsTask(question.by(), joined=one_row.outerjoin(subtotals, subtotals.c.task == tasks.c.id))
-    return select(ZERO).select_from(spend.source).where(*spend.conditions()).correlate(tasks).exists()
+    spend = Spend(question.by(), joined=subtotals)
+    of_task = select(ZERO).select_from(spend.source).where(subtotals.c.task == tasks.c.id, *spend.conditions())
+    return of_task.correlate(tasks).exists()
 
 
 def matching_tasks(question: Question) -> Select[Any]:
     """The keys of the tasks that have any spend that matches."""
-    spend = _SpendOrItsTask(question.by(), joined=tasks.outerjoin(subtotals, subtotals.c.task == tasks.c.id))
+    spend = Spend(question.by())
     return select(tasks.c.id).select_from(spend.source).where(*spend.conditions()).group_by(tasks.c.id).correlate(None)
 
 
 class CallSpend(Spend):
-    """Single calls, under the names that filters use. A call stores no family, so `admits_model` judges that."""
+    """Single calls, under the names that filters use."""
 
     def __init__(self, question: Question) -> None:
-        self._by_family = [one for one in question.filters if one.dimension == "model_family"]
-        # In their place, a filter that lets every model through still leaves out tool calls.
-        filters = tuple(Filter("model") if one in self._by_family else one for one in question.filters)
-        super().__init__(replace(question.by(), filters=filters), calls, tasks.join(calls, calls.c.task == tasks.c.id))
+        super().__init__(question.by(), calls, calls.outerjoin(tasks, tasks.c.id == calls.c.task))
 
     def column(self, name: str) -> ColumnElement[Any]:
         if name == "agent":
             return func.coalesce(calls.c.agent, DEFAULT_AGENT)
         if name in ("service", "environment"):
             return func.nullif(func.coalesce(calls.c[name], tasks.c[name]), "")
+        if name == "model_family":
+            of_model = (subtotals.c.task == calls.c.task, subtotals.c.model == calls.c.name)
+            return select(subtotals.c.model_family).where(*of_model).limit(1).scalar_subquery()
         return calls.c["name" if name == "model" else name]
 
     def is_of_model(self) -> ColumnElement[bool]:
         return calls.c.is_tool == 0
 
-    def admits_model(self, model: str | None) -> bool:
-        return all(one.admits(model and family_of(model)) for one in self._by_family)
+    def query(self, connection: Connection, *columns: Any) -> Select[Any]:
+        """Of those that match. Clones never do."""
+        near = near_in_time(connection, self.question.window, calls.c.task)
+        return select(*columns).select_from(self.source).where(calls.c.status != "clone", *self.conditions(), *near)
 
 
 def _among(key: ColumnElement[Any], values: Iterable[Key]) -> ColumnElement[bool]:

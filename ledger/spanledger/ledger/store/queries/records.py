@@ -1,12 +1,13 @@
-"""What the queries return. A field is filled from the column of its name; `sums` holds the declared figures."""
+"""What the queries return. A field is filled from the column of its name; `sums` from those of the figures."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from spanledger.ledger.figures import Sums
+from spanledger.ledger.figures import FIGURES
+from spanledger.ledger.sums import Sums
 
 
 class Record(Struct, gc=False):
@@ -16,22 +17,22 @@ class Record(Struct, gc=False):
 R = TypeVar("R", bound=Record)
 
 
-def records(kind: type[R], rows: Sequence[Any], sums: Iterable[str] = ()) -> list[R]:
+def records(kind: type[R], rows: Sequence[Any]) -> list[R]:
+    """A field that has no column keeps its default, so it must come last."""
     if not rows:
         return []
-    at = {name: index for index, name in enumerate(rows[0]._fields)}
-    if not sums and all(name in at for name in kind.__struct_fields__):
-        in_order = itemgetter(*(at[name] for name in kind.__struct_fields__))
-        return [kind(*in_order(tuple(row))) for row in rows]
-    fields = [(name, at[name]) for name in kind.__struct_fields__ if name in at]
-    figures = [(name, at[name]) for name in sums]
-    found = []
-    for row in map(tuple, rows):
-        values = {name: row[index] for name, index in fields}
-        if figures:
-            values["sums"] = {name: row[index] for name, index in figures}
-        found.append(kind(**values))
-    return found
+    at = {name: index for index, name in enumerate((*rows[0]._fields, "sums"))}
+    fields = itemgetter(*(at[name] for name in kind.__struct_fields__ if name in at))
+    if "sums" not in kind.__struct_fields__:
+        return [kind(*fields(row)) for row in map(tuple, rows)]
+    figures = itemgetter(*(at[name] for name in FIGURES if name in at))
+    return [kind(*fields((*row, Sums(*figures(row))))) for row in map(tuple, rows)]
+
+
+def raise_flags(sums: Mapping[tuple[Any, ...], Sums], rows: Iterable[Sequence[Any]]) -> None:
+    """The rows are those of `flags_by`, for the same keys."""
+    for *keys, flag, count in rows:
+        setattr(sums[tuple(keys)], flag, count)
 
 
 class StepRecord(Record):
@@ -82,11 +83,10 @@ class TaskRecord(Record):
     sums: Sums
     tags: dict[str, str] = {}
     steps: list[StepRecord] | None = None
-    is_set_aside: bool = False
-    """Its trace has spans that could not be settled."""
 
 
 class CallRecord(Record):
+    task: int
     task_id: str
     trace_id: str
     run_id: str
@@ -122,7 +122,10 @@ class CallRecord(Record):
     event_id: str | None
     event_name: str | None
     used_fallback: int | None
+    user: str | None
+    tag_set: int
     sums: Sums
+    tags: dict[str, str] = {}
 
 
 class ThreadCall(Record):
@@ -168,7 +171,6 @@ class StatusSums(Record):
     timed_count: int
     """Tasks whose duration is known."""
     duration_ms: int | None
-    total_tokens: int | None
     started_ns: int
     ended_ns: int | None
     sums: Sums
@@ -195,12 +197,6 @@ class TurnPlace(Record):
     nested: int
 
 
-class ModelSums(Record):
-    provider: str | None
-    model: str | None
-    sums: Sums
-
-
 class RunEvent(Record):
     run_id: str
     kind: str
@@ -216,7 +212,19 @@ class GroupSums(Record):
     """One for each of the question's dimensions."""
     task_count: int
     sums: Sums
-    """With `open_tasks`."""
+
+
+def groups_from(lines: Iterable[Sequence[Any]]) -> list[GroupSums]:
+    """There is one line for each group and flag."""
+    groups, raised = {}, []
+    for line in map(tuple, lines):
+        (*keys, flag, count), figures = line[: -len(FIGURES)], line[-len(FIGURES) :]
+        if count and flag:
+            raised.append((*keys, flag, count))
+        elif count:
+            groups[tuple(keys)] = GroupSums(tuple(keys), count, Sums(*figures))
+    raise_flags({keys: group.sums for keys, group in groups.items()}, raised)
+    return list(groups.values())
 
 
 class RoundRecord(Record):

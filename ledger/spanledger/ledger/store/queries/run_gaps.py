@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, and_, false, func, select, text, true
 from spanledger.ledger.store.db.bulk import select_in
 from spanledger.ledger.store.db.schema import IS_SET_ASIDE, run_events, tasks
 from spanledger.ledger.store.queries.base import Queries, Window, within
-from spanledger.ledger.store.queries.questions import PERIODS, Question, Spend, near_in_time
+from spanledger.ledger.store.queries.questions import PERIODS, Question, near_in_time, task_matches
 
 _RUN_ID = run_events.c.run_id
 _END = run_events.alias()
@@ -61,9 +61,6 @@ class RunGapQueries(Queries):
         return first_ns
 
     def _has_spend(self, question: Question) -> ColumnElement[bool]:
-        spend = Spend(question.by())
         near = near_in_time(self._connection, question.window, tasks.c.id)
-        query = (
-            select(tasks.c.id).select_from(spend.source).where(tasks.c.run_id == _RUN_ID, *spend.conditions(), *near)
-        )
+        query = select(tasks.c.id).where(tasks.c.run_id == _RUN_ID, *near, task_matches(question))
         return query.correlate(run_events).exists()

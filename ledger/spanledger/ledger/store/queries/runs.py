@@ -4,13 +4,14 @@ from collections.abc import Iterable, Sequence
 
 from sqlalchemy import func, select
 
-from spanledger.ledger.figures import CALL_SUMS, TASK_SUMS
+from spanledger.ledger.figures import FIGURES
 from spanledger.ledger.store.db.bulk import select_in
 from spanledger.ledger.store.db.expressions import summed
-from spanledger.ledger.store.db.schema import model_blocks, run_blocks, run_events, runs, tasks, traces
+from spanledger.ledger.store.db.schema import flag_blocks, model_blocks, run_blocks, run_events, runs, tasks, traces
 from spanledger.ledger.store.queries.base import Queries
-from spanledger.ledger.store.queries.records import ModelSums, RunEvent, StatusSums, records
+from spanledger.ledger.store.queries.records import GroupSums, RunEvent, StatusSums, groups_from, raise_flags, records
 from spanledger.ledger.store.queries.run_filters import run_conditions
+from spanledger.ledger.store.sums.lines import regrouped
 
 _NEWEST_FIRST = select(runs.c.run_id).order_by(runs.c.started_ns.desc(), runs.c.run_id.desc())
 _BY_STATUS = select(
@@ -18,10 +19,11 @@ _BY_STATUS = select(
     run_blocks.c.status,
     func.min(run_blocks.c.started_ns).label("started_ns"),
     func.max(run_blocks.c.ended_ns).label("ended_ns"),
-    *(summed(run_blocks.c[name]) for name in ("task_count", "timed_count", "duration_ms", "total_tokens", *TASK_SUMS)),
+    *(summed(run_blocks.c[name]) for name in ("task_count", "timed_count", "duration_ms", *FIGURES)),
 ).group_by(run_blocks.c.run_id, run_blocks.c.status)
-_MODEL = (model_blocks.c.provider, model_blocks.c.model)
-_BY_MODEL = select(*_MODEL, *(summed(model_blocks.c[name]) for name in CALL_SUMS)).group_by(*_MODEL)
+_FLAG_KEYS = flag_blocks.c["run_id", "status", "flag"]
+_FLAGS = select(*_FLAG_KEYS, summed(flag_blocks.c.count)).group_by(*_FLAG_KEYS)
+_BY_MODEL = regrouped(model_blocks, model_blocks.c.provider, model_blocks.c.model)
 
 
 class RunQueries(Queries):
@@ -43,11 +45,14 @@ class RunQueries(Queries):
         return list(self._connection.scalars(query.limit(limit)))
 
     def by_status(self, run_ids: Sequence[str]) -> list[StatusSums]:
-        return records(StatusSums, select_in(self._connection, _BY_STATUS, run_blocks.c.run_id, run_ids), TASK_SUMS)
+        found = records(StatusSums, select_in(self._connection, _BY_STATUS, run_blocks.c.run_id, run_ids))
+        raised = select_in(self._connection, _FLAGS, flag_blocks.c.run_id, run_ids)
+        raise_flags({(one.owner, one.status): one.sums for one in found}, raised)
+        return found
 
-    def by_model(self, run_id: str) -> list[ModelSums]:
-        rows = self._connection.execute(_BY_MODEL.where(model_blocks.c.run_id == run_id)).all()
-        return records(ModelSums, rows, CALL_SUMS)
+    def by_model(self, run_id: str) -> list[GroupSums]:
+        """The keys are the provider and the model."""
+        return groups_from(self._connection.execute(_BY_MODEL.where(model_blocks.c.run_id == run_id)))
 
     def of_traces(self, trace_ids: Iterable[bytes]) -> dict[str, int]:
         """The runs with tasks in these traces, each with the start of the first."""

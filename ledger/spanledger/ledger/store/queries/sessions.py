@@ -5,14 +5,15 @@ from typing import Any
 
 from sqlalchemy import BigInteger, ColumnElement, case, cast, func, select
 
-from spanledger.ledger.figures import TASK_SUMS
+from spanledger.ledger.figures import FIGURES
 from spanledger.ledger.store.db.bulk import select_in
 from spanledger.ledger.store.db.expressions import summed
-from spanledger.ledger.store.db.schema import rounds, sessions, subtotals, tasks, traces
+from spanledger.ledger.store.db.schema import flags, rounds, sessions, subtotals, tasks, traces
 from spanledger.ledger.store.queries.base import IN_ORDER, Queries
-from spanledger.ledger.store.queries.records import RoundRecord, TurnPlace, TurnSums, records
+from spanledger.ledger.store.queries.records import RoundRecord, TurnPlace, TurnSums, raise_flags, records
+from spanledger.ledger.store.sums.lines import CONCERNS_SUBTOTAL, SUBTOTALS_OF_TASKS, flags_by
 
-_SUMMED = ("duration_ms", "total_tokens", "call_count", "fallback_count", "elapsed_ms", *TASK_SUMS)
+_SUMMED = ("duration_ms", "call_count", "fallback_count", "elapsed_ms", *FIGURES)
 _BY_STATUS: Any = (
     select(
         tasks.c.session_id.label("owner"),
@@ -30,6 +31,7 @@ _BY_STATUS: Any = (
     .outerjoin_from(tasks, sessions, sessions.c.session_id == tasks.c.session_id)  # its row may lag behind its tasks
     .group_by(tasks.c.session_id, tasks.c.status)
 )
+_FLAGS = flags_by(tasks.c.session_id, tasks.c.status)
 
 
 def _rounds_of(session_id: str) -> list[ColumnElement[bool]]:
@@ -42,7 +44,10 @@ class SessionQueries(Queries):
         return list(self._connection.scalars(query.limit(limit).offset(offset)))
 
     def by_status(self, session_ids: Sequence[str]) -> list[TurnSums]:
-        return records(TurnSums, select_in(self._connection, _BY_STATUS, tasks.c.session_id, session_ids), TASK_SUMS)
+        found = records(TurnSums, select_in(self._connection, _BY_STATUS, tasks.c.session_id, session_ids))
+        raised = select_in(self._connection, _FLAGS, tasks.c.session_id, session_ids)
+        raise_flags({(one.owner, one.status): one.sums for one in found}, raised)
+        return found
 
     def places(self, session_id: str) -> list[TurnPlace]:
         """Of all its tasks, in time order."""
@@ -59,8 +64,6 @@ class SessionQueries(Queries):
         return records(RoundRecord, self._connection.execute(query).all())
 
     def unpriced_models(self, session_id: str) -> list[str | None]:
-        query = select(subtotals.c.model).join(tasks, tasks.c.id == subtotals.c.task).distinct()
-        query = query.where(
-            tasks.c.session_id == session_id, tasks.c.unpriced_calls > 0, subtotals.c.unpriced_calls > 0
-        )
+        query = select(subtotals.c.model).distinct().select_from(SUBTOTALS_OF_TASKS.join(flags, CONCERNS_SUBTOTAL))
+        query = query.where(tasks.c.session_id == session_id, flags.c.flag == "unpriced_calls")
         return list(self._connection.scalars(query))

@@ -3,25 +3,28 @@
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from sqlalchemy import ColumnElement, Select, func, or_, select, text
+from sqlalchemy import ColumnElement, Connection, Select, func, select, text
 
-from spanledger.ledger.figures import GAPS, TASK_SUMS
 from spanledger.ledger.store.db.bulk import batches, select_in
-from spanledger.ledger.store.db.schema import IS_SET_ASIDE, calls, messages, run_events, steps, tags, tasks
-from spanledger.ledger.store.queries.base import IN_ORDER, Queries, Window, within
+from spanledger.ledger.store.db.schema import IS_SET_ASIDE, calls, flags, messages, run_events, steps, tags, tasks
+from spanledger.ledger.store.queries.base import IN_ORDER, Queries
 from spanledger.ledger.store.queries.questions import Question, matching_tasks
-from spanledger.ledger.store.queries.records import StepRecord, TaskRecord, records
+from spanledger.ledger.store.queries.records import StepRecord, TaskRecord, raise_flags, records
+from spanledger.ledger.store.sums.lines import flags_by
+from spanledger.ledger.sums import Sums
 
 TaskOrder = Literal["total_tokens", "cost_nanos", "duration_ms"]
 
 _TASKS_PER_PORTION = 200
 _SET_ASIDE = select(run_events.c.trace).where(text(IS_SET_ASIDE))
-_HAS_A_GAP = or_(
-    tasks.c.status == "open",
-    tasks.c.trace.in_(_SET_ASIDE),
-    *(func.coalesce(tasks.c[name], 0) > 0 for name in GAPS if name in TASK_SUMS),
+_FLAGS = flags_by(tasks.c.id)
+_OWN_TAGS = select(tasks.c.id, tags.c.name, tags.c.value).join(
+    tags, (tags.c.task == tasks.c.id) & (tags.c.tag_set == tasks.c.tag_set)
 )
-# The `usage_rows` view gives the same in SQL.
+# The `usage_rows` view gives these two in SQL.
+_HAS_A_GAP = tasks.c.trace.in_(_SET_ASIDE) | (
+    select(flags.c.task).where(flags.c.task == tasks.c.id, flags.c.is_gap == 1).correlate(tasks).exists()
+)
 _STEPS = (
     select(
         *(steps.c[name] for name in ("task", "step_index", "role", "name", "tool_call_id", "chars")),
@@ -36,6 +39,12 @@ _STEPS = (
     .outerjoin(calls, (calls.c.task == steps.c.task) & (calls.c.call_index == steps.c.call_index))
     .order_by(steps.c.task, steps.c.step_index)
 )
+
+
+def raise_flags_of_tasks(connection: Connection, by_key: dict[int, Sums]) -> None:
+    raise_flags({(key,): sums for key, sums in by_key.items()}, select_in(connection, _FLAGS, tasks.c.id, by_key))
+    for (key,) in select_in(connection, select(tasks.c.id).where(tasks.c.trace.in_(_SET_ASIDE)), tasks.c.id, by_key):
+        by_key[key].unsettled_traces = 1
 
 
 def _as_complete_as(complete: bool | None) -> list[ColumnElement[bool]]:
@@ -98,23 +107,19 @@ class TaskQueries(Queries):
         query = select(tasks).where(tasks.c.session_id == session_id).order_by(*IN_ORDER)
         return self._read(query.limit(limit).offset(offset))
 
-    def keys_within(self, window: Window, where: Question) -> Iterator[list[int]]:
-        """The matching tasks that began in the window. In portions, so that reading their rows takes flat memory."""
-        query = matching_tasks(where) if where.filters else select(tasks.c.id)
-        query = query.where(*within(window, tasks.c.run_id, tasks.c.started_ns)).order_by(tasks.c.id)
-        return batches(self._connection.scalars(query).all(), _TASKS_PER_PORTION)
+    def keys_matching(self, question: Question) -> Iterator[list[int]]:
+        """In portions, so that reading their rows takes flat memory."""
+        keys = self._connection.scalars(matching_tasks(question).order_by(tasks.c.id)).all()
+        return batches(keys, _TASKS_PER_PORTION)
 
     def with_keys(self, keys: list[int], *, with_steps: bool) -> list[TaskRecord]:
         return self._read(select(tasks).where(tasks.c.id.in_(keys)).order_by(tasks.c.id), with_steps=with_steps)
 
     def _read(self, query: Select[Any], *, with_steps: bool = False) -> list[TaskRecord]:
-        found = {task.id: task for task in records(TaskRecord, self._connection.execute(query).all(), TASK_SUMS)}
-        for key, name, value in select_in(self._connection, select(tags), tags.c.task, found):
+        found = {task.id: task for task in records(TaskRecord, self._connection.execute(query).all())}
+        for key, name, value in select_in(self._connection, _OWN_TAGS, tasks.c.id, found):
             found[key].tags[name] = value
-        traces = {task.trace for task in found.values()}
-        unsettled = {row.trace for row in select_in(self._connection, _SET_ASIDE, run_events.c.trace, traces)}
-        for task in found.values() if unsettled else ():
-            task.is_set_aside = task.trace in unsettled
+        raise_flags_of_tasks(self._connection, {key: task.sums for key, task in found.items()})
         if with_steps:
             steps_of: dict[int, list[StepRecord]] = {key: [] for key in found}
             for step in records(StepRecord, select_in(self._connection, _STEPS, steps.c.task, found)):

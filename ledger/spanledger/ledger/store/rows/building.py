@@ -1,38 +1,44 @@
 """Settled tasks and calls as table rows."""
 
 import json
-from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 from zlib import crc32
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, astuple
 
 from spanledger.ledger.accounting.calls.call import DEFAULT_AGENT, Call
+from spanledger.ledger.accounting.tasks.payers import labels_of
 from spanledger.ledger.accounting.tasks.rounds import is_fallback
 from spanledger.ledger.accounting.tasks.subagents import Subagent
-from spanledger.ledger.accounting.tasks.subtotals import Cell
+from spanledger.ledger.accounting.tasks.subtotals import Cell, add_model_call
 from spanledger.ledger.accounting.tasks.task import Task
-from spanledger.ledger.facts import Fact, Model, Origin
-from spanledger.ledger.figures import CALL_SUMS, FLAG_BITS, USAGE_COLUMNS
-from spanledger.ledger.pricing.catalogue import family_of
+from spanledger.ledger.facts import Fact, Model
+from spanledger.ledger.figures import FIGURES, FLAG_BITS, GAPS, TASK_FLAGS, UNKNOWN_UNLESS_REPORTED, USAGE_COLUMNS
+from spanledger.ledger.model_names import model_name
 from spanledger.ledger.store.db import schema
 from spanledger.ledger.store.db.bulk import row_type
+from spanledger.ledger.sums import Sums
 from spanledger.ledger.text import hex_digest, int_digest
 
 Row = Any
 """Of a `row_type`."""
 
 _TaskRow, _CallRow, _StepRow = row_type(schema.tasks), row_type(schema.calls), row_type(schema.steps)
-_SubtotalRow, _TagRow = row_type(schema.subtotals), row_type(schema.tags)
+_SubtotalRow, _FlagRow, _TagRow = row_type(schema.subtotals), row_type(schema.flags), row_type(schema.tags)
 _SubagentRow, _RunEventRow = row_type(schema.subagents), row_type(schema.run_events)
 _PriceRow, _FindingRow = row_type(schema.price_entries), row_type(schema.findings)
 _USAGE_COLUMNS = tuple(USAGE_COLUMNS.items())
 _WITHOUT_PARENT = FLAG_BITS["calls_without_parent"]
+_MAX_NANOS = 2**63 - 1
 
 
 def task_row(key: int, trace: int, task: Task) -> Row:
     labels, tally = task.labels, task.tally
     provider, model = task.main_model
+    stated, figures = task.totals.stated(), _figures(task.totals)
+    if not stated.cost_nanos:
+        figures["cost_nanos"] = stated.cost_nanos
     return _TaskRow(
         id=key,
         task_id=task.task_id,
@@ -41,7 +47,7 @@ def task_row(key: int, trace: int, task: Task) -> Row:
         run_id=task.run_id,
         session_id=task.session_id,
         started_ns=task.started_ns,
-        total_tokens=task.totals.total_tokens,
+        total_tokens=stated.total_tokens,
         subject_id=labels.subject_id or (labels.subject and hex_digest(labels.subject)),
         subject_path=labels.subject,
         model_provider=provider,
@@ -54,14 +60,23 @@ def task_row(key: int, trace: int, task: Task) -> Row:
         user_id=labels.user,
         service=task.origin.service,
         environment=task.origin.environment,
-        shape=shape_of(cell for cell, _ in tally.subtotals.by_cell()),
+        shape=_shape_of(frozenset([cell for cell, _ in tally.subtotals.by_cell()])),
+        tag_set=task.tag_sets.index(labels.tags),
         **asdict(task.outcome),
-        **asdict(task.totals),
+        **figures,
     )
 
 
-def call_row(task_key: int, index: int, call: Call, of_task: Origin) -> Row:
-    fact, labels = call.fact, call.labels
+def _figures(sums: Sums) -> dict[str, Any]:
+    figures = dict(zip(FIGURES, astuple(sums), strict=False))
+    for name in ("cost_nanos", "cache_saving_nanos"):
+        if figures[name] and abs(figures[name]) > _MAX_NANOS:
+            figures[name] = _MAX_NANOS if figures[name] > 0 else -_MAX_NANOS
+    return figures
+
+
+def call_row(task_key: int, index: int, call: Call, task: Task) -> Row:
+    fact, labels, of_task, whose = call.fact, call.labels, task.origin, labels_of(call)
     row = _CallRow(
         task=task_key,
         call_index=index,
@@ -73,6 +88,8 @@ def call_row(task_key: int, index: int, call: Call, of_task: Origin) -> Row:
         elapsed_ms=call.elapsed_ms,
         lacks=call.flags | _WITHOUT_PARENT if call.place.parent_missing else call.flags,
         node=call.node,
+        user_id=whose.user,
+        tag_set=task.tally.payers.note(whose, fact.origin),
     )
     if fact.origin.service != of_task.service:
         row.service = fact.origin.service or ""
@@ -106,6 +123,10 @@ def _fill_model_call(row: Row, call: Call, model: Model) -> None:
         setattr(row, column, getattr(call.usage, field))
     row.cache_write_1h_tokens = call.usage.cache_write_1h
     row.cost_nanos, row.input_cost_nanos = call.cost_nanos, call.input_cost_nanos
+    if call.status == "failed":
+        add_model_call(sums := Sums(), call)
+        for column, figure in zip(UNKNOWN_UNLESS_REPORTED, astuple(sums.stated()), strict=False):
+            setattr(row, column, figure)
     row.price_entry = call.rates and call.rates.entry_id
     row.ttft_ms = model.ttft_ms if call.labels.first_item_ms is None else call.labels.first_item_ms
     if (call.usage.units or call.passes or call.findings) and (details := _details(call)):
@@ -151,31 +172,46 @@ def step_rows(key: int, task: Task, traces: dict[bytes, int]) -> list[Row]:
     ]
 
 
-def shape_of(cells: Iterable[Cell]) -> int:
+@lru_cache(maxsize=4096)
+def _shape_of(cells: frozenset[Cell]) -> int:
     """Tasks of one shape have spend in the same cells, so sums by day can count each of them once in any grouping."""
-    return int_digest(repr(sorted(map(repr, set(cells)))))
+    return int_digest(repr(sorted(map(repr, cells))))
 
 
 def subtotal_rows(key: int, task: Task) -> list[Row]:
-    rows = []
-    for subtotal in task.tally.subtotals.recent.values():
-        split = subtotal.split
-        row = _SubtotalRow(
+    subtotals = task.tally.subtotals
+    return [
+        _SubtotalRow(
             task=key,
-            run_id=task.run_id,
+            position=position,
             started_ns=subtotal.started_ns,
+            kind=split.kind,
             provider=split.provider,
             model=split.model,
-            model_family=split.model and family_of(split.model),
+            model_family=split.model and model_name(split.model).undated,
             agent=split.agent,
             node=split.node,
             service=split.service,
             environment=split.environment,
+            user_id=split.user,
+            tag_set=split.tag_set,
+            **_figures(subtotal.sums),
         )
-        for name in CALL_SUMS:
-            setattr(row, name, getattr(subtotal.totals, name))
-        rows.append(row)
-    return rows
+        for position, (split, subtotal) in enumerate(subtotals.recent.items(), subtotals.first_index)
+    ]
+
+
+def flag_rows(key: int, task: Task) -> list[Row]:
+    if not (of_task := task.totals.flags()):
+        return []
+    subtotals = task.tally.subtotals
+    raised = [(schema.WHOLE_TASK, name, count) for name, count in of_task.items() if name in TASK_FLAGS]
+    for position, subtotal in enumerate(subtotals.recent.values(), subtotals.first_index):
+        raised += [(position, name, count) for name, count in subtotal.sums.flags().items()]
+    return [
+        _FlagRow(task=key, position=position, flag=name, is_gap=int(name in GAPS), count=count)
+        for position, name, count in raised
+    ]
 
 
 def finding_rows(key: int, task: Task) -> list[Row]:
@@ -186,7 +222,11 @@ def finding_rows(key: int, task: Task) -> list[Row]:
 
 
 def tag_rows(key: int, task: Task) -> list[Row]:
-    return [_TagRow(task=key, name=name, value=value) for name, value in dict(task.labels.tags).items()]
+    return [
+        _TagRow(task=key, tag_set=number, name=name, value=value)
+        for number, tags in enumerate(task.tag_sets)
+        for name, value in tags
+    ]
 
 
 def subagent_row(trace: int, task_id: str, position: int, session_id: str | None, record: Subagent) -> Row:

@@ -8,12 +8,14 @@ from typing import Any
 from sqlalchemy import Connection, Table, func, select
 
 from spanledger.ledger.accounting.settle import Settlement
+from spanledger.ledger.accounting.tasks.tally import Tally
 from spanledger.ledger.accounting.tasks.task import Task
 from spanledger.ledger.store.db import schema
 from spanledger.ledger.store.db.bulk import batches, delete_in, insert_rows, select_in
 from spanledger.ledger.store.db.schema import (
     calls,
     findings,
+    flags,
     run_events,
     sessions,
     steps,
@@ -101,23 +103,31 @@ def _clear_tasks(connection: Connection, before: dict[str, Any], settled: list[T
         if task.tally.first_index and task.task_id in before:  # a growing trace keeps its final rows
             key = before[task.task_id].id
             whole.remove(key)
-            first_step = task.tally.transcript.first_index
-            connection.execute(calls.delete().where(calls.c.task == key, calls.c.call_index >= task.tally.first_index))
-            connection.execute(steps.delete().where(steps.c.task == key, steps.c.step_index >= first_step))
-            is_recent = subtotals.c.started_ns >= task.tally.subtotals.recent_since_ns
-            connection.execute(subtotals.delete().where(subtotals.c.task == key, is_recent))
-    for column in (calls.c.task, steps.c.task, subtotals.c.task):
+            _clear_what_may_change(connection, key, task.tally)
+    for column in (calls.c.task, steps.c.task, subtotals.c.task, flags.c.task):
         delete_in(connection, column, whole)
+
+
+def _clear_what_may_change(connection: Connection, key: int, tally: Tally) -> None:
+    for table, may_change in (
+        (calls, calls.c.call_index >= tally.first_index),
+        (steps, steps.c.step_index >= tally.transcript.first_index),
+        (subtotals, subtotals.c.position >= tally.subtotals.first_index),
+        (flags, flags.c.position >= tally.subtotals.first_index),
+        (flags, flags.c.position == schema.WHOLE_TASK),
+    ):
+        connection.execute(table.delete().where(table.c.task == key, may_change))
 
 
 def _add_task(new: dict[Table, list[building.Row]], key: int, task: Task, traces: dict[bytes, int]) -> None:
     tally, trace = task.tally, traces[task.trace_id]
     new[tasks].append(building.task_row(key, trace, task))
     new[calls] += [
-        building.call_row(key, index, call, task.origin) for index, call in enumerate(tally.calls, tally.first_index)
+        building.call_row(key, index, call, task) for index, call in enumerate(tally.calls, tally.first_index)
     ]
     new[steps] += building.step_rows(key, task, traces)
     new[subtotals] += building.subtotal_rows(key, task)
+    new[flags] += building.flag_rows(key, task)
     new[findings] += building.finding_rows(key, task)
     new[tags] += building.tag_rows(key, task)
     new[subagents] += [

@@ -11,12 +11,17 @@ from spanledger.ledger.store.db.schema import BLOCK_SIZE
 BLOCK = bindparam("block", type_=BigInteger)
 
 
-def in_block(task_key: ColumnElement[Any]) -> ColumnElement[bool]:
-    return (task_key >= BLOCK * BLOCK_SIZE) & (task_key < (BLOCK + 1) * BLOCK_SIZE)
+def in_block(*task_keys: ColumnElement[Any]) -> list[ColumnElement[bool]]:
+    """PostgreSQL does not carry a range over to the other side of a join, so each side names it."""
+    return [(key >= BLOCK * BLOCK_SIZE) & (key < (BLOCK + 1) * BLOCK_SIZE) for key in task_keys]
 
 
 def filling(table: Table, sums: Select[Any]) -> Insert:
     return table.insert().from_select(sums.selected_columns.keys(), sums)
+
+
+def filling_a_block(table: Table, sums: Select[Any]) -> Insert:
+    return filling(table, sums.add_columns(BLOCK.label("block")))
 
 
 def refill(connection: Connection, fill: Insert, blocks: Collection[int]) -> None:

@@ -1,47 +1,27 @@
 """Spend by day, model, provider, service and environment, so that those questions need not read every task."""
 
-from typing import Any
-
-from sqlalchemy import Connection, bindparam, func, literal_column, select
+from sqlalchemy import Connection, bindparam, func, select
 
 from spanledger.ledger.accounting.tasks.subtotals import NS_PER_DAY
-from spanledger.ledger.figures import CALL_SUMS, TASK_FLAGS
 from spanledger.ledger.store.db.bulk import batches, delete_in, select_in
-from spanledger.ledger.store.db.expressions import IS_OPEN, has_model_calls, rounded_down, summed
-from spanledger.ledger.store.db.schema import day_blocks, days, subtotals, tasks
-from spanledger.ledger.store.sums.blocks import BLOCK, filling, in_block, refill
+from spanledger.ledger.store.db.expressions import rounded_down
+from spanledger.ledger.store.db.schema import DAILY_KEYS, day_blocks, days, subtotals, tasks
+from spanledger.ledger.store.sums.blocks import filling, filling_a_block, in_block, refill
+from spanledger.ledger.store.sums.lines import SUBTOTALS_OF_TASKS, added_up, lines_of, regrouped
 
-_KEYS = ("provider", "model", "model_family", "service", "environment")
-_CELL = ("started_ns", "shape", *_KEYS)
-_SUMS = ("task_count", "open_tasks", *TASK_FLAGS, *CALL_SUMS)
-
-_DAY = rounded_down(subtotals.c.started_ns, NS_PER_DAY)
-_BY_TASK = (
-    select(
-        _DAY.label("started_ns"),
-        tasks.c.shape,
-        *(subtotals.c[name] for name in _KEYS),
-        literal_column("1").label("task_count"),
-        IS_OPEN.label("open_tasks"),
-        *(tasks.c[name] for name in TASK_FLAGS),
-        *(summed(subtotals.c[name]) for name in CALL_SUMS),
-    )
-    .join_from(tasks, subtotals, subtotals.c.task == tasks.c.id)
-    .where(in_block(tasks.c.id), in_block(subtotals.c.task))
-    .group_by(tasks.c.id, _DAY, *(subtotals.c[name] for name in _KEYS), has_model_calls(subtotals))
-    .subquery()
+_CELL = {
+    "started_ns": rounded_down(subtotals.c.started_ns, NS_PER_DAY),
+    "shape": tasks.c.shape,
+    **{name: subtotals.c[name] for name in DAILY_KEYS},
+}
+_FILL_BLOCK = filling_a_block(
+    day_blocks, added_up(lines_of(SUBTOTALS_OF_TASKS, _CELL, in_block(tasks.c.id, subtotals.c.task)))
 )
-
-
-def _by_cell(rows: Any, *more: Any) -> Any:
-    cell = [rows.c[name] for name in _CELL]
-    return select(*more, *cell, *(summed(rows.c[name]) for name in _SUMS)).group_by(*cell, has_model_calls(rows))
-
-
-_FILL_BLOCK = filling(day_blocks, _by_cell(_BY_TASK, BLOCK.label("block")))
-_BLOCK_RANGE = (func.min(day_blocks.c.block).label("first_block"), func.max(day_blocks.c.block).label("last_block"))
 _FILL_DAYS = filling(
-    days, _by_cell(day_blocks, *_BLOCK_RANGE).where(day_blocks.c.started_ns.in_(bindparam("days", expanding=True)))
+    days,
+    regrouped(day_blocks, *(day_blocks.c[name] for name in _CELL))
+    .add_columns(func.min(day_blocks.c.block).label("first_block"), func.max(day_blocks.c.block).label("last_block"))
+    .where(day_blocks.c.started_ns.in_(bindparam("days", expanding=True))),
 )
 
 

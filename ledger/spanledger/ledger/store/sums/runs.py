@@ -4,34 +4,42 @@ from typing import Any
 
 from sqlalchemy import Connection, bindparam, func, select, union_all
 
-from spanledger.ledger.figures import CALL_SUMS, TASK_SUMS
+from spanledger.ledger.figures import FIGURES
 from spanledger.ledger.store.db.bulk import batches, delete_in
-from spanledger.ledger.store.db.expressions import has_model_calls, summed
-from spanledger.ledger.store.db.schema import model_blocks, run_blocks, run_events, runs, subtotals, tasks
-from spanledger.ledger.store.sums.blocks import BLOCK, filling, in_block, refill
+from spanledger.ledger.store.db.expressions import summed
+from spanledger.ledger.store.db.schema import (
+    flag_blocks,
+    flags,
+    model_blocks,
+    run_blocks,
+    run_events,
+    runs,
+    subtotals,
+    tasks,
+)
+from spanledger.ledger.store.sums.blocks import filling, filling_a_block, in_block, refill
+from spanledger.ledger.store.sums.lines import SUBTOTALS_OF_TASKS, added_up, flags_by, lines_of
 
-_FILL_BY_STATUS = filling(
+_FILL_BY_STATUS = filling_a_block(
     run_blocks,
     select(
-        BLOCK.label("block"),
         tasks.c.run_id,
         tasks.c.status,
         func.count().label("task_count"),
         func.min(tasks.c.started_ns).label("started_ns"),
         func.max(tasks.c.ended_ns).label("ended_ns"),
         func.count(tasks.c.duration_ms).label("timed_count"),
-        *(summed(tasks.c[name]) for name in ("duration_ms", "total_tokens", *TASK_SUMS)),
+        *(summed(tasks.c[name]) for name in ("duration_ms", *FIGURES)),
     )
-    .where(in_block(tasks.c.id))
+    .where(*in_block(tasks.c.id))
     .group_by(tasks.c.run_id, tasks.c.status),
 )
-_MODEL = (subtotals.c.run_id, subtotals.c.provider, subtotals.c.model)
-_FILL_BY_MODEL = filling(
-    model_blocks,
-    select(BLOCK.label("block"), *_MODEL, *(summed(subtotals.c[name]) for name in CALL_SUMS))
-    .where(in_block(subtotals.c.task), has_model_calls(subtotals))
-    .group_by(*_MODEL),
+_FILL_FLAGS = filling_a_block(
+    flag_blocks, flags_by(tasks.c.run_id, tasks.c.status).where(*in_block(tasks.c.id, flags.c.task))
 )
+_MODEL = {"run_id": tasks.c.run_id, "provider": subtotals.c.provider, "model": subtotals.c.model}
+_OF_MODELS = [*in_block(tasks.c.id, subtotals.c.task), subtotals.c.kind == "model"]
+_FILL_BY_MODEL = filling_a_block(model_blocks, added_up(lines_of(SUBTOTALS_OF_TASKS, _MODEL, _OF_MODELS)))
 
 _RUN_IDS: Any = bindparam("run_ids", expanding=True)
 _STARTS = union_all(
@@ -44,8 +52,8 @@ _FILL_RUNS = filling(
 
 
 def update_runs(connection: Connection, blocks: set[int], run_ids: set[str]) -> None:
-    refill(connection, _FILL_BY_STATUS, blocks)
-    refill(connection, _FILL_BY_MODEL, blocks)
+    for fill in (_FILL_BY_STATUS, _FILL_FLAGS, _FILL_BY_MODEL):
+        refill(connection, fill, blocks)
     delete_in(connection, runs.c.run_id, run_ids)
     for batch in batches(run_ids):
         connection.execute(_FILL_RUNS, {"run_ids": batch})

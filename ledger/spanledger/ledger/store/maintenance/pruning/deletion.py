@@ -31,7 +31,7 @@ from spanledger.ledger.store.settle import claims, related_traces
 from spanledger.ledger.store.settle.transaction import SettleTransaction
 from spanledger.ledger.store.sums import stale
 
-_OF_TASK = (schema.calls, schema.steps, schema.subtotals, schema.tags, schema.findings)
+_OF_TASK = (schema.calls, schema.steps, schema.subtotals, schema.flags, schema.tags, schema.findings)
 _OF_TRACE = (tasks, run_events, schema.subagents, schema.rounds, schema.links, schema.claims)
 
 
@@ -194,5 +194,9 @@ def _new_spans_are_selected(work: SettleTransaction, trace: StoredTrace, selecti
     if selection.where:  # which need rows
         return not (result.tasks or result.run_events)
     events_go = selection.before_ns is None and all(selection.run_id == run_id for run_id, _ in result.run_events)
-    tasks_go = all(selection.holds(task.run_id, task.started_ns) for task in result.tasks)
+    tasks_go = all(
+        selection.holds(task.run_id, started_ns)
+        for task in result.tasks
+        for started_ns in (task.started_ns, *(call.fact.start_ns for call in task.tally.calls))
+    )
     return tasks_go and (events_go or not result.run_events)

@@ -240,17 +240,17 @@ class _Portion:
             return name(one) if one in erasure.ended else None
 
         _set(connection, tasks.c.id, keys, skip_reason=None)
-        for column in (*tasks.c["user_id", "subject_path", "subject_id"], *calls.c["metric_key", "event_id"]):
-            _rename(connection, column, tasks.c.id if column.table is tasks else calls.c.task, keys, name)
+        of_calls = (*calls.c["metric_key", "event_id", "user_id"], schema.subtotals.c.user_id)
+        for column in (*tasks.c["user_id", "subject_path", "subject_id"], *of_calls):
+            _rename(connection, column, tasks.c.id if column.table is tasks else column.table.c.task, keys, name)
         of_person = {one for row in stuck for one in (row.user_id, row.subject_path, row.subject_id)}
         of_person |= {row.session_id for row in stuck if row.session_id in erasure.ended}
         names = folded(of_person | {value for _, value in self._selection.matched_tags})
-        for key, tag, value in select_in(connection, select(tags), tags.c.task, keys):
+        for key, _, tag, value in select_in(connection, select(tags), tags.c.task, keys):
             if (tag, value) in erasure.tags or mentions(value, names):
-                connection.execute(
-                    tags.update().where(tags.c.task == key, tags.c.name == tag).values(value=name(value))
-                )
-        for column in (*tasks.c["run_id", "session_id"], schema.subtotals.c.run_id, schema.findings.c.run_id):
+                is_this = (tags.c.task == key, tags.c.name == tag, tags.c.value == value)
+                connection.execute(tags.update().where(*is_this).values(value=name(value)))
+        for column in (*tasks.c["run_id", "session_id"], schema.findings.c.run_id):
             _rename(connection, column, tasks.c.id if column.table is tasks else column.table.c.task, keys, filing)
         events = self._events(set_aside)
         for column in (

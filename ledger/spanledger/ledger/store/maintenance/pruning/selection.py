@@ -15,7 +15,16 @@ from spanledger.ledger.facts import Fact
 from spanledger.ledger.store.db.bulk import batches, select_in
 from spanledger.ledger.store.db.database import Database
 from spanledger.ledger.store.db.expressions import summed
-from spanledger.ledger.store.db.schema import HAS_GENAI, HAS_NO_GENAI, SET_ASIDE, run_events, tasks, traces
+from spanledger.ledger.store.db.schema import (
+    HAS_GENAI,
+    HAS_NO_GENAI,
+    SET_ASIDE,
+    calls,
+    run_events,
+    subtotals,
+    tasks,
+    traces,
+)
 from spanledger.ledger.store.facts.chunks import StoredTrace, find_traces, load_readable
 from spanledger.ledger.store.queries.questions import TAG, Filter, Question, task_matches
 from spanledger.ledger.store.settle.scheduler import in_transactions
@@ -30,7 +39,7 @@ WAS_ERASED = func.coalesce(tasks.c.user_id, "").like(PSEUDONYM_PREFIX + "_" * PS
 
 @dataclass(frozen=True)
 class PruneSelection:
-    """The tasks of one run, that began before a time, and that match some filters. Each of the three is optional."""
+    """The tasks of one run, whose calls all began before a time, and that match some filters. Each is optional."""
 
     run_id: str | None = None
     before_ns: int | None = None
@@ -65,7 +74,7 @@ class PruneSelection:
     @cached_property
     def tasks(self) -> ColumnElement[bool]:
         matches = task_matches(Question(filters=self.where)) if self.where else true()
-        return and_(self._of_run(tasks.c.run_id), self._is_early(tasks.c.started_ns), matches)
+        return and_(self._of_run(tasks.c.run_id), self._has_only_early_spend, matches)
 
     @property
     def events(self) -> ColumnElement[bool]:
@@ -76,9 +85,7 @@ class PruneSelection:
         if self.before_ns is None:
             return of_run
         other = run_events.alias()
-        later_task = select(tasks.c.id).where(
-            tasks.c.run_id == run_events.c.run_id, ~self._is_early(tasks.c.started_ns)
-        )
+        later_task = select(tasks.c.id).where(tasks.c.run_id == run_events.c.run_id, ~self._has_only_early_spend)
         later_event = select(other.c.at_ns).where(other.c.run_id == run_events.c.run_id, ~self._is_early(other.c.at_ns))
         has_ended = ~later_task.correlate(run_events).exists() & ~later_event.correlate(run_events).exists()
         return of_run & self._is_early(run_events.c.at_ns) & or_(run_events.c.kind == SET_ASIDE, has_ended)
@@ -89,6 +96,17 @@ class PruneSelection:
         if self.where:
             return false()
         return self._of_run(func.coalesce(traces.c.run_id, traces.c.session_id)) & self._is_early(traces.c.started_ns)
+
+    @property
+    def _has_only_early_spend(self) -> ColumnElement[bool]:
+        """A subtotal has only the time of its first call, and a gap may have a subtotal and no call."""
+        if self.before_ns is None:
+            return true()
+        later = (
+            select(table.c.task).where(table.c.task == tasks.c.id, ~self._is_early(table.c.started_ns))
+            for table in (calls, subtotals)
+        )
+        return and_(self._is_early(tasks.c.started_ns), *(~one.correlate(tasks).exists() for one in later))
 
     def _of_run(self, column: ColumnElement[Any]) -> ColumnElement[bool]:
         return true() if self.run_id is None else column == self.run_id

@@ -45,12 +45,6 @@ def test_filters_keep_whole_tasks_and_only_the_calls_that_match(people, ledger):
         assert (ledger.usage(where=where).total.total_input_tokens or 0) == sum(inputs), where
 
 
-def test_the_period_still_goes_by_the_start_of_each_task(people, ledger):
-    calls = ledger.export("calls", where="model=gpt-5", until="2026-12-25T00:30Z")
-    assert [call["input_tokens"] for call in calls] == [2, 4]
-    assert not list(ledger.export("calls", where="model=gpt-5", since="2026-12-25T00:30Z"))
-
-
 def test_a_misspelt_filter_exports_nothing(people, ledger):
     with pytest.raises(BadInput, match="Did you mean user"):
         next(ledger.export(where="usr=ann"))

@@ -19,17 +19,19 @@ def test_the_migrations_give_the_schema(store):
 
 
 def test_a_ledger_from_before_conversations_opens_whole_in_several_processes_at_once(send, store, new_database):
-    turn = task(session="s")
-    send(turn, chat(turn), tool(turn))
     old = Database(new_database())
     migrate.upgrade(old, "0001")
+    turn = task(session="s")
+    send(turn, chat(turn), tool(turn))
     store.catch_up()
     with store.database.reading() as source, old.writing() as target:
         tables = MetaData()
         tables.reflect(target)
-        for name in tables.tables.keys() - {schema.VERSION_TABLE, "spanledger_settings", "spanledger_links"}:
-            for row in source.execute(select(tables.tables[name])).mappings():
-                target.execute(tables.tables[name].insert(), dict(row))
+        for name in ("traces", "fact_chunks", "tasks", "calls", "steps", "subtotals", "runs"):
+            then, now = (each.tables[f"spanledger_{name}"] for each in (tables, schema.metadata))
+            for row in source.execute(select(now)).mappings():
+                gone = {column.name: "r" if column.name == "run_id" else 0 for column in then.c}
+                target.execute(then.insert(), {name: row.get(name, value) for name, value in gone.items()})
     old.close()
 
     location = old.url.render_as_string(hide_password=False)

@@ -1,9 +1,8 @@
 """Spend over time, as the page's chart gets it."""
 
-from datetime import UTC, datetime
-
 import pytest
 
+from spanledger.ledger.reports.parameters import period_of
 from spanledger.ledger.reports.questions import question_of
 from spanledger.ledger.reports.timeline import MAX_BARS, timeline
 from tests.support.spans import chat, task
@@ -15,10 +14,9 @@ DAY = 24 * HOUR
 @pytest.fixture
 def chart(store):
     def ask(*group_by, since=None, until=None):
-        ends = {"since": since, "until": until}
-        window = {end: datetime.fromisoformat(day).replace(tzinfo=UTC) for end, day in ends.items() if day}
         with store.reading() as snapshot:
-            return timeline(snapshot.usage.groups, question_of(snapshot, group_by=group_by, **window), "tokens")
+            question = question_of(snapshot, group_by=group_by, period=period_of(since, until))
+            return timeline(snapshot.usage.groups, question, "tokens")
 
     return ask
 

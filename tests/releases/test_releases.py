@@ -2,12 +2,16 @@
 
 import gzip
 import json
+import re
+from collections import Counter
+from copy import deepcopy
 from pathlib import Path
 
 import psycopg
 import pytest
 
 from spanledger.ledger import Ledger
+from spanledger.ledger.figures import TASK_FLAGS
 from spanledger.ledger.store import Store
 from tests.releases.answers import answers_of
 from tests.releases.surface import surface
@@ -54,6 +58,39 @@ def differences(old, new, path="", ignore=()):
         yield f"{path}: {old!r} became {new!r}"
 
 
+def corrected(answers, **learnt):
+    """A release's answers as they should have been, worked out from its other answers."""
+    answers = deepcopy(answers)
+    skipped = [learnt | row for row in answers["export tasks"] if row["status"] == "skipped"]
+    for question, answer in answers.items():
+        if question.startswith("summary "):  # A model's row did not show the gaps of its tasks.
+            rows = answers[f"rows {answer['run_id']}"]["items"]
+            for model in answer["models"]:
+                its_calls = (call for call in answers["export calls"] if _model_of(call) == _model_of(model))
+                its_tasks = {call["task_id"] for call in its_calls}
+                for gap in TASK_FLAGS:
+                    model["gaps"][gap] = sum(row["gaps"][gap] for row in rows if row["task_id"] in its_tasks)
+                model["complete"] = not any(model["gaps"].values())
+        elif question.startswith("usage by ") and not {"model", "provider"} & set(re.split("[ ,_]", question)):
+            name = question.removeprefix("usage by ")  # Its groups left out the tasks that made no call.
+            for key, count in Counter(_value_of(name, row) for row in skipped).items():
+                if not (group := next((item for item in answer["items"] if item["key"] == key), None)):
+                    answer["items"].append(group := {"key": key, "task_count": 0, "estimated_cost_usd": 0})
+                    answer["group_count"] += 1
+                group["task_count"] += count
+    return answers
+
+
+def _model_of(one):
+    return one["model_provider"], one["model_name"]
+
+
+def _value_of(dimension, row):
+    at = row["created_at"]
+    values = {"hour": f"{at[:13]}:00Z", "day": at[:10], "month": at[:7], "run": row["run_id"]}
+    return (row | values | {f"tag:{name}": value for name, value in row["tags"].items()}).get(dimension)
+
+
 def raised_flags(answers):
     summaries = {question: answer for question, answer in answers.items() if question.startswith("summary ")}
     return {(question, one["name"]) for question, summary in summaries.items() for one in summary["advice"]}
@@ -65,11 +102,11 @@ def test_a_released_ledger_opens_with_its_old_answers_and_rebuilds_to_its_old_fi
 ):
     old = restore(release, database)
     assert len(old) > 50
-    assert list(differences(old, answers_of(database))) == []
+    assert list(differences(corrected(old), answers_of(database))) == []
 
     assert run_command(capfd, monkeypatch, "rebuild", "--db", database).status == 0
     rebuilt = answers_of(database)
-    assert list(differences(old, rebuilt, ignore=FLAGS)) == []
+    assert list(differences(corrected(old, service="shop"), rebuilt, ignore=FLAGS)) == []
     assert raised_flags(old) <= raised_flags(rebuilt)
 
 

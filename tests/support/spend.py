@@ -1,10 +1,10 @@
 """Random traffic over ten days, with a plain record of each call, and the sums that questions should give."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
-from tests.support.spans import chat, task, tool
+from tests.support.spans import Span, chat, task, tool
 
 START = datetime(2026, 12, 25, tzinfo=UTC)
 OF_MODEL = ["model", "model_family", "provider"]
@@ -18,7 +18,7 @@ OF_TASK = {
     "run": ["nightly", "weekly"],
     "session": [None, "s1", "s2"],
     "user": [None, "ann", "bo"],
-    "status": ["completed", "completed", "failed", "open"],
+    "status": ["completed", "completed", "failed", "open", "skipped"],
     "tag:customer": [None, "acme", 'a=b, "c"', "o'neil!"],
     "tag:plan": [None, "free", "paid"],
 }
@@ -29,9 +29,18 @@ OF_CALL = {
     "environment": [None, "production", "staging"],
 }
 DIMENSIONS = ["hour", "day", "month", *OF_MODEL, *OF_CALL, *OF_TASK]
+PAYERS = {"user": "user.id", "tag:customer": "spanledger.tag.customer", "tag:plan": "spanledger.tag.plan"}
+# How a request can go wrong: its error, and the gap that this leaves.
+MISHAPS = {
+    "refused": ("Error code: 429 - slow down", None),
+    "timed out": ("Request timed out.", "cut_off_calls"),
+    "silent": (None, "calls_without_usage"),
+}
 
 
 class Traffic:
+    """`calls` has an entry for each call, and one for each task that made none. None in it is unknown."""
+
     def __init__(self, rng, tasks):
         self.calls, self._rng = [], rng
         spans = [span for number in range(tasks) for span in self._task(number)]
@@ -42,10 +51,8 @@ class Traffic:
     def _task(self, number):
         rng = self._rng
         filed = {name: rng.choice(values) for name, values in OF_TASK.items()}
-        labels = {
-            "user.id": filed["user"],
-            **{f"spanledger.tag.{name}": filed[f"tag:{name}"] for name in ("customer", "plan")},
-        }
+        labels = {attribute: filed[name] for name, attribute in PAYERS.items()}
+        labels["spanledger.task.status"] = "skipped" if filed["status"] == "skipped" else None
         at_ms = rng.randrange(9 * 86_400_000)
         error = "boom" if filed["status"] == "failed" else None
         root = task(f"{number}.py", at_ms, run=filed["run"], session=filed["session"], more=labels, error=error)
@@ -53,28 +60,56 @@ class Traffic:
         is_open, inherited = filed["status"] == "open", {"spanledger.task.inherited": True}
         stamps = {**root.attributes, **inherited} if is_open else {}
         stamps.pop("gen_ai.operation.name", None)
-        spans = []
-        for _ in range(rng.randint(1, 5)):
+        dropped = 0 if is_open else rng.choice([0, 0, 0, 0, 3])
+        filed |= {"task": number, "task gaps": +Counter(open_tasks=is_open, dropped_spans=dropped)}
+        spans, calls = [], []
+        for _ in range(0 if filed["status"] == "skipped" else rng.randint(is_open, 5)):
             at_ms += rng.choice([2_000, 50_000, 3_000_000, 40_000_000])
-            spans.append(self._call(root, at_ms, {"task": number, **filed}, stamps))
+            calls.append({**filed, **_dated(at_ms), "gaps": Counter()})
+            spans.append(self._call(root, at_ms, calls[-1], stamps))
+        for name in PAYERS:
+            if len(named := {call[name] for call in calls} - {None}) == 1:
+                calls = [{**call, name: min(named)} for call in calls]
+        if not calls:
+            nothing = 0 if filed["status"] in ("skipped", "failed") and not dropped else None
+            where = {**dict.fromkeys([*OF_MODEL, *OF_CALL]), "service": "shop", **_dated(root.start)}
+            calls = [{**filed, **where, "kind": "task", "tokens": nothing, "cost": nothing, "gaps": Counter()}]
+        if dropped:
+            marker = {"spanledger.marker": "dropped", "spanledger.dropped_spans": dropped}
+            spans.append(Span("spanledger.dropped", at_ms, at_ms, marker, root))
+        self.calls += calls
         root.end = at_ms + 2_000
         return spans if is_open else [*spans, root]
 
-    def _call(self, root, at_ms, filed, stamps):
-        rng, when = self._rng, START + timedelta(milliseconds=at_ms)
-        call = {**filed, **{name: rng.choice(values) for name, values in OF_CALL.items()}, "when": when}
-        call |= {"hour": f"{when:%Y-%m-%dT%H}:00Z", "day": f"{when:%Y-%m-%d}", "month": f"{when:%Y-%m}"}
+    def _call(self, root, at_ms, call, stamps):
+        rng = self._rng
+        call |= {name: rng.choice(values) for name, values in OF_CALL.items()}
+        own = {name: rng.choice(OF_TASK[name][1:]) for name in PAYERS if rng.random() < 0.1}
         more = {**stamps, "gen_ai.agent.name": call["agent"], "langsmith.metadata.langgraph_node": call["node"]}
+        more |= {PAYERS[name]: value for name, value in own.items()}
+        call |= {**own, **dict.fromkeys(OF_MODEL), "kind": "tool", "tokens": 0, "cost": 0}
         resource = {"service.name": call["service"], "deployment.environment.name": call["environment"]}
         if rng.random() < 0.25:
-            self.calls.append({**call, **dict.fromkeys(OF_MODEL), "tokens": 0, "cost": 0})
             return tool(root, at_ms, at_ms + 100, more=more, resource=resource)
-        model, family, provider, input_rate, output_rate = rng.choice(MODELS)
-        tokens = rng.randint(1, 900), rng.randint(1, 900)
-        cost = (tokens[0] * Decimal(input_rate) + tokens[1] * Decimal(output_rate)) / 10**6
-        named = {"model": model, "model_family": family, "provider": provider}
-        self.calls.append({**call, **named, "tokens": sum(tokens), "cost": cost})
-        return chat(root, at_ms, at_ms + 100, tokens, model=model, provider=provider, more=more, resource=resource)
+        model, family, provider, *rates = rng.choice(MODELS)
+        tokens, error = (rng.randint(1, 900), rng.randint(1, 900)), None
+        cost = sum(count * Decimal(rate) for count, rate in zip(tokens, rates, strict=True)) / 10**6
+        call |= {"kind": "answered", "tokens": sum(tokens), "cost": cost}
+        if (fate := rng.choice([*MISHAPS, "unpriced", *["fine"] * 10])) == "unpriced":
+            model = family = "unheard-of"
+            call |= {"cost": None, "gaps": Counter(unpriced_calls=1)}
+        elif fate in MISHAPS:
+            tokens, (error, gap) = (None, None), MISHAPS[fate]
+            call |= {"kind": "failed" if error else "answered", **dict.fromkeys(["tokens", "cost"], None if gap else 0)}
+            call["gaps"] = Counter([gap] if gap else [])
+        call |= {"model": model, "model_family": family, "provider": provider}
+        named = {"model": model, "provider": provider}
+        return chat(root, at_ms, at_ms + 100, tokens, **named, more=more, resource=resource, error=error)
+
+
+def _dated(at_ms):
+    when = START + timedelta(milliseconds=at_ms)
+    return {"when": when, "hour": f"{when:%Y-%m-%dT%H}:00Z", "day": f"{when:%Y-%m-%d}", "month": f"{when:%Y-%m}"}
 
 
 def term(name, equals, value):
@@ -103,14 +138,19 @@ def expected_groups(calls, dimensions):
 
 
 def added_up(calls):
+    of_tasks, kinds = {call["task"]: call["task gaps"] for call in calls}, Counter(call["kind"] for call in calls)
     return {
-        "tasks": len({call["task"] for call in calls}),
-        "open": len({call["task"] for call in calls if call["status"] == "open"}),
-        "calls": sum(bool(call["model"]) for call in calls),
-        "tools": sum(not call["model"] for call in calls),
-        "tokens": sum(call["tokens"] for call in calls),
-        "cost": sum(call["cost"] for call in calls),
+        "tasks": len(of_tasks),
+        **{kind: kinds[kind] for kind in ("answered", "failed", "tool")},
+        **{name: _known(calls, name) for name in ("tokens", "cost")},
+        "gaps": sum([*of_tasks.values(), *(call["gaps"] for call in calls)], Counter()),
     }
+
+
+def _known(calls, name):
+    """Zeros alone make a sum only if no call's figure is missing."""
+    known = [call[name] for call in calls if call[name] is not None]
+    return sum(known) or (0 if known and not any(call["gaps"] for call in calls) else None)
 
 
 def minutes_ago(minutes):
@@ -124,19 +164,26 @@ def check_answer(ledger, calls, dimensions, filters=(), since=None, until=None):
     report = ledger.usage(dimensions, top=100_000, **asked)
     expected = expected_groups(chosen, dimensions)
     if set(dimensions) & set(OF_MODEL):
-        expected = {keys: sums for keys, sums in expected.items() if sums["calls"]}
-    assert {tuple(item.keys.values()): _figures(item, item.task_count) for item in report.items} == expected
-    assert _figures(report.total, len({call["task"] for call in chosen})) == added_up(chosen)
-    assert ledger.tasks(limit=1, **asked).task_count == len({call["task"] for call in chosen})
+        expected = expected_groups([call for call in chosen if call["model"]], dimensions)
+    assert {tuple(item.keys.values()): figures_of(item, item.task_count) for item in report.items} == expected
+    whole = added_up(chosen)
+    # A task that made no call may have lost one, by any agent to any model.
+    known_of_task = [one for one in filters if one[0] not in (*OF_MODEL, "agent", "node")]
+    for call in calls:
+        if call["kind"] == "task" and matches(call, known_of_task, since, until) and call not in chosen:
+            whole["gaps"] += call["task gaps"]
+    assert figures_of(report.total, ledger.tasks(limit=1, **asked).task_count) == whole
     return report
 
 
-def _figures(totals, task_count):
+def figures_of(totals, task_count):
+    cost = totals["estimated_cost_usd"]
     return {
         "tasks": task_count,
-        "open": totals.gaps.open_tasks,
-        "calls": totals.llm_step_count,
-        "tools": totals.tool_call_count,
-        "tokens": totals.total_tokens or 0,
-        "cost": round(Decimal(totals.estimated_cost_usd or 0), 9),
+        "answered": totals["llm_step_count"],
+        "failed": totals["failed_llm_step_count"],
+        "tool": totals["tool_call_count"],
+        "tokens": totals["total_tokens"],
+        "cost": cost and round(Decimal(cost), 9),
+        "gaps": +Counter(dict(totals["gaps"])),
     }

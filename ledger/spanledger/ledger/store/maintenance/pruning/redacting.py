@@ -245,7 +245,7 @@ class _Portion:
             _rename(connection, column, tasks.c.id if column.table is tasks else column.table.c.task, keys, name)
         of_person = {one for row in stuck for one in (row.user_id, row.subject_path, row.subject_id)}
         of_person |= {row.session_id for row in stuck if row.session_id in erasure.ended}
-        names = folded(of_person | {value for _, value in self._selection.matched_tags})
+        names = folded(of_person | self._selection.matched_names)
         for key, _, tag, value in select_in(connection, select(tags), tags.c.task, keys):
             if (tag, value) in erasure.tags or mentions(value, names):
                 is_this = (tags.c.task == key, tags.c.name == tag, tags.c.value == value)

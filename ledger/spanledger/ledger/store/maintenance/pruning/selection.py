@@ -72,6 +72,12 @@ class PruneSelection:
         return {(one.dimension[len(TAG) :], str(value)) for one in by_tag for value in one.allowed - {None}}
 
     @cached_property
+    def matched_names(self) -> set[str]:
+        """The users and the tags' values that it asks for. A single call may have them, and not its task."""
+        by_payer = (one for one in self.where if one.dimension == "user" or one.dimension.startswith(TAG))
+        return {str(value) for one in by_payer for value in one.allowed - {None}}
+
+    @cached_property
     def tasks(self) -> ColumnElement[bool]:
         matches = task_matches(Question(filters=self.where)) if self.where else true()
         return and_(self._of_run(tasks.c.run_id), self._has_only_early_spend, matches)
@@ -139,7 +145,7 @@ def survey_of(connection: Connection, selection: PruneSelection) -> Survey:
     found = Survey()
     if not selection.where:
         return found
-    with_tasks, tag_values = [], {value for _, value in selection.matched_tags}
+    with_tasks = []
     labelled = select(*tasks.c["trace", "run_id", "session_id", "user_id", "subject_path", "subject_id"])
     naming: dict[str, set[str]] = defaultdict(set)
     for trace, run_id, session_id, *names in connection.execute(labelled.where(selection.tasks)):
@@ -151,7 +157,7 @@ def survey_of(connection: Connection, selection: PruneSelection) -> Survey:
         sessions = {one for one, _ in with_tasks if one and not is_pseudonym(one)}
         found.shared_sessions = with_other_tasks(connection, sessions, selection)
         found.own_sessions = sessions - found.shared_sessions
-        own = {one: folded(names - found.shared_sessions | tag_values) for one, names in naming.items()}
+        own = {one: folded(names - found.shared_sessions | selection.matched_names) for one, names in naming.items()}
         named = {one for one, names in own.items() if mentions(one, names)}
         found.shared_runs = with_other_tasks(connection, named - sessions, selection)
         found.own_runs = named - sessions - found.shared_runs

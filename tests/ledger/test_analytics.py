@@ -155,7 +155,7 @@ def test_check_tells_a_copy_that_is_behind_from_one_that_is_wrong(front, send, c
     table = "spend.spanledger_tasks"
     front.run(f"INSERT INTO {table} SELECT * REPLACE (99999 AS task) FROM (SELECT * FROM {table} WHERE task = 1)")
     front.run(f"INSERT INTO {table} SELECT * REPLACE (99 AS version, 1 AS is_deleted) FROM {table} WHERE task = 2")
-    front.run(f"INSERT INTO {table} SELECT * REPLACE (99 AS version, 'x' AS user) FROM {table} WHERE task = 3")
+    front.run(f"INSERT INTO {table} SELECT * REPLACE (99 AS version, 'x' AS run) FROM {table} WHERE task = 3")
     assert counts(copy) == (3, 0, 3)
     copy.fill(fresh=True)
     assert counts(copy) == (5, 0, 0)

@@ -57,8 +57,8 @@ def test_only_the_gaps_of_failed_tasks_and_of_no_task_make_the_waste_a_lower_bou
 
     failed, done = task("failed", error="boom"), task("done")
     send(failed, chat(failed, tokens=(4_000_000, 0)), done, chat(done, tokens=(None, None)), dropped(done))
-    assert wasted() == "$1.00 and 4,000,000"
+    assert wasted() == "$1.0000 and 4,000,000"
     send(chat(failed, 30, 40, (7, 0), model="unheard-of"))
-    assert wasted() == "≥ $1.00 and 4,000,007"
+    assert wasted() == "≥ $1.0000 and 4,000,007"
     send(dropped(None))
-    assert wasted() == "≥ $1.00 and ≥ 4,000,007"
+    assert wasted() == "≥ $1.0000 and ≥ 4,000,007"

@@ -7,10 +7,10 @@ import re
 import pytest
 
 from spanledger.ledger.accounting.settle import settle
-from spanledger.ledger.accounting.tasks.totals import sum_of
 from spanledger.ledger.figures import GAPS
 from spanledger.ledger.pricing.book import PriceBook
 from spanledger.ledger.store.facts.chunks import find_traces, load_facts
+from spanledger.ledger.sums import add_up
 from tests.support import cases, corpus
 from tests.support.spans import Span, agent, batch_of, chat, request, task, tool
 
@@ -245,7 +245,7 @@ def test_with_renamed_usage_keys_a_total_is_never_complete_with_fewer_tokens(req
             pair["key"] = rename(pair["key"])
         facts = [fact for one in spans for fact in batch_of(one).facts]
         traces = [[fact for fact in facts if fact.trace_id == trace] for trace in {fact.trace_id for fact in facts}]
-        totals = sum_of([one.totals for one in settle(traces, PriceBook()).tasks])
+        totals = add_up([one.totals for one in settle(traces, PriceBook()).tasks])
         return totals.total_tokens or 0, not any(getattr(totals, name, 0) for name in GAPS)
 
     before, _ = outcome(lambda key: key)

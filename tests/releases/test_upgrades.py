@@ -13,7 +13,7 @@ from spanledger.ledger.store import PruneSelection, Store
 from spanledger.ledger.store.db import schema
 from spanledger.ledger.store.settle import scheduler
 from tests.releases.answers import answers_of, connect
-from tests.releases.test_releases import FOLDER, differences, restore
+from tests.releases.test_releases import FOLDER, corrected, differences, restore
 from tests.support.spans import SDK, chat, task
 
 SECOND_RELEASE = FOLDER / "31ccab8"
@@ -100,7 +100,7 @@ def test_rows_as_the_first_release_left_them_in_format_0005_are_repaired(databas
         "DELETE FROM spanledger_day_blocks",
         "DELETE FROM spanledger_days",
     )
-    assert list(differences(old, answers_of(database))) == []
+    assert list(differences(corrected(old), answers_of(database))) == []
     assert execute(database, "SELECT id FROM spanledger_traces WHERE started_ns IS NULL") == []
 
 

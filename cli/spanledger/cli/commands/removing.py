@@ -21,7 +21,7 @@ def prune(
     run_option: Annotated[str | None, typer.Option("--run", metavar="ID", help="The same as RUN.")] = None,
     before: Annotated[
         str | None,
-        typer.Option(metavar="DATE", help="Tasks that began before this ISO date (UTC), or age such as 90d."),
+        typer.Option(metavar="DATE", help="Tasks with no call since this ISO date (UTC), or age such as 90d."),
     ] = None,
     where: opt.Where = None,
     content_only: Annotated[

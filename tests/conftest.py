@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import ssl
 import sys
 
 import pytest
@@ -34,7 +35,36 @@ for name in list(os.environ):
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1,localhost"
+# No test speaks TLS, yet each new HTTP client would take 40 ms to load the certificates of all authorities.
+ssl.SSLContext.load_verify_locations = ssl.SSLContext.load_default_certs = lambda *arguments, **options: None
 share_compiled_statements()
+
+# A test that takes a database runs on SQLite and on PostgreSQL, unless it is in one of these files. They test how spans
+# are read and counted, which is the same on both. The mark `both_databases` makes an exception.
+SQLITE_ONLY = {
+    "cli": "compare demo figures_shown reconcile_advice worked_trace",
+    "collector": "cases corpus formats importer",
+    "instrumentation": "diagnosis filing langchain real_errors sampling scopes web_responses",
+    "ledger": "accounting billed_units dialects merging possible_duplicates producers unknown_or_zero unread_usage",
+    "reconciling": "combining files",
+}
+# Their files take long and often wait, so a worker that began one last would be left to finish alone.
+RUN_FIRST = ("pipeline", "hosts", "releases", "collector")
+
+
+def pytest_collection_modifyitems(items):
+    items[:] = sorted(
+        (item for item in items if not _is_needless_twin(item)), key=lambda item: item.path.parent.name not in RUN_FIRST
+    )
+
+
+def _is_needless_twin(item):
+    return (
+        hasattr(item, "callspec")
+        and item.callspec.params.get("new_database") == "postgresql"
+        and item.path.stem.removeprefix("test_") in SQLITE_ONLY.get(item.path.parent.name, "").split()
+        and not item.get_closest_marker("both_databases")
+    )
 
 
 def pytest_collection_finish():
@@ -44,35 +74,47 @@ def pytest_collection_finish():
 
 @pytest.fixture(scope="session")
 def postgres():
-    with Postgres() as server:
+    with Postgres(vacuums=False) as server:
         yield server
 
 
-@pytest.fixture(scope="session", params=["sqlite", pytest.param("postgresql", marks=pytest.mark.programs)])
-def new_database(request, tmp_path_factory):
-    """Makes empty databases. Every test that uses one runs on both kinds."""
-    if request.param == "postgresql":
-        return request.getfixturevalue("postgres").new_database
-    return lambda: str(tmp_path_factory.mktemp("db") / "ledger.db")
-
-
-@pytest.fixture
-def database(new_database):
-    return new_database()
-
-
 @pytest.fixture(scope="session")
-def empty_ledger(tmp_path_factory):
-    """Copying a SQLite ledger is much quicker than running the migrations."""
+def sqlite_template(tmp_path_factory):
     path = tmp_path_factory.mktemp("empty") / "ledger.db"
     Store(path).open(create=True).close()
     return path
 
 
+@pytest.fixture(scope="session")
+def postgresql_template(postgres):
+    url = postgres.new_database()
+    Store(url).open(create=True).close()
+    return url.rpartition("/")[2]
+
+
+@pytest.fixture(scope="session", params=["sqlite", pytest.param("postgresql", marks=pytest.mark.programs)])
+def new_database(request, tmp_path_factory):
+    """Makes empty databases. With `migrated=True` it copies an empty ledger, which is quicker than making one."""
+    template = request.getfixturevalue(f"{request.param}_template")
+    if request.param == "postgresql":
+        postgres = request.getfixturevalue("postgres")
+        return lambda migrated=False: postgres.new_database(f"TEMPLATE {template}" if migrated else "")
+
+    def new_file(migrated=False):
+        path = str(tmp_path_factory.mktemp("db") / "ledger.db")
+        return shutil.copy(template, path) if migrated else path
+
+    return new_file
+
+
 @pytest.fixture
-def store(database, empty_ledger):
-    if "://" not in database and not os.path.exists(database):
-        shutil.copy(empty_ledger, database)
+def database(request, new_database):
+    """Empty, unless the test has a fixture that would make a ledger in it anyway."""
+    return new_database(migrated=not {"store", "server", "tracing"}.isdisjoint(request.fixturenames))
+
+
+@pytest.fixture
+def store(database):
     opened = Store(database).open(create=True)
     yield opened
     opened.close()
@@ -98,7 +140,7 @@ def server(database):
 @pytest.fixture(scope="module")
 def shared_server(new_database):
     """One for a whole file, whose tests keep apart by their run ids."""
-    with Server(new_database()) as running:
+    with Server(new_database(migrated=True)) as running:
         yield running
 
 

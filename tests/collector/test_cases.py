@@ -6,8 +6,6 @@ import random
 import pytest
 
 from spanledger.collector.importer import Importer
-from spanledger.ledger import Ledger
-from spanledger.ledger.store import Store
 from tests.support import cases, corpus, formats
 from tests.support.spans import batch_of
 
@@ -47,6 +45,7 @@ GUESSED_RIGHT = {
     )
 } | {"reported/claude-code": {ASSUMED_RATE}, "reported/input-without-cache": {ASSUMED_RATE}}
 IN_OTLP = [case for case in cases.CASES if cases.spans_file(case).read_text().startswith('{"resourceSpans"')]
+SHUFFLED = [case for case in IN_OTLP if "base64" not in case]
 
 
 def check(summary, case):
@@ -61,14 +60,17 @@ def test_two_thirds_are_exact(folder, count):
     assert sum(case.startswith(folder) for case in NOT_EXACT) <= count / 3
 
 
-@pytest.mark.parametrize("case", cases.CASES)
+@pytest.mark.parametrize(
+    "case", [one if one in SHUFFLED else pytest.param(one, marks=pytest.mark.both_databases) for one in cases.CASES]
+)
 def test_imported(case, store, ledger):
     with cases.spans_file(case).open("rb") as file:
         Importer(store, pytest.fail, run_id="r").read(case, file)
     check(ledger.run_summary("r"), case)
 
 
-@pytest.mark.parametrize("case", [case for case in IN_OTLP if "base64" not in case])
+@pytest.mark.parametrize("case", SHUFFLED)
+@pytest.mark.both_databases
 def test_one_span_at_a_time_shuffled_with_repeats(case, store, ledger):
     shuffle = random.Random(case)
     requests = corpus.split_by_span(map(json.loads, cases.spans_file(case).read_text().splitlines()), "r")
@@ -87,14 +89,13 @@ def test_one_span_at_a_time_shuffled_with_repeats(case, store, ledger):
     ("case", "write"),
     [
         (case, write)
-        for case in IN_OTLP
+        for case in SHUFFLED
         for write in (formats.console, formats.grafana)
-        if "base64" not in case and not ("spring" in case and write is formats.console)  # Java has no such exporter
+        if not ("spring" in case and write is formats.console)  # Java has no such exporter
     ],
 )
-def test_from_a_file_that_has_lost_the_scopes(case, write, tmp_path):
+def test_from_a_file_that_has_lost_the_scopes(case, write, store, ledger):
     """A new reader that goes by its scope needs marks in collector/files/scopes.py."""
     spans = formats.joined(map(json.loads, cases.spans_file(case).read_text().splitlines()))
-    with Ledger(store := Store(tmp_path / "ledger.db").open(create=True)) as ledger:
-        assert formats.imported(store, write(spans), run_id="r") == []
-        check(ledger.run_summary("r"), case)
+    assert formats.imported(store, write(spans), run_id="r") == []
+    check(ledger.run_summary("r"), case)

@@ -51,8 +51,8 @@ def test_no_file_is_open_at_first_and_closed_later(tmp_path, monkeypatch):
     assert modes(tmp_path)["link.db-reserve"] == 0o600
 
 
-def test_the_ledger_that_replaces_a_deleted_one_is_closed_too(tmp_path, empty_ledger):
-    store = Store(shutil.copyfile(empty_ledger, path := tmp_path / "ledger.db")).open(create=True)
+def test_the_ledger_that_replaces_a_deleted_one_is_closed_too(tmp_path, sqlite_template):
+    store = Store(shutil.copyfile(sqlite_template, path := tmp_path / "ledger.db")).open(create=True)
     path.unlink()
     store.append(batch_of(request(chat())))
     assert modes(tmp_path) == ALL_CLOSED
@@ -66,9 +66,9 @@ def test_a_shared_ledger_keeps_its_mode_through_an_upgrade(tmp_path):
     assert modes_in_use(path) == {**shared, "-reserve": 0o600, ".format-0005": 0o600}
 
 
-def test_side_files_follow_when_the_owner_closes_a_ledger_that_is_in_use(tmp_path, empty_ledger):
+def test_side_files_follow_when_the_owner_closes_a_ledger_that_is_in_use(tmp_path, sqlite_template):
     (tmp_path / "ledger.db-reserve").touch()
-    running = Store(shutil.copyfile(empty_ledger, path := tmp_path / "ledger.db")).open(create=True)
+    running = Store(shutil.copyfile(sqlite_template, path := tmp_path / "ledger.db")).open(create=True)
     assert set(modes(tmp_path).values()) == {0o666}
     path.chmod(0o600)
     assert modes_in_use(path) == ALL_CLOSED

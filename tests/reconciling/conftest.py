@@ -1,23 +1,8 @@
 import json
-import shutil
 
 import pytest
 
-from spanledger.ledger.store import Store
 from tests.support.billing.recorded import span_of
-
-
-@pytest.fixture(scope="session")
-def empty_ledger(tmp_path_factory):
-    path = tmp_path_factory.mktemp("db") / "empty.db"
-    Store(path).open(create=True).close()
-    return path
-
-
-@pytest.fixture
-def database(database, empty_ledger):
-    """Running the migrations would take most of each test's time."""
-    return shutil.copy(empty_ledger, database) if database.endswith(".db") else database
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 
 import pytest
 
@@ -39,12 +38,6 @@ def pythons(tmp_path_factory):
     return {release.name: freeze.install(release.name, tmp_path_factory.mktemp(release.name)) for release in RELEASES}
 
 
-class ReleasedServer(Server):
-    def __init__(self, python, database):
-        super().__init__(database)
-        self._command[self._command.index(sys.executable)] = python
-
-
 def turn(tokens, at=0):
     root = task(start=at, end=at + 1000)
     return root, chat(root, at + 10, at + 20, (tokens, 10))
@@ -69,7 +62,7 @@ def assert_counts(database, inputs):
 @each_release
 def test_all_that_its_server_acknowledges_is_counted_once(release, pythons, database):
     (root, call), both_here, one_here = turn(100), seen_twice(4000, 5000), seen_twice(50_000, 9000)
-    with ReleasedServer(pythons[release], database) as old:
+    with Server(database, python=pythons[release]) as old:
         old.send(request(*turn(1), call))
         assert old.get("/api/runs/r/usage/summary")["total_input_tokens"] == 101
         upgrade = spanledger("report", "--db", database)
@@ -110,7 +103,7 @@ def test_a_ledger_that_the_first_release_broke_under_the_second_is_repaired(pyth
 
     twice, file = seen_twice(4000, 5000), tmp_path / "spans.json"
     file.write_text(json.dumps(request(twice[1], *turn(50_000))))
-    with ReleasedServer(pythons["b88524d"], database) as first:
+    with Server(database, python=pythons["b88524d"]) as first:
         first.send(request(*turn(1)))
         assert second_release("report").returncode == 0
         first.send(request(*(span for _ in range(100) for span in turn(20)), twice[0]))

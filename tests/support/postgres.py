@@ -20,8 +20,9 @@ def _programs():
 
 
 class Postgres:
-    def __init__(self, *, durable=False):
-        self.port, self._durable = free_port(), durable
+    def __init__(self, *, durable=False, vacuums=True):
+        self.port = free_port()
+        self._settings = {"fsync": durable, "full_page_writes": durable, "autovacuum": vacuums}
         self._user = "nobody" if os.geteuid() == 0 else None  # it refuses to run as root
 
     def __enter__(self):
@@ -38,9 +39,8 @@ class Postgres:
         shutil.rmtree(self._folder)
 
     def start(self):
-        options = (
-            f"-p {self.port} -h 127.0.0.1 -c unix_socket_directories='' -c fsync={'on' if self._durable else 'off'}"
-        )
+        options = f"-p {self.port} -h 127.0.0.1 -c unix_socket_directories=''"
+        options += "".join(f" -c {name}={is_on}" for name, is_on in self._settings.items())
         self._run("pg_ctl", "start", "--wait", "--log", str(self._folder / "log"), "--options", options)
 
     def stop(self, mode="fast"):

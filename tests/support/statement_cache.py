@@ -1,5 +1,7 @@
 """Each test has an engine of its own, and compiling the same SQL for each would take a third of the tests' time."""
 
+from collections import defaultdict
+
 from sqlalchemy import Engine, event
 
 
@@ -14,9 +16,8 @@ class _AcrossEngines(dict):
 
 
 def share_compiled_statements():
-    cache = _AcrossEngines()
+    caches = defaultdict(_AcrossEngines)
 
     @event.listens_for(Engine, "engine_connect")
     def use_it(connection):
-        if connection.dialect.name == "sqlite":
-            connection.execution_options(compiled_cache=cache)
+        connection.execution_options(compiled_cache=caches[connection.dialect.name])

@@ -5,9 +5,10 @@ A needless pair only costs time, but pairs form chains, and a whole chain is set
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import lru_cache
 from operator import attrgetter
+from typing import NamedTuple
 from zlib import crc32
 
 from msgspec import Struct
@@ -18,16 +19,18 @@ from spanledger.ledger.accounting.calls.likeness import (
     is_long,
     readings_of,
 )
-from spanledger.ledger.accounting.calls.sightings import call_id_of, usage_of
-from spanledger.ledger.facts import Fact, Model
+from spanledger.ledger.accounting.calls.sightings import call_id_of, real_id, usage_of
+from spanledger.ledger.facts import Fact, Model, Usage
 from spanledger.ledger.text import int_digest
 
 REUSE_SEEN_WITHIN_NS = LONGEST_SKEW_NS * 6 // 5
 """More than the skew, or a cached answer that is asked for every five minutes would chain all its traces."""
 _EARLIER_HOLDERS = 16
+_UNKNOWN = Usage()
 _START = attrgetter("start_ns", "end_ns")
 
 Pair = tuple[int, int]
+Key = tuple[str | int | None, ...]
 
 
 class Window(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False):
@@ -51,6 +54,11 @@ class Window(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False)
     is_linked: bool = False
     """It links to another trace. Its times are then stretched, since that trace may have another clock."""
 
+    @property
+    def needs_clues(self) -> bool:
+        """True for a model call whose id does not suffice to find its other spans, even if nobody reuses it."""
+        return bool(self.resource) and (self.is_vague or self.is_linked or not self.has_long_id)
+
 
 def windows_of(trace: int, facts: Iterable[Fact]) -> list[Window]:
     windows = []
@@ -63,8 +71,8 @@ def windows_of(trace: int, facts: Iterable[Fact]) -> list[Window]:
                 enclosed.append((fact, model))
             else:
                 windows.append(_model_window(trace, fact, model))
-        elif fact.tool and (call_id := call_id_of(fact)):
-            producer = name_hash(fact.origin.scope, fact.origin.service)
+        elif fact.tool and (call_id := real_id(fact.tool.call_id)):
+            producer, _ = _hashes(fact.origin.scope, fact.origin.service)
             windows.append(Window(trace, fact.start_ns, fact.end_ns, producer, id_hash(call_id)))
     # The meter's span needs no window where its parent says the same, so it adds no second producer to a ledger.
     for fact, model in enclosed:
@@ -78,28 +86,31 @@ def _statement(model: Model) -> tuple[object, ...]:
 
 
 def _model_window(trace: int, fact: Fact, model: Model) -> Window:
-    origin, response_id = fact.origin, call_id_of(fact) or ""
-    usage = model.raw_usage or (None if model.partial else model.usage)
-    has_long_id, stretch_ns = is_long(response_id), LONGEST_SKEW_NS if fact.linked_traces else 0
+    origin, response_id = fact.origin, real_id(model.response_id) or ""
+    start_ns, end_ns, has_long_id = fact.start_ns, fact.end_ns, is_long(response_id)
+    if fact.linked_traces:
+        start_ns, end_ns = max(start_ns - LONGEST_SKEW_NS, 0), end_ns + LONGEST_SKEW_NS
+    usage = model.raw_usage or (_UNKNOWN if model.partial else model.usage)
     readings = []
-    if usage and usage.input is not None:
+    if usage.input is not None:
         readings = [int(input * 65_599 + output) & 0x7FFFFFFF for input, output in readings_of(model)]
         if response_id and not has_long_id:  # the id cannot find a stream whose first event was counted twice
             readings += [reading + 1 for reading in readings]
+    producer, service = _hashes(origin.scope, origin.service)
     return Window(
         trace,
-        max(fact.start_ns - stretch_ns, 0) if stretch_ns else fact.start_ns,
-        fact.end_ns + stretch_ns,
-        name_hash(origin.scope, origin.service),
+        start_ns,
+        end_ns,
+        producer,
         id_hash(response_id),
-        not (readings and usage and usage.output is not None) or model.output_may_be_high or bool(fact.failure),
+        not readings or usage.output is None or model.output_may_be_high or fact.failure is not None,
         origin.resource % 65_521 + 1,
-        name_hash("", origin.service),
-        usage.input if usage else None,
+        service,
+        usage.input,
         tuple(readings),
         has_long_id,
         not fact.parent_id,
-        bool(stretch_ns),
+        bool(fact.linked_traces),
     )
 
 
@@ -108,31 +119,33 @@ def id_hash(call_id: str) -> int:
 
 
 @lru_cache(maxsize=1024)
-def name_hash(scope: str, service: str | None) -> int:
-    return crc32(f"{scope}\0{service}".encode())
+def _hashes(scope: str, service: str | None) -> tuple[int, int]:
+    return crc32(f"{scope}\0{service}".encode()), crc32(f"{service}".encode())
 
 
-def holders_by_id(windows: Iterable[Window]) -> list[list[Window]]:
-    """The model spans of each response id that several traces hold, in time order."""
-    holders = defaultdict(list)
+class Found(NamedTuple):
+    pairs: set[Pair]
+    """Enough to connect the traces, each with the smaller number first."""
+    trusting: set[tuple[int, int]]
+    """Each trace that would lose a pair if an id turned out to be reused, with the hash of that id."""
+    reusing: set[Window]
+
+
+def search(windows: list[Window], known_elsewhere: Container[int] = ()) -> Found:
+    """See `reuse_key` for what may be known."""
+    holders, found, pairs = defaultdict(list), Found(set(), set(), set()), list[Pair]()
     for window in windows:
         if window.id and window.resource:
             holders[window.id].append(window)
-    return [sorted(set(some), key=_START) for some in holders.values() if len(some) > 1 and _in_several_traces(some)]
-
-
-def reusing(holders: list[Window]) -> set[Window]:
-    """Those whose producer gives the id to other calls too. A client and its own gateway give it twice, at once."""
-    by_producer = defaultdict(list)
-    for window in holders:
-        by_producer[window.producer].append(window)
-    found = set()
-    for own in by_producer.values():
-        for index, window in enumerate(own if len(own) > 1 else ()):
-            beside = own[max(index - 2, 0) : index] + own[index + 1 : index + 3]
-            others = [one for one in beside if abs(one.start_ns - window.start_ns) <= REUSE_SEEN_WITHIN_NS]
-            if len(others) > 1 or (others and _apart_ns(others[0], window) > NEARLY_AT_ONCE_NS):
-                found.add(window)
+    for some in filter(_in_several_traces, holders.values()):
+        some = sorted(set(some), key=_START)
+        found.reusing.update(_reusing(some), (window for window in some if reuse_key(window) in known_elsewhere))
+        for one, other in _pairs_by_id([window for window in some if window not in found.reusing]):
+            pairs.append((one.trace, other.trace))
+            if one.producer == other.producer or _apart_ns(one, other) > 0 or not _share_a_reading(one, other):
+                found.trusting.update([(one.trace, one.id), (other.trace, one.id)])
+    pairs += _pairs_by_time(windows, {window.id for window in found.reusing})
+    found.pairs.update(pair if pair[0] < pair[1] else (pair[1], pair[0]) for pair in pairs)
     return found
 
 
@@ -141,36 +154,49 @@ def reuse_key(window: Window) -> int:
     return hash((window.id, window.producer, window.start_ns))
 
 
-def pairs_by_id(holders: list[Window], reused: Container[Window]) -> Iterator[tuple[Window, Window]]:
+def _reusing(holders: list[Window]) -> Iterator[Window]:
+    """Those whose producer gives the id to other calls too. A client and its own gateway give it twice, at once."""
+    by_producer = defaultdict(list)
+    for window in holders:
+        by_producer[window.producer].append(window)
+    for own in by_producer.values() if len(by_producer) < len(holders) else ():
+        for index, window in enumerate(own):
+            beside = own[max(index - 2, 0) : index] + own[index + 1 : index + 3]
+            others = [one for one in beside if abs(one.start_ns - window.start_ns) <= REUSE_SEEN_WITHIN_NS]
+            if len(others) > 1 or (others and _apart_ns(others[0], window) > NEARLY_AT_ONCE_NS):
+                yield window
+
+
+def _pairs_by_id(holders: list[Window]) -> Iterator[tuple[Window, Window]]:
     """An id that is not reused is enough, on any two clocks. A short one may recur by chance, so it needs counts."""
-    trusted = [window for window in holders if window not in reused]
-    for index, later in enumerate(trusted):
-        for earlier in trusted[max(index - _EARLIER_HOLDERS, 0) : index]:
-            is_telling = later.has_long_id or not set(earlier.readings).isdisjoint(later.readings)
+    for index, later in enumerate(holders):
+        for earlier in holders[max(index - _EARLIER_HOLDERS, 0) : index]:
+            is_telling = later.has_long_id or _share_a_reading(earlier, later)
             if is_telling and earlier.trace != later.trace and _apart_ns(earlier, later) <= LONGEST_SKEW_NS:
                 yield earlier, later
 
 
-def pairs_by_time(windows: list[Window]) -> Iterator[Pair]:
-    """Enough pairs to connect the spans of different producers that are alike, and are under way at about one time."""
-    seekers: dict[Hashable, list[Window]] = defaultdict(list)
+def _pairs_by_time(windows: list[Window], reused_ids: set[int]) -> Iterator[Pair]:
+    """Spans of different producers that are alike, and are under way at about one time."""
+    seekers: dict[Key, list[Window]] = defaultdict(list)
     for window in windows:
-        for key in _keys_sought(window):
-            seekers[key].append(window)
-    holders: dict[Hashable, list[Window]] = defaultdict(list)
+        if window.needs_clues or window.id in reused_ids or not window.resource:
+            for key in _keys_sought(window):
+                seekers[key].append(window)
+    holders: dict[Key, list[Window]] = defaultdict(list)
     with_vague = any(window.is_vague for window in windows)
-    for window in windows:
+    for window in windows if seekers else ():
         for key in _keys_held(window, with_vague):
             if key in seekers:
                 holders[key].append(window)
     for key, some in holders.items():
         if _in_several_traces(seekers[key] + some):
             yield from _sweep(seekers[key], some, attrgetter("producer"), 0)
-            if isinstance(key, tuple) and key[0] == "counts":
+            if key[0] == "counts":
                 yield from _sweep(seekers[key], some, attrgetter("service"), NEARLY_AT_ONCE_NS)
 
 
-def _keys_held(window: Window, with_vague: bool) -> Iterator[Hashable]:
+def _keys_held(window: Window, with_vague: bool) -> Iterator[Key]:
     for reading in window.readings:
         yield "counts", reading, 0
         if window.id:
@@ -180,7 +206,7 @@ def _keys_held(window: Window, with_vague: bool) -> Iterator[Hashable]:
         yield "resource", window.resource, window.is_root, bool(window.id), input
 
 
-def _keys_sought(window: Window) -> Iterator[Hashable]:
+def _keys_sought(window: Window) -> Iterator[Key]:
     """Two different ids tell two calls apart, unless one trace links to the other."""
     for reading in window.readings:
         yield "counts", reading, 0 if window.is_linked else window.id
@@ -192,26 +218,18 @@ def _keys_sought(window: Window) -> Iterator[Hashable]:
                 yield "resource", window.resource, is_root, has_id, window.input
 
 
-def clues_held(windows: Iterable[Window]) -> set[int]:
-    """Numbers for an index. Where `pairs_by_time` pairs two windows, each holds one that the other seeks."""
-    return _clues(windows, 1)
+def clues_of(windows: Iterable[Window], *, sought: bool = False) -> set[int]:
+    """Numbers for an index. Where two model calls are paired by time, each holds one that the other seeks.
 
-
-def clues_sought(windows: Iterable[Window]) -> set[int]:
-    return _clues(windows, -1)
-
-
-def _clues(windows: Iterable[Window], sign: int) -> set[int]:
-    """A vague window holds the negative of its id and resource too, and that is what all the others seek."""
+    A vague window holds the negative of its id and resource too, and that is what all the others seek.
+    """
     clues: list[int] = []
+    sign = -1 if sought else 1
     for window in windows:
-        if not window.resource:
-            clues.append(window.id)
-            continue
-        clues += window.readings
-        clues += sign * window.id, sign * window.resource
-        if window.is_vague:
-            clues += -sign * window.id, -sign * window.resource
+        if window.resource:
+            clues += *window.readings, sign * window.id, sign * window.resource
+            if window.is_vague:
+                clues += -sign * window.id, -sign * window.resource
     return set(filter(None, clues))
 
 
@@ -251,20 +269,15 @@ def part_keys(facts: Iterable[Fact]) -> Iterator[int]:
 
 
 def connected(traces: Sequence[Iterable[Fact]], known_elsewhere: Container[int]) -> list[set[int]]:
-    """The positions of the traces, in the groups that are judged together. See `reuse_key` for what is known."""
+    """The positions of the traces, in the groups that are judged together."""
     windows = [window for index, facts in enumerate(traces) for window in windows_of(index, facts)]
     pairs = [(index, index) for index in range(len(traces))]
-    for holders in holders_by_id(windows):
-        reused = reusing(holders).union(window for window in holders if reuse_key(window) in known_elsewhere)
-        pairs += [(one.trace, other.trace) for one, other in pairs_by_id(holders, reused)]
-    if len(groups := groups_of(pairs)) == 1:
-        return groups
     parts = defaultdict(list)
     for index, facts in enumerate(traces):
         for key in part_keys(facts):
             parts[key].append(index)
     pairs += [(index, parts[-key][0]) for key, some in parts.items() if -key in parts for index in some]
-    return groups_of([*pairs, *pairs_by_time(windows)])
+    return groups_of([*pairs, *search(windows, known_elsewhere).pairs])
 
 
 def groups_of(pairs: Iterable[Pair]) -> list[set[int]]:
@@ -280,7 +293,11 @@ def groups_of(pairs: Iterable[Pair]) -> list[set[int]]:
 
 
 def _in_several_traces(windows: list[Window]) -> bool:
-    return len({window.trace for window in windows}) > 1
+    return len(windows) > 1 and len({window.trace for window in windows}) > 1
+
+
+def _share_a_reading(one: Window, other: Window) -> bool:
+    return not set(one.readings).isdisjoint(other.readings)
 
 
 def _apart_ns(one: Window, other: Window) -> int:

@@ -1,13 +1,15 @@
 """The index of calls' windows, from which the store finds the traces that may hold the same call.
 
-A row holds the windows that one commit brought, of one producer, in one slot of time, for a block of traces. Longer
-calls have longer slots. Beside them it lists their ids and clues, so that few rows need to be decoded.
+A row holds the windows that one commit brought, in one slot of time, for a block of traces. Longer calls have longer
+slots. A row also lists its ids and clues, so that few rows need to be decoded, and counts the windows that need clues,
+so that most searches can do with the ids.
 Windows are committed with their facts. So of two traces, the one that arrives later always finds the other.
 """
 
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cache, partial
 from itertools import chain
 from typing import Any
 
@@ -17,8 +19,7 @@ from sqlalchemy import BigInteger, Column, Connection, Index, Integer, LargeBina
 from spanledger.ledger.accounting.calls.candidates import (
     REUSE_SEEN_WITHIN_NS,
     Window,
-    clues_held,
-    clues_sought,
+    clues_of,
     windows_of,
     with_any_clue,
 )
@@ -28,10 +29,11 @@ from spanledger.ledger.store.db import schema
 from spanledger.ledger.store.db.bulk import batches, delete_in, insert_rows, row_type, select_in
 from spanledger.ledger.store.facts.chunks import StoredTrace
 
-# These three are part of the format.
+# These are part of the format.
 SLOT_BITS = (33, 37, 41, 45, 49)  # by level: 8.6 seconds, 2 minutes, 37 minutes, 10 hours and 6 days
 LEVEL_SHIFT = 40
 TRACES_PER_BLOCK = 1_024
+SEVERAL = -1  # in the place of a row's producer
 
 _SECOND_BITS = 30
 _RANGES_PER_QUERY = 200
@@ -41,16 +43,18 @@ call_index = Table(
     "spanledger_call_index",
     schema.metadata,
     Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
-    *(Column(name, BigInteger, nullable=False) for name in ("slot", "producer", "block")),
-    *(Column(name, LargeBinary, nullable=False) for name in ("ids", "clues", "body")),
+    *(Column(name, BigInteger, nullable=False) for name in ("slot", "producer", "block", "needs_clues")),
+    *(Column(name, LargeBinary, nullable=False) for name in ("response_ids", "tool_ids", "clues", "body")),
     Index("spanledger_call_index_by_slot", "slot", "producer"),
     Index("spanledger_call_index_by_block", "block"),
 )
 _Row = row_type(call_index)
 _PRODUCERS = select(call_index.c.producer).distinct()
-_IDS = select(*call_index.c["id", "slot", "producer", "ids"])
-_CLUES = select(*call_index.c["id", "producer", "clues"])
+_RESPONSE_IDS = select(*call_index.c["id", "slot", "producer", "response_ids"])
+_TOOL_IDS = select(*call_index.c["id", "tool_ids", "needs_clues"])
+_CLUES = select(*call_index.c["id", "clues"])
 _decode_numbers = Decoder(list[int]).decode
+_decode_by_producer = Decoder(dict[int, list[int]]).decode
 _decode_body = Decoder(list[tuple[int, Window]]).decode
 
 Entry = tuple[int, Window]
@@ -80,18 +84,36 @@ def _insert(connection: Connection, entries: list[Entry]) -> None:
         while (window.end_ns - window.start_ns) >> SLOT_BITS[level] and level < len(SLOT_BITS) - 1:
             level += 1
         slot = level << LEVEL_SHIFT | window.start_ns >> SLOT_BITS[level]
-        by_row[slot, window.producer, window.trace // TRACES_PER_BLOCK].append(entry)
-    rows = [_Row(slot=slot, producer=who, block=block, **_packed(some)) for (slot, who, block), some in by_row.items()]
+        by_row[slot, window.trace // TRACES_PER_BLOCK].append(entry)
+    rows = [_Row(slot=slot, block=block, **_packed(some)) for (slot, block), some in by_row.items()]
     insert_rows(connection, call_index, rows)
 
 
-def _packed(entries: list[Entry]) -> dict[str, bytes]:
-    windows = [window for _, window in entries]
-    return {"ids": encode(_response_ids(windows)), "clues": encode(clues_held(windows)), "body": encode(entries)}
+def _packed(entries: list[Entry]) -> dict[str, bytes | int]:
+    by_producer = _by_producer(windows := [window for _, window in entries])
+    return {
+        "producer": windows[0].producer if len(by_producer) == 1 else SEVERAL,
+        "needs_clues": sum(window.needs_clues for window in windows),
+        "response_ids": encode(_response_ids(windows)),
+        "tool_ids": encode({producer: _tool_ids(some) for producer, some in by_producer.items()}),
+        "clues": encode({producer: clues_of(some) for producer, some in by_producer.items()}),
+        "body": encode(entries),
+    }
+
+
+def _by_producer(windows: list[Window]) -> dict[int, list[Window]]:
+    by_producer = defaultdict(list)
+    for window in windows:
+        by_producer[window.producer].append(window)
+    return by_producer
 
 
 def _response_ids(windows: list[Window]) -> list[int]:
     return [window.id for window in windows if window.resource and window.id]
+
+
+def _tool_ids(windows: list[Window]) -> set[int]:
+    return {window.id for window in windows if not window.resource}
 
 
 def _take_out(connection: Connection, up_to: dict[int, int], but: dict[Window, int]) -> None:
@@ -123,48 +145,61 @@ def windows_like(connection: Connection, traces: list[StoredTrace], *, has_doubt
     calls = [fact for trace in traces for fact in trace.old + trace.new if fact.model or fact.tool]
     seconds = {(fact.start_ns >> _SECOND_BITS, fact.end_ns >> _SECOND_BITS, bool(fact.linked_traces)) for fact in calls}
     near, far = _slots_around(seconds, NEARLY_AT_ONCE_NS), _slots_around(seconds, REUSE_SEEN_WITHIN_NS)
-    is_alone = len(set(_in_slots(connection, _PRODUCERS, far))) < 2
+    producers = {row.producer for row in _in_slots(connection, _PRODUCERS, far)}
+    is_alone = len(producers) < 2 and SEVERAL not in producers
     if is_alone and not has_doubts:
-        ids = [one for row in _in_slots(connection, _IDS, near) for one in _decode_numbers(row.ids)]
+        ids = [one for row in _in_slots(connection, _RESPONSE_IDS, near) for one in _decode_numbers(row.response_ids)]
         if len(set(ids)) == len(ids):
             return []
     own = list({window for trace in traces for window in windows_of(trace.key, trace.old + trace.new)})
-    rows, found = _rows_with_ids(_in_slots(connection, _IDS, far), Counter(_response_ids(own)))
+    hits = _Hits()
+    hits.add_response_ids(_in_slots(connection, _RESPONSE_IDS, far), own)
     if not is_alone:
-        more_rows, clues = _rows_with_clues(_in_slots(connection, _CLUES, near), own)
-        rows, found = rows | more_rows, found | clues
+        hits.add_sought(rows := _in_slots(connection, _TOOL_IDS, near), own, _tool_ids)
+        if hits.skipped_rows or any(row.needs_clues for row in rows):
+            hits.add_sought(_in_slots(connection, _CLUES, near), own, partial(clues_of, sought=True))
     whole = {trace.key for trace in traces if trace.is_whole}
-    bodies = select_in(connection, select(call_index.c.body), call_index.c.id, sorted(rows))
+    bodies = select_in(connection, select(call_index.c.body), call_index.c.id, sorted(hits.rows))
     stored = [window for (body,) in bodies for _, window in _decode_body(body) if window.trace not in whole]
-    return with_any_clue(own + stored, found)
+    return with_any_clue(own + stored, hits.numbers)
 
 
-def _rows_with_ids(rows: list[Any], own: Counter[int]) -> tuple[set[int], set[int]]:
-    """The rows with an id that is stored more than once, and those ids. A reused one needs only a few of its rows."""
-    with_own = [(row, ids) for row in rows if (ids := list(filter(own.__contains__, _decode_numbers(row.ids))))]
-    stored = Counter(chain.from_iterable(ids for _, ids in with_own))
-    shared = {one for one, count in stored.items() if count > 1}
-    chosen, seen = set(), Counter[tuple[int, int, int]]()
-    for (row, slot, producer, _), ids in sorted(with_own, key=lambda found: found[0].id):
-        for one in shared.intersection(ids):
-            if stored[one] > own[one] and seen[one, slot, producer] < _ROWS_THAT_SHOW_REUSE:
+class _Hits:
+    """The ids and clues that some windows share with stored ones, and the rows that must be decoded for them."""
+
+    def __init__(self) -> None:
+        self.numbers: set[int] = set()
+        self.rows: set[int] = set()
+        self.skipped_rows = False
+
+    def add_response_ids(self, rows: list[Any], windows: list[Window]) -> None:
+        """Those that are stored more than once. A reused one needs only a few of its rows to show that."""
+        own = Counter(_response_ids(windows))
+        found = [(row, ids) for row in rows if (ids := list(filter(own.__contains__, _decode_numbers(row[3]))))]
+        stored = Counter(chain.from_iterable(ids for _, ids in found))
+        self.numbers.update(one for one, count in stored.items() if count > 1)
+        elsewhere, seen = {one for one, count in stored.items() if count > own[one]}, Counter[tuple[int, int, int]]()
+        for (row, slot, producer, _), ids in sorted(found, key=lambda hit: hit[0][0]):
+            for one in elsewhere.intersection(ids):
                 seen[one, slot, producer] += 1
-                chosen.add(row)
-    return chosen, shared
+                if seen[one, slot, producer] > _ROWS_THAT_SHOW_REUSE:
+                    self.skipped_rows = True
+                else:
+                    self.rows.add(row)
 
+    def add_sought(self, rows: list[Any], windows: list[Window], sought_by: Callable[[list[Window]], set[int]]) -> None:
+        """What a row holds, and a window of another producer seeks."""
+        sought = {producer: sought_by(some) for producer, some in _by_producer(windows).items()}
 
-def _rows_with_clues(rows: list[Any], own: list[Window]) -> tuple[set[int], set[int]]:
-    """The rows with a clue that a window of another producer seeks, and those clues."""
-    by_producer = defaultdict(list)
-    for window in own:
-        by_producer[window.producer].append(window)
-    sought = {producer: clues_sought(windows) for producer, windows in by_producer.items()}
-    sought_from = {
-        holder: set[int]().union(*(clues for producer, clues in sought.items() if producer != holder))
-        for holder in {row.producer for row in rows}
-    }
-    found = {row: sought_from[producer].intersection(_decode_numbers(clues)) for row, producer, clues in rows}
-    return {row for row, clues in found.items() if clues}, set().union(*found.values())
+        @cache
+        def sought_from(holder: int) -> set[int]:
+            return set[int]().union(*(numbers for producer, numbers in sought.items() if producer != holder))
+
+        for row, held, *_ in rows:
+            for producer, numbers in _decode_by_producer(held).items():
+                if found := sought_from(producer).intersection(numbers):
+                    self.numbers |= found
+                    self.rows.add(row)
 
 
 def _in_slots(connection: Connection, query: "Select[*tuple[Any, ...]]", slots: list[tuple[int, int]]) -> list[Any]:

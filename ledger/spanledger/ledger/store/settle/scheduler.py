@@ -175,6 +175,9 @@ class SettleScheduler:
 
 def in_transactions(rows: Iterable[Any]) -> Iterator[Versions]:
     """In portions that hold their locks briefly. A trace that was set aside goes alone, since it may fail again."""
+    rows = list(rows)
+    total = sum(row.received for row in rows if not row.is_set_aside)
+    portion = total / max(round(total / SPANS_PER_TRANSACTION), 1)  # a small rest would cost a search of its own
     versions: Versions = {}
     spans = 0
     for row in rows:
@@ -183,7 +186,7 @@ def in_transactions(rows: Iterable[Any]) -> Iterator[Versions]:
             continue
         versions[row.id] = row.received
         spans += row.received
-        if spans >= SPANS_PER_TRANSACTION:
+        if spans >= portion:
             yield versions
             versions, spans = {}, 0
     if versions:

@@ -17,6 +17,7 @@ revision = "0007"
 down_revision = "0006"
 
 TRACES_PER_BLOCK = 1_024
+SEVERAL = -1
 LAST_RESORT = 2**62
 TASKS_AT_ONCE = 20_000
 
@@ -39,8 +40,8 @@ def upgrade() -> None:
     index = op.create_table(
         "spanledger_call_index",
         sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
-        *(sa.Column(name, sa.BigInteger, nullable=False) for name in ("slot", "producer", "block")),
-        *(sa.Column(name, sa.LargeBinary, nullable=False) for name in ("ids", "clues", "body")),
+        *(sa.Column(name, sa.BigInteger, nullable=False) for name in ("slot", "producer", "block", "needs_clues")),
+        *(sa.Column(name, sa.LargeBinary, nullable=False) for name in ("response_ids", "tool_ids", "clues", "body")),
     )
     move_windows(op.get_bind(), index)
     op.create_index("spanledger_call_index_by_slot", "spanledger_call_index", ["slot", "producer"])
@@ -50,20 +51,16 @@ def upgrade() -> None:
 
 def move_windows(connection: sa.Connection, index: sa.Table) -> None:
     """The earlier table stays, because processes of earlier formats write to it whenever they store spans."""
-    decode, encode = msgspec.msgpack.Decoder(list[EarlierWindow]).decode, msgspec.msgpack.encode
+    decode = msgspec.msgpack.Decoder(list[EarlierWindow]).decode
     query = sa.text("SELECT slot, scope, trace, body FROM spanledger_call_windows WHERE trace BETWEEN :low AND :high")
     first, last = connection.exec_driver_sql("SELECT min(trace), max(trace) FROM spanledger_call_windows").one()
     for block in range((first or 0) // TRACES_PER_BLOCK, (last or 0) // TRACES_PER_BLOCK + 1):
         keys = {"low": block * TRACES_PER_BLOCK, "high": (block + 1) * TRACES_PER_BLOCK - 1}
-        by_row: dict[tuple[int, int], list[Any]] = defaultdict(list)
+        by_slot: dict[int, list[Any]] = defaultdict(list)
         for slot, producer, trace, body in connection.execute(query, keys):
             with suppress(msgspec.DecodeError):  # `rebuild` mends a damaged row
-                by_row[slot, producer] += [(one.version, converted(one, trace, producer)) for one in decode(body)]
-        rows = [
-            {"slot": slot, "producer": producer, "block": block, "body": encode(entries)}
-            | {name: encode(numbers) for name, numbers in ids_and_clues(entries).items()}
-            for (slot, producer), entries in by_row.items()
-        ]
+                by_slot[slot] += [(one.version, converted(one, trace, producer)) for one in decode(body)]
+        rows = [{"slot": slot, "block": block, **packed(entries)} for slot, entries in by_slot.items() if entries]
         if rows:
             connection.execute(index.insert(), rows)
     op.execute("DELETE FROM spanledger_call_windows")
@@ -77,17 +74,22 @@ def converted(one: EarlierWindow, first_trace: int, producer: int) -> tuple[Any,
     inputs = () if one.input is None else {one.input, one.input - one.cached}
     readings = [(tokens * 65_599 + (one.output or 0)) & 0x7FFFFFFF for tokens in inputs]
     is_vague = one.input is None or one.output is None
-    return *head, is_vague, one.resource, producer, one.input, readings, True, one.is_root, one.is_linked
+    return *head, is_vague, one.resource, producer, one.input, readings, bool(one.id), one.is_root, one.is_linked
 
 
-def ids_and_clues(entries: list[tuple[int, tuple[Any, ...]]]) -> dict[str, Any]:
-    ids, clues = [], {window[4] for _, window in entries}
-    for _, window in entries:
-        if len(window) > 5:
-            id_hash, is_vague, resource, _, _, readings = window[4:10]
-            ids.append(id_hash)
-            clues.update(readings, (resource, -resource, -id_hash) if is_vague else (resource,))
-    return {"ids": list(filter(None, ids)), "clues": clues - {0}}
+def packed(entries: list[tuple[int, tuple[Any, ...]]]) -> dict[str, Any]:
+    response_ids, tool_ids, clues = [], defaultdict(list), defaultdict(list)
+    for _, (_, _, _, producer, id_hash, *of_model) in entries:
+        if not of_model:
+            tool_ids[producer].append(id_hash)
+            continue
+        is_vague, resource, _, _, readings, *_ = of_model
+        response_ids.append(id_hash)
+        clues[producer] += *readings, id_hash, resource, *((-id_hash, -resource) if is_vague else ())
+    producer, *others = tool_ids.keys() | clues.keys()
+    lists = {"response_ids": list(filter(None, response_ids)), "tool_ids": tool_ids, "clues": clues, "body": entries}
+    counts = {"producer": SEVERAL if others else producer, "needs_clues": len(response_ids)}
+    return counts | {name: msgspec.msgpack.encode(one) for name, one in lists.items()}
 
 
 def claim_responses_again(connection: sa.Connection) -> None:

@@ -129,5 +129,5 @@ def among(connection: Connection, column: Column[Any], keys: Iterable[Any]) -> I
             yield column.between(batch[0], batch[-1])
         elif connection.dialect.name == "sqlite":
             yield column.in_(select(_VALUE).select_from(func.json_each(msgspec.json.encode(batch).decode())))
-        else:
-            yield column == any_(literal(batch, ARRAY(BigInteger)))
+        else:  # until a table is analysed, PostgreSQL would read all of it for a list without the range
+            yield column.between(batch[0], batch[-1]) & (column == any_(literal(batch, ARRAY(BigInteger))))

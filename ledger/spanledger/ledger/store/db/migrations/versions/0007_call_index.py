@@ -78,7 +78,7 @@ def converted(one: EarlierWindow, first_trace: int, producer: int) -> tuple[Any,
 
 
 def packed(entries: list[tuple[int, tuple[Any, ...]]]) -> dict[str, Any]:
-    response_ids, tool_ids, clues = [], defaultdict(list), defaultdict(list)
+    response_ids, tool_ids, clues = [], defaultdict(list), defaultdict[int, list[int]](list)
     for _, (_, _, _, producer, id_hash, *of_model) in entries:
         if not of_model:
             tool_ids[producer].append(id_hash)

@@ -2,12 +2,14 @@
 
 import itertools
 import random
+from collections import defaultdict
 from contextlib import closing
 from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import asdict, astuple
 from sqlalchemy import select
 
 from spanledger.ledger import Ledger
@@ -16,6 +18,7 @@ from spanledger.ledger.accounting.settle import settle
 from spanledger.ledger.figures import FLAG_BITS
 from spanledger.ledger.pricing.book import PriceBook
 from spanledger.ledger.store import Store
+from spanledger.ledger.store.db import schema
 from spanledger.ledger.store.db.schema import rounds
 from spanledger.ledger.store.rows import building
 from spanledger.ledger.store.settle import transaction
@@ -182,26 +185,28 @@ class Written:
 
     def __init__(self, *settlements):
         self.tasks, self.calls, self.steps, self.claims = {}, {}, {}, {}
-        self.subtotals, self.rounds = {}, {}
+        self.subtotals, self.flags, self.rounds = {}, {}, {}
         for settlement in settlements:
             self.write(settlement)
 
     def write(self, settlement):
         before = self.calls, self.steps
-        subtotals, rounds = self.subtotals, self.rounds
+        subtotals, flags, rounds = self.subtotals, self.flags, self.rounds
         standing = self.claims.keys() - settlement.withdrawn_claims.keys() if settlement.changes_only else ()
         assert settlement.claims.keys().isdisjoint(standing)
         self.claims = {held: self.claims[held] for held in standing} | settlement.claims
         changed = next(iter(settlement.changes_only.values()), self.tasks)
-        self.tasks, self.calls, self.steps, self.subtotals, self.rounds = (
+        self.tasks, self.calls, self.steps, self.subtotals, self.flags, self.rounds = (
             {key: value for key, value in table.items() if key not in changed}
-            for table in (self.tasks, *before, subtotals, rounds)
+            for table in (self.tasks, *before, subtotals, flags, rounds)
         )
         for one in settlement.tasks:
             tally, key = one.tally, one.task_id
-            self.tasks[key] = (building.task_row(0, 0, one), tally.findings, one.subagents)
+            self.tasks[key] = (building.task_row(0, 0, one), tally.findings, one.subagents, building.tag_rows(0, one))
             final = subtotals.get(key, [])[: tally.subtotals.first_index]
             self.subtotals[key] = final + building.subtotal_rows(0, one)
+            final = [row for row in flags.get(key, []) if 0 <= row.position < tally.subtotals.first_index]
+            self.flags[key] = sorted(final + building.flag_rows(0, one), key=astuple)
             self.rounds[key] = rounds.get(key, [])[: tally.first_round] + one.rounds
             new_calls = [
                 building.call_row(0, index, call, one) for index, call in enumerate(tally.calls, tally.first_index)
@@ -263,43 +268,51 @@ def test_a_call_that_is_reported_twice_counts_once_or_is_flagged(seed):
     assert flagged or sum(call.usage.input for call in calls) == billed
 
 
-def calls_settled(facts):
-    """By task: the spans, tokens, nanodollars and doubt of each call."""
-    return {
-        one.task_id: [
-            (
-                {sighting.fact.span_id.hex() for sighting in call.sightings},
-                call.usage.input,
-                call.cost_nanos,
-                bool(call.flags & FLAG_BITS["possible_duplicates"]),
-            )
-            for call in one.tally.calls
-        ]
-        for one in settle(by_trace(facts), PRICES).tasks
-    }
+TABLES = (schema.tasks, schema.calls, schema.subtotals, schema.flags, schema.tags, schema.findings, schema.steps)
 
 
-def calls_read(ledger, run):
-    return {
-        row.task_id: [
-            (
-                {span.span_id for span in call.spans},
-                call.input_tokens,
-                call.estimated_cost_usd and round(call.estimated_cost_usd * 10**9),
-                "possible_duplicates" in call.lacks,
-            )
-            for call in ledger.task(row.task_id).calls
-        ]
-        for row in ledger.run_usage(run).items
-    }
+def without_keys(row):
+    """The store numbers tasks and traces in the order they come."""
+    return {name: value for name, value in row.items() if name not in ("id", "task", "trace")}
+
+
+def rows_settled(facts):
+    """By table and task."""
+    rows = {table.name: {} for table in TABLES}
+    for one in settle(by_trace(facts), PRICES).tasks:
+        of_task = (
+            [building.task_row(0, 0, one)],
+            [building.call_row(0, index, call, one) for index, call in enumerate(one.tally.calls)],
+            *(build(0, one) for build in (building.subtotal_rows, building.flag_rows)),
+            *(build(0, one) for build in (building.tag_rows, building.finding_rows)),
+            building.step_rows(0, one, defaultdict(int)),
+        )
+        for table, some in zip(TABLES, of_task, strict=True):
+            rows[table.name][one.task_id] = sorted((without_keys(asdict(row)) for row in some), key=repr)
+    return rows
+
+
+def rows_stored(store):
+    store.catch_up()
+    with store.database.reading() as connection:
+        ids = dict(connection.execute(select(schema.tasks.c.id, schema.tasks.c.task_id)).all())
+        rows = {table.name: {task_id: [] for task_id in ids.values()} for table in TABLES}
+        for table in TABLES:
+            for row in connection.execute(select(table)).mappings():
+                rows[table.name][ids[row.get("task", row.get("id"))]].append(without_keys(row))
+    return {name: {key: sorted(some, key=repr) for key, some in by_task.items()} for name, by_task in rows.items()}
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_the_store_gives_what_settle_gives(seed, store, ledger, monkeypatch):
+def test_the_store_gives_what_settle_gives(seed, store, monkeypatch):
     monkeypatch.setattr(transaction, "LONG_TRACE_SPANS", 6)
     monkeypatch.setattr(transaction, "PROVISIONAL_SPANS", 3)
     rng = random.Random(seed)
     spans, _ = gateway_traffic(rng, 16, in_one_trace=rng.random() < 0.15)
+    spans += rng.choice([agent_trace, batch_trace, tangled_trace])(rng, 4)[0]
+    for span in rng.sample(spans, 6):
+        span.attributes["spanledger.tag.customer"] = rng.choice(["acme", "globex"])
+    spans = [span for span in spans if rng.random() < 0.95]
     if rng.random() < 0.5:
         rng.shuffle(spans)
     waiting = iter(spans + rng.sample(spans, rng.choice([0, 5])))
@@ -309,7 +322,7 @@ def test_the_store_gives_what_settle_gives(seed, store, ledger, monkeypatch):
             store.append(batch_of(request(*batch)))
             if rng.random() < share_settled:
                 rng.choice([store, store, store, other_process]).settle_backlog(unhurried=rng.random() < 0.3)
-    assert calls_read(ledger, "r") == calls_settled(facts_of(spans))
+    assert rows_stored(store) == rows_settled(facts_of(spans))
 
 
 def test_an_earlier_call_does_not_change_which_later_ones_merge():
@@ -357,7 +370,7 @@ def test_batching_and_a_second_settler_do_not_change_stored_rows(make, seed, new
     rng = random.Random(seed)
     spans, billed = make(rng, 90, **({"lone_spans": True} if (make, seed) == (agent_trace, 3) else {}))
     *spans, root = spans
-    at_once, piecemeal = (Store(new_database()).open(create=True) for _ in range(2))
+    at_once, piecemeal = (Store(new_database(migrated=True)).open(create=True) for _ in range(2))
     other_process = Store(piecemeal.database.url)
     at_once.append(batch_of(request(*spans)))
     for start in range(0, len(spans), 23):

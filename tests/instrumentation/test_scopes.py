@@ -107,9 +107,9 @@ def test_outcomes(tracing):
         for row in rows(tracing)
     ] == [
         ("skipped", None, 0, "empty"),
-        ("failed", "summary_failed", None, "no summary"),
+        ("failed", "summary_failed", 0, "no summary"),
         ("failed", "agent_timeout", 100, "The task took longer than 0.01 s."),
-        ("cancelled", None, None, None),
+        ("cancelled", None, 0, None),
     ]
 
 

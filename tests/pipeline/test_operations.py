@@ -58,7 +58,8 @@ def test_every_row_links_to_its_trace_in_grafana(server):
         assert (pane["datasource"], pane["queries"][0]["query"]) == ("tempo", row["trace_id"])
 
 
-def test_a_backup_of_a_running_server_restores_and_takes_repeats(server, database):
+def test_a_backup_of_a_running_server_restores_and_takes_repeats(server, new_database):
+    database = new_database()
     bodies, totals = load.generate(20, seed=2, run_id="saved", batch_size=50)
     deliver(server, bodies[:2])
     copy_live(server.database, database)

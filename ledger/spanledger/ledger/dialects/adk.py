@@ -15,6 +15,7 @@ _OWN = "gcp.vertex.agent"
 
 
 class Adk(Reader):
+    session_names = (*Reader.session_names, f"{_OWN}.session_id")
     other_names = (f"{_OWN}.llm_response",)
     reports_cache = True
     totals_leave_out_subagents = True
@@ -24,18 +25,13 @@ class Adk(Reader):
             return "chain"  # a summary of parallel tools, which have spans of their own
         return "model" if span.name == "call_llm" else super().role(span)
 
-    def session(self, span: SpanData) -> object:
-        return super().session(span) or span.attributes.get(f"{_OWN}.session_id")
-
-    def model(self, span: SpanData, numbers: NumberReader) -> Model:
-        model = super().model(span, numbers)
+    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
         if model.provider == _OWN:
             model.provider = None
         if span.name == "call_llm" or (span.origin.scope_version or "").startswith("1."):
             # Version 1 leaves thoughts out of the output, and has no cache attribute.
             model.partial = gemini.may_think(model.request_model or "gemini-")
             model.blind_to_cache_reads = model.blind_to_cache_writes = True
-        return model
 
     def response(self, span: SpanData, numbers: NumberReader) -> Reply | None:
         body = _json(span, "llm_response")
@@ -50,9 +46,8 @@ class Adk(Reader):
             prompt.insert(0, Message("system", instruction))
         return Content(prompt, gemini.read_content({**answer, "role": "model"})[-1] if answer else None)
 
-    def tool_result(self, span: SpanData) -> Message | None:
-        result = _json(span, "tool_response")
-        return Message("tool", as_text(result)) if result else super().tool_result(span)
+    def tool_result(self, span: SpanData) -> object:
+        return _json(span, "tool_response") or super().tool_result(span)
 
 
 def _json(span: SpanData, name: str) -> Mapping[str, Any]:

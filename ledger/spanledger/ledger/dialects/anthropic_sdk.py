@@ -1,7 +1,5 @@
 """The spans that Anthropic's Python SDK emits by itself."""
 
-from typing import ClassVar
-
 from spanledger.ledger.dialects.convention import OPERATION, Reader
 from spanledger.ledger.dialects.values import NumberReader
 from spanledger.ledger.facts import RANK_PROVIDER_SDK, Model, Pass, Role, Usage
@@ -12,7 +10,7 @@ _COMPACTION = "anthropic.usage.compaction."
 
 
 class AnthropicSdk(Reader):
-    cache_write_1h_names: ClassVar = ("anthropic.usage.cache_creation.ephemeral_1h_input_tokens",)
+    cache_write_1h_names = ("anthropic.usage.cache_creation.ephemeral_1h_input_tokens",)
     other_names = (f"{_COMPACTION}input_tokens", f"{_COMPACTION}output_tokens")
     reports_cache = True
 
@@ -23,11 +21,9 @@ class AnthropicSdk(Reader):
     def is_free(self, span: SpanData) -> bool:
         return OPERATION not in span.attributes
 
-    def model(self, span: SpanData, numbers: NumberReader) -> Model:
-        model = super().model(span, numbers)
+    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
         model.rank = RANK_PROVIDER_SDK
         model.service_tier = model.service_tier or label(span.attributes.get("anthropic.response.service_tier"))
         if compacted := numbers.count(span.attributes.get(f"{_COMPACTION}input_tokens")):
             output = numbers.count(span.attributes.get(f"{_COMPACTION}output_tokens"))
             model.passes = (Pass("compaction", Usage(compacted, output)),)
-        return model

@@ -11,27 +11,21 @@ class Botocore(Reader):
     reports_cache = True
 
     def role(self, span: SpanData) -> Role:
-        return (
-            super().role(span)
-            if "gen_ai.system" in span.attributes or "gen_ai.provider.name" in span.attributes
-            else "other"
-        )
+        names_a_provider = "gen_ai.system" in span.attributes or "gen_ai.provider.name" in span.attributes
+        return super().role(span) if names_a_provider else "other"
 
     def input_leaves_out_cache(self, span: SpanData) -> bool:
         return True
 
-    def model(self, span: SpanData, numbers: NumberReader) -> Model:
-        model = super().model(span, numbers)
+    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
         if not str(span.attributes.get("rpc.method")).startswith("Converse"):  # it reads the cache only there
             model.blind_to_cache_reads = model.blind_to_cache_writes = True
-        return model
 
 
 class OpenLlmetryBedrock(OpenLlmetry):
     def input_leaves_out_cache(self, span: SpanData) -> bool:
         return True
 
-    def model(self, span: SpanData, numbers: NumberReader) -> Model:
-        model = super().model(span, numbers)
+    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
+        super().amend(span, model, numbers)
         model.provider = "aws.bedrock"  # older versions name the model's maker
-        return model

@@ -1,9 +1,8 @@
 """A call's tier, its region and a gateway's cache hit, under whichever keys its producer gives them."""
 
 import re
-from collections.abc import Iterable
 
-from spanledger.ledger.dialects.signs.vocabulary import AI_WORDS, words_of
+from spanledger.ledger.dialects.signs.vocabulary import is_ai, words_of
 from spanledger.ledger.dialects.values import flag
 from spanledger.ledger.facts import Model
 from spanledger.ledger.spans import Attributes
@@ -22,15 +21,11 @@ TermKeys = tuple[tuple[str, str], ...]
 """Each key with the term that it names."""
 
 
-def term_keys(keys: Iterable[str]) -> TermKeys:
-    """Those of the request come last, since the answer says what applied."""
-    spelt = ((key, " ".join(words_of(key))) for key in keys)
-    named = [(key, found[1]) for key, words in spelt if (found := _TERM.search(words)) and _is_sellers(words)]
+def term_keys(spelt: dict[str, str]) -> TermKeys:
+    """From each key's words. Those of the request come last, since the answer says what applied."""
+    named = [(key, found[1]) for key, words in spelt.items() if (found := _TERM.search(words))]
+    named = [(key, term) for key, term in named if not _OF_THE_APPLICATION.search(spelt[key])]
     return tuple(sorted(named, key=lambda pair: "request" in words_of(pair[0])))
-
-
-def _is_sellers(words: str) -> bool:
-    return not _OF_THE_APPLICATION.search(words)
 
 
 def read_terms(model: Model, attributes: Attributes, keys: TermKeys) -> None:
@@ -44,7 +39,7 @@ def read_terms(model: Model, attributes: Attributes, keys: TermKeys) -> None:
             if value == "fast" and "claude" in f"{model.request_model} {model.response_model}":
                 model.service_tier = "fast"
         elif term.endswith("batch"):
-            if flag(value) and not AI_WORDS.isdisjoint(words_of(key)):
+            if flag(value) and is_ai(key):
                 model.service_tier = model.service_tier or "batch"
         elif _SELLERS_TIERS.fullmatch(value):
             model.service_tier = model.service_tier or value

@@ -1,7 +1,5 @@
 """Claude Code, and the Claude Agent SDK, which runs it."""
 
-from typing import ClassVar
-
 from spanledger.ledger.dialects.convention import OPERATION, Reader
 from spanledger.ledger.dialects.openinference import OpenInference
 from spanledger.ledger.dialects.provider_tools import UNKNOWN_TOOL
@@ -19,10 +17,10 @@ _ROLES: dict[str, Role] = {
 
 
 class ClaudeCode(Reader):
-    input_names: ClassVar = ("input_tokens", *Reader.input_names)
-    output_names: ClassVar = ("output_tokens", *Reader.output_names)
-    cache_read_names: ClassVar = ("cache_read_tokens", *Reader.cache_read_names)
-    cache_write_names: ClassVar = ("cache_creation_tokens", *Reader.cache_write_names)
+    input_names = ("input_tokens", *Reader.input_names)
+    output_names = ("output_tokens", *Reader.output_names)
+    cache_read_names = ("cache_read_tokens", *Reader.cache_read_names)
+    cache_write_names = ("cache_creation_tokens", *Reader.cache_write_names)
     other_names = ("result_tokens",)
     reports_cache = True
 
@@ -35,9 +33,8 @@ class ClaudeCode(Reader):
     def input_leaves_out_cache(self, span: SpanData) -> bool:
         return "input_tokens" in span.attributes
 
-    def model(self, span: SpanData, numbers: NumberReader) -> Model:
+    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
         get = span.attributes.get
-        model = super().model(span, numbers)
         model.provider = model.provider or "anthropic"
         model.request_model = label((model.request_model or str(get("model") or "")).removesuffix("[1m]"))
         model.ttft_ms = numbers.milliseconds(get("ttft_ms"))
@@ -45,7 +42,6 @@ class ClaudeCode(Reader):
             add_unit(model.usage, UNKNOWN_TOOL, 1)  # the span does not say how often it searched
         if model.usage.cache_write and (lifetime := get("cache_ttl")) in ("5m", "1h"):
             model.usage.cache_write_1h = model.usage.cache_write if lifetime == "1h" else 0
-        return model
 
     def tool(self, span: SpanData) -> Tool:
         return Tool(label(span.attributes.get("tool_name")), label(span.attributes.get("tool_use_id")))
@@ -54,8 +50,7 @@ class ClaudeCode(Reader):
 class OpenInferenceAgentSdk(OpenInference):
     """It sees no requests, and states each turn's total."""
 
-    def model(self, span: SpanData, numbers: NumberReader) -> Model:
-        model = super().model(span, numbers)
+    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
+        super().amend(span, model, numbers)
         # Without a cost, the total is not the SDK's own. It adds up the counts with which each stream began.
         model.partial = "llm.cost.total" not in span.attributes
-        return model

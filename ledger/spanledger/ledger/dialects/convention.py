@@ -5,8 +5,8 @@ from functools import lru_cache
 from typing import Any, ClassVar
 
 from spanledger.ledger import attributes as names
-from spanledger.ledger.dialects.messages import as_text, from_parts, read_request
-from spanledger.ledger.dialects.values import NumberReader, dig, flag, mappings, parsed
+from spanledger.ledger.dialects.messages import from_parts, read_request
+from spanledger.ledger.dialects.values import NumberReader, dig, first_of, flag, mappings, parsed
 from spanledger.ledger.facts import Model, Reply, Role, Sign, Tool, Usage
 from spanledger.ledger.spans import Content, Message, SpanData
 from spanledger.ledger.text import label
@@ -14,16 +14,19 @@ from spanledger.ledger.usage_arithmetic import COUNT_FIELDS
 
 OPERATION = "gen_ai.operation.name"
 FETCH = "fetch_response"
+MODEL_OPERATIONS = ("chat", "generate_content", "text_completion", "embeddings")
+"""Those that the conventions define, and that begin the name of a model's span."""
 
+Keys = tuple[str, ...]
+
+_AGGREGATED = "gen_ai.aggregated_usage."
 _EMBEDDINGS = ("embeddings", "embedding", "embed", "embed_content")
-_MODEL_OPERATIONS = (
-    *("chat", "generate_content", "text_completion", "realtime_inference", *_EMBEDDINGS),
-    # Not in the conventions, but in use.
-    *("completion", "completions", "responses", "rerank", "image", "image_generation", "generate_image"),
-    *("audio", "speech", "text_to_speech", "speech_to_text", "transcription"),
+_OTHER_MODEL_OPERATIONS = (
+    *("realtime_inference", "completion", "completions", "responses", "rerank", "image", "image_generation"),
+    *("generate_image", "audio", "speech", "text_to_speech", "speech_to_text", "transcription"),
 )
 _OPERATION_ROLES: dict[str, Role] = {
-    **dict.fromkeys(_MODEL_OPERATIONS, "model"),
+    **dict.fromkeys((*MODEL_OPERATIONS, *_EMBEDDINGS, *_OTHER_MODEL_OPERATIONS), "model"),
     "execute_tool": "tool",
     "invoke_agent": "agent",
     "invoke_workflow": "agent",
@@ -50,30 +53,34 @@ PLAIN_KEYS = frozenset(
 """Their values are never searched for usage."""
 
 
-def _usage_names(*suffixes: str) -> tuple[str, ...]:
+def usage_names(*suffixes: str) -> Keys:
     return tuple(f"gen_ai.usage.{suffix}" for suffix in suffixes)
 
 
 class Reader:
     # Each tuple lists aliases of one figure, never parts to add.
-    input_names: ClassVar = (*_usage_names("input_tokens", "prompt_tokens"), "gen_ai.aggregated_usage.input_tokens")
-    output_names: ClassVar = (
-        *_usage_names("output_tokens", "completion_tokens"),
-        "gen_ai.aggregated_usage.output_tokens",
+    input_names: ClassVar[Keys] = (*usage_names("input_tokens", "prompt_tokens"), f"{_AGGREGATED}input_tokens")
+    output_names: ClassVar[Keys] = (*usage_names("output_tokens", "completion_tokens"), f"{_AGGREGATED}output_tokens")
+    cache_read_names: ClassVar[Keys] = usage_names(
+        "cache_read.input_tokens", "cache_read_input_tokens", "cache_read_tokens"
     )
-    cache_read_names: ClassVar = _usage_names("cache_read.input_tokens", "cache_read_input_tokens", "cache_read_tokens")
-    cache_write_names: ClassVar = _usage_names(
+    cache_write_names: ClassVar[Keys] = usage_names(
         "cache_write.input_tokens",
         "cache_creation.input_tokens",
         "cache_creation_input_tokens",
         "cache_write_input_tokens",
         "cache_write_tokens",
     )
-    reasoning_names: ClassVar = _usage_names("reasoning.output_tokens", "reasoning_tokens")
-    cache_write_1h_names: ClassVar[tuple[str, ...]] = (names.CACHE_WRITE_1H_TOKENS,)
+    reasoning_names: ClassVar[Keys] = usage_names("reasoning.output_tokens", "reasoning_tokens")
+    cache_write_1h_names: ClassVar[Keys] = (names.CACHE_WRITE_1H_TOKENS,)
+    # Of each of these, the first that has a value wins.
+    session_names: ClassVar[Keys] = ("gen_ai.conversation.id", "session.id")
+    tool_names: ClassVar[Keys] = ("gen_ai.tool.name",)
+    tool_call_id_names: ClassVar[Keys] = ("gen_ai.tool.call.id",)
 
-    reports_cache: ClassVar[bool | None] = None
-    """True where an absent cache figure means that there was none. None where we do not know the producer."""
+    operation_roles: ClassVar[dict[str, Role]] = _OPERATION_ROLES
+    reports_cache: ClassVar[bool] = False
+    """True where an absent cache figure means that there was none."""
     totals_leave_out_subagents: ClassVar[bool] = False
     estimates_cost: ClassVar[bool] = False
     """The cost on its spans is its own estimate, even where the seller states a charge."""
@@ -81,9 +88,9 @@ class Reader:
     """It counts tokens itself where the provider sends none."""
     kind_name: ClassVar[str | None] = None
     """The attribute in which it says what each span is."""
-    other_names: ClassVar[tuple[str, ...]] = ()
+    other_names: ClassVar[Keys] = ()
     """Further attributes that it reads, or knows to say nothing new. They are no signs of usage."""
-    other_prefixes: ClassVar[tuple[str, ...]] = ()
+    other_prefixes: ClassVar[Keys] = ()
     """The same, for all attributes whose keys begin so."""
 
     def __init__(self) -> None:
@@ -99,7 +106,7 @@ class Reader:
         if operation == FETCH and self.has_usage(span):
             return "model"
         if isinstance(operation, str):
-            return _OPERATION_ROLES.get(operation, "chain")
+            return self.operation_roles.get(operation, "chain")
         has_usage = self.has_usage(span)
         if "gen_ai.request.model" in attributes or "gen_ai.response.model" in attributes:
             # Early versions of the conventions had no operation name.
@@ -140,7 +147,7 @@ class Reader:
         return span.attributes.get("gen_ai.agent.name")
 
     def session(self, span: SpanData) -> object:
-        return span.attributes.get("gen_ai.conversation.id") or span.attributes.get("session.id")
+        return first_of(span.attributes, self.session_names)
 
     def failed(self, span: SpanData) -> bool:
         return span.failed or "error.type" in span.attributes
@@ -170,13 +177,11 @@ class Reader:
         if response_model := get("gen_ai.response.model"):
             model.response_model = label(response_model)
         if reasons := get("gen_ai.response.finish_reasons"):
-            model.finish_reason = label(
-                dig(parsed(reasons) or [reasons], 0) if isinstance(reasons, str) else dig(reasons, 0)
-            )
+            model.finish_reason = label(dig(parsed(reasons) or [reasons], 0))
         if (seconds := get("gen_ai.response.time_to_first_chunk")) is not None:
             model.ttft_ms = numbers.milliseconds(seconds, unit_ms=1000)
         if not _TIER_KEYS.isdisjoint(span.attributes):
-            model.service_tier = label(next(filter(None, map(get, _TIER_NAMES)), None))
+            model.service_tier = label(first_of(span.attributes, _TIER_NAMES))
         if hit := get(names.CACHE_HIT):
             model.cache_hit = bool(flag(hit))
         if not self.reports_cache:
@@ -184,7 +189,11 @@ class Reader:
         elif numbers.anomalies:  # a cache figure that was sent may have been set aside
             model.blind_to_cache_reads = any(name in span.attributes for name in self.cache_read_names)
             model.blind_to_cache_writes = any(name in span.attributes for name in self.cache_write_names)
+        self.amend(span, model, numbers)
         return model
+
+    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
+        """Correct and complete what the conventions' attributes say of a model call."""
 
     def declared_total(self, span: SpanData, numbers: NumberReader) -> Model | None:
         """The usage that an agent or chain span claims."""
@@ -213,13 +222,11 @@ class Reader:
         return Content(prompt, first)
 
     def tool(self, span: SpanData) -> Tool:
-        get = span.attributes.get
-        name = get("gen_ai.tool.name") or span.name.removeprefix("execute_tool ")
-        return Tool(label(name), label(get("gen_ai.tool.call.id")))
+        name = first_of(span.attributes, self.tool_names) or span.name.removeprefix("execute_tool ")
+        return Tool(label(name), label(first_of(span.attributes, self.tool_call_id_names)))
 
-    def tool_result(self, span: SpanData) -> Message | None:
-        result = span.attributes.get("gen_ai.tool.call.result")
-        return None if result is None else Message("tool", as_text(result))
+    def tool_result(self, span: SpanData) -> object:
+        return span.attributes.get("gen_ai.tool.call.result")
 
 
 def _answer_in(choice: Mapping[str, Any]) -> Message:

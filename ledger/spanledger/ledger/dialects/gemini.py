@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from spanledger.ledger.dialects.messages import from_parts, new_messages, step_role
-from spanledger.ledger.dialects.values import mapping, mappings
+from spanledger.ledger.dialects.messages import from_parts, read_request, step_role, typed_part
+from spanledger.ledger.dialects.values import mappings
 from spanledger.ledger.facts import Model
 from spanledger.ledger.spans import Message
 
@@ -33,7 +33,7 @@ def add_thoughts(model: Model, *, has_total: bool = False, reports_thoughts: boo
 
 
 def read_contents(contents: Any) -> list[Message]:
-    return new_messages(mappings(contents), lambda turn: step_role(turn.get("role")), read_content)
+    return read_request(contents, read_content)
 
 
 def read_content(turn: Mapping[str, Any]) -> list[Message]:
@@ -41,7 +41,4 @@ def read_content(turn: Mapping[str, Any]) -> list[Message]:
 
 
 def _typed(part: Mapping[str, Any]) -> Mapping[str, Any]:
-    for key, kind in _PART_TYPES.items():
-        if body := mapping(part.get(key)):
-            return {**body, "type": kind}
-    return {"type": "reasoning"} if part.get("thought") else part
+    return typed_part(part, _PART_TYPES) or ({"type": "reasoning"} if part.get("thought") else part)

@@ -5,10 +5,10 @@ from typing import Any
 
 from spanledger.ledger.dialects.convention import Reader
 from spanledger.ledger.dialects.counts import take_counts
-from spanledger.ledger.dialects.messages import as_text, from_parts, new_messages, step_role
+from spanledger.ledger.dialects.messages import from_parts, read_request, step_role, typed_part
 from spanledger.ledger.dialects.responses import read_response
 from spanledger.ledger.dialects.signs.usage_objects import counts_in
-from spanledger.ledger.dialects.values import NumberReader, dig, mapping, mappings, parsed
+from spanledger.ledger.dialects.values import NumberReader, dig, mapping, mappings, parsed, parsed_or_text
 from spanledger.ledger.facts import Model, Reply, Role, Tool, Usage
 from spanledger.ledger.spans import Content, Message, SpanData
 from spanledger.ledger.text import label
@@ -16,6 +16,7 @@ from spanledger.ledger.text import label
 TYPE = "genkit:type"
 
 _SUBTYPE, _OUTPUT = "genkit:metadata:subtype", "genkit:output"
+_PART_TYPES = {"toolRequest": "tool_call", "toolResponse": "tool_result", "media": "blob"}
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(("model", "background-model", "embedder"), "model"),
     **dict.fromkeys(("tool", "tool.v2"), "tool"),
@@ -32,8 +33,7 @@ class Genkit(Reader):
     def failed(self, span: SpanData) -> bool:
         return super().failed(span) or span.attributes.get("genkit:state") == "error"
 
-    def model(self, span: SpanData, numbers: NumberReader) -> Model:
-        model = super().model(span, numbers)
+    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
         plugin, _, name = str(span.attributes.get("genkit:name") or span.name).partition("/")
         model.provider, model.request_model = (label(plugin), label(name)) if name else (None, label(plugin))
         model.embedding = span.attributes.get(_SUBTYPE) == "embedder"
@@ -50,7 +50,6 @@ class Genkit(Reader):
         tokens = {key: value for key, value in stated.items() if "Tokens" in key} | {**mapping(stated.get("custom"))}
         counts = counts_in("usage", tokens)
         model.unread = take_counts(model.usage, counts, input_leaves_out_cache=plugin == "anthropic") or None
-        return model
 
     def response(self, span: SpanData, numbers: NumberReader) -> Reply | None:
         output = _output(span)
@@ -63,17 +62,15 @@ class Genkit(Reader):
         return self.role(span) == "model"
 
     def model_content(self, span: SpanData, model: Model) -> Content:
-        history = mappings(dig(parsed(span.attributes.get("genkit:input")), "messages"))
+        prompt = read_request(dig(parsed(span.attributes.get("genkit:input")), "messages"), _read)
         answer = mapping(_answer(_output(span)).get("message"))
-        prompt = new_messages(history, lambda message: step_role(message.get("role")), _read)
         return Content(prompt, _read({**answer, "role": "model"})[-1] if answer else None)
 
     def tool(self, span: SpanData) -> Tool:
         return Tool(label(span.attributes.get("genkit:name") or span.name))
 
-    def tool_result(self, span: SpanData) -> Message | None:
-        output = span.attributes.get(_OUTPUT)
-        return Message("tool", as_text(output if (value := parsed(output)) is None else value))
+    def tool_result(self, span: SpanData) -> object:
+        return parsed_or_text(span.attributes.get(_OUTPUT))
 
 
 def _output(span: SpanData) -> Mapping[str, Any]:
@@ -85,11 +82,5 @@ def _answer(output: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _read(message: Mapping[str, Any]) -> list[Message]:
-    return from_parts(step_role(message.get("role")), [_typed(part) for part in mappings(message.get("content"))])
-
-
-def _typed(part: Mapping[str, Any]) -> Mapping[str, Any]:
-    for key, kind in (("toolRequest", "tool_call"), ("toolResponse", "tool_result"), ("media", "blob")):
-        if body := mapping(part.get(key)):
-            return {**body, "type": kind, "id": body.get("ref")}
-    return part
+    parts = [typed_part(part, _PART_TYPES, "ref") or part for part in mappings(message.get("content"))]
+    return from_parts(step_role(message.get("role")), parts)

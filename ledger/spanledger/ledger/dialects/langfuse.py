@@ -6,11 +6,11 @@ from typing import Any
 from spanledger.ledger.dialects import langchain_messages as langchain
 from spanledger.ledger.dialects.convention import OPERATION, Reader
 from spanledger.ledger.dialects.counts import take_counts
-from spanledger.ledger.dialects.messages import as_text, read_message, read_request
+from spanledger.ledger.dialects.messages import read_message, read_request
 from spanledger.ledger.dialects.responses import read_response
 from spanledger.ledger.dialects.values import NumberReader, dig, mapping, mappings, parsed, positive
 from spanledger.ledger.facts import Model, Reply, Role, Tool, Usage
-from spanledger.ledger.spans import Content, Message, SpanData
+from spanledger.ledger.spans import Content, SpanData
 from spanledger.ledger.text import label
 
 TYPE = "langfuse.observation.type"
@@ -33,15 +33,13 @@ class Langfuse(Reader):
     def agent(self, span: SpanData) -> object:
         return span.name if span.attributes.get(TYPE) == "agent" else _metadata(span, "lc_agent_name")
 
-    def model(self, span: SpanData, numbers: NumberReader) -> Model:
-        model = super().model(span, numbers)
+    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
         from_the_wrapper = "openai" if span.name.startswith("OpenAI-") else None
         model.provider = model.provider or label(_metadata(span, "ls_provider")) or from_the_wrapper
         model.response_model = label(span.attributes.get(f"{_OWN}model.name")) or model.response_model
         model.request_model = model.request_model or label(_metadata(span, "ls_model_name"))
         model.embedding = model.embedding or span.attributes.get(TYPE) == "embedding"
         model.service_tier = model.service_tier or label(dig(_json(span, "model.parameters"), "service_tier"))
-        return model
 
     def response(self, span: SpanData, numbers: NumberReader) -> Reply | None:
         details = mapping(_json(span, "usage_details"))
@@ -66,13 +64,10 @@ class Langfuse(Reader):
     def tool(self, span: SpanData) -> Tool:
         return Tool(label(span.name), label(_metadata(span, "tool_call_id")))
 
-    def tool_result(self, span: SpanData) -> Message | None:
+    def tool_result(self, span: SpanData) -> object:
         output = _json(span, "output")
         is_message = "tool_call_id" in mapping(output)
-        return Message(
-            "tool",
-            as_text(output["content"] if is_message and "content" in output else span.attributes.get(f"{_OWN}output")),
-        )
+        return output["content"] if is_message and "content" in output else span.attributes.get(f"{_OWN}output")
 
 
 def _json(span: SpanData, name: str) -> Any:
@@ -90,9 +85,8 @@ def _from_buckets(details: Mapping[str, Any], numbers: NumberReader) -> Reply:
     tier = next((tier for tier in ("priority", "flex") if f"input_{tier}" in details), None)
     usage = Usage(numbers.count(details.get("input")), numbers.count(details.get("output")))
     for side in ("input", "output"):
-        parts = [
-            key for key in counts if key.startswith(f"usage.{side}_") and not key.startswith(f"usage.{side}_priority")
-        ]
+        prefix = f"usage.{side}_"
+        parts = [key for key in counts if key.startswith(prefix) and not key.startswith(f"{prefix}priority")]
         if parts and getattr(usage, side) is not None:
             setattr(usage, side, getattr(usage, side) + sum(int(counts[key]) for key in parts))
         counts.pop(f"usage.{side}", None)

@@ -14,14 +14,12 @@ class Logfire(Reader):
     other_names = (_RAW_USAGE, "logfire.json_schema", "response_data")
     reports_cache = True
 
-    def model(self, span: SpanData, numbers: NumberReader) -> Model:
+    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
         get = span.attributes.get
-        model = super().model(span, numbers)
         # A stream is a span that ends as it opens, and a log record beside it with the answer.
         if get("logfire.span_type") == "log" or not (self.has_usage(span) or model.response_id or self.failed(span)):
             request = (span.origin.resource, span.parent_id, model.request_model, get("gen_ai.input.messages"))
             model.stream_key = int_digest(repr(request)) * (-1 if get("logfire.span_type") == "log" else 1)
-        return model
 
     def response(self, span: SpanData, numbers: NumberReader) -> Reply | None:
         raw = mapping(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from spanledger.ledger.dialects.provider_tools import unit_of_part
-from spanledger.ledger.dialects.values import mapping, mappings, parsed
+from spanledger.ledger.dialects.values import mapping, mappings, parsed_or_text
 from spanledger.ledger.spans import Message, StepRole, ToolRequest
 from spanledger.ledger.text import label
 
@@ -62,8 +62,7 @@ def as_text(value: Any) -> str | None:
 
 
 def tool_request(call_id: object, name: object, arguments: Any) -> ToolRequest:
-    structure = parsed(arguments)
-    return ToolRequest(label(call_id), label(name), arguments if structure is None else structure)
+    return ToolRequest(label(call_id), label(name), parsed_or_text(arguments))
 
 
 def from_parts(role: StepRole, content: Any) -> list[Message]:
@@ -96,6 +95,14 @@ def from_parts(role: StepRole, content: Any) -> list[Message]:
     return [*results, Message(role, "".join(texts), requests, provider_tools=provider_tools)]
 
 
+def typed_part(part: Mapping[str, Any], types: Mapping[str, str], id_key: str = "id") -> Mapping[str, Any] | None:
+    """A part as `from_parts` reads it, for producers that give its type as a key: `{"toolUse": {...}}`."""
+    for key, kind in types.items():
+        if body := mapping(part.get(key)):
+            return {**body, "type": kind, "id": body.get(id_key)}
+    return None
+
+
 def _only_text(parts: Any) -> str | None:
     """Most messages are one part of text, which needs none of the sorting."""
     if type(parts) is list and len(parts) == 1 and type(part := parts[0]) is dict and part.get("type") == "text":
@@ -116,11 +123,11 @@ def read_message(message: Mapping[str, Any]) -> list[Message]:
     return messages
 
 
-def read_request(history: Any) -> list[Message]:
+def read_request(history: Any, read: Callable[[Mapping[str, Any]], list[Message]] = read_message) -> list[Message]:
     messages = mappings(history)
     if len(messages) == 1:
-        return [] if _role_of(messages[0]) == "ai" else read_message(messages[0])
-    return new_messages(messages, _role_of, read_message)
+        return [] if _role_of(messages[0]) == "ai" else read(messages[0])
+    return new_messages(messages, _role_of, read)
 
 
 def _role_of(message: Mapping[str, Any]) -> StepRole:

@@ -5,17 +5,17 @@ from collections.abc import Mapping
 from enum import StrEnum
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from spanledger.ledger import attributes as names
 from spanledger.ledger.dialects.convention import Reader
-from spanledger.ledger.dialects.responses import MAX_PASSES
+from spanledger.ledger.dialects.responses import listed_passes
 from spanledger.ledger.dialects.signs.finding import bounded
-from spanledger.ledger.dialects.values import MAX_COUNT, NumberReader, flag, mapping, mappings, parsed, positive
-from spanledger.ledger.facts import RANK_METER, Model, Pass, Role, Sign, Usage
+from spanledger.ledger.dialects.values import MAX_COUNT, NumberReader, flag, mapping, parsed, positive
+from spanledger.ledger.facts import RANK_METER, Model, Role, Sign, Usage
 from spanledger.ledger.spans import SpanData
 from spanledger.ledger.text import label
-from spanledger.ledger.usage_arithmetic import COUNT_FIELDS, usage_by_field
+from spanledger.ledger.usage_arithmetic import usage_by_field
 
 SCOPE = "spanledger.meter"
 PAIRING_SCOPE = "spanledger.meter.pairing"
@@ -95,21 +95,18 @@ class Meter(Reader):
         model.may_be_billed = _MAY_BE_BILLED.get(label(get(OUTCOME)))
         model.usage.by_modality = flag(get(BY_MODALITY))
         model.unread = _counts(parsed(get(UNREAD)))
-        passes = mappings(parsed(get(PASSES)))[:MAX_PASSES]
-        model.passes = tuple(_pass_of(one, numbers) for one in passes) or None
+        model.passes = listed_passes(get(PASSES), lambda fields: _usage_in(fields, numbers)) or None
         return model
 
 
 def _fields_of(usage: Usage) -> dict[str, Any]:
-    return {
-        name: value for name in (*COUNT_FIELDS, "units", "by_modality") if (value := getattr(usage, name)) is not None
-    }
+    return {name: value for name, value in asdict(usage).items() if value is not None}
 
 
-def _pass_of(fields: Mapping[str, Any], numbers: NumberReader) -> Pass:
+def _usage_in(fields: Mapping[str, Any], numbers: NumberReader) -> Usage:
     usage = usage_by_field(lambda name: numbers.count(fields.get(name)))
     usage.units, usage.by_modality = _counts(fields.get("units")), flag(fields.get("by_modality"))
-    return Pass(label(fields.get("kind")) or "pass", usage, label(fields.get("model")))
+    return usage
 
 
 def _counts(value: Any) -> dict[str, float] | None:

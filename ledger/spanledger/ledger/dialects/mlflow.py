@@ -5,12 +5,12 @@ from typing import Any
 from spanledger.ledger.dialects import langchain_messages as langchain
 from spanledger.ledger.dialects.convention import Reader
 from spanledger.ledger.dialects.counts import take_counts
-from spanledger.ledger.dialects.messages import as_text, read_message, read_request
+from spanledger.ledger.dialects.messages import read_message, read_request
 from spanledger.ledger.dialects.responses import read_response
 from spanledger.ledger.dialects.signs.usage_objects import counts_in
-from spanledger.ledger.dialects.values import NumberReader, dig, mapping, parsed
+from spanledger.ledger.dialects.values import NumberReader, dig, mapping, parsed, parsed_or_text
 from spanledger.ledger.facts import Model, Reply, Role, Tool, Usage
-from spanledger.ledger.spans import Content, Message, SpanData
+from spanledger.ledger.spans import Content, SpanData
 from spanledger.ledger.text import label
 
 SPAN_TYPE = "mlflow.spanType"
@@ -46,15 +46,13 @@ class Mlflow(Reader):
         take_counts(usage, counts_in("usage", stated))
         return usage
 
-    def model(self, span: SpanData, numbers: NumberReader) -> Model:
-        model = super().model(span, numbers)
+    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
         asked_for = _json(span, "mlflow.llm.model") or dig(_json(span, "mlflow.spanInputs"), "model")
         model.provider = label(_json(span, "mlflow.llm.provider")) or model.provider
         model.request_model = label(asked_for) or model.request_model
         model.embedding = model.embedding or _json(span, SPAN_TYPE) == "EMBEDDING"
         if model.usage.cache_read is not None:
             model.blind_to_cache_reads = False
-        return model
 
     def response(self, span: SpanData, numbers: NumberReader) -> Reply | None:
         outputs = mapping(_json(span, _OUTPUTS))
@@ -74,18 +72,15 @@ class Mlflow(Reader):
         return Content(prompt, read_message({**answer, "role": "assistant"})[-1] if answer else None)
 
     def tool(self, span: SpanData) -> Tool:
-        return (
-            Tool(label(span.name), label(_json(span, "tool_call_id")))
-            if SPAN_TYPE in span.attributes
-            else super().tool(span)
-        )
+        if SPAN_TYPE not in span.attributes:
+            return super().tool(span)
+        return Tool(label(span.name), label(_json(span, "tool_call_id")))
 
-    def tool_result(self, span: SpanData) -> Message | None:
+    def tool_result(self, span: SpanData) -> object:
         if (output := _json(span, _OUTPUTS)) is None:
             return super().tool_result(span)
-        return Message("tool", as_text(output.get("content") if "tool_call_id" in mapping(output) else output))
+        return output.get("content") if "tool_call_id" in mapping(output) else output
 
 
 def _json(span: SpanData, name: str) -> Any:
-    value = span.attributes.get(name)
-    return value if (structure := parsed(value)) is None else structure
+    return parsed_or_text(span.attributes.get(name))

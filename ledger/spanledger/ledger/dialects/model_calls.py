@@ -10,12 +10,20 @@ from spanledger.ledger.dialects.convention import Reader, adopt
 from spanledger.ledger.dialects.counts import not_restating, take_counts
 from spanledger.ledger.dialects.provider_tools import add_provider_tools, unit_of_request
 from spanledger.ledger.dialects.raw_usage import read_usage
-from spanledger.ledger.dialects.responses import MAX_PASSES, nanos_of, read_response
+from spanledger.ledger.dialects.responses import listed_passes, nanos_of, read_response
 from spanledger.ledger.dialects.signs.finding import bounded, left_over
 from spanledger.ledger.dialects.signs.shapes import COST_KEYS, HOST_KEYS, Shape
 from spanledger.ledger.dialects.signs.usage_objects import Counts
-from spanledger.ledger.dialects.values import MAX_COUNT, NumberReader, flag, mapping, mappings, parsed, positive
-from spanledger.ledger.facts import Model, Pass, Reply, Usage
+from spanledger.ledger.dialects.values import (
+    MAX_COUNT,
+    NumberReader,
+    first_of,
+    flag,
+    mapping,
+    parsed,
+    positive,
+)
+from spanledger.ledger.facts import Model, Reply, Usage
 from spanledger.ledger.pricing.caching import smallest_cached_prompt
 from spanledger.ledger.spans import Attributes, Message, SpanData
 from spanledger.ledger.text import label
@@ -23,7 +31,6 @@ from spanledger.ledger.usage_arithmetic import COUNT_FIELDS, inputs_of, outputs_
 
 MAX_UNITS = 32
 
-_TOKEN_ATTRIBUTES = {names.CACHE_WRITE_1H_TOKENS}
 _REASONS_BEYOND_THE_LIMIT = re.compile(r"grok|gemini|deepseek|qwen|glm|kimi")
 _FIRST_EVENT_TOKENS = 16  # a producer may add the count of a stream's first event to the final one
 
@@ -44,7 +51,7 @@ def complete(model: Model, reader: Reader, span: SpanData, shape: Shape, numbers
     if reply := reader.response(span, numbers) or (objects and _response_among(objects, attributes, stated)):
         _adopt_if_its_own(model, reply)
     if shape.has_host:
-        model.host = _host_of(str(next(filter(None, map(attributes.get, HOST_KEYS)), ""))[:300])
+        model.host = _host_of(str(first_of(attributes, HOST_KEYS) or "")[:300])
     if model.charge_nanos is None and shape.has_cost and not reader.estimates_cost:
         _read_charge(model, attributes)
     if shape.has_declared:
@@ -149,9 +156,8 @@ def _read_charge(model: Model, attributes: Attributes) -> None:
 
 def _read_declared_terms(model: Model, attributes: Attributes, numbers: NumberReader) -> None:
     usage = model.raw_usage or model.usage
-    for key in [key for key in attributes if key.startswith(names.UNIT_PREFIX) and key not in _TOKEN_ATTRIBUTES][
-        :MAX_UNITS
-    ]:
+    keys = [key for key in attributes if key.startswith(names.UNIT_PREFIX) and key != names.CACHE_WRITE_1H_TOKENS]
+    for key in keys[:MAX_UNITS]:
         unit, count = label(key.removeprefix(names.UNIT_PREFIX)), positive(attributes[key])
         if unit and unit.endswith("text_tokens"):
             usage.by_modality = True
@@ -160,15 +166,8 @@ def _read_declared_terms(model: Model, attributes: Attributes, numbers: NumberRe
     model.region = label(attributes.get(names.REGION)) or model.region
     if (charge := nanos_of(attributes.get(names.CHARGE_USD))) is not None:
         model.charge_nanos = charge
-    if passes := mappings(parsed(attributes.get(names.PASSES)))[:MAX_PASSES]:
-        model.passes = tuple(
-            Pass(
-                label(one.get("kind")) or "pass",
-                read_usage(mapping(one.get("usage")), numbers)[0],
-                label(one.get("model")),
-            )
-            for one in passes
-        )
+    passes = listed_passes(attributes.get(names.PASSES), lambda one: read_usage(mapping(one.get("usage")), numbers)[0])
+    model.passes = passes or model.passes
 
 
 def _exceeds_its_limit(model: Model, attributes: Attributes) -> bool:

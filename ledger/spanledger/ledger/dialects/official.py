@@ -12,15 +12,13 @@ class Official(Reader):
 
 
 class OpenAiV2(Reader):
-    reports_cache = False
+    """It follows the conventions, and leaves out the cache."""
 
 
 class GoogleGenAi(Official):
-    def model(self, span: SpanData, numbers: NumberReader) -> Model:
-        model = super().model(span, numbers)
+    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
         # With automatic function calling, one span covers several requests and reports the last.
         model.partial_if_tools_below = True
-        return model
 
 
 class VertexAi(Reader):

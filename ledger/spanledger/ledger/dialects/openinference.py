@@ -1,10 +1,10 @@
 """Arize's OpenInference instrumentations."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from spanledger.ledger.dialects import langchain_messages as langchain
 from spanledger.ledger.dialects.convention import Reader
-from spanledger.ledger.dialects.messages import as_text, from_parts, new_messages, step_role, tool_request
+from spanledger.ledger.dialects.messages import from_parts, new_messages, step_role, tool_request
 from spanledger.ledger.dialects.responses import read_response
 from spanledger.ledger.dialects.values import NumberReader, dig, indexed, mapping, parsed
 from spanledger.ledger.facts import Model, Reply, Role, Tool
@@ -16,11 +16,11 @@ _ROLES: dict[str, Role] = {"LLM": "model", "EMBEDDING": "model", "TOOL": "tool",
 
 
 class OpenInference(Reader):
-    input_names: ClassVar = ("llm.token_count.prompt", *Reader.input_names)
-    output_names: ClassVar = ("llm.token_count.completion", *Reader.output_names)
-    cache_read_names: ClassVar = ("llm.token_count.prompt_details.cache_read", *Reader.cache_read_names)
-    cache_write_names: ClassVar = ("llm.token_count.prompt_details.cache_write", *Reader.cache_write_names)
-    reasoning_names: ClassVar = ("llm.token_count.completion_details.reasoning", *Reader.reasoning_names)
+    input_names = ("llm.token_count.prompt", *Reader.input_names)
+    output_names = ("llm.token_count.completion", *Reader.output_names)
+    cache_read_names = ("llm.token_count.prompt_details.cache_read", *Reader.cache_read_names)
+    cache_write_names = ("llm.token_count.prompt_details.cache_write", *Reader.cache_write_names)
+    reasoning_names = ("llm.token_count.completion_details.reasoning", *Reader.reasoning_names)
     kind_name = SPAN_KIND
     reports_cache = True
 
@@ -36,9 +36,8 @@ class OpenInference(Reader):
     def agent(self, span: SpanData) -> object:
         return span.attributes.get("agent.name") or dig(parsed(span.attributes.get("metadata")), "lc_agent_name")
 
-    def model(self, span: SpanData, numbers: NumberReader) -> Model:
+    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
         get = span.attributes.get
-        model = super().model(span, numbers)
         model.provider = label(get("llm.provider") or get("llm.system")) or model.provider
         model.response_model = label(get("llm.model_name") or get("embedding.model_name")) or model.response_model
         parameters = mapping(parsed(get("llm.invocation_parameters")))
@@ -51,16 +50,14 @@ class OpenInference(Reader):
         for event in span.events:
             if event.name == "First Token Stream Event":
                 model.ttft_ms = numbers.milliseconds((event.time_ns - span.start_ns) / 1e6)
-        return model
 
     def response(self, span: SpanData, numbers: NumberReader) -> Reply | None:
-        if span.attributes.get("output.mime_type") == "text/plain" or not (
-            body := mapping(parsed(span.attributes.get("output.value")))
-        ):
+        get = span.attributes.get
+        if get("output.mime_type") == "text/plain" or not (body := mapping(parsed(get("output.value")))):
             return None
         if "generations" in body:
             return langchain.read_reply(langchain.first_generation(body), numbers, body.get("llm_output"))
-        if span.attributes.get("llm.output_messages.0.message.content") == span.attributes["output.value"]:
+        if get("llm.output_messages.0.message.content") == get("output.value"):
             return None  # an answer in JSON
         return read_response(body, numbers)
 
@@ -82,10 +79,10 @@ class OpenInference(Reader):
         call_id = get("tool.id") or dig(parsed(get("output.value")), "data", "tool_call_id")
         return Tool(label(get("tool.name") or span.name), label(call_id))
 
-    def tool_result(self, span: SpanData) -> Message | None:
+    def tool_result(self, span: SpanData) -> object:
         output = span.attributes.get("output.value")
         message = mapping(dig(parsed(output), "data"))
-        return Message("tool", as_text(message.get("content") if "tool_call_id" in message else output))
+        return message.get("content") if "tool_call_id" in message else output
 
 
 def _read(flat: dict[str, Any]) -> list[Message]:

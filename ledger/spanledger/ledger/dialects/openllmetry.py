@@ -1,23 +1,22 @@
 """Traceloop's OpenLLMetry instrumentations of provider clients, current and 0.40."""
 
-from typing import Any
-
 from spanledger.ledger.dialects.convention import OPERATION, Reader
-from spanledger.ledger.dialects.messages import from_parts, new_messages, step_role, tool_request
+from spanledger.ledger.dialects.messages import from_parts, read_request, step_role, tool_request
 from spanledger.ledger.dialects.values import NumberReader, dig, indexed, mappings, parsed
-from spanledger.ledger.facts import Model, Role, Tool
-from spanledger.ledger.spans import Content, Message, SpanData
+from spanledger.ledger.facts import Model, Role
+from spanledger.ledger.spans import Attributes, Content, Message, SpanData
 from spanledger.ledger.text import label
 
 REQUEST_TYPE = "llm.request.type"
 SPAN_KIND = "traceloop.span.kind"
 PROPERTIES = "traceloop.association.properties."
 
-_THREAD_ID, _SESSION_ID = f"{PROPERTIES}thread_id", f"{PROPERTIES}session_id"
 _KIND_ROLES: dict[str, Role] = {"workflow": "agent", "agent": "agent", "task": "chain", "tool": "tool"}
 
 
 class OpenLlmetry(Reader):
+    session_names = (*Reader.session_names, f"{PROPERTIES}thread_id", f"{PROPERTIES}session_id")
+    tool_names = (*Reader.tool_names, "traceloop.entity.name")
     kind_name = SPAN_KIND
     reports_cache = True
 
@@ -30,38 +29,25 @@ class OpenLlmetry(Reader):
                 return role
         return super().role(span)
 
-    def session(self, span: SpanData) -> object:
-        get = span.attributes.get
-        return super().session(span) or get(_THREAD_ID) or get(_SESSION_ID)
-
-    def model(self, span: SpanData, numbers: NumberReader) -> Model:
-        model = super().model(span, numbers)
+    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
         model.embedding = model.embedding or span.attributes.get(REQUEST_TYPE) == "embedding"
-        return model
 
     def model_content(self, span: SpanData, model: Model) -> Content:
         history, answers = indexed(span.attributes, "gen_ai.prompt."), indexed(span.attributes, "gen_ai.completion.")
         if not history and not answers:
             return super().model_content(span, model)
         model.finish_reason = model.finish_reason or label(dig(answers, -1, "finish_reason"))
-        prompt = new_messages(history, lambda flat: step_role(flat.get("role")), _read)
+        prompt = read_request(history, _read)
         return Content(prompt, _read({**answers[-1], "role": "assistant"})[-1] if answers else None)
-
-    def tool(self, span: SpanData) -> Tool:
-        tool = super().tool(span)
-        if "gen_ai.tool.name" not in span.attributes:
-            tool.name = label(span.attributes.get("traceloop.entity.name")) or tool.name
-        return tool
 
 
 class OpenLlmetryAnthropic(OpenLlmetry):
-    def model(self, span: SpanData, numbers: NumberReader) -> Model:
-        model = super().model(span, numbers)
+    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
+        super().amend(span, model, numbers)
         model.output_may_be_high = True  # it adds a stream's first count to the final one
-        return model
 
 
-def _read(flat: dict[str, Any]) -> list[Message]:
+def _read(flat: Attributes) -> list[Message]:
     content = flat.get("content")
     parts = mappings(parsed(content))
     messages = from_parts(step_role(flat.get("role")), parts if parts and "type" in parts[0] else content)

@@ -5,17 +5,19 @@ from typing import Any
 
 from spanledger.ledger import attributes as names
 from spanledger.ledger.dialects import langchain_messages as langchain
-from spanledger.ledger.dialects.messages import as_text, from_parts
+from spanledger.ledger.dialects.messages import from_parts
 from spanledger.ledger.dialects.openllmetry import PROPERTIES, OpenLlmetry
 from spanledger.ledger.dialects.values import NumberReader, dig, mapping, mappings, parsed
-from spanledger.ledger.facts import Model, Reply, Tool
-from spanledger.ledger.spans import Content, Message, SpanData
+from spanledger.ledger.facts import Model, Reply
+from spanledger.ledger.spans import Content, SpanData
 from spanledger.ledger.text import label
 
 _MAX_REPLIES = 256
 
 
 class OpenLlmetryLangChain(OpenLlmetry):
+    tool_call_id_names = (*OpenLlmetry.tool_call_id_names, f"{PROPERTIES}lc_tool_call_id")
+
     def agent(self, span: SpanData) -> object:
         get = span.attributes.get
         if name := get(f"{PROPERTIES}lc_agent_name") if not span.name.startswith("invoke_agent ") else None:
@@ -27,9 +29,9 @@ class OpenLlmetryLangChain(OpenLlmetry):
     def repeats_its_calls(self, span: SpanData, value: Any) -> bool:
         return langchain.holds_messages(value)
 
-    def model(self, span: SpanData, numbers: NumberReader) -> Model:
+    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
         get = span.attributes.get
-        model = super().model(span, numbers)
+        super().amend(span, model, numbers)
         if model.provider in (None, "langchain"):
             model.provider = label(get(f"{PROPERTIES}ls_provider"))
         if model.request_model in (None, "unknown"):
@@ -41,7 +43,6 @@ class OpenLlmetryLangChain(OpenLlmetry):
             streamed = model.response_id is None
             if not model.usage.cache_write and not (streamed and model.usage.cache_write == 0):
                 model.usage.cache_write, model.blind_to_cache_writes = None, True
-        return model
 
     def replies(self, span: SpanData, numbers: NumberReader) -> tuple[Reply, ...]:
         output = span.attributes.get("gen_ai.task.output")
@@ -61,15 +62,10 @@ class OpenLlmetryLangChain(OpenLlmetry):
             content.result.text, content.result.tool_calls = text, [call for call in calls if call.id] or calls
         return content
 
-    def tool(self, span: SpanData) -> Tool:
-        tool = super().tool(span)
-        tool.call_id = tool.call_id or label(span.attributes.get(f"{PROPERTIES}lc_tool_call_id"))
-        return tool
-
-    def tool_result(self, span: SpanData) -> Message | None:
+    def tool_result(self, span: SpanData) -> object:
         output = dig(parsed(span.attributes.get("gen_ai.tool.call.result")), "output")
         fields = langchain.fields_of(output)
-        return Message("tool", as_text(fields.get("content") if "tool_call_id" in fields else output))
+        return fields.get("content") if "tool_call_id" in fields else output
 
 
 def _ai_messages(output: Any) -> Iterator[langchain.Fields]:

@@ -1,6 +1,6 @@
 """OpenRouter Broadcast, in which the seller reports each request itself."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from spanledger.ledger.dialects.convention import Reader
 from spanledger.ledger.dialects.messages import as_text, read_request
@@ -16,9 +16,9 @@ _METADATA = ("span.metadata.", "trace.metadata.")
 
 
 class OpenRouterBroadcast(Reader):
-    cache_read_names: ClassVar = ("gen_ai.usage.input_tokens.cached", *Reader.cache_read_names)
-    cache_write_names: ClassVar = ("gen_ai.usage.input_tokens.cache_write", *Reader.cache_write_names)
-    reasoning_names: ClassVar = ("gen_ai.usage.output_tokens.reasoning", *Reader.reasoning_names)
+    cache_read_names = ("gen_ai.usage.input_tokens.cached", *Reader.cache_read_names)
+    cache_write_names = ("gen_ai.usage.input_tokens.cache_write", *Reader.cache_write_names)
+    reasoning_names = ("gen_ai.usage.output_tokens.reasoning", *Reader.reasoning_names)
     other_prefixes = _METADATA  # they repeat the counts, some by another tokenizer
     kind_name = _TYPE
     reports_cache = True
@@ -30,8 +30,7 @@ class OpenRouterBroadcast(Reader):
         """Its attempts at each host, and the spans that group requests, look like calls."""
         return span.attributes.get(_TYPE) not in (None, "generation")
 
-    def model(self, span: SpanData, numbers: NumberReader) -> Model:
-        model = super().model(span, numbers)
+    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
         model.provider = SERVICE  # the span names the model's maker, but the bill is OpenRouter's
         model.charge_nanos = nanos_of(span.attributes.get("gen_ai.usage.total_cost"))
         if flag(_of_generation(span, "is_byok")):
@@ -40,7 +39,6 @@ class OpenRouterBroadcast(Reader):
             model.charge_nanos = None if fee is None or rest is None else fee + rest
         elif not model.charge_nanos and not (model.request_model or "").endswith(":free"):
             model.charge_nanos = None  # a key of the user's own, with the metadata off
-        return model
 
     def model_content(self, span: SpanData, model: Model) -> Content:
         get = span.attributes.get

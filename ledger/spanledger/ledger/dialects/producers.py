@@ -36,17 +36,8 @@ from spanledger.ledger.facts import Origin
 from spanledger.ledger.spans import Attributes
 
 _CONVENTION = Reader()
-_OPENINFERENCE = openinference.OpenInference()
-_OPENLLMETRY = openllmetry.OpenLlmetry()
-_LANGSMITH = langsmith.LangSmith()
-_VERCEL = vercel.Vercel()
-_GENKIT = genkit.Genkit()
-_LANGFUSE = langfuse.Langfuse()
-_LITELLM = litellm.LiteLlm()
-_MLFLOW = mlflow.Mlflow()
 _OPENROUTER = openrouter.OpenRouterBroadcast()
 _SEMANTIC_KERNEL = semantic_kernel.SemanticKernel()
-_SPRING_AI = spring_ai.SpringAi()
 
 # A scope matches its own name and the names beneath it. The first match wins.
 _BY_SCOPE: dict[str, Reader] = {
@@ -54,7 +45,7 @@ _BY_SCOPE: dict[str, Reader] = {
     "com.anthropic.sdk": AnthropicSdk(),
     "opentelemetry.instrumentation.langchain": OpenLlmetryLangChain(),
     "opentelemetry.instrumentation.anthropic": openllmetry.OpenLlmetryAnthropic(),
-    "opentelemetry.instrumentation.openai": _OPENLLMETRY,
+    "opentelemetry.instrumentation.openai": openllmetry.OpenLlmetry(),
     "opentelemetry.instrumentation.openai_v2": OpenAiV2(),
     "opentelemetry.util.genai": OpenAiV2(),
     "opentelemetry.instrumentation.google_genai": GoogleGenAi(),
@@ -66,8 +57,8 @@ _BY_SCOPE: dict[str, Reader] = {
     "openinference.instrumentation.crewai": crewai.OpenInferenceCrewAi(),
     "openinference.instrumentation.claude_agent_sdk": OpenInferenceAgentSdk(),
     "openinference.instrumentation.llama_index": LlamaIndex(),
-    "openinference.instrumentation": _OPENINFERENCE,
-    "langsmith": _LANGSMITH,
+    "openinference.instrumentation": openinference.OpenInference(),
+    "langsmith": langsmith.LangSmith(),
     "pydantic-ai": PydanticAi(),
     "strands": Strands(),
     "gcp.vertex.agent": Adk(),
@@ -76,7 +67,7 @@ _BY_SCOPE: dict[str, Reader] = {
     "logfire.openai": Logfire(),
     "logfire.anthropic": Logfire(),
     "openlit": OpenLit(),
-    "litellm": _LITELLM,
+    "litellm": litellm.LiteLlm(),
     "semantic_kernel": _SEMANTIC_KERNEL,
     "Microsoft.SemanticKernel": _SEMANTIC_KERNEL,
     "agent_framework": AgentFramework(),
@@ -84,32 +75,26 @@ _BY_SCOPE: dict[str, Reader] = {
 }
 # These scopes also have spans that are not about models, so they choose a reader but make no span wanted.
 _BY_SHARED_SCOPE: dict[str, Reader] = {
-    "langfuse-sdk": _LANGFUSE,
-    "mlflow.tracing.provider": _MLFLOW,
-    "org.springframework.boot": _SPRING_AI,
+    "langfuse-sdk": langfuse.Langfuse(),
+    "mlflow.tracing.provider": mlflow.Mlflow(),
+    "org.springframework.boot": spring_ai.SpringAi(),
 }
 # These producers can be given any tracer, so a telltale attribute finds them too.
 _BY_ATTRIBUTE: dict[str, Reader] = {
-    vercel.OPERATION_ID: _VERCEL,
-    openinference.SPAN_KIND: _OPENINFERENCE,
-    langsmith.SPAN_KIND: _LANGSMITH,
-    litellm.CALL_ID: _LITELLM,
-    genkit.TYPE: _GENKIT,
-    langfuse.TYPE: _LANGFUSE,
-    mlflow.SPAN_TYPE: _MLFLOW,
-    spring_ai.KIND: _SPRING_AI,
-    openllmetry.REQUEST_TYPE: _OPENLLMETRY,
-    openllmetry.SPAN_KIND: _OPENLLMETRY,
+    vercel.OPERATION_ID: vercel.Vercel(),
+    openinference.SPAN_KIND: openinference.OpenInference(),
+    langsmith.SPAN_KIND: langsmith.LangSmith(),
+    litellm.CALL_ID: litellm.LiteLlm(),
+    genkit.TYPE: genkit.Genkit(),
+    langfuse.TYPE: langfuse.Langfuse(),
+    mlflow.SPAN_TYPE: mlflow.Mlflow(),
+    spring_ai.KIND: spring_ai.SpringAi(),
+    openllmetry.REQUEST_TYPE: openllmetry.OpenLlmetry(),
+    openllmetry.SPAN_KIND: openllmetry.OpenLlmetry(),
 }
 _TELLTALES = frozenset(_BY_ATTRIBUTE)
-_GENAI_SIGNS = _TELLTALES | {
-    OPERATION,
-    "gen_ai.request.model",
-    "gen_ai.response.model",
-    names.MARKER,
-    *Reader.input_names,
-    *Reader.output_names,
-}
+_MODEL_KEYS = ("gen_ai.request.model", "gen_ai.response.model")
+_GENAI_SIGNS = _TELLTALES | _CONVENTION.usage_keys | {OPERATION, names.MARKER, *_MODEL_KEYS}
 
 
 @lru_cache(maxsize=1024)

@@ -108,9 +108,8 @@ def _gemini(raw: Raw, numbers: NumberReader) -> Usage:
         for detail in mappings(counts.get(f"{part}tokensdetails")):
             usage.by_modality = usage.by_modality or "output" in unit or not usage.output or None
             if (modality := str(detail.get("modality")).lower().rpartition(".")[2]) in MODALITIES:
-                add_unit(
-                    usage, unit.format(modality), numbers.count(detail.get("tokenCount", detail.get("token_count")))
-                )
+                count = numbers.count(detail.get("tokenCount", detail.get("token_count")))
+                add_unit(usage, unit.format(modality), count)
     return usage
 
 
@@ -130,7 +129,6 @@ def langchain_tier(raw: Raw) -> str | None:
 def langchain_usage(raw: Raw, numbers: NumberReader) -> Usage:
     """A message's `usage_metadata`. Where writes are split by lifetime, `cache_creation` is a false 0."""
     tier = langchain_tier(raw)
-
     details = {side: mapping(raw.get(f"{side}_token_details")) for side in ("input", "output")}
 
     def detail(side: str, name: str) -> int | None:

@@ -14,6 +14,7 @@ from spanledger.ledger.dialects.convention import Reader
 from spanledger.ledger.dialects.declared import NoIdentity, read_declared
 from spanledger.ledger.dialects.failures import KeptMessages, read_failure, was_never_sent
 from spanledger.ledger.dialects.graph_nodes import node_of
+from spanledger.ledger.dialects.messages import as_text
 from spanledger.ledger.dialects.model_calls import check_answered, complete
 from spanledger.ledger.dialects.producers import reader_for
 from spanledger.ledger.dialects.signs.finding import find_signs
@@ -137,7 +138,7 @@ class Batch:
 
     def _tool(self, reader: Reader, span: SpanData) -> Tool:
         tool = reader.tool(span)
-        result = span.content.result if span.content else reader.tool_result(span)
+        result = span.content.result if span.content else Message("tool", as_text(reader.tool_result(span)))
         if result and result.text:
             tool.result = self._keep(span, result)
         return tool

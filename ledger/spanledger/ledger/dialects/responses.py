@@ -1,11 +1,11 @@
 """A provider's whole response: its usage, and all else in it that the charge depends on."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from spanledger.ledger.dialects.provider_tools import add_provider_tools, unit_of_part
+from spanledger.ledger.dialects.provider_tools import UNKNOWN_TOOL, add_provider_tools, unit_of_part
 from spanledger.ledger.dialects.raw_usage import Raw, read_usage
-from spanledger.ledger.dialects.values import NumberReader, dig, is_mapping, mapping, mappings, positive
+from spanledger.ledger.dialects.values import NumberReader, dig, is_mapping, mapping, mappings, parsed, positive
 from spanledger.ledger.facts import Pass, Reply, Usage
 from spanledger.ledger.text import label
 from spanledger.ledger.usage_arithmetic import add_unit, added
@@ -38,6 +38,12 @@ def read_response(body: Mapping[str, Any], numbers: NumberReader) -> Reply:
         _read_passes(reply, raw, numbers)
     _read_provider_tools(reply, body, raw, numbers)
     return reply
+
+
+def listed_passes(attribute: Any, usage_of: Callable[[Raw], Usage]) -> tuple[Pass, ...]:
+    """From a JSON list, each of whose items has a `kind`, a `model` and its counts."""
+    items = mappings(parsed(attribute))[:MAX_PASSES]
+    return tuple(Pass(label(one.get("kind")) or "pass", usage_of(one), label(one.get("model"))) for one in items)
 
 
 def nanos_of(usd: object) -> int | None:
@@ -115,14 +121,12 @@ def _read_provider_tools(reply: Reply, body: Mapping[str, Any], raw: Raw, number
     if dig(stated, "image_gen", "total_tokens"):
         units = [unit for unit in units if unit != "images"]
         tool = next((one for one in mappings(body.get("tools")) if one.get("type") == "image_generation"), {})
-        drawing = Pass(
-            "image_generation", read_usage(stated["image_gen"], numbers)[0], label(tool.get("model")) or "gpt-image-1"
-        )
-        reply.passes = (*(reply.passes or ()), drawing)
+        drawing, model = read_usage(stated["image_gen"], numbers)[0], label(tool.get("model")) or "gpt-image-1"
+        reply.passes = (*(reply.passes or ()), Pass("image_generation", drawing, model))
     if drawn := mapping(body.get("svg_usage")):
         reply.passes = (*(reply.passes or ()), Pass("svg", read_usage(drawn, numbers)[0], label(drawn.get("model"))))
     for tool in mappings(raw.get("grounding_tool_count")):
-        unit = "web_searches" if tool.get("type") == "google_search" else "provider_tool_calls"
+        unit = "web_searches" if tool.get("type") == "google_search" else UNKNOWN_TOOL
         add_unit(usage, unit, numbers.count(tool.get("count")))
     for candidate in mappings(body.get("candidates")) or [body]:
         grounding = mapping(_either(candidate, "groundingMetadata", "grounding_metadata"))

@@ -1,10 +1,8 @@
 """Microsoft's Semantic Kernel, for Python, .NET and Java."""
 
-from typing import ClassVar
-
 from spanledger.ledger.dialects import gemini
-from spanledger.ledger.dialects.convention import OPERATION, Reader
-from spanledger.ledger.facts import Model, Role
+from spanledger.ledger.dialects.convention import Reader
+from spanledger.ledger.facts import Model
 from spanledger.ledger.spans import SpanData
 
 OPERATIONS = (
@@ -14,12 +12,9 @@ OPERATIONS = (
 
 
 class SemanticKernel(Reader):
-    input_names: ClassVar = (*Reader.input_names, "gen_ai.response.prompt_tokens")
-    output_names: ClassVar = (*Reader.output_names, "gen_ai.response.completion_tokens")
-    reports_cache = False
-
-    def role(self, span: SpanData) -> Role:
-        return "model" if span.attributes.get(OPERATION) in OPERATIONS else super().role(span)
+    input_names = (*Reader.input_names, "gen_ai.response.prompt_tokens")
+    output_names = (*Reader.output_names, "gen_ai.response.completion_tokens")
+    operation_roles = Reader.operation_roles | dict.fromkeys(OPERATIONS, "model")
 
     def input_leaves_out_cache(self, span: SpanData) -> bool:
         return "bedrock" in str(span.attributes.get("gen_ai.system")).lower()

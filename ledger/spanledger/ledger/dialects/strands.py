@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from spanledger.ledger.dialects.convention import Reader
-from spanledger.ledger.dialects.messages import as_text, from_parts, new_messages, step_role
-from spanledger.ledger.dialects.values import NumberReader, dig, mapping, mappings, parsed
+from spanledger.ledger.dialects.messages import from_parts, new_messages, step_role, typed_part
+from spanledger.ledger.dialects.values import NumberReader, dig, mappings, parsed
 from spanledger.ledger.facts import Model
 from spanledger.ledger.spans import Content, Event, Message, SpanData, StepRole
 from spanledger.ledger.text import label
@@ -18,13 +18,11 @@ class Strands(Reader):
     def failed(self, span: SpanData) -> bool:
         return super().failed(span) or span.attributes.get("gen_ai.tool.status") == "error"
 
-    def model(self, span: SpanData, numbers: NumberReader) -> Model:
-        model = super().model(span, numbers)
+    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
         if model.provider == "strands-agents":
             model.provider = None
         if model.ttft_ms is None:
             model.ttft_ms = numbers.milliseconds(span.attributes.get("gen_ai.server.time_to_first_token"))
-        return model
 
     def model_content(self, span: SpanData, model: Model) -> Content:
         history = [event for event in span.events if event.name.endswith(".message")]
@@ -35,9 +33,9 @@ class Strands(Reader):
         model.finish_reason = model.finish_reason or label(choice.get("finish_reason"))
         return Content(prompt, _read("ai", choice["message"])[-1] if "message" in choice else None)
 
-    def tool_result(self, span: SpanData) -> Message | None:
+    def tool_result(self, span: SpanData) -> object:
         result = _choice(span).get("message")
-        return super().tool_result(span) if result is None else Message("tool", as_text(parsed(result) or result))
+        return super().tool_result(span) if result is None else parsed(result) or result
 
 
 def _choice(span: SpanData) -> Mapping[str, Any]:
@@ -54,7 +52,5 @@ def _read(role: StepRole, content: Any) -> list[Message]:
 
 
 def _typed(block: Mapping[str, Any]) -> Mapping[str, Any]:
-    for key, kind in (("toolUse", "tool_use"), ("toolResult", "tool_result")):
-        if body := mapping(block.get(key)):
-            return {**body, "type": kind, "id": body.get("toolUseId")}
-    return block if "text" in block else {"type": next(iter(block), "")}
+    typed = typed_part(block, {"toolUse": "tool_use", "toolResult": "tool_result"}, "toolUseId")
+    return typed or (block if "text" in block else {"type": next(iter(block), "")})

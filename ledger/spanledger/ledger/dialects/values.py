@@ -80,8 +80,12 @@ def parsed(value: Any) -> Any:
         return None
 
 
+def parsed_or_text(value: Any) -> Any:
+    return value if (structure := parsed(value)) is None else structure
+
+
 def parsed_repr(value: Any) -> Any:
-    """The same, for producers that may write a dictionary with Python's `str`."""
+    """As `parsed`, for producers that may write a dictionary with Python's `str`."""
     if (structure := parsed(value)) is not None or not isinstance(value, str) or len(value) > MAX_REPR_CHARS:
         return structure
     try:
@@ -100,6 +104,14 @@ def dig(value: Any, *path: str | int) -> Any:
     except (LookupError, TypeError):
         return None
     return value
+
+
+def first_of(fields: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
+    """The first value under these keys that is not empty."""
+    for key in keys:
+        if value := fields.get(key):
+            return value
+    return None
 
 
 def is_mapping(value: Any) -> bool:

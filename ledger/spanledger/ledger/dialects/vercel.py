@@ -1,11 +1,9 @@
 """The Vercel AI SDK: versions 5 and 6 with names of their own, and version 7, which follows the conventions."""
 
-from typing import ClassVar
-
 from spanledger.ledger.dialects.convention import Reader
 from spanledger.ledger.dialects.messages import as_text, read_request, tool_request
 from spanledger.ledger.dialects.responses import read_response
-from spanledger.ledger.dialects.values import NumberReader, dig, mapping, mappings, parsed
+from spanledger.ledger.dialects.values import NumberReader, dig, mapping, mappings, parsed, parsed_or_text
 from spanledger.ledger.facts import Model, Reply, Role, Tool, Usage
 from spanledger.ledger.figures import total
 from spanledger.ledger.spans import Content, Message, SpanData
@@ -15,30 +13,25 @@ OPERATION_ID = "ai.operationId"
 _METADATA = "ai.response.providerMetadata"
 
 
-def _usage_names(*suffixes: str) -> tuple[str, ...]:
-    return tuple(f"ai.usage.{suffix}" for suffix in suffixes)
-
-
 class Vercel7(Reader):
     reports_cache = True
     totals_leave_out_subagents = True
 
-    def model(self, span: SpanData, numbers: NumberReader) -> Model:
-        model = super().model(span, numbers)
+    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
         if model.ttft_ms is None:
             seconds = span.attributes.get("gen_ai.client.operation.time_to_first_chunk")
             model.ttft_ms = numbers.milliseconds(seconds, unit_ms=1000)
         if (model.response_id or "").startswith("aitxt-"):
             model.response_id = None  # made up locally
-        return model
 
 
 class Vercel(Vercel7):
-    input_names: ClassVar = _usage_names("inputTokens", "promptTokens", "tokens") + Reader.input_names
-    output_names: ClassVar = _usage_names("outputTokens", "completionTokens") + Reader.output_names
-    cache_read_names: ClassVar = _usage_names("inputTokenDetails.cacheReadTokens", "cachedInputTokens")
-    cache_write_names: ClassVar = _usage_names("inputTokenDetails.cacheWriteTokens")
-    reasoning_names: ClassVar = _usage_names("outputTokenDetails.reasoningTokens", "reasoningTokens")
+    input_names = ("ai.usage.inputTokens", "ai.usage.promptTokens", "ai.usage.tokens", *Reader.input_names)
+    output_names = ("ai.usage.outputTokens", "ai.usage.completionTokens", *Reader.output_names)
+    cache_read_names = ("ai.usage.inputTokenDetails.cacheReadTokens", "ai.usage.cachedInputTokens")
+    cache_write_names = ("ai.usage.inputTokenDetails.cacheWriteTokens",)
+    reasoning_names = ("ai.usage.outputTokenDetails.reasoningTokens", "ai.usage.reasoningTokens")
+    session_names = (*Reader.session_names, "ai.telemetry.metadata.sessionId")
     kind_name = OPERATION_ID
     other_names = (_METADATA,)
 
@@ -51,12 +44,9 @@ class Vercel(Vercel7):
     def agent(self, span: SpanData) -> object:
         return span.attributes.get("ai.telemetry.functionId")
 
-    def session(self, span: SpanData) -> object:
-        return super().session(span) or span.attributes.get("ai.telemetry.metadata.sessionId")
-
-    def model(self, span: SpanData, numbers: NumberReader) -> Model:
+    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
         get = span.attributes.get
-        model = super().model(span, numbers)
+        super().amend(span, model, numbers)
         model.provider = label(get("ai.model.provider")) or model.provider
         model.request_model = label(get("ai.model.id")) or model.request_model
         model.response_model = label(get("ai.response.model")) or model.response_model
@@ -66,12 +56,11 @@ class Vercel(Vercel7):
         if (response_id := label(get("ai.response.id"))) and not response_id.startswith("aitxt-"):
             model.response_id = response_id
         if model.embedding:
-            return model
+            return
         metadata = mapping(parsed(get(_METADATA)))
         model.service_tier = model.service_tier or label(dig(metadata, "openai", "serviceTier"))
         if not any(key.startswith("ai.usage.inputTokenDetails.") for key in span.attributes):
             _mend_version_5(model, streamed="ai.usage.inputTokens" in span.attributes)
-        return model
 
     def response(self, span: SpanData, numbers: NumberReader) -> Reply | None:
         if self.role(span) != "model":
@@ -94,9 +83,8 @@ class Vercel(Vercel7):
     def tool(self, span: SpanData) -> Tool:
         return Tool(label(span.attributes.get("ai.toolCall.name")), label(span.attributes.get("ai.toolCall.id")))
 
-    def tool_result(self, span: SpanData) -> Message | None:
-        result = span.attributes.get("ai.toolCall.result")
-        return Message("tool", as_text(result if (value := parsed(result)) is None else value))
+    def tool_result(self, span: SpanData) -> object:
+        return parsed_or_text(span.attributes.get("ai.toolCall.result"))
 
 
 def _mend_version_5(model: Model, *, streamed: bool) -> None:

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from spanledger.ledger.dialects.convention import Reader
-from spanledger.ledger.dialects.signs.shapes import Shape, is_ai, shape_of
+from spanledger.ledger.dialects.convention import MODEL_OPERATIONS, Reader
+from spanledger.ledger.dialects.signs.shapes import Shape, shape_of
 from spanledger.ledger.dialects.signs.usage_objects import Counts, may_hold_usage, names_usage, usage_objects
-from spanledger.ledger.dialects.signs.vocabulary import Strength, meaning_of, words_of
+from spanledger.ledger.dialects.signs.vocabulary import Strength, is_ai, meaning_of, words_of
 from spanledger.ledger.dialects.values import positive
 from spanledger.ledger.facts import Fact, Sign
 from spanledger.ledger.spans import Attributes, SpanData
@@ -25,11 +25,15 @@ _MODEL_NAME = re.compile(
 _LABEL = re.compile(
     r"(^| )(model( name| id)?|provider( name)?|system|vendor|operation( name)?|response id|service tier)$"
 )
-_MODEL_SPAN_NAME = re.compile(r"(chat|generate_content|text_completion|embeddings)( |$)|.*(Chat|Completion|LLM|llm)")
+_MODEL_SPAN_NAME = re.compile(rf"({'|'.join(MODEL_OPERATIONS)})( |$)|.*(Chat|Completion|LLM|llm)")
 _NOT_ABOUT_MODELS = re.compile(
     r"\b(rate ?limit\w*|limiter|throttl\w+|bucket|o?auth[nz]?|authenticat\w+|login|jwt|tokeni[sz]\w+|count tokens)\b"
 )
 _PERHAPS_OTHER_TOKENS = re.compile(r"\b(tokens?|quota|authori[sz]\w+|verify|acquire|lex\w*|pars\w+)\b")
+
+# Readers take nothing from events, and nothing from a span that they do not know for a call.
+_NO_READER = Reader()
+_NO_READER.taken_keys = frozenset()
 
 LeftOver = tuple[Counts, list[tuple[str, Counts]]]
 """The counts that no reader took, and the usage objects with the key of the value that holds each."""
@@ -51,16 +55,6 @@ def _search(found: LeftOver, reader: Reader, span: SpanData, attributes: Attribu
     for key in shape.values:
         if may_hold_usage(key, value := attributes[key]) and not reader.repeats_its_calls(span, value):
             objects += [(key, one) for one in usage_objects(key, value)]
-
-
-class _NoReader(Reader):
-    """Readers take nothing from events, and nothing from a span that they do not know for a call."""
-
-    def __init__(self) -> None:
-        self.taken_keys = frozenset()
-
-
-_NO_READER = _NoReader()
 
 
 def may_show_usage(attributes: Attributes, events: Iterable[Attributes] = (), *, lost_some: bool = False) -> bool:

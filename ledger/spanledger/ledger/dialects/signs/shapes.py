@@ -9,7 +9,7 @@ from spanledger.ledger.dialects.call_terms import TermKeys, term_keys
 from spanledger.ledger.dialects.convention import PLAIN_KEYS, Reader
 from spanledger.ledger.dialects.graph_nodes import NODE_KEYS
 from spanledger.ledger.dialects.signs.usage_objects import holds_text
-from spanledger.ledger.dialects.signs.vocabulary import AI_WORDS, meaning_of, words_of
+from spanledger.ledger.dialects.signs.vocabulary import is_ai, meaning_of, words_of
 from spanledger.ledger.spans import Attributes
 
 HOST_KEYS = ("server.address", "gen_ai.openai.api_base", "url.full")
@@ -59,10 +59,6 @@ class Shape:
 def shape_of(reader: Reader, attributes: Attributes) -> Shape:
     keys = tuple(attributes)
     return (_shape if len(keys) <= _MAX_CACHED_KEYS else _shape.__wrapped__)(reader, keys)
-
-
-def is_ai(key: str) -> bool:
-    return not AI_WORDS.isdisjoint(words_of(key))
 
 
 @lru_cache(maxsize=2048)

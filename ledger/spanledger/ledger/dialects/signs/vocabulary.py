@@ -90,6 +90,10 @@ def words_of(key: str) -> tuple[str, ...]:
     return tuple(word.lower() for word in _WORD.findall(_RUN_TOGETHER.sub(r" \1 ", key[-_LONGEST_KEY:])))
 
 
+def is_ai(key: str) -> bool:
+    return not AI_WORDS.isdisjoint(words_of(key))
+
+
 @lru_cache(maxsize=8192)
 def meaning_of(key: str) -> Meaning | None:
     """None where a number under this key is no sign of usage."""
@@ -98,10 +102,10 @@ def meaning_of(key: str) -> Meaning | None:
         return None
     if not words.isdisjoint(_OTHER_SUBJECTS) and not _ENDS_AS_A_MODELS.search(" ".join(words_of(key))):
         return None
-    is_ai, is_usage = not words.isdisjoint(AI_WORDS), not words.isdisjoint(_USAGE)
+    names_ai, is_usage = not words.isdisjoint(AI_WORDS), not words.isdisjoint(_USAGE)
     if unit := _separate_unit(words, in_usage=is_usage):
         is_stated = is_usage or "requests" in words
-        return Meaning(unit, (Strength.AI if is_ai else Strength.AMOUNT) if is_stated else Strength.VAGUE)
+        return Meaning(unit, (Strength.AI if names_ai else Strength.AMOUNT) if is_stated else Strength.VAGUE)
     is_clear = not words.isdisjoint(_CLEAR_SIDES | _REASONING)
     names_tokens = not words.isdisjoint(_TOKENS) or (
         "token" in words and (is_clear or not words.isdisjoint(_AMOUNTS | {"count", "counts", "num"}))
@@ -110,14 +114,14 @@ def meaning_of(key: str) -> Meaning | None:
         names_tokens
         or {"eval", "count"} <= words
         or ".usage." in key
-        or (is_ai and words & {"cost", "usd"})
-        or (is_usage and (is_ai or is_clear or words & {"in", "out", "total"}))
+        or (names_ai and words & {"cost", "usd"})
+        or (is_usage and (names_ai or is_clear or words & {"in", "out", "total"}))
     ):
         return None
     is_clear = is_clear or not words.isdisjoint(_CACHE | _INPUT | _OUTPUT | {"eval"})
     is_amount = names_tokens and not words.isdisjoint(_AMOUNTS)
     unclear = Strength.AMOUNT if is_amount else Strength.BARE if names_tokens else Strength.VAGUE
-    strength = Strength.AI if is_ai else Strength.CLEAR if is_clear else unclear
+    strength = Strength.AI if names_ai else Strength.CLEAR if is_clear else unclear
     if not words.isdisjoint(_COST | _RUNNING | _COUNTS_OF_CALLS):
         return Meaning("loose", strength)
     return Meaning(_kind_of_tokens(_last_words(key), in_usage=is_usage or "token_count." in key), strength)

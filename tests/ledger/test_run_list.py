@@ -48,6 +48,24 @@ def test_a_run_that_ended_well_is_judged_by_its_tasks_if_none_completed(send, le
     assert ids(ledger, status="failed") == ["all"]
 
 
+@pytest.mark.parametrize(
+    ("markers", "status"),
+    [
+        ("a, a failed, b, b completed", "completed"),
+        ("a, a completed, b, b cancelled", "cancelled"),
+        ("a, b, c, a cancelled, b failed, c completed", "failed"),
+        ("a, a failed, b", "open"),
+        ("a failed, b completed, a", "failed"),  # no end follows the last start, so all count
+    ],
+)
+def test_the_worst_end_of_the_last_attempt_decides(send, ledger, markers, status):
+    for at, marker in enumerate(markers.split(", ")):
+        execution, _, ending = marker.partition(" ")
+        send(run_marker("run_end" if ending else "run_start", at, execution=execution, status=ending or None))
+    run = ledger.run_summary("r")
+    assert (run.status, run.ended_at is None, run.gaps.open_runs) == (status, status == "open", status == "open")
+
+
 def test_the_filter_agrees_with_the_outcome_that_each_run_shows(send, ledger):
     chance, spans = random.Random(14), []
     for run in map(str, range(250)):

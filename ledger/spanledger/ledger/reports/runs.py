@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from functools import partial
 from typing import get_args
 
+from msgspec.structs import asdict
+
 from spanledger.ledger.errors import BadInput, NotFound
 from spanledger.ledger.models import RunKind, RunPage, RunStatus, RunSummary
 from spanledger.ledger.reports.advice import advice_for
 from spanledger.ledger.reports.arrivals import arrivals_hint
 from spanledger.ledger.reports.parameters import from_ns
 from spanledger.ledger.reports.totals import Fields, aggregate_of, totals_of
-from spanledger.ledger.store import ENDINGS, RunEvent, Snapshot, StatusSums
+from spanledger.ledger.store import RunRecord, Snapshot, StatusSums
 from spanledger.ledger.sums import Sums
 from spanledger.ledger.text import MAX_LABEL_CHARS, storable
 
@@ -37,8 +39,7 @@ def run_page(
     if len(search) > MAX_LABEL_CHARS:
         raise BadInput(f"search is longer than any run's id, which has at most {MAX_LABEL_CHARS} characters.")
     run_ids = snapshot.runs.newest(limit, offset, search=search, outcome=status, kind=kind)
-    items = [run for run in read_runs(snapshot, run_ids) if run["started_at"]]  # the list may lag behind a deletion
-    return RunPage.model_validate({"items": items, "limit": limit, "offset": offset})
+    return RunPage.model_validate({"items": read_runs(snapshot, run_ids), "limit": limit, "offset": offset})
 
 
 def run_summary(snapshot: Snapshot, run_id: str) -> RunSummary:
@@ -55,45 +56,12 @@ def read_runs(snapshot: Snapshot, run_ids: Sequence[str]) -> list[Fields]:
     sums: dict[str, list[StatusSums]] = defaultdict(list)
     for one in snapshot.runs.by_status(run_ids):
         sums[one.owner].append(one)
-    events: dict[str, list[RunEvent]] = defaultdict(list)
-    for event in snapshot.runs.events(run_ids):
-        events[event.run_id].append(event)
-    return [_run(run_id, sums[run_id], events[run_id]) for run_id in run_ids]
+    gaps = snapshot.run_gaps.of_runs(run_ids)
+    return [_run(run, sums[run.run_id], Sums(**gaps[run.run_id])) for run in snapshot.runs.with_ids(run_ids)]
 
 
-def _run(run_id: str, by_status: list[StatusSums], events: list[RunEvent]) -> Fields:
-    """Several processes may each open the same run, at once or as a second attempt.
-
-    The store's `run_filters` works out the same outcome in SQL.
-    """
-    starts = [event for event in events if event.kind == "run_start"]
-    ends = [event for event in events if event.kind == "run_end"]
-    ended = {end.execution_id for end in ends}
-    is_open = any(start.execution_id not in ended for start in starts)
-    own_gaps = Sums(
-        open_runs=int(is_open),
-        dropped_spans=sum(event.dropped_spans for event in events),
-        unsettled_traces=len({event.execution_id for event in events if event.kind == "unsettled"}),
-    )
-    run = aggregate_of(by_status, own_gaps)
-    run.update(run_id=run_id, status=_status_from_tasks(run), error_message=None)
-    if events:
-        run["started_at"] = min(filter(None, (run["started_at"], from_ns(events[0].at_ns))))
-    if is_open:
-        run.update(status="open", ended_at=None)
-    elif ends:
-        last_attempt = [end for end in ends if not starts or end.at_ns >= starts[-1].at_ns] or ends
-        worst = max(last_attempt, key=lambda end: (end.status == "failed", end.status == "cancelled"))
-        status = worst.status if worst.status in ("failed", "cancelled") else "completed"
-        run.update(status=status, error_message=worst.error_message, ended_at=from_ns(ends[-1].at_ns))
-    run["outcome"] = _ending_of_tasks(run) if run["status"] == "completed" else run["status"]
-    return run
-
-
-def _status_from_tasks(run: Fields) -> str:
-    """Nobody said that this run began, so it cannot be open."""
-    return "incomplete" if run["open_count"] or not run["task_count"] else _ending_of_tasks(run)
-
-
-def _ending_of_tasks(run: Fields) -> str:
-    return next((name for name in ENDINGS if run[f"{name}_count"]), "completed")
+def _run(run: RunRecord, by_status: list[StatusSums], own_gaps: Sums) -> Fields:
+    fields = {**aggregate_of(by_status, own_gaps), **asdict(run), "started_at": from_ns(run.started_ns)}
+    if run.status == "open":
+        return {**fields, "ended_at": None, "error_message": None}
+    return {**fields, "ended_at": from_ns(run.last_end_ns) or fields["ended_at"]}

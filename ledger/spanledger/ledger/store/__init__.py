@@ -16,6 +16,7 @@ from spanledger.ledger.store.queries.records import (
     GroupSums,
     RoundRecord,
     RunEvent,
+    RunRecord,
     StatusSums,
     StepRecord,
     SubagentRecord,
@@ -24,7 +25,6 @@ from spanledger.ledger.store.queries.records import (
     TurnPlace,
     TurnSums,
 )
-from spanledger.ledger.store.queries.run_filters import ENDINGS
 from spanledger.ledger.store.queries.snapshot import Snapshot
 from spanledger.ledger.store.queries.subjects import SubjectSums
 from spanledger.ledger.store.queries.tasks import TaskOrder
@@ -33,7 +33,6 @@ from spanledger.ledger.store.sweeping import Swept, is_sweep_due, note_sweep_due
 
 __all__ = [
     "DIMENSIONS",
-    "ENDINGS",
     "KIND",
     "OF_MODEL",
     "PERIODS",
@@ -55,6 +54,7 @@ __all__ = [
     "Rebuilt",
     "RoundRecord",
     "RunEvent",
+    "RunRecord",
     "Snapshot",
     "StatusSums",
     "StepRecord",

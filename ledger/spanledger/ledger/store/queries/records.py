@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
+from spanledger.ledger.accounting.tasks.subagents import Subagent
 from spanledger.ledger.figures import FIGURES
 from spanledger.ledger.sums import Sums
 
@@ -33,6 +34,15 @@ def raise_flags(sums: Mapping[tuple[Any, ...], Sums], rows: Iterable[Sequence[An
     """The rows are those of `flags_by`, for the same keys."""
     for *keys, flag, count in rows:
         setattr(sums[tuple(keys)], flag, count)
+
+
+def flagged_records(kind: type[R], rows: Sequence[Any], raised: Sequence[Any]) -> list[R]:
+    """The rows are those of `sums_by`, and `raised` those of `flags_by` for the same keys."""
+    found: list[Any] = records(kind, rows)
+    if raised:
+        key_count = len(raised[0]) - 2
+        raise_flags({row[:key_count]: one.sums for row, one in zip(rows, found, strict=True)}, raised)
+    return found
 
 
 class StepRecord(Record):
@@ -145,20 +155,8 @@ class ThreadCall(Record):
     input_cost_nanos: int | None
 
 
-class SubagentRecord(Record):
-    task_id: str
-    tool_call_id: str | None
-    execution_id: str | None
-    name: str | None
-    model: str | None
-    total_tokens: int | None
-    tool_use_count: int | None
-    duration_ms: int | None
-    tool_status: str | None
-    agent_status: str | None
-    settled_ns: int | None
-    cost_nanos: int | None
-    calls_seen: int
+class SubagentRecord(Subagent, Record):
+    task_id: str = ""
 
 
 class StatusSums(Record):
@@ -197,14 +195,20 @@ class TurnPlace(Record):
     nested: int
 
 
+class RunRecord(Record):
+    run_id: str
+    status: str
+    outcome: str
+    error_message: str | None
+    started_ns: int
+    last_end_ns: int | None
+    """None if no end was recorded."""
+
+
 class RunEvent(Record):
     run_id: str
-    kind: str
     at_ns: int
-    execution_id: str | None
-    status: str | None
-    error_message: str | None
-    dropped_spans: int
+    execution_id: str
 
 
 class GroupSums(Record):

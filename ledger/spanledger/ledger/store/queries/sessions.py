@@ -1,35 +1,26 @@
 """Sessions, summed from their turns."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from sqlalchemy import BigInteger, ColumnElement, case, cast, func, select
 
-from spanledger.ledger.figures import FIGURES
 from spanledger.ledger.store.db.bulk import select_in
 from spanledger.ledger.store.db.expressions import summed
 from spanledger.ledger.store.db.schema import flags, rounds, sessions, subtotals, tasks, traces
 from spanledger.ledger.store.queries.base import IN_ORDER, Queries
-from spanledger.ledger.store.queries.records import RoundRecord, TurnPlace, TurnSums, raise_flags, records
-from spanledger.ledger.store.sums.lines import CONCERNS_SUBTOTAL, SUBTOTALS_OF_TASKS, flags_by
+from spanledger.ledger.store.queries.records import RoundRecord, TurnPlace, TurnSums, flagged_records, records
+from spanledger.ledger.store.sums.lines import CONCERNS_SUBTOTAL, SUBTOTALS_OF_TASKS, flags_by, sums_by
 
-_SUMMED = ("duration_ms", "call_count", "fallback_count", "elapsed_ms", *FIGURES)
-_BY_STATUS: Any = (
-    select(
-        tasks.c.session_id.label("owner"),
-        tasks.c.status,
+_BY_STATUS = (
+    sums_by(tasks.c.session_id.label("owner"), tasks.c.status)
+    .add_columns(
         func.max(sessions.c.tool_invocation_mode).label("mode"),
-        func.count().label("task_count"),
-        func.count(tasks.c.duration_ms).label("timed_count"),
-        func.min(tasks.c.started_ns).label("started_ns"),
-        func.max(tasks.c.ended_ns).label("ended_ns"),
         cast(func.sum(case((tasks.c.nested == 0, tasks.c.duration_ms))), BigInteger).label("wall_time_ms"),
         func.count(case((tasks.c.tool_invocation_mode != sessions.c.tool_invocation_mode, 1))).label("anomalous_value"),
         func.count(case((tasks.c.nested == 1, 1))).label("nested_count"),
-        *(summed(tasks.c[name]) for name in _SUMMED),
+        *map(summed, tasks.c["call_count", "fallback_count", "elapsed_ms"]),
     )
     .outerjoin_from(tasks, sessions, sessions.c.session_id == tasks.c.session_id)  # its row may lag behind its tasks
-    .group_by(tasks.c.session_id, tasks.c.status)
 )
 _FLAGS = flags_by(tasks.c.session_id, tasks.c.status)
 
@@ -44,10 +35,8 @@ class SessionQueries(Queries):
         return list(self._connection.scalars(query.limit(limit).offset(offset)))
 
     def by_status(self, session_ids: Sequence[str]) -> list[TurnSums]:
-        found = records(TurnSums, select_in(self._connection, _BY_STATUS, tasks.c.session_id, session_ids))
-        raised = select_in(self._connection, _FLAGS, tasks.c.session_id, session_ids)
-        raise_flags({(one.owner, one.status): one.sums for one in found}, raised)
-        return found
+        rows = select_in(self._connection, _BY_STATUS, tasks.c.session_id, session_ids)
+        return flagged_records(TurnSums, rows, select_in(self._connection, _FLAGS, tasks.c.session_id, session_ids))
 
     def places(self, session_id: str) -> list[TurnPlace]:
         """Of all its tasks, in time order."""

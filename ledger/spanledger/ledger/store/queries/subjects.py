@@ -2,22 +2,15 @@
 
 from typing import Any
 
-from sqlalchemy import ColumnElement, func, select
+from sqlalchemy import ColumnElement, func
 
-from spanledger.ledger.figures import FIGURES
-from spanledger.ledger.store.db.expressions import summed
 from spanledger.ledger.store.db.schema import tasks
 from spanledger.ledger.store.queries.base import IN_ORDER, Queries
-from spanledger.ledger.store.queries.records import Record, raise_flags, records
-from spanledger.ledger.store.sums.lines import flags_by
+from spanledger.ledger.store.queries.records import Record, flagged_records
+from spanledger.ledger.store.sums.lines import flags_by, sums_by
 from spanledger.ledger.sums import Sums
 
-_SUMS = (
-    func.max(tasks.c.subject_id).label("subject_id"),
-    func.max(tasks.c.subject_path).label("subject_path"),
-    func.count().label("task_count"),
-    *(summed(tasks.c[name]) for name in FIGURES),
-)
+_SUBJECT = [func.max(column).label(column.name) for column in tasks.c["subject_id", "subject_path"]]
 
 
 class SubjectSums(Record):
@@ -37,8 +30,6 @@ class SubjectQueries(Queries):
         return self._read(tasks.c.session_id == session_id, *IN_ORDER)
 
     def _read(self, condition: ColumnElement[bool], *keys: ColumnElement[Any]) -> list[SubjectSums]:
-        query = select(*(key.label(None) for key in keys), *_SUMS).where(condition).group_by(*keys).order_by(*keys)
-        found = records(SubjectSums, rows := self._connection.execute(query).all())
-        by_keys = {row[: len(keys)]: one.sums for row, one in zip(rows, found, strict=True)}
-        raise_flags(by_keys, self._connection.execute(flags_by(*keys).where(condition)))
-        return found
+        query = sums_by(*(key.label(None) for key in keys)).add_columns(*_SUBJECT).where(condition).order_by(*keys)
+        raised = self._connection.execute(flags_by(*keys).where(condition)).all()
+        return flagged_records(SubjectSums, self._connection.execute(query).all(), raised)

@@ -1,12 +1,12 @@
 """Spend by day, model, provider, service and environment, so that those questions need not read every task."""
 
-from sqlalchemy import Connection, bindparam, func, select
+from sqlalchemy import Connection, func, select
 
 from spanledger.ledger.accounting.tasks.subtotals import NS_PER_DAY
-from spanledger.ledger.store.db.bulk import batches, delete_in, select_in
+from spanledger.ledger.store.db.bulk import select_in
 from spanledger.ledger.store.db.expressions import rounded_down
 from spanledger.ledger.store.db.schema import DAILY_KEYS, day_blocks, days, subtotals, tasks
-from spanledger.ledger.store.sums.blocks import filling, filling_a_block, in_block, refill
+from spanledger.ledger.store.sums.blocks import KEYS, filling, filling_a_block, in_block, refill, refill_blocks
 from spanledger.ledger.store.sums.lines import SUBTOTALS_OF_TASKS, added_up, lines_of, regrouped
 
 _CELL = {
@@ -21,17 +21,14 @@ _FILL_DAYS = filling(
     days,
     regrouped(day_blocks, *(day_blocks.c[name] for name in _CELL))
     .add_columns(func.min(day_blocks.c.block).label("first_block"), func.max(day_blocks.c.block).label("last_block"))
-    .where(day_blocks.c.started_ns.in_(bindparam("days", expanding=True))),
+    .where(day_blocks.c.started_ns.in_(KEYS)),
 )
 
 
 def update_days(connection: Connection, blocks: set[int]) -> None:
-    changed = _days_in(connection, blocks)
-    refill(connection, _FILL_BLOCK, blocks)
-    changed |= _days_in(connection, blocks)
-    delete_in(connection, days.c.started_ns, changed)
-    for batch in batches(changed):
-        connection.execute(_FILL_DAYS, {"days": batch})
+    before = _days_in(connection, blocks)
+    refill_blocks(connection, _FILL_BLOCK, blocks)
+    refill(connection, _FILL_DAYS, days.c.started_ns, before | _days_in(connection, blocks))
 
 
 def _days_in(connection: Connection, blocks: set[int]) -> set[int]:

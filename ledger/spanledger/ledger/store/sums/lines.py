@@ -64,7 +64,19 @@ def regrouped(lines: FromClause, *keys: ColumnElement[Any]) -> Select[Any]:
     return select(*keys, lines.c.flag, *sums).group_by(*keys, lines.c.flag)
 
 
+def sums_by(*keys: ColumnElement[Any]) -> Select[Any]:
+    """For groups of whole tasks, whose own rows have the figures. `flags_by` gives their flags."""
+    return select(
+        *keys,
+        func.count().label("task_count"),
+        func.count(tasks.c.duration_ms).label("timed_count"),
+        func.min(tasks.c.started_ns).label("started_ns"),
+        func.max(tasks.c.ended_ns).label("ended_ns"),
+        *(summed(tasks.c[name]) for name in ("duration_ms", *FIGURES)),
+    ).group_by(*keys)
+
+
 def flags_by(*keys: ColumnElement[Any]) -> Select[Any]:
-    """For groups of whole tasks, whose own rows have the figures: the keys, a flag and its count."""
+    """For groups of whole tasks: the keys, a flag and its count."""
     query = select(*keys, flags.c.flag, summed(flags.c.count)).join_from(tasks, flags, flags.c.task == tasks.c.id)
     return query.group_by(*keys, flags.c.flag)

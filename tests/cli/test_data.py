@@ -54,6 +54,15 @@ def test_a_refused_export_leaves_its_output_file_alone(two_days, cli, tmp_path):
     assert (tmp_path / "kept.csv").read_text() == "kept"
 
 
+@pytest.mark.parametrize("command", ["export", "prices export"])
+def test_no_output_overwrites_the_ledger_however_that_is_named(command, cli, tmp_path):
+    file = tmp_path / "own.db"
+    assert cli("prices", "set", "mine", "--free", "--db", file).status == 0
+    for name in (file, f"sqlite:///{file}"):
+        assert "is the ledger itself" in cli(*command.split(), "-o", file, "--db", name).err
+    assert "mine" in cli("prices", "show", "--db", file).out
+
+
 def test_prune_shows_what_will_go_and_asks(two_days, cli, ledger, monkeypatch):
     assert "1 task with 2 calls ($0.000045), in 1 run: old" in cli("prune", "old", "--dry-run", "--yes").words
     for answer, status, left in (("", 2, 2), ("n\n", 0, 2), ("y\n", 0, 1)):

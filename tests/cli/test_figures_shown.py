@@ -3,6 +3,7 @@
 import pytest
 
 from spanledger.cli.output import terminal
+from spanledger.ledger.reports.wording import money
 from tests.support.spans import agent, chat, run_marker, task, tool
 
 ROUNDED = {
@@ -20,7 +21,7 @@ ROUNDED = {
 
 @pytest.mark.parametrize(("usd", "shown"), ROUNDED.items())
 def test_a_half_is_rounded_up(usd, shown):
-    assert terminal.money(usd) == shown
+    assert money(usd) == shown
 
 
 def test_a_missing_price_bounds_the_cost_and_not_the_tokens(send, cli):
@@ -65,3 +66,11 @@ def test_a_session_in_mid_turn_is_in_progress_and_subagents_name_their_turn(send
         assert part in words
     assert "work is in progress" in words
     assert "never arrived" not in words
+
+
+def test_every_report_marks_tokens_that_are_a_lower_bound(send, cli):
+    work = task(error="boom")
+    send(work, chat(work, tokens=(1000, 50)), chat(work, 30, 40, (None, None)))
+    assert "≥ 1,050 ≥ $" in cli("failures").words.partition("Failed tasks")[2]
+    assert "Total 2 ≥ 1,000 " in cli("usage").words
+    assert "Tokens ≥ 1,000 in, ≥ 50 out" in cli("task", cli("find", "--json").json["items"][0]["task_id"]).words

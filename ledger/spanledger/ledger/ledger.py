@@ -12,6 +12,7 @@ from spanledger.ledger.reconciling.limits import File
 from spanledger.ledger.reports import compare, export, failures, find, runs, sessions, tasks, tools, usage
 from spanledger.ledger.reports.commands import Commands
 from spanledger.ledger.reports.dimensions import dimension_list
+from spanledger.ledger.reports.gates import Limits
 from spanledger.ledger.reports.parameters import Moment, check_page, dollars, moment, percentage, period_of
 from spanledger.ledger.reports.questions import Terms, question_of
 from spanledger.ledger.reports.trace_links import TraceViewer
@@ -199,18 +200,10 @@ class Ledger:
 
         `top` is the length of each list of subjects.
         """
-        increase, cost = percentage(max_increase, "The largest increase"), dollars(max_cost, "The largest cost")
+        increase = percentage(max_increase, "The largest increase")
+        limits = Limits(dollars(max_cost, "The largest cost"), allow_incomplete, increase)
         with self._store.reading() as snapshot:
-            return compare.compare(
-                snapshot,
-                _id(a),
-                _id(b),
-                kind=kind,
-                top=top,
-                max_increase_pct=increase,
-                max_cost=cost,
-                allow_incomplete=allow_incomplete,
-            )
+            return compare.compare(snapshot, _id(a), _id(b), limits, kind=kind, top=top)
 
     def reconcile(
         self,

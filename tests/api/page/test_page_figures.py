@@ -2,7 +2,7 @@
 
 import pytest
 
-from spanledger.cli.output.terminal import money
+from spanledger.ledger.reports.wording import money
 from tests.api.page.sample import first_task, small
 from tests.support.spans import chat, request, task, tool
 

@@ -23,22 +23,21 @@ def fill(
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
     """Bring the copy up to date with the ledger."""
-    from spanledger.cli.output.terminal import progress_bar, say
+    from spanledger.cli.output.terminal import progress_of, say
 
-    with _opened(db, analytics) as copy, progress_bar() as progress:
-        bar = progress.add_task("Filling", total=None)
-        copy.fill(fresh=fresh, progress=lambda done, total: progress.update(bar, completed=done, total=total))
+    with _opened(db, analytics) as copy, progress_of("Filling") as progress:
+        copy.fill(fresh=fresh, progress=progress)
     say(f"{copy.name} is up to date.")
 
 
 @app.command()
 def check(analytics: opt.Analytics = None, db: opt.Db = opt.DEFAULT_DB) -> None:
     """Compare the copy with the ledger, task by task. Exits with status 1 if they differ."""
-    from spanledger.cli.output.terminal import plural, progress_bar, say
+    from spanledger.cli.output.terminal import progress_of, say
+    from spanledger.ledger.reports.wording import plural
 
-    with _opened(db, analytics) as copy, progress_bar() as progress:
-        bar = progress.add_task("Checking", total=None)
-        found = copy.check(lambda done, total: progress.update(bar, completed=done, total=total))
+    with _opened(db, analytics) as copy, progress_of("Checking") as progress:
+        found = copy.check(progress)
     if found.agrees:
         say(f"The copy agrees with the ledger on {plural(found.equal, 'task')}.", "green")
     if found.waiting:

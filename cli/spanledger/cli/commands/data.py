@@ -25,9 +25,10 @@ def import_files(
     """
     import io
 
-    from spanledger.cli.output.terminal import complain, plural, progress_bar, say
+    from spanledger.cli.output.terminal import complain, progress_bar, say
     from spanledger.collector.importer import Importer
     from spanledger.ledger import BadInput
+    from spanledger.ledger.reports.wording import plural
     from spanledger.ledger.store import Store, outlasting
 
     for name in files:
@@ -67,17 +68,14 @@ def export(
         typer.Option("--format", help="By default csv, or jsonl for an output so named."),
     ] = None,
     steps: Annotated[bool, typer.Option("--steps", help="Include each task's messages.")] = False,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="By default standard output.")
-    ] = None,
+    output: opt.Output = None,
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
     """Write tasks or calls as CSV or JSON Lines."""
-    from spanledger.cli.output.records import write_records
-    from spanledger.ledger import BadInput, Ledger
+    from spanledger.cli.output.records import check_output, write_records
+    from spanledger.ledger import Ledger
 
-    if output and output.exists() and Path(db).exists() and output.samefile(db):
-        raise BadInput(f"{output} is the ledger itself. Choose another output file.")
+    check_output(output, db)
     as_lines = file_format == "jsonl" or (
         not file_format and output is not None and output.suffix in (".jsonl", ".ndjson")
     )
@@ -96,17 +94,13 @@ def rebuild(
 ) -> None:
     """Settle and price stored spans again, and say how totals moved."""
     from spanledger.cli.output.rebuilding import show_rebuilt
-    from spanledger.cli.output.terminal import progress_bar
+    from spanledger.cli.output.terminal import progress_of
     from spanledger.ledger.reports.parameters import moment, to_ns
     from spanledger.ledger.store import Store
 
     start = moment(since, "--since")
     store = Store(db, prices=prices).open(create=False)
-    with progress_bar() as progress:
-        bar = progress.add_task("Rebuilding", total=None)
-        rebuilt = store.rebuild(
-            lambda done, total: progress.update(bar, completed=done, total=total),
-            since_ns=to_ns(start) if start else None,
-        )
+    with progress_of("Rebuilding") as progress:
+        rebuilt = store.rebuild(progress, since_ns=to_ns(start) if start else None)
     store.close()
     show_rebuilt(rebuilt, start)

@@ -2,6 +2,7 @@
 
 import math
 import os
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -73,7 +74,7 @@ def demo(
     if not tracing.flush():
         raise BadInput("The run could not be stored in full. The warning above names the cause.")
     summary = tracing.ledger.run_summary(run_id)
-    terminal.show(summary, lambda: runs.show_run(tracing.ledger, summary), as_json=as_json)
+    terminal.show(summary, partial(runs.show_run, tracing.ledger), as_json=as_json)
     if job.stopped and not as_json:
         others = f" and {len(job.stopped) - 1:,} more" if len(job.stopped) > 1 else ""
         first = terminal.one_line(min(job.stopped), 200)

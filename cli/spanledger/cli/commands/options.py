@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -32,6 +33,7 @@ MaxRequestMib = Annotated[
         help="The largest OTLP request, decompressed.",
     ),
 ]
+Output = Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="By default standard output.")]
 LatestRun = Annotated[str | None, typer.Argument(metavar="[RUN]", help="By default the latest.", show_default=False)]
 OnlyRun = Annotated[str | None, typer.Option("--run", metavar="ID", help="Only this run.")]
 Since = Annotated[str | None, typer.Option(metavar="DATE", help="From this ISO date or time (UTC), or age such as 7d.")]

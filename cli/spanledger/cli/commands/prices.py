@@ -147,31 +147,19 @@ def import_file(
 
 
 @app.command()
-def export(
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="By default standard output.")
-    ] = None,
-    db: opt.Db = opt.DEFAULT_DB,
-) -> None:
+def export(output: opt.Output = None, db: opt.Db = opt.DEFAULT_DB) -> None:
     """Write the stored entries as a price file."""
+    from spanledger.cli.output.records import check_output, opened
     from spanledger.cli.output.terminal import complain
-    from spanledger.ledger import BadInput
     from spanledger.ledger.store import Store
 
+    check_output(output, db)
     with closing(Store(db).open(create=False)) as store:
         prices = store.stored_prices.current()
     if not prices.entries:
         complain("No prices of your own are stored.")
-    if output is None:
-        sys.stdout.buffer.write(prices.text.encode())
-        sys.stdout.flush()
-        return
-    if output.exists() and store.database.path and output.samefile(store.database.path):
-        raise BadInput(f"{output} is the ledger itself. Choose another output file.")
-    try:
-        output.write_text(prices.text, encoding="utf-8")
-    except OSError as error:
-        raise BadInput(f"{output}: {error.strerror}.") from None
+    with opened(output, "utf-8") as file:
+        file.write(prices.text)
 
 
 def _change(db: str, edit: "Edit", *, create: bool) -> None:

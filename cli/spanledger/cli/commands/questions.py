@@ -36,18 +36,16 @@ def usage(
     from spanledger.cli.output import comparison
     from spanledger.cli.output.usage import show_answer
     from spanledger.ledger import Ledger
+    from spanledger.ledger.reports.gates import Limits, check_spend
     from spanledger.ledger.reports.parameters import dollars
-    from spanledger.ledger.reports.usage import all_groups, check_spend
+    from spanledger.ledger.reports.usage import all_groups
 
-    cost_limit, form = dollars(max_cost, "--max-cost"), "json" if as_json else output_format
-    with Ledger(db, analytics=analytics if cost_limit is None else False) as ledger:  # a gate must not lag
+    limits, form = Limits(dollars(max_cost, "--max-cost"), allow_incomplete), "json" if as_json else output_format
+    with Ledger(db, analytics=analytics if max_cost is None else False) as ledger:  # a gate must not lag
         ask = partial(ledger.usage, group_by, where=where, since=since, until=until, run_id=run)
         found = all_groups(ask) if form == "csv" and top is None else ask(top=top)
     show_answer(found, form)
-    if cost_limit is not None:
-        gate = check_spend(found, max_cost=cost_limit, allow_incomplete=allow_incomplete)
-        comparison.show_gate(gate, as_json=form != "table")
-        raise typer.Exit(0 if gate.passed else 1)
+    comparison.end_with_gate(check_spend(found, limits), has_body=form != "table")
 
 
 def find(
@@ -84,8 +82,7 @@ def task(
     from spanledger.ledger import Ledger
 
     with Ledger(db) as ledger:
-        found = ledger.task(task_id)
-    terminal.show(found, lambda: tasks.show_task(found), as_json=as_json)
+        terminal.show(ledger.task(task_id), tasks.show_task, as_json=as_json)
 
 
 def dimensions(as_json: opt.AsJson = False, db: opt.Db = opt.DEFAULT_DB) -> None:
@@ -95,5 +92,4 @@ def dimensions(as_json: opt.AsJson = False, db: opt.Db = opt.DEFAULT_DB) -> None
     from spanledger.ledger import Ledger
 
     with Ledger(db) as ledger:
-        found = ledger.dimensions()
-    terminal.show(found, lambda: show_dimensions(found), as_json=as_json)
+        terminal.show(ledger.dimensions(), show_dimensions, as_json=as_json)

@@ -1,5 +1,6 @@
 """`spanledger reconcile`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -47,6 +48,6 @@ def reconcile(
             key=key,
             tolerance=tolerance,
         )
-    terminal.show(found, lambda: show_reconciliation(found, every_row=every_row), as_json=as_json)
+    terminal.show(found, partial(show_reconciliation, every_row=every_row), as_json=as_json)
     if not found.agrees:
         raise typer.Exit(1)

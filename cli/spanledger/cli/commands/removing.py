@@ -12,6 +12,8 @@ from spanledger.cli.commands import options as opt
 if TYPE_CHECKING:
     from spanledger.ledger.store import Analytics, Filter, PruneSelection, Store
 
+RUNS_NAMED = 20
+
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only show what would go.")]
 
@@ -36,7 +38,6 @@ def prune(
     from spanledger.cli.output.prune_plan import show_prune_plan
     from spanledger.ledger import BadInput
     from spanledger.ledger.reports.parameters import cut_off, to_ns
-    from spanledger.ledger.reports.prune_plan import RUNS_NAMED, prune_plan
     from spanledger.ledger.reports.runs import resolve_run
     from spanledger.ledger.store import PruneSelection, is_sweep_due
     from spanledger.ledger.text import label
@@ -54,7 +55,7 @@ def prune(
         if extent.is_empty and run is not None and not is_unfinished:
             with store.reading(settle_first=False) as snapshot:
                 resolve_run(snapshot, run_id)
-        show_prune_plan(prune_plan(extent), extent, content_only=content_only)
+        show_prune_plan(extent, content_only=content_only)
         if not dry_run and (not extent.is_empty or is_unfinished):
             _remove(store, copy, selection, content_only=content_only, yes=yes, is_empty=extent.is_empty)
 

@@ -1,5 +1,6 @@
 """The commands that report on runs and sessions."""
 
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -20,27 +21,22 @@ def report(
     """What a run or a session cost, and what is missing from that."""
     from spanledger.cli.output import comparison, runs, sessions, terminal
     from spanledger.ledger import BadInput, Ledger
-    from spanledger.ledger.models import Aggregate
-    from spanledger.ledger.reports.gates import check_gate
+    from spanledger.ledger.reports.gates import Limits, check_gate
     from spanledger.ledger.reports.parameters import dollars
 
     if run is not None and session is not None:
         raise BadInput("Name a run or a session, not both.")
-    cost_limit = dollars(max_cost, "--max-cost")
-    totals: Aggregate
+    limits = Limits(dollars(max_cost, "--max-cost"), allow_incomplete)
     with Ledger(db) as ledger:
         if session is None:
-            totals = summary = ledger.run_summary(run)
-            name = summary.run_id
-            terminal.show(summary, lambda: runs.show_run(ledger, summary), as_json=as_json)
+            summary = ledger.run_summary(run)
+            terminal.show(summary, partial(runs.show_run, ledger), as_json=as_json)
+            gate = check_gate(summary.run_id, summary, limits)
         else:
             found = ledger.session_usage(session, limit=limit, offset=offset)
-            name, totals = session, found.session
-            terminal.show(found, lambda: sessions.show_session(found), as_json=as_json)
-    if cost_limit is not None:
-        gate = check_gate(name, totals, max_cost=cost_limit, allow_incomplete=allow_incomplete)
-        comparison.show_gate(gate, as_json=as_json)
-        raise typer.Exit(0 if gate.passed else 1)
+            terminal.show(found, sessions.show_session, as_json=as_json)
+            gate = check_gate(session, found.session, limits)
+    comparison.end_with_gate(gate, has_body=as_json)
 
 
 def failures(
@@ -60,7 +56,7 @@ def failures(
 
     with Ledger(db) as ledger:
         found = ledger.failures(run, reason=reason, limit=limit, offset=offset)
-    terminal.show(found, lambda: show_failures(found), as_json=as_json)
+    terminal.show(found, show_failures, as_json=as_json)
 
 
 def tools(run: opt.LatestRun = None, as_json: opt.AsJson = False, db: opt.Db = opt.DEFAULT_DB) -> None:
@@ -70,8 +66,7 @@ def tools(run: opt.LatestRun = None, as_json: opt.AsJson = False, db: opt.Db = o
     from spanledger.ledger import Ledger
 
     with Ledger(db) as ledger:
-        found = ledger.tools(run)
-    terminal.show(found, lambda: show_tools(found), as_json=as_json)
+        terminal.show(ledger.tools(run), show_tools, as_json=as_json)
 
 
 def compare(
@@ -107,8 +102,5 @@ def compare(
             allow_incomplete=allow_incomplete,
             top=top,
         )
-    readable = comparison.show_as_markdown if as_markdown else comparison.show_comparison
-    terminal.show(found, lambda: readable(found), as_json=as_json)
-    if found.gate:
-        comparison.show_gate(found.gate, as_json=as_json or as_markdown)
-        raise typer.Exit(0 if found.gate.passed else 1)
+    terminal.show(found, comparison.show_as_markdown if as_markdown else comparison.show_comparison, as_json=as_json)
+    comparison.end_with_gate(found.gate, has_body=as_json or as_markdown)

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from spanledger.ledger.text import storable
+
 MAX_READ_CHARS = 20_000
 MAX_LISTED = 200
 
@@ -35,7 +37,7 @@ class Folder:
         if folder is None or not folder.is_dir():
             return f"Error: the project has no folder {path!r}."
         entries = sorted(entry for entry in folder.iterdir() if _is_visible(entry.name))
-        return _printable("\n".join(entry.name + "/" * entry.is_dir() for entry in entries[:MAX_LISTED]))
+        return storable("\n".join(entry.name + "/" * entry.is_dir() for entry in entries[:MAX_LISTED]))
 
     def read_file(self, path: str) -> str:
         """Read the first 20,000 characters of a text file. The path is relative to the project's root."""
@@ -58,7 +60,3 @@ def _is_visible(name: str) -> bool:
 def _read(file: Path) -> str:
     with file.open(encoding="utf-8-sig", errors="replace") as text:
         return text.read(MAX_READ_CHARS)
-
-
-def _printable(names: str) -> str:
-    return names.encode(errors="replace").decode()

@@ -3,21 +3,26 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import typer
+
 from spanledger.cli.output import markdown
 from spanledger.cli.output.terminal import (
-    UNKNOWN,
-    at_least,
     complain,
-    count,
-    duration,
-    money,
     one_line,
-    percent,
     say,
     table,
 )
 from spanledger.ledger.models import Change, Comparison, Gate, Side, SpendChange
 from spanledger.ledger.models.comparison import Bound
+from spanledger.ledger.reports.wording import (
+    UNKNOWN,
+    at_least,
+    count,
+    duration,
+    money,
+    percent,
+    raised,
+)
 
 Format = Callable[[float | None], str]
 
@@ -80,8 +85,7 @@ def show_as_markdown(found: Comparison) -> None:
 
 
 def _described(side: Side, name: str) -> str:
-    gaps = ", ".join(f"{gap}: {number:,}" for gap, number in side.gaps if number)
-    return f"{name} (incomplete; {gaps})" if gaps else name
+    return name if side.complete else f"{name} (incomplete; {raised(side.gaps)})"
 
 
 def _tables(found: Comparison, as_text: Callable[[str], str]) -> Iterator[_Table]:
@@ -136,11 +140,13 @@ def _change(value: float | None, bound: Bound, shown: Format) -> str:
     return f"{_SIGNS[bound]}{'+' if value > 0 else ''}{shown(value)}"
 
 
-def show_gate(gate: Gate, *, as_json: bool) -> None:
-    """With --json or --markdown, standard output holds the body alone."""
-    lines = [f"Gate failed: {reason}" for reason in gate.reasons] or ["Gate passed."]
-    for line in lines:
-        if as_json:
+def end_with_gate(gate: Gate | None, *, has_body: bool) -> None:
+    """Its verdict is the exit status. With JSON, CSV or Markdown, standard output holds that body alone."""
+    if gate is None:
+        return
+    for line in [f"Gate failed: {reason}" for reason in gate.reasons] or ["Gate passed."]:
+        if has_body:
             complain(line)
         else:
             say(line, "green" if gate.passed else "bold red")
+    raise typer.Exit(0 if gate.passed else 1)

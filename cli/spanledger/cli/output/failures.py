@@ -1,18 +1,9 @@
 """Why tasks failed."""
 
-from spanledger.cli.output.runs import cost_of
-from spanledger.cli.output.terminal import (
-    at_least,
-    count,
-    facts,
-    money,
-    one_line,
-    plural,
-    say,
-    table,
-    when,
-)
+from spanledger.cli.output.tasks import task_table
+from spanledger.cli.output.terminal import facts, one_line, part_shown, say, table
 from spanledger.ledger.models import FailureReason, FailureReport
+from spanledger.ledger.reports.wording import cost_and_tokens, count, plural, when
 
 
 def show_failures(report: FailureReport) -> None:
@@ -44,14 +35,12 @@ def show_failures(report: FailureReport) -> None:
 
 
 def _show_reason(reason: FailureReason) -> None:
-    has_all_tokens = not reason.gaps.hide("tokens")
-    cost = at_least(money(reason.wasted_cost_usd), complete=reason.complete)
     examples = (f"{one_line(one.subject_path) or '-'} (task {one.task_id})" for one in reason.examples)
     say()
     say(f"{reason.count:,} x {one_line(reason.diagnostic_code)}", "bold")
     facts(
         ("  Error", ": ".join(filter(None, (one_line(reason.error_type), one_line(reason.message, 400))))),
-        ("  Wasted", f"{cost} and {at_least(count(reason.wasted_tokens), complete=has_all_tokens)} tokens"),
+        ("  Wasted", cost_and_tokens(reason.wasted_cost_usd, reason.wasted_tokens, reason.gaps)),
         ("  Examples", "\n".join(examples)),
         ("  All its tasks", f"--reason {reason.reason_id}"),
     )
@@ -60,16 +49,5 @@ def _show_reason(reason: FailureReason) -> None:
 def _show_tasks(report: FailureReport) -> None:
     if report.task_count and not report.tasks:
         say(f"\nThere are no failed tasks at --offset {report.offset}.")
-    shown = f"{report.offset + 1:,} to {report.offset + len(report.tasks):,} of {report.task_count:,} (see --offset)"
-    table(
-        "Failed tasks" if len(report.tasks) == report.task_count else f"Failed tasks {shown}",
-        ("Run", "Subject", "Task", "Code", ">Tokens", ">Cost"),
-        (
-            (
-                *map(one_line, (row.run_id, row.subject_path or "-", row.task_id, row.diagnostic_code)),
-                count(row.total_tokens),
-                cost_of(row),
-            )
-            for row in report.tasks
-        ),
-    )
+    title = f"Failed tasks{part_shown(report.offset, len(report.tasks), report.task_count)}"
+    task_table(title, ("Run", "Subject", ">Task", "Code", ">Tokens", ">Cost"), report.tasks)

@@ -1,21 +1,21 @@
 """What a prune or an erasure would remove, and what remains after it."""
 
-from spanledger.cli.output.terminal import money, one_line, plural, say
-from spanledger.ledger.models import PrunePlan
+from spanledger.cli.output.terminal import one_line, say
 from spanledger.ledger.reports.totals import usd
+from spanledger.ledger.reports.wording import money, plural
 from spanledger.ledger.store import PruneExtent, Swept
 
 _CONTENT = "the message text and error messages of "
 
 
-def show_prune_plan(plan: PrunePlan, extent: PruneExtent, *, content_only: bool) -> None:
+def show_prune_plan(extent: PruneExtent, *, content_only: bool) -> None:
     opening = f"To delete: {_CONTENT if content_only else ''}"
-    if plan.run_count:
-        say(f"{opening}{_tasks(extent)}, in {plural(plan.run_count, 'run')}:")
-        for run_id in plan.run_ids:
+    if extent.run_count:
+        say(f"{opening}{_tasks(extent)}, in {plural(extent.run_count, 'run')}:")
+        for run_id in extent.first_run_ids:
             say(f"  {one_line(run_id)}")
-        if plan.run_count > len(plan.run_ids):
-            say(f"  and {plan.run_count - len(plan.run_ids):,} more")
+        if extent.run_count > len(extent.first_run_ids):
+            say(f"  and {extent.run_count - len(extent.first_run_ids):,} more")
     _show_the_rest(opening, extent, "delete")
 
 

@@ -4,8 +4,18 @@ import math
 from collections import defaultdict
 from datetime import datetime, timedelta
 
-from spanledger.cli.output.terminal import count, facts, money, one_line, plural, say, table
+from spanledger.cli.output.terminal import (
+    facts,
+    one_line,
+    say,
+    table,
+)
 from spanledger.ledger.models import ReconciledFigures, ReconciledRow, Reconciliation
+from spanledger.ledger.reports.wording import (
+    count,
+    money,
+    plural,
+)
 
 ROWS_LISTED = 60
 CAUSES_LISTED = 12

@@ -1,4 +1,4 @@
-"""Records as CSV or JSON Lines."""
+"""Writing to the output file: records as CSV or JSON Lines, or any text."""
 
 import csv
 import json
@@ -12,6 +12,13 @@ from typing import Any, TextIO
 from spanledger.cli.output.terminal import harmless
 from spanledger.ledger import BadInput
 from spanledger.ledger.reports.spreadsheets import Row, record_rows
+from spanledger.ledger.store import url_of
+
+
+def check_output(output: Path | None, db: str) -> None:
+    ledger_file = Path(url_of(db).database or "")
+    if output and output.exists() and ledger_file.is_file() and output.samefile(ledger_file):
+        raise BadInput(f"{output} is the ledger itself. Choose another output file.")
 
 
 def write_records(
@@ -22,20 +29,21 @@ def write_records(
     if not as_lines:
         write_csv(record_rows(checked, what, steps=steps), output)
         return
-    with _opened(output, "utf-8") as file:
+    with opened(output, "utf-8") as file:
         file.writelines(f"{json.dumps(record)}\n" for record in checked)
 
 
 def write_csv(rows: Iterable[Row], output: Path | None = None) -> None:
     # Excel reads a file as UTF-8 only if it has a byte order mark.
-    with _opened(output, "utf-8-sig" if output else "utf-8") as file:
+    with opened(output, "utf-8-sig" if output else "utf-8") as file:
         if file.isatty():
             rows = ([harmless(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
         csv.writer(file).writerows(rows)
 
 
 @contextmanager
-def _opened(output: Path | None, encoding: str) -> Iterator[TextIO]:
+def opened(output: Path | None, encoding: str) -> Iterator[TextIO]:
+    """Without a file, standard output."""
     try:
         with open(output or sys.stdout.fileno(), "w", encoding=encoding, newline="", closefd=bool(output)) as file:
             yield file

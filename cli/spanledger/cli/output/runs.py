@@ -2,42 +2,34 @@
 
 from functools import partial
 
+from spanledger.cli.output.tasks import task_table
 from spanledger.cli.output.terminal import (
-    at_least,
-    count,
-    duration,
     facts,
-    money,
     one_line,
-    percent,
     say,
     show_advice,
     table,
-    when,
 )
 from spanledger.ledger import Ledger
 from spanledger.ledger.accounting.tasks.outcome import STATUSES
 from spanledger.ledger.models import Aggregate, RunSummary, Totals, UsageRow
+from spanledger.ledger.reports.wording import (
+    cost_and_tokens,
+    cost_of,
+    count,
+    duration,
+    money,
+    percent,
+    tokens_of,
+    when,
+)
 
 DEAREST_TASKS = 10
 
 
-def cost_of(totals: Totals) -> str:
-    return at_least(money(totals.estimated_cost_usd), complete=totals.complete)
-
-
-def tokens_of(totals: Totals, name: str = "total_tokens") -> str:
-    return at_least(count(totals[name]), complete=not totals.gaps.hide("tokens"))
-
-
-def _waste(totals: Aggregate) -> str:
-    cost = at_least(money(totals.wasted_cost_usd), complete=not totals.wasted_gaps.hide("cost"))
-    tokens = at_least(count(totals.wasted_tokens), complete=not totals.wasted_gaps.hide("tokens"))
-    return f"{cost} and {tokens} tokens on failed and cancelled tasks"
-
-
 def total_facts(totals: Aggregate) -> list[tuple[str, str]]:
     cache = (("read from cache", totals.cached_input_tokens), ("written to it", totals.cache_write_tokens))
+    waste = cost_and_tokens(totals.wasted_cost_usd, totals.wasted_tokens, totals.wasted_gaps)
     return [
         ("Cost", cost_of(totals)),
         ("Tokens", tokens_of(totals)),
@@ -45,7 +37,7 @@ def total_facts(totals: Aggregate) -> list[tuple[str, str]]:
         ("  output", count(totals.total_output_tokens) + _parts(("reasoning", totals.reasoning_tokens))),
         ("Calls", f"{totals.llm_step_count:,} to models{_failed(totals)}, {totals.tool_call_count:,} to tools"),
         ("Cache hits", f"{percent(totals.cache_hit_pct)} of input; saved {money(totals.cache_savings_usd)}"),
-        ("Wasted", _waste(totals)),
+        ("Wasted", f"{waste} on failed and cancelled tasks"),
     ]
 
 
@@ -69,7 +61,7 @@ def show_run(ledger: Ledger, run: RunSummary) -> None:
         show_advice(run.advice, went_well=run.outcome == "completed")
         return
     statuses = ", ".join(f"{run[f'{name}_count']:,} {name}" for name in STATUSES if run[f"{name}_count"])
-    cost_each = at_least(money(run.avg_cost_per_task_usd), complete=run.complete)
+    cost_each = cost_of(run, "avg_cost_per_task_usd")
     average = f"{cost_each}, {tokens_of(run, 'avg_tokens_per_task')} tokens, {duration(run.avg_duration_ms)}"
     facts(*header, ("Tasks", f"{run.task_count:,} ({statuses})"), *total_facts(run), ("Per task", average))
     table(
@@ -93,12 +85,10 @@ def show_run(ledger: Ledger, run: RunSummary) -> None:
 
 def _show_tasks(ledger: Ledger, run: RunSummary) -> None:
     tasks = partial(ledger.run_usage, run.run_id, steps=False)
-    if run.estimated_cost_usd is None:
-        _task_table("Dearest tasks", tasks(limit=DEAREST_TASKS, sort="total_tokens").items)
-        return
-    dearest = tasks(limit=DEAREST_TASKS, sort="estimated_cost_usd").items
+    has_cost = run.estimated_cost_usd is not None
+    dearest = tasks(limit=DEAREST_TASKS, sort="estimated_cost_usd" if has_cost else "total_tokens").items
     _task_table("Dearest tasks", dearest)
-    if not run.complete and run.task_count > DEAREST_TASKS:
+    if has_cost and not run.complete and run.task_count > DEAREST_TASKS:
         # They sort by what is known of their cost, so the dearest of all may be among them.
         doubtful = tasks(limit=DEAREST_TASKS + 1, sort="total_tokens", complete=False).items
         cut = f": the {DEAREST_TASKS} with most tokens" if len(doubtful) > DEAREST_TASKS else ""
@@ -106,19 +96,5 @@ def _show_tasks(ledger: Ledger, run: RunSummary) -> None:
 
 
 def _task_table(title: str, rows: list[UsageRow]) -> None:
-    table(
-        title,
-        ("Subject", "Status", ">Steps", ">Tokens", ">Time", ">Cost"),
-        (
-            (
-                one_line(row.subject_path) or row.task_id,
-                row.status,
-                count(row.llm_step_count),
-                tokens_of(row),
-                duration(row.duration_ms),
-                cost_of(row),
-            )
-            for row in rows
-            if row.status != "skipped"
-        ),
-    )
+    headers = ("Subject", "Status", ">Steps", ">Tokens", ">Time", ">Cost")
+    task_table(title, headers, (row for row in rows if row.status != "skipped"))

@@ -1,8 +1,23 @@
 """A session's report."""
 
-from spanledger.cli.output.runs import cost_of, tokens_of, total_facts
-from spanledger.cli.output.terminal import count, duration, facts, money, one_line, plural, say, show_advice, table
+from spanledger.cli.output.runs import total_facts
+from spanledger.cli.output.terminal import (
+    facts,
+    one_line,
+    part_shown,
+    say,
+    show_advice,
+    table,
+)
 from spanledger.ledger.models import SessionUsage, Turn
+from spanledger.ledger.reports.wording import (
+    cost_of,
+    count,
+    duration,
+    money,
+    plural,
+    tokens_of,
+)
 
 
 def show_session(usage: SessionUsage) -> None:
@@ -21,7 +36,7 @@ def show_session(usage: SessionUsage) -> None:
         ("Model time", f"{duration(session.elapsed_ms)} (calls may overlap)"),
     )
     table(
-        f"Turns{_page(usage.offset, len(usage.turns), usage.turn_count)}",
+        f"Turns{part_shown(usage.offset, len(usage.turns), usage.turn_count)}",
         (">#", "Status", ">Calls", ">Tools", ">Fallbacks", ">Tokens", ">Wall time", ">Cost"),
         (
             (
@@ -36,7 +51,7 @@ def show_session(usage: SessionUsage) -> None:
         ),
     )
     table(
-        f"Calls{_page(usage.offset, len(usage.calls), usage.call_count)}",
+        f"Calls{part_shown(usage.offset, len(usage.calls), usage.call_count)}",
         ("Agent", "Kind", "Model or tool", ">Tokens", ">Time", ">Cost"),
         (
             (
@@ -66,7 +81,3 @@ def show_session(usage: SessionUsage) -> None:
 
 def _number(turn: Turn) -> str:
     return f"in {turn.turn_number}" if turn.nested else str(turn.turn_number)
-
-
-def _page(offset: int, shown: int, whole: int) -> str:
-    return "" if shown == whole else f" {offset + 1:,} to {offset + shown:,} of {whole:,} (see --offset)"

@@ -1,45 +1,40 @@
 """A list of tasks, and one task."""
 
-from spanledger.cli.output.runs import cost_of
-from spanledger.cli.output.terminal import (
-    count,
-    duration,
-    facts,
-    money,
-    one_line,
-    plural,
-    say,
-    show_advice,
-    table,
-    when,
-)
-from spanledger.ledger.models import TaskDetail, TaskPage
+from collections.abc import Callable, Iterable, Sequence
+
+from spanledger.cli.output.terminal import facts, one_line, part_shown, say, show_advice, table
+from spanledger.ledger.models import TaskDetail, TaskPage, UsageRow
+from spanledger.ledger.reports.wording import cost_of, count, duration, money, plural, tokens_of, when
+
+_COLUMNS: dict[str, Callable[[UsageRow], str]] = {
+    ">Task": lambda row: row.task_id,  # an id must stay on one line to be copied
+    "Began (UTC)": lambda row: when(row.created_at),
+    "Run": lambda row: one_line(row.run_id),
+    "Subject": lambda row: one_line(row.subject_path) or "-",
+    "Status": lambda row: row.status,
+    "Code": lambda row: one_line(row.diagnostic_code),
+    ">Steps": lambda row: count(row.llm_step_count),
+    ">Tokens": tokens_of,
+    ">Time": lambda row: duration(row.duration_ms),
+    ">Cost": cost_of,
+}
+
+
+def task_table(title: str, headers: Sequence[str], rows: Iterable[UsageRow]) -> None:
+    cells = _COLUMNS if ">Task" in headers else _COLUMNS | {"Subject": _subject_or_id}
+    table(title, headers, ([cells[header](row) for header in headers] for row in rows))
+
+
+def _subject_or_id(row: UsageRow) -> str:
+    return one_line(row.subject_path) or row.task_id
 
 
 def show_tasks(page: TaskPage) -> None:
+    tasks, part = plural(page.task_count, "task"), part_shown(page.offset, len(page.items), page.task_count)
     if not page.items:
-        say(
-            f"There is no such page: {plural(page.task_count, 'task')} in all."
-            if page.task_count
-            else "No task matches."
-        )
-        return
-    shown = f"Tasks {page.offset + 1:,} to {page.offset + len(page.items):,} of {page.task_count:,} (see --offset)"
-    table(
-        plural(page.task_count, "task") if len(page.items) == page.task_count else shown,
-        (">Task", "Began (UTC)", "Run", "Subject", "Status", ">Cost"),  # an id must stay on one line to be copied
-        (
-            (
-                row.task_id,
-                when(row.created_at),
-                one_line(row.run_id),
-                one_line(row.subject_path),
-                row.status,
-                cost_of(row),
-            )
-            for row in page.items
-        ),
-    )
+        say(f"There is no such page: {tasks} in all." if page.task_count else "No task matches.")
+    headers = (">Task", "Began (UTC)", "Run", "Subject", "Status", ">Cost")
+    task_table(f"Tasks{part}" if part else tasks, headers, page.items)
 
 
 def show_task(task: TaskDetail) -> None:
@@ -60,7 +55,7 @@ def show_task(task: TaskDetail) -> None:
         *((name, one_line(text, 2_000)) for name, text in described.items() if text),
         ("Began", f"{when(task.created_at)} UTC"),
         ("Took", duration(task.duration_ms)),
-        ("Tokens", f"{count(task.total_input_tokens)} in, {count(task.total_output_tokens)} out"),
+        ("Tokens", f"{tokens_of(task, 'total_input_tokens')} in, {tokens_of(task, 'total_output_tokens')} out"),
         ("Cost", cost_of(task)),
     )
     table(

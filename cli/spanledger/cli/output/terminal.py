@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
-from datetime import datetime
-from decimal import ROUND_HALF_UP, Decimal, localcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
 
 from pydantic import BaseModel
 from rich import box
@@ -15,7 +15,8 @@ from rich.text import Text
 
 from spanledger.ledger.models import Advice
 
-UNKNOWN = "unknown"
+Body = TypeVar("Body", bound=BaseModel)
+
 PIPED_WIDTH = 160
 
 _ADVICE_HEADINGS = (
@@ -50,17 +51,30 @@ def complain(text: str) -> None:
     _err.print(Text(harmless(text)), soft_wrap=True)
 
 
-def show(body: BaseModel, readable: Callable[[], None], *, as_json: bool) -> None:
+def show(body: Body, readable: Callable[[Body], None], *, as_json: bool) -> None:
     if as_json:
         print(json.dumps(body.model_dump(mode="json"), indent=2))
     else:
-        readable()
+        readable(body)
 
 
 def progress_bar() -> Progress:
     if _err.is_terminal:
         return Progress(console=_err, transient=True)
     return Progress(console=Console(quiet=True), disable=True)  # older releases of Rich end a disabled bar with a line
+
+
+@contextmanager
+def progress_of(work: str) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function that takes how much is done, and of how much."""
+    with progress_bar() as progress:
+        bar = progress.add_task(work, total=None)
+        yield lambda done, total: progress.update(bar, completed=done, total=total)
+
+
+def part_shown(offset: int, shown: int, whole: int) -> str:
+    """For the title of a table that holds one page of a list."""
+    return "" if shown == whole else f" {offset + 1:,} to {offset + shown:,} of {whole:,} (see --offset)"
 
 
 def table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -94,43 +108,3 @@ def show_advice(advice: list[Advice], *, went_well: bool = True) -> None:
             say(heading, style)
             for item in items:
                 say(f"  {item.name} ({item.count:,}): {item.message}")
-
-
-def rounded(value: float, places: int) -> str:
-    """The digits that JSON shows, with a half rounded away from zero. The page has the same rule."""
-    with localcontext(rounding=ROUND_HALF_UP):
-        return f"{Decimal(repr(value)):z,.{places}f}"
-
-
-def count(value: float | None) -> str:
-    return UNKNOWN if value is None else rounded(value, 0)
-
-
-def money(value: float | None) -> str:
-    if value is None:
-        return UNKNOWN
-    size = abs(value)
-    digits = 2 if size >= 100 or not size else 4 if size >= 0.01 else 6 if size >= 1e-6 else 9
-    return f"{'-' if value < 0 else ''}${rounded(size, digits)}"
-
-
-def at_least(figure: str, *, complete: bool) -> str:
-    return figure if complete or figure == UNKNOWN else f"≥ {figure}"
-
-
-def percent(value: float | None) -> str:
-    return UNKNOWN if value is None else f"{rounded(value, 1)}%"
-
-
-def duration(ms: float | None) -> str:
-    if ms is None:
-        return UNKNOWN
-    return f"{rounded(ms, 0)} ms" if abs(ms) < 10_000 else f"{rounded(ms / 1000, 1)} s"
-
-
-def when(moment: datetime | None) -> str:
-    return "-" if moment is None else f"{moment:%Y-%m-%d %H:%M:%S}"
-
-
-def plural(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,14 +1,8 @@
 """What tools cost."""
 
-from spanledger.cli.output.terminal import (
-    count,
-    duration,
-    money,
-    one_line,
-    say,
-    table,
-)
+from spanledger.cli.output.terminal import one_line, say, table
 from spanledger.ledger.models import ToolReport
+from spanledger.ledger.reports.wording import count, duration, money
 
 
 def show_tools(report: ToolReport) -> None:

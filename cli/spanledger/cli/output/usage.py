@@ -3,11 +3,22 @@
 from math import ceil
 
 from spanledger.cli.output.records import write_csv
-from spanledger.cli.output.runs import cost_of
 from spanledger.cli.output.tasks import show_tasks
-from spanledger.cli.output.terminal import complain, count, one_line, say, show, show_advice, table
+from spanledger.cli.output.terminal import (
+    complain,
+    one_line,
+    say,
+    show,
+    show_advice,
+    table,
+)
 from spanledger.ledger.models import Dimensions, TaskPage, Totals, UsageReport
 from spanledger.ledger.reports.spreadsheets import answer_rows
+from spanledger.ledger.reports.wording import (
+    cost_of,
+    count,
+    tokens_of,
+)
 
 VALUES_SHOWN = 5
 
@@ -19,9 +30,9 @@ def show_answer(answer: UsageReport | TaskPage, form: str) -> None:
         if isinstance(answer, TaskPage) and len(answer.items) < answer.task_count:
             complain(f"These are {len(answer.items):,} of {answer.task_count:,} tasks. See --limit and --offset.")
     elif isinstance(answer, TaskPage):
-        show(answer, lambda: show_tasks(answer), as_json=form == "json")
+        show(answer, show_tasks, as_json=form == "json")
     else:
-        show(answer, lambda: _show_usage(answer), as_json=form == "json")
+        show(answer, _show_usage, as_json=form == "json")
     if isinstance(answer, UsageReport) and answer.lag_seconds:
         complain(f"ClickHouse gave this answer, which may lack the last {ceil(answer.lag_seconds):,} s of changes.")
     for hint in answer.hints:
@@ -49,8 +60,8 @@ def _show_usage(report: UsageReport) -> None:
 
 
 def _figures(totals: Totals) -> tuple[str, ...]:
-    counts = (totals.llm_step_count, totals.total_input_tokens, totals.cached_input_tokens, totals.total_output_tokens)
-    return (*map(count, counts), cost_of(totals))
+    tokens = (tokens_of(totals, name) for name in ("total_input_tokens", "cached_input_tokens", "total_output_tokens"))
+    return (count(totals.llm_step_count), *tokens, cost_of(totals))
 
 
 def show_dimensions(dimensions: Dimensions) -> None:

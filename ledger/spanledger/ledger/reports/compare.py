@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from spanledger.ledger.errors import BadInput, NotFound
 from spanledger.ledger.figures import Hidden, gaps_hiding
 from spanledger.ledger.models import Change, Comparison, Side
-from spanledger.ledger.reports.gates import check_gate
+from spanledger.ledger.reports.gates import Limits, check_gate
 from spanledger.ledger.reports.runs import read_runs
 from spanledger.ledger.reports.sessions import read_sessions
 from spanledger.ledger.reports.subjects import bound_of, compare_subjects, difference
 from spanledger.ledger.reports.totals import Fields
+from spanledger.ledger.reports.wording import raised
 from spanledger.ledger.store import Snapshot
 
 # Each figure, with what a gap must hide to make it a lower bound. A rate or a mean duration describes what was seen.
@@ -28,17 +29,7 @@ _FIGURES: dict[str, Hidden | None] = {
 _SESSION_FIGURES = _FIGURES | {"fallback_count": "calls", "wall_time_ms": "outcomes", "elapsed_ms": "calls"}
 
 
-def compare(
-    snapshot: Snapshot,
-    a: str,
-    b: str,
-    *,
-    kind: str | None,
-    top: int,
-    max_increase_pct: float | None,
-    max_cost: float | None,
-    allow_incomplete: bool,
-) -> Comparison:
+def compare(snapshot: Snapshot, a: str, b: str, limits: Limits, *, kind: str | None, top: int) -> Comparison:
     if top < 1:
         raise BadInput(f"top must be 1 or more, not {top}.")
     kind, (fields_a, fields_b) = _find(snapshot, [a, b], kind)
@@ -48,16 +39,6 @@ def compare(
             raise BadInput(f"The run {side.id!r} has no tasks, so there is nothing to compare.")
     changes = [_change(name, fields_a, fields_b) for name in (_SESSION_FIGURES if kind == "sessions" else _FIGURES)]
     subjects = compare_subjects(snapshot, kind, side_a, side_b, top)
-    gate = None
-    if max_increase_pct is not None or max_cost is not None:
-        gate = check_gate(
-            b,
-            side_b,
-            max_cost=max_cost,
-            allow_incomplete=allow_incomplete,
-            baseline=(a, side_a),
-            max_increase_pct=max_increase_pct,
-        )
     return Comparison.model_validate(
         {
             "kind": kind,
@@ -67,7 +48,7 @@ def compare(
             "changes": changes,
             **subjects,
             "warnings": list(_warnings(side_a, side_b, subjects["only_in_a_count"], subjects["only_in_b_count"])),
-            "gate": gate,
+            "gate": check_gate(b, side_b, limits, baseline=(a, side_a)),
         }
     )
 
@@ -143,7 +124,7 @@ def _warnings(a: Side, b: Side, only_in_a: int, only_in_b: int) -> Iterator[str]
             f" {_unfinished(a)} in {a.id!r}. Work that is not done costs less."
         )
     for side in sides:
-        if caveats := ", ".join(f"{name}: {count}" for name, count in side.caveats if count):
+        if caveats := raised(side.caveats):
             yield f"The cost of {side.id!r} may be off ({caveats})."
 
 

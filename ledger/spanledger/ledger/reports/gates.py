@@ -1,19 +1,31 @@
 """Cost limits for CI."""
 
 from decimal import Decimal
+from typing import NamedTuple
 
-from spanledger.ledger.models import Aggregate, Gate, Totals
+from spanledger.ledger.models import Aggregate, Gate, Totals, UsageReport
+from spanledger.ledger.reports.wording import raised
 
 
-def check_gate(
-    name: str,
-    totals: Totals,
-    *,
-    max_cost: float | None,
-    allow_incomplete: bool,
-    baseline: tuple[str, Aggregate] | None = None,
-    max_increase_pct: float | None = None,
-) -> Gate:
+class Limits(NamedTuple):
+    max_cost: float | None
+    allow_incomplete: bool
+    max_increase_pct: float | None = None
+
+
+def check_spend(report: UsageReport, limits: Limits) -> Gate | None:
+    """A quiet period passes. A question that names something unknown does not, since it would pass for ever."""
+    is_quiet = report.total.complete and not (report.total.llm_step_count or report.total.estimated_cost_usd)
+    if is_quiet and limits.max_cost is not None:
+        return Gate(passed=not report.hints, reasons=report.hints)
+    return check_gate("usage", report.total, limits)
+
+
+def check_gate(name: str, totals: Totals, limits: Limits, baseline: tuple[str, Aggregate] | None = None) -> Gate | None:
+    """None where no limit is set."""
+    max_cost, allow_incomplete, max_increase_pct = limits
+    if max_cost is None and max_increase_pct is None:
+        return None
     relied_on = [(name, totals), *([baseline] if baseline and max_increase_pct is not None else [])]
     reasons = [reason for side in relied_on if (reason := _unfit(*side, allow_incomplete=allow_incomplete))]
     cost = _exact(totals.estimated_cost_usd)
@@ -39,7 +51,7 @@ def _unfit(name: str, totals: Totals, *, allow_incomplete: bool) -> str | None:
     if totals.complete:
         unknown = totals.estimated_cost_usd is None
         return f"The cost of {name!r} is unknown, since no model call in it reported usage." if unknown else None
-    gaps = ", ".join(f"{gap}: {count}" for gap, count in totals.gaps if count)
+    gaps = raised(totals.gaps)
     if totals.estimated_cost_usd is None:
         return f"The cost of {name!r} is unknown ({gaps})."
     return None if allow_incomplete else f"{name!r} is incomplete ({gaps}), so its true cost may be higher."

@@ -5,9 +5,8 @@ from functools import partial
 
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.figures import CALL_FLAGS, TASK_FLAGS
-from spanledger.ledger.models import Gate, UsageReport
+from spanledger.ledger.models import UsageReport
 from spanledger.ledger.reports.advice import advice_for
-from spanledger.ledger.reports.gates import check_gate
 from spanledger.ledger.reports.parameters import Period
 from spanledger.ledger.reports.periods import period_name
 from spanledger.ledger.reports.questions import hints_for
@@ -68,13 +67,6 @@ def all_groups(ask: Callable[..., UsageReport]) -> UsageReport:
     if found.group_count > MAX_TOP:
         raise BadInput(f"That makes {found.group_count:,} groups, and a file holds {MAX_TOP:,}. Narrow it, or set top.")
     return ask(top=MAX_TOP) if found.group_count > len(found.items) else found
-
-
-def check_spend(report: UsageReport, *, max_cost: float, allow_incomplete: bool) -> Gate:
-    """A quiet period passes. A question that names something unknown does not, since it would pass for ever."""
-    if report.total.complete and not (report.total.llm_step_count or report.total.estimated_cost_usd):
-        return Gate(passed=not report.hints, reasons=report.hints)
-    return check_gate("usage", report.total, max_cost=max_cost, allow_incomplete=allow_incomplete)
 
 
 def _chosen(groups: list[GroupSums], question: Question, top: int | None) -> list[GroupSums]:

@@ -14,6 +14,7 @@ from spanledger.ledger.reconciling.lines import DAY
 from spanledger.ledger.reconciling.matching.entries import ALL_MODELS, Entry
 from spanledger.ledger.reconciling.matching.verdicts import Finding
 from spanledger.ledger.reports.commands import Commands
+from spanledger.ledger.reports.wording import money
 
 RUNS_NAMED = 3
 
@@ -76,8 +77,8 @@ def _difference(entry: Entry, finding: Finding) -> str:
         billed, held = getattr(entry.billed, name), getattr(entry.held, name)
         parts.append(f"{_FIGURES[name]} {billed:,} billed, {f'{held:,}' if held else 'none'} in the ledger")
     if "cost_usd" in finding.differs or not parts:
-        held_usd = "no cost" if entry.held.cost_usd is None else _dollars(entry.held.cost_usd)
-        parts.append(f"cost {_dollars(entry.billed.cost_usd or 0)} billed, {held_usd} in the ledger")
+        held_usd = "no cost" if entry.held.cost_usd is None else money(entry.held.cost_usd)
+        parts.append(f"cost {money(entry.billed.cost_usd or 0)} billed, {held_usd} in the ledger")
     text = "; ".join(parts)
     text = f"{text[0].upper()}{text[1:]}."
     if requests := entry.requests:
@@ -147,7 +148,7 @@ def _about_price(entry: Entry, finding: Finding, clues: Clues) -> list[str]:
     elif tiers := _tiers(entry):
         steps.append(f"The bill includes the tier {' and '.join(tiers)}, whose rate applies only if spans name it.")
     if entry.held_fees_usd and not any(line.charge != "model" for line in entry.cost_lines):
-        steps.append(f"The ledger's cost includes {_dollars(entry.held_fees_usd)} for searches.")
+        steps.append(f"The ledger's cost includes {money(entry.held_fees_usd)} for searches.")
     if clues.flags["unpriced_calls"]:
         steps.append("The ledger has no price for some of these calls.")
     if clues.flags["calls_without_cache_detail"]:
@@ -214,7 +215,3 @@ def _price_commands(entry: Entry, implied: Implied, commands: Commands) -> list[
 
 def _tiers(entry: Entry) -> list[str]:
     return sorted({line.tier for line in entry.lines if line.tier and line.tier.lower() not in _PLAIN_TIERS})
-
-
-def _dollars(usd: float) -> str:
-    return f"${usd:,.{2 if abs(usd) >= 100 or not usd else 4 if abs(usd) >= 0.01 else 6}f}"

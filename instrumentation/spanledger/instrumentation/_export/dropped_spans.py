@@ -24,10 +24,7 @@ class DroppedSpans:
     def __bool__(self) -> bool:
         return bool(self._counts)
 
-    def add(self, span: SpanData) -> None:
-        self.add_many(key_of(span), 1)
-
-    def add_many(self, key: LossKey, count: int) -> None:
+    def add(self, key: LossKey, count: int = 1) -> None:
         if key not in self._counts and len(self._counts) >= MAX_TASKS:
             key = (b"", key[1] or OVERFLOW_RUN, None)
         if key not in self._counts and len(self._counts) >= MAX_TASKS + MAX_RUNS:
@@ -47,12 +44,9 @@ class DroppedSpans:
 
 
 def key_of(span: SpanData) -> LossKey:
-    return span.trace_id, run_of(span), label(span.attributes.get(names.TASK_ID))
-
-
-def run_of(span: SpanData) -> str | None:
     get = span.attributes.get
-    return label(get(names.RUN_ID) or span.origin.run_id or get(names.SESSION_ID) or get("gen_ai.conversation.id"))
+    run_id = get(names.RUN_ID) or span.origin.run_id or get(names.SESSION_ID) or get("gen_ai.conversation.id")
+    return span.trace_id, label(run_id), label(get(names.TASK_ID))
 
 
 def ids_concerned(spans: list[SpanData], limit: int = 5) -> str:

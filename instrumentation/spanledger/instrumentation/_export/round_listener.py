@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from spanledger.instrumentation._shared.faults import logger
+from spanledger.instrumentation._shared.latest import keep_latest
 from spanledger.ledger.reports.rounds import round_changes
 from spanledger.ledger.store import Store
 
@@ -42,10 +43,7 @@ class RoundListener:
                 self._cursor = latest
             self._is_caught_up = False
         for trace_id in trace_ids:
-            self._own_traces[trace_id] = None
-            self._own_traces.move_to_end(trace_id)
-        while len(self._own_traces) > MAX_TRACES:
-            self._own_traces.popitem(last=False)
+            keep_latest(self._own_traces, trace_id, None, MAX_TRACES)
 
     def collect(self, store: Store) -> None:
         if self._cursor is None:

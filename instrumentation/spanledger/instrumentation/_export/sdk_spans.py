@@ -1,17 +1,22 @@
 """From the SDK's spans to the ledger's."""
 
-from functools import lru_cache
+from collections import OrderedDict
 from typing import Any
 
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import StatusCode
 
+from spanledger.instrumentation._shared.latest import keep_latest
 from spanledger.ledger import attributes as names
 from spanledger.ledger.facts import Origin
 from spanledger.ledger.spans import Content, Event, SpanData, origin_of
 
 _BYTES_PER_SPAN = 3_000  # the SDK's objects, beside their text
+_MAX_ORIGINS = 256
+
+_origins: OrderedDict[tuple[int, str, str], tuple[Origin, Resource]] = OrderedDict()
+"""Each holds its resource, so that no other can get that id."""
 
 
 def attributes_of(span: ReadableSpan) -> dict[str, Any]:
@@ -20,11 +25,15 @@ def attributes_of(span: ReadableSpan) -> dict[str, Any]:
     return dict(attributes.copy()) if attributes else {}
 
 
+def scope_of(span: object) -> str:
+    return scope.name if isinstance(span, ReadableSpan) and (scope := span.instrumentation_scope) else ""
+
+
 def opens_a_task(attributes: dict[str, Any]) -> bool:
     return names.TASK_ID in attributes and names.TASK_INHERITED not in attributes
 
 
-def span_data(span: ReadableSpan, content: Content | None) -> SpanData:
+def span_data(span: ReadableSpan, content: Content | None = None) -> SpanData:
     context, parent, scope = span.context, span.parent, span.instrumentation_scope
     assert context is not None
     return SpanData(
@@ -35,7 +44,7 @@ def span_data(span: ReadableSpan, content: Content | None) -> SpanData:
         span.start_time or 0,
         span.end_time or 0,
         attributes_of(span),
-        _origin(_ByIdentity(span.resource), scope.name if scope else "", (scope and scope.version) or ""),
+        _origin(span.resource, scope.name if scope else "", (scope and scope.version) or ""),
         span.status.status_code is StatusCode.ERROR,
         span.status.description or "",
         bool(parent and parent.is_remote),
@@ -54,19 +63,9 @@ def size_of(span: SpanData) -> int:
     return _BYTES_PER_SPAN + sum(len(value) for value in values if isinstance(value, str))
 
 
-class _ByIdentity:
-    """A resource as a cache key. Its own hash serialises all its attributes each time."""
-
-    def __init__(self, resource: Resource) -> None:
-        self.resource = resource
-
-    def __hash__(self) -> int:
-        return id(self.resource)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByIdentity) and other.resource is self.resource
-
-
-@lru_cache(maxsize=256)
-def _origin(same: _ByIdentity, scope: str, version: str) -> Origin:
-    return origin_of(same.resource.attributes, scope, version)
+def _origin(resource: Resource, scope: str, version: str) -> Origin:
+    key = id(resource), scope, version  # a resource's own hash serialises all its attributes each time
+    if (known := _origins.get(key)) is None:
+        known = origin_of(resource.attributes, scope, version), resource
+        keep_latest(_origins, key, known, _MAX_ORIGINS)
+    return known[0]

@@ -5,7 +5,8 @@ from collections import OrderedDict
 
 from opentelemetry.sdk.trace import ReadableSpan
 
-from spanledger.instrumentation._export.sdk_spans import attributes_of, opens_a_task
+from spanledger.instrumentation._export.sdk_spans import attributes_of, opens_a_task, scope_of
+from spanledger.instrumentation._shared.latest import keep_latest
 from spanledger.ledger.dialects.producers import is_genai
 from spanledger.ledger.dialects.signs.finding import may_show_usage
 
@@ -23,26 +24,20 @@ class LedgerSpanFilter:
     def needed_with(self, span: ReadableSpan) -> list[ReadableSpan]:
         if span.context is None:
             return []
-        attributes, scope = attributes_of(span), span.instrumentation_scope
-        key = (span.context.trace_id, span.context.span_id)
-        wanted = opens_a_task(attributes) or is_genai(scope.name if scope else "", attributes)
+        attributes, key = attributes_of(span), (span.context.trace_id, span.context.span_id)
+        wanted = opens_a_task(attributes) or is_genai(scope_of(span), attributes)
         if not wanted:
             events = (event.attributes or {} for event in span.events)
             wanted = may_show_usage(attributes, events, lost_some=span.dropped_attributes > 0)
         with self._lock:
             if self._awaited.pop(key, False) is False and not wanted:
-                self._recent[key] = span
-                if len(self._recent) > MAX_RECENT:
-                    self._recent.popitem(last=False)
+                keep_latest(self._recent, key, span, MAX_RECENT)
                 return []
             needed = [span]
             while (parent := needed[-1].parent) and not parent.is_remote:
                 key = (parent.trace_id, parent.span_id)
                 if key not in self._recent:
-                    self._awaited[key] = None
-                    self._awaited.move_to_end(key)
-                    if len(self._awaited) > MAX_AWAITED:
-                        self._awaited.popitem(last=False)
+                    keep_latest(self._awaited, key, None, MAX_AWAITED)
                     break
                 needed.append(self._recent.pop(key))
             return needed

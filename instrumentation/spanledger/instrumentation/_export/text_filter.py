@@ -11,17 +11,15 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import Span
 from opentelemetry.trace import Status, StatusCode
 
-from spanledger.instrumentation._export.sdk_spans import opens_a_task
+from spanledger.instrumentation._export.sdk_spans import opens_a_task, scope_of
 from spanledger.instrumentation._shared.error_messages import TextInPlay, message_of, share_text, text_in_play
-from spanledger.instrumentation._shared.runtime import TRACER_NAME, runtime
+from spanledger.instrumentation._shared.runtime import LANGCHAIN, TRACER_NAME, runtime
 from spanledger.instrumentation._shared.span_attributes import error_attributes, exported_message
 from spanledger.ledger import attributes as names
 from spanledger.ledger.dialects import meter
 from spanledger.ledger.dialects.convention import OPERATION
 from spanledger.ledger.dialects.values import parsed
 from spanledger.ledger.privacy.credentials import masked, masked_json, masked_name
-
-LANGCHAIN = "opentelemetry.instrumentation.langchain"
 
 # The instrumentor sets these whatever its content setting.
 _TEXT_KEYS = ("gen_ai.system_instructions", "gen_ai.tool.definitions", "gen_ai.tool.description")
@@ -47,14 +45,14 @@ def span_started(span: Span, parent_context: Context | None) -> None:
 
 def _has_unseen_text(span: Span, parent: trace.Span) -> bool:
     """We see all the text only of LangChain's calls."""
-    scope = _scope_of(span)
+    scope = scope_of(span)
     if scope == meter.SCOPE:
-        return _scope_of(parent) != LANGCHAIN
+        return scope_of(parent) != LANGCHAIN
     return scope != LANGCHAIN and OPERATION in _attributes_in(span)
 
 
 def span_ending(span: Span, *, with_langchain: bool) -> None:
-    attributes, scope = _attributes_in(span), _scope_of(span)
+    attributes, scope = _attributes_in(span), scope_of(span)
     if scope == LANGCHAIN and with_langchain:
         with_text = runtime.exports_langchain_content()
         (_mask if with_text else _remove_text)(attributes)
@@ -70,10 +68,6 @@ def _attributes_in(holder: Any) -> dict[str, Any]:
     """The dictionary itself, since SDKs 1.43 to 1.45 freeze the mapping before a span has ended."""
     attributes: dict[str, Any] = holder._attributes._dict
     return attributes
-
-
-def _scope_of(span: trace.Span) -> str:
-    return span.instrumentation_scope.name if isinstance(span, Span) and span.instrumentation_scope else ""
 
 
 def _remove_text(attributes: dict[str, Any]) -> None:

@@ -36,5 +36,5 @@ class UnfinishedWork:
     def move_to(self, losses: DroppedSpans) -> None:
         by_run: dict[LossKey, int] = {(b"", run_id, None): count for run_id, count in self._runs.items() if count}
         for key, count in (by_run | self._tasks).items():
-            losses.add_many(key, count)
+            losses.add(key, count)
         self._runs, self._tasks = dict.fromkeys(self._runs, 0), {}

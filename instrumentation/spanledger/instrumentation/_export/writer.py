@@ -10,7 +10,7 @@ from weakref import WeakSet
 from opentelemetry import context as otel_context
 
 from spanledger.instrumentation._export import process_end
-from spanledger.instrumentation._export.dropped_spans import DroppedSpans, ids_concerned
+from spanledger.instrumentation._export.dropped_spans import DroppedSpans, ids_concerned, key_of
 from spanledger.instrumentation._export.round_listener import OnRound, RoundListener
 from spanledger.instrumentation._export.sdk_spans import size_of
 from spanledger.instrumentation._export.unfinished_work import UnfinishedWork
@@ -68,9 +68,8 @@ class Writer:
         attributes = span.attributes
         reserve = RESERVE_SPANS if names.TASK_STATUS in attributes or names.RUN_EXECUTION_ID in attributes else 0
         with self._changed:
-            self._attempted += (
-                1  # not under the counters' lock, which a signal's handler could then keep from the worker
-            )
+            # Not under the counters' lock, which a signal's handler could then keep from the worker.
+            self._attempted += 1
             fits = reserve or not self._queue or self._bytes + size <= MAX_QUEUE_BYTES
             if fits and len(self._queue) < self._max_spans + reserve and not self._stopping:
                 self._queue.append((span, size))
@@ -81,7 +80,7 @@ class Writer:
                 if len(self._queue) == 1 or self._hurry:
                     self._changed.notify_all()
                 return
-            self._losses.add(span)
+            self._losses.add(key_of(span))
             self._lost_since_flush = True
         self.store.counters.add(failed=1, dropped=1)
         if self._first_warning_about("dropping"):
@@ -256,18 +255,13 @@ class Writer:
         status_reports = [span for span in waiting if span.attributes.get(names.MARKER) == "subagent"]
         if not isinstance(error, StoreBusy):  # waiting for a lock is no failure yet
             self._count_as_failed(accepted)
-        for topic, concerned in (("store", waiting), ("status reports", status_reports)):
-            if concerned and self._first_warning_about(topic):
-                message = "spanledger cannot store %d spans and will retry (%s): %s"
-                logger.warning(
-                    message,
-                    len(concerned),
-                    ids_concerned(concerned),
-                    error,
-                    exc_info=not isinstance(error, LedgerError),
-                )
-                if concerned is waiting and status_reports:
-                    self._warned.add("status reports")
+        concerned = status_reports if status_reports and self._first_warning_about("status reports") else []
+        if waiting and self._first_warning_about("store"):
+            concerned = waiting  # which include the status reports
+        if concerned:
+            message = "spanledger cannot store %d spans and will retry (%s): %s"
+            is_unexpected = not isinstance(error, LedgerError)
+            logger.warning(message, len(concerned), ids_concerned(concerned), error, exc_info=is_unexpected)
 
     def _count_as_failed(self, accepted: int) -> None:
         """Each span once, however often it is tried."""

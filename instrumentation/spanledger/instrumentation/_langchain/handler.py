@@ -1,6 +1,5 @@
 """The instrumentor's callback handler, with true token figures, tools under their step, and messages for the ledger."""
 
-import threading
 from collections import OrderedDict
 from typing import Any
 from uuid import UUID
@@ -21,6 +20,7 @@ from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.call_figures import Stopwatch
 from spanledger.instrumentation._shared.error_messages import message_of, text_in_play
 from spanledger.instrumentation._shared.faults import contain_faults
+from spanledger.instrumentation._shared.latest import keep_latest
 from spanledger.instrumentation._shared.ledger_content import content_for_ledger, remember_text
 from spanledger.instrumentation._shared.scope import current_scope
 from spanledger.instrumentation._shared.span_attributes import set_known_attributes
@@ -39,14 +39,12 @@ class LedgerCallbackHandler(_Stock):  # type: ignore[misc]
     _models: dict[UUID, ModelRun]
     _tools: dict[UUID, tuple[Stopwatch, Content]]
     _asked_by: OrderedDict[_RequestKey, Span]
-    _asked_lock: threading.RLock
     _new_parent: dict[UUID, Span]
     _metric_keys: MetricKeys
 
     def _start_empty(self) -> None:
         self._models, self._tools, self._new_parent = {}, {}, {}
-        self._asked_by, self._asked_lock = OrderedDict(), threading.RLock()
-        self._metric_keys = MetricKeys()
+        self._asked_by, self._metric_keys = OrderedDict(), MetricKeys()
 
     def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
         super().on_chain_start(serialized, inputs, run_id=run_id, **kwargs)
@@ -158,13 +156,9 @@ class LedgerCallbackHandler(_Stock):  # type: ignore[misc]
         with contain_faults("reading an answer"):
             model.finish(response)
             span = self.spans[run_id].span
-            with self._asked_lock:
-                for request in model.content.result.tool_calls if model.content.result else ():
-                    if request.id:
-                        self._asked_by.pop(_request_key(span, request.id), None)
-                        self._asked_by[_request_key(span, request.id)] = span
-                while len(self._asked_by) > MAX_REMEMBERED_TOOL_REQUESTS:
-                    self._asked_by.popitem(last=False)
+            for request in model.content.result.tool_calls if model.content.result else ():
+                if request.id:
+                    keep_latest(self._asked_by, _request_key(span, request.id), span, MAX_REMEMBERED_TOOL_REQUESTS)
 
     def _create_span(self, run_id: UUID, parent_run_id: UUID | None, *args: Any, **kwargs: Any) -> Any:
         if parent_run_id is None:

@@ -9,19 +9,18 @@ from weakref import WeakKeyDictionary
 from opentelemetry.sdk.trace import TracerProvider
 
 from spanledger.instrumentation._langchain import instrumentor
-from spanledger.instrumentation._langchain.instrumentor import PACKAGE
 from spanledger.instrumentation._langchain.model_scope import nest_requests_under_models
 from spanledger.instrumentation._langchain.recovery import let_stops_through
 from spanledger.instrumentation._langchain.streams import isolate_streams, quieten_graph_streams
 from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.faults import logger
-from spanledger.instrumentation._shared.runtime import runtime
+from spanledger.instrumentation._shared.runtime import LANGCHAIN, runtime
 
 _HANDLER = "the LangChain instrumentor's callback handler"
 
 
 def patch_langchain(provider: TracerProvider) -> None:
-    with patches.attempt(PACKAGE, without_it=instrumentor.CALLS_ARE_LOST):
+    with patches.attempt(LANGCHAIN, without_it=instrumentor.CALLS_ARE_LOST):
         if not find_spec("langchain_core"):
             return
         stock = instrumentor.find()
@@ -44,7 +43,7 @@ def patch_langchain(provider: TracerProvider) -> None:
 def _keep_prompts_off_spans(*, permanent: bool) -> None:
     for module in ("callback_handler", "event_emitter", "span_utils"):
         patches.wrap(
-            f"{PACKAGE}.{module}:should_send_prompts",
+            f"{LANGCHAIN}.{module}:should_send_prompts",
             lambda *_: runtime.exports_langchain_content(),
             without_it="LangChain's prompts and answers go on exported spans, unless TRACELOOP_TRACE_CONTENT is false",
             permanent=permanent,
@@ -59,12 +58,12 @@ def _spare_repeated_work() -> None:
         return drawn[graph] if graph in drawn else drawn.setdefault(graph, draw(*args, **kwargs))
 
     patches.wrap(
-        f"{PACKAGE}.langgraph_utils:extract_graph_structure",
+        f"{LANGCHAIN}.langgraph_utils:extract_graph_structure",
         once_for_each_graph,
         without_it="a graph is drawn anew at each invocation, which takes longer than a step",
     )
     patches.wrap(
-        f"{PACKAGE}.callback_handler:detect_vendor_from_class",
+        f"{LANGCHAIN}.callback_handler:detect_vendor_from_class",
         lambda detect, _, args, kwargs: _remembered(detect, *args, **kwargs),
         without_it="the table of vendors is built anew for each model call, which takes a little time",
     )

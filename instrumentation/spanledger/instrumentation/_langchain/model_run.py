@@ -5,13 +5,14 @@ from typing import Any
 
 from langchain_core.messages.ai import add_usage
 
-from spanledger.instrumentation._shared.call_figures import Stopwatch, usage_attributes
+from spanledger.instrumentation._shared.call_figures import Stopwatch, response_attributes, usage_attributes
 from spanledger.ledger import attributes as names
 from spanledger.ledger.dialects import langchain_messages as langchain
 from spanledger.ledger.dialects.messages import new_messages
-from spanledger.ledger.dialects.raw_usage import read_usage
+from spanledger.ledger.dialects.raw_usage import langchain_usage
 from spanledger.ledger.dialects.reading import plain
-from spanledger.ledger.dialects.values import NumberReader, dig, mapping
+from spanledger.ledger.dialects.responses import read_response
+from spanledger.ledger.dialects.values import NumberReader, mapping
 from spanledger.ledger.facts import Reply, Usage
 from spanledger.ledger.spans import Content, Message
 from spanledger.ledger.text import label
@@ -26,11 +27,7 @@ class ModelRun:
 
     @classmethod
     def of_chat(cls, messages: Sequence[Any]) -> "ModelRun":
-        return cls(
-            new_messages(
-                messages, lambda one: langchain.role_of(vars(one)), lambda one: langchain.read_message(vars(one))
-            )
-        )
+        return cls(new_messages([vars(one) for one in messages], langchain.role_of, langchain.read_message))
 
     def chunk(self, token: Any, message: Any) -> None:
         """Usage is added up as it comes, since a stream that fails inside `invoke` hands over no partial answer."""
@@ -38,7 +35,7 @@ class ModelRun:
             self.watch.stream_item(visible_text=bool(getattr(message, "text", None) if message is not None else token))
         if usage := getattr(message, "usage_metadata", None):
             self._streamed_usage = add_usage(self._streamed_usage, usage)
-            self._reply.usage = langchain.read_reply({"usage_metadata": self._streamed_usage}, NumberReader()).usage
+            self._reply.usage = langchain_usage(self._streamed_usage, NumberReader())
 
     def finish(self, result: Any) -> None:
         generations = (result.generations or [[]])[0]
@@ -61,9 +58,7 @@ class ModelRun:
         return {
             **usage_attributes(reply.usage),
             **self.watch.attributes(),
-            "gen_ai.response.id": None if reply.cache_hit else reply.response_id,
-            "gen_ai.response.model": reply.model,
-            "gen_ai.response.finish_reasons": reply.finish_reason and [reply.finish_reason],
+            **response_attributes(None if reply.cache_hit else reply.response_id, reply.model, reply.finish_reason),
             names.SERVICE_TIER: reply.service_tier,
             names.CACHE_HIT: reply.cache_hit,
             names.HAD_EVENT: True if answer and answer.tool_calls else None,
@@ -73,15 +68,11 @@ class ModelRun:
 def _unparsed_reply(metadata: Mapping[str, Any]) -> Reply | None:
     """OpenAI's client raises where a structured answer is cut short or does not validate. It is billed all the same."""
     body = mapping(metadata.get("body"))
-    if metadata.get("status_code") != 200 or not (usage := mapping(body.get("usage"))):
+    if metadata.get("status_code") != 200 or not mapping(body.get("usage")):
         return None
-    return Reply(
-        usage=read_usage(usage, NumberReader())[0],
-        response_id=label(body.get("id")),
-        model=label(body.get("model")),
-        finish_reason=label(dig(body, "choices", 0, "finish_reason") or body.get("status")),
-        service_tier=label(body.get("service_tier")),
-    )
+    reply = read_response(body, NumberReader())
+    reply.finish_reason = reply.finish_reason or label(body.get("status"))
+    return reply
 
 
 def _completion_usage(llm_output: Mapping[str, Any]) -> Usage | None:

@@ -4,7 +4,7 @@ The instrumentor never does, since a callback cannot know in which context the r
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
 from typing import Any
 from uuid import UUID
@@ -16,6 +16,7 @@ from spanledger.instrumentation._scopes.budgets import BudgetExceeded, check_bud
 from spanledger.instrumentation._scopes.isolated_streams import isolated, isolated_async
 from spanledger.instrumentation._scopes.open_calls import OpenCall, close_with_span, is_innermost, within
 from spanledger.instrumentation._shared import patches
+from spanledger.instrumentation._shared.proxies import Arguments, Wrapper
 
 CHAT_MODEL = "langchain_core.language_models:BaseChatModel"
 TEXT_MODEL = "langchain_core.language_models:BaseLLM"
@@ -23,8 +24,6 @@ TEXT_MODEL = "langchain_core.language_models:BaseLLM"
 _BESIDE = "LangChain's calls and the requests that they make are matched only by their times and counts"
 _NOT_STOPPED = "budgets stop only those of LangChain's calls that the meter sees"
 _STREAM_AWAITS_ITS_SPAN = otel_context.create_key("spanledger-model-stream")
-
-Arguments = tuple[Any, ...]
 
 _runs: dict[UUID | None, tuple[trace.Span, OpenCall]] = {}
 
@@ -47,8 +46,8 @@ def begin_model_stream() -> None:
 
 
 def nest_requests_under_models() -> None:
-    patches.wrap(f"{CHAT_MODEL}._generate_with_cache", _generate, without_it=_BESIDE)
-    patches.wrap(f"{CHAT_MODEL}._agenerate_with_cache", _generate_async, without_it=_BESIDE)
+    patches.wrap(f"{CHAT_MODEL}._generate_with_cache", patches.inside(_generating), without_it=_BESIDE)
+    patches.wrap(f"{CHAT_MODEL}._agenerate_with_cache", patches.inside(_generating, is_async=True), without_it=_BESIDE)
     patches.wrap(f"{TEXT_MODEL}._generate_helper", _complete, without_it=_BESIDE)
     patches.wrap(f"{TEXT_MODEL}._agenerate_helper", _complete_async, without_it=_BESIDE)
     # It is asked once the cache has missed, and an answer from the cache is free.
@@ -78,14 +77,8 @@ def _working_for(run_manager: Any) -> Iterator[None]:
         otel_context.attach(outside)
 
 
-def _generate(wrapped: Any, _: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
-    with _working_for(kwargs.get("run_manager")):
-        return wrapped(*args, **kwargs)
-
-
-async def _generate_async(wrapped: Any, _: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
-    with _working_for(kwargs.get("run_manager")):
-        return await wrapped(*args, **kwargs)
+def _generating(_: Any, args: Arguments, kwargs: dict[str, Any]) -> AbstractContextManager[None]:
+    return _working_for(kwargs.get("run_manager"))
 
 
 def _run_managers(args: Arguments, kwargs: dict[str, Any]) -> Any:
@@ -122,7 +115,7 @@ def _after_checking_budgets(wrapped: Any, _: Any, args: Arguments, kwargs: dict[
     return wrapped(*args, **kwargs)
 
 
-def _event_stream(isolate: Any) -> patches.Wrapper:
+def _event_stream(isolate: Any) -> Wrapper:
     def wrapper(wrapped: Any, _: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
         run_id = getattr(kwargs.get("run_manager"), "run_id", None)
         if run_id in _runs and is_innermost(_runs[run_id][1]):

@@ -17,8 +17,8 @@ def let_stops_through() -> None:
     patches.wrap(f"{_RETRY}._sync_retrying", _retrying, without_it=waits)
     patches.wrap(f"{_RETRY}._async_retrying", _retrying, without_it=waits)
     hides = "with_fallbacks raises the first model's error where a budget stopped the next"
-    patches.wrap(f"{_FALLBACKS}.invoke", _invoke, without_it=hides)
-    patches.wrap(f"{_FALLBACKS}.ainvoke", _invoke_async, without_it=hides)
+    patches.wrap(f"{_FALLBACKS}.invoke", patches.inside(_preferring_a_stop), without_it=hides)
+    patches.wrap(f"{_FALLBACKS}.ainvoke", patches.inside(_preferring_a_stop, is_async=True), without_it=hides)
 
 
 def _retrying(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -29,7 +29,7 @@ def _retrying(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any
 
 
 @contextmanager
-def _preferring_a_stop() -> Iterator[None]:
+def _preferring_a_stop(*_: object) -> Iterator[None]:
     """When all fallbacks fail, LangChain raises the first one's error."""
     budgets = current_scope.get().budgets
     stopped = [budget.spend.stopped_requests for budget in budgets]
@@ -39,13 +39,3 @@ def _preferring_a_stop() -> Iterator[None]:
         if not isinstance(error, BudgetExceeded) and stopped != [budget.spend.stopped_requests for budget in budgets]:
             check_budgets()
         raise
-
-
-def _invoke(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    with _preferring_a_stop():
-        return wrapped(*args, **kwargs)
-
-
-async def _invoke_async(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    with _preferring_a_stop():
-        return await wrapped(*args, **kwargs)

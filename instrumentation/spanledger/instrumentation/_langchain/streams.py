@@ -3,47 +3,41 @@
 from functools import partial
 from typing import Any
 
-from spanledger.instrumentation._langchain.instrumentor import PACKAGE
 from spanledger.instrumentation._langchain.model_scope import CHAT_MODEL, TEXT_MODEL, begin_model_stream
 from spanledger.instrumentation._scopes.isolated_streams import isolated, isolated_async
 from spanledger.instrumentation._shared import patches
+from spanledger.instrumentation._shared.runtime import LANGCHAIN
 
-_STREAMING_CLASSES = (
-    "langchain_core.runnables:RunnableBranch",
-    "langchain_core.runnables:RunnableWithFallbacks",
-    "langgraph.pregel:Pregel",
-)
-_RUNNABLE = "langchain_core.runnables:Runnable"
+_RUNNABLES = "langchain_core.runnables"
+# Each class, with the name of its stream and that of its async stream.
 _STREAMS = (
-    *((f"{owner}.stream", f"{owner}.astream") for owner in _STREAMING_CLASSES),
-    (f"{_RUNNABLE}._transform_stream_with_config", f"{_RUNNABLE}._atransform_stream_with_config"),
+    (f"{_RUNNABLES}:RunnableBranch", "stream", "astream"),
+    (f"{_RUNNABLES}:RunnableWithFallbacks", "stream", "astream"),
+    ("langgraph.pregel:Pregel", "stream", "astream"),
+    (f"{_RUNNABLES}:Runnable", "_transform_stream_with_config", "_atransform_stream_with_config"),
+    (CHAT_MODEL, "stream", "astream"),
+    (TEXT_MODEL, "stream", "astream"),
 )
 
 
 def isolate_streams() -> None:
     without_it = "calls made during or after an unfinished LangChain stream may be filed under that stream"
-    for sync_method, async_method in _STREAMS:
-        patches.wrap(sync_method, _isolate, without_it=without_it)
-        patches.wrap(async_method, _isolate_async, without_it=without_it)
-    for model in (CHAT_MODEL, TEXT_MODEL):
-        patches.wrap(f"{model}.stream", partial(_isolate, begin=begin_model_stream), without_it=without_it)
-        patches.wrap(f"{model}.astream", partial(_isolate_async, begin=begin_model_stream), without_it=without_it)
+    for owner, stream, async_stream in _STREAMS:
+        begin = begin_model_stream if owner in (CHAT_MODEL, TEXT_MODEL) else None
+        patches.wrap(f"{owner}.{stream}", partial(_isolate, isolated, begin), without_it=without_it)
+        patches.wrap(f"{owner}.{async_stream}", partial(_isolate, isolated_async, begin), without_it=without_it)
+
+
+def _isolate(isolate: Any, begin: Any, stream: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return isolate(stream(*args, **kwargs), begin)
 
 
 def quieten_graph_streams() -> None:
     patches.replace(
-        f"{PACKAGE}.patch:context_api",
+        f"{LANGCHAIN}.patch:context_api",
         lambda api: api if isinstance(api, _QuietContext) else _QuietContext(api),
         without_it="OpenTelemetry logs an error when a graph's stream ends in another asyncio task",
     )
-
-
-def _isolate(stream: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any], begin: Any = None) -> Any:
-    return isolated(stream(*args, **kwargs), begin)
-
-
-def _isolate_async(stream: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any], begin: Any = None) -> Any:
-    return isolated_async(stream(*args, **kwargs), begin)
 
 
 class _QuietContext:

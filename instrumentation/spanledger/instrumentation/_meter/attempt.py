@@ -23,8 +23,9 @@ from spanledger.instrumentation._meter.other_producers import company_of_request
 from spanledger.instrumentation._meter.transport_errors import was_never_sent
 from spanledger.instrumentation._scopes import pairing
 from spanledger.instrumentation._scopes.open_calls import OpenCall
-from spanledger.instrumentation._shared.call_figures import usage_attributes
+from spanledger.instrumentation._shared.call_figures import response_attributes, usage_attributes
 from spanledger.instrumentation._shared.faults import contain_faults
+from spanledger.instrumentation._shared.latest import keep_latest
 from spanledger.instrumentation._shared.runtime import runtime
 from spanledger.instrumentation._shared.span_attributes import without_none
 from spanledger.ledger import attributes as names
@@ -80,7 +81,7 @@ class Attempt:
     def wants_body(self) -> bool:
         return self._sink is not None
 
-    def responded(self, status: int, header: Header, *, is_decompressed: bool = False) -> None:
+    def responded(self, status: int, header: Header = lambda _: None, *, is_decompressed: bool = False) -> None:
         with contain_faults("reading a response's headers"):
             self._status, self._content_type = status, (header("content-type") or "").lower()
             if status >= 400:
@@ -107,7 +108,7 @@ class Attempt:
             try:
                 sink(data)
             except Exception:  # a body that we cannot follow, whose usage will show as missing
-                self._answer, self._framing, self._sink = Answer(), None, _ignore
+                self._answer, self._framing, self._sink = Answer(), None, lambda _: None
             if self._answer.is_over:
                 self.body_ended()
 
@@ -197,9 +198,7 @@ class Attempt:
             if asking := _in_background.pop(response_id or "", None):
                 asking.close(model)
         elif model and response_id and self._answer.is_pending and not has_figures(model):
-            _in_background[response_id] = self._call
-            if len(_in_background) > MAX_BACKGROUND_RESPONSES:
-                _in_background.popitem(last=False)
+            keep_latest(_in_background, response_id, self._call, MAX_BACKGROUND_RESPONSES)
         else:
             self._call.close(model, answered=answered)
 
@@ -243,19 +242,13 @@ class Attempt:
             **attributes,
             **usage_attributes(model.usage),
             **meter.billing_attributes(model),
-            "gen_ai.response.id": model.response_id,
-            "gen_ai.response.model": model.response_model,
-            "gen_ai.response.finish_reasons": model.finish_reason and [model.finish_reason],
+            **response_attributes(model.response_id, model.response_model, model.finish_reason),
             "gen_ai.response.time_to_first_chunk": first_ns and (first_ns - self._start_ns) / 1e9,
         }
 
     def _named(self, attributes: dict[str, Any]) -> dict[str, Any]:
         known = without_none(attributes)
         return meter.under_own_names(known) if self._uses_own_names else known
-
-
-def _ignore(data: bytes) -> None:
-    pass
 
 
 def abandon_all() -> None:

@@ -18,7 +18,7 @@ _FIELD_AT_AN_END = re.compile(
     r'"(usage|usageMetadata|tool_usage|svg_usage|groundingMetadata|tools|model|modelVersion|id|responseId|service_tier'
     r'|status|finish_reason|finishReason|stop_reason|background)"\s*:\s*'
 )
-_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class Pieces:
@@ -81,7 +81,7 @@ def decoded(document: bytes) -> Any:
     with suppress(ValueError, RecursionError):
         if len(document) <= SMALL_BYTES:
             return msgspec.json.decode(document)
-        fields = _decode_fields(document)
+        fields = decode_fields(document)
         return {name: _outline(raw) if name in _BULK else msgspec.json.decode(raw) for name, raw in fields.items()}
     return parsed(document.decode("utf-8-sig", errors="replace"))
 

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from spanledger.instrumentation._meter.documents import decode_fields
+from spanledger.instrumentation._shared.latest import keep_latest
 from spanledger.ledger.dialects.convention import FETCH
 from spanledger.ledger.dialects.meter import WEBSOCKET
 from spanledger.ledger.pricing.catalogue import is_listed, seller_at
@@ -116,7 +118,7 @@ _POSTS = (
 _ENDPOINTS = {"POST": _POSTS, "GET": (_endpoint(FETCH, _FETCHES),)}
 
 # One search lets other traffic pass.
-_may_be_a_model = re.compile(
+may_go_to_a_model = re.compile(
     r"completions|/responses|/messages|/embed|/images/|/audio/|:[a-z]\w+/?$|/model|/interactions|/batch|/videos"
     r"|/decisions|/v2/chat|/ocr|/rerank|/async-invoke|/cachedContents"
 ).search
@@ -140,7 +142,6 @@ _MAKERS = (
 )
 _SHORT_FIELDS = ("model", "stream", "service_tier", "completion_window")
 
-_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _decode_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _proven_routes: OrderedDict[tuple[object, ...], None] = OrderedDict()
 
@@ -215,15 +216,9 @@ def model_connection(host: str, path_and_query: str, header: Callable[[str], obj
     return ModelRequest("connection", host, _GEMINI if is_geminis else "openai", WEBSOCKET, None)
 
 
-def may_go_to_a_model(path: str) -> bool:
-    return _may_be_a_model(path) is not None
-
-
 def remember_as_proven(route: tuple[object, ...]) -> None:
     """A model has answered there, so budgets may stop the next such request."""
-    _proven_routes[route] = None
-    if len(_proven_routes) > MAX_PROVEN_ROUTES:
-        _proven_routes.popitem(last=False)
+    keep_latest(_proven_routes, route, None, MAX_PROVEN_ROUTES)
 
 
 def is_sellers_host(host: str) -> bool:
@@ -260,7 +255,7 @@ def _fits(name: str, value: Any) -> bool:
         items = _decode_items(value) if isinstance(value, msgspec.Raw) else value
         if not items:
             return isinstance(items, list)
-        first = _decode_fields(items[0]) if isinstance(items[0], msgspec.Raw) else items[0]
+        first = decode_fields(items[0]) if isinstance(items[0], msgspec.Raw) else items[0]
         if name != "messages":
             return not first.keys().isdisjoint(_KEYS_OF_ITEMS[name])
         role = first["role"]
@@ -277,7 +272,7 @@ def _fields_of(outgoing: Outgoing, wanted: tuple[str, ...]) -> Mapping[str, Any]
     if isinstance(body, bytes | bytearray) and body.startswith(b"--"):
         return {name.decode(): value.decode(errors="replace") for name, value in _FORM_FIELD.findall(body)}
     try:
-        fields: dict[str, Any] = _decode_fields(body)
+        fields: dict[str, Any] = decode_fields(body)
         return fields | {name: msgspec.json.decode(fields[name]) for name in wanted if name in fields}
     except (ValueError, RecursionError):
         start = body[:64] if isinstance(body, str) else body[:64].decode("utf-8-sig", errors="replace")

@@ -12,10 +12,9 @@ from spanledger.instrumentation._meter.endpoints import Body, ModelRequest, Outg
 from spanledger.instrumentation._meter.sending import Sending, Tap, begin, request_to_meter, sending, sending_around
 from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.faults import contain_faults
+from spanledger.instrumentation._shared.proxies import Arguments
 
 _IN_PROCESS_TRANSPORTS = ("ASGI", "WSGI", "TestClient")
-
-Arguments = tuple[Any, ...]
 
 _senders: dict[int, Context] = {}
 """By the id of a request's stream. A transport may hand the request to a thread, which lacks the sender's context."""
@@ -72,7 +71,7 @@ def request_of(prepared: Any) -> ModelRequest | None:
 
 def _may_be_metered(prepared: Any) -> bool:
     path = getattr(getattr(prepared, "url", None), "path", None)
-    return isinstance(path, str) and may_go_to_a_model(path)
+    return isinstance(path, str) and bool(may_go_to_a_model(path))
 
 
 def _body_of(prepared: Any) -> Body:

@@ -60,7 +60,7 @@ def _read(result: Any, attempt: Attempt) -> Any:
         attempt.withdraw()
         return result
     with contain_faults("reading a provider's answer"):
-        attempt.responded(200, lambda _: None)
+        attempt.responded(200)
         answer = result.value.model_dump() if hasattr(result.value, "model_dump") else result.value
         if isinstance(answer, dict):
             attempt.feed(msgspec.json.encode(answer, enc_hook=lambda _: None))
@@ -72,6 +72,6 @@ def _note_failure(error: BaseException, attempt: Attempt) -> None:
     """LiteLLM gives a timeout and a lost connection a status too."""
     status, kind = getattr(error, "status_code", None), type(error).__name__
     if isinstance(status, int) and status >= 400 and kind not in ("Timeout", "APIConnectionError"):
-        attempt.responded(status, lambda _: None)
+        attempt.responded(status)
     else:
         attempt.failed(error)

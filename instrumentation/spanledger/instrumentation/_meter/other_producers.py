@@ -8,19 +8,17 @@ from typing import NamedTuple
 from opentelemetry import trace
 from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 
-from spanledger.instrumentation._export.sdk_spans import attributes_of, span_data
+from spanledger.instrumentation._export.sdk_spans import attributes_of, scope_of, span_data
 from spanledger.instrumentation._scopes import pairing
-from spanledger.instrumentation._shared.runtime import TRACER_NAME, runtime
+from spanledger.instrumentation._shared.runtime import LANGCHAIN, TRACER_NAME, runtime
 from spanledger.ledger import attributes as names
-from spanledger.ledger.dialects.convention import OPERATION
+from spanledger.ledger.dialects.convention import MODEL_OPERATIONS, MODEL_SPAN_NAMES, OPERATION
 from spanledger.ledger.dialects.producers import is_genai, reader_for
 
 MAX_OPEN_SPANS = 16
 
-_LANGCHAIN = "opentelemetry.instrumentation.langchain"
-_STATE_NO_TOTALS = (TRACER_NAME, _LANGCHAIN)
-_OWN_ROLES = {"chat": "model", "text_completion": "model", "embeddings": "model", "execute_tool": "tool"}
-_MODEL_SPAN_NAMES = ("chat ", "generate_content ", "text_completion ", "embeddings ")
+_STATE_NO_TOTALS = (TRACER_NAME, LANGCHAIN)
+_OWN_ROLES = {**dict.fromkeys(MODEL_OPERATIONS, "model"), "execute_tool": "tool"}
 _LITELLM_CALLBACKS = ("callbacks", "success_callback", "_async_success_callback")
 
 _started: ContextVar[tuple[weakref.ref[ReadableSpan], ...]] = ContextVar("spanledger_started_spans", default=())
@@ -37,7 +35,7 @@ class Company(NamedTuple):
 
 
 def span_started(span: ReadableSpan) -> None:
-    if not _scope_of(span).startswith((TRACER_NAME, _LANGCHAIN)):  # ours are current while their requests are sent
+    if not scope_of(span).startswith((TRACER_NAME, LANGCHAIN)):  # ours are current while their requests are sent
         still_open = [ref for ref in _started.get() if (other := ref()) is not None and other.end_time is None]
         _started.set((weakref.ref(span), *still_open[:MAX_OPEN_SPANS]))
 
@@ -45,7 +43,7 @@ def span_started(span: ReadableSpan) -> None:
 def span_ended(span: ReadableSpan) -> None:
     if not pairing.may_need_pairing(span):
         return
-    scope = _scope_of(span)
+    scope = scope_of(span)
     if not scope.startswith(TRACER_NAME) and _role_of(span) == "model":  # `model_call` pairs itself
         report, failed = pairing.report_of(span)
         pairing.pair(span, report, failed=failed)
@@ -92,12 +90,12 @@ def mark_as_not_sent() -> None:
 
 def _may_state_counts(span: ReadableSpan, role: str | None) -> bool:
     """Some producers say what a span is only as it ends, and some put their counts on the agent's span."""
-    return role == "model" or (role not in (None, "tool") and _scope_of(span) not in _STATE_NO_TOTALS)
+    return role == "model" or (role not in (None, "tool") and scope_of(span) not in _STATE_NO_TOTALS)
 
 
 def _role_of(span: ReadableSpan) -> str | None:
     """None for a span that is not about models."""
-    scope = _scope_of(span)
+    scope = scope_of(span)
     if scope in _STATE_NO_TOTALS:
         operation = (span.attributes or {}).get(OPERATION)
         role = _OWN_ROLES.get(str(operation), "chain")
@@ -105,13 +103,9 @@ def _role_of(span: ReadableSpan) -> str | None:
             return "model" if span.kind is trace.SpanKind.CLIENT else "chain"
         return role
     if not is_genai(scope, attributes_of(span)):
-        return "chain" if span.name.startswith(_MODEL_SPAN_NAMES) else None
-    data = span_data(span, None)
+        return "chain" if span.name.startswith(MODEL_SPAN_NAMES) else None
+    data = span_data(span)
     return reader_for(data.origin, data.attributes).role(data)
-
-
-def _scope_of(span: ReadableSpan) -> str:
-    return scope.name if (scope := span.instrumentation_scope) else ""
 
 
 def _litellm_has_callbacks() -> bool:

@@ -50,13 +50,7 @@ def patch_botocore(session_class: str, httpsession: ModuleType) -> None:
 
 def patch_litellm(module: ModuleType) -> None:
     """Each of these modules has its own name for the function that turns every error into one of LiteLLM's."""
-
-    def translate(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if stop := stop_behind(args[1] if len(args) > 1 else kwargs.get("original_exception")):
-            raise stop from None
-        return wrapped(*args, **kwargs)
-
-    patches.wrap((module, "exception_type"), translate, without_it=_wrapped_by(module))
+    patches.wrap((module, "exception_type"), _unless_given_a_stop, without_it=_wrapped_by(module))
 
 
 def patch_litellm_streams(module: ModuleType) -> None:
@@ -70,10 +64,13 @@ def patch_litellm_fallbacks(module: ModuleType) -> None:
 
 
 def _raise_stops_given_to(owner: Any, name: str) -> None:
-    def unless_stopped(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if stop := stop_behind(args[0] if args else None):
-            raise stop from None
-        return wrapped(*args, **kwargs)
-
     if hasattr(owner, name):  # older releases have none
-        patches.wrap((owner, name), unless_stopped, without_it="LiteLLM may wrap BudgetExceeded in an error of its own")
+        without_it = "LiteLLM may wrap BudgetExceeded in an error of its own"
+        patches.wrap((owner, name), _unless_given_a_stop, without_it=without_it)
+
+
+def _unless_given_a_stop(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    for argument in (*args, *kwargs.values()):
+        if stop := stop_behind(argument):
+            raise stop from None
+    return wrapped(*args, **kwargs)

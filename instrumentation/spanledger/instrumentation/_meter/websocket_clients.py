@@ -17,19 +17,9 @@ def patch(client: ModuleType) -> None:
     connection = client.ClientConnection
     patches.wrap(
         (connection, "handshake"),
-        _handshake_async if iscoroutinefunction(getattr(connection, "handshake", None)) else _handshake,
+        patches.inside(_connecting, is_async=iscoroutinefunction(getattr(connection, "handshake", None))),
         without_it="a WebSocket to a model leaves no gap, and budgets do not stop it",
     )
-
-
-def _handshake(wrapped: Any, connection: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    with _connecting(connection, args, kwargs):
-        return wrapped(*args, **kwargs)
-
-
-async def _handshake_async(wrapped: Any, connection: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    with _connecting(connection, args, kwargs):
-        return await wrapped(*args, **kwargs)
 
 
 @contextmanager
@@ -47,4 +37,4 @@ def _connecting(connection: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
             attempt.withdraw()
         raise
     if attempt:
-        attempt.responded(101, lambda _: None)
+        attempt.responded(101)

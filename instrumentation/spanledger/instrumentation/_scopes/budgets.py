@@ -9,6 +9,7 @@ from decimal import Decimal
 from numbers import Real
 
 from spanledger.instrumentation._shared.faults import logger, warn_once
+from spanledger.instrumentation._shared.latest import keep_latest
 from spanledger.instrumentation._shared.runtime import runtime
 from spanledger.instrumentation._shared.scope import current_scope
 from spanledger.instrumentation._shared.spend import Budget, Limits, Spend
@@ -66,10 +67,8 @@ _by_id: OrderedDict[tuple[str, str], Spend] = OrderedDict()
 def spend_of(kind: str, id: str) -> Spend:
     """A session's block is opened for each turn, and a run's perhaps on each thread, so their id holds their spend."""
     with _lock:
-        spend = _by_id.setdefault((kind, id), Spend())
-        _by_id.move_to_end((kind, id))
-        if len(_by_id) > MAX_REMEMBERED_IDS:
-            _by_id.popitem(last=False)
+        spend = _by_id.get((kind, id)) or Spend()
+        keep_latest(_by_id, (kind, id), spend, MAX_REMEMBERED_IDS)
         return spend
 
 
@@ -142,10 +141,8 @@ def stop_behind(error: BaseException | str | None) -> BudgetExceeded | None:
             return one
         if isinstance(one, BaseException) and id(one) not in seen:
             seen.add(id(one))
-            pending += [
-                one.__cause__ or one.__context__,
-                *(one.exceptions if isinstance(one, BaseExceptionGroup) else ()),
-            ]
+            grouped = one.exceptions if isinstance(one, BaseExceptionGroup) else ()
+            pending += [one.__cause__ or one.__context__, *grouped]
     return None
 
 

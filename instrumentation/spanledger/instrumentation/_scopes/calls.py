@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from msgspec.structs import replace
 from opentelemetry import context as otel_context
 from opentelemetry.trace import SpanKind, set_span_in_context
 
@@ -13,11 +12,16 @@ from spanledger.instrumentation._scopes.block import Block
 from spanledger.instrumentation._scopes.budgets import check_budgets
 from spanledger.instrumentation._scopes.open_blocks import BlockLevel
 from spanledger.instrumentation._scopes.open_calls import OpenCall, close_with_span, within
-from spanledger.instrumentation._shared.call_figures import Stopwatch, usage_attributes
+from spanledger.instrumentation._shared.call_figures import Stopwatch, response_attributes, usage_attributes
 from spanledger.instrumentation._shared.faults import contain_faults
 from spanledger.instrumentation._shared.ledger_content import content_for_ledger, remember_text
 from spanledger.instrumentation._shared.runtime import runtime
-from spanledger.instrumentation._shared.span_attributes import record_error, set_known_attributes, without_none
+from spanledger.instrumentation._shared.span_attributes import (
+    as_label,
+    record_error,
+    set_known_attributes,
+    without_none,
+)
 from spanledger.ledger import attributes as names
 from spanledger.ledger.dialects.convention import OPERATION
 from spanledger.ledger.dialects.messages import as_text, new_messages, read_message, step_role, tool_request
@@ -32,13 +36,13 @@ class ModelCall:
 
     def __init__(self, messages: Sequence[Mapping[str, Any]]) -> None:
         self._watch = Stopwatch()
-        self._usage = Usage()
+        self._counts: dict[str, Any] = {}
         self._attributes: dict[str, Any] = {}
         self._text: list[str] = []
         self._requests: list[ToolRequest] = []
         self._prompt: list[Message] = []
         with contain_faults("reading a request's messages"):
-            self._prompt = new_messages(messages, lambda message: step_role(message.get("role")), _read)
+            self._prompt = new_messages(messages, lambda message: step_role(message.get("role")), read_message)
 
     def stream_item(self, text: str | None = None) -> None:
         """An item of any kind has arrived. Pass its text if the user will see it."""
@@ -57,13 +61,9 @@ class ModelCall:
         reasoning_tokens: int | None = None,
     ) -> None:
         """The totals so far. Input includes the cache, and output includes reasoning. An omitted figure stays."""
-        given = {"input": input_tokens, "output": output_tokens, "reasoning": reasoning_tokens}
-        cache = {
-            "cache_read": cached_input_tokens,
-            "cache_write": cache_write_tokens,
-            "cache_write_1h": cache_write_1h_tokens,
-        }
-        self._usage = replace(self._usage, **without_none(given | cache))
+        given = Usage(input_tokens, output_tokens, cached_input_tokens, cache_write_tokens, reasoning_tokens)
+        given.cache_write_1h = cache_write_1h_tokens
+        self._counts |= without_none(usage_attributes(given))
 
     def response(
         self,
@@ -77,16 +77,8 @@ class ModelCall:
         had_event: bool | None = None,
     ) -> None:
         """`cache_hit` says that a local cache answered; `had_event` that the reply raised an event."""
-        self._attributes |= without_none(
-            {
-                "gen_ai.response.id": id,
-                "gen_ai.response.model": model,
-                "gen_ai.response.finish_reasons": finish_reason and [finish_reason],
-                names.SERVICE_TIER: service_tier,
-                names.CACHE_HIT: cache_hit,
-                names.HAD_EVENT: had_event,
-            }
-        )
+        own = {names.SERVICE_TIER: service_tier, names.CACHE_HIT: cache_hit, names.HAD_EVENT: had_event}
+        self._attributes |= without_none(response_attributes(id, model, finish_reason) | own)
         if text is not None:
             self._text = [_text_of(text)]
 
@@ -99,10 +91,8 @@ class ModelCall:
         answer = Message("ai", "".join(self._text), self._requests)
         attributes = dict(self._attributes)
         if runtime.export_content:
-            attributes |= {
-                "gen_ai.input.messages": _exported(self._prompt),
-                "gen_ai.output.messages": _exported([answer]),
-            }
+            attributes["gen_ai.input.messages"] = _exported(self._prompt)
+            attributes["gen_ai.output.messages"] = _exported([answer])
         return attributes, Content(self._prompt, answer)
 
 
@@ -169,7 +159,7 @@ C = TypeVar("C", ModelCall, ToolCall)
 
 
 def _declared(*values: object) -> dict[str, Any]:
-    texts = (value if value is None or isinstance(value, bool) else label(str(value)) for value in values)
+    texts = (value if isinstance(value, bool) else as_label(value) for value in values)
     return dict(zip(_DECLARED, texts, strict=True))
 
 
@@ -194,7 +184,7 @@ def _calling(call: C, name: str, kind: SpanKind, attributes: Mapping[str, Any]) 
             set_known_attributes(span, ending | call._watch.attributes())
         if open_call and isinstance(call, ModelCall):
             with contain_faults("counting a call"):
-                close_with_span(open_call, span, without_none(usage_attributes(call._usage)))
+                close_with_span(open_call, span, call._counts)
         with content_for_ledger(span, content):
             span.end()
 
@@ -203,12 +193,6 @@ def _text_of(value: object) -> str:
     with contain_faults("reading a reply's text"):
         return as_text(value) or ""
     return ""
-
-
-def _read(message: Mapping[str, Any]) -> list[Message]:
-    messages = read_message(message)
-    messages[-1].tool_call_id = messages[-1].tool_call_id or label(message.get("tool_call_id"))
-    return messages
 
 
 def _exported(messages: Sequence[Message]) -> str:

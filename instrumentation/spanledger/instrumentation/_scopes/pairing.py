@@ -15,8 +15,9 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan
 
-from spanledger.instrumentation._export.sdk_spans import span_data
+from spanledger.instrumentation._export.sdk_spans import scope_of, span_data
 from spanledger.instrumentation._shared.call_figures import usage_attributes
+from spanledger.instrumentation._shared.latest import keep_latest
 from spanledger.instrumentation._shared.runtime import runtime
 from spanledger.instrumentation._shared.span_attributes import without_none
 from spanledger.ledger import attributes as names
@@ -79,9 +80,7 @@ def forget_requests() -> None:
 
 
 def mark_as_having_its_request(span_id: int, *, is_model: bool = True) -> None:
-    _with_request[span_id] = is_model or _with_request.get(span_id, False)
-    if len(_with_request) > MAX_SPANS:
-        _with_request.popitem(last=False)
+    keep_latest(_with_request, span_id, is_model or _with_request.get(span_id, False), MAX_SPANS)
 
 
 def has_its_request(span_id: int) -> bool:
@@ -97,7 +96,7 @@ def may_need_pairing(span: ReadableSpan) -> bool:
 
 def report_of(span: ReadableSpan, counts: Mapping[str, Any] | None = None) -> tuple[Model, bool]:
     """What a model span says, with any `counts` that it has yet to get, and whether its call failed."""
-    data, numbers = span_data(span, None), NumberReader()
+    data, numbers = span_data(span), NumberReader()
     if counts:
         data = replace(data, attributes={**data.attributes, **counts})
     reader = reader_for(data.origin, data.attributes)
@@ -108,7 +107,7 @@ def report_of(span: ReadableSpan, counts: Mapping[str, Any] | None = None) -> tu
 
 def pair(span: ReadableSpan, report: Model, *, failed: bool) -> LooseRequest | None:
     """The request that a model span reports, if there is one."""
-    attributes, scope = span.attributes or {}, span.instrumentation_scope.name if span.instrumentation_scope else ""
+    attributes, scope = span.attributes or {}, scope_of(span)
     if report.cache_hit or names.DEDUPLICATED_FROM in attributes or span.context is None:
         return None
     start_ns, end_ns, filing = span.start_time or 0, span.end_time or time.time_ns(), filing_of(attributes)

@@ -19,7 +19,7 @@ from spanledger.instrumentation._shared.error_messages import TextInPlay, messag
 from spanledger.instrumentation._shared.faults import contain_faults
 from spanledger.instrumentation._shared.runtime import runtime
 from spanledger.instrumentation._shared.scope import current_scope
-from spanledger.instrumentation._shared.span_attributes import exported_message, without_none
+from spanledger.instrumentation._shared.span_attributes import as_label, exported_message, without_none
 from spanledger.instrumentation._shared.spend import Budget, Spend
 from spanledger.ledger import attributes as names
 from spanledger.ledger.errors import BadInput
@@ -142,6 +142,6 @@ def _record_failure(span: Span, error: BaseException) -> None:
 
 
 def _required(given: object, what: str) -> str:
-    if callable(given) or given is None or not (text := label(str(given))):
+    if callable(given) or not (text := as_label(given)):
         raise BadInput(f'A {what} needs an id, as in {what}("my-{what}").')
     return text

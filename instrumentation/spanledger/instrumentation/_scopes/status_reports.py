@@ -9,9 +9,9 @@ from spanledger.instrumentation._scopes.open_blocks import restore_enclosing_blo
 from spanledger.instrumentation._scopes.runs import emit_marker
 from spanledger.instrumentation._shared.faults import contain_faults
 from spanledger.instrumentation._shared.scope import Scope, current_scope
+from spanledger.instrumentation._shared.span_attributes import as_label
 from spanledger.ledger import attributes as names
 from spanledger.ledger.dialects.values import dig
-from spanledger.ledger.text import label
 
 
 def record_subagent(
@@ -35,27 +35,18 @@ def record_subagent(
     with contain_faults("recording a sub-agent's status report"):
         restore_enclosing_blocks()
         scope = current_scope.get()
-        session = _text(_session_in(scope) if session_id is None else session_id)
-        task = _text(scope.task and scope.task.task_id if task_id is None else task_id)
-        if not (session and task and _text(tool_call_id)):
+        session = as_label(_session_in(scope) if session_id is None else session_id)
+        task = as_label(scope.task and scope.task.task_id if task_id is None else task_id)
+        if not (session and task and as_label(tool_call_id)):
             for writer in list(running_writers):
                 writer.store.counters.add(attempted=1, skipped_no_identity=1)
             return
-        texts = {
-            "task_id": task,
-            "tool_call_id": tool_call_id,
-            "execution_id": execution_id,
-            "name": name,
-            "model": model,
-        }
-        texts |= {"tool_status": tool_status, "agent_status": agent_status}
+        ids = {"task_id": task, "tool_call_id": tool_call_id, "execution_id": execution_id}
+        texts = {"name": name, "model": model, "tool_status": tool_status, "agent_status": agent_status}
         figures = {"total_tokens": total_tokens, "tool_use_count": tool_use_count, "duration_ms": duration_ms}
-        fields = {key: _text(value) for key, value in texts.items()} | {
-            key: _figure(value) for key, value in figures.items()
-        }
-        emit_marker(
-            "subagent", {names.SESSION_ID: session, **{names.SUBAGENT_PREFIX + key: fields[key] for key in fields}}
-        )
+        fields = {names.SUBAGENT_PREFIX + key: as_label(value) for key, value in (ids | texts).items()}
+        fields |= {names.SUBAGENT_PREFIX + key: _figure(value) for key, value in figures.items()}
+        emit_marker("subagent", {names.SESSION_ID: session, **fields})
 
 
 def _session_in(scope: Scope) -> object:
@@ -63,14 +54,7 @@ def _session_in(scope: Scope) -> object:
     return scope.labels.get(names.SESSION_ID) or dig(context.get_value("association_properties"), "thread_id")
 
 
-def _text(value: object) -> str | None:
-    return None if value is None else label(str(value))
-
-
 def _figure(value: Any) -> Any:
     """The ledger judges it. This only makes sure that it can cross OTLP."""
-    return (
-        value
-        if value is None or isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**63)
-        else str(value)
-    )
+    can_cross = value is None or isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**63)
+    return value if can_cross else str(value)

@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 
-from spanledger.instrumentation._shared.span_attributes import without_none
+from spanledger.instrumentation._shared.span_attributes import as_label, without_none
 from spanledger.ledger import attributes as names
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.privacy.credentials import masked_name
-from spanledger.ledger.text import label
 
 MAX_TAGS = 32  # they are put on every span, and a span holds 128 attributes
 
@@ -19,7 +18,7 @@ def tag_attributes(what: str, tags: Mapping[str, object] | None, user: object = 
         raise BadInput(f"A {what} can have {MAX_TAGS} tags at most.")
     values = {name: masked_name(str(value)) for name, value in (tags or {}).items() if value is not None}
     given = {names.USER_ID: user, **{f"{names.TAG_PREFIX}{name}": value for name, value in values.items()}}
-    return without_none({name: label(str(value)) for name, value in without_none(given).items()})
+    return without_none({name: as_label(value) for name, value in given.items()})
 
 
 def check_tags_together(*layers: Mapping[str, str]) -> None:

@@ -15,18 +15,21 @@ from spanledger.instrumentation._scopes.tags import check_tags_together, handed_
 from spanledger.instrumentation._shared.faults import contain_faults, warn_once
 from spanledger.instrumentation._shared.runtime import runtime
 from spanledger.instrumentation._shared.scope import OpenTask, current_scope, labels_of
-from spanledger.instrumentation._shared.span_attributes import record_error, set_known_attributes, without_none
+from spanledger.instrumentation._shared.span_attributes import (
+    as_label,
+    record_error,
+    set_known_attributes,
+    without_none,
+)
 from spanledger.instrumentation._shared.spend import Budget, Limits, Spend
 from spanledger.ledger import attributes as names
 from spanledger.ledger.accounting.trace.filing import task_id_of
-from spanledger.ledger.dialects.convention import OPERATION
+from spanledger.ledger.dialects.convention import MODEL_OPERATIONS, OPERATION
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.privacy.credentials import masked, masked_name
 from spanledger.ledger.text import label, note
 
 MAX_OPEN_SPANS_LISTED = 1_000
-
-_MODEL_OPERATIONS = ("chat", "generate_content", "text_completion", "embeddings")
 
 
 class Task(Spending):
@@ -75,7 +78,7 @@ def task(
         raise BadInput(f"A task's timeout must be a positive number of seconds, not {timeout!r}.")
     limits = limits_of("task", None, max_cost, max_tokens)
     labels = tag_attributes("task", tags, user)
-    labels |= without_none({names.TASK_SUBJECT_ID: None if subject_id is None else label(str(subject_id))})
+    labels |= without_none({names.TASK_SUBJECT_ID: as_label(subject_id)})
     labels |= without_none({names.TASK_SUBJECT: None if subject is None else note(masked_name(str(subject)))})
 
     def enter() -> AbstractContextManager[Task]:
@@ -167,7 +170,7 @@ def _record_open_spans(span: Span, state: OpenTask) -> None:
     """An abandoned stream may never end its spans. The ledger shows a gap for each model call until it does."""
     still_open = state.open_spans.copy()
     state.open_spans.clear()
-    calls = [span_id for span_id, one in still_open.items() if one.attributes.get(OPERATION) in _MODEL_OPERATIONS]
+    calls = [span_id for span_id, one in still_open.items() if one.attributes.get(OPERATION) in MODEL_OPERATIONS]
     for name, span_ids in ((names.TASK_OPEN_SPANS, list(still_open)), (names.TASK_OPEN_CALLS, calls)):
         if span_ids:
             span.set_attribute(name, [f"{span_id:016x}" for span_id in span_ids[:MAX_OPEN_SPANS_LISTED]])

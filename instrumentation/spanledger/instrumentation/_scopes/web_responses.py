@@ -4,7 +4,7 @@ Such work is done in the scope in which it was created, and its task waits for i
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,12 +14,10 @@ from typing import Any
 from spanledger.instrumentation._scopes.open_blocks import ContextSnapshot, restore_enclosing_blocks
 from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.faults import contain_faults
-from spanledger.instrumentation._shared.proxies import Proxy
+from spanledger.instrumentation._shared.proxies import Proxy, Wrapper
 from spanledger.instrumentation._shared.scope import current_scope
 
 _WORK = "_spanledger_work"
-_STREAMS = "a streamed response is filed under no run, session or task"
-_BACKGROUND = "a background task is filed under no run, session or task"
 
 
 @dataclass
@@ -33,24 +31,21 @@ _current_request: ContextVar[_Request | None] = ContextVar("spanledger_request",
 
 
 def carry_scope_into_responses() -> None:
-    for module, method, wrapper, without_it in (
-        ("starlette.applications", "Starlette.__call__", _request, "a task does not wait for its response"),
-        ("starlette.responses", "StreamingResponse.__init__", _new_stream, _STREAMS),
-        ("sse_starlette.sse", "EventSourceResponse.__init__", _new_stream, _STREAMS),
+    streams = "a streamed response is filed under no run, session or task"
+    background = "a background task is filed under no run, session or task"
+    for module, owner, wrappers, without_it in (
+        ("starlette.applications", "Starlette", {"__call__": _request}, "a task does not wait for its response"),
+        ("starlette.responses", "StreamingResponse", {"__init__": _new_stream}, streams),
+        ("sse_starlette.sse", "EventSourceResponse", {"__init__": _new_stream}, streams),
+        ("starlette.background", "BackgroundTask", {"__init__": _new_job, "__call__": _run_job}, background),
     ):
-        patches.on_import(module, partial(_wrap, method, wrapper, without_it))
-    patches.on_import("starlette.background", _wrap_background)
+        patches.on_import(module, partial(_wrap, owner, wrappers, without_it))
 
 
-def _wrap(method: str, wrapper: patches.Wrapper, without_it: str, module: ModuleType) -> None:
-    owner, _, name = method.partition(".")
-    with patches.attempt(f"{module.__name__}:{method}", without_it=without_it):
-        patches.wrap((getattr(module, owner), name), wrapper, without_it=without_it)
-
-
-def _wrap_background(module: ModuleType) -> None:
-    _wrap("BackgroundTask.__init__", _new_background_task, _BACKGROUND, module)
-    _wrap("BackgroundTask.__call__", _background_task, _BACKGROUND, module)
+def _wrap(owner: str, wrappers: Mapping[str, Wrapper], without_it: str, module: ModuleType) -> None:
+    with patches.attempt(f"{module.__name__}:{owner}", without_it=without_it):
+        for name, wrapper in wrappers.items():
+            patches.wrap((getattr(module, owner), name), wrapper, without_it=without_it)
 
 
 class _LaterWork:
@@ -139,14 +134,14 @@ def _new_stream(init: Any, response: Any, args: tuple[Any, ...], kwargs: dict[st
             response.body_iterator = _CarriedStream(response.body_iterator)
 
 
-def _new_background_task(init: Any, background: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _new_job(init: Any, background: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     init(*args, **kwargs)
     with contain_faults("carrying the scope into a background task"):
         if _is_in_block():
             setattr(background, _WORK, _LaterWork(must_finish=False))
 
 
-async def _background_task(call: Any, background: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+async def _run_job(call: Any, background: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if (work := getattr(background, _WORK, None)) is None:
         return await call(*args, **kwargs)
     try:

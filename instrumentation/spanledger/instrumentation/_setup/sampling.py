@@ -15,18 +15,11 @@ from opentelemetry.trace import Link, SpanKind, TraceState
 from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.runtime import TRACER_NAME
 from spanledger.instrumentation._shared.scope import current_scope
+from spanledger.ledger.dialects.convention import MODEL_SPAN_NAMES
 from spanledger.ledger.dialects.producers import is_genai
 
 # The conventions name a span after its operation, for producers that set attributes only later.
-_GENAI_NAMES = (
-    "chat ",
-    "generate_content ",
-    "text_completion ",
-    "embeddings ",
-    "execute_tool ",
-    "invoke_agent",
-    "invoke_workflow",
-)
+_GENAI_NAMES = (*MODEL_SPAN_NAMES, "execute_tool ", "invoke_agent", "invoke_workflow")
 
 _SAMPLER_DECIDES = "calls that the application's sampler drops are not recorded"
 _IDS_MAY_REPEAT = "calls can be lost where random.seed() repeats their ids"

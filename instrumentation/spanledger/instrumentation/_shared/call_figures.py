@@ -29,6 +29,11 @@ class Stopwatch:
         }
 
 
+def response_attributes(id: str | None, model: str | None, finish_reason: str | None) -> dict[str, Any]:
+    reasons = finish_reason and [finish_reason]
+    return {"gen_ai.response.id": id, "gen_ai.response.model": model, "gen_ai.response.finish_reasons": reasons}
+
+
 def usage_attributes(usage: Usage) -> dict[str, Any]:
     return {
         "gen_ai.usage.input_tokens": usage.input,

@@ -17,6 +17,7 @@ from typing import Any
 from opentelemetry.trace import Span
 
 from spanledger.instrumentation._shared.faults import contain_faults
+from spanledger.instrumentation._shared.latest import keep_latest
 from spanledger.ledger.privacy.credentials import masked
 from spanledger.ledger.privacy.error_text import MAX_READ_CHARS, MAX_TEXT_CHARS, Surroundings, without_values
 from spanledger.ledger.spans import ErrorMessage
@@ -99,9 +100,7 @@ class TextInPlay:
             if is_whole or message != last_message:  # it may come from an inner task, whose text is not here
                 around = Surroundings(list(self._texts), is_whole=is_whole, earlier=list(self._judged.values()))
                 kept = without_values(message, around, written=_written_in_code(message, error))
-            self._judged[message] = kept
-            if len(self._judged) > MAX_JUDGED:
-                self._judged.popitem(last=False)
+            keep_latest(self._judged, message, kept, MAX_JUDGED)
         _last_judged = message, kept
         return kept
 

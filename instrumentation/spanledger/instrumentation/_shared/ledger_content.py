@@ -8,9 +8,10 @@ from opentelemetry.trace import Span
 
 from spanledger.instrumentation._shared.error_messages import text_in_play
 from spanledger.instrumentation._shared.faults import contain_faults
+from spanledger.instrumentation._shared.latest import keep_latest
 from spanledger.ledger.spans import Content, ErrorMessage
 
-MAX_ERRORS_WAITING = 1_000
+MAX_ERRORS_WAITING = 1_000  # there may be no processor of ours to take them
 
 content_by_span_id: dict[int, Content] = {}
 """Only while that span is ending."""
@@ -19,9 +20,7 @@ error_by_span_id: OrderedDict[int, ErrorMessage] = OrderedDict()
 
 
 def error_for_ledger(span: Span, message: ErrorMessage) -> None:
-    error_by_span_id[span.get_span_context().span_id] = message
-    if len(error_by_span_id) > MAX_ERRORS_WAITING:  # as where no processor of ours takes them
-        error_by_span_id.popitem(last=False)
+    keep_latest(error_by_span_id, span.get_span_context().span_id, message, MAX_ERRORS_WAITING)
 
 
 @contextmanager

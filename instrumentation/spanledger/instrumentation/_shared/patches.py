@@ -13,7 +13,7 @@ import pkgutil
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
@@ -24,8 +24,7 @@ from weakref import WeakKeyDictionary, ref
 import wrapt
 
 from spanledger.instrumentation._shared.faults import contain_faults, warn_once
-from spanledger.instrumentation._shared.proxies import PatchedFunction, Proxy
-from spanledger.instrumentation._shared.proxies import Wrapper as Wrapper
+from spanledger.instrumentation._shared.proxies import Arguments, PatchedFunction, Proxy, Wrapper
 
 Target = str | tuple[Any, str]
 """`module:Class.name`, `module:name`, or an object and the name of its attribute."""
@@ -70,6 +69,20 @@ def wrap(
         applied[key].permanent |= permanent
 
 
+def inside(block: Callable[..., AbstractContextManager[object]], *, is_async: bool = False) -> Wrapper:
+    """A wrapper that makes each call within `block(instance, args, kwargs)`."""
+
+    def call(wrapped: Any, instance: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+        with block(instance, args, kwargs):
+            return wrapped(*args, **kwargs)
+
+    async def call_async(wrapped: Any, instance: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+        with block(instance, args, kwargs):
+            return await wrapped(*args, **kwargs)
+
+    return call_async if is_async else call
+
+
 def mend() -> None:
     """Put back the wrappers that are gone. A mock that was there before us restores the bare function as it ends."""
     if _lost() and _mending.acquire(blocking=False):
@@ -99,12 +112,17 @@ def replace(target: Target, replacement_for: Callable[[Any], Any], *, without_it
         original = getattr(owner, name)
         if (replacement := replacement_for(original)) is original:
             return
-        proxy = Proxy(replacement)
-        take_off = _put_on(owner, name, proxy)
+        was_inherited, before, proxy = name not in vars(owner), vars(owner).get(name), Proxy(replacement)
+        setattr(owner, name, proxy)
 
         def undo(owner: Any) -> None:
             proxy.__wrapped__ = original
-            take_off(owner)
+            if vars(owner).get(name) is not proxy:
+                return
+            if was_inherited:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, before)
 
         on_undo(owner, undo)
 
@@ -237,18 +255,3 @@ def _is_mock(function: Any) -> bool:
 def _package_of(place: Any) -> str:
     name = place.__module__ if isinstance(place, type) else getattr(place, "__name__", place)
     return str(name).partition(".")[0]
-
-
-def _put_on(owner: Any, name: str, ours: Any) -> Undo:
-    was_inherited, before = name not in vars(owner), vars(owner).get(name)
-    setattr(owner, name, ours)
-
-    def take_off(owner: Any) -> None:
-        if vars(owner).get(name) is not ours:
-            return
-        if was_inherited:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, before)
-
-    return take_off

@@ -9,7 +9,8 @@ from copy import deepcopy
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, SupportsIndex
 
-Wrapper = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
+Arguments = tuple[Any, ...]
+Wrapper = Callable[[Any, Any, Arguments, dict[str, Any]], Any]
 """As in wrapt: it gets the original function, the instance that it is bound to, and the arguments."""
 
 

@@ -12,6 +12,8 @@ from spanledger.ledger.errors import BadInput
 from spanledger.ledger.pricing.book import PriceBook
 
 TRACER_NAME = "spanledger"
+LANGCHAIN = "opentelemetry.instrumentation.langchain"
+"""The stock instrumentor's package, and the scope of its spans."""
 
 
 @dataclass

@@ -11,6 +11,7 @@ from spanledger.ledger import attributes as names
 from spanledger.ledger.diagnosis import http_status_in, with_message
 from spanledger.ledger.facts import Failure
 from spanledger.ledger.spans import ErrorMessage
+from spanledger.ledger.text import label
 
 
 def record_error(span: Span, error: BaseException | str) -> None:
@@ -41,6 +42,11 @@ def error_attributes(kind: str | None, message: ErrorMessage, *, with_text: bool
 
 def set_known_attributes(span: Span, attributes: dict[str, Any]) -> None:
     span.set_attributes(without_none(attributes))
+
+
+def as_label(value: object) -> str | None:
+    """The application may give an id or a name as any object, such as a UUID."""
+    return None if value is None else label(str(value))
 
 
 def without_none(attributes: dict[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,8 @@ from spanledger.ledger.usage_arithmetic import COUNT_FIELDS
 OPERATION = "gen_ai.operation.name"
 FETCH = "fetch_response"
 MODEL_OPERATIONS = ("chat", "generate_content", "text_completion", "embeddings")
-"""Those that the conventions define, and that begin the name of a model's span."""
+MODEL_SPAN_NAMES = tuple(f"{operation} " for operation in MODEL_OPERATIONS)
+"""The conventions begin a span's name with its operation."""
 
 Keys = tuple[str, ...]
 

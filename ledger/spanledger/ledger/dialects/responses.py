@@ -5,7 +5,16 @@ from typing import Any
 
 from spanledger.ledger.dialects.provider_tools import UNKNOWN_TOOL, add_provider_tools, unit_of_part
 from spanledger.ledger.dialects.raw_usage import Raw, read_usage
-from spanledger.ledger.dialects.values import NumberReader, dig, is_mapping, mapping, mappings, parsed, positive
+from spanledger.ledger.dialects.values import (
+    NumberReader,
+    dig,
+    first_of,
+    is_mapping,
+    mapping,
+    mappings,
+    parsed,
+    positive,
+)
 from spanledger.ledger.facts import Pass, Reply, Usage
 from spanledger.ledger.text import label
 from spanledger.ledger.usage_arithmetic import add_unit, added
@@ -18,14 +27,14 @@ _XAI_TICKS_PER_USD = 10**10
 
 def read_response(body: Mapping[str, Any], numbers: NumberReader) -> Reply:
     """In the shape of OpenAI's, Anthropic's, Gemini's or Bedrock's API, as sent or as their SDKs dump it."""
-    raw = mapping(_either(body, "usage", "usageMetadata", "usage_metadata") or dig(body, "x_groq", "usage"))
+    raw = mapping(first_of(body, ("usage", "usageMetadata", "usage_metadata")) or dig(body, "x_groq", "usage"))
     raw = mapping(raw.get("billed_units") or dig(body, "meta", "billed_units")) or raw  # Cohere's
     usage, unread = read_usage(raw, numbers)
     reply = Reply(
         usage,
-        response_id=label(_either(body, "id", "responseId", "response_id")),
+        response_id=label(first_of(body, ("id", "responseId", "response_id"))),
         model=label(
-            _either(body, "model", "modelVersion", "model_version")
+            first_of(body, ("model", "modelVersion", "model_version"))
             or dig(body, "trace", "promptRouter", "invokedModelId")
         ),
         finish_reason=label(_finish_reason(body)),
@@ -53,22 +62,15 @@ def nanos_of(usd: object) -> int | None:
     return None if amount is None or amount > MAX_CHARGE_USD else round(amount * 10**9)
 
 
-def _either(fields: Mapping[str, Any], *keys: str) -> Any:
-    for key in keys:
-        if (value := fields.get(key)) is not None:
-            return value
-    return None
-
-
 def _finish_reason(body: Mapping[str, Any]) -> Any:
     first = mapping(dig(body, "choices", 0) or dig(body, "candidates", 0)) or body
-    return _either(first, "finish_reason", "finishReason", "stop_reason", "stopReason")
+    return first_of(first, ("finish_reason", "finishReason", "stop_reason", "stopReason"))
 
 
 def _tier(body: Mapping[str, Any], raw: Raw) -> Any:
     if raw.get("speed") == "fast":
         return "fast"
-    tier = _either(raw, "service_tier", "serviceTier", "trafficType", "traffic_type")
+    tier = first_of(raw, ("service_tier", "serviceTier", "trafficType", "traffic_type"))
     if dig(body, "performanceConfig", "latency") == "optimized":
         return "latency_optimized"
     return tier or body.get("service_tier") or dig(body, "serviceTier", "type")
@@ -114,7 +116,7 @@ def _read_passes(reply: Reply, raw: Raw, numbers: NumberReader) -> None:
 
 def _read_provider_tools(reply: Reply, body: Mapping[str, Any], raw: Raw, numbers: NumberReader) -> None:
     usage, stated = reply.usage, mapping(body.get("tool_usage"))
-    units = [unit for part in mappings(_either(body, "output", "content")) if (unit := unit_of_part(part))]
+    units = [unit for part in mappings(first_of(body, ("output", "content"))) if (unit := unit_of_part(part))]
     if "web_search" in stated or "web_search_requests" in mapping(raw.get("server_tool_use")):
         units = [unit for unit in units if unit != "web_searches"]
         add_unit(usage, "web_searches", numbers.count(dig(stated, "web_search", "num_requests")))
@@ -129,7 +131,7 @@ def _read_provider_tools(reply: Reply, body: Mapping[str, Any], raw: Raw, number
         unit = "web_searches" if tool.get("type") == "google_search" else UNKNOWN_TOOL
         add_unit(usage, unit, numbers.count(tool.get("count")))
     for candidate in mappings(body.get("candidates")) or [body]:
-        grounding = mapping(_either(candidate, "groundingMetadata", "grounding_metadata"))
-        queries = _either(grounding, "webSearchQueries", "web_search_queries")
+        grounding = mapping(first_of(candidate, ("groundingMetadata", "grounding_metadata")))
+        queries = first_of(grounding, ("webSearchQueries", "web_search_queries"))
         units += ["web_searches" for query in queries if query] if isinstance(queries, list) else []
     add_provider_tools(usage, units)

@@ -21,7 +21,7 @@ def assert_exact(seen, cost_usd, calls=1):
 def tell(call, answer, how):
     if how != "nothing":
         call.usage(input_tokens=2000, output_tokens=499 if how == "wrong counts" else 500)
-    call.response(text=TEXT, id=answer.id if how == "its id" else None)
+    call.response(text=TEXT, id={"its id": answer.id, "no id, as text": "None"}.get(how))
 
 
 @pytest.mark.parametrize("name", ["gpt-5-mini", "our-fast-model"])
@@ -35,7 +35,7 @@ def test_a_model_call_around_the_request(how, name, wire, recording):
     assert seen.input_elsewhere == (0 if how == "nothing" else 2000)
 
 
-@pytest.mark.parametrize("how", ["its id", "counts"])
+@pytest.mark.parametrize("how", ["its id", "counts", "no id, as text"])
 def test_a_model_call_that_writes_the_answer_down_afterwards(how, wire, recording):
     wire.add(whole(answers.chat()), whole(answers.chat()))
     with recording() as seen:

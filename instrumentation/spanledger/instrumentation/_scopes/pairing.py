@@ -23,6 +23,7 @@ from spanledger.instrumentation._shared.span_attributes import without_none
 from spanledger.ledger import attributes as names
 from spanledger.ledger.accounting.calls.likeness import figures_agree, model_names
 from spanledger.ledger.accounting.calls.metered import has_figures, names_a_rival
+from spanledger.ledger.accounting.calls.sightings import real_id
 from spanledger.ledger.accounting.trace.repeats import CLOCK_SLACK_NS
 from spanledger.ledger.dialects import meter
 from spanledger.ledger.dialects.convention import OPERATION
@@ -102,6 +103,7 @@ def report_of(span: ReadableSpan, counts: Mapping[str, Any] | None = None) -> tu
     reader = reader_for(data.origin, data.attributes)
     report = reader.model(data, numbers)
     complete(report, reader, data, shape_of(reader, data.attributes), numbers)
+    report.response_id = real_id(report.response_id)
     return report, reader.failed(data)
 
 

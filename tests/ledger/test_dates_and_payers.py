@@ -4,7 +4,7 @@ import pytest
 
 from spanledger.ledger.store import PruneSelection
 from tests.support.remains import marks_in
-from tests.support.spans import BASE_NS, agent, chat, run_marker, task
+from tests.support.spans import BASE_NS, Span, agent, chat, run_marker, task
 from tests.support.spend import minutes_ago
 from tests.support.terminal import run_command
 
@@ -51,6 +51,16 @@ def test_a_prune_leaves_every_task_that_has_a_later_call(turn_of_the_month, stor
     store.prune(PruneSelection(before_ns=BASE_NS + DECEMBER * 10**6))
     assert spend_by(ledger, "month") == {"2026-11": 4, "2026-12": 10}
     assert ledger.run_summary("r").status == "completed"
+
+
+@pytest.mark.parametrize("is_settled", [True, False])
+def test_a_prune_leaves_a_task_that_has_a_later_gap(send, store, ledger, is_settled):
+    turn = task(start=DECEMBER - MINUTE, end=DECEMBER + MINUTE)
+    send(turn, dollar(turn, DECEMBER - 10), Span("answer", DECEMBER, DECEMBER + 5, {"acme.tokens_in": 700}, turn))
+    if is_settled:
+        store.catch_up()
+    store.prune(PruneSelection(before_ns=BASE_NS + DECEMBER * 10**6))
+    assert ledger.usage(since="2026-12-01").total.gaps.unread_usage == 1
 
 
 def test_a_prune_within_a_minute_goes_by_single_calls(send, store, ledger):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from spanledger.ledger.store import PruneSelection
 from tests.support.spans import Span, chat, task, tool
 from tests.support.terminal import run_command
 
@@ -48,6 +49,13 @@ def test_a_refusal_beside_a_call_of_unknown_cost_makes_no_zero(send, ledger):
     send(failed, chat(failed, tokens=(None, None), error=REFUSAL), chat(failed, 30, 40, (None, None)))
     summary = ledger.run_summary("r")
     assert (summary.estimated_cost_usd, summary.wasted_cost_usd, summary.wasted_tokens) == (None, None, None)
+
+
+@pytest.mark.parametrize(("beside", "cost"), [("tool", 0), ("silent", None)])
+def test_the_cost_of_what_a_prune_would_delete_follows_the_same_rule(send, store, beside, cost):
+    send(chat(tokens=(None, None), error=REFUSAL), tool() if beside == "tool" else chat(tokens=(None, None)))
+    store.catch_up()
+    assert store.prune_extent(PruneSelection("r"), 0).cost_nanos == cost
 
 
 def test_only_the_gaps_of_failed_tasks_and_of_no_task_make_the_waste_a_lower_bound(send, database, capfd, monkeypatch):

@@ -8,15 +8,15 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from hashlib import blake2b
-from typing import NamedTuple, overload
+from typing import overload
 
 from msgspec.structs import replace
 
 from spanledger.ledger.accounting.calls.call import Call
-from spanledger.ledger.accounting.calls.claims import claim_key
-from spanledger.ledger.accounting.trace.filing import TaskKey, run_id_of, task_id_of, task_key
+from spanledger.ledger.accounting.spans_of_tasks import FiledSpan, spans_of, with_replays
+from spanledger.ledger.accounting.trace.filing import run_id_of, task_id_of
 from spanledger.ledger.accounting.trace.repeats import ROUNDING_NS, without_repeats
 from spanledger.ledger.accounting.trace.tree import NO_LABELS, Place, Tree
 from spanledger.ledger.diagnosis import with_message
@@ -98,6 +98,9 @@ class Erasure:
     shared: Container[str]
     """The ids of sessions that hold other tasks. They stay, with their metric keys, or counts would change."""
 
+    def is_personal(self, tag: str, value: str, folded_names: Container[str]) -> bool:
+        return (tag, value) in self.tags or mentions(value, folded_names)
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -110,27 +113,11 @@ class Choice:
     erasure: Erasure | None = None
 
 
-class _Span(NamedTuple):
-    fact: Fact
-    place: Place
-    key: TaskKey
-    task_id: str
-
-
-def _spans_of(tree: Tree) -> dict[bytes, _Span]:
-    spans, task_ids = {}, dict[TaskKey, str]()
-    for span_id, fact in tree.spans.items():
-        key = task_key(tree, place := tree.at(fact))
-        task_id = task_ids.get(key) or task_ids.setdefault(key, task_id_of(tree.trace_id, key))
-        spans[span_id] = _Span(fact, place, key, task_id)
-    return spans
-
-
 def _makes_a_task(fact: Fact) -> bool:
     return fact.role in ("model", "tool") or bool(fact.task_end or (fact.role == "agent" and fact.failure))
 
 
-def _run_of(span: _Span) -> str:
+def _run_of(span: FiledSpan) -> str:
     return run_id_of(span.fact.origin, span.place.labels, span.place.session_id, span.fact.trace_id)
 
 
@@ -140,7 +127,7 @@ class Redaction:
     def __init__(self, trees: Iterable[Tree], calls: Sequence[Call], choice: Choice, pseudonyms: Pseudonyms) -> None:
         self._choice, self._pseudonyms = choice, pseudonyms
         self._erasure = choice.erasure or Erasure((), (), ())
-        self._spans = {tree.trace_id: _spans_of(tree) for tree in trees}
+        self._spans = {tree.trace_id: spans_of(tree) for tree in trees}
         self._own: set[int] = set()
         """The spans of chosen tasks, by `id`."""
         self._repeating: set[int] = set()
@@ -184,7 +171,7 @@ class Redaction:
             facts.append(fact)
         return facts, {span_key(spans[span_id].fact) for span_id in redacted}
 
-    def _all(self) -> Iterator[_Span]:
+    def _all(self) -> Iterator[FiledSpan]:
         return (span for spans in self._spans.values() for span in spans.values())
 
     def _choose(self, calls: Sequence[Call]) -> None:
@@ -195,15 +182,10 @@ class Redaction:
                 is_chosen = is_ended or self._choice.holds(span.fact, span.place)
             if is_chosen:
                 self._own.add(id(span.fact))
-
-        def spans_behind(call: Call) -> list[_Span]:
-            return [self._spans[one.fact.trace_id][one.fact.span_id] for one in call.sightings]
-
-        is_chosen_call = {call: id(spans_behind(call)[0].fact) in self._own for call in calls}
-        originals = {claim_key(call) for call in calls if is_chosen_call[call] and call.status != "clone"} - {None}
+        chosen = with_replays(calls, lambda call: id(call.fact) in self._own)
         for call in calls:
-            spans = spans_behind(call)
-            if is_chosen_call[call] or (call.status == "clone" and claim_key(call) in originals):
+            spans = [self._spans[one.fact.trace_id][one.fact.span_id] for one in call.sightings]
+            if call in chosen:
                 for span in spans:
                     (self._repeating if rows.get(span.task_id) is False else self._own).add(id(span.fact))
             elif spans[0].task_id in rows:
@@ -212,13 +194,13 @@ class Redaction:
         declared = {span.task_id for span in self._all() if isinstance(span.key, str) and id(span.fact) in self._own}
         self._own |= {id(span.fact) for span in self._all() if span.task_id in declared}
 
-    def _surrounds(self, span: _Span) -> bool:
+    def _surrounds(self, span: FiledSpan) -> bool:
         return isinstance(span.key, bytes) and span.task_id not in self._choice.tasks and not _makes_a_task(span.fact)
 
-    def _is_of_chosen_run(self, span: _Span) -> bool:
+    def _is_of_chosen_run(self, span: FiledSpan) -> bool:
         return _run_of(span) in self._choice.runs or self._choice.holds(span.fact, span.place)
 
-    def _ancestors_that_repeat_errors(self, spans: dict[bytes, _Span], own: set[bytes]) -> set[bytes]:
+    def _ancestors_that_repeat_errors(self, spans: dict[bytes, FiledSpan], own: set[bytes]) -> set[bytes]:
         """An exception that leaves a task also fails the task around it."""
         found = set()
         for span_id in own:
@@ -271,7 +253,7 @@ class Redaction:
         if fact.tool and fact.tool.result:
             fact.tool = replace(fact.tool, result=hidden(fact.tool.result))
 
-    def _rename_filing(self, fact: Fact, span: _Span) -> None:
+    def _rename_filing(self, fact: Fact, span: FiledSpan) -> None:
         """What must change in the spans of any task."""
         ended, pseudonyms = self._erasure.ended, self._pseudonyms
 
@@ -299,7 +281,7 @@ class Redaction:
         naming = {field: value for field, value in given.items() if value and mentions(value, names)}
         return replace(report, **{field: self._pseudonyms.name(value) for field, value in naming.items()})
 
-    def _rename_person(self, fact: Fact, span: _Span) -> None:
+    def _rename_person(self, fact: Fact, span: FiledSpan) -> None:
         is_own, pseudonyms = id(span.fact) in self._own, self._pseudonyms
         holder = span.task_id if is_own else fact.trace_id
         names = self._names[holder]
@@ -307,12 +289,9 @@ class Redaction:
         def renamed(one: str | None) -> str | None:
             return pseudonyms.name(one) if one and one in names else one
 
-        def tag(name: str, value: str) -> tuple[str, str]:
-            is_personal = (name, value) in self._erasure.tags or mentions(value, self._folded(holder))
-            return name, pseudonyms.name(value) if is_personal else value
-
         def tags(given: Tags) -> Tags:
-            return tuple(tag(*one) for one in given)
+            is_personal = partial(self._erasure.is_personal, folded_names=self._folded(holder))
+            return tuple((tag, pseudonyms.name(value) if is_personal(tag, value) else value) for tag, value in given)
 
         if fact.session_id not in self._erasure.shared:
             fact.session_id = renamed(fact.session_id)
@@ -384,7 +363,7 @@ def keep_redacted(earlier: list[Fact], others: list[Fact], pseudonyms: Pseudonym
     facts = _in_renamed_tasks(facts, redacted)
     for was_erased in (True, False):
         tree = Tree(facts)
-        choice = _late_choice(_spans_of(tree).values(), redacted, pseudonyms, was_erased)
+        choice = _late_choice(spans_of(tree).values(), redacted, pseudonyms, was_erased)
         if any(choice.tasks.values()):
             facts, more = Redaction([tree], (), choice, pseudonyms).of_trace(tree.trace_id)
             redacted |= more
@@ -407,7 +386,9 @@ def _in_renamed_tasks(facts: list[Fact], redacted: set[SpanKey]) -> list[Fact]:
     ]
 
 
-def _late_choice(spans: Iterable[_Span], redacted: set[SpanKey], pseudonyms: Pseudonyms, was_erased: bool) -> Choice:
+def _late_choice(
+    spans: Iterable[FiledSpan], redacted: set[SpanKey], pseudonyms: Pseudonyms, was_erased: bool
+) -> Choice:
     """The tasks that were erased, or else those that only lost their text. Late spans take on the task's pseudonyms."""
     earlier: dict[str, list[Fact]] = defaultdict(list)
     late: dict[str, list[Fact]] = defaultdict(list)

@@ -1,14 +1,38 @@
 """Which spans must go with some tasks, so that nothing of them can surface elsewhere."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from functools import cache, partial
+from typing import NamedTuple
 
 from spanledger.ledger.accounting.calls.call import Call
 from spanledger.ledger.accounting.calls.claims import claim_key
 from spanledger.ledger.accounting.settle import Settlement, Tallies, conclude, tally_calls
 from spanledger.ledger.accounting.trace.filing import TaskKey, task_id_of, task_key
-from spanledger.ledger.accounting.trace.tree import Tree
+from spanledger.ledger.accounting.trace.tree import Place, Tree
 from spanledger.ledger.facts import Fact
 from spanledger.ledger.pricing.book import PriceBook
+
+
+class FiledSpan(NamedTuple):
+    fact: Fact
+    place: Place
+    key: TaskKey
+    task_id: str
+
+
+def spans_of(tree: Tree) -> dict[bytes, FiledSpan]:
+    spans, id_of = {}, cache(partial(task_id_of, tree.trace_id))
+    for span_id, fact in tree.spans.items():
+        key = task_key(tree, place := tree.at(fact))
+        spans[span_id] = FiledSpan(fact, place, key, id_of(key))
+    return spans
+
+
+def with_replays(calls: Sequence[Call], is_chosen: Callable[[Call], bool]) -> set[Call]:
+    """The chosen calls, and the clones of those."""
+    chosen = set(filter(is_chosen, calls))
+    originals = {claim_key(call) for call in chosen if call.status != "clone"} - {None}
+    return chosen | {call for call in calls if call.status == "clone" and claim_key(call) in originals}
 
 
 def spans_behind(
@@ -23,45 +47,33 @@ def spans_behind(
     """The trace id, span id and start of each: the tasks' own spans, their duplicates, replays and status
     reports, and the runs' markers."""
     tallies: dict[Tree, Tallies] = {Tree(facts): {} for facts in traces}
-    tally_calls([(tree, tree.spans.values()) for tree in tallies], prices, tallies, held_elsewhere)
-    settlement = conclude(tallies)
-    doomed = [sighting.fact for call in _doomed_calls(tallies, task_ids) for sighting in call.sightings]
+    calls = tally_calls([(tree, tree.spans.values()) for tree in tallies], prices, tallies, held_elsewhere).calls
+    settlement, spans = conclude(tallies), {tree: spans_of(tree) for tree in tallies}
+    doomed_calls = with_replays(calls, lambda call: spans[call.tree][call.fact.span_id].task_id in task_ids)
+    doomed = [sighting.fact for call in doomed_calls for sighting in call.sightings]
     doomed += [fact for run_id, fact in settlement.run_events if run_id in run_ids]
     doomed += _doomed_reports(tallies, settlement, task_ids, reports_before_ns)
     gone = set(map(id, doomed))
     staying_ids = {task.task_id for task in settlement.tasks} - task_ids
     touched = {task.trace_id for task in settlement.tasks if task.task_id in task_ids} | {f.trace_id for f in doomed}
-    # A span stays if its task does, or if it is a marker, a duplicate or a replay that belongs elsewhere.
-    elsewhere = {
-        id(sighting.fact)
-        for of_trace in tallies.values()
-        for tally in of_trace.values()
-        for call in tally.calls
-        for sighting in call.sightings
-    }
-    for tree in tallies:
-        if tree.trace_id in touched:
-            stays: dict[TaskKey, bool] = {}
-            needed: set[bytes] = set()
-            for fact in tree.spans.values():
-                key = task_key(tree, tree.at(fact))
-                if key not in stays:
-                    stays[key] = task_id_of(tree.trace_id, key) in staying_ids
-                foreign = id(fact) in elsewhere or (fact.marker and not fact.marker.dropped_spans)
-                if id(fact) not in gone and (stays[key] or foreign):
-                    _keep_with_ancestors(tree, fact, needed)
-            doomed += [
-                fact for fact in tree.spans.values() if fact.span_id not in needed or _is_spend_of(tree, fact, stays)
-            ]
+    of_calls = {id(sighting.fact) for call in calls for sighting in call.sightings}
+    for tree in (tree for tree in tallies if tree.trace_id in touched):
+        needed: set[bytes] = set()
+        for fact, _, _, task_id in spans[tree].values():
+            # A span stays if its task does, or if it is a marker, a duplicate or a replay that belongs elsewhere.
+            is_foreign = id(fact) in of_calls or (fact.marker and not fact.marker.dropped_spans)
+            if id(fact) not in gone and (task_id in staying_ids or is_foreign):
+                _keep_with_ancestors(tree, fact, needed)
+            if task_id not in staying_ids and _brings_a_row(fact):
+                doomed.append(fact)
+        doomed += [fact for fact in tree.spans.values() if fact.span_id not in needed]
     return {(fact.trace_id, fact.span_id[:8], fact.start_ns) for fact in doomed}
 
 
-def _is_spend_of(tree: Tree, fact: Fact, stays: dict[TaskKey, bool]) -> bool:
+def _brings_a_row(fact: Fact) -> bool:
     """An ancestor of what stays is kept for its labels, unless it would bring back a deleted task's row."""
-    brings_a_row = (
-        fact.task_end or fact.signs or (fact.role != "model" and fact.model) or (fact.role == "agent" and fact.failure)
-    )
-    return bool(brings_a_row) and not stays[task_key(tree, tree.at(fact))]
+    declares_usage = fact.signs or (fact.role != "model" and fact.model)
+    return bool(fact.task_end or declares_usage or (fact.role == "agent" and fact.failure))
 
 
 def _keep_with_ancestors(tree: Tree, fact: Fact | None, needed: set[bytes]) -> None:
@@ -70,18 +82,8 @@ def _keep_with_ancestors(tree: Tree, fact: Fact | None, needed: set[bytes]) -> N
         fact = tree.parent(fact)
 
 
-def _doomed_calls(tallies: dict[Tree, Tallies], task_ids: set[str]) -> list[Call]:
-    doomed: list[Call] = []
-    others: list[Call] = []
-    for tree, of_trace in tallies.items():
-        for key, tally in of_trace.items():
-            (doomed if task_id_of(tree.trace_id, key) in task_ids else others).extend(tally.calls)
-    originals = {claim_key(call) for call in doomed if call.status != "clone"} - {None}
-    return doomed + [call for call in others if call.status == "clone" and claim_key(call) in originals]
-
-
 def _doomed_reports(
-    tallies: dict[Tree, Tallies], settlement: Settlement, task_ids: set[str], before_ns: int | None
+    trees: Iterable[Tree], settlement: Settlement, task_ids: set[str], before_ns: int | None
 ) -> Iterator[Fact]:
     doomed = [task for task in settlement.tasks if task.task_id in task_ids]
     named = {(task.session_id, name) for task in doomed for name in (task.task_id, task.labels.task_id)}
@@ -92,7 +94,7 @@ def _doomed_reports(
         named |= {
             (one.session_id, one.task_id) for one in settlement.reported_without_task if one.first.start_ns < before_ns
         }
-    for tree in tallies:
+    for tree in trees:
         for fact in tree.notable:
             if fact.marker and fact.marker.report and (fact.session_id, fact.marker.report.task_id) in named:
                 yield fact

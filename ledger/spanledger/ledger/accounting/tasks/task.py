@@ -42,6 +42,12 @@ class Task(Struct, gc=False):
         )
 
     @property
+    def last_started_ns(self) -> int:
+        """When the last of it began: a call, a span that left a gap, or the task itself."""
+        of_subtotals = (one.started_ns for one in self.tally.subtotals.recent.values())
+        return max([self.started_ns, *of_subtotals, *(call.fact.start_ns for call in self.tally.calls)])
+
+    @property
     def main_model(self) -> tuple[str | None, str | None]:
         """The provider and name of the model that used most tokens."""
         tokens: dict[tuple[str | None, str | None], int] = defaultdict(int)

@@ -9,13 +9,12 @@ from sqlalchemy import ColumnElement, Connection, func, select
 from spanledger.ledger.store.db.database import Database
 from spanledger.ledger.store.db.patience import outlasting
 from spanledger.ledger.store.db.schema import calls, subtotals, tasks, traces
+from spanledger.ledger.store.maintenance.paging import pages_where
 from spanledger.ledger.store.queries.records import groups_from
 from spanledger.ledger.store.settle.scheduler import in_transactions
 from spanledger.ledger.store.settle.settler import Settler
 from spanledger.ledger.store.sums.lines import SUBTOTALS_OF_TASKS, added_up, lines_of
 from spanledger.ledger.sums import Sums
-
-_PAGE = 5_000
 
 SumsByModel = dict[tuple[str | None, str | None], Sums]
 """By provider and model."""
@@ -36,19 +35,13 @@ def rebuild(
         chosen = _chosen(connection, since_ns)
         total = connection.scalar(select(func.count()).select_from(traces).where(*chosen)) or 0
         before = _sums(connection, chosen)
-    done = after = 0
-    while total:
+    done = 0
+    for page in pages_where(database.reading, *chosen) if total else ():
         progress(done, total)
-        query = select(*traces.c["id", "received", "is_set_aside"]).where(*chosen, traces.c.id > after)
-        with database.reading() as connection:
-            page = connection.execute(query.order_by(traces.c.id).limit(_PAGE)).all()
-        if not page:
-            break
         for versions in in_transactions(page):
             outlasting(partial(settler.settle, versions, afresh=True))
             done += len(versions)
             progress(done, total)
-        after = page[-1].id
     with database.reading() as connection:
         return Rebuilt(done, before, _sums(connection, chosen))
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 from sqlalchemy import Connection, case, func, select, true
 
@@ -22,11 +21,7 @@ from spanledger.ledger.store.facts.chunks import (
 )
 from spanledger.ledger.store.facts.filing import forget_lost_filing
 from spanledger.ledger.store.facts.messages import keep_only_messages
-from spanledger.ledger.store.maintenance.pruning.selection import (
-    PruneSelection,
-    lock_against_intake,
-    spans_held,
-)
+from spanledger.ledger.store.maintenance.pruning.selection import PruneSelection, advance_versions, lock_against_intake
 from spanledger.ledger.store.settle import claims, related_traces
 from spanledger.ledger.store.settle.transaction import SettleTransaction
 from spanledger.ledger.store.sums import stale
@@ -36,10 +31,10 @@ _OF_TRACE = (tasks, run_events, schema.subagents, schema.rounds, schema.links, s
 
 
 def delete(selection: PruneSelection, keys: list[int], work: SettleTransaction) -> None:
-    found = _sort_out(work, keys, selection)
-    delete_traces(work.connection, found.whole)
-    left = _delete_in_part(work, found.in_part, selection) if found.in_part else []
-    work.settle(left + [trace for trace in _heirs_of(work, found.claimed) if trace.key not in found.in_part])
+    whole, in_part, claimed = _sort_out(work, keys, selection)
+    delete_traces(work.connection, whole)
+    left = _delete_in_part(work, in_part, selection) if in_part else []
+    work.settle(left + [trace for trace in _heirs_of(work, claimed) if trace.key not in in_part])
 
 
 def delete_traces(connection: Connection, keys: Collection[int]) -> None:
@@ -75,23 +70,20 @@ def _delete_in_part(work: SettleTransaction, group: set[int], selection: PruneSe
         reports_before_ns=None if selection.run_id or selection.where else selection.before_ns,
     )
 
-    emptied, left = [], []
+    left, changed = [], []
     for trace in stored:
         facts = trace.old + trace.new
-        kept = [fact for fact in facts if (fact.trace_id, fact.span_id, fact.start_ns) not in doomed]
-        if not kept:
-            emptied.append(trace.key)
-            continue
-        left.append(trace)
-        if len(kept) < len(facts):
-            trace.received += 1  # so that no process goes on from what it remembers of the trace
-            connection.execute(traces.update().where(traces.c.id == trace.key).values(received=trace.received))
+        if kept := [fact for fact in facts if (fact.trace_id, fact.span_id, fact.start_ns) not in doomed]:
+            left.append(trace)
+        if 0 < len(kept) < len(facts):
             trace.old, trace.new = kept, []
-            replace_facts(connection, [trace])
-            keep_only_messages(connection, {trace.key: kept})
-            forget_lost_filing(connection, {trace.key: kept})
             trace.start_afresh()
-    delete_traces(connection, emptied)
+            changed.append(trace)
+    advance_versions(connection, changed)
+    replace_facts(connection, changed)
+    keep_only_messages(connection, by_key := {trace.key: trace.old for trace in changed})
+    forget_lost_filing(connection, by_key)
+    delete_traces(connection, {trace.key for trace in stored} - {trace.key for trace in left})
     return left
 
 
@@ -103,46 +95,37 @@ def _heirs_of(work: SettleTransaction, keys: set[int]) -> list[StoredTrace]:
     return [trace for trace in find_traces(work.connection, heirs) if not trace.is_set_aside]
 
 
-@dataclass
-class _Sorted:
-    whole: set[int] = field(default_factory=set)
-    in_part: set[int] = field(default_factory=set)
-    """With all that are related to them."""
-    claimed: set[int] = field(default_factory=set)
-    """The keys that they may give up."""
+def _sort_out(
+    work: SettleTransaction, keys: list[int], selection: PruneSelection
+) -> tuple[set[int], set[int], set[int]]:
+    """The traces that go whole, those that lose a part with all their relations, and the keys that they may give up.
 
-
-def _sort_out(work: SettleTransaction, keys: Collection[int], selection: PruneSelection) -> _Sorted:
-    """It locks all that it returns. Related traces share their fate, so that no duplicate or replay can surface."""
-    connection = work.connection
-    with_selected_rows, selected = _judge(work, keys, selection)
-    pairs: set[tuple[int, int]] = set()
-    found = _Sorted()
-    judged, losing = set(keys), with_selected_rows | selected
-    while losing:  # a trace that replays one call may hold the original of the next
-        claimed = claims.keys_claimed_by(connection, losing)
-        work.locks.hold_keys(claimed)
-        found.claimed |= claimed
-        more_pairs = claims.replays(connection, losing, claimed)
-        more_pairs |= related_traces.all_linked_pairs(connection, losing.union(*more_pairs))
-        reached = set().union(*more_pairs) - judged
-        work.locks.require(reached)
+    It locks all that it returns. Related traces share their fate, so that no duplicate or replay can surface.
+    """
+    connection, reached, pairs = work.connection, set(keys), set[tuple[int, int]]()
+    judged, with_selected_rows, selected, claimed = set[int](), set[int](), set[int](), set[int]()
+    while reached:  # a trace that replays one call may hold the original of the next
         more_with_rows, more_selected = _judge(work, reached, selection)
-        pairs |= more_pairs
         judged |= reached
         with_selected_rows |= more_with_rows
         selected |= more_selected
         losing = more_with_rows | more_selected
+        claimed |= (more_claimed := claims.keys_claimed_by(connection, losing))
+        work.locks.hold_keys(more_claimed)
+        replays = claims.replays(connection, losing, more_claimed)
+        pairs |= replays | related_traces.all_linked_pairs(connection, losing.union(*replays))
+        reached = set().union(*pairs) - judged
+        work.locks.require(reached)
 
-    found.whole, found.in_part = selected.difference(*pairs), (with_selected_rows - selected).difference(*pairs)
+    whole, in_part = selected.difference(*pairs), (with_selected_rows - selected).difference(*pairs)
     for group in related_traces.groups_of(pairs):
         if group <= selected:
-            found.whole |= group
+            whole |= group
         elif group & with_selected_rows:
-            found.in_part |= group
+            in_part |= group
     # Nothing could be taken out of these.
-    found.whole |= {trace.key for trace in find_traces(connection, found.in_part & selected) if trace.is_set_aside}
-    return found
+    whole |= {trace.key for trace in find_traces(connection, in_part & selected) if trace.is_set_aside}
+    return whole, in_part, claimed
 
 
 def _judge(work: SettleTransaction, keys: Collection[int], selection: PruneSelection) -> tuple[set[int], set[int]]:
@@ -152,7 +135,8 @@ def _judge(work: SettleTransaction, keys: Collection[int], selection: PruneSelec
     with_selected_rows, with_other_rows = _by_rows(connection, keys, selection)
     if selection.where:
         without_rows = find_traces(connection, set(keys) - with_selected_rows - with_other_rows)
-        selected = {one.key for one in load_readable(connection, without_rows)[0] if all(spans_held(one, selection))}
+        readable, _ = load_readable(connection, without_rows)
+        selected = {one.key for one in readable if not selection.sessions_in(one).others}
     selected = (selected | with_selected_rows) - with_other_rows
     for trace in find_traces(connection, selected):
         if trace.is_set_aside:
@@ -182,7 +166,7 @@ def _has_other_spans(connection: Connection, trace: StoredTrace, selection: Prun
     if not (selection.where or selection.before_ns is not None) or not load_readable(connection, [trace])[0]:
         return False
     if selection.where:
-        return not all(spans_held(trace, selection))
+        return bool(selection.sessions_in(trace).others)
     return any(fact.start_ns >= (selection.before_ns or 0) for fact in trace.old + trace.new)
 
 
@@ -194,9 +178,5 @@ def _new_spans_are_selected(work: SettleTransaction, trace: StoredTrace, selecti
     if selection.where:  # which need rows
         return not (result.tasks or result.run_events)
     events_go = selection.before_ns is None and all(selection.run_id == run_id for run_id, _ in result.run_events)
-    tasks_go = all(
-        selection.holds(task.run_id, started_ns)
-        for task in result.tasks
-        for started_ns in (task.started_ns, *(call.fact.start_ns for call in task.tally.calls))
-    )
+    tasks_go = all(selection.holds(task.run_id, task.last_started_ns) for task in result.tasks)
     return tasks_go and (events_go or not result.run_events)

@@ -2,10 +2,9 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from itertools import chain
-from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, select, text
 
@@ -17,14 +16,10 @@ from spanledger.ledger.store.db.patience import outlasting
 from spanledger.ledger.store.db.schema import HAS_NO_GENAI, settings, traces
 from spanledger.ledger.store.db.settings import get_setting
 from spanledger.ledger.store.facts.chunks import DamagedFacts
+from spanledger.ledger.store.maintenance.paging import Pages, pages_where
 from spanledger.ledger.store.maintenance.pruning.deletion import delete, delete_traces
 from spanledger.ledger.store.maintenance.pruning.redacting import redact
-from spanledger.ledger.store.maintenance.pruning.selection import (
-    PruneSelection,
-    candidates,
-    candidates_without_genai,
-    survey_of,
-)
+from spanledger.ledger.store.maintenance.pruning.selection import PruneSelection, Survey, candidates
 from spanledger.ledger.store.settle.scheduler import in_transactions
 from spanledger.ledger.store.settle.settler import Settler
 from spanledger.ledger.store.settle.transaction import SettleTransaction
@@ -40,13 +35,13 @@ def prune(
     database: Database, settler: Settler, selection: PruneSelection, content_only: bool, goes_on: Callable[[], bool]
 ) -> None:
     with database.reading() as connection:
-        survey = survey_of(connection, selection)
-    found: Iterable[Any] = candidates(database, selection, survey)
+        survey = Survey(connection, selection)
+    pages = candidates(database, survey)
     job: _Job = partial(delete, selection)
     if content_only:
-        job = partial(redact, selection, survey, _erasure_key(database) if selection.erases else os.urandom(KEY_BYTES))
-        found = chain(found, candidates_without_genai(database, selection.traces))
-    for versions in in_transactions(found):
+        job = partial(redact, survey, _erasure_key(database) if selection.erases else os.urandom(KEY_BYTES))
+        pages = chain(pages, _without_genai(database, selection.traces))
+    for versions in chain.from_iterable(map(in_transactions, pages)):
         if not goes_on():
             return
         _work_through(database, list(versions), partial(_attempt, settler, job))
@@ -91,8 +86,12 @@ def _delete_without_genai(database: Database, condition: ColumnElement[bool]) ->
             _overwrite_freed_space(connection)
             delete_traces(connection, [row.id for row in select_in(connection, query, traces.c.id, keys)])
 
-    for keys in batches(row.id for row in candidates_without_genai(database, condition)):
+    for keys in batches(row.id for page in _without_genai(database, condition) for row in page):
         _work_through(database, keys, delete_if_still_so)
+
+
+def _without_genai(database: Database, condition: ColumnElement[bool]) -> Pages:
+    return pages_where(database.reading, text(HAS_NO_GENAI), condition, by="touched_ns")
 
 
 def _work_through(database: Database, keys: list[int], remove: Callable[[list[int]], None]) -> None:

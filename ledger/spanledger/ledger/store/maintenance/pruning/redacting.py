@@ -8,15 +8,7 @@ from sqlalchemy import Column, Connection, bindparam, select
 
 from spanledger.ledger.accounting.calls.call import Call
 from spanledger.ledger.accounting.calls.counting import calls_in
-from spanledger.ledger.accounting.redaction import (
-    Choice,
-    Erasure,
-    Pseudonyms,
-    Redaction,
-    folded,
-    is_pseudonym,
-    mentions,
-)
+from spanledger.ledger.accounting.redaction import Choice, Erasure, Pseudonyms, Redaction, folded, is_pseudonym
 from spanledger.ledger.accounting.trace.tree import Tree
 from spanledger.ledger.store.db import schema
 from spanledger.ledger.store.db.bulk import among, delete_in, insert_rows, row_type, select_in
@@ -27,10 +19,9 @@ from spanledger.ledger.store.facts.messages import delete_messages, fill_in_size
 from spanledger.ledger.store.maintenance.pruning.kept_prices import KeptPrices
 from spanledger.ledger.store.maintenance.pruning.selection import (
     WAS_ERASED,
-    PruneSelection,
     Survey,
+    advance_versions,
     lock_against_intake,
-    with_other_tasks,
 )
 from spanledger.ledger.store.settle import claims, related_traces
 from spanledger.ledger.store.settle.transaction import SettleTransaction
@@ -40,14 +31,14 @@ _TASKS = select(*tasks.c["id", "task_id", "trace", "run_id", "session_id", "user
 _FILED_UNDER = (tasks.c.session_id, tasks.c.run_id, run_events.c.run_id, subagents.c.session_id)
 
 
-def redact(selection: PruneSelection, survey: Survey, key: bytes, keys: list[int], work: SettleTransaction) -> None:
+def redact(survey: Survey, key: bytes, keys: list[int], work: SettleTransaction) -> None:
     """These traces, and in the same transaction all that must change with them for the figures to stay."""
-    _Portion(selection, survey, Pseudonyms(key), work).redact(set(keys))
+    _Portion(survey, Pseudonyms(key), work).redact(set(keys))
 
 
 class _Portion:
-    def __init__(self, selection: PruneSelection, survey: Survey, pseudonyms: Pseudonyms, work: SettleTransaction):
-        self._selection, self._survey, self._pseudonyms = selection, survey, pseudonyms
+    def __init__(self, survey: Survey, pseudonyms: Pseudonyms, work: SettleTransaction) -> None:
+        self._selection, self._survey, self._pseudonyms = survey.selection, survey, pseudonyms
         self._work, self._connection = work, work.connection
         self._readable: list[StoredTrace] = []
         self._damaged: list[StoredTrace] = []
@@ -85,7 +76,7 @@ class _Portion:
         emptied = self._empty_damaged({row.trace for row in stuck}, chosen)
         if not (changed := changed + emptied):
             return
-        self._advance(changed)
+        advance_versions(self._connection, changed)
         store_redacted(self._connection, changed)
         self._redact_rows(stuck, set_aside & {trace.key for trace in changed}, erasure)
         if erasure:
@@ -128,20 +119,12 @@ class _Portion:
 
     def _own_sessions(self, readable: list[StoredTrace], rows: list[Any], named: set[Any]) -> set[str]:
         """The survey does not know those whose turns had no row yet."""
-        survey, with_rows = self._survey, {row.trace for row in rows}
-        found = {row.session_id for row in rows if row.is_selected}
+        found, with_rows = {row.session_id for row in rows if row.is_selected}, {row.trace for row in rows}
         for trace in readable:
             if trace.is_set_aside or trace.key not in with_rows:
-                found |= self._sessions_of(trace, held=True)
-        unknown = {one for one in found if one and not is_pseudonym(one)} - survey.own_sessions - survey.shared_sessions
-        survey.shared_sessions |= (shared := with_other_tasks(self._connection, unknown, self._selection))
-        return (named & survey.own_sessions) | (unknown - shared)
-
-    def _sessions_of(self, trace: StoredTrace, *, held: bool) -> set[str | None]:
-        """Of the spans that the selection holds, or of those that it does not."""
-        tree = Tree(trace.old + trace.new)
-        places = ((fact, tree.at(fact)) for fact in tree.spans.values())
-        return {place.session_id for fact, place in places if self._selection.holds_span(fact, place) == held}
+                found |= self._selection.sessions_in(trace).held
+        self._survey.add_sessions(self._connection, found)
+        return named & self._survey.own_sessions
 
     def _events(self, keys: Iterable[int]) -> list[Any]:
         query = select(*run_events.c["trace", "run_id", "session_id"])
@@ -159,8 +142,9 @@ class _Portion:
         of_rows, with_rows = {row.session_id for row in self._rows}, {row.trace for row in self._rows}
         for trace in self._readable:
             if trace.is_set_aside and trace.key not in with_rows:  # it may hold a turn of someone else
-                of_rows |= (unheld := self._sessions_of(trace, held=False) - self._sessions_of(trace, held=True))
-                self._ended -= unheld
+                held, not_held = self._selection.sessions_in(trace)
+                of_rows |= not_held - held
+                self._ended -= not_held - held
         # A session inside another, or of a web request, is shared only if some task has it.
         elsewhere = select(tasks.c.session_id).distinct()
         in_use = select_in(self._connection, elsewhere, tasks.c.session_id, self._filings - of_rows)
@@ -190,33 +174,22 @@ class _Portion:
         """Facts that cannot be read cannot be redacted, so they go. The trace stays set aside, with its rows."""
         connection, keys = self._connection, {trace.key for trace in self._damaged}
         doomed = keys & (with_chosen_tasks | self._selected_by_note)
-        for row in self._events(keys - {row.trace for row in self._rows}):
-            is_ended = {row.run_id, row.session_id} & self._ended or row.run_id in self._survey.own_runs
-            if is_ended or (
-                self._selection.where and self._selection.admits({"run": row.run_id, "session": row.session_id})
-            ):
-                doomed.add(row.trace)
+        events = self._events(keys - {row.trace for row in self._rows})
+        doomed |= {row.trace for row in events if self._survey.holds_filing(row, self._ended)}
         staying = [row.id for row in self._rows if doomed and not chosen[row.task_id]]
         needed = select_in(connection, select(steps.c.trace, steps.c.digest), steps.c.task, staying)
         delete_messages(connection, doomed, keep={(key, digest) for key, digest in needed})
         delete_in(connection, schema.fact_chunks.c.trace, doomed)
         return [trace for trace in self._damaged if trace.key in doomed]
 
-    def _advance(self, changed: list[StoredTrace]) -> None:
-        """So that no process goes on from what it remembers of these traces."""
-        for trace in changed:
-            trace.received += 1
-        _set(self._connection, traces.c.id, [trace.key for trace in changed], received=traces.c.received + 1)
-
     def _carry_over(self, task_ids: dict[str, str], erasure: Erasure) -> None:
         """What settling takes from the rows that are there: tasks' keys, rounds' ids and sessions' modes."""
         connection, names = self._connection, self._pseudonyms.names
         keys = [trace.key for trace in self._readable + self._damaged]
         renamed = {one: names[one] for one in self._filings if one in names and one not in erasure.shared}
-        _rename(connection, tasks.c.task_id, tasks.c.id, [row.id for row in self._rows], task_ids.get)
-        _rename(connection, rounds.c.task_id, rounds.c.trace, keys, task_ids.get)
-        _rename(connection, subagents.c.task_id, subagents.c.trace, keys, task_ids.get)
-        _rename(connection, rounds.c.session_id, rounds.c.trace, keys, renamed.get)
+        _rename(connection, [tasks.c.task_id], [row.id for row in self._rows], task_ids.get)
+        _rename(connection, [rounds.c.task_id, subagents.c.task_id], keys, task_ids.get)
+        _rename(connection, [rounds.c.session_id], keys, renamed.get)
         known = select_in(connection, select(sessions), sessions.c.session_id, self._ended & renamed.keys())
         rows = [row_type(sessions)(**{**row._asdict(), "session_id": renamed[row.session_id]}) for row in known]
         insert_rows(connection, sessions, rows, if_new=True)
@@ -227,61 +200,55 @@ class _Portion:
     def _redact_rows(self, stuck: list[Any], set_aside: set[int], erasure: Erasure | None) -> None:
         """The rows of a trace that is set aside cannot be derived again, so they are changed where they stand."""
         connection, keys, name = self._connection, [row.id for row in stuck], self._pseudonyms.name
-        _set(connection, tasks.c.id, keys, error_message=None)
-        _set(connection, calls.c.task, keys, error_message=None)
-        _set(connection, steps.c.task, keys, digest=None)
-        for some in among(connection, run_events.c.trace, set_aside):
-            ends = run_events.update().where(some, run_events.c.kind != schema.SET_ASIDE)
-            connection.execute(ends.values(error_message=None))
+        _clear(connection, [tasks.c.error_message, calls.c.error_message, steps.c.digest], keys)
+        _clear(connection, [run_events.c.error_message], set_aside, run_events.c.kind != schema.SET_ASIDE)
         if not (erasure and set_aside):
             return
 
         def filing(one: str) -> str | None:
             return name(one) if one in erasure.ended else None
 
-        _set(connection, tasks.c.id, keys, skip_reason=None)
+        _clear(connection, [tasks.c.skip_reason], keys)
         of_calls = (*calls.c["metric_key", "event_id", "user_id"], schema.subtotals.c.user_id)
-        for column in (*tasks.c["user_id", "subject_path", "subject_id"], *of_calls):
-            _rename(connection, column, tasks.c.id if column.table is tasks else column.table.c.task, keys, name)
+        _rename(connection, [*tasks.c["user_id", "subject_path", "subject_id"], *of_calls], keys, name)
         of_person = {one for row in stuck for one in (row.user_id, row.subject_path, row.subject_id)}
         of_person |= {row.session_id for row in stuck if row.session_id in erasure.ended}
         names = folded(of_person | self._selection.matched_names)
         for key, _, tag, value in select_in(connection, select(tags), tags.c.task, keys):
-            if (tag, value) in erasure.tags or mentions(value, names):
+            if erasure.is_personal(tag, value, names):
                 is_this = (tags.c.task == key, tags.c.name == tag, tags.c.value == value)
                 connection.execute(tags.update().where(*is_this).values(value=name(value)))
-        for column in (*tasks.c["run_id", "session_id"], schema.findings.c.run_id):
-            _rename(connection, column, tasks.c.id if column.table is tasks else column.table.c.task, keys, filing)
-        events = self._events(set_aside)
-        for column in (
-            *run_events.c["run_id", "session_id"],
-            subagents.c.session_id,
-            *traces.c["run_id", "session_id"],
-        ):
-            _rename(
-                connection, column, traces.c.id if column.table is traces else column.table.c.trace, set_aside, filing
-            )
-        runs = {row.run_id for row in stuck + events}
+        runs = {row.run_id for row in stuck + self._events(set_aside)}
+        _rename(connection, [*tasks.c["run_id", "session_id"], schema.findings.c.run_id], keys, filing)
+        of_traces = [*run_events.c["run_id", "session_id"], *traces.c["run_id", "session_id"], subagents.c.session_id]
+        _rename(connection, of_traces, set_aside, filing)
+        # The claims of metric keys are hashes of the session.
+        ended = {row.trace for row in stuck if row.session_id in erasure.ended}
+        for some in among(connection, schema.claims.c.trace, ended):
+            connection.execute(schema.claims.delete().where(some, schema.claims.c.key >= 0))
         session_ids = {row.session_id for row in stuck if row.session_id}
-        if ended := {row.trace for row in stuck if row.session_id in erasure.ended}:
-            for some in among(
-                connection, schema.claims.c.trace, ended
-            ):  # those of metric keys are hashes of the session
-                connection.execute(schema.claims.delete().where(some, schema.claims.c.key >= 0))
         run_ids, session_ids = (ids | {filing(one) or one for one in ids} for ids in (runs, session_ids))
         stale.mark(connection, keys, run_ids=run_ids, session_ids=session_ids)
 
 
-def _set(connection: Connection, owner: Column[Any], keys: Collection[int], **values: Any) -> None:
-    for some in among(connection, owner, keys):
-        connection.execute(owner.table.update().where(some).values(values))
+def _owner(column: Column[Any]) -> Column[Any]:
+    """The key of the task that its row belongs to, or else that of the trace."""
+    return next(column.table.c[name] for name in ("id", "task", "trace") if name in column.table.c)
+
+
+def _clear(connection: Connection, columns: list[Column[Any]], owners: Collection[int], *conditions: Any) -> None:
+    for column in columns:
+        for some in among(connection, _owner(column), owners):
+            connection.execute(column.table.update().where(some, *conditions).values({column: None}))
 
 
 def _rename(
-    connection: Connection, column: Column[Any], owner: Column[Any], keys: Collection[int], new: Callable[[str], Any]
+    connection: Connection, columns: list[Column[Any]], owners: Collection[int], new: Callable[[str], Any]
 ) -> None:
-    """In the rows of these owners. A value stays if `new` gives None for it."""
-    found = select_in(connection, select(owner, column).where(column.is_not(None)).distinct(), owner, keys)
-    if changes := [{"owner": key, "old": old, "new": value} for key, old in found if (value := new(old))]:
-        update = column.table.update().where(owner == bindparam("owner"), column == bindparam("old"))
-        connection.execute(update.values({column: bindparam("new")}), changes)
+    """A value stays if `new` gives None for it."""
+    for column in columns:
+        owner = _owner(column)
+        found = select_in(connection, select(owner, column).where(column.is_not(None)).distinct(), owner, owners)
+        if changes := [{"owner": key, "old": old, "new": value} for key, old in found if (value := new(old))]:
+            update = column.table.update().where(owner == bindparam("owner"), column == bindparam("old"))
+            connection.execute(update.values({column: bindparam("new")}), changes)

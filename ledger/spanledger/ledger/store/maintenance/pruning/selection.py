@@ -1,40 +1,44 @@
 """What a prune or an erasure selects, and how much that is."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import chain
+from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, and_, false, func, or_, select, text, true, tuple_, union
+from msgspec import field
+from msgspec.structs import replace
+from sqlalchemy import ColumnElement, Connection, and_, false, func, or_, select, text, true, union
 
 from spanledger.ledger.accounting.redaction import PSEUDONYM_DIGITS, PSEUDONYM_PREFIX, folded, is_pseudonym, mentions
 from spanledger.ledger.accounting.trace.filing import run_id_of
 from spanledger.ledger.accounting.trace.tree import Place, Tree
 from spanledger.ledger.facts import Fact
-from spanledger.ledger.store.db.bulk import batches, select_in
+from spanledger.ledger.store.db.bulk import among, select_in
 from spanledger.ledger.store.db.database import Database
 from spanledger.ledger.store.db.expressions import summed
-from spanledger.ledger.store.db.schema import (
-    HAS_GENAI,
-    HAS_NO_GENAI,
-    SET_ASIDE,
-    calls,
-    run_events,
-    subtotals,
-    tasks,
-    traces,
-)
+from spanledger.ledger.store.db.schema import HAS_GENAI, SET_ASIDE, calls, run_events, subtotals, tasks, traces
 from spanledger.ledger.store.facts.chunks import StoredTrace, find_traces, load_readable
+from spanledger.ledger.store.maintenance.paging import Pages, pages_of, pages_where
 from spanledger.ledger.store.queries.questions import TAG, Filter, Question, task_matches
+from spanledger.ledger.store.queries.records import Record, flagged_records
 from spanledger.ledger.store.settle.scheduler import in_transactions
+from spanledger.ledger.store.sums.lines import flags_by, sums_by
+from spanledger.ledger.sums import Sums
 
-_PAGE = 5_000
 _HAS_NO_TASK, _HAS_NO_EVENT = (
     ~select(table.c.trace).where(table.c.trace == traces.c.id).exists() for table in (tasks, run_events)
 )
-_SIZED = select(*traces.c["id", "received", "is_set_aside", "started_ns"])
 WAS_ERASED = func.coalesce(tasks.c.user_id, "").like(PSEUDONYM_PREFIX + "_" * PSEUDONYM_DIGITS)
+
+
+class _Sessions(NamedTuple):
+    """Of the spans that a selection holds, and of the other spans. None stands for spans in no session."""
+
+    held: set[str | None]
+    others: set[str | None]
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,14 @@ class PruneSelection:
         values |= {"run": run_id} if run_id != fact.trace_id.hex() else {}
         own = {"session": place.session_id, "user": labels.user}
         return self.admits({**values, **own, "service": origin.service, "environment": origin.environment})
+
+    def sessions_in(self, trace: StoredTrace) -> _Sessions:
+        """By the labels of its spans, for when its rows cannot tell."""
+        tree, found = Tree(trace.old + trace.new), _Sessions(set(), set())
+        for fact in tree.spans.values():
+            place = tree.at(fact)
+            (found.held if self.holds_span(fact, place) else found.others).add(place.session_id)
+        return found
 
     def admits(self, values: Mapping[str, str | None]) -> bool:
         """A value that is missing matches no filter, since it may be on a span that has yet to arrive."""
@@ -121,117 +133,104 @@ class PruneSelection:
         return true() if self.before_ns is None else column < self.before_ns
 
 
-@dataclass
 class Survey:
     """Where the tasks are that filters select, and what else is theirs."""
 
-    traces: list[int] = field(default_factory=list)
-    """Those without a selected task first, since only the tasks lead to them. Then the others, session by session."""
-    without_tasks: int = 0
-    unreadable: int = 0
-    """Damaged traces, of which nobody can tell whether they hold something selected."""
-    runs: set[str] = field(default_factory=set)
-    own_sessions: set[str] = field(default_factory=set)
-    """For an erasure: those that hold no other task."""
-    shared_sessions: set[str] = field(default_factory=set)
-    own_runs: set[str] = field(default_factory=set)
-    """For an erasure: those whose id names the person, and that hold no other task."""
-    shared_runs: set[str] = field(default_factory=set)
-    noted_in: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
-    """For an erasure: the traces that no task leads to, by the sessions that it may rename."""
+    def __init__(self, connection: Connection, selection: PruneSelection) -> None:
+        self.selection = selection
+        self.traces: list[int] = []
+        """First those with no selected task, since only the tasks lead to them. Then the rest, session by session."""
+        self.without_tasks: list[int] = []
+        self.unreadable = 0
+        """Damaged traces, of which nobody can tell whether they hold something selected."""
+        self.runs: set[str] = set()
+        self.own_sessions, self.shared_sessions = set[str](), set[str]()
+        """For an erasure: those that hold no other task, and those that do."""
+        self.own_runs, self.shared_runs = set[str](), set[str]()
+        """The same for the runs whose id names the person."""
+        self.noted_in: dict[str, list[int]] = defaultdict(list)
+        """For an erasure: the traces that no task leads to, by the sessions that it may rename."""
+        if selection.where:
+            self._search(connection)
 
+    def add_sessions(self, connection: Connection, ids: Iterable[str | None]) -> None:
+        unknown = {one for one in ids if one and not is_pseudonym(one)} - self.own_sessions - self.shared_sessions
+        self.shared_sessions |= self._with_other_tasks(connection, unknown)
+        self.own_sessions |= unknown - self.shared_sessions
 
-def survey_of(connection: Connection, selection: PruneSelection) -> Survey:
-    found = Survey()
-    if not selection.where:
+    def holds_filing(self, row: Any, own_sessions: set[str]) -> bool:
+        """By a `run_id` and a `session_id` alone, which is all that is known of a damaged trace."""
+        filing = {"run": row.run_id, "session": row.session_id}
+        is_own = row.run_id in self.own_runs or not own_sessions.isdisjoint(filing.values())
+        return is_own or (bool(self.selection.where) and self.selection.admits(filing))
+
+    def _search(self, connection: Connection) -> None:
+        with_tasks = []
+        labelled = select(*tasks.c["trace", "run_id", "session_id", "user_id", "subject_path", "subject_id"])
+        naming: dict[str, set[str]] = defaultdict(set)
+        for trace, run_id, session_id, *names in connection.execute(labelled.where(self.selection.tasks)):
+            with_tasks.append((session_id or "", trace))
+            self.runs.add(run_id)
+            if self.selection.erases and not is_pseudonym(run_id):
+                naming[run_id].update(filter(None, (session_id, *names)))
+        if self.selection.erases:
+            self.add_sessions(connection, (one for one, _ in with_tasks))
+            own = {one: names - self.shared_sessions | self.selection.matched_names for one, names in naming.items()}
+            named = {one for one in own if mentions(one, folded(own[one]))} - self.own_sessions - self.shared_sessions
+            self.shared_runs = self._with_other_tasks(connection, named)
+            self.own_runs = named - self.shared_runs
+        self._search_without_tasks(connection, known={trace for _, trace in with_tasks})
+        of_runs = {
+            row.trace for row in select_in(connection, select(run_events.c.trace), run_events.c.run_id, self.runs)
+        }
+        in_order = [*sorted(of_runs), *self.without_tasks, *(trace for _, trace in sorted(with_tasks))]
+        self.traces = list(dict.fromkeys(in_order))
+
+    def _with_other_tasks(self, connection: Connection, ids: set[str]) -> set[str]:
+        """Of these ids, of sessions or of runs. A task that was erased before has no claim to its session's id."""
+        found: set[str] = set()
+        for column, counts in (
+            (tasks.c.session_id, ~WAS_ERASED),
+            (tasks.c.run_id, ~WAS_ERASED | tasks.c.session_id.is_distinct_from(tasks.c.run_id)),
+        ):
+            query = select(column).where(~self.selection.tasks, counts).distinct()
+            found.update(one for (one,) in select_in(connection, query, column, ids))
         return found
-    with_tasks = []
-    labelled = select(*tasks.c["trace", "run_id", "session_id", "user_id", "subject_path", "subject_id"])
-    naming: dict[str, set[str]] = defaultdict(set)
-    for trace, run_id, session_id, *names in connection.execute(labelled.where(selection.tasks)):
-        with_tasks.append((session_id or "", trace))
-        found.runs.add(run_id)
-        if selection.erases and not is_pseudonym(run_id):
-            naming[run_id].update(filter(None, (session_id, *names)))
-    if selection.erases:
-        sessions = {one for one, _ in with_tasks if one and not is_pseudonym(one)}
-        found.shared_sessions = with_other_tasks(connection, sessions, selection)
-        found.own_sessions = sessions - found.shared_sessions
-        own = {one: folded(names - found.shared_sessions | selection.matched_names) for one, names in naming.items()}
-        named = {one for one, names in own.items() if mentions(one, names)}
-        found.shared_runs = with_other_tasks(connection, named - sessions, selection)
-        found.own_runs = named - sessions - found.shared_runs
-    of_runs = select_in(connection, select(run_events.c.trace).distinct(), run_events.c.run_id, found.runs)
-    without_tasks = _search_without_tasks(connection, selection, found, {trace for _, trace in with_tasks})
-    in_order = [*sorted({row.trace for row in of_runs}), *without_tasks, *(trace for _, trace in sorted(with_tasks))]
-    found.traces = list(dict.fromkeys(in_order))
-    found.without_tasks = len(without_tasks)
-    return found
 
-
-def with_other_tasks(connection: Connection, ids: set[str], selection: PruneSelection) -> set[str]:
-    """Of these ids, of sessions or of runs. A task that was erased before has no claim to its session's id."""
-    others = (
-        (tasks.c.session_id, ~WAS_ERASED),
-        (tasks.c.run_id, ~WAS_ERASED | tasks.c.session_id.is_distinct_from(tasks.c.run_id)),
-    )
-    return {
-        one
-        for column, counts in others
-        for (one,) in select_in(connection, select(column).where(~selection.tasks, counts).distinct(), column, ids)
-    }
-
-
-def _search_without_tasks(
-    connection: Connection, selection: PruneSelection, survey: Survey, known: set[int]
-) -> list[int]:
-    """Web requests, replays and traces that are set aside have no row that filters could match."""
-    found, sessions = [], set(survey.own_sessions)
-    for page in _without_tasks(connection):
-        for keys in in_transactions(row for row in page.values() if row.id not in known):
-            readable, damaged = load_readable(connection, find_traces(connection, keys))
-            # A trace with `pseudonyms` holds repeats of erased spans, which no settler has looked at.
-            held = {one.key for one in readable if one.pseudonyms or any(spans_held(one, selection))}
-            for row in map(page.__getitem__, keys):
-                is_own = row.run_id in survey.own_runs or {row.session_id, row.run_id} & survey.own_sessions
-                if is_own or selection.admits({"run": row.run_id, "session": row.session_id}):
-                    held.add(row.id)
-            survey.unreadable += sum(trace.key not in held for trace in damaged)
-            sessions.update(page[key].session_id for key in held if page[key].session_id)
-            found += sorted(held)
-    for page in _without_tasks(connection) if selection.erases and sessions else ():
-        for row in page.values():
+    def _search_without_tasks(self, connection: Connection, known: set[int]) -> None:
+        """Web requests, replays and traces that are set aside have no row that filters could match."""
+        pages = partial(pages_where, lambda: nullcontext(connection), _HAS_NO_TASK | (traces.c.is_set_aside == 1))
+        sessions = set(self.own_sessions)
+        for page in pages():
+            rows = {row.id: row for row in page if row.id not in known}
+            for keys in in_transactions(rows.values()):
+                readable, damaged = load_readable(connection, find_traces(connection, keys))
+                # A trace with `pseudonyms` holds repeats of erased spans, which no settler has looked at.
+                held = {one.key for one in readable if one.pseudonyms or self.selection.sessions_in(one).held}
+                held |= {key for key in keys if self.holds_filing(rows[key], self.own_sessions)}
+                self.unreadable += sum(trace.key not in held for trace in damaged)
+                sessions.update(rows[key].session_id for key in held if rows[key].session_id)
+                self.without_tasks += sorted(held)
+        for row in chain.from_iterable(pages()) if self.selection.erases and sessions else ():
             for one in {row.session_id, row.run_id} & sessions:
-                survey.noted_in[one].append(row.id)
-    return found
+                self.noted_in[one].append(row.id)
 
 
-def _without_tasks(connection: Connection) -> Iterator[dict[int, Any]]:
-    query = select(*traces.c["id", "received", "is_set_aside", "run_id", "session_id"])
-    query, after = query.where(_HAS_NO_TASK | (traces.c.is_set_aside == 1)).order_by(traces.c.id).limit(_PAGE), 0
-    while page := {row.id: row for row in connection.execute(query.where(traces.c.id > after))}:
-        after = max(page)
-        yield page
-
-
-def spans_held(trace: StoredTrace, selection: PruneSelection) -> Iterator[bool]:
-    """Whether the selection holds each of the trace's spans, by their labels."""
-    tree = Tree(trace.old + trace.new)
-    return (selection.holds_span(fact, tree.at(fact)) for fact in tree.spans.values())
-
-
-@dataclass(frozen=True)
-class PruneExtent:
-    run_count: int
+class PruneExtent(Record):
     task_count: int
     call_count: int
-    cost_nanos: float | None
-    first_run_ids: list[str]
-    traces_without_rows: int
-    shared_sessions: int
+    sums: Sums
+    run_count: int = 0
+    first_run_ids: list[str] = field(default_factory=list)
+    traces_without_rows: int = 0
+    shared_sessions: int = 0
     """These and the `shared_runs` keep their ids in an erasure, since they hold other tasks too."""
-    shared_runs: int
-    unreadable_traces: int
+    shared_runs: int = 0
+    unreadable_traces: int = 0
+
+    @property
+    def cost_nanos(self) -> Any:
+        return self.sums.stated().cost_nanos
 
     @property
     def is_empty(self) -> bool:
@@ -239,64 +238,47 @@ class PruneExtent:
 
 
 def extent_of(connection: Connection, selection: PruneSelection, runs_named: int) -> PruneExtent:
-    sums = select(func.count(), summed(tasks.c.call_count), summed(tasks.c.cost_nanos)).where(selection.tasks)
-    task_count, call_count, nanos = connection.execute(sums).one()
+    sums = sums_by().add_columns(func.coalesce(summed(tasks.c.call_count), 0).label("call_count"))
+    rows, raised = (connection.execute(query.where(selection.tasks)).all() for query in (sums, flags_by()))
     ids = union(select(tasks.c.run_id).where(selection.tasks), select(run_events.c.run_id).where(selection.events))
-    run_ids, survey = ids.subquery(), survey_of(connection, selection)
+    run_ids, survey = ids.subquery(), Survey(connection, selection)
     without_rows = select(func.count()).select_from(traces).where(selection.traces, _HAS_NO_TASK, _HAS_NO_EVENT)
-    return PruneExtent(
-        run_count=connection.scalar(select(func.count()).select_from(run_ids)) or 0,
-        task_count=task_count,
-        call_count=call_count or 0,
-        cost_nanos=nanos,
-        first_run_ids=list(connection.scalars(select(run_ids).order_by(run_ids.c.run_id).limit(runs_named))),
-        traces_without_rows=connection.scalar(without_rows) or survey.without_tasks,
+    return replace(
+        flagged_records(PruneExtent, rows, raised)[0],
+        run_count=connection.scalar(select(func.count()).select_from(run_ids)),
+        first_run_ids=connection.scalars(select(run_ids).order_by(run_ids.c.run_id).limit(runs_named)).all(),
+        traces_without_rows=connection.scalar(without_rows) or len(survey.without_tasks),
         shared_sessions=len(survey.shared_sessions),
         shared_runs=len(survey.shared_runs),
         unreadable_traces=survey.unreadable,
     )
 
 
-def candidates(database: Database, selection: PruneSelection, survey: Survey) -> Iterator[Any]:
-    """Every trace that may hold something selected, with its size. Without filters, only those with GenAI spans."""
+def candidates(database: Database, survey: Survey) -> Pages:
+    """Every trace that may hold something selected. Without filters, only those with GenAI spans."""
+    selection = survey.selection
     if selection.where:
-        return _with_sizes(database, survey.traces)
+        return pages_of(database.reading, survey.traces)
     if selection.run_id is None:
-        return _paged(database, _SIZED.where(text(HAS_GENAI), selection.traces), traces.c.started_ns)
+        return pages_where(database.reading, text(HAS_GENAI), selection.traces, by="started_ns")
     found = union(
         select(tasks.c.trace).where(selection.tasks),
         select(run_events.c.trace).where(selection.events),
         select(traces.c.id).where(text(HAS_GENAI), selection.traces),
     )
     with database.reading() as connection:
-        return _with_sizes(database, sorted(connection.scalars(found)))
-
-
-def candidates_without_genai(database: Database, condition: ColumnElement[bool]) -> Iterator[Any]:
-    query = _SIZED.add_columns(traces.c.touched_ns).where(text(HAS_NO_GENAI), condition)
-    return _paged(database, query, traces.c.touched_ns)
-
-
-def _paged(database: Database, query: Any, time_ns: Any) -> Iterator[Any]:
-    """`time_ns` leads the index that serves the query."""
-    query, after = query.order_by(time_ns, traces.c.id).limit(_PAGE), (-1, 0)
-    while True:
-        with database.reading() as connection:
-            page = connection.execute(query.where(tuple_(time_ns, traces.c.id) > after)).all()
-        yield from page
-        if len(page) < _PAGE:
-            return
-        after = getattr(page[-1], time_ns.name), page[-1].id
-
-
-def _with_sizes(database: Database, keys: Iterable[int]) -> Iterator[Any]:
-    for page in batches(keys, _PAGE):
-        with database.reading() as connection:
-            rows = {row.id: row for row in select_in(connection, _SIZED, traces.c.id, page)}
-        yield from (rows[key] for key in page if key in rows)
+        return pages_of(database.reading, sorted(connection.scalars(found)))
 
 
 def lock_against_intake(connection: Connection, keys: Collection[int], selection: PruneSelection) -> set[int]:
     """No writer can add to these traces any more. Returns those that are selected by what was noted of them."""
     noted = select(traces.c.id, selection.traces.label("is_selected")).order_by(traces.c.trace_id).with_for_update()
     return {row.id for row in select_in(connection, noted, traces.c.id, keys) if row.is_selected}
+
+
+def advance_versions(connection: Connection, changed: list[StoredTrace]) -> None:
+    """So that no process goes on from what it remembers of these traces."""
+    for trace in changed:
+        trace.received += 1
+    for some in among(connection, traces.c.id, [trace.key for trace in changed]):
+        connection.execute(traces.update().where(some).values(received=traces.c.received + 1))

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from math import nan
+from typing import Literal
 
 from fastapi import APIRouter, Request, Response
 from prometheus_client import generate_latest
@@ -10,9 +11,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from pydantic import BaseModel
 
 from spanledger.api.parameters import TheStore
-from spanledger.ledger.counters import Counters
+from spanledger.api.spend_metrics import SpendMetrics
 from spanledger.ledger.errors import LedgerError
-from spanledger.ledger.store import Analytics
+from spanledger.ledger.store import Analytics, Store
 
 router = APIRouter()
 
@@ -39,43 +40,42 @@ def health(store: TheStore, response: Response) -> Health:
 
 
 @dataclass(frozen=True)
-class _Snapshot:
-    counters: Counters
-    database_up: bool
-    set_aside: float
+class _Scrape:
+    """A collector, as `prometheus_client` takes it."""
 
-    def collect(self) -> Iterator[Metric]:
-        counts = asdict(self.counters)
-        for name, meaning in _HELP.items():
-            yield CounterMetricFamily(f"spanledger_{name}", meaning, value=counts[name])
-        backlog = counts["backlog"] if self.database_up else float("nan")
-        yield GaugeMetricFamily("spanledger_backlog", "Spans stored by any process and not yet settled.", value=backlog)
-        yield GaugeMetricFamily("spanledger_unsettled_traces", "Traces that are set aside.", value=self.set_aside)
-        yield GaugeMetricFamily("spanledger_database_up", "Whether the database answers.", value=self.database_up)
-
-
-@dataclass(frozen=True)
-class _OfAnalytics:
-    analytics: Analytics
+    store: Store
+    spend: SpendMetrics
+    analytics: Analytics | None
 
     def collect(self) -> Iterator[Metric]:
         try:
-            lag_s = self.analytics.lag_s()
+            backlog, set_aside, is_up = float(self.store.backlog()), float(self.store.set_aside_count()), True
         except LedgerError:
-            lag_s = None
-        yield GaugeMetricFamily("spanledger_analytics_up", "Whether ClickHouse answers.", value=self.analytics.is_up)
-        lag_s = float("nan") if lag_s is None else lag_s
-        yield GaugeMetricFamily("spanledger_analytics_lag_seconds", "How far the copy is behind.", value=lag_s)
+            backlog, set_aside, is_up = nan, nan, False
+        counts = asdict(self.store.counters.snapshot(backlog=0))
+        for name, meaning in _HELP.items():
+            yield CounterMetricFamily(f"spanledger_{name}", meaning, value=counts[name])
+        yield GaugeMetricFamily("spanledger_backlog", "Spans stored by any process and not yet settled.", value=backlog)
+        yield GaugeMetricFamily("spanledger_unsettled_traces", "Traces that are set aside.", value=set_aside)
+        yield GaugeMetricFamily("spanledger_database_up", "Whether the database answers.", value=is_up)
+        if is_up:
+            yield from self.spend.collect()
+        if self.analytics:
+            yield from _of_analytics(self.analytics)
+
+
+def _of_analytics(analytics: Analytics) -> Iterator[Metric]:
+    try:
+        lag_s = analytics.lag_s()
+    except LedgerError:
+        lag_s = None
+    yield GaugeMetricFamily("spanledger_analytics_up", "Whether ClickHouse answers.", value=analytics.is_up)
+    lag_s = nan if lag_s is None else lag_s
+    yield GaugeMetricFamily("spanledger_analytics_lag_seconds", "How far the copy is behind.", value=lag_s)
 
 
 @router.get("/metrics", response_class=Response)
 def metrics(store: TheStore, request: Request) -> Response:
     """This process's counters and the ledger's spend, in Prometheus format."""
-    try:
-        snapshot = _Snapshot(store.counters.snapshot(backlog=store.backlog()), True, store.set_aside_count())
-    except LedgerError:
-        snapshot = _Snapshot(store.counters.snapshot(backlog=0), database_up=False, set_aside=float("nan"))
-    collectors: list[Any] = [snapshot, request.app.state.spend_metrics] if snapshot.database_up else [snapshot]
-    if analytics := request.app.state.analytics:
-        collectors.append(_OfAnalytics(analytics))
-    return Response(b"".join(map(generate_latest, collectors)), media_type="text/plain; version=0.0.4; charset=utf-8")
+    scrape = _Scrape(store, request.app.state.spend_metrics, request.app.state.analytics)
+    return Response(generate_latest(scrape), media_type="text/plain; version=0.0.4; charset=utf-8")

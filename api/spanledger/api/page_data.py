@@ -8,9 +8,9 @@ from fastapi import APIRouter, Query, Request
 
 from spanledger.api.parameters import Limit, Offset, TheStore
 from spanledger.ledger.reports.arrivals import arrivals_hint
-from spanledger.ledger.reports.parameters import period_of
+from spanledger.ledger.reports.parameters import Paging, period_of
 from spanledger.ledger.reports.questions import question_of
-from spanledger.ledger.reports.session_view import SessionView, Slice, session_view
+from spanledger.ledger.reports.session_view import SessionView, session_view
 from spanledger.ledger.reports.timeline import Measure, Timeline, timeline
 from spanledger.ledger.store import CopyUnavailable
 from spanledger.ledger.text import label
@@ -51,6 +51,6 @@ def session(
     store: TheStore, id: str, limit: Limit, round_limit: Limit, turns: Offset, calls: Offset, rounds: Offset
 ) -> SessionView:
     """`turns`, `calls` and `rounds` are offsets."""
-    pages = {"turns": Slice(turns, limit), "calls": Slice(calls, limit), "rounds": Slice(rounds, round_limit)}
+    pages = {"turns": Paging(limit, turns), "calls": Paging(limit, calls), "rounds": Paging(round_limit, rounds)}
     with store.reading() as snapshot:
         return session_view(snapshot, label(id) or "", **pages)

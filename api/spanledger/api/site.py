@@ -8,6 +8,8 @@ from fastapi import APIRouter, HTTPException, Request
 from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.responses import FileResponse, HTMLResponse, RedirectResponse
 
+from spanledger.ledger.figures import gaps_hiding
+
 PAGE = Path(__file__).parent / "page"
 
 _POLICY = "default-src 'none'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'; img-src 'self' data:"
@@ -25,6 +27,7 @@ router = APIRouter(include_in_schema=False)
 @router.get("/")
 def index(request: Request) -> HTMLResponse:
     page = (PAGE / "index.html").read_text(encoding="utf-8").replace('"page/', f'"page/{_version()}/')
+    page = page.replace("{gaps hiding tokens}", " ".join(sorted(gaps_hiding("tokens"))))
     if request.state.is_signed_in:
         page = page.replace('class="sign-out" hidden', 'class="sign-out"')
     return HTMLResponse(page, headers=PAGE_HEADERS)

@@ -9,11 +9,11 @@ from typing import Any, Literal, Self
 from spanledger.ledger import models
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.reconciling.limits import File
-from spanledger.ledger.reports import compare, export, failures, find, runs, sessions, tasks, tools, usage
+from spanledger.ledger.reports import compare, export, failures, runs, sessions, tasks, tools, usage
 from spanledger.ledger.reports.commands import Commands
 from spanledger.ledger.reports.dimensions import dimension_list
 from spanledger.ledger.reports.gates import Limits
-from spanledger.ledger.reports.parameters import Moment, check_page, dollars, moment, percentage, period_of
+from spanledger.ledger.reports.parameters import Moment, Paging, dollars, moment, percentage, period_of
 from spanledger.ledger.reports.questions import Terms, question_of
 from spanledger.ledger.reports.trace_links import TraceViewer
 from spanledger.ledger.store import Analytics, CopyUnavailable, Location, Snapshot, Store
@@ -68,9 +68,9 @@ class Ledger:
         kind: models.RunKind | None = None,
     ) -> models.RunPage:
         """Newest first. `search` is a part of the id, and `status` is held against each run's `outcome`."""
-        check_page(limit, offset)
+        page = Paging(limit, offset)
         with self._store.reading() as snapshot:
-            return runs.run_page(snapshot, limit, offset, search=search, status=status, kind=kind)
+            return runs.run_page(snapshot, page.limit, page.offset, search=search, status=status, kind=kind)
 
     def run_summary(self, run_id: str | None = None) -> models.RunSummary:
         """Of the latest run by default."""
@@ -90,20 +90,10 @@ class Ledger:
         complete: bool | None = None,
     ) -> models.UsagePage:
         """A run's usage rows: in the order they began, or with the largest of `sort` first."""
-        check_page(limit, offset)
+        rows = tasks.RowChoice(Paging(limit, offset), sort, steps, complete)
         with self._store.reading() as snapshot:
-            return tasks.usage_page(
-                snapshot,
-                runs.resolve_run(snapshot, _id(run_id)),
-                self._viewer,
-                limit=limit,
-                offset=offset,
-                subject_path_prefix=subject_path_prefix,
-                status=status,
-                complete=complete,
-                sort=sort,
-                steps=steps,
-            )
+            chosen = runs.resolve_run(snapshot, _id(run_id))
+            return tasks.usage_page(snapshot, chosen, rows, self._viewer, subject_path_prefix, status)
 
     def task(self, task_id: str) -> models.TaskDetail:
         with self._store.reading() as snapshot:
@@ -111,24 +101,21 @@ class Ledger:
 
     def sessions(self, *, limit: int = 100, offset: int = 0) -> models.SessionPage:
         """The most recently active first."""
-        check_page(limit, offset)
         with self._store.reading() as snapshot:
-            return sessions.session_page(snapshot, limit, offset)
+            return sessions.session_page(snapshot, Paging(limit, offset))
 
     def session_usage(self, session_id: str, *, limit: int = 100, offset: int = 0) -> models.SessionUsage:
         """`limit` and `offset` apply to both `calls` and `turns`. The session's totals are always whole."""
-        check_page(limit, offset)
         with self._store.reading() as snapshot:
-            return sessions.session_usage(snapshot, _id(session_id), self._viewer, limit, offset)
+            return sessions.session_usage(snapshot, _id(session_id), self._viewer, Paging(limit, offset))
 
     def failures(
         self, run_id: str | None = None, *, reason: str | None = None, limit: int = 100, offset: int = 0
     ) -> models.FailureReport:
         """Of all runs by default. `reason` is a `reason_id`, and keeps only its tasks. Paging is of the tasks."""
-        check_page(limit, offset)
         with self._store.reading() as snapshot:
             chosen = _run_if_named(snapshot, run_id)
-            return failures.failure_report(snapshot, chosen, _optional_id(reason), self._viewer, limit, offset)
+            return failures.failure_report(snapshot, chosen, _optional_id(reason), self._viewer, Paging(limit, offset))
 
     def tools(self, run_id: str | None = None) -> models.ToolReport:
         """Of the latest run by default."""
@@ -172,13 +159,10 @@ class Ledger:
         complete: bool | None = None,
     ) -> models.TaskPage:
         """The tasks with spend that matches: in the order they began, or with the largest of `sort` first."""
-        check_page(limit, offset)
-        period = period_of(since, until)
+        rows, period = tasks.RowChoice(Paging(limit, offset), sort, steps, complete), period_of(since, until)
         with self._store.reading() as snapshot:
             question = question_of(snapshot, where=where, period=period, run_id=_run_if_named(snapshot, run_id))
-            return find.task_page(
-                snapshot, question, self._viewer, limit=limit, offset=offset, sort=sort, steps=steps, complete=complete
-            )
+            return tasks.task_page(snapshot, question, rows, self._viewer)
 
     def dimensions(self) -> models.Dimensions:
         """What there is to group and filter by, with the commonest values."""

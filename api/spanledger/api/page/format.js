@@ -52,8 +52,10 @@ export const costOf = (totals, name = "estimated_cost_usd") => bounded(money, to
 
 export const tokensOf = (totals, name = "total_tokens") => bounded(count, totals[name], hasAllTokens(totals));
 
-/** A missing price loses no tokens. */
+// The server names them. A missing price, for one, loses no tokens.
+const GAPS_HIDING_TOKENS = document.querySelector("meta[name=gaps-hiding-tokens]").content.split(" ");
+
 export function hasAllTokens({ complete, gaps }) {
   if (complete || !gaps) return complete;
-  return Object.entries(gaps).every(([gap, number]) => !number || gap === "unpriced_calls");
+  return GAPS_HIDING_TOKENS.every((gap) => !gaps[gap]);
 }

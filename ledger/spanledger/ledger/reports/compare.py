@@ -6,6 +6,7 @@ from spanledger.ledger.errors import BadInput, NotFound
 from spanledger.ledger.figures import Hidden, gaps_hiding
 from spanledger.ledger.models import Change, Comparison, Side
 from spanledger.ledger.reports.gates import Limits, check_gate
+from spanledger.ledger.reports.parameters import check_choice
 from spanledger.ledger.reports.runs import read_runs
 from spanledger.ledger.reports.sessions import read_sessions
 from spanledger.ledger.reports.subjects import bound_of, compare_subjects, difference
@@ -54,8 +55,7 @@ def compare(snapshot: Snapshot, a: str, b: str, limits: Limits, *, kind: str | N
 
 
 def _find(snapshot: Snapshot, ids: list[str], kind: str | None) -> tuple[str, list[Fields]]:
-    if kind not in (None, "runs", "sessions"):
-        raise BadInput(f"kind must be runs or sessions, not {kind!r}.")
+    check_choice("kind", kind, ("runs", "sessions"))
     found = {
         "sessions": read_sessions(snapshot, ids),
         "runs": read_runs(snapshot, [one for one in ids if snapshot.runs.exists(one)]),

@@ -8,6 +8,7 @@ from spanledger.ledger.errors import NotFound
 from spanledger.ledger.models import FailureReport
 from spanledger.ledger.models.text import figures_only
 from spanledger.ledger.reports.error_patterns import pattern_of
+from spanledger.ledger.reports.parameters import Paging
 from spanledger.ledger.reports.runs import read_runs
 from spanledger.ledger.reports.tasks import row_of
 from spanledger.ledger.reports.totals import Fields, waste_of
@@ -58,7 +59,7 @@ class _Reason:
 
 
 def failure_report(
-    snapshot: Snapshot, run_id: str | None, reason_id: str | None, viewer: TraceViewer | None, limit: int, offset: int
+    snapshot: Snapshot, run_id: str | None, reason_id: str | None, viewer: TraceViewer | None, page: Paging
 ) -> FailureReport:
     reasons = _reasons(snapshot, run_id)
     if reason_id is not None:
@@ -71,8 +72,8 @@ def failure_report(
         run_ids = snapshot.runs.newest_with_failures(run_id, MAX_RUNS)
     else:
         run_ids = list(dict.fromkeys(place.run_id for place in places))[:MAX_RUNS]
-    keys = [place.task_key for place in places[offset : offset + limit]]
-    page = {task.id: task for task in snapshot.tasks.with_keys(keys, with_steps=False)}
+    keys = [place.task_key for place in places[page.offset : page.offset + page.limit]]
+    by_key = {task.id: task for task in snapshot.tasks.with_keys(keys, with_steps=False)}
     ranked = sorted(reasons, key=lambda one: (-len(reasons[one].places), -(reasons[one].sums.cost_nanos or 0)))
     return FailureReport.model_validate(
         {
@@ -82,11 +83,10 @@ def failure_report(
                 if run["failed_count"] or run["status"] == "failed"
             ],
             "reasons": [{"reason_id": one, **reasons[one].fields()} for one in ranked[:MAX_REASONS]],
-            "tasks": [row_of(page[key], viewer) for key in keys],
+            "tasks": [row_of(by_key[key], viewer) for key in keys],
             "reason_count": len(reasons),
             "task_count": len(places),
-            "limit": limit,
-            "offset": offset,
+            **vars(page),
         }
     )
 

@@ -2,6 +2,8 @@
 
 import math
 import re
+from collections.abc import Collection
+from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
 from typing import NamedTuple
 
@@ -20,11 +22,21 @@ _AGO = re.compile(r"(\d{1,9}) ?([mhdwHDW])")  # M could be a month
 _DAYS_AGO = {"today": 0, "yesterday": 1}
 
 
-def check_page(limit: int, offset: int) -> None:
-    if not 1 <= limit <= MAX_LIMIT:
-        raise BadInput(f"limit must be from 1 to {MAX_LIMIT}, not {limit}.")
-    if not 0 <= offset <= MAX_OFFSET:
-        raise BadInput(f"offset must be from 0 to {MAX_OFFSET:,}, not {offset}.")
+@dataclass(frozen=True)
+class Paging:
+    limit: int
+    offset: int
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.limit <= MAX_LIMIT:
+            raise BadInput(f"limit must be from 1 to {MAX_LIMIT}, not {self.limit}.")
+        if not 0 <= self.offset <= MAX_OFFSET:
+            raise BadInput(f"offset must be from 0 to {MAX_OFFSET:,}, not {self.offset}.")
+
+
+def check_choice(name: str, value: str | None, choices: Collection[str]) -> None:
+    if value is not None and value not in choices:
+        raise BadInput(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
 
 
 def moment(value: Moment | None, name: str) -> datetime | None:

@@ -1,20 +1,13 @@
 """All that the page shows of a session, from one state of the ledger. Each of its three lists has its own page."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from spanledger.ledger.models import Advice, Call, Model, Session, Subagent, Turn
-from spanledger.ledger.reports.calls import call_of, subagent_of
+from spanledger.ledger.reports.parameters import Paging
 from spanledger.ledger.reports.rounds import message_of
-from spanledger.ledger.reports.sessions import read_session, session_advice, turn_of
+from spanledger.ledger.reports.sessions import read_session, session_details, turn_of
 from spanledger.ledger.reports.turn_numbers import turn_numbers
 from spanledger.ledger.store import Snapshot
-
-
-@dataclass(frozen=True)
-class Slice:
-    offset: int
-    limit: int
 
 
 class TurnLabel(Model):
@@ -39,7 +32,7 @@ class SessionView(Model):
     """By task id, for the tasks of these calls and rounds."""
 
 
-def session_view(snapshot: Snapshot, session_id: str, *, turns: Slice, calls: Slice, rounds: Slice) -> SessionView:
+def session_view(snapshot: Snapshot, session_id: str, *, turns: Paging, calls: Paging, rounds: Paging) -> SessionView:
     session, places = read_session(snapshot, session_id), snapshot.sessions.places(session_id)
     numbers = turn_numbers(places)
     indexes = {
@@ -48,18 +41,14 @@ def session_view(snapshot: Snapshot, session_id: str, *, turns: Slice, calls: Sl
         if turns.offset < numbers[place.task_id].number <= turns.offset + turns.limit
     }
     tasks = sorted(snapshot.tasks.with_keys(list(indexes), with_steps=False), key=lambda task: indexes[task.id])
-    subagents = snapshot.calls.subagents_of_turns(session_id, [task.task_id for task in tasks])
-    some_calls = list(snapshot.calls.of_session(session_id, calls.limit, calls.offset))
+    details = session_details(snapshot, session, tasks, calls)
     some_rounds = snapshot.sessions.latest_rounds(session_id, rounds.limit, rounds.offset)
-    named = {call.task_id for call in some_calls} | {one.task_id for one in some_rounds}
+    named = {call.task_id for call in details["calls"]} | {one.task_id for one in some_rounds}
     return SessionView.model_validate(
         {
-            "session": session,
-            "advice": session_advice(snapshot, session),
+            **details,
             "turns": [turn_of(task, session, indexes[task.id], numbers[task.task_id], None) for task in tasks],
             "turn_count": sum(not one.nested for one in numbers.values()),
-            "subagents": list(map(subagent_of, subagents)),
-            "calls": list(map(call_of, some_calls)),
             "rounds": list(map(message_of, some_rounds)),
             "round_count": snapshot.sessions.round_count(session_id),
             "labels": {

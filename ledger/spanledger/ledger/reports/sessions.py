@@ -6,10 +6,10 @@ from functools import partial
 
 from spanledger.ledger.errors import NotFound
 from spanledger.ledger.figures import total
-from spanledger.ledger.models import Advice, SessionPage, SessionUsage
+from spanledger.ledger.models import SessionPage, SessionUsage
 from spanledger.ledger.reports.advice import advice_for
 from spanledger.ledger.reports.calls import call_of, subagent_of
-from spanledger.ledger.reports.parameters import from_ns
+from spanledger.ledger.reports.parameters import Paging, from_ns
 from spanledger.ledger.reports.tasks import row_of
 from spanledger.ledger.reports.totals import Fields, aggregate_of
 from spanledger.ledger.reports.trace_links import TraceViewer
@@ -39,9 +39,9 @@ def _session(session_id: str, by_status: list[TurnSums], unsettled_traces: int) 
     }
 
 
-def session_page(snapshot: Snapshot, limit: int, offset: int) -> SessionPage:
-    items = read_sessions(snapshot, snapshot.sessions.most_recent(limit, offset))
-    return SessionPage.model_validate({"items": items, "limit": limit, "offset": offset})
+def session_page(snapshot: Snapshot, page: Paging) -> SessionPage:
+    items = read_sessions(snapshot, snapshot.sessions.most_recent(page.limit, page.offset))
+    return SessionPage.model_validate({"items": items, **vars(page)})
 
 
 def read_session(snapshot: Snapshot, session_id: str) -> Fields:
@@ -51,12 +51,6 @@ def read_session(snapshot: Snapshot, session_id: str) -> Fields:
         started_at = from_ns(snapshot.run_gaps.first_set_aside_ns(session_id))
         return {**_session(session_id, [], set_aside), "started_at": started_at}
     raise NotFound(f"There is no session {session_id!r}.")
-
-
-def session_advice(snapshot: Snapshot, session: Fields) -> list[Advice]:
-    session_id = session["session_id"]
-    unpriced = snapshot.sessions.unpriced_models(session_id) if session["gaps"]["unpriced_calls"] else ()
-    return advice_for(snapshot, session, unpriced, partial(snapshot.findings.of_session, session_id))
 
 
 def turn_of(task: TaskRecord, session: Fields, index: int, number: TurnNumber, viewer: TraceViewer | None) -> Fields:
@@ -70,26 +64,26 @@ def turn_of(task: TaskRecord, session: Fields, index: int, number: TurnNumber, v
     }
 
 
-def session_usage(
-    snapshot: Snapshot, session_id: str, viewer: TraceViewer | None, limit: int, offset: int
-) -> SessionUsage:
-    session, tasks = read_session(snapshot, session_id), snapshot.tasks.of_session(session_id, limit, offset)
+def session_details(snapshot: Snapshot, session: Fields, tasks: list[TaskRecord], calls: Paging) -> Fields:
+    """What is shown beside these turns."""
+    session_id = session["session_id"]
+    unpriced = snapshot.sessions.unpriced_models(session_id) if session["gaps"]["unpriced_calls"] else ()
+    subagents = snapshot.calls.subagents_of_turns(session_id, [task.task_id for task in tasks])
+    return {
+        "session": session,
+        "calls": list(map(call_of, snapshot.calls.of_session(session_id, calls.limit, calls.offset))),
+        "subagents": list(map(subagent_of, subagents)),
+        "advice": advice_for(snapshot, session, unpriced, partial(snapshot.findings.of_session, session_id)),
+    }
+
+
+def session_usage(snapshot: Snapshot, session_id: str, viewer: TraceViewer | None, page: Paging) -> SessionUsage:
+    session, tasks = read_session(snapshot, session_id), snapshot.tasks.of_session(session_id, page.limit, page.offset)
     numbers = turn_numbers(snapshot.sessions.places(session_id)) if session["nested_count"] else {}
     turns = [
         turn_of(task, session, index, numbers.get(task.task_id, TurnNumber(index, nested=False)), viewer)
-        for index, task in enumerate(tasks, offset + 1)
+        for index, task in enumerate(tasks, page.offset + 1)
     ]
-    subagents = snapshot.calls.subagents_of_turns(session_id, [task.task_id for task in tasks])
-    return SessionUsage.model_validate(
-        {
-            "session": session,
-            "turns": turns,
-            "calls": list(map(call_of, snapshot.calls.of_session(session_id, limit, offset))),
-            "subagents": list(map(subagent_of, subagents)),
-            "advice": session_advice(snapshot, session),
-            "limit": limit,
-            "offset": offset,
-            "turn_count": session["turn_count"],
-            "call_count": session["call_count"],
-        }
-    )
+    details = session_details(snapshot, session, tasks, page)
+    counts = {"turn_count": session["turn_count"], "call_count": session["call_count"]}
+    return SessionUsage.model_validate({**details, **counts, **vars(page), "turns": turns})

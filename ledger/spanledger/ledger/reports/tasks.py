@@ -2,20 +2,21 @@
 
 import json
 from functools import partial
-from typing import get_args
+from typing import Any, NamedTuple, get_args
 
 from msgspec.structs import asdict
 
-from spanledger.ledger.errors import BadInput, NotFound
+from spanledger.ledger.errors import NotFound
 from spanledger.ledger.figures import total
-from spanledger.ledger.models import TaskDetail, TaskStatus, UsagePage
+from spanledger.ledger.models import TaskDetail, TaskPage, TaskStatus, UsagePage
 from spanledger.ledger.models.text import figures_only
 from spanledger.ledger.reports.advice import advice_for
 from spanledger.ledger.reports.calls import call_of, subagent_of
-from spanledger.ledger.reports.parameters import from_ns
+from spanledger.ledger.reports.parameters import Paging, check_choice, from_ns
+from spanledger.ledger.reports.questions import hints_for
 from spanledger.ledger.reports.totals import Fields, totals_of
 from spanledger.ledger.reports.trace_links import TraceViewer
-from spanledger.ledger.store import Snapshot, StepRecord, TaskOrder, TaskRecord
+from spanledger.ledger.store import Question, Snapshot, StepRecord, TaskOrder, TaskRecord
 from spanledger.ledger.text import PREVIEW_CHARS, storable
 
 _SORTS: dict[str, TaskOrder] = {
@@ -48,40 +49,36 @@ def _step(step: StepRecord) -> Fields:
     return fields
 
 
-def order_of(sort: str | None) -> TaskOrder | None:
-    if sort is not None and sort not in _SORTS:
-        raise BadInput(f"sort must be one of {', '.join(_SORTS)}, not {sort!r}.")
-    return _SORTS[sort] if sort else None
+class RowChoice(NamedTuple):
+    """What every list of usage rows can be asked for."""
+
+    page: Paging
+    sort: str | None
+    steps: bool
+    complete: bool | None
+
+    def arguments(self) -> dict[str, Any]:
+        """For the store's queries."""
+        check_choice("sort", self.sort, _SORTS)
+        order = _SORTS[self.sort] if self.sort else None
+        return {**vars(self.page), "largest_first": order, "with_steps": self.steps, "complete": self.complete}
 
 
 def usage_page(
-    snapshot: Snapshot,
-    run_id: str,
-    viewer: TraceViewer | None,
-    *,
-    limit: int,
-    offset: int,
-    subject_path_prefix: str | None,
-    status: str | None,
-    complete: bool | None,
-    sort: str | None,
-    steps: bool,
+    snapshot: Snapshot, run_id: str, rows: RowChoice, viewer: TraceViewer | None, prefix: str | None, status: str | None
 ) -> UsagePage:
-    if status is not None and status not in get_args(TaskStatus):
-        raise BadInput(f"status must be one of {', '.join(get_args(TaskStatus))}, not {status!r}.")
-    found = snapshot.tasks.of_run(
-        run_id,
-        limit=limit,
-        offset=offset,
-        subject_prefix=subject_path_prefix and storable(subject_path_prefix),
-        status=status,
-        complete=complete,
-        largest_first=order_of(sort),
-        with_steps=steps,
-    )
-    return UsagePage.model_validate(
-        {"items": [row_of(task, viewer) for task in found], "limit": limit, "offset": offset}
-    )
+    check_choice("status", status, get_args(TaskStatus))
+    found = snapshot.tasks.of_run(run_id, subject_prefix=prefix and storable(prefix), status=status, **rows.arguments())
+    return UsagePage.model_validate({"items": [row_of(task, viewer) for task in found], **vars(rows.page)})
+
+
+def task_page(snapshot: Snapshot, question: Question, rows: RowChoice, viewer: TraceViewer | None) -> TaskPage:
+    """The tasks behind any figure."""
+    items = [row_of(task, viewer) for task in snapshot.tasks.matching(question, **rows.arguments())]
+    is_all = not rows.page.offset and len(items) < rows.page.limit
+    count = len(items) if is_all else snapshot.tasks.count_matching(question, rows.complete)
+    hints = hints_for(snapshot, question)
+    return TaskPage.model_validate({"items": items, **vars(rows.page), "task_count": count, "hints": hints})
 
 
 def task_detail(snapshot: Snapshot, task_id: str, viewer: TraceViewer | None) -> TaskDetail:

@@ -12,6 +12,7 @@ from spanledger.ledger import BadInput
 from spanledger.ledger.reconciling import limits
 from spanledger.ledger.reconciling.billed_models import matched
 from spanledger.ledger.reconciling.exports.openai_items import read_item
+from spanledger.ledger.reconciling.lines import token_kind_in
 from tests.support.billing import anthropic_exports as anthropic
 from tests.support.billing import openai_exports as openai
 from tests.support.billing import openrouter_exports as openrouter
@@ -178,3 +179,17 @@ def test_a_name_that_matches_nothing_is_shown(record, reconcile):
 )
 def test_openais_line_items_are_taken_apart(line_item, read):
     assert read_item(line_item, None, None) == read
+
+
+TOKEN_KINDS = {
+    "input": ("input", "uncached_input_tokens", "input_no_cache", "Input (no cache)", "non-cached input"),
+    "cache_read": ("cached input", "input_cached", "cache_read_input_tokens", "input_cache_read"),
+    "cache_write": ("input_cache_write_30m", "cache_creation.ephemeral_5m_input_tokens"),
+    "output": ("output", "output_tokens"),
+    None: ("audio", None),
+}
+
+
+@pytest.mark.parametrize(("kind", "spellings"), TOKEN_KINDS.items())
+def test_each_providers_words_for_a_kind_of_token(kind, spellings):
+    assert set(map(token_kind_in, spellings)) == {kind}

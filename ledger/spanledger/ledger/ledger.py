@@ -13,7 +13,7 @@ from spanledger.ledger.reports import compare, export, failures, runs, sessions,
 from spanledger.ledger.reports.commands import Commands
 from spanledger.ledger.reports.dimensions import dimension_list
 from spanledger.ledger.reports.gates import Limits
-from spanledger.ledger.reports.parameters import Moment, Paging, dollars, moment, percentage, period_of
+from spanledger.ledger.reports.parameters import Moment, Paging, dollars, percentage, period_of
 from spanledger.ledger.reports.questions import Terms, question_of
 from spanledger.ledger.reports.trace_links import TraceViewer
 from spanledger.ledger.store import Analytics, CopyUnavailable, Location, Snapshot, Store
@@ -210,8 +210,8 @@ class Ledger:
         from spanledger.ledger.reconciling import reconciliation  # which the agent's process need not load
 
         tolerance_pct = percentage(tolerance, "The tolerance") or 0.0
-        owners = reconciliation.Owners(project, workspace, key)
-        bill = reconciliation.read_bill(files, fetch, base_url, owners, moment(since, "since"), moment(until, "until"))
+        owners = {"project": project, "workspace": workspace, "key": key}
+        bill = reconciliation.read_bill(files, fetch, base_url, owners, period_of(since, until))
         with self._store.reading() as snapshot:
             question = question_of(snapshot, where=where)
             return reconciliation.reconcile(snapshot, question, bill, tolerance_pct, Commands(self._store.database.url))

@@ -46,11 +46,12 @@ def show(
     from spanledger.ledger.pricing.book import PriceBook
     from spanledger.ledger.pricing.entry_fields import coverage_of
     from spanledger.ledger.pricing.price_file import PriceFile
-    from spanledger.ledger.reports.commands import Commands
+    from spanledger.ledger.reports.commands import Commands, option_of
     from spanledger.ledger.reports.quotes import moment_on, quote
     from spanledger.ledger.store import Store
 
-    call = coverage_of(_coverage(model, provider, host, tier, on), lambda key: _flag("on" if key == "from" else key))
+    fields = _coverage(model, provider, host, tier, on)
+    call = coverage_of(fields, lambda key: "--on" if key == "from" else option_of(key))
     stored = PriceFile()
     if db != opt.DEFAULT_DB or Path(db).exists():  # list prices need no ledger
         with closing(Store(db).open(create=False)) as store:
@@ -95,9 +96,10 @@ def set_entry(
     """
     from spanledger.ledger import BadInput
     from spanledger.ledger.pricing.changes import with_fields
-    from spanledger.ledger.pricing.units import RATE_NAMES
+    from spanledger.ledger.pricing.units import MAIN_RATES, RATE_NAMES
+    from spanledger.ledger.reports.commands import option_of
 
-    rates = dict(zip(RATE_NAMES, (input_usd, output_usd, cache_read, cache_write), strict=False))
+    rates = dict(zip(MAIN_RATES, (input_usd, output_usd, cache_read, cache_write), strict=True))
     for key, _, usd in (pair.partition("=") for pair in rate or ()):
         if key not in RATE_NAMES:
             raise BadInput(f"--rate takes KEY=USD, and {key!r} is none of the keys: {', '.join(RATE_NAMES)}.")
@@ -107,7 +109,7 @@ def set_entry(
     if not price:
         raise BadInput("Say what the calls cost: --input and --output, --discount, --same-as or --free.")
     fields = _coverage(model, provider, host, tier, since, until) | price
-    _change(db, lambda stored: with_fields(stored, fields, _flag), create=True)
+    _change(db, lambda stored: with_fields(stored, fields, option_of), create=True)
 
 
 @app.command()
@@ -125,8 +127,9 @@ def remove(
     from spanledger.ledger import BadInput
     from spanledger.ledger.pricing.changes import without
     from spanledger.ledger.pricing.entry_fields import coverage_of
+    from spanledger.ledger.reports.commands import option_of
 
-    wanted = coverage_of(_coverage(model, provider, host, tier, since, until), _flag)
+    wanted = coverage_of(_coverage(model, provider, host, tier, since, until), option_of)
     if not any(wanted) and not every_match:
         raise BadInput("Say what to remove: a model, --provider, --host or --all.")
     _change(db, lambda stored: without(stored, wanted, every_match=every_match), create=False)
@@ -217,17 +220,9 @@ def _given(fields: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def _flag(key: str) -> str:
-    from spanledger.ledger.pricing.units import RATE_NAMES
-
-    if key in RATE_NAMES[4:]:
-        return f"--rate {key}"
-    return "MODEL" if key == "model" else f"--{key.removesuffix('_mtok').replace('_', '-')}"
-
-
 def _dollars(text: str, key: str, model: str | None) -> Decimal | None:
     from spanledger.ledger import BadInput
-    from spanledger.ledger.reports.commands import ASK
+    from spanledger.ledger.reports.commands import ASK, option_of
 
     if text == ASK:
         text = _ask(key, model)
@@ -236,16 +231,18 @@ def _dollars(text: str, key: str, model: str | None) -> Decimal | None:
     try:
         return Decimal(text.strip().removeprefix("$"))
     except InvalidOperation:
-        raise BadInput(f"{_flag(key)} must be an amount of dollars such as 2.50, not {text!r}.") from None
+        raise BadInput(f"{option_of(key)} must be an amount of dollars such as 2.50, not {text!r}.") from None
 
 
 def _ask(key: str, model: str | None) -> str:
     from spanledger.cli.output.terminal import harmless
     from spanledger.ledger import BadInput
+    from spanledger.ledger.reports.commands import option_of
 
     what = f"per million {key.removesuffix('_mtok').replace('_', ' ')} tokens" if key.endswith("_mtok") else key
     skipping = " (Enter if it has no such rate)" if key.startswith("cache_") else ""
     print(harmless(f"{model}: dollars {what}{skipping}? "), end="", file=sys.stderr, flush=True)
     if not (answer := sys.stdin.readline()):
-        raise BadInput(f"There was no answer, so nothing changed. Write a number in place of USD in {_flag(key)} USD.")
+        advice = f"Write a number in place of USD in {option_of(key)} USD."
+        raise BadInput(f"There was no answer, so nothing changed. {advice}")
     return answer.strip()

@@ -11,6 +11,7 @@ from spanledger.cli.output.terminal import (
     table,
 )
 from spanledger.ledger.models import ReconciledFigures, ReconciledRow, Reconciliation
+from spanledger.ledger.models.reconciliation import AGREEING
 from spanledger.ledger.reports.wording import (
     count,
     money,
@@ -25,7 +26,7 @@ FILES_LISTED = 8
 
 
 def show_reconciliation(found: Reconciliation, *, every_row: bool = False) -> None:
-    differing = [row for row in found.rows if row.verdict not in ("match", "not_traced")]
+    differing = [row for row in found.rows if row.verdict not in AGREEING]
     facts(*_headline(found))
     within = f"within {found.tolerance_pct:g}%"
     if differing:

@@ -8,6 +8,7 @@ from pydantic import Field
 from spanledger.ledger.figures import Model
 
 Verdict = Literal["match", "calls_missing", "known_gap", "calls_extra", "price_differs", "not_traced"]
+AGREEING = ("match", "not_traced")
 
 
 class ReconciledFigures(Model):

@@ -11,11 +11,9 @@ SEPARATE_UNITS = {
 }
 """Those that are no part of the tokens, each with the name of its rate and the count that the rate is for."""
 
+MAIN_RATES = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok")
 TOKEN_RATES = (
-    "input_mtok",
-    "output_mtok",
-    "cache_read_mtok",
-    "cache_write_mtok",
+    *MAIN_RATES,
     "cache_write_1h_mtok",
     "output_reasoning_mtok",
     "output_citation_mtok",

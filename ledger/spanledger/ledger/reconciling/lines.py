@@ -1,6 +1,8 @@
 """What every export is read into. Times are Unix seconds, and a range leaves out its end."""
 
+import re
 from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
 from typing import Literal, Self
 
 from msgspec import Struct
@@ -24,6 +26,8 @@ IDLE = "idle"
 """A file with no activity, which does not say what it is a report of."""
 WHOLE_GROUP = "group"
 """The label that tells a row from all others of its time, in an export that `pages_by_row`."""
+
+_CACHED = re.compile(r"(?<!un)(?<!no.)(?<!no[nt].)cache")  # not as in "uncached" or "input_no_cache"
 
 
 class Amounts(Struct, gc=False):
@@ -58,8 +62,7 @@ class Amounts(Struct, gc=False):
 
 
 def added(parts: Iterable[Amounts]) -> Amounts:
-    stated = ([value for value in column if value is not None] for column in zip(*map(astuple, parts), strict=True))
-    return Amounts(*(sum(values) if values else None for values in stated))
+    return Amounts(*(total(*column) for column in zip(*map(astuple, parts), strict=True)))
 
 
 class Line(Struct, gc=False):
@@ -98,5 +101,27 @@ class Export(Struct):
     notes: tuple[str, ...] = ()
 
 
-def whole_days(times: list[int]) -> Span | None:
-    return (min(times) // DAY * DAY, max(times) // DAY * DAY + DAY) if times else None
+def day_around(time: int) -> Span:
+    return time // DAY * DAY, time // DAY * DAY + DAY
+
+
+def extent(spans: list[Span]) -> Span | None:
+    return (min(spans)[0], max(end for _, end in spans)) if spans else None
+
+
+def days_of(span: Span | None) -> range:
+    """Counted from 1970."""
+    return range(span[0] // DAY, (span[1] - 1) // DAY + 1) if span and span[0] < span[1] else range(0)
+
+
+def moment_of(time: int) -> datetime:
+    return datetime.fromtimestamp(time, UTC)
+
+
+def token_kind_in(words: str | None) -> TokenKind | None:
+    words = (words or "").lower()
+    if "write" in words or "creation" in words:
+        return "cache_write"
+    if _CACHED.search(words):
+        return "cache_read"
+    return "input" if "input" in words else "output" if "output" in words else None

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable
-from datetime import datetime
 from typing import NamedTuple
 
 from spanledger.ledger.errors import BadInput
@@ -23,14 +22,9 @@ from spanledger.ledger.reconciling.matching.holdings import MINUTE, Holdings
 from spanledger.ledger.reconciling.matching.verdicts import Finding, judge_all
 from spanledger.ledger.reconciling.results import reconciliation_of, row_of
 from spanledger.ledger.reports.commands import Commands
+from spanledger.ledger.reports.parameters import Period
 from spanledger.ledger.reports.questions import Terms, hints_for
 from spanledger.ledger.store import Question, Snapshot
-
-
-class Owners(NamedTuple):
-    projects: Terms
-    workspaces: Terms
-    keys: Terms
 
 
 class Bill(NamedTuple):
@@ -40,16 +34,10 @@ class Bill(NamedTuple):
 
 
 def read_bill(
-    files: File | Iterable[File],
-    fetch_from: str | None,
-    base_url: str | None,
-    owners: Owners,
-    since: datetime | None,
-    until: datetime | None,
+    files: File | Iterable[File], fetch_from: str | None, base_url: str | None, owners: dict[str, Terms], period: Period
 ) -> Bill:
-    """It needs no database, so a slow provider holds no snapshot open."""
-    if since and until and since >= until:
-        raise BadInput("since must be earlier than until, which is not included.")
+    """It needs no database, so a slow provider holds no snapshot open. `owners` has those wanted, by `Owner.word`."""
+    since, until, _ = period
     now = int(time.time())
     start, end = (None if one is None else int(one.timestamp()) // MINUTE * MINUTE for one in (since, until))
     exports = read_files(files)
@@ -61,13 +49,15 @@ def read_bill(
             raise BadInput("To fetch usage, say from when, as in --since 2026-12-01 or --since 7d.")
         today = now // DAY * DAY
         start, end = start // DAY * DAY, min(-(-(now if end is None else end) // DAY) * DAY, today + DAY)
-        exports += fetch(fetch_from, base_url, Wanted((start, end), today, bool(owners.workspaces), bool(owners.keys)))
+        wanted = Wanted((start, end), today, by_workspace=bool(owners["workspace"]), by_key=bool(owners["key"]))
+        exports += fetch(fetch_from, base_url, wanted)
     if not any(export.covers for export in exports):
         raise BadInput(f"{exports[0].name} has no rows, so it does not say which days it is about.")
     notes = [f"{export.name} has no rows, and was left out." for export in exports if not export.covers]
     notes += [note for export in exports for note in export.notes]
 
-    for owner, given in zip((narrowing.PROJECT, narrowing.WORKSPACE, narrowing.KEY), owners, strict=True):
+    for owner in (narrowing.PROJECT, narrowing.WORKSPACE, narrowing.KEY):
+        given = owners[owner.word]
         exports = narrowing.of_owners(exports, owner, [given] if isinstance(given, str) else given or ())
     exports = narrowing.within(exports, start, end) if since or until else exports
     if not (sheets := sheets_of(exports, now, notes)):

@@ -1,7 +1,6 @@
 """Entries and their findings as the public models."""
 
 from collections.abc import Iterable, Sequence
-from datetime import UTC, datetime
 from itertools import groupby
 from typing import Any
 
@@ -9,14 +8,12 @@ from msgspec.structs import asdict
 
 from spanledger.ledger.figures import total
 from spanledger.ledger.models import ExportFile, ReconciledDay, ReconciledRow, Reconciliation
-from spanledger.ledger.reconciling.explaining.explanations import day_of
-from spanledger.ledger.reconciling.lines import Amounts, Export
+from spanledger.ledger.models.reconciliation import AGREEING
+from spanledger.ledger.reconciling.lines import Amounts, Export, moment_of
 from spanledger.ledger.reconciling.matching.entries import Entry
 from spanledger.ledger.reconciling.matching.verdicts import Finding
 
 IDS_LISTED = 20
-
-_AGREEING = ("match", "not_traced")
 
 
 def row_of(entry: Entry, finding: Finding, explanation: dict[str, Any]) -> ReconciledRow:
@@ -26,9 +23,9 @@ def row_of(entry: Entry, finding: Finding, explanation: dict[str, Any]) -> Recon
     ids = {kind: getattr(requests, kind, [])[:IDS_LISTED] for kind in ("missing", "extra", "different")}
     return ReconciledRow.model_validate(
         {
-            "day": day_of(sheet.start),
-            "since": _moment(sheet.start),
-            "until": _moment(sheet.end),
+            "day": moment_of(sheet.start).date(),
+            "since": moment_of(sheet.start),
+            "until": moment_of(sheet.end),
             "running": sheet.is_running,
             "provider": sheet.provider,
             "model": entry.model,
@@ -75,7 +72,7 @@ def _place(row: ReconciledRow) -> tuple[Any, ...]:
 
 
 def _agree(rows: list[ReconciledRow]) -> bool:
-    return all(row.verdict in _AGREEING for row in rows)
+    return all(row.verdict in AGREEING for row in rows)
 
 
 def _sums(rows: list[ReconciledRow]) -> dict[str, Any]:
@@ -102,7 +99,7 @@ def _accounted_pct(entries: list[Entry]) -> float | None:
 
 
 def _file(export: Export) -> ExportFile:
-    since, until = map(_moment, export.covers or (0, 0))
+    since, until = map(moment_of, export.covers or (0, 0))
     return ExportFile(name=export.name, provider=export.provider, format=export.format, since=since, until=until)
 
 
@@ -113,7 +110,3 @@ def _figures(amounts: Amounts) -> dict[str, Any]:
 def _usd(parts: Iterable[float | None]) -> float | None:
     known = [part for part in parts if part is not None]
     return round(sum(known), 9) + 0.0 if known else None  # never -0.0
-
-
-def _moment(time: int) -> datetime:
-    return datetime.fromtimestamp(time, UTC)

@@ -6,48 +6,30 @@ from collections.abc import Mapping
 from datetime import date
 
 from spanledger.ledger.errors import BadInput
-from spanledger.ledger.pricing.entries import plain
+from spanledger.ledger.pricing.units import MAIN_RATES, RATE_NAMES
 from spanledger.ledger.store import Location, default_location, default_prices, url_of
 
-RATE_KINDS = ("input", "output", "cache_read", "cache_write")
 ASK = "USD"
 """In place of a rate, it makes `prices set` ask for that rate."""
+
+
+def option_of(key: str) -> str:
+    """How `prices set` spells a key of the price file."""
+    if key in RATE_NAMES and key not in MAIN_RATES:
+        return f"--rate {key}"
+    return "MODEL" if key == "model" else f"--{key.removesuffix('_mtok').replace('_', '-')}"
 
 
 class Commands:
     def __init__(self, database: Location) -> None:
         self._url, self._db = url_of(database), _db_argument(database)
 
-    def set_rates(
-        self,
-        model: str,
-        rates: Mapping[str, float],
-        *,
-        provider: str | None = None,
-        since: date | None = None,
-        until: date | None = None,
-    ) -> str:
-        """`rates` has dollars per million tokens, for some of `RATE_KINDS`. Others go by their keys in a price file."""
-        options: dict[str, object] = {
-            kind.replace("_", "-"): plain(rates[kind]) for kind in RATE_KINDS if kind in rates
-        }
-        options["rate"] = [f"{name}={plain(usd)}" for name, usd in rates.items() if name not in RATE_KINDS]
-        return self._command("prices set", model, {**options, "provider": provider, "from": since, "until": until})
+    def set_price(self, model: str | None, fields: Mapping[str, object]) -> str:
+        """`fields` has the keys of a price file."""
+        return self._command("prices set", model, fields)
 
     def ask_for_rates(self, model: str) -> str:
-        return self._command("prices set", model, {kind.replace("_", "-"): ASK for kind in RATE_KINDS})
-
-    def set_discount(
-        self,
-        provider: str,
-        percent: float,
-        *,
-        model: str | None = None,
-        since: date | None = None,
-        until: date | None = None,
-    ) -> str:
-        options = {"provider": provider, "discount": f"{plain(percent)}%", "from": since, "until": until}
-        return self._command("prices set", model, options)
+        return self.set_price(model, dict.fromkeys(MAIN_RATES, ASK))
 
     def rebuild(self, since: date | None = None) -> str:
         # The file in $SPANLEDGER_PRICES could overwrite the very entries that are to be applied.
@@ -66,9 +48,8 @@ class Commands:
 
     def _command(self, name: str, argument: str | None, options: Mapping[str, object]) -> str:
         words = [
-            f"--{option} {shlex.quote(str(value))}"
-            for option, values in options.items()
-            for value in (values if isinstance(values, list) else [values])
+            f"{option}{'=' if option.startswith('--rate ') else ' '}{shlex.quote(str(value))}"
+            for option, value in zip(map(option_of, options), options.values(), strict=True)
             if value is not None
         ]
         words.append(f"--db {self._db}")

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator
 from msgspec import Struct
 
 from spanledger.ledger.reconciling.combining.overlaps import Source, counted_once, merged, without_repeated_rows
-from spanledger.ledger.reconciling.lines import ACTIVITY, COST, DAY, IDLE, USAGE, Export, Line, Span
+from spanledger.ledger.reconciling.lines import ACTIVITY, COST, DAY, IDLE, USAGE, Export, Line, Span, days_of
 
 
 class Sheet(Struct, eq=False):
@@ -28,7 +28,7 @@ class Sheet(Struct, eq=False):
 
     @property
     def days(self) -> range:
-        return range(self.start // DAY, (self.end - 1) // DAY + 1)
+        return days_of((self.start, self.end))
 
     @property
     def has_costs(self) -> bool:
@@ -55,7 +55,7 @@ def _of_provider(
     covering: dict[Span, dict[str, list[Export]]] = defaultdict(lambda: defaultdict(list))
     sources: dict[tuple[Span, str], dict[Hashable, Source]] = defaultdict(dict)
     for key, export in sourced:
-        for period in {period_of[day] for day in _days(export.covers)}:
+        for period in {period_of[day] for day in days_of(export.covers)}:
             covering[period][export.report].append(export)
         for line in export.lines:
             if line.start // DAY in period_of:
@@ -85,10 +85,6 @@ def _of_provider(
 
 def _periods(exports: list[Export]) -> dict[int, Span]:
     """For each day that is covered: itself, or all the days that rows run across."""
-    spans = {(day * DAY, (day + 1) * DAY) for export in exports for day in _days(export.covers)}
+    spans = {(day * DAY, (day + 1) * DAY) for export in exports for day in days_of(export.covers)}
     spans |= {(line.start, line.end) for export in exports for line in export.lines if line.end > line.start + 1}
-    return {day: period for period in merged(spans) for day in _days(period)}
-
-
-def _days(span: Span | None) -> range:
-    return range(span[0] // DAY, (span[1] - 1) // DAY + 1) if span and span[0] < span[1] else range(0)
+    return {day: period for period in merged(spans) for day in days_of(period)}

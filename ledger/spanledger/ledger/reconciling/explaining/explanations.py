@@ -1,16 +1,16 @@
 """For a row that differs: what differs, in words, and what to do next."""
 
 from collections import Counter
-from datetime import UTC, date, datetime
 from typing import Any, NamedTuple
 
 from spanledger.ledger.figures import GAPS
 from spanledger.ledger.model_names import model_name
 from spanledger.ledger.models.reconciliation import FlaggedCall, RunGaps
-from spanledger.ledger.pricing.entries import plain
+from spanledger.ledger.pricing.entries import plain, rates_in_words
+from spanledger.ledger.pricing.units import RATE_NAMES
 from spanledger.ledger.reconciling.billed_models import listed_as
 from spanledger.ledger.reconciling.explaining.implied_prices import Implied
-from spanledger.ledger.reconciling.lines import DAY
+from spanledger.ledger.reconciling.lines import moment_of
 from spanledger.ledger.reconciling.matching.entries import ALL_MODELS, Entry
 from spanledger.ledger.reconciling.matching.verdicts import Finding
 from spanledger.ledger.reports.commands import Commands
@@ -43,10 +43,6 @@ class Clues(NamedTuple):
     is_narrowed: bool
 
 
-def day_of(time: int) -> date:
-    return datetime.fromtimestamp(time, UTC).date()
-
-
 def explained(entry: Entry, finding: Finding, clues: Clues, commands: Commands) -> dict[str, Any]:
     """Fields of its row."""
     fields: dict[str, Any] = {"differs": list(finding.differs), "explanation": _difference(entry, finding)}
@@ -60,13 +56,13 @@ def explained(entry: Entry, finding: Finding, clues: Clues, commands: Commands) 
     else:
         steps = _about_price(entry, finding, clues)
         if (implied := clues.implied) and _shows_a_price(entry, finding, clues):
-            fields |= {"implied_rates": implied.rates or None, "implied_discount_pct": implied.discount_pct}
+            fields |= {"implied_rates": implied.by_kind or None, "implied_discount_pct": implied.discount_pct}
             if "seller" not in clues.price_sources:
                 fields["commands"] = _price_commands(entry, implied, commands)
     if (entry.held.cost_usd or 0) > (entry.billed.cost_usd or 0) or finding.verdict == "calls_extra":
         fields["possible_duplicates"] = clues.duplicates
     if entry.sheet.is_running:
-        day = day_of(entry.sheet.end - 1)
+        day = moment_of(entry.sheet.end - 1).date()
         steps.insert(0, f"This day is still running, so either side may lag. --until {day} leaves it out.")
     return fields | {"next_step": " ".join(steps)}
 
@@ -186,30 +182,28 @@ def _about_implied(entry: Entry, implied: Implied | None) -> list[str]:
             return []
         blended = plain(float(f"{entry.billed.cost_usd / entry.held.tokens * 1e6:.3g}"))
         return [f"The bill implies ${blended} per million tokens of all kinds, and does not split that by kind."]
-    rates = ", ".join(f"${plain(rate)} {kind.replace('_', ' ')}" for kind, rate in implied.rates.items())
     found = []
     if implied.discount_pct is not None:
         found.append(f"{plain(implied.discount_pct)}% off the list" if implied.discount_pct else "the list price")
-    return [f"The bill implies {': '.join([*found, *[f'{rates} per million tokens'] * bool(rates)])}."]
+    if implied.by_kind:
+        found.append(rates_in_words({f"{kind}_mtok": rate for kind, rate in implied.by_kind.items()}))
+    return [f"The bill implies {': '.join(found)}."]
 
 
 def _price_commands(entry: Entry, implied: Implied, commands: Commands) -> list[str]:
-    provider, since = entry.sheet.provider, day_of(implied.since)
-    until = day_of(implied.until // DAY * DAY) if implied.until else None
+    provider, since = entry.sheet.provider, moment_of(implied.since).date()
+    days = {"from": since, "until": moment_of(implied.until).date() if implied.until else None}
     # An entry for a model covers its dated snapshots too.
     aliases = {name: model_name(name).alias for name in entry.held_models if name}
     names = sorted(name for name, alias in aliases.items() if alias == name or alias not in aliases)
+    changes = []
     if implied.discount_pct is not None:
         models: list[str | None] = [None] if implied.is_for_all_models else [*names]
-        changes = [
-            commands.set_discount(provider, implied.discount_pct, model=model, since=since, until=until)
-            for model in models
-        ]
-    elif "input" in implied.rates:
-        rates = {"output": 0.0, **implied.rates, **implied.further_rates}
-        changes = [commands.set_rates(name, rates, provider=provider, since=since, until=until) for name in names]
-    else:
-        changes = []
+        discount = {"provider": provider, "discount": f"{plain(implied.discount_pct)}%"}
+        changes = [commands.set_price(model, discount | days) for model in models]
+    elif "input_mtok" in implied.rates:
+        rates = {key: plain(implied.rates.get(key, 0)) for key in RATE_NAMES if key in (*implied.rates, "output_mtok")}
+        changes = [commands.set_price(name, {**rates, "provider": provider, **days}) for name in names]
     return [*changes, commands.rebuild(since)] if changes else []
 
 

@@ -30,12 +30,14 @@ _PLAIN_RATES = {f"{kind}_mtok": kind for kind in get_args(TokenKind)}
 class Implied(NamedTuple):
     is_for_all_models: bool
     rates: dict[str, float]
-    """By kind of token."""
-    further_rates: dict[str, float]
-    """Such as for searches. A user's rates replace all of the list's, so these must be given along."""
+    """By their keys in a price file. A user's rates replace all of the list's, so those for searches are here too."""
     discount_pct: float | None
     since: int
     until: int | None
+
+    @property
+    def by_kind(self) -> dict[str, float]:
+        return {kind: self.rates[name] for name, kind in _PLAIN_RATES.items() if name in self.rates}
 
 
 def implied_prices(findings: Mapping[Entry, Finding], holdings: Holdings) -> dict[Entry, Implied]:
@@ -130,8 +132,8 @@ def _implied(entry: Entry, evidence: Evidence, used: list[PriceEntry], since: in
         ours |= {f"{kind}_mtok": _simplest(*found, near=ours.get(f"{kind}_mtok")) for kind, found in evidence.items()}
     else:
         return None
-    rates = {kind: ours.pop(name) for name, kind in _PLAIN_RATES.items() if name in ours}
-    return Implied(not entry.model, rates, ours, discount, since, until) if rates or discount is not None else None
+    implied = Implied(not entry.model, ours, discount, since, until)
+    return implied if implied.by_kind or discount is not None else None
 
 
 def _share_of_list(used: list[PriceEntry]) -> float | None:

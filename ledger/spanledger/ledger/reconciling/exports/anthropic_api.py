@@ -9,25 +9,26 @@ from spanledger.ledger.reconciling.exports.table import Table
 from spanledger.ledger.reconciling.lines import COST, IDLE, USAGE, WHOLE_GROUP, Export, Line, Span
 from spanledger.ledger.text import hex_digest
 
+_TIMES = ("starting_at", "ending_at")
 _LABELS = ("organization_id", "workspace_id", "api_key_id", "service_tier", "context_window", "inference_geo", "speed")
 
 
 def read_page(name: str, page: Page) -> Export:
     is_analytics = not any("results" in item for item in page["data"])
     rows = [_analytics_row(item) for item in page["data"]] if is_analytics else rows_of_buckets(name, page)
-    spans = _spans(json_table(name, rows))
-    table = json_table(name, [row for row in rows if set(row) - {"starting_at", "ending_at"}])
+    buckets = json_table(name, rows).spans(*_TIMES)
+    table = json_table(name, [row for row in rows if row.keys() - _TIMES])
     if any(table.texts("rbac_group_id")):
         raise BadInput(f"{name} is grouped by rbac_group_id, whose rows overlap. Ask for it without that grouping.")
     report = COST if table.has("amount") else USAGE if len(table) else IDLE
-    lines = [] if report == IDLE else list((_cost_lines if report == COST else _usage_lines)(table, _spans(table)))
-    label_names, labels = table.labels(*_LABELS, WHOLE_GROUP)
-    for line, tier, values in zip(lines, table.texts("service_tier"), labels, strict=True):
-        line.tier, line.labels = tier, values
+    read = _cost_lines if report == COST else _usage_lines
+    lines = [] if report == IDLE else list(read(table, table.spans(*_TIMES)))
+    for line, tier in zip(lines, table.texts("service_tier"), strict=True):
+        line.tier = tier
     what = f"Anthropic {'Analytics' if is_analytics else 'Admin'} API {'costs' if report == COST else 'usage'} (JSON)"
-    covers = (min(spans)[0], max(end for _, end in spans)) if spans else None
-    lines = [line for line in lines if line.model or line.amounts.tokens or line.amounts.searches or report == COST]
-    export = Export(name, "anthropic", what, report, lines, covers, label_names, has_more(page), is_analytics)
+    used = (one if one.model or one.amounts.tokens or one.amounts.searches or report == COST else None for one in lines)
+    export = table.export("anthropic", what, report, used, buckets, *_LABELS, WHOLE_GROUP)
+    export.has_more, export.pages_by_row = has_more(page), is_analytics
     if refreshed := page.get("data_refreshed_at"):
         export.refreshed_at = json_table(name, [{"data_refreshed_at": str(refreshed)}]).times("data_refreshed_at")[0]
     return export
@@ -37,17 +38,9 @@ def _analytics_row(item: Page) -> Row:
     group, *figures = (
         flattened(part) if isinstance(part := item.get(key), dict) else {} for key in ("group", "usage", "cost")
     )
-    times = flattened({key: item.get(key) for key in ("starting_at", "ending_at")})
+    times = flattened({key: item.get(key) for key in _TIMES})
     whole = hex_digest(repr(sorted((key, value) for key, value in group.items() if value)))
     return group | figures[0] | figures[1] | times | {WHOLE_GROUP: whole}
-
-
-def _spans(table: Table) -> list[Span]:
-    spans = list(zip(table.times("starting_at"), table.times("ending_at"), strict=True))
-    for index, (start, end) in enumerate(spans):
-        if end < start:
-            raise table.problem(index, "ending_at is before starting_at")
-    return spans
 
 
 def _usage_lines(table: Table, spans: list[Span]) -> Iterator[Line]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from spanledger.ledger.figures import total
 from spanledger.ledger.reconciling.exports.table import Table
-from spanledger.ledger.reconciling.lines import Amounts, Charge, Line, Span, TokenKind
+from spanledger.ledger.reconciling.lines import Amounts, Charge, Line, Span, token_kind_in
 
 _FEES: dict[str, Charge] = {"web_search": "web_search", "code_execution": "code_execution"}
 
@@ -21,16 +21,8 @@ def token_amounts(table: Table, plain: str, output: str, read: str, written_pref
 def cost_line(span: Span, usd: float, model: str | None, cost_type: str | None, token_type: str | None) -> Line:
     amounts, words = Amounts(cost_usd=usd), (cost_type or "tokens").lower().replace(" ", "_")
     if words.startswith("token"):
-        return Line(*span, amounts, model, token_kind=_token_kind((token_type or "").lower()))
+        return Line(*span, amounts, model, token_kind=token_kind_in(token_type))
     charge = next((charge for word, charge in _FEES.items() if word in words), None)
     if charge is None:
         charge = "untraced" if "session" in words or "storage" in words else "unknown"
     return Line(*span, amounts, model if charge == "web_search" else None, charge, words.replace("_", " "))
-
-
-def _token_kind(token_type: str) -> TokenKind | None:
-    if "write" in token_type or "creation" in token_type:
-        return "cache_write"
-    if "read" in token_type:
-        return "cache_read"
-    return "input" if "input" in token_type else "output" if "output" in token_type else None

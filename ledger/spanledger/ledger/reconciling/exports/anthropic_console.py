@@ -4,9 +4,11 @@ from collections.abc import Iterator
 
 from spanledger.ledger.reconciling.exports.anthropic_charges import cost_line, token_amounts
 from spanledger.ledger.reconciling.exports.table import Table
-from spanledger.ledger.reconciling.lines import COST, DAY, USAGE, Export, Line, Span, whole_days
+from spanledger.ledger.reconciling.lines import COST, USAGE, Export, Line, Span, day_around
 
 HALF_A_CENT = 0.005
+
+_LABELS = ("workspace", "api_key", "api_key_id")
 
 
 def is_header(columns: set[str]) -> bool:
@@ -15,15 +17,12 @@ def is_header(columns: set[str]) -> bool:
 
 def read_csv(table: Table) -> Export:
     has_tokens = any(column.startswith(("usage_input", "usage_output")) for column in table.columns)
-    times = table.times("usage_date_utc")
-    spans = [(day := time // DAY * DAY, day + DAY) for time in times]  # an export by the hour is still of a whole day
+    spans = list(map(day_around, table.times("usage_date_utc")))  # an export by the hour is still of a whole day
     lines = list(_usage_lines(table, spans) if has_tokens else _cost_lines(table, spans))
-    label_names, labels = table.labels("workspace", "api_key", "api_key_id")
-    for line, tier, values in zip(lines, table.texts("usage_type"), labels, strict=True):
-        line.tier, line.labels = tier, values
+    for line, tier in zip(lines, table.texts("usage_type"), strict=True):
+        line.tier = tier
     what, report = ("tokens", USAGE) if has_tokens else ("costs", COST)
-    name, notes = f"Anthropic Console {what} (CSV)", tuple(table.notes)
-    return Export(table.name, "anthropic", name, report, lines, whole_days(times), label_names, notes=notes)
+    return table.export("anthropic", f"Anthropic Console {what} (CSV)", report, lines, spans, *_LABELS)
 
 
 def _usage_lines(table: Table, spans: list[Span]) -> Iterator[Line]:

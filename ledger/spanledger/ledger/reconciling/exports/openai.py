@@ -1,7 +1,7 @@
 """OpenAI's usage and costs. The dashboard's CSV has the same columns as the API's results, flattened."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.reconciling.billed_models import openai_report_of
@@ -82,30 +82,18 @@ def _report_by_columns(table: Table) -> str:
 
 
 def _export(table: Table, report: str, medium: str) -> Export:
-    spans = list(zip(_times(table, "start_time"), _times(table, "end_time"), strict=True))
-    for index, (start, end) in enumerate(spans):
-        if end < start:
-            raise table.problem(index, "end_time is before start_time")
-    label_names, labels = table.labels(*_LABELS)
-    lines = []
+    spans = table.spans(_time_column(table, "start_time"), _time_column(table, "end_time"))
+    lines: Iterable[Line | None] = ()
     if report != IDLE and not table.columns <= _TIME_COLUMNS:
-        read = _cost_lines(table, spans) if report == COST else _usage_lines(table, spans, report)
-        for line, values in zip(read, labels, strict=True):
-            if line:
-                line.labels = values
-                lines.append(line)
-    covers = (min(spans)[0], max(end for _, end in spans)) if spans else None
+        lines = _cost_lines(table, spans) if report == COST else _usage_lines(table, spans, report)
     what = {COST: "costs", IDLE: "export without activity"}.get(report, f"{report.replace('_', ' ')} usage")
-    name = f"OpenAI {what} ({medium})"
-    return Export(table.name, "openai", name, report, lines, covers, label_names, notes=tuple(table.notes))
+    return table.export("openai", f"OpenAI {what} ({medium})", report, lines, spans, *_LABELS)
 
 
-def _times(table: Table, column: str) -> list[int]:
+def _time_column(table: Table, column: str) -> str:
     """A spreadsheet may have shortened the seconds to 1.79E+09."""
-    written_out = f"{column}_iso"
-    if table.has(written_out) and not all(text and text.isdecimal() for text in set(table.texts(column))):
-        return table.times(written_out)
-    return table.times(column)
+    is_intact = all(text and text.isdecimal() for text in set(table.texts(column)))
+    return f"{column}_iso" if table.has(f"{column}_iso") and not is_intact else column
 
 
 def _usage_lines(table: Table, spans: list[Span], report: str) -> Iterator[Line | None]:

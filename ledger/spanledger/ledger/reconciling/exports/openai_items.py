@@ -10,7 +10,7 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from spanledger.ledger.reconciling.lines import Charge, TokenKind
+from spanledger.ledger.reconciling.lines import Charge, TokenKind, token_kind_in
 
 _NOT_A_MODELS: tuple[tuple[re.Pattern[str], Charge], ...] = (
     (re.compile(r"web search"), "web_search"),
@@ -33,7 +33,7 @@ class Item(NamedTuple):
 def read_item(line_item: str | None, model: str | None, token_type: str | None) -> Item:
     """`model` and `token_type` are the API's own reading, where it gives one."""
     if not line_item:
-        return Item("model", model, _token_kind(token_type or ""))
+        return Item("model", model, token_kind_in(token_type))
     tier, _, rest = line_item.rpartition("|")
     name, _, details = (part.strip() for part in rest.partition(","))
     is_fine_tune = name.startswith("ft:")  # its owner chose a part of its name
@@ -41,16 +41,7 @@ def read_item(line_item: str | None, model: str | None, token_type: str | None) 
     if charge := next((charge for pattern, charge in _NOT_A_MODELS if pattern.search(words)), None):
         return Item(charge)
     name = _MODALITY.sub("", name)
-    kind = _token_kind(token_type or details) or ("input" if "embedding" in name else None)
+    kind = token_kind_in(token_type or details) or ("input" if "embedding" in name else None)
     if not (model or (kind and name) or _MODEL.fullmatch(name.lower())):
         return Item("unknown")
     return Item("model", model or name, kind, tier.strip().lower().removesuffix(" api") or None)
-
-
-def _token_kind(words: str) -> TokenKind | None:
-    words = words.lower()
-    if "write" in words:
-        return "cache_write"
-    if "cache" in words and "uncached" not in words:
-        return "cache_read"
-    return "input" if "input" in words else "output" if "output" in words else None

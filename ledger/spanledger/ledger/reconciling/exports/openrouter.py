@@ -5,7 +5,7 @@ import re
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.reconciling.exports.json_pages import Page, flattened, json_table
 from spanledger.ledger.reconciling.exports.table import Table
-from spanledger.ledger.reconciling.lines import ACTIVITY, DAY, Amounts, Export, Line, whole_days
+from spanledger.ledger.reconciling.lines import ACTIVITY, Amounts, Export, Line, day_around
 
 A_MILLIONTH = 1e-6  # a request's cost is cut off after six places
 
@@ -28,27 +28,20 @@ def _requests(table: Table) -> Export:
     table.require("OpenRouter's activity", "created_at", "cost_total", "tokens_prompt", "tokens_completion")
     ids = table.texts("generation_id")
     times = _request_times(table, ids)
-    label_names, labels = table.labels("api_key_name", "workspace_id", "workspace")
     counts = zip(*map(table.counts, ("tokens_prompt", "tokens_completion", "tokens_cached")), strict=True)
     models = table.texts("model_permaslug" if table.has("model_permaslug") else "model")
+    amounts = (
+        Amounts(prompt or 0, completion or 0, cached, calls=1, cost_usd=usd)
+        for (prompt, completion, cached), usd in zip(counts, _costs(table, "cost_total"), strict=True)
+    )
     lines = [
-        Line(
-            time,
-            time + 1,
-            Amounts(prompt or 0, completion or 0, cached, calls=1, cost_usd=usd),
-            model,
-            rounding=A_MILLIONTH,
-            request_id=request_id,
-            labels=values,
-        )
-        for time, (prompt, completion, cached), usd, model, request_id, values in zip(
-            times, counts, _costs(table, "cost_total"), models, ids, labels, strict=True
-        )
+        Line(time, time + 1, figures, model, rounding=A_MILLIONTH, request_id=request_id)
+        for time, figures, model, request_id in zip(times, amounts, models, ids, strict=True)
     ]
     if blank := table.amounts("cost_total").count(None):
         table.notes.append(f"{table.name}: requests with an empty cost_total were taken as free: {blank:,}.")
-    name, notes = "OpenRouter requests (CSV)", tuple(table.notes)
-    return Export(table.name, "openrouter", name, ACTIVITY, lines, whole_days(times), label_names, notes=notes)
+    days, labels = list(set(map(day_around, times))), ("api_key_name", "workspace_id", "workspace")
+    return table.export("openrouter", "OpenRouter requests (CSV)", ACTIVITY, lines, days, *labels)
 
 
 def _request_times(table: Table, ids: list[str | None]) -> list[int]:
@@ -65,27 +58,20 @@ def _request_times(table: Table, ids: list[str | None]) -> list[int]:
 def _days(table: Table, medium: str) -> Export:
     if len(table):
         table.require("OpenRouter's activity", "date", "usage", "prompt_tokens", "completion_tokens")
-    days = [time // DAY * DAY for time in table.times("date")]
-    label_names, labels = table.labels("workspace_id")
+    days = list(map(day_around, table.times("date")))
     tokens = (table.filled(column, table.counts(column)) for column in ("prompt_tokens", "completion_tokens"))
     counts = zip(*tokens, table.counts("cached_tokens"), table.counts("requests"), strict=True)
     names = zip(*map(table.texts, ("model", "slug", "model_permaslug")), strict=True)
     table.filled("usage", table.amounts("usage"))
+    amounts = (
+        Amounts(prompt, completion, cached, calls=calls, cost_usd=usd)
+        for (prompt, completion, cached, calls), usd in zip(counts, _costs(table, "usage"), strict=True)
+    )
     lines = [
-        Line(
-            day,
-            day + DAY,
-            Amounts(prompt, completion, cached, calls=calls, cost_usd=usd),
-            next(filter(None, spellings), None),
-            rounding=A_MILLIONTH * (calls or 1),
-            labels=values,
-        )
-        for day, (prompt, completion, cached, calls), usd, spellings, values in zip(
-            days, counts, _costs(table, "usage"), names, labels, strict=True
-        )
+        Line(*day, figures, next(filter(None, spellings), None), rounding=A_MILLIONTH * (figures.calls or 1))
+        for day, figures, spellings in zip(days, amounts, names, strict=True)
     ]
-    name, notes = f"OpenRouter activity ({medium})", tuple(table.notes)
-    return Export(table.name, "openrouter", name, ACTIVITY, lines, whole_days(days), label_names, notes=notes)
+    return table.export("openrouter", f"OpenRouter activity ({medium})", ACTIVITY, lines, days, "workspace_id")
 
 
 def _costs(table: Table, column: str) -> list[float]:

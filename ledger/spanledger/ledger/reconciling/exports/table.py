@@ -2,11 +2,12 @@
 
 import unicodedata
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
 from typing import TypeVar
 
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.reconciling.exports import numbers, times
+from spanledger.ledger.reconciling.lines import Export, Line, Span, extent
 from spanledger.ledger.text import label
 
 T = TypeVar("T")
@@ -51,19 +52,30 @@ class Table:
             self.notes.append(f"{self.name}: dates were read with the {order} first, which puts them in one month.")
         return self.filled(column, self._read(column, partial(times.moment, day_first=day_first)))
 
+    def spans(self, start_column: str, end_column: str) -> list[Span]:
+        spans = list(zip(self.times(start_column), self.times(end_column), strict=True))
+        for index, (start, end) in enumerate(spans):
+            if end < start:
+                raise self.problem(index, f"{end_column} is before {start_column}")
+        return spans
+
     def filled(self, column: str, values: list[T | None]) -> list[T]:
         if None in values:
             raise self.problem(values.index(None), f"{column} is empty")
         return [value for value in values if value is not None]
 
-    def labels(self, *columns: str) -> tuple[tuple[str, ...], list[dict[str, str]]]:
-        """Those of the columns that hold anything, and each row's values for them."""
-        used = {column: values for column in columns if any(values := self.texts(column))}
-        rows = list(zip(*used.values(), strict=True)) if used else [()] * len(self)
-        shared = {
-            row: {name: text.casefold() for name, text in zip(used, row, strict=True) if text} for row in set(rows)
-        }
-        return tuple(used), [shared[row] for row in rows]
+    def export(
+        self, provider: str, form: str, report: str, rows: Iterable[Line | None], spans: list[Span], *labels: str
+    ) -> Export:
+        """`rows` has each row's line, if it has one. Each line gets its row's values for the columns in `labels`."""
+        lines = list(rows)
+        used = {column: values for column in labels if any(values := self.texts(column))}
+        shared = cache(lambda row: {name: text.casefold() for name, text in zip(used, row, strict=True) if text})
+        for line, row in zip(lines, zip(*used.values(), strict=True), strict=False):
+            if line:
+                line.labels = shared(row)
+        lines_read, notes = list(filter(None, lines)), tuple(self.notes)
+        return Export(self.name, provider, form, report, lines_read, extent(spans), tuple(used), notes=notes)
 
     def check_dollars(self, column: str) -> None:
         for index, currency in enumerate(self.texts(column)):

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from datetime import UTC, datetime
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -11,7 +10,7 @@ from spanledger.ledger.errors import BadInput
 from spanledger.ledger.reconciling.exports.files import read_page
 from spanledger.ledger.reconciling.exports.json_pages import Page
 from spanledger.ledger.reconciling.fetching.client import Client, Refused
-from spanledger.ledger.reconciling.lines import ACTIVITY, COST, DAY, USAGE, Export, Span
+from spanledger.ledger.reconciling.lines import ACTIVITY, COST, DAY, USAGE, Export, Span, moment_of
 
 DAYS_A_REQUEST = 31
 MAX_DAYS = 400
@@ -116,7 +115,7 @@ def _export(provider: str, path: str, report: str, days: Span, pages: Iterable[P
 
 
 def _range(days: Span) -> dict[str, object]:
-    start, end = (f"{datetime.fromtimestamp(time, UTC):%Y-%m-%dT%H:%M:%SZ}" for time in days)
+    start, end = (f"{moment_of(time):%Y-%m-%dT%H:%M:%SZ}" for time in days)
     return {"starting_at": start, "ending_at": end}
 
 

@@ -13,6 +13,7 @@ from spanledger.ledger.figures import CALL_FLAGS
 from spanledger.ledger.reconciling.combining.sheets import Sheet
 from spanledger.ledger.reconciling.lines import DAY, TOKEN_COUNTS, Amounts, Charge, Span
 from spanledger.ledger.reconciling.matching.entries import Spend
+from spanledger.ledger.reports.totals import usd
 from spanledger.ledger.store import BilledCall, Question, Snapshot, Window
 
 NS = 10**9
@@ -68,7 +69,7 @@ class Holdings:
 
     def spend_of(self, call: BilledCall) -> Spend:
         tokens = (call.input_tokens, call.output_tokens, call.cached_input_tokens, call.cache_write_tokens)
-        amounts = Amounts(*tokens, int(call.status == "answered"), None, _usd(call.cost_nanos))
+        amounts = Amounts(*tokens, int(call.status == "answered"), None, usd(call.cost_nanos))
         return Spend(amounts, self._fees(call) if call.details else {})
 
     def prices(self, sheet: Sheet, models: Iterable[str | None]) -> list[PriceEntry]:
@@ -99,7 +100,7 @@ class Holdings:
                     continue
                 time = span[0] if span else day_ns // NS
                 tokens = {name: sums[name] for name in TOKEN_COUNTS}
-                amounts = Amounts(**tokens, calls=sums["llm_step_count"], cost_usd=_usd(sums["cost_nanos"]))
+                amounts = Amounts(**tokens, calls=sums["llm_step_count"], cost_usd=usd(sums["cost_nanos"]))
                 self.at(time, provider, model).add(Spend(amounts))
                 self._flags[self.slot_of(time), (provider, model)].update({name: sums[name] for name in CALL_FLAGS})
 
@@ -116,7 +117,3 @@ class Holdings:
 
 def _in_minutes(window: Span) -> Span:
     return window[0] // MINUTE * MINUTE, -(-window[1] // MINUTE) * MINUTE
-
-
-def _usd(nanos: float | None) -> float | None:
-    return None if nanos is None else nanos / NS

@@ -4,7 +4,6 @@ A call that an id matches is compared on the day and under the model that it was
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
 
 from msgspec import Struct
 
@@ -31,11 +30,6 @@ def match_requests(sheets: list[Sheet], holdings: Holdings) -> Matches:
     if not lines:
         return Matches()
 
-    def requests_at(time: int, model: str | None) -> Requests:
-        spend = holdings.at(time, PROVIDER, model)
-        spend.requests = spend.requests or Requests()
-        return spend.requests
-
     unmatched, days = {line.request_id: line for line in lines}, {line.start // DAY for line in lines}
     pairs, others = [], []
     for call in holdings.snapshot.reconciling.calls_through_openrouter(holdings.question()):
@@ -45,7 +39,7 @@ def match_requests(sheets: list[Sheet], holdings: Holdings) -> Matches:
             others.append(call)
     matches = Matches({line.request_id for line, _ in pairs}, _names(pairs, lines))
     for line, call in pairs:
-        _hold_against(line, call, matches, holdings, requests_at)
+        _hold_against(line, call, matches, holdings)
 
     # Where no id matches, the ledger's are of another kind and prove nothing.
     alike: Counter[tuple[object, ...]] = Counter()
@@ -56,14 +50,14 @@ def match_requests(sheets: list[Sheet], holdings: Holdings) -> Matches:
         ):
             alike[time // DAY, call.input_tokens, call.output_tokens] += 1
         elif call.provider == PROVIDER and time % DAY + call.elapsed_ms / 1000 < DAY:
-            found = requests_at(time, call.model)
+            found = _requests_at(holdings, time, call.model)
             found.extra.append(call.request_id)
             found.unbilled += holdings.spend_of(call).amounts
     for request_id, line in unmatched.items():
         if alike[key := (line.start // DAY, line.amounts.input_tokens, line.amounts.output_tokens)] > 0:
             alike[key] -= 1
         else:
-            requests_at(line.start, line.model).missing.append(request_id or "")
+            _requests_at(holdings, line.start, line.model).missing.append(request_id or "")
     return matches
 
 
@@ -82,13 +76,13 @@ def _names(pairs: list[tuple[Line, BilledCall]], lines: list[Line]) -> dict[str,
     return names
 
 
-def _hold_against(
-    line: Line,
-    call: BilledCall,
-    matches: Matches,
-    holdings: Holdings,
-    requests_at: Callable[[int, str | None], Requests],
-) -> None:
+def _requests_at(holdings: Holdings, time: int, model: str | None) -> Requests:
+    spend = holdings.at(time, PROVIDER, model)
+    spend.requests = spend.requests or Requests()
+    return spend.requests
+
+
+def _hold_against(line: Line, call: BilledCall, matches: Matches, holdings: Holdings) -> None:
     time, model = call.started_ns // NS, call.model if call.model in matches.billed_as else line.model
     if (call.provider, call.model) != (PROVIDER, model) or holdings.slot_of(time) != holdings.slot_of(line.start):
         spend = holdings.spend_of(call)
@@ -99,7 +93,7 @@ def _hold_against(
     more_output = (call.output_tokens or 0) - (billed.output_tokens or 0)
     more_usd = (call.cost_nanos or 0) / NS - (billed.cost_usd or 0)
     if more_input or more_output or abs(more_usd) > line.rounding:
-        found = requests_at(line.start, model)
+        found = _requests_at(holdings, line.start, model)
         found.different.append(line.request_id or "")
         # A list price is an average over OpenRouter's hosts, so those may make up for one another.
         is_stated = call.price_entry and holdings.price_entry(call.price_entry)["source"] == "seller"

@@ -1,7 +1,6 @@
 """Who may read and who may send."""
 
 import hmac
-import ipaddress
 import os
 from dataclasses import dataclass
 from itertools import combinations
@@ -9,6 +8,7 @@ from typing import Literal
 from urllib.parse import urlsplit
 
 from spanledger.ledger.errors import BadInput
+from spanledger.ledger.reports.parameters import is_loopback
 
 Reading = Literal["all", "figures"]
 
@@ -79,13 +79,6 @@ def cookie_for(token: str) -> str:
 
 def _digest(token: str | None, purpose: str) -> str:
     return hmac.new(_bytes(token or ""), _bytes(purpose), "sha256").hexdigest()
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def _bearer(authorization: str | None) -> str | None:

@@ -2,16 +2,14 @@
 
 import math
 import os
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from spanledger.cli.commands import options as opt
-
-if TYPE_CHECKING:
-    from spanledger.ledger import Ledger
 
 OWN_DB = "spanledger-demo.db"
 
@@ -42,7 +40,7 @@ def demo(
     """Run an agent over a folder, then report and reconcile. Needs no key or network."""
     from importlib.util import find_spec
 
-    from spanledger.ledger import BadInput
+    from spanledger.ledger import BadInput, NotFound
 
     if folder is not None and not folder.is_dir():
         raise BadInput(f"{folder} is not a folder." if folder.exists() else f"There is no folder {folder}.")
@@ -69,7 +67,9 @@ def demo(
         provider = TracerProvider() if stays_here else None
         tracing = instrument(database=db, prices=prices, content=not no_content, tracer_provider=provider)
         # The bill has none of the calls that an earlier demo left in this run.
-        is_new_run = run is None or not _has_run(tracing.ledger, run)
+        earlier = None
+        with suppress(NotFound):
+            earlier = None if run is None else tracing.ledger.run_summary(run)
         run_id = job.summarise(run)
     if not tracing.flush():
         raise BadInput("The run could not be stored in full. The warning above names the cause.")
@@ -79,7 +79,7 @@ def demo(
         others = f" and {len(job.stopped) - 1:,} more" if len(job.stopped) > 1 else ""
         first = terminal.one_line(min(job.stopped), 200)
         terminal.say(f"A budget of ${job.max_cost:g} a task stopped {first}{others}.")
-    if job.bill and is_new_run and not as_json and (exports := job.bill.exports()):
+    if job.bill and earlier is None and not as_json and (exports := job.bill.exports()):
         terminal.say()
         terminal.say("The run against the scripted provider's own bill", "bold")
         show_reconciliation(tracing.ledger.reconcile(exports, where=f"run={summary.run_id}"))
@@ -94,13 +94,3 @@ def demo(
         if summary.failed_count:
             terminal.say(f"To see why tasks failed, run:\n{commands.failures(summary.run_id)}")
         terminal.say(f"To see this run on the page, run:\n{commands.serve()}")
-
-
-def _has_run(ledger: "Ledger", run_id: str) -> bool:
-    from spanledger.ledger import NotFound
-
-    try:
-        ledger.run_summary(run_id)
-    except NotFound:
-        return False
-    return True

@@ -1,5 +1,6 @@
 """Parameters as users type them, checked once for Python, HTTP and the terminal."""
 
+import ipaddress
 import math
 import re
 from collections.abc import Collection
@@ -121,3 +122,10 @@ def _amount(value: object, text: str, expected: str) -> float | None:
     except ValueError:
         pass
     raise BadInput(f"{expected}, not {value!r}.")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

@@ -1,6 +1,5 @@
 """Asking a provider's API with an admin key, which goes to one address and into no message."""
 
-import ipaddress
 import json
 import time
 from collections.abc import Iterator, Mapping
@@ -15,6 +14,7 @@ from urllib.request import HTTPRedirectHandler, ProxyHandler, Request, build_ope
 from spanledger.ledger.errors import BadInput, LedgerError
 from spanledger.ledger.reconciling.exports.json_pages import Page, checked_page, has_more
 from spanledger.ledger.reconciling.limits import MAX_BYTES, MAX_PAGES
+from spanledger.ledger.reports.parameters import is_loopback
 
 ATTEMPTS = 5
 TIMEOUT_S = 60
@@ -47,7 +47,7 @@ class Client:
         self._headers = {"Accept": "application/json", "User-Agent": "spanledger", **headers}
         self._room = MAX_FETCHED_BYTES
         # A proxy could not reach loopback, and would see the key.
-        self._opener = build_opener(_NoRedirects, ProxyHandler({} if _is_loopback(self._host) else None))
+        self._opener = build_opener(_NoRedirects, ProxyHandler({} if is_loopback(self._host) else None))
 
     def pages(self, path: str, query: Mapping[str, Any], headers: Mapping[str, str] | None = None) -> Iterator[Page]:
         cursors: list[str] = []
@@ -113,16 +113,9 @@ def _checked_host(base_url: str) -> str:
         is_usable = False
     if not (is_usable and url.hostname and base_url.isascii()):
         raise BadInput("The provider's base URL must look like https://host/path, with no user or query.")
-    if url.scheme == "http" and not _is_loopback(url.hostname):
+    if url.scheme == "http" and not is_loopback(url.hostname):
         raise BadInput(f"An admin key is not sent to {url.hostname} unencrypted. Use an https address.")
     return url.hostname
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _seconds_asked_for(retry_after: str | None, default: float) -> float:

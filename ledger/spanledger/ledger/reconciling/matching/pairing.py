@@ -8,9 +8,7 @@ An entry is usually one model. There are two exceptions, which the export decide
   kind then move there from their models.
 """
 
-from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any
 
 from msgspec.structs import astuple, replace
 
@@ -138,11 +136,9 @@ def _fees_without_model(lines: list[Line]) -> set[Charge]:
 
 def _billed(entry: Entry) -> Amounts:
     """Two of OpenAI's reports may count the same calls. Its costs have token counts too, if the usage is not given."""
-    by_field: dict[str, list[Any]] = defaultdict(list)
-    for lines in entry.usage_lines.values():
-        for name, value in zip(Amounts.__struct_fields__, astuple(added(line.amounts for line in lines)), strict=True):
-            by_field[name] += [] if value is None else [value]
-    billed = Amounts(**{name: max(values, default=None) for name, values in by_field.items()})
+    reports = (astuple(added(line.amounts for line in lines)) for lines in entry.usage_lines.values())
+    stated = ([value for value in column if value is not None] for column in zip(*reports, strict=True))
+    billed = Amounts(*(max(values, default=None) for values in stated))
     costs = added(line.amounts for line in entry.cost_lines)
     if not entry.usage_lines and all(line.amounts.input_tokens is not None for line in entry.cost_lines):
         billed = costs

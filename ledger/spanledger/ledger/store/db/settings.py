@@ -2,6 +2,7 @@
 
 from sqlalchemy import Connection, select
 
+from spanledger.ledger.store.db.bulk import row_type, upsert_rows
 from spanledger.ledger.store.db.schema import settings
 
 PRICE_FILE = "price_file"
@@ -14,7 +15,7 @@ def get_setting(connection: Connection, name: str) -> str:
     return connection.scalar(select(settings.c.body).where(settings.c.name == name)) or ""
 
 
-def put_setting(connection: Connection, name: str, value: object) -> None:
-    """Only in a transaction that excludes the other writers of this name."""
-    if not connection.execute(settings.update().where(settings.c.name == name).values(body=str(value))).rowcount:
-        connection.execute(settings.insert().values(name=name, body=str(value)))
+def put_setting(connection: Connection, name: str, value: object, *, if_new: bool = False) -> None:
+    on_conflict = "NOTHING" if if_new else "UPDATE SET body = excluded.body"
+    row = row_type(settings)(name=name, body=str(value))
+    upsert_rows(connection, settings, [row], f"ON CONFLICT (name) DO {on_conflict}")

@@ -10,6 +10,7 @@ from tests.support.terminal import run_command
 
 MINUTE = 60_000
 DECEMBER = -24 * 1440 * MINUTE
+REMOTE_PARENT = 0x300
 CUSTOMER = "spanledger.tag.customer"
 
 
@@ -92,6 +93,15 @@ def test_calls_for_different_payers_are_charged_to_each_and_others_to_neither(se
     assert (report.total.estimated_cost_usd, report.hints) == (2, [])
     (row,) = ledger.tasks(where=f"{dimension}=globex").items
     assert (row.tags, row.user, row.estimated_cost_usd) == ({}, None, 7)
+
+
+@pytest.mark.parametrize(("dimension", "attribute"), [("tag:customer", CUSTOMER), ("user", "user.id")])
+def test_the_first_entry_point_of_a_trace_does_not_pay_for_the_others(send, ledger, dimension, attribute):
+    caller = Span("in another service", 0, 100)
+    payers = {1: "acme", 2: "globex", 4: None}
+    send(*(dollar(caller, 10 * n, n, more={attribute: payer}, flags=REMOTE_PARENT) for n, payer in payers.items()))
+    assert spend_by(ledger, dimension) == {"acme": 1, "globex": 2, None: 4}
+    assert ledger.usage().total.complete
 
 
 def test_a_call_has_its_own_tags_then_its_tasks_then_its_resources(send, ledger):

@@ -3,7 +3,7 @@
 import pytest
 
 from spanledger.ledger.store import PruneSelection
-from tests.support.spans import Span, chat, task, tool
+from tests.support.spans import Span, agent, chat, task, tool
 from tests.support.terminal import run_command
 
 REFUSAL = "Error code: 429 - slow down"
@@ -42,6 +42,17 @@ def test_a_model_that_only_refused_cost_nothing(send, ledger):
             (0, 110, 0.000045),
             (1, 0, 0),
         ]
+
+
+@pytest.mark.parametrize(("below", "figure"), [("refused", 0), ("tool", None)])
+def test_a_subagent_that_was_only_refused_cost_nothing(send, ledger, below, figure):
+    delegation = tool(turn := task(), 0, 100)
+    helper = agent(delegation, 0, 100, "helper")
+    send(
+        turn, delegation, helper, tool(helper) if below == "tool" else chat(helper, 10, 20, (None, None), error=REFUSAL)
+    )
+    (record,) = ledger.task(ledger.tasks().items[0].task_id).subagents
+    assert (record.total_tokens, record.estimated_cost_usd) == (figure, figure)
 
 
 def test_a_refusal_beside_a_call_of_unknown_cost_makes_no_zero(send, ledger):

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from spanledger.ledger.accounting.calls.call import NOTHING
 from spanledger.ledger.dialects import langchain_messages as langchain
 from spanledger.ledger.dialects.reading import plain
 from spanledger.ledger.dialects.values import NumberReader
 from spanledger.ledger.facts import Reply
-from spanledger.ledger.figures import USAGE_PARTS, total
+from spanledger.ledger.figures import USAGE_COLUMNS, USAGE_PARTS
 from spanledger.ledger.models import StateTrace
 from spanledger.ledger.spans import Message
+from spanledger.ledger.sums import Sums, add_up
 from spanledger.ledger.text import PREVIEW_CHARS, storable
 
 
@@ -38,16 +38,12 @@ def extract_full_trace_from_state(state: Any) -> StateTrace:
             else:
                 step["content"] = text
             steps.append(step)
-    billed = [reply.usage for reply in replies if not reply.cache_hit]
-    usages = billed or ([NOTHING] if replies else [])
-    input_tokens, output_tokens = total(*(one.input for one in usages)), total(*(one.output for one in usages))
+    sums = add_up(map(_sums_of, replies)).stated()
     return StateTrace.model_validate(
         {
-            "total_input_tokens": input_tokens,
-            "total_output_tokens": output_tokens,
-            "total_tokens": total(input_tokens, output_tokens),
-            **{name: total(*(getattr(one, field) for one in usages)) for name, field in USAGE_PARTS.items()},
-            "llm_step_count": len(billed),
+            "total_input_tokens": sums.input_tokens,
+            "total_output_tokens": sums.output_tokens,
+            **{name: sums[name] for name in ("total_tokens", *USAGE_PARTS, "llm_step_count")},
             "tool_call_count": sum(step["role"] == "tool" for step in steps),
             "steps": steps,
         }
@@ -62,14 +58,16 @@ def _fields(message: Any) -> langchain.Fields:
     return langchain.fields_of(message) if isinstance(message, Mapping) else vars(message)
 
 
+def _sums_of(reply: Reply) -> Sums:
+    if reply.cache_hit:
+        return Sums(cost_nanos=0)
+    return Sums(llm_step_count=1, **{name: getattr(reply.usage, field) for name, field in USAGE_COLUMNS.items()})
+
+
 def _answer(message: Message, reply: Reply) -> dict[str, Any]:
-    usage = NOTHING if reply.cache_hit else reply.usage
+    sums = _sums_of(reply).stated()
     return {
-        "input_tokens": usage.input,
-        "output_tokens": usage.output,
-        "total_tokens": total(usage.input, usage.output),
-        "cached_input_tokens": usage.cache_read,
-        "reasoning_tokens": usage.reasoning,
+        **{name: sums[name] for name in ("total_tokens", *USAGE_COLUMNS)},
         "finish_reason": reply.finish_reason,
         "model_name": reply.model,
         "tool_calls": [

@@ -1,8 +1,6 @@
 """Whose spend it is. A call's own user and tags decide, and its task's stand in for those that it lacks."""
 
 from collections.abc import Iterable
-from copy import copy
-from typing import Self
 
 from msgspec.structs import replace
 
@@ -27,11 +25,6 @@ class Payers:
         self._users: set[str] = set()
         self._numbers: dict[tuple[Tags, Tags], int] = {}
         """By the tags of the span and of its resource. Rows refer to a set by number, so that it can yet change."""
-
-    def copied(self) -> Self:
-        other = copy(self)
-        other._users, other._numbers = set(self._users), dict(self._numbers)
-        return other
 
     def note(self, labels: Labels, origin: Origin) -> int:
         """Returns the number of the span's set of tags."""

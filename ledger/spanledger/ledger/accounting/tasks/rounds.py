@@ -18,8 +18,7 @@ class Round(Struct, gc=False):
     completion_tokens: int | None
     total_tokens: int | None
     cached_tokens: int | None
-    had_event: bool | None
-    """None where the spans do not say. A tool call that follows then decides."""
+    had_event: bool
 
 
 def is_fallback(call: Call) -> bool:
@@ -32,14 +31,14 @@ def is_round(call: Call) -> bool:
     return not (is_fallback(call) or call.subagent or call.place.labels.in_subagent or call.is_further_request)
 
 
-def round_of(call: Call) -> Round:
+def round_of(call: Call, is_followed_by_tool: bool) -> Round:
     model, labels, usage = call.model, call.labels, call.usage
     assert model is not None
     by_end = sorted((one.fact for one in call.sightings), key=lambda fact: (fact.end_ns, fact.span_id))
     asked = model.asked_for_tools or model.finish_reason in _TOOL_FINISH_REASONS or labels.event_id or labels.event_name
     # A foreign span has one time to first token at most, which then stands for both.
     has_both_times = labels.first_item_ms is not None or labels.first_text_ms is not None
-    had_event = True if asked else False if call.failure else None
+    had_event = bool(asked) or (is_followed_by_tool and not call.failure)
     return Round(
         span_ids=tuple(f"{fact.trace_id.hex()}/{fact.span_id.hex()}" for fact in by_end),
         started_ns=call.fact.start_ns,

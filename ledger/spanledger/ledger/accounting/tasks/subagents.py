@@ -45,6 +45,8 @@ def record_of(tree: Tree, agent: Fact, tally: Tally) -> Subagent:
     span = tree.above(agent).tool
     assert span is not None
     totals = tally.by_subagent.get(agent.span_id, Sums())
+    if calls_seen := bool(totals.llm_step_count or totals.failed_llm_step_count):
+        totals = totals.stated()  # tool calls alone make no zero, since its model client may not be instrumented
     return Subagent(
         tool_call_id=span.tool.call_id if span.tool else None,
         name=agent.agent,
@@ -56,7 +58,7 @@ def record_of(tree: Tree, agent: Fact, tally: Tally) -> Subagent:
         agent_status=status_after(agent.failure),
         settled_ns=span.end_ns,
         cost_nanos=totals.cost_nanos,
-        calls_seen=bool(totals.llm_step_count or totals.failed_llm_step_count),
+        calls_seen=calls_seen,
     )
 
 

@@ -7,6 +7,7 @@ from typing import Literal, Self
 from msgspec import Struct
 
 from spanledger.ledger.accounting.calls.call import BilledPass, Call
+from spanledger.ledger.facts import Fact
 from spanledger.ledger.figures import CALL_FLAGS, FLAG_BITS, USAGE_COLUMNS
 from spanledger.ledger.sums import Sums, add_up
 
@@ -16,6 +17,7 @@ NS_PER_DAY = 86_400 * 10**9
 _USAGE_COLUMNS = tuple(USAGE_COLUMNS.items())
 _CALL_FLAG_BITS = tuple((name, FLAG_BITS[name]) for name in CALL_FLAGS)
 
+_Name = str | None
 Kind = Literal["model", "other", "task"]
 """Requests to a model; tool calls and other spans; or the task itself, where it has nothing else to be found by."""
 
@@ -55,9 +57,22 @@ class Subtotals:
         self._final: list[Subtotal] = []
         self._final_by_cell: dict[Cell, Sums] = {}
 
-    def of(self, split: Split, started_ns: int) -> Sums:
+    def of(
+        self,
+        fact: Fact,
+        kind: Kind,
+        provider: _Name,
+        model: _Name,
+        agent: _Name,
+        node: _Name,
+        user: _Name,
+        tag_set: int,
+    ) -> Sums:
+        """The sums that this span counts towards."""
+        origin, minute = fact.origin, fact.start_ns // NS_PER_MINUTE
+        split = Split(kind, provider, model, agent, node, origin.service, origin.environment, user, tag_set, minute)
         if (subtotal := self.recent.get(split)) is None:
-            subtotal = self.recent[split] = Subtotal(split, started_ns, Sums())
+            subtotal = self.recent[split] = Subtotal(split, fact.start_ns, Sums())
         return subtotal.sums
 
     def by_cell(self) -> list[tuple[Cell, Sums]]:

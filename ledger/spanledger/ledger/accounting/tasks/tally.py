@@ -1,25 +1,19 @@
 """A task's calls, added one by one in time order."""
 
+from collections import defaultdict
 from copy import copy
-from typing import Self
-
-from msgspec.structs import replace
+from typing import Self, TypeVar
 
 from spanledger.ledger.accounting.calls.call import DEFAULT_AGENT, Call
 from spanledger.ledger.accounting.tasks.payers import Payers, labels_of
 from spanledger.ledger.accounting.tasks.rounds import Round, is_fallback, is_round, round_of
 from spanledger.ledger.accounting.tasks.steps import Transcript
-from spanledger.ledger.accounting.tasks.subtotals import (
-    NS_PER_MINUTE,
-    Kind,
-    Split,
-    Subtotals,
-    add_model_call,
-    move_pass,
-)
+from spanledger.ledger.accounting.tasks.subtotals import Kind, Subtotals, add_model_call, move_pass
 from spanledger.ledger.accounting.trace.tree import NO_LABELS, Place, merged
 from spanledger.ledger.facts import Fact, Failure, Origin
 from spanledger.ledger.sums import Sums
+
+T = TypeVar("T")
 
 MAX_FINDINGS = 5  # for each flag of a task
 
@@ -31,7 +25,7 @@ class Tally:
         self.transcript = Transcript()
         self.subtotals = Subtotals()
         self.payers = Payers()
-        self.by_subagent: dict[bytes, Sums] = {}
+        self.by_subagent: dict[bytes, Sums] = defaultdict(Sums)
         self.subagent_models: dict[bytes, str] = {}
         self.round_calls: list[Call] = []
         self.first_round = 0
@@ -60,19 +54,10 @@ class Tally:
             self.rounds_with_tools = {0} if final in self.rounds_with_tools else set()
 
     def copied(self) -> Self:
-        other = copy(self)
-        other.calls, other.transcript = list(self.calls), self.transcript.copied()
-        other.subtotals, other.payers = self.subtotals.copied(), self.payers.copied()
-        other.by_subagent = {key: copy(totals) for key, totals in self.by_subagent.items()}
-        for name in (
-            "subagent_models",
-            "round_calls",
-            "rounds_with_tools",
-            "tops",
-            "missing_parents",
-            "findings",
-        ):
-            setattr(other, name, copy(getattr(self, name)))
+        other = _with_own_collections(self)
+        other.transcript, other.subtotals = self.transcript.copied(), self.subtotals.copied()
+        other.payers = _with_own_collections(self.payers)
+        other.by_subagent.update((key, copy(sums)) for key, sums in self.by_subagent.items())
         return other
 
     @property
@@ -114,7 +99,7 @@ class Tally:
         else:
             self._subtotal(call, "other").tool_call_count += 1
             if call.subagent:
-                self._of_subagent(call.subagent).tool_call_count += 1
+                self.by_subagent[call.subagent.span_id].tool_call_count += 1
             elif not call.place.labels.in_subagent:
                 self.rounds_with_tools.add(len(self.round_calls) - 1)
 
@@ -126,19 +111,12 @@ class Tally:
 
     def subtotal_of_span(self, fact: Fact, place: Place, kind: Kind = "other") -> Sums:
         """For a span that is no call, so that spend by day or by service shows its gaps."""
-        origin, labels = fact.origin, place.labels
         agent = None if kind == "task" else place.agent or DEFAULT_AGENT
-        whose = labels.user, self.payers.note(labels, origin)
-        minute = fact.start_ns // NS_PER_MINUTE
-        split = Split(kind, None, None, agent, place.node, origin.service, origin.environment, *whose, minute)
-        return self.subtotals.of(split, fact.start_ns)
+        tag_set = self.payers.note(place.labels, fact.origin)
+        return self.subtotals.of(fact, kind, None, None, agent, place.node, place.labels.user, tag_set)
 
     def rounds(self) -> list[Round]:
-        rounds = [round_of(call) for call in self.round_calls]
-        return [
-            replace(one, had_event=index in self.rounds_with_tools) if one.had_event is None else one
-            for index, one in enumerate(rounds)
-        ]
+        return [round_of(call, index in self.rounds_with_tools) for index, call in enumerate(self.round_calls)]
 
     def _add_model_call(self, call: Call) -> None:
         if is_round(call):
@@ -156,26 +134,13 @@ class Tally:
             self.fallbacks += is_fallback(call)
         self.elapsed_ms += 0 if call.is_further_request else call.elapsed_ms
         if call.subagent:
-            add_model_call(self._of_subagent(call.subagent), call)
+            add_model_call(self.by_subagent[call.subagent.span_id], call)
             if call.model_name:
                 self.subagent_models.setdefault(call.subagent.span_id, call.model_name)
 
     def _subtotal(self, call: Call, kind: Kind, provider: str | None = None, model: str | None = None) -> Sums:
-        origin, labels, started_ns = call.fact.origin, labels_of(call), call.fact.start_ns
-        tag_set, minute = self.payers.note(labels, origin), started_ns // NS_PER_MINUTE
-        split = Split(
-            kind,
-            provider,
-            model,
-            call.agent,
-            call.node,
-            origin.service,
-            origin.environment,
-            labels.user,
-            tag_set,
-            minute,
-        )
-        return self.subtotals.of(split, started_ns)
+        tag_set = self.payers.note(labels := labels_of(call), call.fact.origin)
+        return self.subtotals.of(call.fact, kind, provider, model, call.agent, call.node, labels.user, tag_set)
 
     def _find(self, flag: str, particulars: str) -> None:
         """Which are kept does not depend on the order in which they come."""
@@ -183,5 +148,8 @@ class Tally:
         if len(of_flag := [one for one in self.findings if one[0] == flag]) > MAX_FINDINGS:
             self.findings.remove(max(of_flag))
 
-    def _of_subagent(self, agent: Fact) -> Sums:
-        return self.by_subagent.setdefault(agent.span_id, Sums())
+
+def _with_own_collections(original: T) -> T:
+    other = copy(original)
+    vars(other).update((name, copy(one)) for name, one in vars(original).items() if isinstance(one, list | set | dict))
+    return other

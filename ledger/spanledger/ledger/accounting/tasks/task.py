@@ -176,7 +176,9 @@ def _task(tree: Tree, key: TaskKey, tally: Tally, found: _Evidence) -> Task:
     totals = tally.subtotals.total()
     totals.open_tasks, totals.dropped_spans = int(outcome.status == "open"), dropped
     totals.calls_without_parent, totals.unaccounted_tokens = orphans, tally.unaccounted_tokens
-    labels, tag_sets = tally.payers.of_task(labels, tree.at(own[0]).labels if own else NO_LABELS, origin)
+    # Of several entry points to a trace, none speaks for the others.
+    declared = tree.at(own[0]).labels if own and (len(own) == 1 or isinstance(key, str)) else NO_LABELS
+    labels, tag_sets = tally.payers.of_task(labels, declared, origin)
 
     outer = tree.above(own[0]) if own and isinstance(key, str) else None
     starts = [span.start_ns for span in own or found.agents[:1]]

@@ -9,11 +9,11 @@ from pathlib import Path
 from spanledger.ledger.errors import LedgerError, StoreBusy, StoreUnavailable
 from spanledger.ledger.store.analytics import record
 from spanledger.ledger.store.analytics.analytics import Analytics
-from spanledger.ledger.store.db.bulk import delete_in, insert_rows, row_type
+from spanledger.ledger.store.db.bulk import delete_in
 from spanledger.ledger.store.db.database import Database
 from spanledger.ledger.store.db.patience import outlasting
 from spanledger.ledger.store.db.schema import metadata, settings
-from spanledger.ledger.store.db.settings import get_setting
+from spanledger.ledger.store.db.settings import get_setting, put_setting
 from spanledger.ledger.store.db.side_files import has_room_for_copy
 from spanledger.ledger.store.store import Store
 
@@ -38,7 +38,7 @@ class Swept:
 def note_sweep_due(store: Store) -> None:
     """Before a removal, so that the next command can finish what an interrupted one began. A full disk may refuse."""
     with suppress(StoreUnavailable), store.database.writing() as connection:
-        insert_rows(connection, settings, [row_type(settings)(name=_IS_DUE, body="1")], if_new=True)
+        put_setting(connection, _IS_DUE, 1)
 
 
 def is_sweep_due(store: Store) -> bool:

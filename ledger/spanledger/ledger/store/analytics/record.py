@@ -9,7 +9,7 @@ from sqlalchemy import BigInteger, Connection, Select, cast, func, or_, select
 
 from spanledger.ledger.figures import FIGURES
 from spanledger.ledger.store.analytics.layout import COLUMNS
-from spanledger.ledger.store.db.bulk import insert_rows, row_type, select_in
+from spanledger.ledger.store.db.bulk import select_in
 from spanledger.ledger.store.db.schema import BLOCK_SIZE, WHOLE_TASK, blocks, flags, settings, subtotals, tags, tasks
 from spanledger.ledger.store.db.settings import get_setting, put_setting
 from spanledger.ledger.store.queries.questions import KIND, OF_CALL, OF_TASK, Question, Spend
@@ -86,18 +86,14 @@ def _by_part_of_task(rows: Sequence[Any]) -> dict[tuple[int, int], dict[str, Any
 
 def version_offered(connection: Connection, copy_id: str) -> int:
     """A copy that has come further than this was filled from another ledger, or from this one before a restore."""
-    return int(get_setting(connection, _setting(copy_id)) or 0)
+    return int(get_setting(connection, _OFFERED + copy_id) or 0)
 
 
 def note_offer(connection: Connection, copy_id: str, version: int) -> None:
-    name = _setting(copy_id)
-    insert_rows(connection, settings, [row_type(settings)(name=name, body="0")], if_new=True)
+    name = _OFFERED + copy_id
+    put_setting(connection, name, 0, if_new=True)
     is_earlier = cast(settings.c.body, BigInteger) < version
     connection.execute(settings.update().where(settings.c.name == name, is_earlier).values(body=str(version)))
-
-
-def _setting(copy_id: str) -> str:
-    return f"{_OFFERED}{copy_id}"
 
 
 def generation(connection: Connection) -> str:
@@ -106,12 +102,11 @@ def generation(connection: Connection) -> str:
 
 
 def outdate_copies(connection: Connection) -> None:
-    insert_rows(connection, settings, [row_type(settings)(name=_GENERATION, body="")], if_new=True)
     put_setting(connection, _GENERATION, f"{uuid4().hex}-")
 
 
 def copies_filled(connection: Connection) -> tuple[bool, bool]:
     """Whether any copy was ever sent tasks, and whether one of this generation was."""
     names = connection.scalars(select(settings.c.name).where(settings.c.name.startswith(_OFFERED))).all()
-    current = _setting(generation(connection))
+    current = _OFFERED + generation(connection)
     return bool(names), any(name.startswith(current) for name in names)

@@ -35,11 +35,7 @@ class BilledCall(Record):
     price_entry: int | None
 
 
-class DuplicateCall(Record):
-    provider: str | None
-    model: str | None
-    started_ns: int
-    request_id: str | None
+class DuplicateCall(BilledCall):
     span_id: str
     task_id: str
     run_id: str

@@ -10,11 +10,11 @@ from sqlalchemy import ColumnElement, Connection, select, text
 
 from spanledger.ledger.accounting.redaction import KEY_BYTES
 from spanledger.ledger.errors import StoreBusy, StoreUnavailable
-from spanledger.ledger.store.db.bulk import batches, delete_in, insert_rows, row_type, select_in
+from spanledger.ledger.store.db.bulk import batches, delete_in, select_in
 from spanledger.ledger.store.db.database import Database
 from spanledger.ledger.store.db.patience import outlasting
 from spanledger.ledger.store.db.schema import HAS_NO_GENAI, settings, traces
-from spanledger.ledger.store.db.settings import get_setting
+from spanledger.ledger.store.db.settings import get_setting, put_setting
 from spanledger.ledger.store.facts.chunks import DamagedFacts
 from spanledger.ledger.store.maintenance.paging import Pages, pages_where
 from spanledger.ledger.store.maintenance.pruning.deletion import delete, delete_traces
@@ -61,9 +61,8 @@ def expire_traces_without_genai(database: Database, *, lifetime_s: float = WITHO
 def _erasure_key(database: Database) -> bytes:
     """It is stored until the erasure ends, so that one which is interrupted goes on with the same pseudonyms."""
     with database.writing() as connection:
-        fresh = row_type(settings)(name=_ERASURE_KEY, body=os.urandom(KEY_BYTES).hex())
-        insert_rows(connection, settings, [fresh], if_new=True)
-        return bytes.fromhex(get_setting(connection, _ERASURE_KEY) or fresh.body)
+        put_setting(connection, _ERASURE_KEY, fresh := os.urandom(KEY_BYTES).hex(), if_new=True)
+        return bytes.fromhex(get_setting(connection, _ERASURE_KEY) or fresh)
 
 
 def _attempt(settler: Settler, job: _Job, keys: list[int]) -> None:

@@ -242,7 +242,6 @@ def test_order_and_repeats_do_not_change_a_captured_trace(case):
     root_first=st.booleans(),
     provisional=st.integers(1, 12),
 )
-@patch("spanledger.ledger.accounting.tasks.tally.NS_PER_MINUTE", SHORT_MINUTE_NS)
 @patch("spanledger.ledger.accounting.tasks.subtotals.NS_PER_MINUTE", SHORT_MINUTE_NS)
 def test_the_incremental_path_equals_settle(make, seed, disorder, root_first, provisional):
     rng = random.Random(seed)

@@ -19,8 +19,9 @@ const isModel = (call) => call.type === "model";
 const ofModel = (cell) => (call) => (isModel(call) ? cell(call) : notApplicable());
 // Nor has a request that the provider refused.
 const isUnbilled = (call) => call.status !== "answered" && !call.lacks.length;
+const hasNo = (call, field) => call[field] == null || (call.status === "failed" && call[field] === 0);
 const billed = (format, field) =>
-  ofModel((call) => (call[field] == null && isUnbilled(call) ? notApplicable() : format(call[field])));
+  ofModel((call) => (hasNo(call, field) && isUnbilled(call) ? notApplicable() : format(call[field])));
 
 function called(call, isInProgress) {
   const lacks = call.lacks.filter((lack) => !(isInProgress && lack === "calls_without_parent"));

@@ -60,6 +60,7 @@ def test_a_server_goes_on_while_clickhouse_hangs_and_catches_up_unasked(database
 
         front.awake.set()
         eventually(lambda: metrics_of(server)["analytics_lag_seconds"] == 0 and metrics_of(server)["analytics_up"])
-        assert front.run("SELECT `tags.value` FROM spend.spanledger_tasks FINAL") == b"['acme']\n"
+        copied = "SELECT DISTINCT mapValues(arrayJoin(`spend.tags`)) FROM spend.spanledger_tasks FINAL"
+        assert front.run(copied) == b"['acme']\n"
         assert costs(server.get("/api/usage", group_by="tag:customer")) == ("clickhouse", {"acme": 0.25})
         assert PASSWORD not in server.log

@@ -311,3 +311,11 @@ def test_a_model_that_the_ledger_has_under_another_seller_is_pointed_out(record,
     record(request := billed(), provider="azure")
     (row,) = reconcile(*of_openai(bill_of(request))).rows
     assert (row.verdict, "under azure" in row.next_step) == ("calls_missing", True)
+
+
+@pytest.mark.parametrize(("usd", "shown"), [(0.03125, "$0.0313"), (0.0000125, "$0.000013")])
+def test_an_explanation_rounds_money_as_the_table_does(usd, shown, reconcile):
+    result = {"line_item": "gpt-5-mini, input", "amount": {"value": usd, "currency": "usd"}}
+    bucket = {"start_time": 1_767_225_600, "end_time": 1_767_312_000, "results": [result]}
+    (row,) = reconcile({"data": [bucket]}).rows
+    assert f"Cost {shown} billed" in row.explanation

@@ -33,23 +33,35 @@ class Settlement:
     """Of a trace that was settled in part. Its other claims stand."""
 
 
-def settle(traces: Iterable[Iterable[Fact]], prices: PriceBook, held_elsewhere: Container[int] = ()) -> Settlement:
+def settle(
+    traces: Iterable[Iterable[Fact]],
+    prices: PriceBook,
+    held_elsewhere: Container[int] = (),
+    are_connected: bool = False,
+) -> Settlement:
     """Settle a trace together with the traces that may hold the same calls.
 
-    `held_elsewhere` are the claims' keys that some other trace holds first.
+    `held_elsewhere` are the claims' keys that some other trace holds first. With `are_connected`, the caller has
+    found the traces to be one group by the rules of `candidates`.
     """
     trees = [Tree(facts) for facts in traces]
     tallies: dict[Tree, Tallies] = {tree: {} for tree in trees}
-    counted = tally_calls([(tree, tree.spans.values()) for tree in trees], prices, tallies, held_elsewhere)
+    counted = tally_calls(
+        [(tree, tree.spans.values()) for tree in trees], prices, tallies, held_elsewhere, are_connected
+    )
     settlement = conclude(tallies)
     settlement.claims = counted.claims
     return settlement
 
 
 def tally_calls(
-    parts: list[Part], prices: PriceBook, tallies: dict[Tree, Tallies], held_elsewhere: Container[int]
+    parts: list[Part],
+    prices: PriceBook,
+    tallies: dict[Tree, Tallies],
+    held_elsewhere: Container[int],
+    are_connected: bool = False,
 ) -> Counted:
-    counted = calls_in(parts, prices, held_elsewhere)
+    counted = calls_in(parts, prices, held_elsewhere, are_connected)
     place, tally = None, None
     for call in counted.calls:
         if tally is None or call.place is not place:  # siblings share their place

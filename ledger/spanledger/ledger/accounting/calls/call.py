@@ -114,15 +114,20 @@ def _merged_call(group: list[Sighting]) -> Call:
     group.sort(key=lambda sighting: _standing(sighting, request))
     call = call_from(group[:1])
     call.sightings = group
-    call.is_further_request = all(one.model and one.model.enclosed for one in group)
-    call.agent = next((sighting.place.agent for sighting in group if sighting.place.agent), DEFAULT_AGENT)
-    call.labels = _best_of([sighting.fact.call_labels or NO_CALL_LABELS for sighting in group])
-    failures = [sighting.fact.failure for sighting in group if sighting.fact.failure]
-    # The provider finished its answer, whatever went wrong in the caller afterwards.
-    finished = any(one.model and one.model.finish_reason and not one.fact.failure for one in group)
+    failures, labels, finished = [], [], False
+    for one in reversed(group):
+        call.agent = one.place.agent or call.agent
+        call.is_further_request &= bool(one.model and one.model.enclosed)
+        if one.fact.call_labels:
+            labels.append(one.fact.call_labels)
+        if one.fact.failure:
+            failures.append(one.fact.failure)
+        elif one.model and one.model.finish_reason:
+            finished = True  # the provider finished its answer, whatever went wrong in the caller afterwards
     if request:
         finished = not request.fact.failure
-    call.failure = _best_of(failures) if failures and not finished else None
+    call.labels = _best_of(labels[::-1]) if labels else NO_CALL_LABELS
+    call.failure = _best_of(failures[::-1]) if failures and not finished else None
     call.status = "failed" if call.failure else "answered"
     if call.tool:
         call.tool = _best_of([sighting.fact.tool for sighting in group if sighting.fact.tool])
@@ -176,30 +181,40 @@ def _merge_models(call: Call, group: list[Sighting]) -> None:
     usages = [usage_of(model) for model in models]
     call.model = best = _best_of(models)
     best.raw_usage, best.usage = None, _best_of(usages)
-    for part in ("cache_read", "cache_write", "reasoning"):  # some producers write a 0 that they never measured
-        if getattr(best.usage, part) == 0:
-            setattr(best.usage, part, next((count for usage in usages if (count := getattr(usage, part))), 0))
+    for usage in usages[1:]:  # some producers write a 0 that they never measured
+        for part in ("cache_read", "cache_write", "reasoning"):
+            if getattr(best.usage, part) == 0:
+                setattr(best.usage, part, getattr(usage, part) or 0)
+        if usage.units:
+            best.usage.units = usage.units | (best.usage.units or {})
     counted = [model for model in models if usage_of(model).input is not None] or models
     if counted[0].output_may_be_high and best.usage.output:
         whole = (usage_of(model) for model in counted if model.raw_usage or not model.partial)
         best.usage.output = min(usage.output for usage in (best.usage, *whole) if usage.output)
-    units = [usage.units for usage in reversed(usages) if usage.units]
-    best.usage.units = {unit: count for some in units for unit, count in some.items()} or None
-    # A raw response has each pass with its cache figures, where an SDK's span has only their sum.
-    best.passes = max(models, key=lambda model: (len(model.passes or ()), model.raw_usage is not None)).passes
-    best.unread = {key: count for model in models for key, count in (model.unread or {}).items()} or None
-    best.fetched = all(model.fetched for model in models)
-    _prefer_the_last_hop(best, models)
+    if best.passes is not None:
+        # A raw response has each pass with its cache figures, where an SDK's span has only their sum.
+        best.passes = max(models, key=lambda model: (len(model.passes or ()), model.raw_usage is not None)).passes
+    if best.unread is not None:
+        best.unread = {key: count for model in models for key, count in (model.unread or {}).items()} or None
+    if best.host:
+        _prefer_the_last_hop(best, models)
     best.partial = counted[0].partial and not counted[0].raw_usage
-    best.blind_to_cache_reads = all(model.blind_to_cache_reads for model in counted)
-    best.blind_to_cache_writes = all(model.blind_to_cache_writes for model in counted)
-    best.asked_for_tools = next((model.asked_for_tools for model in models if model.asked_for_tools), ())
-    best.cache_hit = any(model.cache_hit for model in models)
-    best.may_be_replayed = any(model.may_be_replayed for model in models)
-    best.partial_if_tools_below = all(model.partial_if_tools_below for model in models)
+    best.blind_to_cache_reads = best.blind_to_cache_writes = True
+    for model in counted:
+        best.blind_to_cache_reads &= model.blind_to_cache_reads
+        best.blind_to_cache_writes &= model.blind_to_cache_writes
+    for model in models:
+        best.fetched &= model.fetched
+        best.partial_if_tools_below &= model.partial_if_tools_below
+        best.cache_hit |= model.cache_hit
+        best.may_be_replayed |= model.may_be_replayed
+        best.asked_for_tools = best.asked_for_tools or model.asked_for_tools
     # Text comes from the span in the agent's tree, so that all steps of a task read alike.
-    best.prompt, call.prompt_trace = next(((m.prompt, f.trace_id) for m, f in by_standing if m.prompt), ((), b""))
-    best.answer, call.result_trace = next(((m.answer, f.trace_id) for m, f in by_standing if m.answer), (None, b""))
+    for model, fact in reversed(by_standing):
+        if model.prompt:
+            best.prompt, call.prompt_trace = model.prompt, fact.trace_id
+        if model.answer:
+            best.answer, call.result_trace = model.answer, fact.trace_id
 
 
 def _prefer_the_meter(call: Call, request: Sighting) -> None:

@@ -32,10 +32,10 @@ class Counted(NamedTuple):
     """The result rests on an id that no producer is seen to reuse, so a span at any other time could change it."""
 
 
-def calls_in(parts: list[Part], prices: PriceBook, known_elsewhere: Container[int]) -> Counted:
+def calls_in(parts: list[Part], prices: PriceBook, known_elsewhere: Container[int], are_connected: bool) -> Counted:
     """`known_elsewhere` is what other spans show: the keys that they claim first, and the ids that they reuse."""
     groups = [parts]
-    if len(parts) > 1:
+    if len(parts) > 1 and not are_connected:
         together = connected([facts for _, facts in parts], known_elsewhere)
         groups = [[parts[index] for index in sorted(indices)] for indices in together]
     judged = [_merged(group, known_elsewhere) for group in groups]

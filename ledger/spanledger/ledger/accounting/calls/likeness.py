@@ -39,11 +39,11 @@ def skew_under(response_id: str, *, within_a_service: bool) -> int:
 
 
 def id_of(sighting: Sighting) -> str | None:
-    return call_id_of(sighting.fact)
+    return sighting.model.response_id if sighting.model else call_id_of(sighting.fact)
 
 
 def share_an_id(one: Sighting, other: Sighting) -> bool:
-    return id_of(one) is not None and id_of(one) == id_of(other)
+    return (own := id_of(one)) is not None and own == id_of(other)
 
 
 def kinds_conflict(one: Sighting, other: Sighting) -> bool:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator
+from functools import partial
 from itertools import combinations
 from typing import Any
 
@@ -84,10 +85,13 @@ class _Groups:
         return self._of[sighting]
 
     def join(self, one: Sighting, other: Sighting) -> None:
-        small, large = sorted((self._of[one], self._of[other]), key=len)
+        small, large = self._of[one], self._of[other]
+        if len(small) > len(large):
+            small, large = large, small
         if small is not large:
             large += small
-            self._of.update(dict.fromkeys(small, large))
+            for sighting in small:
+                self._of[sighting] = large
 
     def all(self) -> list[Group]:
         return list({id(group): group for group in self._of.values()}.values())
@@ -242,7 +246,7 @@ def _merge_overlapping(
                 if _producers_differ(groups.of(earlier), groups.of(later))
                 and fits(earlier, later, groups.of(earlier), groups.of(later))
             ]:
-                groups.join(min(candidates, key=lambda earlier: _misfit(earlier, later)), later)
+                groups.join(min(candidates, key=partial(_misfit, later)) if candidates[1:] else candidates[0], later)
 
 
 def _under_way(sightings: list[Sighting]) -> Iterator[tuple[Sighting, list[Sighting]]]:
@@ -335,7 +339,7 @@ def _doubts(outer: Sighting, inner: Sighting) -> tuple[bool, ...]:
     )
 
 
-def _misfit(earlier: Sighting, later: Sighting) -> tuple[Any, ...]:
+def _misfit(later: Sighting, earlier: Sighting) -> tuple[Any, ...]:
     one, other = earlier.fact, later.fact
     return (
         *_doubts(earlier, later),
@@ -348,7 +352,7 @@ def _misfit(earlier: Sighting, later: Sighting) -> tuple[Any, ...]:
 
 
 def _producers_differ(ones: Group, others: Group) -> bool:
-    return _producers(ones).isdisjoint(_producers(others))
+    return ones is not others and _producers(ones).isdisjoint(_producers(others))
 
 
 def _producers(group: Iterable[Sighting]) -> set[Producer]:

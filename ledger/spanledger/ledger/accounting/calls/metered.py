@@ -12,7 +12,7 @@ def is_metered(sighting: Sighting) -> bool:
 
 def request_in(group: list[Sighting]) -> Sighting | None:
     """The meter's sighting that tells most: a background response has one for its request and one for each fetch."""
-    metered = [one for one in group if is_metered(one)]
+    metered = list(filter(is_metered, group))
     return max(metered, key=_telling) if len(metered) > 1 else metered[0] if metered else None
 
 

@@ -94,7 +94,7 @@ def _packed(entries: list[Entry]) -> dict[str, bytes | int]:
     return {
         "producer": windows[0].producer if len(by_producer) == 1 else SEVERAL,
         "needs_clues": sum(window.needs_clues for window in windows),
-        "response_ids": encode(_response_ids(windows)),
+        "response_ids": encode([id for id, _ in {(one.id, one.trace) for one in windows if one.resource and one.id}]),
         "tool_ids": encode({producer: _tool_ids(some) for producer, some in by_producer.items()}),
         "clues": encode({producer: clues_of(some) for producer, some in by_producer.items()}),
         "body": encode(entries),
@@ -106,10 +106,6 @@ def _by_producer(windows: list[Window]) -> dict[int, list[Window]]:
     for window in windows:
         by_producer[window.producer].append(window)
     return by_producer
-
-
-def _response_ids(windows: list[Window]) -> list[int]:
-    return [window.id for window in windows if window.resource and window.id]
 
 
 def _tool_ids(windows: list[Window]) -> set[int]:
@@ -137,7 +133,9 @@ def _take_out(connection: Connection, up_to: dict[int, int], but: dict[Window, i
     delete_in(connection, call_index.c.id, emptied)
 
 
-def windows_like(connection: Connection, traces: list[StoredTrace], *, has_doubts: bool) -> list[Window]:
+def windows_like(
+    connection: Connection, traces: list[StoredTrace], response_ids: set[int], *, has_doubts: bool
+) -> list[Window]:
     """The windows of these traces' loaded facts that share an id or a clue with others, and those others.
 
     Where one producer is alone and repeats no id at once, there are none, unless the caller `has_doubts` about an id.
@@ -151,16 +149,22 @@ def windows_like(connection: Connection, traces: list[StoredTrace], *, has_doubt
         ids = [one for row in _in_slots(connection, _RESPONSE_IDS, near) for one in _decode_numbers(row.response_ids)]
         if len(set(ids)) == len(ids):
             return []
-    own = list({window for trace in traces for window in windows_of(trace.key, trace.old + trace.new)})
     hits = _Hits()
-    hits.add_response_ids(_in_slots(connection, _RESPONSE_IDS, far), own)
-    if not is_alone:
-        hits.add_sought(rows := _in_slots(connection, _TOOL_IDS, near), own, _tool_ids)
-        if hits.skipped_rows or any(row.needs_clues for row in rows):
-            hits.add_sought(_in_slots(connection, _CLUES, near), own, partial(clues_of, sought=True))
-    whole = {trace.key for trace in traces if trace.is_whole}
+    hits.add_response_ids(_in_slots(connection, _RESPONSE_IDS, far), response_ids)
+    rows = [] if is_alone else _in_slots(connection, _TOOL_IDS, near)
+    # Where the ids suffice, the rows that hold them have the windows of these traces' model calls too.
+    ids_suffice = not (hits.skipped_rows or any(row.needs_clues for row in rows))
+    own = [
+        window
+        for trace in traces
+        for window in windows_of(trace.key, [one for one in trace.old + trace.new if one.tool or not ids_suffice])
+    ]
+    hits.add_sought(rows, own, _tool_ids)
+    if not (ids_suffice or is_alone):
+        hits.add_sought(_in_slots(connection, _CLUES, near), own, partial(clues_of, sought=True))
+    up_to = {trace.key: trace.received if ids_suffice or not trace.is_whole else -1 for trace in traces}
     bodies = select_in(connection, select(call_index.c.body), call_index.c.id, sorted(hits.rows))
-    stored = [window for (body,) in bodies for _, window in _decode_body(body) if window.trace not in whole]
+    stored = [one for (body,) in bodies for at, one in _decode_body(body) if at <= up_to.get(one.trace, at)]
     return with_any_clue(own + stored, hits.numbers)
 
 
@@ -172,20 +176,19 @@ class _Hits:
         self.rows: set[int] = set()
         self.skipped_rows = False
 
-    def add_response_ids(self, rows: list[Any], windows: list[Window]) -> None:
+    def add_response_ids(self, rows: list[Any], own: set[int]) -> None:
         """Those that are stored more than once. A reused one needs only a few of its rows to show that."""
-        own = Counter(_response_ids(windows))
         found = [(row, ids) for row in rows if (ids := list(filter(own.__contains__, _decode_numbers(row[3]))))]
         stored = Counter(chain.from_iterable(ids for _, ids in found))
         self.numbers.update(one for one, count in stored.items() if count > 1)
-        elsewhere, seen = {one for one, count in stored.items() if count > own[one]}, Counter[tuple[int, int, int]]()
+        common = {one for one in self.numbers if stored[one] > _ROWS_THAT_SHOW_REUSE}
+        seen = Counter[tuple[int, int, int]]()
         for (row, slot, producer, _), ids in sorted(found, key=lambda hit: hit[0][0]):
-            for one in elsewhere.intersection(ids):
-                seen[one, slot, producer] += 1
-                if seen[one, slot, producer] > _ROWS_THAT_SHOW_REUSE:
-                    self.skipped_rows = True
-                else:
-                    self.rows.add(row)
+            shared = self.numbers.intersection(ids)
+            seen.update(uses := [(one, slot, producer) for one in shared & common])
+            if len(shared) > sum(seen[use] > _ROWS_THAT_SHOW_REUSE for use in uses):
+                self.rows.add(row)
+        self.skipped_rows = max(seen.values(), default=0) > _ROWS_THAT_SHOW_REUSE
 
     def add_sought(self, rows: list[Any], windows: list[Window], sought_by: Callable[[list[Window]], set[int]]) -> None:
         """What a row holds, and a window of another producer seeks."""

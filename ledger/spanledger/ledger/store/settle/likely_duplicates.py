@@ -1,5 +1,6 @@
 """The stored traces that may hold the same calls as some others, by the rules that `settle` itself goes by."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from sqlalchemy import Connection
@@ -19,15 +20,22 @@ class LikelyDuplicates:
     reused: dict[int, None] = field(default_factory=dict)
     """For `settle`, which does not get the traces that show an id to be reused."""
     trusting: set[tuple[int, int]] = field(default_factory=set)
+    _groups: set[frozenset[int]] = field(default_factory=set)
+
+    def connects(self, keys: Iterable[int]) -> bool:
+        """True if `settle` would only find again that these traces belong together."""
+        return not self.reused and frozenset(keys) in self._groups
 
     def search(self, connection: Connection, traces: list[StoredTrace]) -> set[tuple[int, int]]:
         """Returns the stored traces that trust an id which has turned out to be reused, each with the id's hash."""
         ids = {fact.model.response_id for trace in traces for fact in trace.old + trace.new if fact.model}
-        trusted_before = trusting_traces(connection, map(candidates.id_hash, filter(None, ids)))
-        found = candidates.search(windows_like(connection, traces, has_doubts=bool(trusted_before)))
+        trusted_before = trusting_traces(connection, hashes := set(map(candidates.id_hash, filter(None, ids))))
+        found = candidates.search(windows_like(connection, traces, hashes, has_doubts=bool(trusted_before)))
         self.reused.update(dict.fromkeys(map(candidates.reuse_key, found.reusing)))
         self.trusting |= found.trusting
         own = {trace.key for trace in traces}
-        reached = set[int]().union(*(group for group in candidates.groups_of(found.pairs) if not group.isdisjoint(own)))
+        groups = [frozenset(group) for group in candidates.groups_of(found.pairs) if not group.isdisjoint(own)]
+        self._groups.update(groups)
+        reached = set[int]().union(*groups)
         self.pairs.update(pair for pair in found.pairs if pair[0] in reached)
         return trusted_before.intersection((window.trace, window.id) for window in found.reusing)

@@ -46,6 +46,7 @@ class SettleTransaction:
         self._alike = LikelyDuplicates()
         self._groups: dict[int, _Group] = {}
         self._pairs: set[tuple[int, int]] = set()
+        self._repeating: set[int] = set()
 
     def settle(self, wanted: list[StoredTrace], *, may_put_off: bool = False, arriving: Iterable[int] = ()) -> None:
         """These traces, which the caller holds, all that they are linked with, and all whose claims they change.
@@ -75,7 +76,7 @@ class SettleTransaction:
         settled = [trace for group in groups for trace in group.traces]
         keys_by_id = {trace.trace_id: trace.key for trace in settled}
         self.mode_conflicts += write_results(self.connection, keys_by_id, [group.result for group in groups])
-        self._drop_repeats(settled)
+        self._drop_repeats([trace for trace in settled if trace.key in self._repeating])
         mark_settled(self.connection, settled, with_lost_claims=losers)
         self.long_traces += [trace.key for trace in settled if trace.received >= LONG_TRACE_SPANS]
 
@@ -88,14 +89,14 @@ class SettleTransaction:
         while wanted:
             keys = self._load_with_related(wanted)
             together = [members for members in related_traces.groups_of(self._pairs) if members & keys]
-            settled = []
+            links: set[related_traces.Link] = set()
             for members in [*({key} for key in sorted(keys.difference(*together))), *together]:
                 if members & self._out_of_reach:
                     self._put_off(members, may_put_off)
                 else:
-                    settled.append(self._settle_together(sorted(members & self._loaded.keys())))
+                    group = self._settle_together(sorted(members & self._loaded.keys()))
+                    links.update(related_traces.links_of(group.traces, group.result))
             fresh |= keys
-            links = {link for group in settled for link in related_traces.links_of(group.traces, group.result)}
             self.locks.hold_keys({abs(offers) for _, offers, _ in links})
             related_traces.add_links(self.connection, links)
             found = related_traces.linked_pairs(self.connection, {trace for trace, _, _ in links})
@@ -149,13 +150,15 @@ class SettleTransaction:
         is_first_try_alone = len(keys) == 1 and keys[0] not in self._groups
         group = _Group(traces, self._settle_alone(traces[0]) if is_first_try_alone else self._settle_whole(traces))
         self._groups.update(dict.fromkeys(keys, group))
+        self._repeating.update(trace.key for trace in traces if _repeats_a_span_id(trace))
         return group
 
-    def _settle_whole(self, traces: list[StoredTrace], lost: Iterable[int] = ()) -> Settlement:
+    def _settle_whole(self, traces: list[StoredTrace], lost: Collection[int] = ()) -> Settlement:
         """`lost` are the keys of their claims that other traces hold first."""
         self._forget_growth(traces)
-        known_elsewhere = ChainMap(self._alike.reused, dict.fromkeys(lost))
-        return settle([trace.old + trace.new for trace in traces], self.prices, known_elsewhere)
+        known_elsewhere = ChainMap(self._alike.reused, dict.fromkeys(lost)) if lost else self._alike.reused
+        are_connected = self._alike.connects(trace.key for trace in traces)
+        return settle([trace.old + trace.new for trace in traces], self.prices, known_elsewhere, are_connected)
 
     def _forget_growth(self, traces: list[StoredTrace]) -> None:
         for trace in traces:
@@ -200,9 +203,12 @@ class SettleTransaction:
         shorter = []
         for trace in settled:
             facts = trace.old + trace.new
-            may_repeat = trace.is_whole and len({fact.span_id for fact in facts}) < len(facts)
-            if may_repeat and len(kept := without_repeats(facts)) < len(facts):
+            if len(kept := without_repeats(facts)) < len(facts):
                 trace.old, trace.new = kept, []
                 shorter.append(trace)
         replace_facts(self.connection, shorter)
         call_windows.replace_windows(self.connection, shorter)
+
+
+def _repeats_a_span_id(trace: StoredTrace) -> bool:
+    return trace.is_whole and len({fact.span_id for fact in trace.old + trace.new}) < len(trace.old) + len(trace.new)

@@ -10,6 +10,11 @@ MAX_NOTE_CHARS = 8_000
 PREVIEW_CHARS = 2_000
 
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+_NO_IDS = {
+    spell(word)
+    for word in ("", "none", "null", "nil", "<nil>", "undefined", "unknown", "nan", "NaN", "n/a")
+    for spell in (str, str.upper, str.title)
+}
 
 
 def storable(text: str) -> str:
@@ -26,6 +31,11 @@ def label(value: object) -> str | None:
     if len(value) > MAX_LABEL_CHARS:
         value = f"{value[: MAX_LABEL_CHARS - 17]}~{hex_digest(value)[:16]}"
     return (value if value.isascii() and "\0" not in value else storable(value)) or None
+
+
+def real_id(given: str | None) -> str | None:
+    """Some producers write a missing id as text. Stored facts keep that, so it is dropped where they are counted."""
+    return None if given in _NO_IDS else given
 
 
 def note(value: object) -> str | None:

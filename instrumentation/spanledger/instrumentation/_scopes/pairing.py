@@ -23,7 +23,6 @@ from spanledger.instrumentation._shared.span_attributes import without_none
 from spanledger.ledger import attributes as names
 from spanledger.ledger.accounting.calls.likeness import figures_agree, model_names
 from spanledger.ledger.accounting.calls.metered import has_figures, names_a_rival
-from spanledger.ledger.accounting.calls.sightings import real_id
 from spanledger.ledger.accounting.trace.repeats import CLOCK_SLACK_NS
 from spanledger.ledger.dialects import meter
 from spanledger.ledger.dialects.convention import OPERATION
@@ -32,6 +31,7 @@ from spanledger.ledger.dialects.producers import reader_for
 from spanledger.ledger.dialects.signs.shapes import shape_of
 from spanledger.ledger.dialects.values import NumberReader
 from spanledger.ledger.facts import Model
+from spanledger.ledger.text import real_id
 
 MAX_REQUESTS = 2_048
 MAX_SPANS = 8_192

@@ -9,7 +9,7 @@ from spanledger.ledger.dialects.messages import from_parts, read_request
 from spanledger.ledger.dialects.values import NumberReader, dig, first_of, flag, mappings, parsed
 from spanledger.ledger.facts import Model, Reply, Role, Sign, Tool, Usage
 from spanledger.ledger.spans import Content, Message, SpanData
-from spanledger.ledger.text import label
+from spanledger.ledger.text import label, real_id
 from spanledger.ledger.usage_arithmetic import COUNT_FIELDS
 
 OPERATION = "gen_ai.operation.name"
@@ -239,7 +239,7 @@ def adopt(model: Model, reply: Reply) -> None:
     if reply.usage.input is not None or reply.usage.units:
         model.raw_usage = reply.usage
         model.blind_to_cache_reads = model.blind_to_cache_writes = False
-    model.response_id = model.response_id or reply.response_id
+    model.response_id = real_id(model.response_id) or reply.response_id
     model.response_model = reply.model or model.response_model
     model.finish_reason = model.finish_reason or reply.finish_reason
     model.service_tier = reply.service_tier or model.service_tier

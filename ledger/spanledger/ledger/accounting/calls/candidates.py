@@ -19,9 +19,9 @@ from spanledger.ledger.accounting.calls.likeness import (
     is_long,
     readings_of,
 )
-from spanledger.ledger.accounting.calls.sightings import call_id_of, real_id, usage_of
+from spanledger.ledger.accounting.calls.sightings import call_id_of, usage_of
 from spanledger.ledger.facts import Fact, Model, Usage
-from spanledger.ledger.text import int_digest
+from spanledger.ledger.text import int_digest, real_id
 
 REUSE_SEEN_WITHIN_NS = LONGEST_SKEW_NS * 6 // 5
 """More than the skew, or a cached answer that is asked for every five minutes would chain all its traces."""

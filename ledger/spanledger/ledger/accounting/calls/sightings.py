@@ -9,16 +9,11 @@ from msgspec.structs import replace
 
 from spanledger.ledger.accounting.trace.tree import Place, Tree, time_order
 from spanledger.ledger.facts import RANK_RAW_RESPONSE, Fact, Model, Reply, Usage
+from spanledger.ledger.text import real_id
 from spanledger.ledger.usage_arithmetic import usage_by_field
 
 Producer = tuple[str, str | None]
 """A scope in a service. It reports a call once, unless it nests spans or also serves as its own gateway."""
-
-_NO_IDS = {
-    spell(word)
-    for word in ("", "none", "null", "nil", "<nil>", "undefined", "unknown", "nan", "n/a")
-    for spell in (str.lower, str.upper, str.title)
-} | {"NaN"}
 
 
 class Sighting(Struct, gc=False, eq=False):
@@ -49,18 +44,13 @@ def call_id_of(fact: Fact) -> str | None:
     return real_id(fact.model.response_id if fact.model else fact.tool.call_id if fact.tool else None)
 
 
-def real_id(given: str | None) -> str | None:
-    """Some producers write a missing id as text. Stored facts keep that, so it is dropped where they are counted."""
-    return None if given in _NO_IDS else given
-
-
 def sightings_in(tree: Tree, facts: Iterable[Fact]) -> list[Sighting]:
     sightings = [Sighting(fact, tree.at(fact), tree, fact.model) for fact in facts if fact.role in ("model", "tool")]
     waiting: dict[bytes, list[Sighting]] = defaultdict(list)
     has_running_totals = False
     for sighting in sightings:
         if model := sighting.model:
-            if model.response_id in _NO_IDS:
+            if real_id(model.response_id) != model.response_id:
                 sighting.model = replace(model, response_id=None)
             has_running_totals |= model.running_total
             if model.reply_in_ancestor and sighting.place.replying:

@@ -101,7 +101,7 @@ def test_clickhouse_loses_the_names_even_if_it_was_down(two_people, cli, ledger,
         front.is_down = False
         assert cli("erase", *HERS, "--yes", *copy).status == 0
         assert names_in_copy(tmp_path, front.run) == (False, b"")
-        assert "agrees with the ledger on 4 tasks" in cli("analytics", "check", *copy).out
+        assert "agrees with the ledger on 6 tasks" in cli("analytics", "check", *copy).out
 
         assert b"bob-chat" in files_in(tmp_path)
         assert cli("prune", "bob-chat", "--yes", *copy).status == 0

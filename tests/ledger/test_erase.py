@@ -301,7 +301,7 @@ def test_filters_mean_what_they_do_in_questions(erases, store, ledger, monkeypat
         (["user=ann", "status!=failed"], lambda call: call["user"] == "ann" and call["status"] != "failed"),
         (
             ["tag:plan=", "model_family=gpt-5-mini"],
-            lambda call: (call["tag:plan"], call["provider"]) == (None, "openai"),
+            lambda call: (call["tag:plan"], call["model_family"]) == (None, "gpt-5-mini"),
         ),
         (["day=2026-12-27", "service=mail"], lambda call: (call["day"], call["service"]) == ("2026-12-27", "mail")),
         (["session=s1"], lambda call: call["session"] == "s1"),

@@ -8,6 +8,7 @@ from spanledger.ledger.dialects.reading import Batch
 from spanledger.ledger.store import PruneSelection, Store
 from spanledger.ledger.store.db import schema
 from spanledger.ledger.store.facts import chunks
+from spanledger.ledger.store.maintenance import paging
 from spanledger.ledger.store.maintenance.pruning.prune import expire_traces_without_genai
 from spanledger.ledger.store.settle import scheduler, transaction
 from tests.support import corpus
@@ -169,6 +170,15 @@ def test_spans_that_wait_to_be_settled_are_pruned_by_what_they_hold(send, store,
     send(both, kept, chat(kept, 1010, 1020, (7, 0)), gone, chat(gone), chat(), run="gone")
     store.prune(PruneSelection("gone"))
     assert tokens_by_run(ledger) == {"kept": 7}
+
+
+@pytest.mark.parametrize("selection", [{"run_id": "r"}, {"before_ns": 2**62}])
+def test_no_trace_is_lost_between_pages(send, store, monkeypatch, selection):
+    monkeypatch.setattr(paging, "_PAGE", 2)
+    send(*(chat(tokens=(count, 0)) for count in range(1, 6)), *(Span("GET /", 0, 5) for _ in range(4)))
+    assert store.rebuild().traces == 5
+    prune(store, **selection)
+    assert rows_left(store) == set()
 
 
 def test_replays_of_a_replaying_turn_do_not_surface(send, store, ledger, monkeypatch):

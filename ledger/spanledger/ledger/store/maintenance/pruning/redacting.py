@@ -159,7 +159,7 @@ class _Portion:
 
         def among_traces(keys: set[int]) -> list[Call]:
             parts = [(trees[key], trees[key].spans.values()) for key in sorted(keys & trees.keys())]
-            return calls_in([*parts], self._work.prices, ()).calls
+            return calls_in([*parts], self._work.prices, (), are_connected=False).calls
 
         found = []
         for group in related_traces.groups_of(self._links | {(key, key) for key in trees}):

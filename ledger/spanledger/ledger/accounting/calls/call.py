@@ -1,6 +1,7 @@
 """One call from the spans that describe it: the best of their fields, and its outcome."""
 
-from collections.abc import Sequence
+from itertools import compress
+from operator import is_not
 from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
@@ -45,6 +46,12 @@ class Call(Struct, gc=False, eq=False):
     tool: Tool | None
     usage: Usage
     """What is billed: nothing for a tool, a cache hit or a clone."""
+    node: str | None
+    prompt_trace: bytes
+    result_trace: bytes
+    """Message texts are stored under the trace of the span that carried them."""
+    is_further_request: bool
+    """A retry or an extra request within another call, which has its time and stands for it in the conversation."""
     provider: str | None = None
     model_name: str | None = None
     cost_nanos: int | None = 0
@@ -58,11 +65,9 @@ class Call(Struct, gc=False, eq=False):
     passes: tuple[BilledPass, ...] = ()
     """They are in its usage and its cost."""
     subagent: Fact | None = None
-    prompt_trace: bytes = b""
-    result_trace: bytes = b""
-    """Message texts are stored under the trace of the span that carried them."""
-    is_further_request: bool = False
-    """A retry or an extra request within another call, which has its time and stands for it in the conversation."""
+    user: str | None = None
+    tag_set: int = 0
+    """Whose spend it is, once it is tallied."""
 
     def flag(self, name: str, *particulars: str) -> None:
         self.flags |= FLAG_BITS[name]
@@ -74,39 +79,33 @@ class Call(Struct, gc=False, eq=False):
         return self.labels.call_kind or default
 
     @property
-    def node(self) -> str | None:
-        if self.place.node or len(self.sightings) < 2:
-            return self.place.node
-        return next((one.place.node for one in self.sightings if one.place.node), None)
-
-    @property
     def elapsed_ms(self) -> int:
         measured = self.labels.elapsed_ms
         return (self.fact.end_ns - self.fact.start_ns + 500_000) // 1_000_000 if measured is None else measured
 
 
 def call_from(group: list[Sighting]) -> Call:
-    only = group[0]
     if len(group) > 1:
         return _merged_call(group)
-    fact = only.fact
-    call = Call(
+    only = group[0]
+    fact, place, model = only.fact, only.place, only.model
+    return Call(
         fact,
-        only.place,
+        place,
         only.tree,
         group,
-        only.place.agent or DEFAULT_AGENT,
+        place.agent or DEFAULT_AGENT,
         fact.call_labels or NO_CALL_LABELS,
         "failed" if fact.failure else "answered",
         fact.failure,
-        only.model,
+        model,
         fact.tool,
         NOTHING,
+        place.node,
+        fact.trace_id,
+        fact.trace_id,
+        model is not None and model.enclosed,
     )
-    call.prompt_trace = call.result_trace = fact.trace_id
-    if only.model and only.model.enclosed:
-        call.is_further_request = True
-    return call
 
 
 def _merged_call(group: list[Sighting]) -> Call:
@@ -116,7 +115,7 @@ def _merged_call(group: list[Sighting]) -> Call:
     call.sightings = group
     failures, labels, finished = [], [], False
     for one in reversed(group):
-        call.agent = one.place.agent or call.agent
+        call.agent, call.node = one.place.agent or call.agent, one.place.node or call.node
         call.is_further_request &= bool(one.model and one.model.enclosed)
         if one.fact.call_labels:
             labels.append(one.fact.call_labels)
@@ -242,7 +241,9 @@ def _prefer_the_last_hop(best: Model, models: list[Model]) -> None:
 
 def _best_of(structs: list[S]) -> S:
     """Each field from the first that has it."""
-    best: Sequence[Any] = astuple(structs[0])
+    best = replace(structs[0])
     for later in structs[1:]:
-        best = [other if value is None else value for value, other in zip(best, astuple(later), strict=True)]
-    return type(structs[0])(*best)
+        for name in compress(best.__struct_fields__, map(is_not, astuple(best), astuple(later))):
+            if getattr(best, name) is None:
+                setattr(best, name, getattr(later, name))
+    return best

@@ -54,10 +54,10 @@ class Window(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False)
     is_linked: bool = False
     """It links to another trace. Its times are then stretched, since that trace may have another clock."""
 
-    @property
-    def needs_clues(self) -> bool:
-        """True for a model call whose id does not suffice to find its other spans, even if nobody reuses it."""
-        return bool(self.resource) and (self.is_vague or self.is_linked or not self.has_long_id)
+
+def needs_clues(window: Window) -> bool:
+    """True for a model call whose id does not suffice to find its other spans, even if nobody reuses it."""
+    return window.resource > 0 and (window.is_vague or window.is_linked or not window.has_long_id)
 
 
 def windows_of(trace: int, facts: Iterable[Fact]) -> list[Window]:
@@ -139,8 +139,10 @@ def search(windows: list[Window], known_elsewhere: Container[int] = ()) -> Found
             holders[window.id].append(window)
     for some in filter(_in_several_traces, holders.values()):
         some = sorted(set(some), key=_START)
-        found.reusing.update(_reusing(some), (window for window in some if reuse_key(window) in known_elsewhere))
-        for one, other in _pairs_by_id([window for window in some if window not in found.reusing]):
+        if reusing := {*_reusing(some), *[window for window in some if reuse_key(window) in known_elsewhere]}:
+            found.reusing.update(reusing)
+            some = [window for window in some if window not in reusing]
+        for one, other in _pairs_by_id(some):
             pairs.append((one.trace, other.trace))
             if one.producer == other.producer or _apart_ns(one, other) > 0 or not _share_a_reading(one, other):
                 found.trusting.update([(one.trace, one.id), (other.trace, one.id)])
@@ -180,12 +182,14 @@ def _pairs_by_time(windows: list[Window], reused_ids: set[int]) -> Iterator[Pair
     """Spans of different producers that are alike, and are under way at about one time."""
     seekers: dict[Key, list[Window]] = defaultdict(list)
     for window in windows:
-        if window.needs_clues or window.id in reused_ids or not window.resource:
+        if needs_clues(window) or window.id in reused_ids or not window.resource:
             for key in _keys_sought(window):
                 seekers[key].append(window)
+    if not seekers:
+        return
     holders: dict[Key, list[Window]] = defaultdict(list)
     with_vague = any(window.is_vague for window in windows)
-    for window in windows if seekers else ():
+    for window in windows:
         for key in _keys_held(window, with_vague):
             if key in seekers:
                 holders[key].append(window)
@@ -219,7 +223,7 @@ def _keys_sought(window: Window) -> Iterator[Key]:
 
 
 def clues_of(windows: Iterable[Window], *, sought: bool = False) -> set[int]:
-    """Numbers for an index. Where two model calls are paired by time, each holds one that the other seeks.
+    """Numbers for an index. Where two calls are paired by time, each holds one that the other seeks.
 
     A vague window holds the negative of its id and resource too, and that is what all the others seek.
     """
@@ -230,6 +234,8 @@ def clues_of(windows: Iterable[Window], *, sought: bool = False) -> set[int]:
             clues += *window.readings, sign * window.id, sign * window.resource
             if window.is_vague:
                 clues += -sign * window.id, -sign * window.resource
+        else:
+            clues.append(window.id)
     return set(filter(None, clues))
 
 

@@ -84,8 +84,9 @@ class Tally:
         self.calls.append(call)
         if call.place is not self._last_place:
             self.note(call.fact, call.place)
+        labels = labels_of(call)
+        call.user, call.tag_set = labels.user, self.payers.note(labels, call.fact.origin)
         if call.status == "clone":
-            self.payers.note(labels_of(call), call.fact.origin)
             self.clones += 1
             return
         if call.place.parent_missing:
@@ -139,8 +140,7 @@ class Tally:
                 self.subagent_models.setdefault(call.subagent.span_id, call.model_name)
 
     def _subtotal(self, call: Call, kind: Kind, provider: str | None = None, model: str | None = None) -> Sums:
-        tag_set = self.payers.note(labels := labels_of(call), call.fact.origin)
-        return self.subtotals.of(call.fact, kind, provider, model, call.agent, call.node, labels.user, tag_set)
+        return self.subtotals.of(call.fact, kind, provider, model, call.agent, call.node, call.user, call.tag_set)
 
     def _find(self, flag: str, particulars: str) -> None:
         """Which are kept does not depend on the order in which they come."""

@@ -9,7 +9,7 @@ Windows are committed with their facts. So of two traces, the one that arrives l
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from functools import cache, partial
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -20,6 +20,8 @@ from spanledger.ledger.accounting.calls.candidates import (
     REUSE_SEEN_WITHIN_NS,
     Window,
     clues_of,
+    id_hash,
+    needs_clues,
     windows_of,
     with_any_clue,
 )
@@ -32,7 +34,7 @@ from spanledger.ledger.store.facts.chunks import StoredTrace
 # These are part of the format.
 SLOT_BITS = (33, 37, 41, 45, 49)  # by level: 8.6 seconds, 2 minutes, 37 minutes, 10 hours and 6 days
 LEVEL_SHIFT = 40
-TRACES_PER_BLOCK = 1_024
+TRACES_PER_BLOCK = 4_096
 SEVERAL = -1  # in the place of a row's producer
 
 _SECOND_BITS = 30
@@ -51,7 +53,7 @@ call_index = Table(
 _Row = row_type(call_index)
 _PRODUCERS = select(call_index.c.producer).distinct()
 _RESPONSE_IDS = select(*call_index.c["id", "slot", "producer", "response_ids"])
-_TOOL_IDS = select(*call_index.c["id", "tool_ids", "needs_clues"])
+_TOOL_IDS = select(*call_index.c["id", "slot", "producer", "tool_ids", "needs_clues"])
 _CLUES = select(*call_index.c["id", "clues"])
 _decode_numbers = Decoder(list[int]).decode
 _decode_by_producer = Decoder(dict[int, list[int]]).decode
@@ -93,9 +95,9 @@ def _packed(entries: list[Entry]) -> dict[str, bytes | int]:
     by_producer = _by_producer(windows := [window for _, window in entries])
     return {
         "producer": windows[0].producer if len(by_producer) == 1 else SEVERAL,
-        "needs_clues": sum(window.needs_clues for window in windows),
+        "needs_clues": sum(map(needs_clues, windows)),
         "response_ids": encode([id for id, _ in {(one.id, one.trace) for one in windows if one.resource and one.id}]),
-        "tool_ids": encode({producer: _tool_ids(some) for producer, some in by_producer.items()}),
+        "tool_ids": encode([id for id, _ in {(one.id, one.trace) for one in windows if not one.resource}]),
         "clues": encode({producer: clues_of(some) for producer, some in by_producer.items()}),
         "body": encode(entries),
     }
@@ -106,10 +108,6 @@ def _by_producer(windows: list[Window]) -> dict[int, list[Window]]:
     for window in windows:
         by_producer[window.producer].append(window)
     return by_producer
-
-
-def _tool_ids(windows: list[Window]) -> set[int]:
-    return {window.id for window in windows if not window.resource}
 
 
 def _take_out(connection: Connection, up_to: dict[int, int], but: dict[Window, int]) -> None:
@@ -134,74 +132,84 @@ def _take_out(connection: Connection, up_to: dict[int, int], but: dict[Window, i
 
 
 def windows_like(
-    connection: Connection, traces: list[StoredTrace], response_ids: set[int], *, has_doubts: bool
+    connection: Connection, traces: list[StoredTrace], has_doubts: Callable[[set[int]], object]
 ) -> list[Window]:
     """The windows of these traces' loaded facts that share an id or a clue with others, and those others.
 
-    Where one producer is alone and repeats no id at once, there are none, unless the caller `has_doubts` about an id.
+    Where one producer is alone and repeats no id at once, there are none, unless the caller `has_doubts` about the ids.
     """
-    calls = [fact for trace in traces for fact in trace.old + trace.new if fact.model or fact.tool]
-    seconds = {(fact.start_ns >> _SECOND_BITS, fact.end_ns >> _SECOND_BITS, bool(fact.linked_traces)) for fact in calls}
+    seconds, response_ids, tool_ids = set(), set(), set()
+    for fact in chain.from_iterable(trace.old + trace.new for trace in traces):
+        if fact.model:
+            response_ids.add(fact.model.response_id)
+        elif fact.tool:
+            tool_ids.add(fact.tool.call_id)
+        else:
+            continue
+        seconds.add((fact.start_ns >> _SECOND_BITS, fact.end_ns >> _SECOND_BITS, bool(fact.linked_traces)))
     near, far = _slots_around(seconds, NEARLY_AT_ONCE_NS), _slots_around(seconds, REUSE_SEEN_WITHIN_NS)
     producers = {row.producer for row in _in_slots(connection, _PRODUCERS, far)}
-    is_alone = len(producers) < 2 and SEVERAL not in producers
-    if is_alone and not has_doubts:
+    is_alone, hashes = len(producers) < 2 and SEVERAL not in producers, _hashes_of(response_ids)
+    if is_alone and not has_doubts(hashes):
         ids = [one for row in _in_slots(connection, _RESPONSE_IDS, near) for one in _decode_numbers(row.response_ids)]
         if len(set(ids)) == len(ids):
             return []
     hits = _Hits()
-    hits.add_response_ids(_in_slots(connection, _RESPONSE_IDS, far), response_ids)
-    rows = [] if is_alone else _in_slots(connection, _TOOL_IDS, near)
-    # Where the ids suffice, the rows that hold them have the windows of these traces' model calls too.
-    ids_suffice = not (hits.skipped_rows or any(row.needs_clues for row in rows))
-    own = [
-        window
-        for trace in traces
-        for window in windows_of(trace.key, [one for one in trace.old + trace.new if one.tool or not ids_suffice])
-    ]
-    hits.add_sought(rows, own, _tool_ids)
-    if not (ids_suffice or is_alone):
-        hits.add_sought(_in_slots(connection, _CLUES, near), own, partial(clues_of, sought=True))
-    up_to = {trace.key: trace.received if ids_suffice or not trace.is_whole else -1 for trace in traces}
-    bodies = select_in(connection, select(call_index.c.body), call_index.c.id, sorted(hits.rows))
-    stored = [one for (body,) in bodies for at, one in _decode_body(body) if at <= up_to.get(one.trace, at)]
-    return with_any_clue(own + stored, hits.numbers)
+    hits.add_ids(_in_slots(connection, _RESPONSE_IDS, far), hashes)
+    hits.add_ids(rows := [] if is_alone else _in_slots(connection, _TOOL_IDS, near), _hashes_of(tool_ids))
+    # Where the ids suffice, the rows that hold them have these traces' own windows too.
+    own, up_to = [], {trace.key: trace.received for trace in traces}
+    if hits.skipped_rows or any(row.needs_clues for row in rows):
+        own = list({window for trace in traces for window in windows_of(trace.key, trace.old + trace.new)})
+        up_to.update((trace.key, -1) for trace in traces if trace.is_whole)
+        hits.add_clues([] if is_alone else _in_slots(connection, _CLUES, near), own)
+    bodies = select_in(connection, select(call_index.c.body), call_index.c.id, hits.rows)
+    entries = chain.from_iterable(_decode_body(body) for (body,) in bodies)
+    found = [entry for entry in entries if own or entry[1].id in hits.ids]
+    return with_any_clue(own + [one for at, one in found if at <= up_to.get(one.trace, at)], hits.ids | hits.clues)
+
+
+def _hashes_of(ids: set[str | None]) -> set[int]:
+    return set(map(id_hash, filter(None, ids)))
 
 
 class _Hits:
     """The ids and clues that some windows share with stored ones, and the rows that must be decoded for them."""
 
     def __init__(self) -> None:
-        self.numbers: set[int] = set()
+        self.ids: set[int] = set()
+        self.clues: set[int] = set()
         self.rows: set[int] = set()
         self.skipped_rows = False
 
-    def add_response_ids(self, rows: list[Any], own: set[int]) -> None:
+    def add_ids(self, rows: list[Any], own: set[int]) -> None:
         """Those that are stored more than once. A reused one needs only a few of its rows to show that."""
         found = [(row, ids) for row in rows if (ids := list(filter(own.__contains__, _decode_numbers(row[3]))))]
         stored = Counter(chain.from_iterable(ids for _, ids in found))
-        self.numbers.update(one for one, count in stored.items() if count > 1)
-        common = {one for one in self.numbers if stored[one] > _ROWS_THAT_SHOW_REUSE}
+        self.ids.update([one for one, count in stored.items() if count > 1])
+        common = {one for one in self.ids if stored[one] > _ROWS_THAT_SHOW_REUSE}
         seen = Counter[tuple[int, int, int]]()
-        for (row, slot, producer, _), ids in sorted(found, key=lambda hit: hit[0][0]):
-            shared = self.numbers.intersection(ids)
-            seen.update(uses := [(one, slot, producer) for one in shared & common])
-            if len(shared) > sum(seen[use] > _ROWS_THAT_SHOW_REUSE for use in uses):
+        for (row, slot, producer, *_), ids in sorted(found, key=lambda hit: hit[0][0]):
+            shared, skipped = self.ids.intersection(ids), 0
+            for one in shared & common:
+                seen[one, slot, producer] += 1
+                skipped += seen[one, slot, producer] > _ROWS_THAT_SHOW_REUSE
+            self.skipped_rows |= skipped > 0
+            if len(shared) > skipped:
                 self.rows.add(row)
-        self.skipped_rows = max(seen.values(), default=0) > _ROWS_THAT_SHOW_REUSE
 
-    def add_sought(self, rows: list[Any], windows: list[Window], sought_by: Callable[[list[Window]], set[int]]) -> None:
+    def add_clues(self, rows: list[Any], windows: list[Window]) -> None:
         """What a row holds, and a window of another producer seeks."""
-        sought = {producer: sought_by(some) for producer, some in _by_producer(windows).items()}
+        sought = {producer: clues_of(some, sought=True) for producer, some in _by_producer(windows).items()}
 
         @cache
         def sought_from(holder: int) -> set[int]:
             return set[int]().union(*(numbers for producer, numbers in sought.items() if producer != holder))
 
-        for row, held, *_ in rows:
+        for row, held in rows:
             for producer, numbers in _decode_by_producer(held).items():
                 if found := sought_from(producer).intersection(numbers):
-                    self.numbers |= found
+                    self.clues |= found
                     self.rows.add(row)
 
 

@@ -5,10 +5,10 @@ from functools import lru_cache
 from typing import Any
 from zlib import crc32
 
+from msgspec.json import encode
 from msgspec.structs import asdict, astuple
 
-from spanledger.ledger.accounting.calls.call import DEFAULT_AGENT, Call
-from spanledger.ledger.accounting.tasks.payers import labels_of
+from spanledger.ledger.accounting.calls.call import DEFAULT_AGENT, NO_CALL_LABELS, Call
 from spanledger.ledger.accounting.tasks.rounds import is_fallback
 from spanledger.ledger.accounting.tasks.subagents import Subagent
 from spanledger.ledger.accounting.tasks.subtotals import Cell, add_model_call
@@ -76,7 +76,7 @@ def _figures(sums: Sums) -> dict[str, Any]:
 
 
 def call_row(task_key: int, index: int, call: Call, task: Task) -> Row:
-    fact, labels, of_task, whose = call.fact, call.labels, task.origin, labels_of(call)
+    fact, labels, of_task = call.fact, call.labels, task.origin
     row = _CallRow(
         task=task_key,
         call_index=index,
@@ -88,8 +88,8 @@ def call_row(task_key: int, index: int, call: Call, task: Task) -> Row:
         elapsed_ms=call.elapsed_ms,
         lacks=call.flags | _WITHOUT_PARENT if call.place.parent_missing else call.flags,
         node=call.node,
-        user_id=whose.user,
-        tag_set=task.tally.payers.note(whose, fact.origin),
+        user_id=call.user,
+        tag_set=call.tag_set,
     )
     if fact.origin.service != of_task.service:
         row.service = fact.origin.service or ""
@@ -103,16 +103,16 @@ def call_row(task_key: int, index: int, call: Call, task: Task) -> Row:
     if agent_span := call.subagent or call.place.tool or call.place.agent_span:
         row.thread = crc32(agent_span.span_id)
     if len(call.sightings) > 1:
-        row.merged_spans = json.dumps([_span(one.fact) for one in call.sightings[1:]])
+        row.merged_spans = encode([_span(one.fact) for one in call.sightings[1:]]).decode()
     if call.failure:
         row.error_type, row.error_message = call.failure.type, call.failure.message
     if call.agent != DEFAULT_AGENT:
         row.agent = call.agent
     if labels.call_kind or (call.model and call.model.embedding):
         row.call_kind = call.kind
-    if labels.used_fallback or (labels.call_kind and is_fallback(call)):
-        row.used_fallback = 1
-    row.metric_key, row.event_id, row.event_name = labels.metric_key, labels.event_id, labels.event_name
+    if labels is not NO_CALL_LABELS:
+        row.used_fallback = 1 if labels.used_fallback or is_fallback(call) else None
+        row.metric_key, row.event_id, row.event_name = labels.metric_key, labels.event_id, labels.event_name
     return row
 
 

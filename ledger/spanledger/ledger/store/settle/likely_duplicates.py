@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 
 from sqlalchemy import Connection
 
@@ -28,9 +29,7 @@ class LikelyDuplicates:
 
     def search(self, connection: Connection, traces: list[StoredTrace]) -> set[tuple[int, int]]:
         """Returns the stored traces that trust an id which has turned out to be reused, each with the id's hash."""
-        ids = {fact.model.response_id for trace in traces for fact in trace.old + trace.new if fact.model}
-        trusted_before = trusting_traces(connection, hashes := set(map(candidates.id_hash, filter(None, ids))))
-        found = candidates.search(windows_like(connection, traces, hashes, has_doubts=bool(trusted_before)))
+        found = candidates.search(windows_like(connection, traces, partial(trusting_traces, connection)))
         self.reused.update(dict.fromkeys(map(candidates.reuse_key, found.reusing)))
         self.trusting |= found.trusting
         own = {trace.key for trace in traces}
@@ -38,4 +37,5 @@ class LikelyDuplicates:
         self._groups.update(groups)
         reached = set[int]().union(*groups)
         self.pairs.update(pair for pair in found.pairs if pair[0] in reached)
-        return trusted_before.intersection((window.trace, window.id) for window in found.reusing)
+        reusing = {(window.trace, window.id) for window in found.reusing}
+        return reusing & trusting_traces(connection, {id_hash for _, id_hash in reusing})

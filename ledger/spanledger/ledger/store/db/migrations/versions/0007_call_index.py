@@ -16,7 +16,7 @@ from spanledger.ledger.model_names import model_name
 revision = "0007"
 down_revision = "0006"
 
-TRACES_PER_BLOCK = 1_024
+TRACES_PER_BLOCK = 4_096
 SEVERAL = -1
 LAST_RESORT = 2**62
 TASKS_AT_ONCE = 20_000

@@ -131,7 +131,7 @@ def test_what_it_stores_is_noted_again_by_the_ledgers_own_format(
     set_format("9999")
     send(chat(turn), *twice)
     set_format(schema.REVISION)
-    execute(database, "DELETE FROM spanledger_call_windows", "UPDATE spanledger_traces SET started_ns = NULL")
+    execute(database, "DELETE FROM spanledger_call_index", "UPDATE spanledger_traces SET started_ns = NULL")
     send(turn)
     if was_settled_meanwhile:
         with store.database.reading() as connection:

@@ -36,13 +36,18 @@ MOST_SPANS_OF_A_CALL = 2
 
 def merge(sightings: list[Sighting], reused_ids: Container[int]) -> tuple[list[Group], set[str]]:
     """Returns the calls, and the response ids that were taken to be one call's because no reuse of them is seen."""
-    models = [sighting for sighting in sightings if sighting.model]
     if _are_all_apart(sightings):
         groups = [[sighting] for sighting in sightings]
     else:
-        groups = _merge_kind(models) + _merge_kind([sighting for sighting in sightings if not sighting.model])
-    ids = [response_id for one in models if one.model and (response_id := one.model.response_id)]
-    return _merge_by_id_alone(groups, reused_ids) if len(set(ids)) < len(ids) else (groups, set())
+        groups = _merge_kind([one for one in sightings if one.model])
+        groups += _merge_kind([one for one in sightings if not one.model])
+    ids = [
+        (model.response_id, id(group))
+        for group in groups
+        for one in group
+        if (model := one.model) and model.response_id
+    ]
+    return _merge_by_id_alone(groups, reused_ids) if len(dict(ids)) < len(set(ids)) else (groups, set())
 
 
 def _are_all_apart(sightings: list[Sighting]) -> bool:
@@ -52,23 +57,24 @@ def _are_all_apart(sightings: list[Sighting]) -> bool:
 
 
 def _merge_kind(sightings: list[Sighting]) -> list[Group]:
-    producers = len({producer_of(sighting.fact) for sighting in sightings})
-    in_parts = [one for one in sightings if one.model and (one.model.fetched or one.model.stream_key)]
-    if not (producers > 1 or in_parts or any(sighting.model and sighting.place.model for sighting in sightings)):
+    if _are_all_apart(sightings):
         return [[sighting] for sighting in sightings]
+    producer = {sighting: producer_of(sighting.fact) for sighting in sightings}
+    producers = len(set(producer.values()))
     sightings.sort(key=lambda sighting: time_order(sighting.fact))
     groups = _Groups([[sighting] for sighting in sightings])
     # The strongest evidence goes first, so that weaker evidence cannot take a partner from it.
     _merge_pairings(groups, sightings)
     _merge_nested(groups, sightings)
-    if in_parts:
+    if any(one.model and (one.model.fetched or one.model.stream_key) for one in sightings):
         _merge_parts(groups, sightings)
 
     def some_lack_a_producer() -> bool:
-        return producers > 1 and any(len(_producers(group)) < producers for group in groups.all())
+        return producers > 1 and any(len(set(map(producer.get, group))) < producers for group in groups.all())
 
-    if some_lack_a_producer():
-        _merge_overlapping(groups, sightings, key=id_of, fits=_same_by_id)
+    if not some_lack_a_producer():
+        return groups.all()
+    _merge_overlapping(groups, sightings, key=id_of, fits=_same_by_id)
     if some_lack_a_producer():
         _merge_overlapping(groups, sightings, key=counts_of, fits=_same_by_containment)
         if any(counts_of(one) is None or (one.model and one.model.output_may_be_high) for one in sightings):
@@ -284,8 +290,9 @@ def _same_by_id(earlier: Sighting, later: Sighting, _: Group, __: Group) -> bool
     if not earlier.model:
         return overlap and not names_conflict(earlier, later)
     # An id alone is no evidence, since some servers return one id for everything.
-    same_counts = counts_of(earlier) is not None and counts_of(earlier) == counts_of(later)
-    if not overlap or (names_conflict(earlier, later) and not same_counts):
+    if overlap and (counts := counts_of(earlier)) and counts == counts_of(later):
+        return True
+    if not overlap or names_conflict(earlier, later):
         return False
     return counts_agree(earlier, later) or _differ_by_a_first_event(earlier, later)
 

@@ -12,7 +12,9 @@ from spanledger.ledger.facts import Labels, Origin, Tags
 def labels_of(call: Call) -> Labels:
     """Any of the application's spans for a call may name its payer. A gateway's labels are the gateway's own."""
     labels = call.place.labels
-    for one in reversed(call.sightings) if len(call.sightings) > 1 else ():
+    if len(call.sightings) == 1:
+        return labels
+    for one in reversed(call.sightings):
         if (own := one.fact.labels) and own != labels and one.fact.origin.service == call.fact.origin.service:
             labels = merged(Labels(tags=own.tags, user=own.user), labels)
     return labels

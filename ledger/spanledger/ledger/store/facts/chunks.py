@@ -6,7 +6,6 @@ A trace's redacted spans lie in a chunk of their own. That is how their repeats,
 import threading
 from collections.abc import Container, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from zlib import crc32
 
 import msgspec
@@ -59,7 +58,7 @@ UNREADABLE = (zstandard.ZstdError, ValueError, TypeError, MemoryError, msgspec.D
 
 
 def unpack(body: bytes) -> list[Fact]:
-    if body[:4] == _FRAME_HEADER:
+    if body.startswith(_FRAME_HEADER):
         return _DECODER.decode(_codecs.decompress(body))
     if crc32(body) != _CRC_OF_INTACT:
         raise ValueError("wrong checksum")
@@ -67,7 +66,7 @@ def unpack(body: bytes) -> list[Fact]:
 
 
 def _has_checksum(body: bytes) -> bool:
-    return body[:4] != _FRAME_HEADER or zstandard.get_frame_parameters(body).has_checksum
+    return not body.startswith(_FRAME_HEADER) or zstandard.get_frame_parameters(body).has_checksum
 
 
 class DamagedFacts(Exception):
@@ -76,21 +75,20 @@ class DamagedFacts(Exception):
         self.trace = trace
 
 
-@dataclass
-class StoredTrace:
+class StoredTrace(msgspec.Struct, gc=False, eq=False):
     key: int
     trace_id: bytes
     received: int
     settled: int
     has_lost_claims: int | None
     is_set_aside: int | None
-    old: list[Fact] = field(default_factory=list)
-    new: list[Fact] = field(default_factory=list)
+    old: list[Fact] = []
+    new: list[Fact] = []
     """Received since the trace was last settled."""
     is_whole: bool = False
     """`old` was loaded too."""
     is_afresh: bool = False
-    redacted: set[SpanKey] = field(default_factory=set)
+    redacted: set[SpanKey] = set()
     pseudonyms: Pseudonyms | None = None
     """Set while it holds facts that were redacted with these, and are not stored like that yet."""
 

@@ -62,7 +62,7 @@ def append(database: Database, batch: Batch) -> None:
         if format_of(connection) != REVISION:  # a later format may note more, so its own processes do so again
             for some in among(connection, traces.c.id, keys.values()):
                 connection.execute(traces.update().where(some).values(noted_ns=0))
-        store_windows(connection, ((key, received, by_trace[trace_id]) for trace_id, key, received in marks))
+        store_windows(connection, [(key, received, by_trace[trace_id]) for trace_id, key, received in marks])
         texts = [
             _MessageRow(
                 trace=keys[trace_id],

@@ -2,9 +2,10 @@
 
 import threading
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
+from msgspec import Struct
 from sqlalchemy import func, literal_column, select, text
 
 from spanledger.ledger.errors import StoreBusy
@@ -31,6 +32,19 @@ _STATE: Any = select(
     literal_column(f"({IS_UNNOTED})").label("is_unnoted"),
 )
 _BACKLOG = select(func.sum(traces.c.received - traces.c.settled)).where(text(IS_DIRTY))
+
+
+class _State(Struct, gc=False):
+    """A trace's row. Its fields are far quicker to reach than those of SQLAlchemy's."""
+
+    id: int
+    received: int
+    settled: int
+    awaits_root: int | None
+    is_set_aside: int | None
+    trace_id: bytes = b""
+    is_dirty: bool = False
+    is_unnoted: bool = False
 
 
 class SettleScheduler:
@@ -97,31 +111,31 @@ class SettleScheduler:
         self._summing_since = None
         return has_sums and not left
 
-    def _note_late(self, unnoted: Sequence[Any]) -> None:
+    def _note_late(self, unnoted: list[_State]) -> None:
         while unnoted:
             for versions in in_transactions(unnoted):
                 self._settler.note_late(versions)
             if self._own_traces_only or len(unnoted) < UNNOTED_AT_ONCE:
                 return
             with self._database.reading() as connection:
-                unnoted = connection.execute(_UNNOTED).all()
+                unnoted = _states(connection.execute(_UNNOTED).all())
 
-    def _note_held(self, dirty: Sequence[Any], held: set[int]) -> None:
+    def _note_held(self, dirty: list[_State], held: set[int]) -> None:
         now, before = time.monotonic(), self._held_since
         states = ((row.id, row.settled) for row in dirty if row.id in held and row.id not in self._awaiting)
         self._held_since = {state: before.get(state, now) for state in states}
 
-    def _what_waits(self, own: Collection[bytes]) -> tuple[Sequence[Any], Sequence[Any], bool]:
+    def _what_waits(self, own: Collection[bytes]) -> tuple[list[_State], list[_State], bool]:
         """Unnoted traces, dirty ones and stale sums. In one snapshot, since other settlers turn each into the next."""
         with self._database.reading() as connection:
             if self._own_traces_only:
-                rows = sorted(select_in(connection, _STATE, traces.c.trace_id, own))
+                rows = _states(sorted(select_in(connection, _STATE, traces.c.trace_id, own)))
                 unnoted, dirty = [row for row in rows if row.is_unnoted], [row for row in rows if row.is_dirty]
             else:
-                unnoted, dirty = list(connection.execute(_UNNOTED)), list(connection.execute(_DIRTY))
+                unnoted, dirty = _states(connection.execute(_UNNOTED).all()), _states(connection.execute(_DIRTY).all())
             return unnoted, dirty, any(what_is_stale(connection))
 
-    def _due_now(self, dirty: Sequence[Any]) -> list[Any]:
+    def _due_now(self, dirty: list[_State]) -> list[_State]:
         now, settler = time.monotonic(), self._settler
         resting = settler.resting_until = {key: at for key, at in list(settler.resting_until.items()) if at > now}
         awaited = {row.id: self._awaited_until.get(row.id, now + ROOT_WAIT_S) for row in dirty if row.awaits_root}
@@ -132,7 +146,7 @@ class SettleScheduler:
         waiting = {*resting, *self._awaited_until, *self._awaiting}
         return [row for row in dirty if row.id not in waiting]
 
-    def _settle(self, due: Sequence[Any], unhurried: bool) -> set[int]:
+    def _settle(self, due: list[_State], unhurried: bool) -> set[int]:
         """First all that no other settler holds. Returns those that are left to the others."""
         held: set[int] = set()
         arriving = set(self._awaited_until if unhurried else ())
@@ -171,6 +185,10 @@ class SettleScheduler:
             for trace_id, commit in settled.items():
                 if trace_id not in but and self._own.get(trace_id) is commit:
                     del self._own[trace_id]
+
+
+def _states(rows: Iterable[Any]) -> list[_State]:
+    return [_State(*row) for row in rows]
 
 
 def in_transactions(rows: Iterable[Any]) -> Iterator[Versions]:

@@ -78,15 +78,16 @@ def converted(one: EarlierWindow, first_trace: int, producer: int) -> tuple[Any,
 
 
 def packed(entries: list[tuple[int, tuple[Any, ...]]]) -> dict[str, Any]:
-    response_ids, tool_ids, clues = [], defaultdict(list), defaultdict[int, list[int]](list)
+    response_ids, tool_ids, clues = [], [], defaultdict(list)
     for _, (_, _, _, producer, id_hash, *of_model) in entries:
         if not of_model:
-            tool_ids[producer].append(id_hash)
+            tool_ids.append(id_hash)
+            clues[producer].append(id_hash)
             continue
         is_vague, resource, _, _, readings, *_ = of_model
         response_ids.append(id_hash)
         clues[producer] += *readings, id_hash, resource, *((-id_hash, -resource) if is_vague else ())
-    producer, *others = tool_ids.keys() | clues.keys()
+    producer, *others = clues
     lists = {"response_ids": list(filter(None, response_ids)), "tool_ids": tool_ids, "clues": clues, "body": entries}
     counts = {"producer": SEVERAL if others else producer, "needs_clues": len(response_ids)}
     return counts | {name: msgspec.msgpack.encode(one) for name, one in lists.items()}

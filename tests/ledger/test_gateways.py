@@ -1,11 +1,13 @@
 """A client and a gateway both report one call. It counts once, in one trace or two, or else it is flagged."""
 
+import json
+
 import pytest
 
 from spanledger.ledger.store import PruneSelection
 from spanledger.ledger.store.facts.call_windows import call_index
 from spanledger.ledger.store.settle import transaction
-from tests.support.spans import SDK, agent, chat
+from tests.support.spans import SDK, agent, chat, tool
 
 CLAUDE = {"model": "claude-sonnet-4-5", "provider": "anthropic"}
 BEDROCK = {"model": "us.anthropic.claude-sonnet-4-5-20250929-v1:0", "provider": "aws.bedrock"}
@@ -104,6 +106,22 @@ def test_the_word_for_a_missing_id_is_no_id(word, both, ledger):
 def test_such_a_word_does_not_conflict_with_a_real_id(both, ledger):
     both({"id": "None"}, {"id": LONG_ID, "scope": SDK})
     assert counted(ledger) == (1, 100, 0)
+
+
+def test_such_a_word_gives_way_to_the_id_in_the_raw_response(send, ledger):
+    response = {"id": LONG_ID, "type": "message", "usage": {"input_tokens": 100, "output_tokens": 10}}
+    raw = {"openinference.span.kind": "LLM", "output.value": json.dumps(response)}
+    send(chat(id="None", more=raw, **CLAUDE), chat(None, 60_000, 60_010, id=LONG_ID, **CLAUDE, **GATEWAY))
+    assert counted(ledger) == (1, 100, 0)
+
+
+@pytest.mark.parametrize("id_of", ["call_{}".format, lambda _: "call_0"], ids=["distinct ids", "one id"])
+def test_a_tool_that_its_server_reports_in_another_trace_counts_once(id_of, send, ledger):
+    for n in range(12):  # more than the few that the index reads of one id
+        for options in ({}, GATEWAY):
+            send(tool(None, n * 100, n * 100 + 50, id=id_of(n), **options))
+            ledger.runs()
+    assert ledger.run_summary("r").tool_call_count == 12
 
 
 def test_two_calls_part_again_when_their_id_turns_out_to_be_reused(send, ledger):

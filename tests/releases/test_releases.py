@@ -15,7 +15,7 @@ from spanledger.ledger.figures import TASK_FLAGS
 from spanledger.ledger.store import Store
 from tests.releases.answers import answers_of
 from tests.releases.surface import surface
-from tests.support.spans import batch_of, chat, request, task
+from tests.support.spans import batch_of, chat, request, task, tool
 from tests.support.terminal import run_command
 
 FOLDER = Path(__file__).parent
@@ -118,6 +118,27 @@ def test_a_turn_of_a_released_ledger_is_still_the_original_of_a_replay(release, 
     store.append(batch_of(request(replay, chat(replay, 9010, 9100, more={"spanledger.metric_key": "k1"}), run=None)))
     with Ledger(store) as ledger:
         assert ledger.session_usage("chat-1").session.total_tokens == before["total_tokens"]
+
+
+@each_release
+def test_a_gateway_that_reports_after_the_upgrade_is_held_against_the_released_calls(release, database):
+    before = restore(release, database)["summary nightly-1"]
+    claude = {"model": "us.anthropic.claude-sonnet-4-5-20250929-v1:0", "provider": "anthropic", "id": "msg_nightly-1"}
+    gateway = {"scope": "gateway", "resource": {"service.name": "gateway"}}
+    store, counted = Store(database).open(create=False), []
+    with Ledger(store) as ledger:
+        for spans in (
+            [
+                chat(None, 110, 190, (900, 50), trace_id="d" * 32, **claude, **gateway),
+                tool(None, 31, 44, id="call_1", trace_id="e" * 32, **gateway),
+            ],
+            [chat(None, 10**9, 10**9 + 80, (900, 50), trace_id="f" * 32, **claude, **gateway)],
+        ):
+            store.append(batch_of(request(*spans, run="nightly-1")))
+            now = ledger.run_summary("nightly-1")
+            more = [now[name] - before[name] for name in ("llm_step_count", "tool_call_count")]
+            counted.append((*more, now.caveats.possible_duplicates))
+    assert counted == [(0, 0, 0), (1, 0, 1)]
 
 
 def test_the_public_surface_only_grows_but_for_the_deliberate_breaks():

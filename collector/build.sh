@@ -3,17 +3,14 @@
 # Needs only Go 1.26 or later.
 set -eu
 CDPATH='' cd -- "$(dirname -- "$0")"
-
-command -v go >/dev/null || { echo "build.sh: Go is not installed" >&2; exit 1; }
-
-# A Go workspace or C compiler on the machine must not change the build.
-export GOWORK=off CGO_ENABLED=0
+. ./go-settings.sh
 
 # The builder refuses components of another release than its own.
 version=$(sed -n 's/^  version: //p' builder-manifest.yaml)
 
 mkdir -p bin
-nice go run "go.opentelemetry.io/collector/cmd/builder@v$version" --config builder-manifest.yaml
+nice go run -trimpath -gcflags="$gcflags" "go.opentelemetry.io/collector/cmd/builder@v$version" \
+    --config builder-manifest.yaml --gcflags="$gcflags"
 
 # The original stays, so that a repeat need not link again. Renaming leaves a running Collector alone.
 cp bin/_build/otelcol bin/otelcol.new

@@ -8,8 +8,8 @@ import pytest
 
 from spanledger.ledger import BadInput, Ledger, LedgerError
 from spanledger.ledger.store import Analytics, PruneSelection, Store
-from spanledger.ledger.store.analytics import analytics, shipping
-from spanledger.ledger.store.analytics.address import address_of
+from spanledger.ledger.store.analytics import analytics
+from spanledger.ledger.store.analytics.connection import address_of
 from tests.support.clickhouse import PASSWORD, ClickHouseFront
 from tests.support.spans import batch_of, chat, request, task
 from tests.support.spend import Traffic, check_answer
@@ -131,7 +131,7 @@ def test_a_slow_writer_cannot_bring_back_what_was_pruned(store, send, ledger, co
 
 
 def test_an_answer_states_its_lag_and_a_copy_far_behind_does_not_answer(send, ledger, copy, monkeypatch):
-    monkeypatch.setattr(shipping, "BLOCKS_AT_ONCE", 1)
+    monkeypatch.setattr(analytics, "BLOCKS_AT_ONCE", 1)
     send(*(chat(tokens=MILLION) for _ in range(300)))
     assert answer(ledger) == ("sql", 75)
     copy.fill()

@@ -11,9 +11,9 @@ MOST_NAMED = 5
 
 def arrivals_hint(snapshot: Snapshot) -> str | None:
     """For a ledger with no runs. None if nothing has arrived."""
-    if not (count := snapshot.arrivals.span_count()):
+    if not (count := snapshot.findings.span_count()):
         return None
-    origins = snapshot.arrivals.latest_origins(CHUNKS_SAMPLED)
+    origins = snapshot.findings.latest_origins(CHUNKS_SAMPLED)
     services, scopes = _commonest(one.service for one in origins), _commonest(one.scope for one in origins)
     return (
         f"{count:,} {'span has' if count == 1 else 'spans have'} arrived, but no GenAI span: no model call, tool call"

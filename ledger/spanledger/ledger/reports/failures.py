@@ -94,7 +94,7 @@ def failure_report(
 def _reasons(snapshot: Snapshot, run_id: str | None) -> dict[str, _Reason]:
     """By id, which is the same in every run."""
     reasons: defaultdict[tuple[str | None, ...], _Reason] = defaultdict(_Reason)
-    for position, task in enumerate(snapshot.failures.tasks(run_id)):
+    for position, task in enumerate(snapshot.tasks.failed(run_id)):
         reasons[task.diagnostic_code, task.error_type, _pattern(task)].add(task, position)
     return {hex_digest(ascii(key))[:REASON_ID_CHARS]: reason for key, reason in reasons.items()}
 

@@ -44,7 +44,7 @@ class _Subjects:
     """Those of one side. A subject's attempts are added up."""
 
     def __init__(self, snapshot: Snapshot, kind: str, side: Side) -> None:
-        found = snapshot.subjects.of_run(side.id) if kind == "runs" else snapshot.subjects.of_turns(side.id)
+        found = snapshot.tasks.subjects_of_run(side.id) if kind == "runs" else snapshot.tasks.subjects_of_turns(side.id)
         attempts: dict[_Key, list[_Spend]] = defaultdict(list)
         self.names: dict[_Key, str] = {}
         for number, one in enumerate(found, 1):

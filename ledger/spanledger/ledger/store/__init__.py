@@ -7,72 +7,31 @@ from spanledger.ledger.store.db.patience import outlasting
 from spanledger.ledger.store.maintenance.pruning.selection import PruneExtent, PruneSelection
 from spanledger.ledger.store.maintenance.rebuild import Rebuilt
 from spanledger.ledger.store.maintenance.stored_prices import Edit
-from spanledger.ledger.store.queries.base import Window
-from spanledger.ledger.store.queries.failures import FailedTask
-from spanledger.ledger.store.queries.questions import DIMENSIONS, KIND, OF_MODEL, PERIODS, TAG, Filter, Key, Question
+from spanledger.ledger.store.queries.questions import (
+    DIMENSIONS,
+    KIND,
+    OF_MODEL,
+    PERIODS,
+    TAG,
+    Filter,
+    Key,
+    Question,
+    Window,
+)
 from spanledger.ledger.store.queries.reconciling import BilledCall
-from spanledger.ledger.store.queries.records import (
+from spanledger.ledger.store.queries.records import GroupSums, StatusSums
+from spanledger.ledger.store.queries.runs import RunEvent, RunRecord
+from spanledger.ledger.store.queries.sessions import RoundRecord, TurnPlace, TurnSums
+from spanledger.ledger.store.queries.snapshot import Snapshot
+from spanledger.ledger.store.queries.tasks import (
     CallRecord,
-    GroupSums,
-    RoundRecord,
-    RunEvent,
-    RunRecord,
-    StatusSums,
+    FailedTask,
     StepRecord,
     SubagentRecord,
+    SubjectSums,
+    TaskOrder,
     TaskRecord,
     ThreadCall,
-    TurnPlace,
-    TurnSums,
 )
-from spanledger.ledger.store.queries.snapshot import Snapshot
-from spanledger.ledger.store.queries.subjects import SubjectSums
-from spanledger.ledger.store.queries.tasks import TaskOrder
 from spanledger.ledger.store.store import Store, default_prices
 from spanledger.ledger.store.sweeping import Swept, is_sweep_due, note_sweep_due, sweep
-
-__all__ = [
-    "DIMENSIONS",
-    "KIND",
-    "OF_MODEL",
-    "PERIODS",
-    "TAG",
-    "Analytics",
-    "BilledCall",
-    "CallRecord",
-    "CopyUnavailable",
-    "Edit",
-    "FailedTask",
-    "FilePath",
-    "Filter",
-    "GroupSums",
-    "Key",
-    "Location",
-    "PruneExtent",
-    "PruneSelection",
-    "Question",
-    "Rebuilt",
-    "RoundRecord",
-    "RunEvent",
-    "RunRecord",
-    "Snapshot",
-    "StatusSums",
-    "StepRecord",
-    "Store",
-    "SubagentRecord",
-    "SubjectSums",
-    "Swept",
-    "TaskOrder",
-    "TaskRecord",
-    "ThreadCall",
-    "TurnPlace",
-    "TurnSums",
-    "Window",
-    "default_location",
-    "default_prices",
-    "is_sweep_due",
-    "note_sweep_due",
-    "outlasting",
-    "sweep",
-    "url_of",
-]

@@ -1,21 +1,26 @@
-"""When the copy is filled, and when it may answer."""
+"""Keeping the copy up to date with the record, checking that it is, and deciding when it may answer."""
 
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
 
 from spanledger.ledger.errors import LedgerError, NotFound, StoreUnavailable
-from spanledger.ledger.store.analytics import checking, groups, record, shipping
-from spanledger.ledger.store.analytics.address import address_of
-from spanledger.ledger.store.analytics.connection import ClickHouse, CopyUnavailable
-from spanledger.ledger.store.analytics.copy import Copy, Position
+from spanledger.ledger.store.analytics import groups, record
+from spanledger.ledger.store.analytics.connection import ClickHouse, CopyUnavailable, address_of
+from spanledger.ledger.store.analytics.copy import FILL_AFRESH, Copy, Position
 from spanledger.ledger.store.db.patience import outlasting
+from spanledger.ledger.store.db.schema import BLOCK_SIZE
 from spanledger.ledger.store.queries.questions import Question
 from spanledger.ledger.store.queries.records import GroupSums
 from spanledger.ledger.store.queries.snapshot import Snapshot
 from spanledger.ledger.store.store import Store
+
+BLOCKS_AT_ONCE = 32
+HEARTBEAT_NS = 10 * 10**9  # so that the first change after a quiet time does not look like a long lag
 
 logger = logging.getLogger("spanledger")
 
@@ -25,6 +30,21 @@ MAX_LAG_S = 300.0
 GRACE_S = 3.0  # for a running server to ship what a check has just seen
 
 Progress = Callable[[int, int], None]
+
+
+@dataclass
+class Agreement:
+    """In numbers of tasks."""
+
+    equal: int = 0
+    waiting: int = 0
+    """They changed before the check began, and the copy does not have that change yet."""
+    wrong: int = 0
+    """The copy lacks them, has them in excess or has other figures, and no change is on its way."""
+
+    @property
+    def agrees(self) -> bool:
+        return not (self.waiting or self.wrong)
 
 
 class Analytics:
@@ -59,7 +79,7 @@ class Analytics:
             with suppress(StoreUnavailable):  # shipping writes a note in the record
                 if self._ship_some(patience_s=SHIP_EVERY_S):
                     return 0.0
-            self._position = shipping.trusted_position(self._store.database, self._copy)
+            self._position = self._trusted_position()
             if (lag_s := self.lag_s()) is not None and lag_s <= MAX_LAG_S:
                 return lag_s
             logger.warning("%s is too far behind, so the ledger answers. `analytics fill` fills it.", self.name)
@@ -78,19 +98,19 @@ class Analytics:
             self._copy.drop()
         done = 0
         while not outlasting(self._ship_some):
-            done += shipping.BLOCKS_AT_ONCE
+            done += BLOCKS_AT_ONCE
             progress(done, done + self._count_waiting(self._position))
 
-    def check(self, progress: Progress = lambda done, total: None) -> checking.Agreement:
+    def check(self, progress: Progress = lambda done, total: None) -> Agreement:
         def shipped(wanted: int) -> int:
             deadline = time.monotonic() + GRACE_S
-            while position := shipping.trusted_position(self._store.database, self._copy):
+            while position := self._trusted_position():
                 if position.version >= wanted or time.monotonic() > deadline:
                     return position.version
                 time.sleep(GRACE_S / 10)
             raise NotFound(f"{self.name} holds no copy. Run `spanledger analytics fill` to make one.")
 
-        return checking.compare(self._store, self._copy, shipped, progress)
+        return _compare(self._store, self._copy, shipped, progress)
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -125,11 +145,53 @@ class Analytics:
         if not self._shipping.acquire(timeout=patience_s):
             return False
         try:
-            self._position = shipping.position_to_fill_from(self._store.database, self._copy)
-            self._position, is_all = shipping.ship_some(self._store.database, self._copy, self._position)
-            return is_all
+            self._position = self._position_to_fill_from()
+            return self._ship_portion(self._position)
         finally:
             self._shipping.release()
+
+    def _trusted_position(self) -> Position | None:
+        if (position := self._copy.position()) is None:
+            return None
+        with self._store.database.reading() as connection:
+            if position.version > record.version_offered(connection, position.copy_id):
+                raise CopyUnavailable(
+                    f"{self._copy.name} was filled from another ledger, or from this one before it was restored."
+                    f" {FILL_AFRESH}"
+                )
+        return position
+
+    def _position_to_fill_from(self) -> Position:
+        """A copy from before a removal is dropped, since replaced rows stay in its old parts for an unknown time."""
+        position = self._trusted_position()
+        with self._store.database.reading() as connection:
+            generation = record.generation(connection)
+        if position and position.copy_id.startswith(generation):
+            return position
+        if position:
+            self._copy.drop()
+        return self._copy.create(generation)
+
+    def _ship_portion(self, position: Position) -> bool:
+        """One portion of what has changed. True if that was all."""
+        now_ns = time.time_ns()
+        with self._store.database.reading() as connection:
+            changed = record.changed_after(connection, position.version, BLOCKS_AT_ONCE)
+            rows = record.rows_of(connection, changed)
+        is_all = len(changed) < BLOCKS_AT_ONCE
+        if not changed and now_ns - position.whole_at_ns < HEARTBEAT_NS:
+            return True
+        reached = replace(
+            position,
+            version=max(changed.values(), default=position.version),
+            whole_at_ns=now_ns if is_all else position.whole_at_ns,
+        )
+        if changed:
+            with self._store.database.writing() as connection:
+                record.note_offer(connection, position.copy_id, reached.version)
+        self._copy.write(rows, reached)
+        self._position = reached
+        return is_all
 
     def _count_waiting(self, position: Position | None) -> int:
         with self._store.database.reading() as connection:
@@ -146,3 +208,39 @@ class Analytics:
             self._failed_at = time.monotonic()
             raise
         self._failed_at = None
+
+
+def _compare(store: Store, copy: Copy, shipped: Callable[[int], int], progress: Progress) -> Agreement:
+    """`shipped` is given the record's version, and returns the copy's. Changes after that are passed over."""
+    store.catch_up()
+    with store.database.reading() as connection:
+        at_start = record.versions_of(connection)
+    version = shipped(max(at_start.values(), default=0))
+    portions = sorted({block // BLOCKS_AT_ONCE for block in at_start.keys() | copy.blocks(BLOCK_SIZE)})
+    found = Agreement()
+    for done, portion in enumerate(portions, 1):
+        blocks = range(portion * BLOCKS_AT_ONCE, (portion + 1) * BLOCKS_AT_ONCE)
+        copied = _by_task(copy.tasks_among(range(blocks.start * BLOCK_SIZE, blocks.stop * BLOCK_SIZE)))
+        with store.database.reading() as connection:
+            recorded = _by_task(record.rows_of(connection, dict.fromkeys(blocks, 0)))
+        unequal = [key for key in copied.keys() | recorded.keys() if copied.get(key) != recorded.get(key)]
+        found.equal += len(copied.keys() | recorded.keys()) - len(unequal)
+        for block in _still_as_at_start(store, at_start, [key // BLOCK_SIZE for key in unequal]):
+            is_waiting = at_start.get(block, 0) > version
+            found.waiting += is_waiting
+            found.wrong += not is_waiting
+        progress(done, len(portions))
+    return found
+
+
+def _still_as_at_start(store: Store, at_start: record.Versions, blocks: list[int]) -> list[int]:
+    if not blocks:
+        return []
+    store.catch_up()  # a block gets its new version a little after its new rows
+    with store.database.reading() as connection:
+        now = record.versions_of(connection, set(blocks))
+    return [block for block in blocks if now.get(block) == at_start.get(block)]
+
+
+def _by_task(rows: Iterable[Sequence[Any]]) -> dict[int, list[Any]]:
+    return {key: values for key, _, is_deleted, *values in rows if not is_deleted}

@@ -8,7 +8,7 @@ from uuid import uuid4
 from sqlalchemy import BigInteger, Connection, Select, cast, func, or_, select
 
 from spanledger.ledger.figures import FIGURES
-from spanledger.ledger.store.analytics.layout import COLUMNS
+from spanledger.ledger.store.analytics.copy import COLUMNS
 from spanledger.ledger.store.db.bulk import select_in
 from spanledger.ledger.store.db.schema import BLOCK_SIZE, WHOLE_TASK, blocks, flags, settings, subtotals, tags, tasks
 from spanledger.ledger.store.db.settings import get_setting, put_setting
@@ -55,7 +55,7 @@ def keys_in(block: int) -> range:
 
 
 def rows_of(connection: Connection, versions: Versions) -> list[Sequence[Any]]:
-    """One for every number in these blocks, with the values of `layout.COLUMNS`."""
+    """One for every number in these blocks, with the values of `copy.COLUMNS`."""
     if not versions:
         return []
     tag_sets, raised = (_by_part_of_task(_rows_in(connection, query, versions)) for query in (_TAGS, _FLAGS))

@@ -1,10 +1,25 @@
-"""The particulars behind flags, for advice."""
+"""What advice and hints look up: the particulars behind flags, what has arrived, and the dimensions' values."""
 
-from sqlalchemy import ColumnElement, and_, func, select, text, true
+from contextlib import suppress
+from typing import Any
 
-from spanledger.ledger.store.db.schema import IS_SET_ASIDE, days, findings, run_events, tasks
-from spanledger.ledger.store.queries.base import Queries
-from spanledger.ledger.store.queries.questions import Question, near_in_time, task_matches
+from sqlalchemy import ColumnElement, Select, and_, func, select, text, true, union_all
+
+from spanledger.ledger.facts import Origin
+from spanledger.ledger.store.db.schema import (
+    IS_SET_ASIDE,
+    days,
+    fact_chunks,
+    findings,
+    run_events,
+    subtotals,
+    tags,
+    tasks,
+    traces,
+)
+from spanledger.ledger.store.facts.chunks import UNREADABLE, unpack
+from spanledger.ledger.store.queries.questions import OF_TASK, TAG, Question, near_in_time, task_matches
+from spanledger.ledger.store.queries.records import Queries
 
 _LOOKED_AT = 2_000
 
@@ -34,6 +49,18 @@ class FindingQueries(Queries):
         first: int | None = self._connection.scalar(query)
         return first
 
+    def span_count(self) -> int:
+        """All that were received, whether or not they gave a row. Repeats included."""
+        return int(self._connection.scalar(select(func.sum(traces.c.received))) or 0)
+
+    def latest_origins(self, chunks: int) -> list[Origin]:
+        query = select(fact_chunks.c.body).order_by(fact_chunks.c.trace.desc()).limit(chunks)
+        origins: list[Origin] = []
+        for body in self._connection.scalars(query):
+            with suppress(*UNREADABLE):
+                origins += (fact.origin for fact in unpack(body))
+        return origins
+
     def _some(
         self, flag: str, limit: int, of_findings: ColumnElement[bool], of_events: ColumnElement[bool]
     ) -> list[str]:
@@ -44,3 +71,45 @@ class FindingQueries(Queries):
                 text(IS_SET_ASIDE), of_events
             )
         return sorted(set(self._connection.scalars(query.limit(_LOOKED_AT))))[:limit]
+
+
+class DimensionQueries(Queries):
+    """The tags and the values that the ledger holds."""
+
+    def tags(self, limit: int) -> list[str]:
+        """As dimensions, the commonest first."""
+        return [f"{TAG}{name}" for name in self._commonest(select(tags.c.name.label("value")), limit)[0]]
+
+    def has_any(self, dimension: str) -> bool:
+        return self._connection.scalar(_values(dimension).limit(1)) is not None
+
+    def among(self, dimension: str, wanted: set[str]) -> set[str]:
+        """Those of the values that exist. It stops reading once it has seen them all."""
+        values, found = _values(dimension), set[str]()
+        while missing := wanted - found:
+            if (one := self._connection.scalar(values.where(values.selected_columns[0].in_(missing)).limit(1))) is None:
+                break
+            found.add(one)
+        return found
+
+    def values(self, dimension: str, limit: int) -> tuple[list[str], int]:
+        """The commonest, and how many there are."""
+        return self._commonest(_values(dimension), limit)
+
+    def _commonest(self, values: Select[Any], limit: int) -> tuple[list[str], int]:
+        value = values.subquery().c.value
+        query = select(value, func.count().over()).group_by(value).order_by(func.count().desc(), value)
+        rows = self._connection.execute(query.limit(limit)).all()
+        return [row[0] for row in rows], rows[0][1] if rows else 0
+
+
+def _values(dimension: str) -> Select[Any]:
+    if dimension.startswith(TAG):
+        return select(tags.c.value).where(tags.c.name == dimension[len(TAG) :])
+    if dimension == "user":
+        column = union_all(select(tasks.c.user_id), select(subtotals.c.user_id)).subquery().c.user_id
+    elif dimension in days.c:
+        column = select(days.c[dimension]).where(days.c.flag.is_(None)).subquery().c[0]
+    else:
+        column = OF_TASK[dimension] if dimension in OF_TASK else subtotals.c[dimension]
+    return select(column.label("value")).where(column.is_not(None))

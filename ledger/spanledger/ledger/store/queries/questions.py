@@ -10,7 +10,6 @@ from spanledger.ledger.accounting.calls.call import DEFAULT_AGENT
 from spanledger.ledger.accounting.tasks.subtotals import NS_PER_DAY, NS_PER_MINUTE
 from spanledger.ledger.store.db.expressions import ZERO, MonthStart, rounded_down
 from spanledger.ledger.store.db.schema import BLOCK_SIZE, calls, days, subtotals, tags, tasks
-from spanledger.ledger.store.queries.base import Window, within
 from spanledger.ledger.store.sums.lines import SUBTOTALS_OF_TASKS
 
 TAG = "tag:"
@@ -25,6 +24,15 @@ KIND = "kind"
 
 Key = str | int | None
 """A dimension's value. A period's is its start, in nanoseconds."""
+
+
+@dataclass(frozen=True)
+class Window:
+    """A range of time, in one run or in all. `until_ns` is not included."""
+
+    since_ns: int | None = None
+    until_ns: int | None = None
+    run_id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -138,6 +146,12 @@ class CallSpend(Spend):
         """Of those that match. Clones never do."""
         near = near_in_time(connection, self.question.window, calls.c.task)
         return select(*columns).select_from(self.source).where(calls.c.status != "clone", *self.conditions(), *near)
+
+
+def within(window: Window, run_column: Any, time_column: Any) -> list[ColumnElement[bool]]:
+    conditions = [] if window.run_id is None else [run_column == window.run_id]
+    conditions += [] if window.since_ns is None else [time_column >= window.since_ns]
+    return conditions if window.until_ns is None else [*conditions, time_column < window.until_ns]
 
 
 def _among(key: ColumnElement[Any], values: Iterable[Key]) -> ColumnElement[bool]:

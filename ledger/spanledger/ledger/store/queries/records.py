@@ -1,14 +1,22 @@
-"""What the queries return. A field is filled from the column of its name; `sums` from those of the figures."""
+"""From rows to records. A field is filled from the column of its name; `sums` from those of the figures."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, TypeVar
 
 from msgspec import Struct
+from sqlalchemy import Connection
 
-from spanledger.ledger.accounting.tasks.subagents import Subagent
 from spanledger.ledger.figures import FIGURES
+from spanledger.ledger.store.db.schema import tasks
 from spanledger.ledger.sums import Sums
+
+IN_ORDER = (tasks.c.started_ns, tasks.c.task_id)
+
+
+class Queries:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
 
 
 class Record(Struct, gc=False):
@@ -45,120 +53,6 @@ def flagged_records(kind: type[R], rows: Sequence[Any], raised: Sequence[Any]) -
     return found
 
 
-class StepRecord(Record):
-    task: int
-    step_index: int
-    role: str
-    name: str | None
-    tool_call_id: str | None
-    chars: int | None
-    content: str | None
-    tool_calls: str | None
-    """JSON."""
-    input_tokens: int | None
-    output_tokens: int | None
-    cached_input_tokens: int | None
-    reasoning_tokens: int | None
-    finish_reason: str | None
-    model_name: str | None
-    result_chars: int | None
-
-
-class TaskRecord(Record):
-    id: int
-    """The store's own key."""
-    trace: int
-    task_id: str
-    run_id: str
-    session_id: str | None
-    trace_id: str
-    subject_id: str | None
-    subject_path: str | None
-    user_id: str | None
-    service: str | None
-    environment: str | None
-    model_provider: str | None
-    model_name: str | None
-    status: str
-    error_type: str | None
-    error_message: str | None
-    diagnostic_code: str | None
-    skip_reason: str | None
-    started_ns: int
-    ended_ns: int | None
-    duration_ms: int | None
-    call_count: int
-    fallback_count: int
-    elapsed_ms: int
-    sums: Sums
-    tags: dict[str, str] = {}
-    steps: list[StepRecord] | None = None
-
-
-class CallRecord(Record):
-    task: int
-    task_id: str
-    trace_id: str
-    run_id: str
-    session_id: str | None
-    call_index: int
-    span_id: str
-    scope: str
-    is_tool: int
-    status: str
-    started_ns: int
-    elapsed_ms: int
-    ttft_ms: int | None
-    lacks: int
-    """`FLAG_BITS`."""
-    name: str | None
-    """Of the model or the tool."""
-    provider: str | None
-    request_id: str | None
-    """The response's id, or the tool call's."""
-    cache_write_1h_tokens: int | None
-    merged_spans: str | None
-    """JSON."""
-    details: str | None
-    """JSON."""
-    price: str | None
-    """JSON."""
-    error_type: str | None
-    error_message: str | None
-    agent: str | None
-    node: str | None
-    call_kind: str | None
-    metric_key: str | None
-    event_id: str | None
-    event_name: str | None
-    used_fallback: int | None
-    user: str | None
-    tag_set: int
-    sums: Sums
-    tags: dict[str, str] = {}
-
-
-class ThreadCall(Record):
-    """A call as the tool report needs it."""
-
-    task: int
-    thread: int | None
-    is_tool: int
-    status: str
-    name: str | None
-    elapsed_ms: int
-    result_chars: int | None
-    call_kind: str | None
-    input_tokens: int | None
-    output_tokens: int | None
-    reasoning_tokens: int | None
-    input_cost_nanos: int | None
-
-
-class SubagentRecord(Subagent, Record):
-    task_id: str = ""
-
-
 class StatusSums(Record):
     """The tasks of one run or session that have one status."""
 
@@ -172,43 +66,6 @@ class StatusSums(Record):
     started_ns: int
     ended_ns: int | None
     sums: Sums
-
-
-class TurnSums(StatusSums):
-    mode: str | None
-    call_count: int
-    fallback_count: int
-    elapsed_ms: int
-    wall_time_ms: int | None
-    anomalous_value: int
-    nested_count: int
-
-
-class TurnPlace(Record):
-    """What it takes to number a session's task."""
-
-    id: int
-    task_id: str
-    trace: int
-    status: str
-    started_ns: int
-    nested: int
-
-
-class RunRecord(Record):
-    run_id: str
-    status: str
-    outcome: str
-    error_message: str | None
-    started_ns: int
-    last_end_ns: int | None
-    """None if no end was recorded."""
-
-
-class RunEvent(Record):
-    run_id: str
-    at_ns: int
-    execution_id: str
 
 
 class GroupSums(Record):
@@ -229,18 +86,3 @@ def groups_from(lines: Iterable[Sequence[Any]]) -> list[GroupSums]:
             groups[tuple(keys)] = GroupSums(tuple(keys), count, Sums(*figures))
     raise_flags({keys: group.sums for keys, group in groups.items()}, raised)
     return list(groups.values())
-
-
-class RoundRecord(Record):
-    trace_id: bytes
-    task_id: str
-    round_id: str
-    round_index: int
-    ttft_ms: int | None
-    elapsed_ms: int | None
-    prompt_tokens: int | None
-    completion_tokens: int | None
-    total_tokens: int | None
-    cached_tokens: int | None
-    had_event: int
-    retracted: int

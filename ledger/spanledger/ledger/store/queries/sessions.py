@@ -1,4 +1,4 @@
-"""Sessions, summed from their turns."""
+"""Sessions, summed from their turns, and their rounds."""
 
 from collections.abc import Sequence
 
@@ -6,9 +6,9 @@ from sqlalchemy import BigInteger, ColumnElement, case, cast, func, select
 
 from spanledger.ledger.store.db.bulk import select_in
 from spanledger.ledger.store.db.expressions import summed
-from spanledger.ledger.store.db.schema import flags, rounds, sessions, subtotals, tasks, traces
-from spanledger.ledger.store.queries.base import IN_ORDER, Queries
-from spanledger.ledger.store.queries.records import RoundRecord, TurnPlace, TurnSums, flagged_records, records
+from spanledger.ledger.store.db.schema import NOT_IN_FEED, flags, rounds, sessions, subtotals, tasks, traces
+from spanledger.ledger.store.db.settings import LAST_ROUND_SEQ, get_setting
+from spanledger.ledger.store.queries.records import IN_ORDER, Queries, Record, StatusSums, flagged_records, records
 from spanledger.ledger.store.sums.lines import CONCERNS_SUBTOTAL, SUBTOTALS_OF_TASKS, flags_by, sums_by
 
 _BY_STATUS = (
@@ -23,6 +23,43 @@ _BY_STATUS = (
     .outerjoin_from(tasks, sessions, sessions.c.session_id == tasks.c.session_id)  # its row may lag behind its tasks
 )
 _FLAGS = flags_by(tasks.c.session_id, tasks.c.status)
+_ROUNDS = select(rounds, traces.c.trace_id).join(traces, traces.c.id == rounds.c.trace)
+
+
+class TurnSums(StatusSums):
+    mode: str | None
+    call_count: int
+    fallback_count: int
+    elapsed_ms: int
+    wall_time_ms: int | None
+    anomalous_value: int
+    nested_count: int
+
+
+class TurnPlace(Record):
+    """What it takes to number a session's task."""
+
+    id: int
+    task_id: str
+    trace: int
+    status: str
+    started_ns: int
+    nested: int
+
+
+class RoundRecord(Record):
+    trace_id: bytes
+    task_id: str
+    round_id: str
+    round_index: int
+    ttft_ms: int | None
+    elapsed_ms: int | None
+    prompt_tokens: int | None
+    completion_tokens: int | None
+    total_tokens: int | None
+    cached_tokens: int | None
+    had_event: int
+    retracted: int
 
 
 def _rounds_of(session_id: str) -> list[ColumnElement[bool]]:
@@ -48,11 +85,32 @@ class SessionQueries(Queries):
 
     def latest_rounds(self, session_id: str, limit: int, offset: int) -> list[RoundRecord]:
         order = (rounds.c.started_ns.desc(), rounds.c.round_index.desc(), rounds.c.round_id)
-        query = select(rounds, traces.c.trace_id).join(traces, traces.c.id == rounds.c.trace)
-        query = query.where(*_rounds_of(session_id)).order_by(*order).limit(limit).offset(offset)
+        query = _ROUNDS.where(*_rounds_of(session_id)).order_by(*order).limit(limit).offset(offset)
         return records(RoundRecord, self._connection.execute(query).all())
 
     def unpriced_models(self, session_id: str) -> list[str | None]:
         query = select(subtotals.c.model).distinct().select_from(SUBTOTALS_OF_TASKS.join(flags, CONCERNS_SUBTOTAL))
         query = query.where(tasks.c.session_id == session_id, flags.c.flag == "unpriced_calls")
         return list(self._connection.scalars(query))
+
+
+class RoundQueries(Queries):
+    """The feed of rounds. A cursor is a position in it."""
+
+    def latest_cursor(self) -> int:
+        return int(get_setting(self._connection, LAST_ROUND_SEQ) or 0)
+
+    def changed_sessions(self, cursor: int) -> list[str]:
+        # With DISTINCT, SQLite would walk the primary key and not the index on `seq`.
+        return list(set(self._connection.scalars(select(rounds.c.session_id).where(rounds.c.seq > cursor))))
+
+    def changed(self, session_id: str | None, cursor: int | None) -> list[RoundRecord]:
+        """Without a cursor: the rounds so far. Without a session: those of every task."""
+        conditions: list[ColumnElement[bool]] = [rounds.c.seq > (cursor or NOT_IN_FEED)]
+        if cursor is None:
+            conditions.append(rounds.c.retracted == 0)
+        if session_id is not None:
+            conditions.append(rounds.c.session_id == session_id)
+        query = _ROUNDS.where(*conditions)
+        rows = self._connection.execute(query.order_by(rounds.c.started_ns, rounds.c.round_index)).all()
+        return records(RoundRecord, rows)

@@ -1,22 +1,26 @@
-"""Usage rows, with their tags and steps."""
+"""Reading tasks and what they hold: their tags, steps, calls and sub-agents."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, Literal
 
+from msgspec import field
 from sqlalchemy import ColumnElement, Connection, Select, func, select, text
 
+from spanledger.ledger.accounting.tasks.subagents import Subagent
+from spanledger.ledger.figures import FIGURES
+from spanledger.ledger.store.db import schema
 from spanledger.ledger.store.db.bulk import batches, select_in
-from spanledger.ledger.store.db.schema import IS_SET_ASIDE, calls, flags, messages, run_events, steps, tags, tasks
-from spanledger.ledger.store.queries.base import IN_ORDER, Queries
-from spanledger.ledger.store.queries.questions import Question, matching_tasks
-from spanledger.ledger.store.queries.records import StepRecord, TaskRecord, raise_flags, records
-from spanledger.ledger.store.sums.lines import flags_by
+from spanledger.ledger.store.db.schema import calls, flags, messages, runs, steps, subagents, tags, tasks
+from spanledger.ledger.store.queries.questions import CallSpend, Question, matching_tasks
+from spanledger.ledger.store.queries.records import IN_ORDER, Queries, Record, flagged_records, raise_flags, records
+from spanledger.ledger.store.sums.lines import flags_by, sums_by
 from spanledger.ledger.sums import Sums
 
 TaskOrder = Literal["total_tokens", "cost_nanos", "duration_ms"]
 
 _TASKS_PER_PORTION = 200
-_SET_ASIDE = select(run_events.c.trace).where(text(IS_SET_ASIDE))
+_SET_ASIDE = select(schema.run_events.c.trace).where(text(schema.IS_SET_ASIDE))
 _FLAGS = flags_by(tasks.c.id)
 _OWN_TAGS = select(tasks.c.id, tags.c.name, tags.c.value).join(
     tags, (tags.c.task == tasks.c.id) & (tags.c.tag_set == tasks.c.tag_set)
@@ -40,8 +44,155 @@ _STEPS = (
     .order_by(steps.c.task, steps.c.step_index)
 )
 
+_FAILURES_PER_PORTION = 2_000
 
-def raise_flags_of_tasks(connection: Connection, by_key: dict[int, Sums]) -> None:
+_SUBJECT = [func.max(column).label(column.name) for column in tasks.c["subject_id", "subject_path"]]
+
+_CALLS_PER_PORTION = 1_000
+_IS_COUNTED = calls.c.status != "clone"
+_COLUMNS = (
+    calls,
+    *tasks.c["task_id", "trace_id", "run_id", "session_id"],
+    CallSpend(Question()).key("user").label("user"),
+    select(schema.price_entries.c.entry).where(schema.price_entries.c.id == calls.c.price_entry).label("price"),
+)
+_CALLS = select(*_COLUMNS).join_from(tasks, calls, calls.c.task == tasks.c.id)
+
+
+class StepRecord(Record):
+    task: int
+    step_index: int
+    role: str
+    name: str | None
+    tool_call_id: str | None
+    chars: int | None
+    content: str | None
+    tool_calls: str | None
+    """JSON."""
+    input_tokens: int | None
+    output_tokens: int | None
+    cached_input_tokens: int | None
+    reasoning_tokens: int | None
+    finish_reason: str | None
+    model_name: str | None
+    result_chars: int | None
+
+
+class TaskRecord(Record):
+    id: int
+    """The store's own key."""
+    trace: int
+    task_id: str
+    run_id: str
+    session_id: str | None
+    trace_id: str
+    subject_id: str | None
+    subject_path: str | None
+    user_id: str | None
+    service: str | None
+    environment: str | None
+    model_provider: str | None
+    model_name: str | None
+    status: str
+    error_type: str | None
+    error_message: str | None
+    diagnostic_code: str | None
+    skip_reason: str | None
+    started_ns: int
+    ended_ns: int | None
+    duration_ms: int | None
+    call_count: int
+    fallback_count: int
+    elapsed_ms: int
+    sums: Sums
+    tags: dict[str, str] = field(default_factory=dict)
+    steps: list[StepRecord] | None = None
+
+
+class FailedTask(Record):
+    id: int
+    task_id: str
+    run_id: str
+    run_started_ns: int
+    subject_path: str | None
+    diagnostic_code: str | None
+    error_type: str | None
+    error_message: str | None
+    sums: Sums
+
+
+class SubjectSums(Record):
+    subject_id: str | None
+    subject_path: str | None
+    task_count: int
+    sums: Sums
+
+
+class CallRecord(Record):
+    task: int
+    task_id: str
+    trace_id: str
+    run_id: str
+    session_id: str | None
+    call_index: int
+    span_id: str
+    scope: str
+    is_tool: int
+    status: str
+    started_ns: int
+    elapsed_ms: int
+    ttft_ms: int | None
+    lacks: int
+    """`FLAG_BITS`."""
+    name: str | None
+    """Of the model or the tool."""
+    provider: str | None
+    request_id: str | None
+    """The response's id, or the tool call's."""
+    cache_write_1h_tokens: int | None
+    merged_spans: str | None
+    """JSON."""
+    details: str | None
+    """JSON."""
+    price: str | None
+    """JSON."""
+    error_type: str | None
+    error_message: str | None
+    agent: str | None
+    node: str | None
+    call_kind: str | None
+    metric_key: str | None
+    event_id: str | None
+    event_name: str | None
+    used_fallback: int | None
+    user: str | None
+    tag_set: int
+    sums: Sums
+    tags: dict[str, str] = field(default_factory=dict)
+
+
+class ThreadCall(Record):
+    """A call as the tool report needs it."""
+
+    task: int
+    thread: int | None
+    is_tool: int
+    status: str
+    name: str | None
+    elapsed_ms: int
+    result_chars: int | None
+    call_kind: str | None
+    input_tokens: int | None
+    output_tokens: int | None
+    reasoning_tokens: int | None
+    input_cost_nanos: int | None
+
+
+class SubagentRecord(Subagent, Record):
+    task_id: str = ""
+
+
+def _raise_flags_of_tasks(connection: Connection, by_key: dict[int, Sums]) -> None:
     raise_flags({(key,): sums for key, sums in by_key.items()}, select_in(connection, _FLAGS, tasks.c.id, by_key))
     for (key,) in select_in(connection, select(tasks.c.id).where(tasks.c.trace.in_(_SET_ASIDE)), tasks.c.id, by_key):
         by_key[key].unsettled_traces = 1
@@ -115,11 +266,36 @@ class TaskQueries(Queries):
     def with_keys(self, keys: list[int], *, with_steps: bool) -> list[TaskRecord]:
         return self._read(select(tasks).where(tasks.c.id.in_(keys)).order_by(tasks.c.id), with_steps=with_steps)
 
+    def failed(self, run_id: str | None) -> Iterator[FailedTask]:
+        """In the order in which they began."""
+        columns = [tasks.c[name] for name in (*FailedTask.__struct_fields__, *FIGURES) if name in tasks.c]
+        run_start = select(runs.c.started_ns).where(runs.c.run_id == tasks.c.run_id).scalar_subquery()
+        query = select(*columns, run_start.label("run_started_ns")).where(tasks.c.status == "failed")
+        if run_id is not None:
+            query = query.where(tasks.c.run_id == run_id)
+        for rows in self._connection.execute(query.order_by(*IN_ORDER)).partitions(_FAILURES_PER_PORTION):
+            found = records(FailedTask, rows)
+            _raise_flags_of_tasks(self._connection, {task.id: task.sums for task in found})
+            yield from found
+
+    def subjects_of_run(self, run_id: str) -> list[SubjectSums]:
+        """The tasks without a subject come as one."""
+        return self._subjects(tasks.c.run_id == run_id, tasks.c.subject_id)
+
+    def subjects_of_turns(self, session_id: str) -> list[SubjectSums]:
+        """One for each turn, in order."""
+        return self._subjects(tasks.c.session_id == session_id, *IN_ORDER)
+
+    def _subjects(self, condition: ColumnElement[bool], *keys: ColumnElement[Any]) -> list[SubjectSums]:
+        query = sums_by(*(key.label(None) for key in keys)).add_columns(*_SUBJECT).where(condition).order_by(*keys)
+        raised = self._connection.execute(flags_by(*keys).where(condition)).all()
+        return flagged_records(SubjectSums, self._connection.execute(query).all(), raised)
+
     def _read(self, query: Select[Any], *, with_steps: bool = False) -> list[TaskRecord]:
         found = {task.id: task for task in records(TaskRecord, self._connection.execute(query).all())}
         for key, name, value in select_in(self._connection, _OWN_TAGS, tasks.c.id, found):
             found[key].tags[name] = value
-        raise_flags_of_tasks(self._connection, {key: task.sums for key, task in found.items()})
+        _raise_flags_of_tasks(self._connection, {key: task.sums for key, task in found.items()})
         if with_steps:
             steps_of: dict[int, list[StepRecord]] = {key: [] for key in found}
             for step in records(StepRecord, select_in(self._connection, _STEPS, steps.c.task, found)):
@@ -127,3 +303,59 @@ class TaskQueries(Queries):
             for key, task in found.items():
                 task.steps = steps_of[key]
         return list(found.values())
+
+
+class CallQueries(Queries):
+    def of_task(self, task: TaskRecord) -> Iterator[CallRecord]:
+        """Clones included."""
+        return self._read(_CALLS.where(tasks.c.id == task.id).order_by(calls.c.call_index))
+
+    def matching(self, question: Question) -> Iterator[CallRecord]:
+        """Those that `usage` adds up. A few tasks are read at a time, so that memory stays flat."""
+        spend = CallSpend(question)
+        keys = self._connection.scalars(spend.query(self._connection, calls.c.task).distinct().order_by(calls.c.task))
+        query = spend.query(self._connection, *_COLUMNS).order_by(calls.c.task, calls.c.call_index)
+        for some in batches(keys.all(), _TASKS_PER_PORTION):
+            yield from self._read(query.where(calls.c.task.in_(some)))
+
+    def of_session(self, session_id: str, limit: int, offset: int) -> Iterator[CallRecord]:
+        """The turns' own counts say which of them hold the page, so no other call is read."""
+        counts = select(tasks.c.id, tasks.c.call_count).where(tasks.c.session_id == session_id, tasks.c.call_count > 0)
+        keys, skipped, reached = [], 0, 0
+        for key, count in self._connection.execute(counts.order_by(*IN_ORDER).limit(offset + limit)).all():
+            if reached + count <= offset:
+                skipped += count
+            elif reached < offset + limit:
+                keys.append(key)
+            reached += count
+        query = _CALLS.where(tasks.c.id.in_(keys), _IS_COUNTED).order_by(*IN_ORDER, calls.c.call_index)
+        return self._read(query.limit(limit).offset(offset - skipped))
+
+    def in_threads(self, run_id: str) -> Iterator[ThreadCall]:
+        """Task by task, and each task's in order."""
+        query = select(*(calls.c[name] for name in ThreadCall.__struct_fields__))
+        query = query.where(calls.c.task.in_(select(tasks.c.id).where(tasks.c.run_id == run_id)), _IS_COUNTED)
+        return (ThreadCall(*row) for row in self._connection.execute(query.order_by(calls.c.task, calls.c.call_index)))
+
+    def subagents_of_task(self, task: TaskRecord) -> list[SubagentRecord]:
+        return self._subagents(subagents.c.trace == task.trace, subagents.c.task_id == task.task_id)
+
+    def subagents_of_turns(self, session_id: str, task_ids: list[str]) -> list[SubagentRecord]:
+        """With those of the session whose turn has not arrived."""
+        has_turn = select(tasks.c.id).where(tasks.c.task_id == subagents.c.task_id).exists()
+        return self._subagents(subagents.c.session_id == session_id, subagents.c.task_id.in_(task_ids) | ~has_turn)
+
+    def _subagents(self, *conditions: ColumnElement[bool]) -> list[SubagentRecord]:
+        order = (subagents.c.trace, subagents.c.task_id, subagents.c.position)
+        return records(
+            SubagentRecord, self._connection.execute(select(subagents).where(*conditions).order_by(*order)).all()
+        )
+
+    def _read(self, query: Select[Any]) -> Iterator[CallRecord]:
+        for rows in self._connection.execute(query).partitions(_CALLS_PER_PORTION):
+            found, tag_sets = records(CallRecord, rows), defaultdict[tuple[int, int], dict[str, str]](dict)
+            for row in select_in(self._connection, select(tags), tags.c.task, {call.task for call in found}):
+                tag_sets[row.task, row.tag_set][row.name] = row.value
+            for call in found:
+                call.tags = tag_sets[call.task, call.tag_set]
+                yield call

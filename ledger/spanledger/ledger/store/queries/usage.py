@@ -9,9 +9,8 @@ from spanledger.ledger.accounting.tasks.subtotals import NS_PER_DAY
 from spanledger.ledger.figures import FIGURES, TASK_FLAGS
 from spanledger.ledger.store.db.expressions import summed
 from spanledger.ledger.store.db.schema import DAILY_KEYS, days, subtotals, tasks
-from spanledger.ledger.store.queries.base import Queries, Window, within
-from spanledger.ledger.store.queries.questions import Question, Spend, near_in_time, task_keys_near
-from spanledger.ledger.store.queries.records import GroupSums, groups_from
+from spanledger.ledger.store.queries.questions import Question, Spend, Window, near_in_time, task_keys_near, within
+from spanledger.ledger.store.queries.records import GroupSums, Queries, groups_from
 from spanledger.ledger.store.sums.lines import added_up, grouped, lines_of
 
 _IN_DAILY_SUMS = {"day", "month", *DAILY_KEYS}

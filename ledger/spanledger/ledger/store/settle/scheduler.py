@@ -15,7 +15,7 @@ from spanledger.ledger.store.db.schema import IS_DIRTY, IS_UNNOTED, traces
 from spanledger.ledger.store.settle.settler import REST_PER_WORK, Settler, Versions
 from spanledger.ledger.store.sums.refresh import advance_round_feed, refresh_sums, what_is_stale
 
-SPANS_PER_TRANSACTION = 5_000
+SPANS_PER_TRANSACTION = 7_500
 ROOT_WAIT_S = 5.0  # unless a reader asks, a trace waits this long for its root, so that most are settled only once
 STUCK_AFTER_S = 30.0
 UNNOTED_AT_ONCE = 5_000

@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from spanledger.api import spend_metrics
-from spanledger.api.spend_metrics import SpendMetrics
+from spanledger.api import operations
+from spanledger.api.operations import SpendMetrics
 from spanledger.ledger.store import PruneSelection
 from tests.support.spans import chat, run_marker, task, tool
 from tests.support.spend import minutes_ago
@@ -14,8 +14,8 @@ from tests.support.spend import minutes_ago
 
 @pytest.fixture
 def scrape(store, monkeypatch):
-    monkeypatch.setattr(spend_metrics, "PATIENCE_S", 60)
-    monkeypatch.setattr(spend_metrics, "SLOW_S", 60)
+    monkeypatch.setattr(operations, "PATIENCE_S", 60)
+    monkeypatch.setattr(operations, "SLOW_S", 60)
     metrics = SpendMetrics(store)
 
     def summed(name, *by):
@@ -79,9 +79,9 @@ def test_a_scrape_gets_the_last_figures_while_the_database_is_locked(store, send
     assert scrape("cost_usd") == {"": 3}
     send(call(4))
     with store.database.exclusive():
-        monkeypatch.setattr(spend_metrics, "PATIENCE_S", 0.05)
+        monkeypatch.setattr(operations, "PATIENCE_S", 0.05)
         time.sleep(0.1)
         assert scrape("cost_usd") == {"": 3}
         assert scrape("spend_age_seconds")[""] > 0.1
-    monkeypatch.setattr(spend_metrics, "PATIENCE_S", 60)
+    monkeypatch.setattr(operations, "PATIENCE_S", 60)
     assert scrape("cost_usd") == {"": 6}

@@ -9,7 +9,7 @@ import pytest
 
 from spanledger.ledger import BadInput, Ledger
 from spanledger.ledger.pricing.changes import with_fields
-from spanledger.ledger.reports.commands import Commands
+from spanledger.ledger.reports.advice import Commands
 from spanledger.ledger.store import Store
 from tests.support.spans import batch_of, chat, request
 

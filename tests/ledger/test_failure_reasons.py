@@ -3,7 +3,7 @@
 import pytest
 
 from spanledger.ledger import NotFound
-from spanledger.ledger.reports.error_patterns import pattern_of
+from spanledger.ledger.reports.failures import pattern_of
 from tests.support.spans import chat, task
 
 WITH_A_CODE = """\

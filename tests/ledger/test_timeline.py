@@ -4,7 +4,7 @@ import pytest
 
 from spanledger.ledger.reports.parameters import period_of
 from spanledger.ledger.reports.questions import question_of
-from spanledger.ledger.reports.timeline import MAX_BARS, timeline
+from spanledger.ledger.reports.usage import MAX_BARS, timeline
 from tests.support.spans import chat, task
 
 HOUR = 3_600_000

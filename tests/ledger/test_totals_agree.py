@@ -9,10 +9,10 @@ from decimal import Decimal
 
 import pytest
 
-from spanledger.api.spend_metrics import SpendMetrics
+from spanledger.api.operations import SpendMetrics
 from spanledger.ledger import Ledger
 from spanledger.ledger.reports.questions import question_of
-from spanledger.ledger.reports.timeline import timeline
+from spanledger.ledger.reports.usage import timeline
 from spanledger.ledger.store import Store
 from tests.releases.answers import connect
 from tests.support.spans import batch_of, request
@@ -125,7 +125,7 @@ def test_the_views(sent):
 
 def test_the_metrics(sent, monkeypatch):
     store, _, calls = sent
-    monkeypatch.setattr("spanledger.api.spend_metrics.PATIENCE_S", 60)
+    monkeypatch.setattr("spanledger.api.operations.PATIENCE_S", 60)
     samples = {family.name: family.samples for family in SpendMetrics(store).collect()}
     gaps = Counter()
     for sample in samples["spanledger_gaps"]:

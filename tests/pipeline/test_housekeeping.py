@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from spanledger.cli.retention import Retention
+from spanledger.cli.server import Retention
 from spanledger.ledger import BadInput, Ledger
 from tests.pipeline.checks import assert_equals_load, deliver, post_once, summary_of
 from tests.support import load

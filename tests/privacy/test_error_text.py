@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spanledger.ledger.privacy.error_text import MAX_KEPT_CHARS, Surroundings, without_values
-from spanledger.ledger.reports.error_patterns import pattern_of
+from spanledger.ledger.reports.failures import pattern_of
 from tests.ledger.test_failure_reasons import WITH_A_CODE, WITHOUT_A_CODE
 
 AROUND = [

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from spanledger.ledger import BadInput, LedgerError
-from spanledger.ledger.reconciling.fetching import client
+from spanledger.ledger.reconciling import fetching
 from tests.support.billing.admin_api import KEY, AdminApi
 from tests.support.billing.bill import midnight
 from tests.support.billing.recorded import EMBEDDING, MINI, ROUTED, SONNET, bill_of, billed
@@ -37,7 +37,7 @@ def api(monkeypatch):
 @pytest.fixture
 def waits(monkeypatch):
     asked = []
-    monkeypatch.setattr(client, "time", SimpleNamespace(sleep=asked.append, time=time.time))
+    monkeypatch.setattr(fetching, "time", SimpleNamespace(sleep=asked.append, time=time.time))
     return asked
 
 
@@ -131,4 +131,4 @@ def test_a_request_to_loopback_passes_no_proxy(fetch, monkeypatch):
 
 def test_a_key_is_not_sent_unencrypted_beyond_this_machine():
     with pytest.raises(BadInput, match="unencrypted"):
-        client.Client("http://gateway.invalid", KEY, "OPENAI_ADMIN_KEY", {})
+        fetching.Client("http://gateway.invalid", KEY, "OPENAI_ADMIN_KEY", {})

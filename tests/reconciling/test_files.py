@@ -11,20 +11,12 @@ import pytest
 from spanledger.ledger import BadInput
 from spanledger.ledger.reconciling import limits
 from spanledger.ledger.reconciling.billed_models import matched
-from spanledger.ledger.reconciling.exports.openai_items import read_item
+from spanledger.ledger.reconciling.exports.openai import read_item
 from spanledger.ledger.reconciling.lines import token_kind_in
 from tests.support.billing import anthropic_exports as anthropic
 from tests.support.billing import openai_exports as openai
 from tests.support.billing import openrouter_exports as openrouter
-from tests.support.billing.recorded import (
-    DAYS,
-    MINI,
-    ROUTED,
-    SONNET,
-    bill_of,
-    billed,
-    verdicts,
-)
+from tests.support.billing.recorded import DAYS, MINI, ROUTED, SONNET, bill_of, billed, verdicts
 from tests.support.provider import Usage
 
 USAGE = Usage(123_456, 7_890, cached_input_tokens=20_480)

@@ -8,10 +8,8 @@ from fastapi.exceptions import RequestValidationError
 from starlette.responses import JSONResponse
 from starlette.routing import BaseRoute
 
-from spanledger.api import file_summaries, operations, page_data, questions, reconciling, rounds, routes, site
-from spanledger.api.access import Access
-from spanledger.api.guard import Guard, Refusal, plain_refusal
-from spanledger.api.spend_metrics import SpendMetrics
+from spanledger.api import file_summaries, operations, questions, reconciling, rounds, routes, site
+from spanledger.api.access import Access, Guard, Refusal, plain_refusal
 from spanledger.ledger import BadInput, Ledger, LedgerError, NotFound
 from spanledger.ledger.store import Analytics, Store
 from spanledger.ledger.text import storable
@@ -39,9 +37,9 @@ def create_app(
         exception_handlers={LedgerError: _ledger_problem, RequestValidationError: _bad_parameter},
     )
     app.state.store, app.state.ledger, app.state.feed_watcher = store, ledger, rounds.FeedWatcher(store)
-    app.state.spend_metrics, app.state.analytics = SpendMetrics(store), analytics
+    app.state.spend_metrics, app.state.analytics = operations.SpendMetrics(store), analytics
     app.router.routes.extend(ingest)
-    for module in (questions, reconciling, routes, file_summaries, rounds, operations, page_data, site):
+    for module in (questions, reconciling, routes, file_summaries, rounds, operations, site):
         app.include_router(module.router)
     app.add_middleware(Guard, access=access, ingest_refusal=ingest_refusal)
     return app

@@ -1,6 +1,10 @@
-"""Readiness and counters."""
+"""What monitoring reads: readiness, this process's counters, and the ledger's spend."""
 
+import logging
+import threading
+import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from math import nan
 from typing import Literal
@@ -11,9 +15,17 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from pydantic import BaseModel
 
 from spanledger.api.parameters import TheStore
-from spanledger.api.spend_metrics import SpendMetrics
 from spanledger.ledger.errors import LedgerError
+from spanledger.ledger.figures import CALL_FLAGS, GAPS
+from spanledger.ledger.reports.metered_spend import Labels, MeteredSpend, all_spend, last_hour_of_spend
+from spanledger.ledger.reports.totals import usd
 from spanledger.ledger.store import Analytics, Store
+
+logger = logging.getLogger("spanledger")
+
+PATIENCE_S = 3.0  # Prometheus gives up on a scrape after 10 s
+SLOW_S = 1.0
+REST_PER_WORK = 10
 
 router = APIRouter()
 
@@ -25,6 +37,83 @@ _HELP = {
     "failed": "Spans that could not be stored. Their senders were told to retry.",
     "dropped": "Spans that could not be read, and were given up.",
 }
+
+
+@dataclass(frozen=True)
+class _Reading:
+    at: float
+    in_all: MeteredSpend
+    in_last_hour: MeteredSpend
+
+
+class SpendMetrics:
+    """Reads in a thread, so that a scrape still gets the server's counters while the database is slow or locked."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._lock = store, threading.Lock()
+        self._reader: threading.Thread | None = None
+        self._reading: _Reading | None = None
+        self._resting_until = 0.0
+
+    def collect(self) -> Iterator[Metric]:
+        with self._lock:
+            if not (self._reader and self._reader.is_alive()) and time.monotonic() >= self._resting_until:
+                self._reader = threading.Thread(target=self._read, name="spanledger-metrics", daemon=True)
+                self._reader.start()
+        if self._reader:
+            self._reader.join(PATIENCE_S)
+        if reading := self._reading:
+            yield from _gauges("spanledger", "in the ledger", reading.in_all)
+            yield from _gauges("spanledger_last_hour", "of the last hour", reading.in_last_hour)
+            age_s = time.monotonic() - reading.at
+            yield GaugeMetricFamily("spanledger_spend_age_seconds", "How long ago the spend was read.", value=age_s)
+
+    def _read(self) -> None:
+        with suppress(LedgerError):  # a full disk can still be read, and the backlog shows what is left out
+            self._store.settle_backlog(unhurried=False)
+        began = time.monotonic()
+        try:
+            with self._store.reading(settle_first=False) as snapshot:
+                self._reading = _Reading(began, all_spend(snapshot), last_hour_of_spend(snapshot))
+        except LedgerError as error:
+            logger.warning("The spend could not be read for /metrics. %s", error)
+            self._reading = None
+            return
+        if (took_s := time.monotonic() - began) > SLOW_S:
+            self._resting_until = time.monotonic() + took_s * REST_PER_WORK
+
+
+def _gauges(prefix: str, period: str, spend: MeteredSpend) -> list[GaugeMetricFamily]:
+    """A counter would take each downward revision for a restart, and count the whole total again."""
+
+    def family(name: str, meaning: str, *more_labels: str) -> GaugeMetricFamily:
+        return GaugeMetricFamily(f"{prefix}_{name}", f"{meaning} {period}.", labels=(*Labels._fields, *more_labels))
+
+    cost = family("cost_usd", "The known cost, in dollars, of the calls")
+    tokens = family("tokens", "The input and output tokens of the calls", "type")
+    cached = family("cached_input_tokens", "The part of the input that was read from a cache, for the calls")
+    calls = family("calls", "The answered model calls")
+    failed = family("failed_calls", "The failed model calls")
+    gaps = family("gaps", "What may be missing from the spend", "gap")
+    for labels, sums in spend.series.items():
+        _add(cost, labels, usd(sums["cost_nanos"]))
+        _add(tokens, (*labels, "input"), sums["input_tokens"])
+        _add(tokens, (*labels, "output"), sums["output_tokens"])
+        _add(cached, labels, sums["cached_input_tokens"])
+        if sums["llm_step_count"] or sums["failed_llm_step_count"]:
+            _add(calls, labels, sums["llm_step_count"])
+            _add(failed, labels, sums["failed_llm_step_count"])
+    for gap in GAPS:
+        counts = {labels: sums[gap] for labels, sums in spend.series.items() if gap in CALL_FLAGS and sums[gap]}
+        for labels, count in {Labels(): 0 if gap in CALL_FLAGS else spend.whole[gap], **counts}.items():
+            _add(gaps, (*labels, gap), count)
+    return [cost, tokens, cached, calls, failed, gaps]
+
+
+def _add(family: GaugeMetricFamily, labels: tuple[str, ...], value: float | None) -> None:
+    """An unknown figure has no sample. It is not 0, and NaN would spoil every sum."""
+    if value is not None:
+        family.add_metric(labels, value)
 
 
 class Health(BaseModel):

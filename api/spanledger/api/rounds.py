@@ -10,7 +10,7 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
 from spanledger.api.parameters import TheStore
 from spanledger.ledger.errors import LedgerError
-from spanledger.ledger.reports.rounds import RoundChanges, round_changes
+from spanledger.ledger.reports.sessions import RoundChanges, round_changes
 from spanledger.ledger.store import Store
 from spanledger.ledger.text import label
 

@@ -1,14 +1,25 @@
-"""The page's files. Every address is relative, so that it holds under a proxy's path prefix."""
+"""The page's files and its own data. Every address is relative, so that it holds under a proxy's path prefix."""
 
+from contextlib import suppress
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
+from typing import Annotated
 from urllib.parse import quote
 
-from fastapi import APIRouter, HTTPException, Request
+from fastapi import APIRouter, HTTPException, Query, Request
 from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.responses import FileResponse, HTMLResponse, RedirectResponse
 
+from spanledger.api.parameters import Limit, Offset, TheStore
 from spanledger.ledger.figures import gaps_hiding
+from spanledger.ledger.reports.advice import arrivals_hint
+from spanledger.ledger.reports.parameters import Paging, period_of
+from spanledger.ledger.reports.questions import question_of
+from spanledger.ledger.reports.sessions import SessionView, session_view
+from spanledger.ledger.reports.usage import Measure, Timeline, timeline
+from spanledger.ledger.store import CopyUnavailable
+from spanledger.ledger.text import label
 
 PAGE = Path(__file__).parent / "page"
 
@@ -53,6 +64,45 @@ def asset_to_keep(version: str, name: str) -> FileResponse:
 def _version() -> str:
     files = sorted(file for file in PAGE.iterdir() if file.suffix in _TYPES)
     return sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
+
+
+# These routes change with the page, and are no part of the public API.
+@router.get("/api/_page/arrivals")
+def arrivals(store: TheStore) -> dict[str, str | None]:
+    with store.reading() as snapshot:
+        return {"hint": None if snapshot.runs.newest(1) else arrivals_hint(snapshot)}
+
+
+@router.get("/api/_page/timeline")
+def spend_over_time(
+    request: Request,
+    store: TheStore,
+    group_by: Annotated[list[str], Query()],
+    where: Annotated[list[str] | None, Query()] = None,
+    since: str | None = None,
+    until: str | None = None,
+    measure: Measure = "cost",
+) -> Timeline:
+    """From the engine that `/api/usage` would use."""
+    period = period_of(since, until)
+    analytics = request.app.state.analytics
+    can_ask_copy = analytics and analytics.ready_to_answer() is not None
+    with store.reading() as snapshot:
+        question = question_of(snapshot, group_by=group_by, where=where, period=period)
+        if can_ask_copy:
+            with suppress(CopyUnavailable):
+                return timeline(partial(analytics.groups, snapshot), question, measure)
+        return timeline(snapshot.usage.groups, question, measure)
+
+
+@router.get("/api/_page/session")
+def session(
+    store: TheStore, id: str, limit: Limit, round_limit: Limit, turns: Offset, calls: Offset, rounds: Offset
+) -> SessionView:
+    """`turns`, `calls` and `rounds` are offsets."""
+    pages = {"turns": Paging(limit, turns), "calls": Paging(limit, calls), "rounds": Paging(round_limit, rounds)}
+    with store.reading() as snapshot:
+        return session_view(snapshot, label(id) or "", **pages)
 
 
 @router.get("/docs")

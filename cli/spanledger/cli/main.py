@@ -6,19 +6,18 @@ from typing import Annotated
 
 import typer
 
-from spanledger.cli.commands import analytics, data, demo, prices, questions, reconcile, removing, reports, serve
+from spanledger.cli.commands import analytics, data, demo, prices, removing, reports
 
 # Plain help text, because Rich's takes longer to import than all the rest.
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
 app.command()(demo.demo)
-app.command()(serve.serve)
+app.command()(data.serve)
 app.command("import")(data.import_files)
 for command in (reports.report, reports.failures, reports.tools, reports.compare):
     app.command()(command)
-for question in (questions.usage, questions.find, questions.task, questions.dimensions):
+for question in (reports.usage, reports.find, reports.task, reports.dimensions, reports.reconcile):
     app.command()(question)
-app.command()(reconcile.reconcile)
 app.add_typer(prices.app, name="prices")
 for chore in (data.export, removing.prune, removing.erase, data.rebuild):
     app.command()(chore)

@@ -3,26 +3,104 @@
 import asyncio
 import gc
 import logging
+import re
 import signal
 import socket
 import sys
+import threading
 from contextlib import nullcontext, suppress
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from spanledger.api.access import Access
 from spanledger.api.app import create_app
-from spanledger.cli.http_connection import HttpConnection
-from spanledger.cli.retention import Retention
 from spanledger.collector.grpc_server import GrpcServer
 from spanledger.collector.http import otlp_routes, refusal
 from spanledger.collector.receiver import Receiver
-from spanledger.ledger import BadInput, Ledger
-from spanledger.ledger.store import Analytics, Store
+from spanledger.collector.uploads import READ_DEADLINE_S
+from spanledger.ledger import BadInput, Ledger, LedgerError
+from spanledger.ledger.reports.parameters import moment, to_ns
+from spanledger.ledger.store import Analytics, PruneSelection, Store
+
+logger = logging.getLogger("spanledger")
+
+INTERVAL_S = 600.0
+
+CLOSE_AFTER_S = READ_DEADLINE_S + 2  # the OTLP route first gets its chance to say why
 
 DRAIN_S = 15
 OPEN_FILES = 65_536
 THREAD_SWITCH_S = 0.001
+
+
+class Retention:
+    """`serve --retain`: pruning, unattended, all that has passed an age."""
+
+    def __init__(self, store: Store, age: str) -> None:
+        # Months and minutes are both written with an m, and to mistake one for the other would be a disaster.
+        if not re.fullmatch(r"[1-9]\d{0,3} ?[hdw]", age.strip(), re.IGNORECASE):
+            raise BadInput(f"--retain must be an age in hours, days or weeks, such as 90d, not {age!r}.")
+        self._store, self._age = store, age
+        self._stopping = threading.Event()
+        self._worker = threading.Thread(target=self._work, name="spanledger-retention", daemon=True)
+
+    def __enter__(self) -> None:
+        self._worker.start()
+
+    def __exit__(self, *_: object) -> None:
+        self._stopping.set()
+        self._worker.join(timeout=10)
+
+    def _work(self) -> None:
+        while not self._stopping.is_set():
+            oldest = moment(self._age, "--retain")
+            assert oldest is not None
+            try:
+                # A run keeps its start and its gaps for a later task, which may still wait to be settled.
+                with suppress(LedgerError):
+                    self._store.catch_up()
+                self._store.prune(PruneSelection(before_ns=to_ns(oldest)), goes_on=lambda: not self._stopping.is_set())
+            except Exception as error:
+                logger.warning("Cannot prune for now: %s", error, exc_info=not isinstance(error, LedgerError))
+            self._stopping.wait(INTERVAL_S)
+
+
+class HttpConnection(HttpToolsProtocol):
+    """Closes itself if headers or a body stall, also after the request has been refused. uvicorn has no deadline."""
+
+    _closing: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._start_waiting()
+
+    def data_received(self, data: bytes) -> None:
+        if self.cycle is None or self.cycle.response_complete:  # any byte ends uvicorn's own wait for the next request
+            self._start_waiting()
+        super().data_received(data)
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._stop_waiting()
+        self._start_waiting()
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        if self.parser.should_upgrade() or not self.cycle.response_complete:
+            self._stop_waiting()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._stop_waiting()
+
+    def _start_waiting(self) -> None:
+        self._closing = self._closing or self.loop.call_later(CLOSE_AFTER_S, self.transport.abort)
+
+    def _stop_waiting(self) -> None:
+        if self._closing:
+            self._closing.cancel()
+            self._closing = None
 
 
 def run_server(

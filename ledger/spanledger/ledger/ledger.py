@@ -9,12 +9,11 @@ from typing import Any, Literal, Self
 from spanledger.ledger import models
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.reconciling.limits import File
-from spanledger.ledger.reports import compare, export, failures, runs, sessions, tasks, tools, usage
-from spanledger.ledger.reports.commands import Commands
-from spanledger.ledger.reports.dimensions import dimension_list
+from spanledger.ledger.reports import compare, failures, runs, sessions, tasks, tools, usage
+from spanledger.ledger.reports.advice import Commands
 from spanledger.ledger.reports.gates import Limits
 from spanledger.ledger.reports.parameters import Moment, Paging, dollars, percentage, period_of
-from spanledger.ledger.reports.questions import Terms, question_of
+from spanledger.ledger.reports.questions import Terms, dimension_list, question_of
 from spanledger.ledger.reports.trace_links import TraceViewer
 from spanledger.ledger.store import Analytics, CopyUnavailable, Location, Snapshot, Store
 from spanledger.ledger.text import label
@@ -70,7 +69,7 @@ class Ledger:
         """Newest first. `search` is a part of the id, and `status` is held against each run's `outcome`."""
         page = Paging(limit, offset)
         with self._store.reading() as snapshot:
-            return runs.run_page(snapshot, page.limit, page.offset, search=search, status=status, kind=kind)
+            return runs.run_page(snapshot, page, search=search, status=status, kind=kind)
 
     def run_summary(self, run_id: str | None = None) -> models.RunSummary:
         """Of the latest run by default."""
@@ -90,7 +89,7 @@ class Ledger:
         complete: bool | None = None,
     ) -> models.UsagePage:
         """A run's usage rows: in the order they began, or with the largest of `sort` first."""
-        rows = tasks.RowChoice(Paging(limit, offset), sort, steps, complete)
+        rows = tasks.row_choice(Paging(limit, offset), sort, steps=steps, complete=complete)
         with self._store.reading() as snapshot:
             chosen = runs.resolve_run(snapshot, _id(run_id))
             return tasks.usage_page(snapshot, chosen, rows, self._viewer, subject_path_prefix, status)
@@ -159,7 +158,8 @@ class Ledger:
         complete: bool | None = None,
     ) -> models.TaskPage:
         """The tasks with spend that matches: in the order they began, or with the largest of `sort` first."""
-        rows, period = tasks.RowChoice(Paging(limit, offset), sort, steps, complete), period_of(since, until)
+        rows = tasks.row_choice(Paging(limit, offset), sort, steps=steps, complete=complete)
+        period = period_of(since, until)
         with self._store.reading() as snapshot:
             question = question_of(snapshot, where=where, period=period, run_id=_run_if_named(snapshot, run_id))
             return tasks.task_page(snapshot, question, rows, self._viewer)
@@ -234,8 +234,8 @@ class Ledger:
         def records(snapshot: Snapshot) -> Iterator[dict[str, Any]]:
             question = question_of(snapshot, where=where, period=period, run_id=_run_if_named(snapshot, run_id))
             if what == "calls":
-                return export.export_calls(snapshot, question)
-            return export.export_tasks(snapshot, question, self._viewer, steps=steps)
+                return tasks.export_calls(snapshot, question)
+            return tasks.export_tasks(snapshot, question, self._viewer, steps=steps)
 
         yield from self._store.streaming(records)
 

@@ -55,10 +55,10 @@ def demo(
     from opentelemetry.sdk.trace import TracerProvider
 
     from spanledger.cli.demo.job import Job
-    from spanledger.cli.output import runs, terminal
+    from spanledger.cli.output import reports, terminal
     from spanledger.cli.output.reconciliation import show_reconciliation
     from spanledger.instrumentation import instrument
-    from spanledger.ledger.reports.commands import Commands
+    from spanledger.ledger.reports.advice import Commands
 
     # Whatever the environment names may be a real ledger or backend, where made-up spend would pass for real.
     stays_here, db = model is None and db is None, db or OWN_DB
@@ -74,7 +74,7 @@ def demo(
     if not tracing.flush():
         raise BadInput("The run could not be stored in full. The warning above names the cause.")
     summary = tracing.ledger.run_summary(run_id)
-    terminal.show(summary, partial(runs.show_run, tracing.ledger), as_json=as_json)
+    terminal.show(summary, partial(reports.show_run, tracing.ledger), as_json=as_json)
     if job.stopped and not as_json:
         others = f" and {len(job.stopped) - 1:,} more" if len(job.stopped) > 1 else ""
         first = terminal.one_line(min(job.stopped), 200)

@@ -46,7 +46,7 @@ def show(
     from spanledger.ledger.pricing.book import PriceBook
     from spanledger.ledger.pricing.entry_fields import coverage_of
     from spanledger.ledger.pricing.price_file import PriceFile
-    from spanledger.ledger.reports.commands import Commands, option_of
+    from spanledger.ledger.reports.advice import Commands, option_of
     from spanledger.ledger.reports.quotes import moment_on, quote
     from spanledger.ledger.store import Store
 
@@ -97,7 +97,7 @@ def set_entry(
     from spanledger.ledger import BadInput
     from spanledger.ledger.pricing.changes import with_fields
     from spanledger.ledger.pricing.units import MAIN_RATES, RATE_NAMES
-    from spanledger.ledger.reports.commands import option_of
+    from spanledger.ledger.reports.advice import option_of
 
     rates = dict(zip(MAIN_RATES, (input_usd, output_usd, cache_read, cache_write), strict=True))
     for key, _, usd in (pair.partition("=") for pair in rate or ()):
@@ -127,7 +127,7 @@ def remove(
     from spanledger.ledger import BadInput
     from spanledger.ledger.pricing.changes import without
     from spanledger.ledger.pricing.entry_fields import coverage_of
-    from spanledger.ledger.reports.commands import option_of
+    from spanledger.ledger.reports.advice import option_of
 
     wanted = coverage_of(_coverage(model, provider, host, tier, since, until), option_of)
     if not any(wanted) and not every_match:
@@ -170,7 +170,7 @@ def _change(db: str, edit: "Edit", *, create: bool) -> None:
     from spanledger.cli.output.terminal import complain, say
     from spanledger.ledger.pricing.book import PriceBook
     from spanledger.ledger.pricing.changes import first_day_of
-    from spanledger.ledger.reports.commands import Commands
+    from spanledger.ledger.reports.advice import Commands
     from spanledger.ledger.reports.quotes import cautions
     from spanledger.ledger.store import Store
 
@@ -222,7 +222,7 @@ def _given(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _dollars(text: str, key: str, model: str | None) -> Decimal | None:
     from spanledger.ledger import BadInput
-    from spanledger.ledger.reports.commands import ASK, option_of
+    from spanledger.ledger.reports.advice import ASK, option_of
 
     if text == ASK:
         text = _ask(key, model)
@@ -237,7 +237,7 @@ def _dollars(text: str, key: str, model: str | None) -> Decimal | None:
 def _ask(key: str, model: str | None) -> str:
     from spanledger.cli.output.terminal import harmless
     from spanledger.ledger import BadInput
-    from spanledger.ledger.reports.commands import option_of
+    from spanledger.ledger.reports.advice import option_of
 
     what = f"per million {key.removesuffix('_mtok').replace('_', ' ')} tokens" if key.endswith("_mtok") else key
     skipping = " (Enter if it has no such rate)" if key.startswith("cache_") else ""

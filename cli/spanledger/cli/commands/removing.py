@@ -35,7 +35,7 @@ def prune(
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
     """Delete a run, old or matching tasks, or only their text. For good."""
-    from spanledger.cli.output.prune_plan import show_prune_plan
+    from spanledger.cli.output.maintenance import show_prune_plan
     from spanledger.ledger import BadInput
     from spanledger.ledger.reports.parameters import cut_off, to_ns
     from spanledger.ledger.reports.runs import resolve_run
@@ -68,7 +68,7 @@ def erase(
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
     """Erase a person's text and names, and keep the figures. For good."""
-    from spanledger.cli.output.prune_plan import show_erase_plan
+    from spanledger.cli.output.maintenance import show_erase_plan
     from spanledger.ledger import BadInput
     from spanledger.ledger.store import PruneSelection, is_sweep_due
 
@@ -115,7 +115,7 @@ def _remove(
     yes: bool,
     is_empty: bool,
 ) -> None:
-    from spanledger.cli.output.prune_plan import show_what_remains
+    from spanledger.cli.output.maintenance import show_what_remains
     from spanledger.cli.output.terminal import say
     from spanledger.ledger import StoreUnavailable
     from spanledger.ledger.store import note_sweep_due, sweep

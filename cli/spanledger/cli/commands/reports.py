@@ -1,11 +1,14 @@
-"""The commands that report on runs and sessions."""
+"""The commands that only read: they ask the ledger, and show its answer."""
 
 from functools import partial
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Literal
 
 import typer
 
 from spanledger.cli.commands import options as opt
+
+Format = Annotated[Literal["table", "json", "csv"], typer.Option("--format", help="--json is short for --format json.")]
 
 
 def report(
@@ -19,7 +22,7 @@ def report(
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
     """What a run or a session cost, and what is missing from that."""
-    from spanledger.cli.output import comparison, runs, sessions, terminal
+    from spanledger.cli.output import comparison, reports, terminal
     from spanledger.ledger import BadInput, Ledger
     from spanledger.ledger.reports.gates import Limits, check_gate
     from spanledger.ledger.reports.parameters import dollars
@@ -30,11 +33,11 @@ def report(
     with Ledger(db) as ledger:
         if session is None:
             summary = ledger.run_summary(run)
-            terminal.show(summary, partial(runs.show_run, ledger), as_json=as_json)
+            terminal.show(summary, partial(reports.show_run, ledger), as_json=as_json)
             gate = check_gate(summary.run_id, summary, limits)
         else:
             found = ledger.session_usage(session, limit=limit, offset=offset)
-            terminal.show(found, sessions.show_session, as_json=as_json)
+            terminal.show(found, reports.show_session, as_json=as_json)
             gate = check_gate(session, found.session, limits)
     comparison.end_with_gate(gate, has_body=as_json)
 
@@ -50,23 +53,21 @@ def failures(
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
     """Why tasks failed, and what the failures cost."""
-    from spanledger.cli.output import terminal
-    from spanledger.cli.output.failures import show_failures
+    from spanledger.cli.output import reports, terminal
     from spanledger.ledger import Ledger
 
     with Ledger(db) as ledger:
         found = ledger.failures(run, reason=reason, limit=limit, offset=offset)
-    terminal.show(found, show_failures, as_json=as_json)
+    terminal.show(found, reports.show_failures, as_json=as_json)
 
 
 def tools(run: opt.LatestRun = None, as_json: opt.AsJson = False, db: opt.Db = opt.DEFAULT_DB) -> None:
     """Each tool's calls, errors and latency, and what its results cost."""
-    from spanledger.cli.output import terminal
-    from spanledger.cli.output.tools import show_tools
+    from spanledger.cli.output import reports, terminal
     from spanledger.ledger import Ledger
 
     with Ledger(db) as ledger:
-        terminal.show(ledger.tools(run), show_tools, as_json=as_json)
+        terminal.show(ledger.tools(run), reports.show_tools, as_json=as_json)
 
 
 def compare(
@@ -104,3 +105,130 @@ def compare(
         )
     terminal.show(found, comparison.show_as_markdown if as_markdown else comparison.show_comparison, as_json=as_json)
     comparison.end_with_gate(found.gate, has_body=as_json or as_markdown)
+
+
+def usage(
+    group_by: Annotated[
+        list[str],
+        typer.Option(
+            "--by",
+            "--group-by",
+            metavar="NAME",
+            help="A dimension such as day, model or tag:customer. Can be repeated. `spanledger dimensions` lists them.",
+        ),
+    ] = ["day"],  # noqa: B006
+    where: opt.Where = None,
+    since: opt.Since = None,
+    until: opt.Until = None,
+    run: opt.OnlyRun = None,
+    top: Annotated[int | None, typer.Option(metavar="N", help="Only the most expensive groups.")] = None,
+    max_cost: opt.MaxCost = None,
+    allow_incomplete: opt.AllowIncomplete = False,
+    output_format: Format = "table",
+    as_json: opt.AsJson = False,
+    analytics: opt.Analytics = None,
+    db: opt.Db = opt.DEFAULT_DB,
+) -> None:
+    """Spend over all runs, in any grouping; with a limit, a check for cron."""
+    from spanledger.cli.output import comparison, questions
+    from spanledger.ledger import Ledger
+    from spanledger.ledger.reports.gates import Limits, check_spend
+    from spanledger.ledger.reports.parameters import dollars
+    from spanledger.ledger.reports.usage import all_groups
+
+    limits, form = Limits(dollars(max_cost, "--max-cost"), allow_incomplete), "json" if as_json else output_format
+    with Ledger(db, analytics=analytics if max_cost is None else False) as ledger:  # a gate must not lag
+        ask = partial(ledger.usage, group_by, where=where, since=since, until=until, run_id=run)
+        found = all_groups(ask) if form == "csv" and top is None else ask(top=top)
+    questions.show_answer(found, form)
+    comparison.end_with_gate(check_spend(found, limits), has_body=form != "table")
+
+
+def find(
+    where: opt.Where = None,
+    since: opt.Since = None,
+    until: opt.Until = None,
+    run: opt.OnlyRun = None,
+    sort: Annotated[
+        Literal["estimated_cost_usd", "total_tokens", "duration_ms"] | None,
+        typer.Option(help="Largest first. By default tasks come as they began."),
+    ] = None,
+    limit: opt.Limit = 100,
+    offset: opt.Offset = 0,
+    output_format: Format = "table",
+    as_json: opt.AsJson = False,
+    db: opt.Db = opt.DEFAULT_DB,
+) -> None:
+    """List the tasks behind any figure."""
+    from spanledger.cli.output.questions import show_answer
+    from spanledger.ledger import Ledger
+
+    with Ledger(db) as ledger:
+        found = ledger.tasks(where=where, since=since, until=until, run_id=run, sort=sort, limit=limit, offset=offset)
+    show_answer(found, "json" if as_json else output_format)
+
+
+def task(
+    task_id: Annotated[str, typer.Argument(metavar="ID", help="As `spanledger find` shows it.")],
+    as_json: opt.AsJson = False,
+    db: opt.Db = opt.DEFAULT_DB,
+) -> None:
+    """One task, with each of its calls."""
+    from spanledger.cli.output import questions, terminal
+    from spanledger.ledger import Ledger
+
+    with Ledger(db) as ledger:
+        terminal.show(ledger.task(task_id), questions.show_task, as_json=as_json)
+
+
+def dimensions(as_json: opt.AsJson = False, db: opt.Db = opt.DEFAULT_DB) -> None:
+    """What there is to group and filter by."""
+    from spanledger.cli.output import questions, terminal
+    from spanledger.ledger import Ledger
+
+    with Ledger(db) as ledger:
+        terminal.show(ledger.dimensions(), questions.show_dimensions, as_json=as_json)
+
+
+def reconcile(
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[FILE]...", help="Usage and cost exports, as CSV or JSON.", show_default=False),
+    ] = None,
+    fetch: Annotated[
+        str | None,
+        typer.Option(metavar="PROVIDER", help="Ask openai, anthropic or openrouter, with an admin key. Needs --since."),
+    ] = None,
+    base_url: Annotated[str | None, typer.Option(metavar="URL", help="The address of that provider's API.")] = None,
+    since: opt.Since = None,
+    until: opt.Until = None,
+    where: opt.Where = None,
+    project: Annotated[list[str] | None, typer.Option(metavar="ID|NAME", help="Only this OpenAI project.")] = None,
+    workspace: Annotated[list[str] | None, typer.Option(metavar="ID|NAME", help="Only this workspace.")] = None,
+    key: Annotated[list[str] | None, typer.Option(metavar="ID|NAME", help="Only this API key's usage.")] = None,
+    tolerance: Annotated[str, typer.Option(metavar="PERCENT", help="How far a row may be off.")] = "1%",
+    every_row: Annotated[bool, typer.Option("--all", help="List the rows that agree too.")] = False,
+    as_json: opt.AsJson = False,
+    db: opt.Db = opt.DEFAULT_DB,
+) -> None:
+    """Hold the ledger against the provider's bill. Exit with status 1 if they differ."""
+    from spanledger.cli.output import terminal
+    from spanledger.cli.output.reconciliation import show_reconciliation
+    from spanledger.ledger import Ledger
+
+    with Ledger(db) as ledger:
+        found = ledger.reconcile(
+            files or [],
+            fetch=fetch,
+            base_url=base_url,
+            since=since,
+            until=until,
+            where=where,
+            project=project,
+            workspace=workspace,
+            key=key,
+            tolerance=tolerance,
+        )
+    terminal.show(found, partial(show_reconciliation, every_row=every_row), as_json=as_json)
+    if not found.agrees:
+        raise typer.Exit(1)

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from spanledger.cli.demo import scripted_provider
-from spanledger.cli.demo.bill import Bill
-from spanledger.cli.demo.folder import Folder
-from spanledger.cli.demo.sample import MAX_COST_USD, write_sample
+from spanledger.cli.demo.folder import MAX_COST_USD, Folder, write_sample
+from spanledger.cli.demo.scripted_provider import Bill
 from spanledger.cli.output.terminal import one_line, progress_bar
 from spanledger.instrumentation import BudgetExceeded, run, task
 from spanledger.ledger import BadInput

@@ -1,28 +1,15 @@
-"""Comparisons and gates."""
+"""Comparisons and gates, for the terminal or as Markdown."""
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import typer
 
-from spanledger.cli.output import markdown
-from spanledger.cli.output.terminal import (
-    complain,
-    one_line,
-    say,
-    table,
-)
+from spanledger.cli.output.terminal import complain, harmless, one_line, say, table
 from spanledger.ledger.models import Change, Comparison, Gate, Side, SpendChange
-from spanledger.ledger.models.comparison import Bound
-from spanledger.ledger.reports.wording import (
-    UNKNOWN,
-    at_least,
-    count,
-    duration,
-    money,
-    percent,
-    raised,
-)
+from spanledger.ledger.models.totals import Bound
+from spanledger.ledger.reports.wording import UNKNOWN, at_least, count, duration, money, percent, raised
 
 Format = Callable[[float | None], str]
 
@@ -75,12 +62,12 @@ def show_comparison(found: Comparison) -> None:
 
 def show_as_markdown(found: Comparison) -> None:
     ids = (found.a.id, found.b.id)
-    facts = [f"{name}: {_described(side, markdown.code(side.id))}" for name, side in (("A", found.a), ("B", found.b))]
+    facts = [f"{name}: {_described(side, _code(side.id))}" for name, side in (("A", found.a), ("B", found.b))]
     if found.gate:
-        facts += [f"**Gate failed:** {markdown.quoting(reason, ids)}" for reason in found.gate.reasons]
+        facts += [f"**Gate failed:** {_quoting(reason, ids)}" for reason in found.gate.reasons]
         facts += ["**Gate passed.**"] if found.gate.passed else []
-    facts += [f"**Warning:** {markdown.quoting(warning, ids)}" for warning in found.warnings]
-    tables = (markdown.table(*one) for one in _tables(found, markdown.code))
+    facts += [f"**Warning:** {_quoting(warning, ids)}" for warning in found.warnings]
+    tables = (_markdown_table(*one) for one in _tables(found, _code))
     say("\n\n".join((f"### {found.verdict}", "\n".join(f"- {fact}" for fact in facts), *tables)))
 
 
@@ -150,3 +137,29 @@ def end_with_gate(gate: Gate | None, *, has_body: bool) -> None:
         else:
             say(line, "green" if gate.passed else "bold red")
     raise typer.Exit(0 if gate.passed else 1)
+
+
+def _code(text: str) -> str:
+    """Users' text goes in code spans, where GitHub's markup, links and mentions have no effect."""
+    words = harmless(one_line(text)) or repr(text[:20])
+    fence = "`" * (1 + max(map(len, re.findall("`+", words)), default=0))
+    padding = " " if "`" in words else ""
+    return f"{fence}{padding}{words}{padding}{fence}"
+
+
+def _quoting(sentence: str, names: Iterable[str]) -> str:
+    """One of the ledger's sentences, which quote users' names as Python does."""
+    by_quotation = {repr(name): name for name in names}
+    return re.sub("|".join(map(re.escape, by_quotation)), lambda found: _code(by_quotation[found[0]]), sentence)
+
+
+def _markdown_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """A header that begins with > is that of a column of figures."""
+    alignments = ["--:" if header.startswith(">") else ":--" for header in headers]
+    lines = ([header.removeprefix(">") for header in headers], alignments, *rows)
+    return "\n".join((f"**{title}**", "", *(f"| {' | '.join(map(_cell, line))} |" for line in lines)))
+
+
+def _cell(text: str) -> str:
+    """A pipe ends a cell even within a code span. Markdown would drop an indent of plain spaces."""
+    return re.sub("^  ", "&emsp;", text).replace("|", r"\|")

@@ -4,19 +4,13 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from spanledger.cli.output.terminal import (
-    facts,
-    say,
-    table,
-)
+from spanledger.cli.output.terminal import facts, say, table
 from spanledger.ledger.models import Price
 from spanledger.ledger.pricing.changes import Change
 from spanledger.ledger.pricing.entries import Coverage, Entry, plain, rates_in_words
 from spanledger.ledger.pricing.entry_fields import fields_of
 from spanledger.ledger.reports.quotes import Quote
-from spanledger.ledger.reports.wording import (
-    count,
-)
+from spanledger.ledger.reports.wording import count
 
 
 def show_entries(entries: Sequence[Entry], *, as_json: bool) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from spanledger.instrumentation._shared.faults import logger
 from spanledger.instrumentation._shared.latest import keep_latest
-from spanledger.ledger.reports.rounds import round_changes
+from spanledger.ledger.reports.sessions import round_changes
 from spanledger.ledger.store import Store
 
 OnRound = Callable[[dict[str, Any]], object]

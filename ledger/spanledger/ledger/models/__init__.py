@@ -1,9 +1,6 @@
 """What the ledger answers with, in Python and over HTTP. None is unknown, never zero."""
 
 from spanledger.ledger.figures import Caveats, Gaps, Model
-from spanledger.ledger.models.calls import Call, Pass, Price, SpanRef, Subagent
-from spanledger.ledger.models.comparison import Change, Comparison, ComparisonPart, Side, SpendChange, SubjectChange
-from spanledger.ledger.models.failures import FailedRun, FailureExample, FailureReason, FailureReport
 from spanledger.ledger.models.reconciliation import (
     ExportFile,
     FlaggedCall,
@@ -14,13 +11,60 @@ from spanledger.ledger.models.reconciliation import (
     RunGaps,
     UnmatchedRequests,
 )
-from spanledger.ledger.models.runs import PrunePlan, Run, RunKind, RunPage, RunStatus, RunSummary
-from spanledger.ledger.models.sessions import ConversationFigures, Session, SessionPage, SessionUsage, Turn
-from spanledger.ledger.models.steps import AiStep, PromptStep, StateTrace, Step, ToolCall, ToolStep
-from spanledger.ledger.models.tasks import SortKey, TaskDetail, TaskPage, TaskStatus, UsagePage, UsageRow
-from spanledger.ledger.models.tools import ToolReport, ToolUsage
-from spanledger.ledger.models.totals import Advice, Aggregate, Counts, Gate, ModelTotals, Totals
-from spanledger.ledger.models.usage import Dimension, Dimensions, UsageGroup, UsageReport
+from spanledger.ledger.models.tasks import (
+    AiStep,
+    Call,
+    ConversationFigures,
+    FailedRun,
+    FailureExample,
+    FailureReason,
+    FailureReport,
+    Pass,
+    Price,
+    PromptStep,
+    Session,
+    SessionPage,
+    SessionUsage,
+    SortKey,
+    SpanRef,
+    StateTrace,
+    Step,
+    Subagent,
+    TaskDetail,
+    TaskPage,
+    TaskStatus,
+    ToolCall,
+    ToolStep,
+    Turn,
+    UsagePage,
+    UsageRow,
+)
+from spanledger.ledger.models.totals import (
+    Advice,
+    Aggregate,
+    Change,
+    Comparison,
+    ComparisonPart,
+    Counts,
+    Dimension,
+    Dimensions,
+    Gate,
+    ModelTotals,
+    PrunePlan,
+    Run,
+    RunKind,
+    RunPage,
+    RunStatus,
+    RunSummary,
+    Side,
+    SpendChange,
+    SubjectChange,
+    ToolReport,
+    ToolUsage,
+    Totals,
+    UsageGroup,
+    UsageReport,
+)
 
 __all__ = [
     "Advice",

@@ -1,30 +1,33 @@
-"""The stages in order: read and narrow the exports, combine them into sheets, compare, judge, explain."""
+"""The stages in order: read and narrow the exports, combine them into sheets, compare, judge, explain, add up."""
 
 import time
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from msgspec.structs import asdict
 
 from spanledger.ledger.errors import BadInput
-from spanledger.ledger.models import ReconciledRow, Reconciliation
-from spanledger.ledger.reconciling.combining import narrowing
-from spanledger.ledger.reconciling.combining.overlaps import check_no_page_is_missing
-from spanledger.ledger.reconciling.combining.sheets import Sheet, sheets_of
-from spanledger.ledger.reconciling.explaining.clues import Investigator
-from spanledger.ledger.reconciling.explaining.explanations import explained
+from spanledger.ledger.figures import total
+from spanledger.ledger.models import ExportFile, ReconciledDay, ReconciledRow, Reconciliation
+from spanledger.ledger.models.reconciliation import AGREEING
+from spanledger.ledger.reconciling import combining
+from spanledger.ledger.reconciling.combining import Sheet, sheets_of
+from spanledger.ledger.reconciling.explaining.explanations import Investigator, explained
 from spanledger.ledger.reconciling.explaining.implied_prices import Implied, implied_prices
 from spanledger.ledger.reconciling.exports.files import read_files
-from spanledger.ledger.reconciling.fetching.providers import Wanted, fetch
+from spanledger.ledger.reconciling.fetching import Wanted, fetch
 from spanledger.ledger.reconciling.limits import MAX_MODELS, MAX_RESULT_ROWS, File
-from spanledger.ledger.reconciling.lines import DAY, Export
+from spanledger.ledger.reconciling.lines import DAY, Amounts, Export, moment_of
 from spanledger.ledger.reconciling.matching.comparing import compared
-from spanledger.ledger.reconciling.matching.entries import Entry
+from spanledger.ledger.reconciling.matching.entries import Entry, Finding, judge_all
 from spanledger.ledger.reconciling.matching.holdings import MINUTE, Holdings
-from spanledger.ledger.reconciling.matching.verdicts import Finding, judge_all
-from spanledger.ledger.reconciling.results import reconciliation_of, row_of
-from spanledger.ledger.reports.commands import Commands
+from spanledger.ledger.reports.advice import Commands
 from spanledger.ledger.reports.parameters import Period
 from spanledger.ledger.reports.questions import Terms, hints_for
 from spanledger.ledger.store import Question, Snapshot
+
+IDS_LISTED = 20
 
 
 class Bill(NamedTuple):
@@ -43,7 +46,7 @@ def read_bill(
     exports = read_files(files)
     if not (exports or fetch_from):
         raise BadInput("Give the provider's export files, or fetch its usage with --fetch and --since.")
-    check_no_page_is_missing(exports)
+    combining.check_no_page_is_missing(exports)
     if fetch_from:
         if start is None:
             raise BadInput("To fetch usage, say from when, as in --since 2026-12-01 or --since 7d.")
@@ -56,10 +59,10 @@ def read_bill(
     notes = [f"{export.name} has no rows, and was left out." for export in exports if not export.covers]
     notes += [note for export in exports for note in export.notes]
 
-    for owner in (narrowing.PROJECT, narrowing.WORKSPACE, narrowing.KEY):
+    for owner in (combining.PROJECT, combining.WORKSPACE, combining.KEY):
         given = owners[owner.word]
-        exports = narrowing.of_owners(exports, owner, [given] if isinstance(given, str) else given or ())
-    exports = narrowing.within(exports, start, end) if since or until else exports
+        exports = combining.of_owners(exports, owner, [given] if isinstance(given, str) else given or ())
+    exports = combining.within(exports, start, end) if since or until else exports
     if not (sheets := sheets_of(exports, now, notes)):
         raise BadInput("The exports cover no time between since and until.")
     _check_size(sheets)
@@ -93,8 +96,8 @@ def reconcile(
             explanation = {"explanation": "No span could carry this charge."}
         elif finding.verdict != "match":
             explanation = explained(entry, finding, investigator.clues(entry, finding, implied.get(entry)), commands)
-        rows.append((entry, row_of(entry, finding, explanation)))
-    return reconciliation_of(rows, bill.exports, tolerance_pct, notes)
+        rows.append((entry, _row_of(entry, finding, explanation)))
+    return _reconciliation_of(rows, bill.exports, tolerance_pct, notes)
 
 
 def _implied_prices(findings: dict[Entry, Finding], holdings: Holdings) -> dict[Entry, Implied]:
@@ -103,3 +106,99 @@ def _implied_prices(findings: dict[Entry, Finding], holdings: Holdings) -> dict[
         own = {entry: finding for entry, finding in findings.items() if entry.sheet.provider == provider}
         implied |= implied_prices(own, holdings)
     return implied
+
+
+def _row_of(entry: Entry, finding: Finding, explanation: dict[str, Any]) -> ReconciledRow:
+    sheet, requests, held = entry.sheet, entry.requests, entry.held
+    if held.is_nothing and not entry.held_models:  # the ledger has no such call, which is not unknown
+        held = Amounts(**{name: None if value is None else 0 for name, value in asdict(entry.billed).items()})
+    ids = {kind: getattr(requests, kind, [])[:IDS_LISTED] for kind in ("missing", "extra", "different")}
+    return ReconciledRow.model_validate(
+        {
+            "day": moment_of(sheet.start).date(),
+            "since": moment_of(sheet.start),
+            "until": moment_of(sheet.end),
+            "running": sheet.is_running,
+            "provider": sheet.provider,
+            "model": entry.model,
+            "billed_as": entry.billed_as,
+            "charge": entry.item,
+            "billed": _figures(entry.billed),
+            "ledger": _figures(held),
+            "verdict": finding.verdict,
+            "requests": ids if any(ids.values()) else None,
+            **explanation,
+        }
+    )
+
+
+def _reconciliation_of(
+    found: list[tuple[Entry, ReconciledRow]], exports: list[Export], tolerance_pct: float, notes: list[str]
+) -> Reconciliation:
+    found = sorted(found, key=lambda pair: _place(pair[1]))
+    rows = [row for _, row in found]
+    whole = _sums(rows)
+    if not rows and any(export.covers for export in exports):
+        whole = dict.fromkeys(whole, 0)
+    billed_usd, ledger_usd = whole["billed_usd"], whole["ledger_usd"]
+    days = [
+        ReconciledDay(day=day, agrees=_agree(some), running=any(row.running for row in some), **_sums(some))
+        for day, some in ((day, list(some)) for day, some in groupby(rows, lambda row: row.day))
+    ]
+    return Reconciliation(
+        agrees=_agree(rows),
+        difference_usd=None if billed_usd is None else round(billed_usd - (ledger_usd or 0), 9),
+        not_traced_usd=_usd(row.billed.cost_usd for row in rows if row.verdict == "not_traced") or 0,
+        accounted_pct=_accounted_pct([entry for entry, _ in found]),
+        tolerance_pct=tolerance_pct,
+        files=[_file(export) for export in exports],
+        notes=list(dict.fromkeys(notes)),
+        days=days,
+        rows=rows,
+        **whole,
+    )
+
+
+def _place(row: ReconciledRow) -> tuple[Any, ...]:
+    return row.day, row.provider, row.model is None, row.model or row.charge or "", row.since, row.until
+
+
+def _agree(rows: list[ReconciledRow]) -> bool:
+    return all(row.verdict in AGREEING for row in rows)
+
+
+def _sums(rows: list[ReconciledRow]) -> dict[str, Any]:
+    """Like with like: the ledger's figures of the rows for which the export gives them."""
+    priced = [row for row in rows if row.billed.cost_usd is not None]
+    counted = [row for row in rows if row.billed.input_tokens is not None]
+    return {
+        "billed_usd": _usd(row.billed.cost_usd for row in priced),
+        "ledger_usd": _usd(row.ledger.cost_usd for row in priced or rows),
+        "billed_tokens": total(*(total(row.billed.input_tokens, row.billed.output_tokens) for row in counted)),
+        "ledger_tokens": total(*(total(row.ledger.input_tokens, row.ledger.output_tokens) for row in counted or rows)),
+    }
+
+
+def _accounted_pct(entries: list[Entry]) -> float | None:
+    parts: Sequence[tuple[float, float]] = [
+        (billed, billed if held and held >= entry.cost_range()[0] else held)  # rounding is no shortfall
+        for entry in entries
+        for billed, held in [(entry.billed.cost_usd or 0, entry.held.cost_usd or 0)]
+        if billed > 0
+    ] or [(entry.billed.tokens, entry.held.tokens) for entry in entries]
+    whole = sum(billed for billed, _ in parts)
+    return round(100 * sum(map(min, parts)) / whole, 4) if whole else None
+
+
+def _file(export: Export) -> ExportFile:
+    since, until = map(moment_of, export.covers or (0, 0))
+    return ExportFile(name=export.name, provider=export.provider, format=export.format, since=since, until=until)
+
+
+def _figures(amounts: Amounts) -> dict[str, Any]:
+    return asdict(amounts) | {"cost_usd": _usd([amounts.cost_usd])}
+
+
+def _usd(parts: Iterable[float | None]) -> float | None:
+    known = [part for part in parts if part is not None]
+    return round(sum(known), 9) + 0.0 if known else None  # never -0.0

@@ -1,17 +1,28 @@
-"""For each gap and caveat, what it means and what the user can do."""
+"""What the user can do about a gap, a caveat or an empty ledger, with commands that can be pasted into a shell."""
 
+import os
+import shlex
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from datetime import date
 from typing import Any
 
+from spanledger.ledger.errors import BadInput
 from spanledger.ledger.figures import FLAGS
 from spanledger.ledger.models import Advice
-from spanledger.ledger.reports.commands import ASK, Commands
+from spanledger.ledger.pricing.units import MAIN_RATES, RATE_NAMES
 from spanledger.ledger.reports.parameters import from_ns
-from spanledger.ledger.store import Snapshot
+from spanledger.ledger.store import Location, Snapshot, default_location, default_prices, url_of
 
 MODELS_NAMED = 5
 PARTICULARS_NAMED = 8
 _AWAITING_PARENT = "Calls are waiting for the span above them, which is sent when their task ends."
+
+CHUNKS_SAMPLED = 50
+MOST_NAMED = 5
+
+ASK = "USD"
+"""In place of a rate, it makes `prices set` ask for that rate."""
 
 
 def advice_for(
@@ -57,3 +68,86 @@ def _pricing_steps(snapshot: Snapshot, models: Iterable[str | None]) -> str:
         " million tokens, or leave it and be asked. `--same-as MODEL` or `--free` can stand for the rates."
     )
     return "\n".join([prose, *lines])
+
+
+def arrivals_hint(snapshot: Snapshot) -> str | None:
+    """Why a ledger that has received spans still has no runs. None if nothing has arrived."""
+    if not (count := snapshot.findings.span_count()):
+        return None
+    origins = snapshot.findings.latest_origins(CHUNKS_SAMPLED)
+    services, scopes = _commonest(one.service for one in origins), _commonest(one.scope for one in origins)
+    return (
+        f"{count:,} {'span has' if count == 1 else 'spans have'} arrived, but no GenAI span: no model call, tool call"
+        f" or task. The latest are from the services: {services}; and the instrumentation scopes: {scopes}."
+        " So the connection works. Now instrument the model client, with `instrument()` or a GenAI instrumentation"
+        " that sets `gen_ai.operation.name`, and check that no sampler or filter drops its spans."
+    )
+
+
+def _commonest(names: Iterable[str | None]) -> str:
+    return ", ".join(repr(name) for name, _ in Counter(filter(None, names)).most_common(MOST_NAMED)) or "unnamed"
+
+
+def option_of(key: str) -> str:
+    """How `prices set` spells a key of the price file."""
+    if key in RATE_NAMES and key not in MAIN_RATES:
+        return f"--rate {key}"
+    return "MODEL" if key == "model" else f"--{key.removesuffix('_mtok').replace('_', '-')}"
+
+
+class Commands:
+    def __init__(self, database: Location) -> None:
+        self._url, self._db = url_of(database), _db_argument(database)
+
+    def set_price(self, model: str | None, fields: Mapping[str, object]) -> str:
+        """`fields` has the keys of a price file."""
+        return self._command("prices set", model, fields)
+
+    def ask_for_rates(self, model: str) -> str:
+        return self.set_price(model, dict.fromkeys(MAIN_RATES, ASK))
+
+    def rebuild(self, since: date | None = None) -> str:
+        # The file in $SPANLEDGER_PRICES could overwrite the very entries that are to be applied.
+        return self._command("rebuild", None, {"since": since, "prices": "" if default_prices() else None})
+
+    def report(self, run_id: str) -> str:
+        return self._command("report", run_id, {})
+
+    def failures(self, run_id: str) -> str:
+        return self._command("failures", run_id, {})
+
+    def serve(self) -> str:
+        # The copy in $SPANLEDGER_ANALYTICS belongs to the default ledger, and must not be filled from another.
+        is_anothers = os.environ.get("SPANLEDGER_ANALYTICS") and not _names(default_location(), self._url)
+        return self._command("serve", None, {"analytics": "" if is_anothers else None})
+
+    def _command(self, name: str, argument: str | None, options: Mapping[str, object]) -> str:
+        words = [
+            f"{option}{'=' if option.startswith('--rate ') else ' '}{shlex.quote(str(value))}"
+            for option, value in zip(map(option_of, options), options.values(), strict=True)
+            if value is not None
+        ]
+        words.append(f"--db {self._db}")
+        if argument is not None:
+            quoted = shlex.quote(argument)
+            words = [*words, "--", quoted] if argument.startswith("-") else [quoted, *words]
+        return " ".join(["spanledger", name, *words])
+
+
+def _db_argument(database: Location) -> str:
+    """Never a password. Without one, PostgreSQL's client looks in PGPASSWORD and ~/.pgpass."""
+    url = url_of(database)
+    if url.get_backend_name() == "sqlite":
+        return shlex.quote(str(url.database))
+    secret = [key for key in url.query if "password" in key.lower()]
+    if (url.password or secret) and _names(os.environ.get("SPANLEDGER_DATABASE", ""), url):
+        return '"$SPANLEDGER_DATABASE"'
+    public = url._replace(drivername="postgresql", password=None).difference_update_query(secret)
+    return shlex.quote(public.render_as_string())
+
+
+def _names(setting: str, url: Location) -> bool:
+    try:
+        return url_of(setting) == url
+    except BadInput:
+        return False

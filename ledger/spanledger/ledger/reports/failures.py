@@ -1,13 +1,15 @@
 """Why tasks failed, and what that cost."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
+from spanledger.ledger.diagnosis import UNIT, codes_in
 from spanledger.ledger.errors import NotFound
 from spanledger.ledger.models import FailureReport
 from spanledger.ledger.models.text import figures_only
-from spanledger.ledger.reports.error_patterns import pattern_of
 from spanledger.ledger.reports.parameters import Paging
 from spanledger.ledger.reports.runs import read_runs
 from spanledger.ledger.reports.tasks import row_of
@@ -21,6 +23,20 @@ MAX_RUNS = 50
 MAX_REASONS = 100
 MAX_EXAMPLES = 5
 REASON_ID_CHARS = 12
+
+_QUOTED = re.compile(r"""(?<!\w)(['"`])([^'"`\n]{1,4096})\1(?!\w)""")
+_PATH = re.compile(r"(?:[^\s/\\]+ ){0,2}[^\s/\\]*[/\\].*|(?:\S+ ){0,4}\S*\.\w{1,10}")
+_PROSE = re.compile(r"[,:.] ")
+_FILE_OF_OS_ERROR = re.compile(r"(\[(?:Errno|WinError) \d+\][^:'\"]{1,200}: )['\"].*")
+_WORD = re.compile(r"""[^\s'"`,;()\[\]{}=]+""")
+_VARIABLE = re.compile(
+    r"[\d/\\]|\w\.[A-Za-z]{1,5}[.:]?$|^(req|msg|call|toolu|chatcmpl|run)[_-]\w{6}|^[a-f]{8,}$"
+    r"|^[a-z]+[_-](?=[a-z]*[A-Z])[A-Za-z]{12,}[.:]?$"
+)
+_AMOUNT = re.compile(rf"# {UNIT}\.?")
+_COUNTED = re.compile(r"(?<=# )[a-z]+(?: [a-z]+)?")
+_PLURAL = re.compile(r"(?:ies|y|e?s|e)\b")
+_RUN_OF_PLACEHOLDERS = re.compile(r"#(?:[, ]+#)+")
 
 
 class _Place(NamedTuple):
@@ -106,3 +122,22 @@ def _pattern(task: FailedTask) -> str:
     if task.error_type == "SystemExit" and message.lstrip("-").isdigit():
         return message
     return pattern_of(message.replace(subject, "#") if len(subject) > 3 else message)
+
+
+@lru_cache(maxsize=1024)
+def pattern_of(message: str) -> str:
+    """The message with its numbers, ids and paths blanked out, followed by its status and exit codes.
+
+    So two messages are one reason if they have the same words and codes, whatever their ids and amounts.
+    """
+    blanked = _QUOTED.sub(_unless_a_path, _FILE_OF_OS_ERROR.sub(r"\1#", message))
+    blanked = _WORD.sub(lambda word: "#" if _VARIABLE.search(word[0]) else word[0], blanked)
+    blanked = _AMOUNT.sub("#", re.sub(r"""(['"`])#\1""", "#", blanked))
+    blanked = _COUNTED.sub(lambda nouns: _PLURAL.sub("", nouns[0]), _RUN_OF_PLACEHOLDERS.sub("#", blanked))
+    codes = dict.fromkeys(codes_in(message).values())
+    return "\n".join((blanked, *codes))
+
+
+def _unless_a_path(quoted: re.Match[str]) -> str:
+    """A path may hold spaces, but providers also quote whole sentences that end in a link."""
+    return "#" if _PATH.fullmatch(quoted[2]) and not _PROSE.search(quoted[2]) else quoted[0]

@@ -22,6 +22,9 @@ _UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _AGO = re.compile(r"(\d{1,9}) ?([mhdwHDW])")  # M could be a month
 _DAYS_AGO = {"today": 0, "yesterday": 1}
 
+_FORMATS = {"hour": "%Y-%m-%dT%H:00Z", "day": "%Y-%m-%d", "month": "%Y-%m"}
+_LONGEST = {"hour": timedelta(hours=1), "day": timedelta(days=1), "month": timedelta(days=31)}
+
 
 @dataclass(frozen=True)
 class Paging:
@@ -129,3 +132,19 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+def period_name(period: str, start_ns: int) -> str:
+    """An hour, a day or a month as users read and type it, in UTC."""
+    return (EPOCH + timedelta(microseconds=start_ns // 1000)).strftime(_FORMATS[period])
+
+
+def period_range(period: str, name: str) -> tuple[int, int]:
+    """Its start and its end, in nanoseconds."""
+    try:
+        start = datetime.strptime(name.strip(), _FORMATS[period]).replace(tzinfo=UTC)
+        end = start + _LONGEST[period]
+    except (ValueError, OverflowError):
+        example = datetime(2026, 12, 25, 8, tzinfo=UTC).strftime(_FORMATS[period])
+        raise BadInput(f"A filter on {period} looks like {period}={example}, not {period}={name}.") from None
+    return to_ns(start), to_ns(end.replace(day=1) if period == "month" else end)

@@ -6,9 +6,8 @@ from difflib import get_close_matches
 from typing import get_args
 
 from spanledger.ledger.errors import BadInput
-from spanledger.ledger.models import TaskStatus
-from spanledger.ledger.reports.parameters import Period, to_ns
-from spanledger.ledger.reports.periods import period_range
+from spanledger.ledger.models import Dimensions, TaskStatus
+from spanledger.ledger.reports.parameters import Period, period_range, to_ns
 from spanledger.ledger.store import DIMENSIONS, PERIODS, TAG, Filter, Key, Question, Snapshot, Window
 from spanledger.ledger.text import label
 
@@ -21,6 +20,9 @@ _TAG_SPELLINGS = (TAG, "tag.")
 
 Terms = str | Sequence[str] | None
 """One, or a list."""
+
+TAGS_LISTED = 100
+VALUES_LISTED = 50
 
 
 def question_of(
@@ -122,3 +124,11 @@ def _did_you_mean(text: str, choices: Iterable[str]) -> str:
     by_lower_case = {choice.lower(): choice for choice in choices}
     found = get_close_matches(text.lower()[:200], by_lower_case, n=1)
     return f" Did you mean {by_lower_case[found[0]]!r}?" if found else ""
+
+
+def dimension_list(snapshot: Snapshot) -> Dimensions:
+    items = []
+    for name in (*DIMENSIONS, *snapshot.dimensions.tags(TAGS_LISTED)):
+        values, count = ([], None) if name in PERIODS else snapshot.dimensions.values(name, VALUES_LISTED)
+        items.append({"name": name, "values": values, "value_count": count})
+    return Dimensions.model_validate({"items": items})

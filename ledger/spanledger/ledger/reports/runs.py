@@ -9,9 +9,8 @@ from msgspec.structs import asdict
 
 from spanledger.ledger.errors import BadInput, NotFound
 from spanledger.ledger.models import RunKind, RunPage, RunStatus, RunSummary
-from spanledger.ledger.reports.advice import advice_for
-from spanledger.ledger.reports.arrivals import arrivals_hint
-from spanledger.ledger.reports.parameters import from_ns
+from spanledger.ledger.reports.advice import advice_for, arrivals_hint
+from spanledger.ledger.reports.parameters import Paging, check_choice, from_ns
 from spanledger.ledger.reports.totals import Fields, aggregate_of, totals_of
 from spanledger.ledger.store import RunRecord, Snapshot, StatusSums
 from spanledger.ledger.sums import Sums
@@ -29,17 +28,14 @@ def resolve_run(snapshot: Snapshot, run_id: str | None) -> str:
     return run_id
 
 
-def run_page(
-    snapshot: Snapshot, limit: int, offset: int, *, search: str | None, status: str | None, kind: str | None
-) -> RunPage:
-    for name, value, allowed in (("status", status, get_args(RunStatus)), ("kind", kind, get_args(RunKind))):
-        if value is not None and value not in allowed:
-            raise BadInput(f"{name} must be one of {', '.join(allowed)}, not {value!r}.")
+def run_page(snapshot: Snapshot, page: Paging, *, search: str | None, status: str | None, kind: str | None) -> RunPage:
+    check_choice("status", status, get_args(RunStatus))
+    check_choice("kind", kind, get_args(RunKind))
     search = storable(search or "").strip()
     if len(search) > MAX_LABEL_CHARS:
         raise BadInput(f"search is longer than any run's id, which has at most {MAX_LABEL_CHARS} characters.")
-    run_ids = snapshot.runs.newest(limit, offset, search=search, outcome=status, kind=kind)
-    return RunPage.model_validate({"items": read_runs(snapshot, run_ids), "limit": limit, "offset": offset})
+    run_ids = snapshot.runs.newest(page.limit, page.offset, search=search, outcome=status, kind=kind)
+    return RunPage.model_validate({"items": read_runs(snapshot, run_ids), **vars(page)})
 
 
 def run_summary(snapshot: Snapshot, run_id: str) -> RunSummary:

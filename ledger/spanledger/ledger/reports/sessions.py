@@ -1,23 +1,51 @@
-"""Sessions and their turns."""
+"""Sessions, with their turns and rounds."""
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
+from typing import Any
+
+from msgspec.structs import asdict
 
 from spanledger.ledger.errors import NotFound
 from spanledger.ledger.figures import total
-from spanledger.ledger.models import SessionPage, SessionUsage
+from spanledger.ledger.models import Advice, Call, Model, Session, SessionPage, SessionUsage, Subagent, Turn
 from spanledger.ledger.reports.advice import advice_for
-from spanledger.ledger.reports.calls import call_of, subagent_of
 from spanledger.ledger.reports.parameters import Paging, from_ns
-from spanledger.ledger.reports.tasks import row_of
+from spanledger.ledger.reports.tasks import call_of, row_of, subagent_of
 from spanledger.ledger.reports.totals import Fields, aggregate_of
 from spanledger.ledger.reports.trace_links import TraceViewer
-from spanledger.ledger.reports.turn_numbers import TurnNumber, turn_numbers
-from spanledger.ledger.store import Snapshot, TaskRecord, TurnSums
+from spanledger.ledger.store import RoundRecord, Snapshot, TaskRecord, TurnPlace, TurnSums
 from spanledger.ledger.sums import Sums
 
 _OWN_FIGURES = ("call_count", "fallback_count", "elapsed_ms", "wall_time_ms", "anomalous_value", "nested_count")
+
+
+@dataclass(frozen=True)
+class TurnNumber:
+    """A task that ran inside a turn, as a sub-agent's may, is not one more turn."""
+
+    number: int
+    nested: bool
+
+
+def _turn_numbers(in_time_order: list[TurnPlace]) -> dict[str, TurnNumber]:
+    """By task id. A nested task belongs to the turn of its trace that began last before it."""
+    outermost: dict[int, list[TurnPlace]] = defaultdict(list)
+    for place in in_time_order:
+        if not place.nested:
+            outermost[place.trace].append(place)
+    turns = (place for place in in_time_order if not place.nested or place.trace not in outermost)
+    numbers = {place.task_id: TurnNumber(number, nested=False) for number, place in enumerate(turns, 1)}
+    for place in in_time_order:
+        if place.task_id not in numbers:
+            candidates = outermost[place.trace]
+            turn = candidates[max(bisect_right(candidates, place.started_ns, key=attrgetter("started_ns")) - 1, 0)]
+            numbers[place.task_id] = TurnNumber(numbers[turn.task_id].number, nested=True)
+    return numbers
 
 
 def read_sessions(snapshot: Snapshot, session_ids: Sequence[str]) -> list[Fields]:
@@ -44,7 +72,7 @@ def session_page(snapshot: Snapshot, page: Paging) -> SessionPage:
     return SessionPage.model_validate({"items": items, **vars(page)})
 
 
-def read_session(snapshot: Snapshot, session_id: str) -> Fields:
+def _read_session(snapshot: Snapshot, session_id: str) -> Fields:
     if found := read_sessions(snapshot, [session_id]):
         return found[0]
     if set_aside := snapshot.run_gaps.set_aside_by_session([session_id])[session_id]:
@@ -53,7 +81,7 @@ def read_session(snapshot: Snapshot, session_id: str) -> Fields:
     raise NotFound(f"There is no session {session_id!r}.")
 
 
-def turn_of(task: TaskRecord, session: Fields, index: int, number: TurnNumber, viewer: TraceViewer | None) -> Fields:
+def _turn_of(task: TaskRecord, session: Fields, index: int, number: TurnNumber, viewer: TraceViewer | None) -> Fields:
     return {
         **row_of(task, viewer),
         "turn_index": index,
@@ -64,7 +92,7 @@ def turn_of(task: TaskRecord, session: Fields, index: int, number: TurnNumber, v
     }
 
 
-def session_details(snapshot: Snapshot, session: Fields, tasks: list[TaskRecord], calls: Paging) -> Fields:
+def _session_details(snapshot: Snapshot, session: Fields, tasks: list[TaskRecord], calls: Paging) -> Fields:
     """What is shown beside these turns."""
     session_id = session["session_id"]
     unpriced = snapshot.sessions.unpriced_models(session_id) if session["gaps"]["unpriced_calls"] else ()
@@ -78,12 +106,87 @@ def session_details(snapshot: Snapshot, session: Fields, tasks: list[TaskRecord]
 
 
 def session_usage(snapshot: Snapshot, session_id: str, viewer: TraceViewer | None, page: Paging) -> SessionUsage:
-    session, tasks = read_session(snapshot, session_id), snapshot.tasks.of_session(session_id, page.limit, page.offset)
-    numbers = turn_numbers(snapshot.sessions.places(session_id)) if session["nested_count"] else {}
+    session, tasks = _read_session(snapshot, session_id), snapshot.tasks.of_session(session_id, page.limit, page.offset)
+    numbers = _turn_numbers(snapshot.sessions.places(session_id)) if session["nested_count"] else {}
     turns = [
-        turn_of(task, session, index, numbers.get(task.task_id, TurnNumber(index, nested=False)), viewer)
+        _turn_of(task, session, index, numbers.get(task.task_id, TurnNumber(index, nested=False)), viewer)
         for index, task in enumerate(tasks, page.offset + 1)
     ]
-    details = session_details(snapshot, session, tasks, page)
+    details = _session_details(snapshot, session, tasks, page)
     counts = {"turn_count": session["turn_count"], "call_count": session["call_count"]}
     return SessionUsage.model_validate({**details, **counts, **vars(page), "turns": turns})
+
+
+class TurnLabel(Model):
+    turn_number: int
+    nested: bool
+    status: str
+
+
+class SessionView(Model):
+    """All that the page shows of a session, from one state of the ledger. Each of its three lists has its own page."""
+
+    session: Session
+    advice: list[Advice]
+    turns: list[Turn]
+    """A page of turns in time order, with all the tasks that are nested in them."""
+    turn_count: int
+    """Without nested tasks."""
+    subagents: list[Subagent]
+    calls: list[Call]
+    rounds: list[dict[str, Any]]
+    """The one that began last comes first."""
+    round_count: int
+    labels: dict[str, TurnLabel]
+    """By task id, for the tasks of these calls and rounds."""
+
+
+def session_view(snapshot: Snapshot, session_id: str, *, turns: Paging, calls: Paging, rounds: Paging) -> SessionView:
+    session, places = _read_session(snapshot, session_id), snapshot.sessions.places(session_id)
+    numbers = _turn_numbers(places)
+    indexes = {
+        place.id: index
+        for index, place in enumerate(places, 1)
+        if turns.offset < numbers[place.task_id].number <= turns.offset + turns.limit
+    }
+    tasks = sorted(snapshot.tasks.with_keys(list(indexes), with_steps=False), key=lambda task: indexes[task.id])
+    details = _session_details(snapshot, session, tasks, calls)
+    some_rounds = snapshot.sessions.latest_rounds(session_id, rounds.limit, rounds.offset)
+    named = {call.task_id for call in details["calls"]} | {one.task_id for one in some_rounds}
+    return SessionView.model_validate(
+        {
+            **details,
+            "turns": [_turn_of(task, session, indexes[task.id], numbers[task.task_id], None) for task in tasks],
+            "turn_count": sum(not one.nested for one in numbers.values()),
+            "rounds": list(map(_message_of, some_rounds)),
+            "round_count": snapshot.sessions.round_count(session_id),
+            "labels": {
+                place.task_id: TurnLabel(turn_number=one.number, nested=one.nested, status=place.status)
+                for place in places
+                if place.task_id in named and (one := numbers[place.task_id])
+            },
+        }
+    )
+
+
+@dataclass(frozen=True)
+class RoundChanges:
+    cursor: int
+    """Pass it back to get what changes next."""
+    messages: list[dict[str, Any]]
+    trace_ids: list[bytes]
+    """One for each message."""
+
+
+def round_changes(snapshot: Snapshot, session_id: str | None, cursor: int | None) -> RoundChanges:
+    """Without a cursor: the rounds so far. Without a session: those of every task."""
+    latest = snapshot.rounds.latest_cursor()
+    changed = [] if cursor == latest else snapshot.rounds.changed(session_id, cursor)
+    return RoundChanges(latest, list(map(_message_of, changed)), [one.trace_id for one in changed])
+
+
+def _message_of(one: RoundRecord) -> dict[str, Any]:
+    if one.retracted:
+        return {"type": "round_retracted", "task_id": one.task_id, "round_id": one.round_id}
+    fields = {name: value for name, value in asdict(one).items() if name not in ("trace_id", "retracted")}
+    return {"type": "round_stats", **fields, "had_event": bool(one.had_event)}

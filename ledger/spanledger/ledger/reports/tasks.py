@@ -1,29 +1,26 @@
-"""Usage rows and their steps."""
+"""Usage rows with their steps, calls and sub-agents: one, a page, or all for an export."""
 
 import json
+from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple, get_args
+from typing import get_args
 
 from msgspec.structs import asdict
 
+from spanledger.ledger.accounting.calls.call import DEFAULT_AGENT
 from spanledger.ledger.errors import NotFound
-from spanledger.ledger.figures import total
-from spanledger.ledger.models import TaskDetail, TaskPage, TaskStatus, UsagePage
+from spanledger.ledger.figures import FLAG_BITS, USAGE_COLUMNS, total
+from spanledger.ledger.models import Call, Subagent, TaskDetail, TaskPage, TaskStatus, UsagePage, UsageRow
 from spanledger.ledger.models.text import figures_only
 from spanledger.ledger.reports.advice import advice_for
-from spanledger.ledger.reports.calls import call_of, subagent_of
 from spanledger.ledger.reports.parameters import Paging, check_choice, from_ns
 from spanledger.ledger.reports.questions import hints_for
-from spanledger.ledger.reports.totals import Fields, totals_of
+from spanledger.ledger.reports.totals import Fields, totals_of, usd
 from spanledger.ledger.reports.trace_links import TraceViewer
-from spanledger.ledger.store import Question, Snapshot, StepRecord, TaskOrder, TaskRecord
+from spanledger.ledger.store import CallRecord, Question, RowChoice, Snapshot, StepRecord, SubagentRecord, TaskRecord
 from spanledger.ledger.text import PREVIEW_CHARS, storable
 
-_SORTS: dict[str, TaskOrder] = {
-    "total_tokens": "total_tokens",
-    "estimated_cost_usd": "cost_nanos",
-    "duration_ms": "duration_ms",
-}
+_SORTS = {"total_tokens": "total_tokens", "estimated_cost_usd": "cost_nanos", "duration_ms": "duration_ms"}
 
 
 def row_of(task: TaskRecord, viewer: TraceViewer | None) -> Fields:
@@ -49,36 +46,26 @@ def _step(step: StepRecord) -> Fields:
     return fields
 
 
-class RowChoice(NamedTuple):
-    """What every list of usage rows can be asked for."""
-
-    page: Paging
-    sort: str | None
-    steps: bool
-    complete: bool | None
-
-    def arguments(self) -> dict[str, Any]:
-        """For the store's queries."""
-        check_choice("sort", self.sort, _SORTS)
-        order = _SORTS[self.sort] if self.sort else None
-        return {**vars(self.page), "largest_first": order, "with_steps": self.steps, "complete": self.complete}
+def row_choice(page: Paging, sort: str | None, *, steps: bool, complete: bool | None) -> RowChoice:
+    check_choice("sort", sort, _SORTS)
+    return RowChoice(page.limit, page.offset, sort and _SORTS[sort], steps, complete)
 
 
 def usage_page(
     snapshot: Snapshot, run_id: str, rows: RowChoice, viewer: TraceViewer | None, prefix: str | None, status: str | None
 ) -> UsagePage:
     check_choice("status", status, get_args(TaskStatus))
-    found = snapshot.tasks.of_run(run_id, subject_prefix=prefix and storable(prefix), status=status, **rows.arguments())
-    return UsagePage.model_validate({"items": [row_of(task, viewer) for task in found], **vars(rows.page)})
+    found = snapshot.tasks.of_run(run_id, rows, prefix and storable(prefix), status)
+    return UsagePage.model_validate({"items": [row_of(task, viewer) for task in found], **rows._asdict()})
 
 
 def task_page(snapshot: Snapshot, question: Question, rows: RowChoice, viewer: TraceViewer | None) -> TaskPage:
     """The tasks behind any figure."""
-    items = [row_of(task, viewer) for task in snapshot.tasks.matching(question, **rows.arguments())]
-    is_all = not rows.page.offset and len(items) < rows.page.limit
+    items = [row_of(task, viewer) for task in snapshot.tasks.matching(question, rows)]
+    is_all = not rows.offset and len(items) < rows.limit
     count = len(items) if is_all else snapshot.tasks.count_matching(question, rows.complete)
     hints = hints_for(snapshot, question)
-    return TaskPage.model_validate({"items": items, **vars(rows.page), "task_count": count, "hints": hints})
+    return TaskPage.model_validate({"items": items, **rows._asdict(), "task_count": count, "hints": hints})
 
 
 def task_detail(snapshot: Snapshot, task_id: str, viewer: TraceViewer | None) -> TaskDetail:
@@ -114,3 +101,57 @@ def _chars(step: StepRecord) -> int | None:
         return size
     is_whole = step.content and (step.role != "tool" or len(step.content) < PREVIEW_CHARS)
     return len(step.content or "") if is_whole else None
+
+
+def call_of(call: CallRecord) -> Call:
+    is_tool = bool(call.is_tool)
+    tokens = {name: 0 if is_tool else call.sums[name] for name in USAGE_COLUMNS}
+    own_span = {"trace_id": call.trace_id, "span_id": call.span_id, "scope": call.scope}
+    # The first release stored no bit for a call that was cut off.
+    flags = call.lacks | FLAG_BITS["cut_off_calls"] if call.status == "cut_off" else call.lacks
+    return Call.model_validate(
+        {
+            **asdict(call),
+            **tokens,
+            **json.loads(call.details or "{}"),
+            "cache_write_1h_tokens": 0 if is_tool else call.cache_write_1h_tokens,
+            "type": "tool" if is_tool else "model",
+            "agent": call.agent or DEFAULT_AGENT,
+            "call_kind": call.call_kind or ("tool_execution" if is_tool else "chat_completion"),
+            "metric_key": call.metric_key or f"{call.task_id}:{call.span_id}",
+            "used_fallback": bool(call.used_fallback),
+            "model_provider": call.provider,
+            "model_name": None if is_tool else call.name,
+            "response_id": None if is_tool else call.request_id,
+            "tool_name": call.name if is_tool else None,
+            "tool_call_id": call.request_id if is_tool else None,
+            "total_tokens": total(tokens["input_tokens"], tokens["output_tokens"]),
+            "estimated_cost_usd": 0 if is_tool else usd(call.sums.cost_nanos),
+            "started_at": from_ns(call.started_ns),
+            "elapsed_ms": None if is_tool else call.elapsed_ms,
+            "tool_latency_ms": call.elapsed_ms if is_tool else None,
+            "lacks": [name for name, bit in FLAG_BITS.items() if flags & bit],
+            "spans": [own_span, *json.loads(call.merged_spans or "[]")],
+            "price": call.price and json.loads(call.price),
+        }
+    )
+
+
+def subagent_of(record: SubagentRecord) -> Subagent:
+    return Subagent.model_validate(
+        {**asdict(record), "settled_at": from_ns(record.settled_ns), "estimated_cost_usd": usd(record.cost_nanos)}
+    )
+
+
+def export_tasks(
+    snapshot: Snapshot, question: Question, viewer: TraceViewer | None, *, steps: bool
+) -> Iterator[Fields]:
+    """A portion at a time, so that memory stays flat."""
+    for keys in snapshot.tasks.keys_matching(question):
+        for task in snapshot.tasks.with_keys(keys, with_steps=steps):
+            yield UsageRow.model_validate(row_of(task, viewer)).model_dump(mode="json")
+
+
+def export_calls(snapshot: Snapshot, question: Question) -> Iterator[Fields]:
+    for call in snapshot.calls.matching(question):
+        yield {"run_id": call.run_id, "session_id": call.session_id, **call_of(call).model_dump(mode="json")}

@@ -1,17 +1,19 @@
-"""Spend in any grouping."""
+"""Spend in any grouping, as a table or over time."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from time import time_ns
+from typing import Literal
 
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.figures import CALL_FLAGS, TASK_FLAGS
-from spanledger.ledger.models import UsageReport
+from spanledger.ledger.models import Model, Totals, UsageReport
 from spanledger.ledger.reports.advice import advice_for
-from spanledger.ledger.reports.parameters import Period
-from spanledger.ledger.reports.periods import period_name
+from spanledger.ledger.reports.parameters import Period, period_name, period_range
 from spanledger.ledger.reports.questions import hints_for
 from spanledger.ledger.reports.totals import Fields, totals_of
-from spanledger.ledger.store import KIND, OF_MODEL, PERIODS, Filter, GroupSums, Key, Question, Snapshot
+from spanledger.ledger.store import KIND, OF_MODEL, PERIODS, Filter, GroupSums, Key, Question, Snapshot, Window
 from spanledger.ledger.sums import Sums, add_up
 
 MAX_GROUPS = 1_000
@@ -19,6 +21,13 @@ MAX_TOP = 100_000
 _OF_AGENT = ("agent", "node")
 
 Engine = Callable[[Question], list[GroupSums]]
+
+MAX_SERIES = 7
+MAX_BARS = 400
+_MOST_HOURS = 49  # two days, which need not begin on the hour
+_NS_PER_HOUR = 3_600 * 10**9
+
+Measure = Literal["cost", "tokens"]
 
 
 def usage_report(
@@ -29,7 +38,7 @@ def usage_report(
     is_by_model = any(dimension in OF_MODEL for dimension in question.dimensions)
     groups = groups_of(question.by(*question.dimensions, KIND) if is_by_model else question)
     of_runs: dict[Key, Sums] = {run_id: Sums(**gaps) for run_id, gaps in snapshot.run_gaps.matching(question).items()}
-    whole = coarser(groups, groups_of, question.by()).values()
+    whole = _coarser(groups, groups_of, question.by()).values()
     total = totals_of(add_up([*whole, *of_runs.values(), *_gaps_that_may_match(groups_of, question)]))
 
     if is_by_model:  # tools have none
@@ -51,7 +60,7 @@ def usage_report(
     )
 
 
-def coarser(groups: list[GroupSums], groups_of: Engine, question: Question) -> dict[tuple[Key, ...], Sums]:
+def _coarser(groups: list[GroupSums], groups_of: Engine, question: Question) -> dict[tuple[Key, ...], Sums]:
     """The groups' sums by their first keys, which are all that the question names."""
     if len(groups) > 1 and any(getattr(group.sums, name) for group in groups for name in TASK_FLAGS):
         groups = groups_of(question)  # a task's own gaps stand in each of its groups, so those do not add up
@@ -104,3 +113,100 @@ def _gaps_that_may_match(groups_of: Engine, question: Question) -> Iterator[Sums
             unmet = [keys[one.dimension] for one in of_model if not one.admits(keys[one.dimension])]
             if keys[KIND] != "task" and (unmet or keys[KIND] != "model") and not any(unmet):
                 yield Sums(**{name: count for name, count in group.sums.gaps().items() if name in CALL_FLAGS})
+
+
+class Bar(Model):
+    period: str
+    totals: Totals | None
+    """None where nothing was spent."""
+    parts: list[float]
+    """The measure of each series, and last that of all others."""
+
+
+class Timeline(Model):
+    """For a stacked chart. Periods in which nothing was spent keep their place."""
+
+    period: str
+    series: list[str | None]
+    """The stacked dimension's largest values."""
+    bars: list[Bar]
+    is_cut: bool
+    """There were more periods before the first."""
+
+
+def timeline(groups_of: Engine, question: Question, measure: Measure) -> Timeline:
+    """Along the question's finest period, or one that suits its length. Its first other dimension is stacked."""
+    stacked = [name for name in question.dimensions if name not in PERIODS][:1]
+    asked = next((name for name in PERIODS if name in question.dimensions), None)
+    period = asked or "day"
+    groups = groups_of(question.by(period, *stacked))
+    if not groups:
+        return Timeline(period=period, series=[], bars=[], is_cut=False)
+    if not asked and (period := _suitable_period(*_extent(question.window, "day", groups))) != "day":
+        groups = groups_of(question.by(period, *stacked))
+
+    series = _largest(groups, measure) if stacked else []
+    by_period: dict[str, list[GroupSums]] = defaultdict(list)
+    for group in groups:
+        by_period[period_name(period, _start(group))].append(group)
+    names = _latest_periods(period, *_extent(question.window, period, groups))
+    sums = _coarser(groups, groups_of, question.by(period))
+    bars = [
+        _bar(name, by_period[name], sums.get(period_range(period, name)[:1], Sums()), series, measure)
+        for name in names[-MAX_BARS:]
+    ]
+    return Timeline.model_validate({"period": period, "series": series, "bars": bars, "is_cut": len(names) > MAX_BARS})
+
+
+def _start(group: GroupSums) -> int:
+    return int(group.keys[0] or 0)
+
+
+def _extent(window: Window, period: str, groups: list[GroupSums]) -> tuple[int, int]:
+    """The window, where it has ends. It reaches into the future only as far as the spend does."""
+    starts = list(map(_start, groups))
+    _, end = period_range(period, period_name(period, max(starts)))
+    if window.since_ns is not None or window.until_ns is not None:
+        end = max(end, time_ns())
+    return min(starts) if window.since_ns is None else window.since_ns, min(end, window.until_ns or end)
+
+
+def _suitable_period(since_ns: int, until_ns: int) -> str:
+    hours = (until_ns - since_ns) / _NS_PER_HOUR
+    return "hour" if hours <= _MOST_HOURS else "day" if hours / 24 < MAX_BARS - 1 else "month"
+
+
+def _latest_periods(period: str, since_ns: int, until_ns: int) -> list[str]:
+    """In time order, and one more than can be shown at most."""
+    names: list[str] = []
+    while until_ns > since_ns and len(names) <= MAX_BARS:
+        names.append(period_name(period, until_ns - 1))
+        until_ns, _ = period_range(period, names[-1])
+    return names[::-1]
+
+
+def _size(sums: Sums, measure: Measure) -> int:
+    return (sums.cost_nanos if measure == "cost" else sums.total_tokens) or 0
+
+
+def _sizes(groups: Iterable[GroupSums], measure: Measure) -> dict[Key, int]:
+    """By the stacked dimension's value."""
+    sizes: dict[Key, int] = defaultdict(int)
+    for group in groups:
+        sizes[group.keys[-1]] += _size(group.sums, measure)
+    return sizes
+
+
+def _largest(groups: list[GroupSums], measure: Measure) -> list[Key]:
+    sizes = _sizes(groups, measure)
+    return sorted(filter(sizes.get, sizes), key=lambda key: (-sizes[key], str(key)))[:MAX_SERIES]
+
+
+def _bar(period: str, groups: list[GroupSums], sums: Sums, series: list[Key], measure: Measure) -> Bar:
+    sizes, unit = _sizes(groups, measure), 1e9 if measure == "cost" else 1
+    parts = [*(sizes.pop(key, 0) for key in series), sum(sizes.values())]
+    totals = totals_of(sums)
+    is_quiet = totals["complete"] and not any(parts)
+    return Bar.model_validate(
+        {"period": period, "totals": None if is_quiet else totals, "parts": [part / unit for part in parts]}
+    )

@@ -26,10 +26,10 @@ from spanledger.ledger.store.queries.snapshot import Snapshot
 from spanledger.ledger.store.queries.tasks import (
     CallRecord,
     FailedTask,
+    RowChoice,
     StepRecord,
     SubagentRecord,
     SubjectSums,
-    TaskOrder,
     TaskRecord,
     ThreadCall,
 )

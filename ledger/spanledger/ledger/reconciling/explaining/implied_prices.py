@@ -11,9 +11,8 @@ from typing import NamedTuple, get_args
 from spanledger.ledger.model_names import model_name
 from spanledger.ledger.pricing.units import RATE_NAMES
 from spanledger.ledger.reconciling.lines import TokenKind
-from spanledger.ledger.reconciling.matching.entries import ALL_MODELS, Entry
+from spanledger.ledger.reconciling.matching.entries import ALL_MODELS, Entry, Finding, usage_spread
 from spanledger.ledger.reconciling.matching.holdings import Holdings, PriceEntry
-from spanledger.ledger.reconciling.matching.verdicts import Finding, usage_spread
 
 SLACK = 1e-5  # for the rounding that no export states
 SHARE = "share"

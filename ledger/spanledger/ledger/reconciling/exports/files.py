@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import cast
 
 from spanledger.ledger.errors import BadInput
-from spanledger.ledger.reconciling.exports import anthropic_api, anthropic_console, openai, openrouter
-from spanledger.ledger.reconciling.exports.csv_files import csv_table
-from spanledger.ledger.reconciling.exports.json_pages import Page, pages_in
+from spanledger.ledger.reconciling.exports import anthropic, openai, openrouter
+from spanledger.ledger.reconciling.exports.table import Page, csv_table, pages_in
 from spanledger.ledger.reconciling.limits import MAX_BYTES, MAX_FILES, File, too_large
 from spanledger.ledger.reconciling.lines import Export
 from spanledger.ledger.text import label
 
-_CSV_FORMATS = (anthropic_console, openrouter, openai)
+_CSV_FORMATS = (anthropic, openrouter, openai)
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or a ZIP archive. Save it as CSV, or unpack it",
     b"\xd0\xcf\x11\xe0": "a workbook. Save it as CSV",
@@ -46,7 +45,7 @@ def read_page(name: str, page: Page) -> Iterator[Export]:
     elif "start_time" in first:
         yield from openai.read_page(name, page)
     elif "starting_at" in first:
-        yield anthropic_api.read_page(name, page)
+        yield anthropic.read_page(name, page)
     elif "date" in first and "usage" in first:
         yield openrouter.read_page(name, page)
     else:

@@ -1,14 +1,25 @@
 """OpenAI's usage and costs. The dashboard's CSV has the same columns as the API's results, flattened."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import NamedTuple
 
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.reconciling.billed_models import openai_report_of
-from spanledger.ledger.reconciling.exports.json_pages import Page, has_more, json_table, rows_of_buckets
-from spanledger.ledger.reconciling.exports.openai_items import read_item
-from spanledger.ledger.reconciling.exports.table import Table
-from spanledger.ledger.reconciling.lines import COST, IDLE, Amounts, Charge, Export, Line, Span, TokenKind
+from spanledger.ledger.reconciling.exports.table import Page, Table, has_more, json_table, rows_of_buckets
+from spanledger.ledger.reconciling.lines import (
+    COST,
+    IDLE,
+    Amounts,
+    Charge,
+    Export,
+    Line,
+    Span,
+    TokenKind,
+    token_kind_in,
+)
 
 _TIME_COLUMNS = {"", "object", "start_time", "end_time", "start_time_iso", "end_time_iso"}
 _LABELS = ("organization_id", "project_id", "project_name", "api_key_id", "user_id", "batch", "service_tier")
@@ -39,6 +50,15 @@ _OTHER_USAGE: dict[str, tuple[Charge, str]] = {
     "vector_stores": ("untraced", "usage_bytes"),
     "moderations": ("untraced", "num_model_requests"),
 }
+
+_NOT_A_MODELS: tuple[tuple[re.Pattern[str], Charge], ...] = (
+    (re.compile(r"web search"), "web_search"),
+    (re.compile(r"file search.*\bcalls?\b"), "file_search"),
+    (re.compile(r"code interpreter|\bcontainers?\b|hosted shell"), "code_execution"),
+    (re.compile(r"storage|vector store|file search|\btraining\b|scale tier|capacity|subscription|\btax"), "untraced"),
+)
+_MODALITY = re.compile(r" (text|audio|image|video)$")
+_MODEL = re.compile(r"\S+|(gpt|dall|whisper|tts|sora|o\d)\b.*")
 
 
 def is_header(columns: set[str]) -> bool:
@@ -157,3 +177,35 @@ def _cost_lines(table: Table, spans: list[Span]) -> Iterator[Line | None]:
 def _tokens(kind: TokenKind, count: int) -> Amounts:
     output, read, written = (count if kind == one else 0 for one in ("output", "cache_read", "cache_write"))
     return Amounts(count - output, output, read, written)
+
+
+class Item(NamedTuple):
+    charge: Charge
+    model: str | None = None
+    token_kind: TokenKind | None = None
+    tier: str | None = None
+
+
+@lru_cache(maxsize=4096)
+def read_item(line_item: str | None, model: str | None, token_type: str | None) -> Item:
+    """`model` and `token_type` are the API's own reading, where it gives one.
+
+    A line item has no documented grammar. Accounts show these forms:
+    gpt-5-mini-2025-08-07, cached input
+    priority | gpt-realtime audio, output, long context
+    text-embedding-3-small
+    web search tool calls
+    """
+    if not line_item:
+        return Item("model", model, token_kind_in(token_type))
+    tier, _, rest = line_item.rpartition("|")
+    name, _, details = (part.strip() for part in rest.partition(","))
+    is_fine_tune = name.startswith("ft:")  # its owner chose a part of its name
+    words = (details if is_fine_tune else line_item).lower().replace("_", " ")
+    if charge := next((charge for pattern, charge in _NOT_A_MODELS if pattern.search(words)), None):
+        return Item(charge)
+    name = _MODALITY.sub("", name)
+    kind = token_kind_in(token_type or details) or ("input" if "embedding" in name else None)
+    if not (model or (kind and name) or _MODEL.fullmatch(name.lower())):
+        return Item("unknown")
+    return Item("model", model or name, kind, tier.strip().lower().removesuffix(" api") or None)

@@ -3,8 +3,7 @@
 import re
 
 from spanledger.ledger.errors import BadInput
-from spanledger.ledger.reconciling.exports.json_pages import Page, flattened, json_table
-from spanledger.ledger.reconciling.exports.table import Table
+from spanledger.ledger.reconciling.exports.table import Page, Table, flattened, json_table
 from spanledger.ledger.reconciling.lines import ACTIVITY, Amounts, Export, Line, day_around
 
 A_MILLIONTH = 1e-6  # a request's cost is cut off after six places

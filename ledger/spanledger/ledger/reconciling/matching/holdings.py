@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import Any
 
 from spanledger.ledger.figures import CALL_FLAGS
-from spanledger.ledger.reconciling.combining.sheets import Sheet
+from spanledger.ledger.reconciling.combining import Sheet
 from spanledger.ledger.reconciling.lines import DAY, TOKEN_COUNTS, Amounts, Charge, Span
 from spanledger.ledger.reconciling.matching.entries import Spend
 from spanledger.ledger.reports.totals import usd

@@ -13,7 +13,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from msgspec.structs import astuple, replace
 
 from spanledger.ledger.reconciling.billed_models import matched, openai_report_of
-from spanledger.ledger.reconciling.combining.sheets import Sheet
+from spanledger.ledger.reconciling.combining import Sheet
 from spanledger.ledger.reconciling.lines import ACTIVITY, COST, USAGE, Amounts, Charge, Line, added
 from spanledger.ledger.reconciling.matching.entries import ALL_MODELS, Entry, Requests, Spend
 

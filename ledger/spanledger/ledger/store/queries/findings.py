@@ -6,17 +6,8 @@ from typing import Any
 from sqlalchemy import ColumnElement, Select, and_, func, select, text, true, union_all
 
 from spanledger.ledger.facts import Origin
-from spanledger.ledger.store.db.schema import (
-    IS_SET_ASIDE,
-    days,
-    fact_chunks,
-    findings,
-    run_events,
-    subtotals,
-    tags,
-    tasks,
-    traces,
-)
+from spanledger.ledger.store.db import schema
+from spanledger.ledger.store.db.schema import days, findings, run_events, subtotals, tags, tasks
 from spanledger.ledger.store.facts.chunks import UNREADABLE, unpack
 from spanledger.ledger.store.queries.questions import OF_TASK, TAG, Question, near_in_time, task_matches
 from spanledger.ledger.store.queries.records import Queries
@@ -51,10 +42,10 @@ class FindingQueries(Queries):
 
     def span_count(self) -> int:
         """All that were received, whether or not they gave a row. Repeats included."""
-        return int(self._connection.scalar(select(func.sum(traces.c.received))) or 0)
+        return int(self._connection.scalar(select(func.sum(schema.traces.c.received))) or 0)
 
     def latest_origins(self, chunks: int) -> list[Origin]:
-        query = select(fact_chunks.c.body).order_by(fact_chunks.c.trace.desc()).limit(chunks)
+        query = select(schema.fact_chunks.c.body).order_by(schema.fact_chunks.c.trace.desc()).limit(chunks)
         origins: list[Origin] = []
         for body in self._connection.scalars(query):
             with suppress(*UNREADABLE):
@@ -68,7 +59,7 @@ class FindingQueries(Queries):
         query = select(findings.c.particulars).where(of_findings, findings.c.flag == flag)
         if flag == "unsettled_traces":
             query = select(run_events.c.execution_id + ": " + run_events.c.error_message).where(
-                text(IS_SET_ASIDE), of_events
+                text(schema.IS_SET_ASIDE), of_events
             )
         return sorted(set(self._connection.scalars(query.limit(_LOOKED_AT))))[:limit]
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 from msgspec import field
 from sqlalchemy import ColumnElement, Connection, Select, func, select, text
@@ -16,8 +16,6 @@ from spanledger.ledger.store.queries.questions import CallSpend, Question, match
 from spanledger.ledger.store.queries.records import IN_ORDER, Queries, Record, flagged_records, raise_flags, records
 from spanledger.ledger.store.sums.lines import flags_by, sums_by
 from spanledger.ledger.sums import Sums
-
-TaskOrder = Literal["total_tokens", "cost_nanos", "duration_ms"]
 
 _TASKS_PER_PORTION = 200
 _SET_ASIDE = select(schema.run_events.c.trace).where(text(schema.IS_SET_ASIDE))
@@ -57,6 +55,17 @@ _COLUMNS = (
     select(schema.price_entries.c.entry).where(schema.price_entries.c.id == calls.c.price_entry).label("price"),
 )
 _CALLS = select(*_COLUMNS).join_from(tasks, calls, calls.c.task == tasks.c.id)
+
+
+class RowChoice(NamedTuple):
+    """What every list of usage rows can be asked for."""
+
+    limit: int
+    offset: int
+    largest_first: str | None
+    """A column."""
+    with_steps: bool
+    complete: bool | None
 
 
 class StepRecord(Record):
@@ -210,49 +219,27 @@ class TaskQueries(Queries):
     def one(self, task_id: str) -> TaskRecord | None:
         return next(iter(self._read(select(tasks).where(tasks.c.task_id == task_id), with_steps=True)), None)
 
-    def of_run(
-        self,
-        run_id: str,
-        *,
-        limit: int,
-        offset: int,
-        subject_prefix: str | None,
-        status: str | None,
-        complete: bool | None,
-        largest_first: TaskOrder | None,
-        with_steps: bool,
-    ) -> list[TaskRecord]:
+    def of_run(self, run_id: str, rows: RowChoice, subject_prefix: str | None, status: str | None) -> list[TaskRecord]:
         # Sorting ids alone is much quicker than sorting whole rows.
-        chosen = select(tasks.c.id).where(tasks.c.run_id == run_id, *_as_complete_as(complete))
+        chosen = select(tasks.c.id).where(tasks.c.run_id == run_id, *_as_complete_as(rows.complete))
         if subject_prefix:
             # Not LIKE, which has wildcards, and ignores case in SQLite.
             chosen = chosen.where(func.substr(tasks.c.subject_path, 1, len(subject_prefix)) == subject_prefix)
         if status is not None:
             chosen = chosen.where(tasks.c.status == status)
-        return self._page(chosen, limit, offset, largest_first, with_steps=with_steps)
+        return self._page(chosen, rows)
 
-    def matching(
-        self,
-        question: Question,
-        complete: bool | None,
-        *,
-        limit: int,
-        offset: int,
-        largest_first: TaskOrder | None,
-        with_steps: bool,
-    ) -> list[TaskRecord]:
-        return self._page(_matching(question, complete), limit, offset, largest_first, with_steps=with_steps)
+    def matching(self, question: Question, rows: RowChoice) -> list[TaskRecord]:
+        return self._page(_matching(question, rows.complete), rows)
 
     def count_matching(self, question: Question, complete: bool | None) -> int:
         found = _matching(question, complete).subquery()
         return self._connection.scalar(select(func.count()).select_from(found)) or 0
 
-    def _page(
-        self, chosen: Select[Any], limit: int, offset: int, largest_first: TaskOrder | None, *, with_steps: bool
-    ) -> list[TaskRecord]:
-        order = (tasks.c[largest_first].desc().nulls_last(), *IN_ORDER) if largest_first else IN_ORDER
-        page = chosen.order_by(*order).limit(limit).offset(offset)
-        return self._read(select(tasks).where(tasks.c.id.in_(page)).order_by(*order), with_steps=with_steps)
+    def _page(self, chosen: Select[Any], rows: RowChoice) -> list[TaskRecord]:
+        order = (tasks.c[rows.largest_first].desc().nulls_last(), *IN_ORDER) if rows.largest_first else IN_ORDER
+        page = chosen.order_by(*order).limit(rows.limit).offset(rows.offset)
+        return self._read(select(tasks).where(tasks.c.id.in_(page)).order_by(*order), with_steps=rows.with_steps)
 
     def of_session(self, session_id: str, limit: int, offset: int) -> list[TaskRecord]:
         query = select(tasks).where(tasks.c.session_id == session_id).order_by(*IN_ORDER)

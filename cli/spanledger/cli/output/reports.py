@@ -1,0 +1,219 @@
+"""The reports on a run or a session: its cost, its failures and its tools."""
+
+from functools import partial
+
+from spanledger.cli.output.questions import task_table
+from spanledger.cli.output.terminal import facts, one_line, part_shown, say, show_advice, table
+from spanledger.ledger import Ledger, models
+from spanledger.ledger.accounting.tasks.outcome import STATUSES
+from spanledger.ledger.reports import wording
+from spanledger.ledger.reports.wording import cost_of, count, duration, money, percent, plural, tokens_of, when
+
+DEAREST_TASKS = 10
+
+
+def _total_facts(totals: models.Aggregate) -> list[tuple[str, str]]:
+    cache = (("read from cache", totals.cached_input_tokens), ("written to it", totals.cache_write_tokens))
+    waste = wording.cost_and_tokens(totals.wasted_cost_usd, totals.wasted_tokens, totals.wasted_gaps)
+    return [
+        ("Cost", cost_of(totals)),
+        ("Tokens", tokens_of(totals)),
+        ("  input", count(totals.total_input_tokens) + _parts(*cache)),
+        ("  output", count(totals.total_output_tokens) + _parts(("reasoning", totals.reasoning_tokens))),
+        ("Calls", f"{totals.llm_step_count:,} to models{_failed(totals)}, {totals.tool_call_count:,} to tools"),
+        ("Cache hits", f"{percent(totals.cache_hit_pct)} of input; saved {money(totals.cache_savings_usd)}"),
+        ("Wasted", f"{waste} on failed and cancelled tasks"),
+    ]
+
+
+def _failed(totals: models.Totals) -> str:
+    return f", {totals.failed_llm_step_count:,} failed" if totals.failed_llm_step_count else ""
+
+
+def _parts(*parts: tuple[str, int | None]) -> str:
+    known = [f"{tokens:,} {name}" for name, tokens in parts if tokens is not None]
+    return f" ({', '.join(known)})" if known else ""
+
+
+def show_run(ledger: Ledger, run: models.RunSummary) -> None:
+    remark = "" if run.outcome == run.status else " (it ran to its end, but no task succeeded)"
+    say(f"Run {one_line(run.run_id, 600)}: {run.outcome}{remark}", "bold red" if run.outcome == "failed" else "bold")
+    header = [("Began", f"{when(run.started_at)} UTC")]
+    header += [("Error", one_line(run.error_message))] if run.error_message else []
+    if not run.task_count:
+        facts(*header)
+        say("This run has no tasks.")
+        show_advice(run.advice, went_well=run.outcome == "completed")
+        return
+    statuses = ", ".join(f"{run[f'{name}_count']:,} {name}" for name in STATUSES if run[f"{name}_count"])
+    cost_each = cost_of(run, "avg_cost_per_task_usd")
+    average = f"{cost_each}, {tokens_of(run, 'avg_tokens_per_task')} tokens, {duration(run.avg_duration_ms)}"
+    facts(*header, ("Tasks", f"{run.task_count:,} ({statuses})"), *_total_facts(run), ("Per task", average))
+    table(
+        "Cost by model",
+        ("Model", "Provider", ">Calls", ">Input", ">Output", ">Cost"),
+        (
+            (
+                one_line(model.model_name) or "unknown",
+                one_line(model.model_provider) or "unknown",
+                count(model.llm_step_count) + _failed(model),
+                tokens_of(model, "total_input_tokens"),
+                tokens_of(model, "total_output_tokens"),
+                cost_of(model),
+            )
+            for model in run.models
+        ),
+    )
+    _show_dearest_tasks(ledger, run)
+    show_advice(run.advice, went_well=run.outcome == "completed")
+
+
+def _show_dearest_tasks(ledger: Ledger, run: models.RunSummary) -> None:
+    tasks = partial(ledger.run_usage, run.run_id, steps=False)
+    has_cost = run.estimated_cost_usd is not None
+    dearest = tasks(limit=DEAREST_TASKS, sort="estimated_cost_usd" if has_cost else "total_tokens").items
+    _dear_task_table("Dearest tasks", dearest)
+    if has_cost and not run.complete and run.task_count > DEAREST_TASKS:
+        # They sort by what is known of their cost, so the dearest of all may be among them.
+        doubtful = tasks(limit=DEAREST_TASKS + 1, sort="total_tokens", complete=False).items
+        cut = f": the {DEAREST_TASKS} with most tokens" if len(doubtful) > DEAREST_TASKS else ""
+        _dear_task_table(f"Tasks whose cost is incomplete{cut}", doubtful[:DEAREST_TASKS])
+
+
+def _dear_task_table(title: str, rows: list[models.UsageRow]) -> None:
+    headers = ("Subject", "Status", ">Steps", ">Tokens", ">Time", ">Cost")
+    task_table(title, headers, (row for row in rows if row.status != "skipped"))
+
+
+def show_session(usage: models.SessionUsage) -> None:
+    session = usage.session
+    nested = f", with {plural(session.nested_count, 'nested task')}" if session.nested_count else ""
+    turns = sorted(usage.turns, key=lambda turn: (turn.turn_number, turn.nested))
+    numbers = {turn.task_id: str(turn.turn_number) for turn in turns}
+    order = {task_id: position for position, task_id in enumerate(numbers)}
+    say(f"Session {one_line(session.session_id, 600)}", "bold")
+    facts(
+        ("Mode", one_line(session.tool_invocation_mode) or "not declared"),
+        ("Turns", count(session.turn_count - session.nested_count) + nested),
+        *_total_facts(session),
+        ("Fallbacks", count(session.fallback_count)),
+        ("Wall time", duration(session.wall_time_ms)),
+        ("Model time", f"{duration(session.elapsed_ms)} (calls may overlap)"),
+    )
+    table(
+        f"Turns{part_shown(usage.offset, len(usage.turns), usage.turn_count)}",
+        (">#", "Status", ">Calls", ">Tools", ">Fallbacks", ">Tokens", ">Wall time", ">Cost"),
+        (
+            (
+                _number(turn),
+                "in progress" if turn.status == "open" else turn.status,
+                *map(count, (turn.call_count, turn.tool_call_count, turn.fallback_count)),
+                tokens_of(turn),
+                duration(turn.wall_time_ms),
+                cost_of(turn),
+            )
+            for turn in turns
+        ),
+    )
+    table(
+        f"Calls{part_shown(usage.offset, len(usage.calls), usage.call_count)}",
+        ("Agent", "Kind", "Model or tool", ">Tokens", ">Time", ">Cost"),
+        (
+            (
+                *map(one_line, (call.agent, call.call_kind, call.model_name or call.tool_name)),
+                count(call.total_tokens),
+                duration(call.tool_latency_ms if call.type == "tool" else call.elapsed_ms),
+                money(call.estimated_cost_usd),
+            )
+            for call in usage.calls
+        ),
+    )
+    table(
+        "Sub-agents",
+        (">models.Turn", "Name", "Tool call", "Status", ">Tokens", ">Time"),
+        (
+            (
+                numbers.get(one.task_id, "-"),
+                *map(one_line, (one.name, one.tool_call_id, one.tool_status)),
+                count(one.total_tokens),
+                duration(one.duration_ms),
+            )
+            for one in sorted(usage.subagents, key=lambda one: order.get(one.task_id, len(order)))
+        ),
+    )
+    show_advice(usage.advice)
+
+
+def _number(turn: models.Turn) -> str:
+    return f"in {turn.turn_number}" if turn.nested else str(turn.turn_number)
+
+
+def show_failures(report: models.FailureReport) -> None:
+    if not report.runs:
+        say("Nothing failed.")
+        return
+    say(f"{plural(report.task_count, 'failed task')}, for {plural(report.reason_count, 'reason')}.", "bold")
+    table(
+        "Runs",
+        ("Run", "Status", ">Seen", ">OK", ">Failed", ">Cancelled", "Began (UTC)", "Error"),
+        (
+            (
+                one_line(run.run_id),
+                run.outcome,
+                *map(count, (run.seen_count, run.ok_count, run.failed_count, run.cancelled_count)),
+                when(run.started_at),
+                one_line(run.error_message),
+            )
+            for run in report.runs
+        ),
+    )
+    for reason in report.reasons:
+        _show_reason(reason)
+    if len(report.reasons) < report.reason_count:
+        say(f"\nThese are the {len(report.reasons):,} most common of {report.reason_count:,} reasons.")
+    if any(run.cancelled_count for run in report.runs):
+        say("\nCancelled tasks are not listed here, but the waste in a run's report includes them.")
+    _show_failed_tasks(report)
+
+
+def _show_reason(reason: models.FailureReason) -> None:
+    examples = (f"{one_line(one.subject_path) or '-'} (task {one.task_id})" for one in reason.examples)
+    say()
+    say(f"{reason.count:,} x {one_line(reason.diagnostic_code)}", "bold")
+    facts(
+        ("  Error", ": ".join(filter(None, (one_line(reason.error_type), one_line(reason.message, 400))))),
+        ("  Wasted", wording.cost_and_tokens(reason.wasted_cost_usd, reason.wasted_tokens, reason.gaps)),
+        ("  Examples", "\n".join(examples)),
+        ("  All its tasks", f"--reason {reason.reason_id}"),
+    )
+
+
+def _show_failed_tasks(report: models.FailureReport) -> None:
+    if report.task_count and not report.tasks:
+        say(f"\nThere are no failed tasks at --offset {report.offset}.")
+    title = f"Failed tasks{part_shown(report.offset, len(report.tasks), report.task_count)}"
+    task_table(title, ("Run", "Subject", ">Task", "Code", ">Tokens", ">Cost"), report.tasks)
+
+
+def show_tools(report: models.ToolReport) -> None:
+    if not report.items:
+        say(f"The run {report.run_id!r} has no tool calls.")
+        return
+    table(
+        f"Tools of run {one_line(report.run_id)}",
+        ("Tool", ">Calls", ">Errors", ">Mean", ">p95", ">Added*", ">All sent*", ">Cost*"),
+        (
+            (
+                one_line(tool.name) or "unknown",
+                *map(count, (tool.call_count, tool.error_count)),
+                *map(duration, (tool.avg_latency_ms, tool.p95_latency_ms)),
+                *map(count, (tool.estimated_result_tokens, tool.estimated_input_tokens)),
+                money(tool.estimated_cost_usd),
+            )
+            for tool in report.items
+        ),
+    )
+    say()
+    say(f"* Input tokens due to the tool's results. {report.method}", "dim")
+    if not report.complete:
+        say("The run is incomplete; `spanledger report` says what is missing.", "yellow")

@@ -1,1 +1,0 @@
-"""From exports to sheets: all that they say about a seller's day, said once."""

@@ -1,1 +1,0 @@
-"""Reading the exports from the providers' APIs."""

@@ -17,8 +17,8 @@ from pydantic import BaseModel
 from spanledger.api.parameters import TheStore
 from spanledger.ledger.errors import LedgerError
 from spanledger.ledger.figures import CALL_FLAGS, GAPS
-from spanledger.ledger.reports.metered_spend import Labels, MeteredSpend, all_spend, last_hour_of_spend
 from spanledger.ledger.reports.totals import usd
+from spanledger.ledger.reports.usage import Labels, MeteredSpend, all_spend, last_hour_of_spend
 from spanledger.ledger.store import Analytics, Store
 
 logger = logging.getLogger("spanledger")

@@ -25,7 +25,7 @@ from spanledger.ledger.store import Analytics, PruneSelection, Store
 
 logger = logging.getLogger("spanledger")
 
-INTERVAL_S = 600.0
+PRUNE_INTERVAL_S = 600.0
 
 CLOSE_AFTER_S = READ_DEADLINE_S + 2  # the OTLP route first gets its chance to say why
 
@@ -63,7 +63,7 @@ class Retention:
                 self._store.prune(PruneSelection(before_ns=to_ns(oldest)), goes_on=lambda: not self._stopping.is_set())
             except Exception as error:
                 logger.warning("Cannot prune for now: %s", error, exc_info=not isinstance(error, LedgerError))
-            self._stopping.wait(INTERVAL_S)
+            self._stopping.wait(PRUNE_INTERVAL_S)
 
 
 class HttpConnection(HttpToolsProtocol):

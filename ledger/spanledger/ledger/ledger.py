@@ -11,10 +11,8 @@ from spanledger.ledger.errors import BadInput
 from spanledger.ledger.reconciling.limits import File
 from spanledger.ledger.reports import compare, failures, runs, sessions, tasks, tools, usage
 from spanledger.ledger.reports.advice import Commands
-from spanledger.ledger.reports.gates import Limits
 from spanledger.ledger.reports.parameters import Moment, Paging, dollars, percentage, period_of
 from spanledger.ledger.reports.questions import Terms, dimension_list, question_of
-from spanledger.ledger.reports.trace_links import TraceViewer
 from spanledger.ledger.store import Analytics, CopyUnavailable, Location, Snapshot, Store
 from spanledger.ledger.text import label
 
@@ -36,7 +34,7 @@ class Ledger:
         """
         address = trace_viewer or os.environ.get("SPANLEDGER_TRACE_VIEWER")
         datasource = tempo_datasource or os.environ.get("SPANLEDGER_TEMPO_DATASOURCE")
-        self._viewer = TraceViewer(address, datasource) if address else None
+        self._viewer = tasks.TraceViewer(address, datasource) if address else None
         self._store = database if isinstance(database, Store) else Store(database).open(create=False)
         self._analytics_setting = os.environ.get("SPANLEDGER_ANALYTICS") if analytics is None else analytics
 
@@ -185,7 +183,7 @@ class Ledger:
         `top` is the length of each list of subjects.
         """
         increase = percentage(max_increase, "The largest increase")
-        limits = Limits(dollars(max_cost, "The largest cost"), allow_incomplete, increase)
+        limits = compare.Limits(dollars(max_cost, "The largest cost"), allow_incomplete, increase)
         with self._store.reading() as snapshot:
             return compare.compare(snapshot, _id(a), _id(b), limits, kind=kind, top=top)
 

@@ -24,7 +24,7 @@ def report(
     """What a run or a session cost, and what is missing from that."""
     from spanledger.cli.output import comparison, reports, terminal
     from spanledger.ledger import BadInput, Ledger
-    from spanledger.ledger.reports.gates import Limits, check_gate
+    from spanledger.ledger.reports.compare import Limits, check_gate
     from spanledger.ledger.reports.parameters import dollars
 
     if run is not None and session is not None:
@@ -132,7 +132,7 @@ def usage(
     """Spend over all runs, in any grouping; with a limit, a check for cron."""
     from spanledger.cli.output import comparison, questions
     from spanledger.ledger import Ledger
-    from spanledger.ledger.reports.gates import Limits, check_spend
+    from spanledger.ledger.reports.compare import Limits, check_spend
     from spanledger.ledger.reports.parameters import dollars
     from spanledger.ledger.reports.usage import all_groups
 

@@ -1,15 +1,15 @@
-"""Two runs or two sessions, side by side."""
+"""Two runs or two sessions side by side, and the limits on cost that make a gate for CI."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from decimal import Decimal
 from heapq import nlargest
 from typing import Any, NamedTuple
 
 from spanledger.ledger.errors import BadInput, NotFound
 from spanledger.ledger.figures import Hidden, gaps_hiding
-from spanledger.ledger.models import Change, Comparison, Side
+from spanledger.ledger.models import Aggregate, Change, Comparison, Gate, Side, Totals, UsageReport
 from spanledger.ledger.models.totals import Bound
-from spanledger.ledger.reports.gates import Limits, check_gate
 from spanledger.ledger.reports.parameters import check_choice
 from spanledger.ledger.reports.runs import read_runs
 from spanledger.ledger.reports.sessions import read_sessions
@@ -38,6 +38,12 @@ _PARTS = ("changed", "unchanged", "added", "removed", "without_subject")
 _Key = tuple[str | None, int]
 """A subject's id, or the number of a turn that has none."""
 _NO_SUBJECT: _Key = (None, 0)
+
+
+class Limits(NamedTuple):
+    max_cost: float | None
+    allow_incomplete: bool
+    max_increase_pct: float | None = None
 
 
 def compare(snapshot: Snapshot, a: str, b: str, limits: Limits, *, kind: str | None, top: int) -> Comparison:
@@ -253,3 +259,52 @@ def _part_of(pair: _Pair) -> str:
 def _movement(pair: _Pair) -> tuple[float, int]:
     """A figure that became unknown moved by all that it was."""
     return abs((pair.b.nanos or 0) - (pair.a.nanos or 0)), abs((pair.b.tokens or 0) - (pair.a.tokens or 0))
+
+
+def check_spend(report: UsageReport, limits: Limits) -> Gate | None:
+    """A quiet period passes. A question that names something unknown does not, since it would pass for ever."""
+    is_quiet = report.total.complete and not (report.total.llm_step_count or report.total.estimated_cost_usd)
+    if is_quiet and limits.max_cost is not None:
+        return Gate(passed=not report.hints, reasons=report.hints)
+    return check_gate("usage", report.total, limits)
+
+
+def check_gate(name: str, totals: Totals, limits: Limits, baseline: tuple[str, Aggregate] | None = None) -> Gate | None:
+    """None where no limit is set."""
+    max_cost, allow_incomplete, max_increase_pct = limits
+    if max_cost is None and max_increase_pct is None:
+        return None
+    relied_on = [(name, totals), *([baseline] if baseline and max_increase_pct is not None else [])]
+    reasons = [reason for side in relied_on if (reason := _unfit(*side, allow_incomplete=allow_incomplete))]
+    cost = _exact(totals.estimated_cost_usd)
+    if max_cost is not None and cost > _exact(max_cost):
+        floor = "" if totals.complete else "at least "
+        reasons.append(f"{name!r} cost {floor}${cost:f}, which is over the limit of ${_exact(max_cost):f}.")
+    if baseline and max_increase_pct is not None:
+        before, limit = _exact(baseline[1].estimated_cost_usd), _exact(max_increase_pct)
+        if before and cost > before * (1 + limit / 100):
+            rise = (cost / before - 1) * 100
+            subject = "Cost" if totals.complete and baseline[1].complete else "The known cost"
+            reasons.append(f"{subject} rose by {rise:.2f}%, from ${before:f} to ${cost:f}. The limit is {limit:f}%.")
+        elif cost and not before and not _unfit(*baseline, allow_incomplete=True):
+            reasons.append(
+                f"The baseline {baseline[0]!r} cost nothing, so ${cost:f} is over any percentage. Use a cost limit."
+            )
+    return Gate(passed=not reasons, reasons=reasons)
+
+
+def _unfit(name: str, totals: Totals, *, allow_incomplete: bool) -> str | None:
+    if isinstance(totals, Aggregate) and not totals.task_count:
+        return f"{name!r} has no tasks, so there is nothing to check."
+    if totals.complete:
+        unknown = totals.estimated_cost_usd is None
+        return f"The cost of {name!r} is unknown, since no model call in it reported usage." if unknown else None
+    gaps = raised(totals.gaps)
+    if totals.estimated_cost_usd is None:
+        return f"The cost of {name!r} is unknown ({gaps})."
+    return None if allow_incomplete else f"{name!r} is incomplete ({gaps}), so its true cost may be higher."
+
+
+def _exact(amount: float | None) -> Decimal:
+    """So that a cost right at the limit passes."""
+    return Decimal(repr(amount or 0)).normalize()

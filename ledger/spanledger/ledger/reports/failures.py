@@ -12,9 +12,8 @@ from spanledger.ledger.models import FailureReport
 from spanledger.ledger.models.text import figures_only
 from spanledger.ledger.reports.parameters import Paging
 from spanledger.ledger.reports.runs import read_runs
-from spanledger.ledger.reports.tasks import row_of
+from spanledger.ledger.reports.tasks import TraceViewer, row_of
 from spanledger.ledger.reports.totals import Fields, waste_of
-from spanledger.ledger.reports.trace_links import TraceViewer
 from spanledger.ledger.store import FailedTask, Snapshot
 from spanledger.ledger.sums import Sums, add_up
 from spanledger.ledger.text import hex_digest

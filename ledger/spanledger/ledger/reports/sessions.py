@@ -15,9 +15,8 @@ from spanledger.ledger.figures import total
 from spanledger.ledger.models import Advice, Call, Model, Session, SessionPage, SessionUsage, Subagent, Turn
 from spanledger.ledger.reports.advice import advice_for
 from spanledger.ledger.reports.parameters import Paging, from_ns
-from spanledger.ledger.reports.tasks import call_of, row_of, subagent_of
+from spanledger.ledger.reports.tasks import TraceViewer, call_of, row_of, subagent_of
 from spanledger.ledger.reports.totals import Fields, aggregate_of
-from spanledger.ledger.reports.trace_links import TraceViewer
 from spanledger.ledger.store import RoundRecord, Snapshot, TaskRecord, TurnPlace, TurnSums
 from spanledger.ledger.sums import Sums
 

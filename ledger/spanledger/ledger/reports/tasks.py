@@ -1,14 +1,16 @@
-"""Usage rows with their steps, calls and sub-agents: one, a page, or all for an export."""
+"""Usage rows with their steps, calls, sub-agents and links to traces: one, a page, or all for an export."""
 
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import get_args
+from urllib.parse import quote, urlsplit
 
 from msgspec.structs import asdict
 
 from spanledger.ledger.accounting.calls.call import DEFAULT_AGENT
-from spanledger.ledger.errors import NotFound
+from spanledger.ledger.errors import BadInput, NotFound
 from spanledger.ledger.figures import FLAG_BITS, USAGE_COLUMNS, total
 from spanledger.ledger.models import Call, Subagent, TaskDetail, TaskPage, TaskStatus, UsagePage, UsageRow
 from spanledger.ledger.models.text import figures_only
@@ -16,11 +18,42 @@ from spanledger.ledger.reports.advice import advice_for
 from spanledger.ledger.reports.parameters import Paging, check_choice, from_ns
 from spanledger.ledger.reports.questions import hints_for
 from spanledger.ledger.reports.totals import Fields, totals_of, usd
-from spanledger.ledger.reports.trace_links import TraceViewer
 from spanledger.ledger.store import CallRecord, Question, RowChoice, Snapshot, StepRecord, SubagentRecord, TaskRecord
 from spanledger.ledger.text import PREVIEW_CHARS, storable
 
+_MARGIN_MS = 3_600_000
+
 _SORTS = {"total_tokens": "total_tokens", "estimated_cost_usd": "cost_nanos", "duration_ms": "duration_ms"}
+
+
+@dataclass(frozen=True)
+class TraceViewer:
+    """Gives the addresses of traces in Jaeger, or in Grafana for Tempo."""
+
+    address: str
+    tempo_datasource: str | None = None
+    """The uid of Grafana's Tempo data source. Without it the viewer is Jaeger."""
+
+    def __post_init__(self) -> None:
+        try:
+            parts = urlsplit(self.address)
+            if parts.scheme in ("http", "https") and parts.netloc:
+                return
+        except ValueError:
+            pass
+        raise BadInput(f"The trace viewer must be an address such as http://localhost:16686, not {self.address!r}.")
+
+    def url(self, trace_id: str, started_ns: int, ended_ns: int | None) -> str:
+        base, uid = self.address.rstrip("/"), self.tempo_datasource
+        if not uid:
+            return f"{base}/trace/{trace_id}"
+        query = {"refId": "A", "datasource": {"type": "tempo", "uid": uid}, "queryType": "traceql", "query": trace_id}
+        window = {
+            "from": str(started_ns // 10**6 - _MARGIN_MS),
+            "to": str((ended_ns or started_ns) // 10**6 + _MARGIN_MS),
+        }
+        panes = json.dumps({"a": {"datasource": uid, "queries": [query], "range": window}}, separators=(",", ":"))
+        return f"{base}/explore?schemaVersion=1&orgId=1&panes={quote(panes, safe='')}"
 
 
 def row_of(task: TaskRecord, viewer: TraceViewer | None) -> Fields:

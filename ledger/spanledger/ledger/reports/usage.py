@@ -1,17 +1,18 @@
-"""Spend in any grouping, as a table or over time."""
+"""Spend in any grouping: as a table, over time, or as series for monitoring."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from time import time_ns
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.figures import CALL_FLAGS, TASK_FLAGS
 from spanledger.ledger.models import Model, Totals, UsageReport
 from spanledger.ledger.reports.advice import advice_for
-from spanledger.ledger.reports.parameters import Period, period_name, period_range
-from spanledger.ledger.reports.questions import hints_for
+from spanledger.ledger.reports.parameters import Period, period_name, period_of, period_range
+from spanledger.ledger.reports.questions import hints_for, question_of
 from spanledger.ledger.reports.totals import Fields, totals_of
 from spanledger.ledger.store import KIND, OF_MODEL, PERIODS, Filter, GroupSums, Key, Question, Snapshot, Window
 from spanledger.ledger.sums import Sums, add_up
@@ -28,6 +29,9 @@ _MOST_HOURS = 49  # two days, which need not begin on the hour
 _NS_PER_HOUR = 3_600 * 10**9
 
 Measure = Literal["cost", "tokens"]
+
+MAX_METERED_SERIES = 100
+MAX_LABEL_CHARS = 120
 
 
 def usage_report(
@@ -210,3 +214,47 @@ def _bar(period: str, groups: list[GroupSums], sums: Sums, series: list[Key], me
     return Bar.model_validate(
         {"period": period, "totals": None if is_quiet else totals, "parts": [part / unit for part in parts]}
     )
+
+
+class Labels(NamedTuple):
+    """Empty stands for none."""
+
+    provider: str = ""
+    model: str = ""
+    service: str = ""
+
+
+OTHERS = Labels("(other)", "(other)", "(other)")
+
+
+@dataclass(frozen=True)
+class MeteredSpend:
+    """For a monitoring system: a bounded number of series, which add up to the ledger's totals."""
+
+    series: dict[Labels, Sums]
+    whole: Sums
+    """For the gaps of tasks and runs. They have no labels, under which one task could count several times."""
+
+
+def all_spend(snapshot: Snapshot) -> MeteredSpend:
+    question = Question()
+    return _spend(snapshot, question, [group.sums for group in snapshot.usage.groups(question)])
+
+
+def last_hour_of_spend(snapshot: Snapshot) -> MeteredSpend:
+    """An open task's own gaps are left out, since the spans that are still to come may close them."""
+    question = question_of(snapshot, period=period_of("1h", None))
+    by_status = snapshot.usage.groups(question.by("status"))
+    parts = [Sums(open_tasks=group.task_count) if group.keys == ("open",) else group.sums for group in by_status]
+    return _spend(snapshot, question, parts)
+
+
+def _spend(snapshot: Snapshot, question: Question, of_tasks: list[Sums]) -> MeteredSpend:
+    of_runs = [Sums(**gaps) for gaps in snapshot.run_gaps.matching(question).values()]
+    groups = snapshot.usage.groups(question.by(*Labels._fields))
+    groups.sort(key=lambda one: (-(one.sums.cost_nanos or 0), -one.sums.llm_step_count, str(one.keys)))
+    parts: dict[Labels, list[Sums]] = defaultdict(list)
+    for rank, group in enumerate(groups):
+        labels = Labels(*(str(key or "")[:MAX_LABEL_CHARS] for key in group.keys))
+        parts[labels if rank < MAX_METERED_SERIES else OTHERS].append(group.sums)
+    return MeteredSpend({labels: add_up(sums).stated() for labels, sums in parts.items()}, add_up(of_tasks + of_runs))

@@ -29,7 +29,6 @@ from spanledger.ledger.store.queries.tasks import (
     RowChoice,
     StepRecord,
     SubagentRecord,
-    SubjectSums,
     TaskRecord,
     ThreadCall,
 )

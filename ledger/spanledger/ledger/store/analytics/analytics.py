@@ -19,11 +19,10 @@ from spanledger.ledger.store.queries.records import GroupSums
 from spanledger.ledger.store.queries.snapshot import Snapshot
 from spanledger.ledger.store.store import Store
 
-BLOCKS_AT_ONCE = 32
-HEARTBEAT_NS = 10 * 10**9  # so that the first change after a quiet time does not look like a long lag
-
 logger = logging.getLogger("spanledger")
 
+BLOCKS_AT_ONCE = 32
+HEARTBEAT_NS = 10 * 10**9  # so that the first change after a quiet time does not look like a long lag
 SHIP_EVERY_S = 1.0
 RETRY_AFTER_S = 10.0
 MAX_LAG_S = 300.0
@@ -102,15 +101,26 @@ class Analytics:
             progress(done, done + self._count_waiting(self._position))
 
     def check(self, progress: Progress = lambda done, total: None) -> Agreement:
-        def shipped(wanted: int) -> int:
-            deadline = time.monotonic() + GRACE_S
-            while position := self._trusted_position():
-                if position.version >= wanted or time.monotonic() > deadline:
-                    return position.version
-                time.sleep(GRACE_S / 10)
-            raise NotFound(f"{self.name} holds no copy. Run `spanledger analytics fill` to make one.")
-
-        return _compare(self._store, self._copy, shipped, progress)
+        """Holds the copy against the record, task by task. Changes after it began are passed over."""
+        self._store.catch_up()
+        with self._store.database.reading() as connection:
+            at_start = record.versions_of(connection)
+        version = self._version_shipped(max(at_start.values(), default=0))
+        portions = sorted({block // BLOCKS_AT_ONCE for block in at_start.keys() | self._copy.blocks(BLOCK_SIZE)})
+        found = Agreement()
+        for done, portion in enumerate(portions, 1):
+            blocks = range(portion * BLOCKS_AT_ONCE, (portion + 1) * BLOCKS_AT_ONCE)
+            copied = _by_task(self._copy.tasks_among(range(blocks.start * BLOCK_SIZE, blocks.stop * BLOCK_SIZE)))
+            with self._store.database.reading() as connection:
+                recorded = _by_task(record.rows_of(connection, dict.fromkeys(blocks, 0)))
+            unequal = [key for key in copied.keys() | recorded.keys() if copied.get(key) != recorded.get(key)]
+            found.equal += len(copied.keys() | recorded.keys()) - len(unequal)
+            for block in self._still_as_at_start(at_start, [key // BLOCK_SIZE for key in unequal]):
+                is_waiting = at_start.get(block, 0) > version
+                found.waiting += is_waiting
+                found.wrong += not is_waiting
+            progress(done, len(portions))
+        return found
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -155,10 +165,8 @@ class Analytics:
             return None
         with self._store.database.reading() as connection:
             if position.version > record.version_offered(connection, position.copy_id):
-                raise CopyUnavailable(
-                    f"{self._copy.name} was filled from another ledger, or from this one before it was restored."
-                    f" {FILL_AFRESH}"
-                )
+                problem = "was filled from another ledger, or from this one before it was restored"
+                raise CopyUnavailable(f"{self.name} {problem}. {FILL_AFRESH}")
         return position
 
     def _position_to_fill_from(self) -> Position:
@@ -193,6 +201,23 @@ class Analytics:
         self._position = reached
         return is_all
 
+    def _version_shipped(self, wanted: int) -> int:
+        """The copy's, after a short wait for it to reach the record's."""
+        deadline = time.monotonic() + GRACE_S
+        while position := self._trusted_position():
+            if position.version >= wanted or time.monotonic() > deadline:
+                return position.version
+            time.sleep(GRACE_S / 10)
+        raise NotFound(f"{self.name} holds no copy. Run `spanledger analytics fill` to make one.")
+
+    def _still_as_at_start(self, at_start: record.Versions, blocks: list[int]) -> list[int]:
+        if not blocks:
+            return []
+        self._store.catch_up()  # a block gets its new version a little after its new rows
+        with self._store.database.reading() as connection:
+            now = record.versions_of(connection, set(blocks))
+        return [block for block in blocks if now.get(block) == at_start.get(block)]
+
     def _count_waiting(self, position: Position | None) -> int:
         with self._store.database.reading() as connection:
             return record.count_changed_after(connection, position.version if position else 0)
@@ -208,38 +233,6 @@ class Analytics:
             self._failed_at = time.monotonic()
             raise
         self._failed_at = None
-
-
-def _compare(store: Store, copy: Copy, shipped: Callable[[int], int], progress: Progress) -> Agreement:
-    """`shipped` is given the record's version, and returns the copy's. Changes after that are passed over."""
-    store.catch_up()
-    with store.database.reading() as connection:
-        at_start = record.versions_of(connection)
-    version = shipped(max(at_start.values(), default=0))
-    portions = sorted({block // BLOCKS_AT_ONCE for block in at_start.keys() | copy.blocks(BLOCK_SIZE)})
-    found = Agreement()
-    for done, portion in enumerate(portions, 1):
-        blocks = range(portion * BLOCKS_AT_ONCE, (portion + 1) * BLOCKS_AT_ONCE)
-        copied = _by_task(copy.tasks_among(range(blocks.start * BLOCK_SIZE, blocks.stop * BLOCK_SIZE)))
-        with store.database.reading() as connection:
-            recorded = _by_task(record.rows_of(connection, dict.fromkeys(blocks, 0)))
-        unequal = [key for key in copied.keys() | recorded.keys() if copied.get(key) != recorded.get(key)]
-        found.equal += len(copied.keys() | recorded.keys()) - len(unequal)
-        for block in _still_as_at_start(store, at_start, [key // BLOCK_SIZE for key in unequal]):
-            is_waiting = at_start.get(block, 0) > version
-            found.waiting += is_waiting
-            found.wrong += not is_waiting
-        progress(done, len(portions))
-    return found
-
-
-def _still_as_at_start(store: Store, at_start: record.Versions, blocks: list[int]) -> list[int]:
-    if not blocks:
-        return []
-    store.catch_up()  # a block gets its new version a little after its new rows
-    with store.database.reading() as connection:
-        now = record.versions_of(connection, set(blocks))
-    return [block for block in blocks if now.get(block) == at_start.get(block)]
 
 
 def _by_task(rows: Iterable[Sequence[Any]]) -> dict[int, list[Any]]:

@@ -27,7 +27,8 @@ from spanledger.ledger.store.sums.lines import regrouped
 
 _RUN_ID = run_events.c.run_id
 _END = run_events.alias()
-_IS_OPEN_START = (run_events.c.kind == "run_start") & ~(
+_IS_START, _IS_END = run_events.c.kind == "run_start", run_events.c.kind == "run_end"
+_IS_OPEN_START = _IS_START & ~(
     select(_END.c.kind)
     .where(_END.c.kind == "run_end", _END.c.run_id == _RUN_ID)
     .where(_END.c.execution_id.is_not_distinct_from(run_events.c.execution_id))
@@ -42,9 +43,6 @@ _COUNTS = {
 
 _BAD_ENDS = {"failed": "failed", "cancelled": "cancelled"}
 _ENDINGS = {"completed": "completed", **_BAD_ENDS, "interrupted": "interrupted"}
-_IS_START, _IS_END = run_events.c.kind == "run_start", run_events.c.kind == "run_end"
-
-_NEWEST_FIRST = select(runs.c.run_id).order_by(runs.c.started_ns.desc(), runs.c.run_id.desc())
 
 
 # How a run stands, as columns for a row of `runs`, so that the database can search and page by what reports show.
@@ -91,18 +89,15 @@ def _kind() -> ColumnElement[str]:
     return case((_has(run_events, _IS_START), "batch"), (first_is_unnamed, "chat"), else_="batch")
 
 
-_STATUS, _OUTCOME, _RUN_KIND = _status("completed"), _status(_by_tasks(_ENDINGS, without_tasks="completed")), _kind()
-_ERROR_MESSAGE = _of_worst_end(run_events.c.error_message)
-_LAST_END_NS = _first(run_events, func.max(run_events.c.at_ns), _IS_END)
+_OUTCOME, _RUN_KIND = _status(_by_tasks(_ENDINGS, without_tasks="completed")), _kind()
 _HAS_FAILURES = _has(run_blocks, run_blocks.c.status == "failed") | _has(run_events, run_events.c.status == "failed")
-
-
+_NEWEST_FIRST = select(runs.c.run_id).order_by(runs.c.started_ns.desc(), runs.c.run_id.desc())
 _RUNS = select(
     runs,
-    _STATUS.label("status"),
+    _status("completed").label("status"),
     _OUTCOME.label("outcome"),
-    _ERROR_MESSAGE.label("error_message"),
-    _LAST_END_NS.label("last_end_ns"),
+    _of_worst_end(run_events.c.error_message).label("error_message"),
+    _first(run_events, func.max(run_events.c.at_ns), _IS_END).label("last_end_ns"),
 ).where(runs.c.run_id.in_(bindparam("run_ids", expanding=True)))
 _BY_STATUS = select(
     run_blocks.c.run_id.label("owner"),

@@ -1,70 +1,9 @@
 """What the ledger answers with, in Python and over HTTP. None is unknown, never zero."""
 
 from spanledger.ledger.figures import Caveats, Gaps, Model
-from spanledger.ledger.models.reconciliation import (
-    ExportFile,
-    FlaggedCall,
-    ReconciledDay,
-    ReconciledFigures,
-    ReconciledRow,
-    Reconciliation,
-    RunGaps,
-    UnmatchedRequests,
-)
-from spanledger.ledger.models.tasks import (
-    AiStep,
-    Call,
-    ConversationFigures,
-    FailedRun,
-    FailureExample,
-    FailureReason,
-    FailureReport,
-    Pass,
-    Price,
-    PromptStep,
-    Session,
-    SessionPage,
-    SessionUsage,
-    SortKey,
-    SpanRef,
-    StateTrace,
-    Step,
-    Subagent,
-    TaskDetail,
-    TaskPage,
-    TaskStatus,
-    ToolCall,
-    ToolStep,
-    Turn,
-    UsagePage,
-    UsageRow,
-)
-from spanledger.ledger.models.totals import (
-    Advice,
-    Aggregate,
-    Change,
-    Comparison,
-    ComparisonPart,
-    Counts,
-    Dimension,
-    Dimensions,
-    Gate,
-    ModelTotals,
-    PrunePlan,
-    Run,
-    RunKind,
-    RunPage,
-    RunStatus,
-    RunSummary,
-    Side,
-    SpendChange,
-    SubjectChange,
-    ToolReport,
-    ToolUsage,
-    Totals,
-    UsageGroup,
-    UsageReport,
-)
+from spanledger.ledger.models.reconciliation import *
+from spanledger.ledger.models.tasks import *
+from spanledger.ledger.models.totals import *
 
 __all__ = [
     "Advice",

@@ -147,3 +147,26 @@ def test_a_payer_that_only_a_call_names_can_be_erased(
     assert result.status == 0
     assert sorted(spend_by(ledger, dimension).values()) == [1, 2]
     assert marks_in(store, "globex") == set()
+
+
+def test_a_calls_own_resource_outranks_the_tags_of_another_call(send, ledger):
+    batch = Span("batch", 0, 1000)
+    of_globex = {"service.name": "worker", CUSTOMER: "globex"}
+    send(batch, dollar(batch, 10, more={CUSTOMER: "acme"}), dollar(batch, 30, 2, resource=of_globex))
+    assert spend_by(ledger, "tag:customer") == {"acme": 1, "globex": 2}
+
+
+def test_a_run_that_is_dated_in_the_future_is_not_the_latest(send, ledger):
+    send(dollar(None, minutes_ago(-(10**8))), run="wrong clock")
+    assert ledger.run_summary().run_id == "wrong clock"
+    send(dollar(None, minutes_ago(5)), run="tonight")
+    assert ledger.run_summary().run_id == "tonight"
+
+
+@pytest.mark.parametrize("asked", [{"where": "provider=anthropic"}, {"where": "agent=critic"}, {"since": "2026-12-01"}])
+def test_lost_spans_may_be_of_any_model_and_count_when_they_were_lost(send, ledger, asked):
+    turn, marker = task(start=DECEMBER - MINUTE, end=DECEMBER + MINUTE), {"marker": "dropped", "dropped_spans": 3}
+    lost = Span("lost", DECEMBER, DECEMBER, {f"spanledger.{name}": value for name, value in marker.items()}, turn)
+    send(turn, dollar(turn, DECEMBER - 10), lost)
+    total = ledger.usage(**asked).total
+    assert (total.llm_step_count, total.gaps.dropped_spans, total.complete) == (0, 3, False)

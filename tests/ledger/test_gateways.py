@@ -7,7 +7,7 @@ import pytest
 from spanledger.ledger.store import PruneSelection
 from spanledger.ledger.store.facts.call_windows import call_index
 from spanledger.ledger.store.settle import transaction
-from tests.support.spans import SDK, agent, chat, tool
+from tests.support.spans import SDK, agent, chat, task, tool
 
 CLAUDE = {"model": "claude-sonnet-4-5", "provider": "anthropic"}
 BEDROCK = {"model": "us.anthropic.claude-sonnet-4-5-20250929-v1:0", "provider": "aws.bedrock"}
@@ -122,6 +122,17 @@ def test_a_tool_that_its_server_reports_in_another_trace_counts_once(id_of, send
             send(tool(None, n * 100, n * 100 + 50, id=id_of(n), **options))
             ledger.runs()
     assert ledger.run_summary("r").tool_call_count == 12
+
+
+@pytest.mark.parametrize(
+    ("response_id", "other", "expected"),
+    [(LONG_ID, {}, (2, 200, 1)), (SHORT_ID, GATEWAY, (2, 200, 1)), (LONG_ID, GATEWAY, (1, 100, 0))],
+)
+def test_only_a_gateways_long_id_makes_one_call_of_two_tasks(response_id, other, expected, send, ledger):
+    first, second = task(), task(**other)
+    times = (10, 90) if not other else (60_000, 60_080)
+    send(first, second, chat(first, 20, 80, id=response_id), chat(second, *times, id=response_id, **other))
+    assert counted(ledger) == expected
 
 
 def test_two_calls_part_again_when_their_id_turns_out_to_be_reused(send, ledger):

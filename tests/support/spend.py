@@ -67,13 +67,16 @@ class Traffic:
             at_ms += rng.choice([2_000, 50_000, 3_000_000, 40_000_000])
             calls.append({**filed, **_dated(at_ms), "gaps": Counter()})
             spans.append(self._call(root, at_ms, calls[-1], stamps))
+        nowhere = {**dict.fromkeys([*OF_MODEL, *OF_CALL]), "service": "shop", "gaps": Counter()}
+        if dropped and calls:
+            lost = {"kind": "lost", "agent": "chat_agent", "tokens": None, "cost": None}
+            calls.append({**filed, **nowhere, **_dated(at_ms), **lost})
         for name in PAYERS:
             if len(named := {call[name] for call in calls} - {None}) == 1:
                 calls = [{**call, name: min(named)} for call in calls]
         if not calls:
             nothing = 0 if filed["status"] in ("skipped", "failed") and not dropped else None
-            where = {**dict.fromkeys([*OF_MODEL, *OF_CALL]), "service": "shop", **_dated(root.start)}
-            calls = [{**filed, **where, "kind": "task", "tokens": nothing, "cost": nothing, "gaps": Counter()}]
+            calls = [{**filed, **nowhere, **_dated(root.start), "kind": "task", "tokens": nothing, "cost": nothing}]
         if dropped:
             marker = {"spanledger.marker": "dropped", "spanledger.dropped_spans": dropped}
             spans.append(Span("spanledger.dropped", at_ms, at_ms, marker, root))
@@ -167,11 +170,10 @@ def check_answer(ledger, calls, dimensions, filters=(), since=None, until=None):
         expected = expected_groups([call for call in chosen if call["model"]], dimensions)
     assert {tuple(item.keys.values()): figures_of(item, item.task_count) for item in report.items} == expected
     whole = added_up(chosen)
-    # A task that made no call may have lost one, by any agent to any model.
+    # A span that was lost may be of a call by any agent to any model.
     known_of_task = [one for one in filters if one[0] not in (*OF_MODEL, "agent", "node")]
-    for call in calls:
-        if call["kind"] == "task" and matches(call, known_of_task, since, until) and call not in chosen:
-            whole["gaps"] += call["task gaps"]
+    anyones = added_up([call for call in calls if matches(call, known_of_task, since, until)])
+    whole["gaps"] |= +Counter(dropped_spans=anyones["gaps"]["dropped_spans"])
     assert figures_of(report.total, ledger.tasks(limit=1, **asked).task_count) == whole
     return report
 

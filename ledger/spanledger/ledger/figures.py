@@ -43,6 +43,8 @@ class Flag:
     advice: str
     hides: Hidden = "calls"
     """Of a gap."""
+    of_any_model: bool = False
+    """It shows that a task has calls which were not seen, so no filter on a model or an agent can rule it out."""
     bit: int | None = None
     """Marks the calls concerned. It is stored, so it never changes and is never used again."""
     particulars: str | None = None
@@ -108,6 +110,7 @@ class Gaps(Model):
             "Spans were dropped because the database was unavailable for too long or they were unusable."
             " The log of the agent or of the server, or the output of `import`, names the cause.",
             hides="tasks",
+            of_any_model=True,
         ),
     ] = 0
     calls_without_parent: Annotated[
@@ -125,6 +128,7 @@ class Gaps(Model):
             "task",
             "An agent's span declares this many tokens beyond the calls beneath it. Instrument all its model clients,"
             " and check that no span is sampled or filtered out.",
+            of_any_model=True,
         ),
     ] = 0
     subagents_without_calls: Annotated[
@@ -133,6 +137,7 @@ class Gaps(Model):
             "task",
             "Sub-agents gave their tokens only in status reports, which have no split and no price, so they are in no"
             " total. Send their spans under the delegating tool's span.",
+            of_any_model=True,
         ),
     ] = 0
     unread_usage: Annotated[

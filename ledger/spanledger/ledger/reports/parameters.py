@@ -88,9 +88,13 @@ def period_of(since: Moment | None, until: Moment | None) -> Period:
         raise BadInput("since must be earlier than until, which is not included.")
     if end or not (isinstance(since, str) and _relative(since.strip())):
         return Period(start, end, end)
-    now = _this_minute()
-    midnight = datetime.combine(now.date() + timedelta(days=1), time(), UTC)
-    return Period(start, None, midnight if named_day(since.strip()) else now + CLOCK_SKEW)
+    midnight = datetime.combine(_this_minute().date() + timedelta(days=1), time(), UTC)
+    return Period(start, None, midnight if named_day(since.strip()) else present())
+
+
+def present() -> datetime:
+    """What is dated later than this comes from a wrong clock."""
+    return _this_minute() + CLOCK_SKEW
 
 
 def cut_off(value: str | None, name: str) -> datetime | None:

@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 from spanledger.ledger.errors import BadInput, NotFound
 from spanledger.ledger.models import RunKind, RunPage, RunStatus, RunSummary
 from spanledger.ledger.reports.advice import advice_for, arrivals_hint
-from spanledger.ledger.reports.parameters import Paging, check_choice, from_ns
+from spanledger.ledger.reports.parameters import Paging, check_choice, from_ns, present, to_ns
 from spanledger.ledger.reports.totals import Fields, aggregate_of, totals_of
 from spanledger.ledger.store import RunRecord, Snapshot, StatusSums
 from spanledger.ledger.sums import Sums
@@ -20,9 +20,9 @@ from spanledger.ledger.text import MAX_LABEL_CHARS, storable
 def resolve_run(snapshot: Snapshot, run_id: str | None) -> str:
     """None is the latest run."""
     if run_id is None:
-        if not (latest := snapshot.runs.newest(1)):
+        if not (latest := snapshot.runs.latest(to_ns(present()))):
             raise NotFound(f"The ledger has no runs yet. {arrivals_hint(snapshot) or ''}".strip())
-        return latest[0]
+        return latest
     if not snapshot.runs.exists(run_id):
         raise NotFound(f"There is no run {run_id!r}.")
     return run_id

@@ -8,13 +8,13 @@ from time import time_ns
 from typing import Literal, NamedTuple
 
 from spanledger.ledger.errors import BadInput
-from spanledger.ledger.figures import CALL_FLAGS, TASK_FLAGS
+from spanledger.ledger.figures import CALL_FLAGS, GAPS, TASK_FLAGS
 from spanledger.ledger.models import Model, Totals, UsageReport
 from spanledger.ledger.reports.advice import advice_for
 from spanledger.ledger.reports.parameters import Period, period_name, period_of, period_range
 from spanledger.ledger.reports.questions import hints_for, question_of
 from spanledger.ledger.reports.totals import Fields, totals_of
-from spanledger.ledger.store import KIND, OF_MODEL, PERIODS, Filter, GroupSums, Key, Question, Snapshot, Window
+from spanledger.ledger.store import KIND, OF_MODEL, PERIODS, GroupSums, Key, Question, Snapshot, Window
 from spanledger.ledger.sums import Sums, add_up
 
 MAX_GROUPS = 1_000
@@ -42,8 +42,8 @@ def usage_report(
     is_by_model = any(dimension in OF_MODEL for dimension in question.dimensions)
     groups = groups_of(question.by(*question.dimensions, KIND) if is_by_model else question)
     of_runs: dict[Key, Sums] = {run_id: Sums(**gaps) for run_id, gaps in snapshot.run_gaps.matching(question).items()}
-    whole = _coarser(groups, groups_of, question.by()).values()
-    total = totals_of(add_up([*whole, *of_runs.values(), *_gaps_that_may_match(groups_of, question)]))
+    whole = add_up(_coarser(groups, groups_of, question.by()).values())
+    total = totals_of(add_up([whole, *of_runs.values(), *_gaps_that_may_match(groups_of, question, whole)]))
 
     if is_by_model:  # tools have none
         groups = [GroupSums(one.keys[:-1], one.task_count, one.sums) for one in groups if one.keys[-1] == "model"]
@@ -103,13 +103,13 @@ def _item(group: GroupSums, dimensions: tuple[str, ...], of_runs: Mapping[Key, S
     }
 
 
-def _gaps_that_may_match(groups_of: Engine, question: Question) -> Iterator[Sums]:
+def _gaps_that_may_match(groups_of: Engine, question: Question, matching: Sums) -> Iterator[Sums]:
     """Those that the filters leave out only because it is not known which model, agent or node they concern."""
     of_model = [one for one in question.filters if one.dimension in OF_MODEL]
     if of_model or any(one.dimension in _OF_AGENT and not one.admits(None) for one in question.filters):
         others = (one for one in question.filters if one.dimension not in (*OF_MODEL, *_OF_AGENT))
-        for group in groups_of(Question((), (*others, Filter(KIND, frozenset({"task"}))), question.window)):
-            yield Sums(**group.sums.gaps())
+        for group in groups_of(Question((), tuple(others), question.window)):
+            yield Sums(**{name: group.sums[name] - matching[name] for name, gap in GAPS.items() if gap.of_any_model})
     if of_model:
         others = (one for one in question.filters if one not in of_model)
         for group in groups_of(Question((*OF_MODEL, KIND), tuple(others), question.window)):

@@ -55,6 +55,11 @@ def ids_conflict(one: Sighting, other: Sighting) -> bool:
     return len({id_of(one), id_of(other)} - {None}) == 2
 
 
+def in_two_tasks(one: Sighting, other: Sighting) -> bool:
+    """The application has declared each of them to be another task's work."""
+    return len({(side.fact.trace_id, task) for side in (one, other) if (task := side.place.labels.task_id)}) == 2
+
+
 def counts_of(sighting: Sighting) -> tuple[int, int] | None:
     """Input and output, where the span has both in full."""
     model = sighting.model

@@ -13,6 +13,7 @@ from spanledger.ledger.accounting.calls.likeness import (
     counts_of,
     id_of,
     ids_conflict,
+    in_two_tasks,
     is_long,
     names_conflict,
     readings_of,
@@ -72,12 +73,11 @@ def _have_like_counts(one: Sighting, other: Sighting) -> bool:
 
 
 def _tell_apart(one: Sighting, other: Sighting) -> bool:
-    tasks = {(side.fact.trace_id, side.place.labels.task_id) for side in (one, other) if side.place.labels.task_id}
     return (
         producer_of(one.fact) == producer_of(other.fact)
         or names_conflict(one, other)
         or (ids_conflict(one, other) and not are_linked(one, other))
-        or len(tasks) == 2
+        or in_two_tasks(one, other)
         # A tool that began during the earlier call does its own work.
         or (one.tree is other.tree and other.place.tool not in (None, one.place.tool))
     )

@@ -17,6 +17,7 @@ from spanledger.ledger.accounting.calls.likeness import (
     counts_of,
     id_of,
     ids_conflict,
+    in_two_tasks,
     is_long,
     kinds_conflict,
     names_conflict,
@@ -180,8 +181,9 @@ def _merge_across_services(groups: _Groups, sightings: list[Sighting]) -> None:
             for earlier in reversed(rivals[max(index - MAX_RIVALS, 0) : index]):
                 apart = earlier.fact.origin.service != later.fact.origin.service
                 near = later.fact.start_ns - earlier.fact.end_ns <= LONGEST_SKEW_NS
+                by_id = isinstance(shared, str) and apart and (is_long(shared) or not in_two_tasks(earlier, later))
                 if (
-                    (are_linked(earlier, later) or (apart and isinstance(shared, str)))
+                    (are_linked(earlier, later) or by_id)
                     and near
                     and not names_conflict(earlier, later)
                     and _producers_differ(groups.of(earlier), groups.of(later))
@@ -227,7 +229,9 @@ def _same_by_id_alone(earlier: Sighting, later: Sighting, has_long_id: bool) -> 
     if any(one.model and (one.model.cache_hit or one.model.may_be_replayed) for one in (earlier, later)):
         return False
     if earlier.fact.origin.service == later.fact.origin.service:
-        return has_long_id and _same_by_id(earlier, later, [], [])
+        return has_long_id and not in_two_tasks(earlier, later) and _same_by_id(earlier, later, [], [])
+    if not has_long_id and in_two_tasks(earlier, later):
+        return False
     has_counts = counts_of(earlier) and counts_of(later) and counts_agree(earlier, later)
     return bool(has_counts) and are_near(earlier, later, LONGEST_SKEW_NS) and not names_conflict(earlier, later)
 
@@ -323,11 +327,10 @@ def _could_wrap(outer: Sighting, inner: Sighting) -> bool:
     if outer.fact.trace_id != inner.fact.trace_id:
         lone = inner.model is not None and not inner.fact.parent_id
         return lone and outer.fact.origin.resource == inner.fact.origin.resource
-    tasks = {outer.place.labels.task_id, inner.place.labels.task_id} - {None}
     tool = inner.place.tool
     # A tool that began during the outer span does its own work.
     under_its_tool = tool is not None and tool is not outer.place.tool and tool.start_ns > outer.fact.start_ns
-    return len(tasks) < 2 and not under_its_tool
+    return not (under_its_tool or in_two_tasks(outer, inner))
 
 
 def _is_failed_attempt(outer: Sighting, inner: Sighting) -> bool:

@@ -39,9 +39,9 @@ class Payers:
 
         A task has what its own span declares. Beyond that, it has what its calls name, unless they disagree.
         """
-        of_spans = _overlaid(_undisputed(tags for tags, _ in self._numbers), declared.tags)
-        own = _overlaid(origin.tags, of_spans)
-        sets = [_overlaid(origin.tags, of_resource, of_spans, tags) for tags, of_resource in self._numbers]
+        implied = _overlaid(origin.tags, _undisputed(tags for tags, _ in self._numbers))
+        own = _overlaid(implied, declared.tags)
+        sets = [_overlaid(implied, of_resource, declared.tags, tags) for tags, of_resource in self._numbers]
         user = declared.user or (next(iter(self._users)) if len(self._users) == 1 else None)
         return replace(labels, tags=own, user=user), sets if own in sets else [*sets, own]
 

@@ -173,6 +173,10 @@ def _task(tree: Tree, key: TaskKey, tally: Tally, found: _Evidence) -> Task:
         # A task that ran to its end with no call may have used a client that nobody instruments.
         is_unbilled = outcome.status in _ENDED_EARLY and not (dropped or tally.unaccounted_tokens)
         tally.subtotal_of_span(first, tree.at(first), "task").cost_nanos = 0 if is_unbilled else None
+    elif found.drops:  # so that the gap also shows in the period in which the spans were lost
+        tally.subtotals.reopen()
+        for marker in found.drops:
+            tally.subtotal_of_span(marker, tree.at(marker))
     totals = tally.subtotals.total()
     totals.open_tasks, totals.dropped_spans = int(outcome.status == "open"), dropped
     totals.calls_without_parent, totals.unaccounted_tokens = orphans, tally.unaccounted_tokens

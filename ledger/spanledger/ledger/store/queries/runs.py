@@ -138,6 +138,11 @@ class RunQueries(Queries):
         conditions += [column == one for column, one in ((_RUN_KIND, kind), (_OUTCOME, outcome)) if one]
         return list(self._connection.scalars(_NEWEST_FIRST.where(*conditions).limit(limit).offset(offset)))
 
+    def latest(self, present_ns: int) -> str | None:
+        """One that is dated in the future comes last, or a single wrong clock would make it the latest for good."""
+        so_far = _NEWEST_FIRST.where(runs.c.started_ns < present_ns)
+        return self._connection.scalar(so_far.limit(1)) or self._connection.scalar(_NEWEST_FIRST.limit(1))
+
     def newest_with_failures(self, run_id: str | None, limit: int) -> list[str]:
         query = _NEWEST_FIRST.where(_HAS_FAILURES, *([] if run_id is None else [runs.c.run_id == run_id]))
         return list(self._connection.scalars(query.limit(limit)))

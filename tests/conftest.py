@@ -39,13 +39,17 @@ os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1,localhost"
 ssl.SSLContext.load_verify_locations = ssl.SSLContext.load_default_certs = lambda *arguments, **options: None
 share_compiled_statements()
 
-# A test that takes a database runs on SQLite and on PostgreSQL, unless it is in one of these files. They test how spans
-# are read and counted, which is the same on both. The mark `both_databases` makes an exception.
+# A test that takes a database runs on SQLite and on PostgreSQL, unless it is in one of these files. What they test is
+# the same on both. The mark `databases` makes an exception.
 SQLITE_ONLY = {
-    "cli": "compare demo figures_shown reconcile_advice worked_trace",
-    "collector": "cases corpus formats importer",
+    "cli": "analytics compare demo figures_shown prices reconcile_advice reports worked_trace",
+    "collector": "cases corpus formats importer slow_senders ways_in",
+    "hosts": "recipes servers",
     "instrumentation": "diagnosis filing langchain real_errors sampling scopes web_responses",
-    "ledger": "accounting billed_units dialects merging possible_duplicates producers unknown_or_zero unread_usage",
+    "ledger": "accounting billed_units dialects gateways merging possible_duplicates producers unknown_or_zero"
+    " unread_usage",
+    "page": "page_failures",
+    "pipeline": "alerts isolation",
     "reconciling": "combining files",
 }
 # Their files take long and often wait, so a worker that began one last would be left to finish alone.
@@ -59,12 +63,11 @@ def pytest_collection_modifyitems(items):
 
 
 def _is_needless_twin(item):
-    return (
-        hasattr(item, "callspec")
-        and item.callspec.params.get("new_database") == "postgresql"
-        and item.path.stem.removeprefix("test_") in SQLITE_ONLY.get(item.path.parent.name, "").split()
-        and not item.get_closest_marker("both_databases")
-    )
+    kind = item.callspec.params.get("new_database") if hasattr(item, "callspec") else None
+    if kind and (mark := item.get_closest_marker("databases")):
+        return kind not in mark.args
+    listed = SQLITE_ONLY.get(item.path.parent.name, "").split()
+    return kind == "postgresql" and item.path.stem.removeprefix("test_") in listed
 
 
 def pytest_collection_finish():

@@ -217,6 +217,7 @@ def test_a_processs_price_file_adds_its_entries_and_names_those_that_it_changes(
     assert cli("prices", "show", "mine").status == 0
 
 
+@pytest.mark.databases("sqlite", "postgresql")
 def test_processes_with_different_price_files_all_price_by_both(database, tmp_path):
     (first := tmp_path / "first.toml").write_text("[models.ours]\ninput_mtok = 2\noutput_mtok = 10")
     (second := tmp_path / "second.toml").write_text('[aliases]\n"prod-1" = "ours"')
@@ -239,6 +240,7 @@ def test_a_price_file_that_proves_wrong_only_once_the_database_is_back_costs_no_
         assert ledger.run_summary("r").total_tokens == 110
 
 
+@pytest.mark.databases("sqlite", "postgresql")
 def test_changes_made_at_once_all_hold(store, database):
     def add(name):
         other = Store(database).open(create=False)
@@ -253,6 +255,7 @@ def test_changes_made_at_once_all_hold(store, database):
     assert sorted(entry.covers.model for entry in store.stored_prices.current().entries) == list("abcd")
 
 
+@pytest.mark.databases("sqlite", "postgresql")
 def test_rebuild_since_leaves_earlier_calls_alone_and_says_how_totals_moved(prices, cli, send, ledger):
     send(call(25), call(26), call(27), call(27, model="claude-haiku-4-5", provider="anthropic"))
     ledger.runs()

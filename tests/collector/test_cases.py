@@ -61,7 +61,11 @@ def test_two_thirds_are_exact(folder, count):
 
 
 @pytest.mark.parametrize(
-    "case", [one if one in SHUFFLED else pytest.param(one, marks=pytest.mark.both_databases) for one in cases.CASES]
+    "case",
+    [
+        one if one in SHUFFLED else pytest.param(one, marks=pytest.mark.databases("sqlite", "postgresql"))
+        for one in cases.CASES
+    ],
 )
 def test_imported(case, store, ledger):
     with cases.spans_file(case).open("rb") as file:
@@ -70,7 +74,7 @@ def test_imported(case, store, ledger):
 
 
 @pytest.mark.parametrize("case", SHUFFLED)
-@pytest.mark.both_databases
+@pytest.mark.databases("sqlite", "postgresql")
 def test_one_span_at_a_time_shuffled_with_repeats(case, store, ledger):
     shuffle = random.Random(case)
     requests = corpus.split_by_span(map(json.loads, cases.spans_file(case).read_text().splitlines()), "r")

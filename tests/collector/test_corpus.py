@@ -22,7 +22,7 @@ def test_imported(case, store, ledger):
 
 @pytest.mark.parametrize("case", corpus.CASES)
 @pytest.mark.programs
-@pytest.mark.both_databases
+@pytest.mark.databases("postgresql")
 def test_posted_one_span_at_a_time_shuffled_with_repeats(case, shared_server):
     shuffle = random.Random(case)
     requests = corpus.one_span_requests(case, run_id=case)

@@ -190,7 +190,7 @@ def test_a_file_that_cannot_be_read_gets_one_message(store, database, tmp_path, 
     assert cause in message
 
 
-@pytest.mark.both_databases
+@pytest.mark.databases("sqlite", "postgresql")
 def test_the_gap_is_on_each_run_that_the_file_filled_and_on_no_other(store, ledger, send):
     send(chat(), run="other")
     own, turn = task(run="declared"), agent(more={"gen_ai.conversation.id": "session"})
@@ -201,7 +201,7 @@ def test_the_gap_is_on_each_run_that_the_file_filled_and_on_no_other(store, ledg
 
 @pytest.mark.parametrize("broken", [0, 1, 2])
 @pytest.mark.parametrize("run_id", [None, "r"])
-@pytest.mark.both_databases
+@pytest.mark.databases("sqlite", "postgresql")
 def test_the_mended_file_ends_the_gap_and_deleting_the_line_does_not(store, ledger, broken, run_id):
     others = [line for line in LINES if line != LINES[broken]]
     imported(store, "\n".join(line if line in others else line[:90] for line in LINES), run_id=run_id)
@@ -213,7 +213,7 @@ def test_the_mended_file_ends_the_gap_and_deleting_the_line_does_not(store, ledg
     assert figures(ledger) == (4321, 0, True)
 
 
-@pytest.mark.both_databases
+@pytest.mark.databases("sqlite", "postgresql")
 def test_deleting_a_line_that_held_no_spans_ends_the_gap(store, ledger):
     imported(store, "\n".join(["Spans of last night", *LINES]))
     assert figures(ledger) == (321, 1, False)
@@ -221,7 +221,7 @@ def test_deleting_a_line_that_held_no_spans_ends_the_gap(store, ledger):
     assert figures(ledger) == (321, 0, True)
 
 
-@pytest.mark.both_databases
+@pytest.mark.databases("sqlite", "postgresql")
 def test_a_file_that_is_still_being_written_has_one_gap_until_it_is_whole(store, ledger):
     for end, expected in ((len(LINES[0]) + 50, (1, 1, False)), (-50, (21, 1, False)), (None, (321, 0, True))):
         imported(store, FORMS["lines"][:end])
@@ -239,7 +239,7 @@ def test_a_download_that_was_cut_off_leaves_a_gap_on_the_run_it_was_meant_for(st
     assert figures(ledger) == (321, 0, True)
 
 
-@pytest.mark.both_databases
+@pytest.mark.databases("sqlite", "postgresql")
 def test_pruning_a_run_takes_its_gap_along(store, ledger):
     imported(store, f"{LINES[0]}\n{LINES[1][:90]}")
     store.catch_up()
@@ -248,7 +248,7 @@ def test_pruning_a_run_takes_its_gap_along(store, ledger):
     assert figures(ledger) == (1, 0, True)
 
 
-@pytest.mark.both_databases
+@pytest.mark.databases("sqlite", "postgresql")
 def test_the_latest_import_decides_the_run_and_gaps_move_along(store, ledger):
     text = "\n".join([LINES[0], LINES[1][:90], LINES[2], json.dumps(request(chat(span_id="0" * 16)))])
     imported(store, text)
@@ -260,7 +260,7 @@ def test_the_latest_import_decides_the_run_and_gaps_move_along(store, ledger):
     assert runs(ledger) == {"c": (301, 2)}
 
 
-@pytest.mark.both_databases
+@pytest.mark.databases("sqlite", "postgresql")
 def test_filing_again_keeps_the_fuller_copy(store, ledger):
     says = {"gen_ai.input.messages": json.dumps([{"role": "user", "parts": [{"type": "text", "content": "Hello"}]}])}
     text = json.dumps(request(chat(more=says)))

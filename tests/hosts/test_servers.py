@@ -42,6 +42,7 @@ def stop(process):
     process.communicate(timeout=PATIENCE_S)
 
 
+@pytest.mark.databases("sqlite", "postgresql")
 def test_no_request_waits_for_a_locked_ledger(serve, database, assert_kept):
     process, get = serve(f"{UVICORN} --workers 2")
     with locked(database):

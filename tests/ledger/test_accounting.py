@@ -25,7 +25,7 @@ def test_counts_are_read_in_any_form(sent, read, send, ledger, store):
 
 
 @pytest.mark.parametrize("absurd", [-1, 2**63 - 1, 10**30, 1.5, "many", "nan", "1e400", True, [1]], ids=repr)
-@pytest.mark.both_databases
+@pytest.mark.databases("sqlite", "postgresql")
 def test_an_absurd_count_is_unknown_and_leaves_the_other_fields(absurd, send, ledger, store):
     send(chat(tokens=(absurd, 5)))
     row = only_row(ledger)

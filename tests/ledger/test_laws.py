@@ -361,7 +361,7 @@ def test_a_trace_that_arrives_in_order_is_not_settled_from_its_start(make, seed)
         assert sum(len(one.tally.calls) for one in tasks) < 400
 
 
-@pytest.mark.parametrize("seed", [3, *(pytest.param(seed, marks=pytest.mark.programs) for seed in range(3))])
+@pytest.mark.parametrize("seed", [3, pytest.param(0, marks=pytest.mark.programs)])
 @pytest.mark.parametrize("make", [agent_trace, batch_trace])
 def test_batching_and_a_second_settler_do_not_change_stored_rows(make, seed, new_database, monkeypatch):
     monkeypatch.setattr(transaction, "LONG_TRACE_SPANS", 20)

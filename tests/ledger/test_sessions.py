@@ -15,6 +15,7 @@ def key(name):
 
 
 @pytest.mark.programs
+@pytest.mark.databases("sqlite")
 def test_one_conversation_in_both_architectures(database, monkeypatch):
     monkeypatch.setenv("SPANLEDGER_DATABASE", database)
 

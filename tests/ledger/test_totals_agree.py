@@ -96,7 +96,10 @@ def test_find_and_export(sent, filters, since, until):
     incomplete = ledger.tasks(limit=500, complete=False, **asked).items
     assert of_rows(incomplete) == {task: sums for task, sums in tasks.items() if sums["gaps"]}
 
-    exported, made = list(ledger.export("calls", **asked)), [call for call in chosen if call["kind"] not in ("task", "lost")]
+    exported, made = (
+        list(ledger.export("calls", **asked)),
+        [call for call in chosen if call["kind"] not in ("task", "lost")],
+    )
     assert of_calls(exported) == Counter((call["tokens"], call["cost"]) for call in made)
     assert Counter(gap for call in exported for gap in call["lacks"] if gap in CALL_GAPS) == sum(
         (call["gaps"] for call in made), Counter()

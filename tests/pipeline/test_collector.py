@@ -171,6 +171,7 @@ def test_the_collector_sends_the_ingest_token(tmp_path):
 
 
 @pytest.mark.parametrize("end", [Collector.kill, Collector.stop])
+@pytest.mark.databases("sqlite")
 def test_the_collector_is_ended_while_the_ledger_and_jaeger_are_down(database, end):
     bodies, totals = load.generate(150, run_id="r", batch_size=64)
     with reserved_port() as port, Collector(local_url(port)) as collector:

@@ -18,7 +18,7 @@ from starlette.websockets import WebSocketClose
 
 from spanledger.api.site import PAGE, SIGN_IN_HEADERS
 from spanledger.ledger.errors import BadInput
-from spanledger.ledger.models.text import figures_only
+from spanledger.ledger.models import figures_only
 from spanledger.ledger.reports.parameters import is_loopback
 
 Reading = Literal["all", "figures"]

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import typer
 
 from spanledger.cli.output.terminal import complain, harmless, one_line, say, table
-from spanledger.ledger.models import Change, Comparison, Gate, Side, SpendChange
-from spanledger.ledger.models.totals import Bound
+from spanledger.ledger.models import Bound, Change, Comparison, Gate, Side, SpendChange
 from spanledger.ledger.reports.wording import UNKNOWN, at_least, count, duration, money, percent, raised
 
 Format = Callable[[float | None], str]

@@ -5,8 +5,7 @@ from collections import defaultdict
 from datetime import datetime, timedelta
 
 from spanledger.cli.output.terminal import facts, one_line, say, table
-from spanledger.ledger.models import ReconciledFigures, ReconciledRow, Reconciliation
-from spanledger.ledger.models.reconciliation import AGREEING
+from spanledger.ledger.models import AGREEING, ReconciledFigures, ReconciledRow, Reconciliation
 from spanledger.ledger.reports.wording import count, money, plural
 
 ROWS_LISTED = 60

@@ -9,8 +9,7 @@ from msgspec.structs import asdict
 
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.figures import total
-from spanledger.ledger.models import ExportFile, ReconciledDay, ReconciledRow, Reconciliation
-from spanledger.ledger.models.reconciliation import AGREEING
+from spanledger.ledger.models import AGREEING, ExportFile, ReconciledDay, ReconciledRow, Reconciliation
 from spanledger.ledger.reconciling import combining
 from spanledger.ledger.reconciling.combining import Sheet, sheets_of
 from spanledger.ledger.reconciling.explaining.explanations import Investigator, explained

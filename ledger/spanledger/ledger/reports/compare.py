@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from spanledger.ledger.errors import BadInput, NotFound
 from spanledger.ledger.figures import Hidden, gaps_hiding
-from spanledger.ledger.models import Aggregate, Change, Comparison, Gate, Side, Totals, UsageReport
-from spanledger.ledger.models.totals import Bound
+from spanledger.ledger.models import Aggregate, Bound, Change, Comparison, Gate, Side, Totals, UsageReport
 from spanledger.ledger.reports.parameters import check_choice
 from spanledger.ledger.reports.runs import read_runs
 from spanledger.ledger.reports.sessions import read_sessions

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from spanledger.ledger.diagnosis import UNIT, codes_in
 from spanledger.ledger.errors import NotFound
-from spanledger.ledger.models import FailureReport
-from spanledger.ledger.models.text import figures_only
+from spanledger.ledger.models import FailureReport, figures_only
 from spanledger.ledger.reports.parameters import Paging
 from spanledger.ledger.reports.runs import read_runs
 from spanledger.ledger.reports.tasks import TraceViewer, row_of

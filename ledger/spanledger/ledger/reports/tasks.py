@@ -12,8 +12,7 @@ from msgspec.structs import asdict
 from spanledger.ledger.accounting.calls.call import DEFAULT_AGENT
 from spanledger.ledger.errors import BadInput, NotFound
 from spanledger.ledger.figures import FLAG_BITS, USAGE_COLUMNS, total
-from spanledger.ledger.models import Call, Subagent, TaskDetail, TaskPage, TaskStatus, UsagePage, UsageRow
-from spanledger.ledger.models.text import figures_only
+from spanledger.ledger.models import Call, Subagent, TaskDetail, TaskPage, TaskStatus, UsagePage, UsageRow, figures_only
 from spanledger.ledger.reports.advice import advice_for
 from spanledger.ledger.reports.parameters import Paging, check_choice, from_ns
 from spanledger.ledger.reports.questions import hints_for

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from spanledger.ledger.figures import GAPS
 from spanledger.ledger.model_names import model_name
-from spanledger.ledger.models.reconciliation import FlaggedCall, RunGaps
+from spanledger.ledger.models import FlaggedCall, RunGaps
 from spanledger.ledger.pricing.catalogue import find_provider
 from spanledger.ledger.pricing.entries import plain, rates_in_words
 from spanledger.ledger.pricing.units import RATE_NAMES

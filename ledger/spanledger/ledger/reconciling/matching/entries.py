@@ -5,7 +5,7 @@ from typing import NamedTuple
 from msgspec import Struct, field
 from msgspec.structs import astuple
 
-from spanledger.ledger.models.reconciliation import Verdict
+from spanledger.ledger.models import Verdict
 from spanledger.ledger.reconciling.combining import Sheet
 from spanledger.ledger.reconciling.lines import Amounts, Charge, Line
 

@@ -141,7 +141,8 @@ class RunQueries(Queries):
     def latest(self, present_ns: int) -> str | None:
         """One that is dated in the future comes last, or a single wrong clock would make it the latest for good."""
         so_far = _NEWEST_FIRST.where(runs.c.started_ns < present_ns)
-        return self._connection.scalar(so_far.limit(1)) or self._connection.scalar(_NEWEST_FIRST.limit(1))
+        found: str | None = self._connection.scalar(so_far.limit(1))
+        return found or self._connection.scalar(_NEWEST_FIRST.limit(1))
 
     def newest_with_failures(self, run_id: str | None, limit: int) -> list[str]:
         query = _NEWEST_FIRST.where(_HAS_FAILURES, *([] if run_id is None else [runs.c.run_id == run_id]))

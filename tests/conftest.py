@@ -38,6 +38,7 @@ os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1,localhost"
 # No test speaks TLS, yet each new HTTP client would take 40 ms to load the certificates of all authorities.
 ssl.SSLContext.load_verify_locations = ssl.SSLContext.load_default_certs = lambda *arguments, **options: None
 share_compiled_statements()
+gc.set_threshold(50_000)  # at the default, collections take a third of the time of importing the SDKs
 
 # A test that takes a database runs on SQLite and on PostgreSQL, unless it is in one of these files. What they test is
 # the same on both. The mark `databases` makes an exception.
@@ -101,7 +102,9 @@ def new_database(request, tmp_path_factory):
     template = request.getfixturevalue(f"{request.param}_template")
     if request.param == "postgresql":
         postgres = request.getfixturevalue("postgres")
-        return lambda migrated=False: postgres.new_database(f"TEMPLATE {template}" if migrated else "")
+        return lambda migrated=False: postgres.new_database(
+            f"TEMPLATE {template} STRATEGY FILE_COPY" if migrated else ""
+        )
 
     def new_file(migrated=False):
         path = str(tmp_path_factory.mktemp("db") / "ledger.db")

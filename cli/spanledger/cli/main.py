@@ -1,5 +1,6 @@
 """The entry point. Exit status: 0 fine, 1 a gate failed, 2 bad usage or input."""
 
+import gc
 import io
 import sys
 from typing import Annotated
@@ -40,6 +41,8 @@ def _options(
 
 
 def main() -> None:
+    # Imports and batches make many objects and next to no cycles, so frequent collections only cost time.
+    gc.set_threshold(50_000)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -141,9 +141,7 @@ def run_server(
     # uvicorn raises these again when it is done, which would end the drain.
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, lambda *_: setattr(server, "should_exit", True))
-    # A batch makes many short-lived objects and next to no cycles, so frequent collections only cost time.
-    gc.freeze()
-    gc.set_threshold(50_000)
+    gc.freeze()  # what is loaded by now stays, so no collection need look at it
     # Beside a thread that checks a huge request, each database call waits this long for the interpreter.
     # At the default of 5 ms, the settler can hold SQLite's write lock until other senders are refused.
     sys.setswitchinterval(THREAD_SWITCH_S)

@@ -20,6 +20,7 @@ from sqlalchemy import (
     Select,
     Table,
     any_,
+    cast,
     func,
     literal,
     literal_column,
@@ -130,4 +131,5 @@ def among(connection: Connection, column: Column[Any], keys: Iterable[Any]) -> I
         elif connection.dialect.name == "sqlite":
             yield column.in_(select(_VALUE).select_from(func.json_each(msgspec.json.encode(batch).decode())))
         else:  # until a table is analysed, PostgreSQL would read all of it for a list without the range
-            yield column.between(batch[0], batch[-1]) & (column == any_(literal(batch, ARRAY(BigInteger))))
+            array = cast(literal(f"{{{str(batch)[1:-1]}}}"), ARRAY(BigInteger))
+            yield column.between(batch[0], batch[-1]) & (column == any_(array))

@@ -31,6 +31,8 @@ _BESIDE_SETTLERS = f"SELECT pg_advisory_xact_lock_shared({_SETTLE_LOCK})"
 
 # A settler only looks up keys. Until a growing table is analysed, the planner would read all of it for many keys.
 _BY_KEYS = "SET LOCAL enable_seqscan = off; SET LOCAL jit = off"
+# A bitmap scan sorts a whole run for one page of it, and visits every dead entry of an index until the next vacuum.
+_IN_INDEX_ORDER = "SET LOCAL enable_bitmapscan = off"
 PAGE_BYTES = 8192
 _CACHED_STATEMENTS = 256  # one round of storing, settling and summing uses more than the default of 128
 _BUSY = re.compile(r"database (table )?is locked|lock timeout|deadlock detected")
@@ -82,7 +84,7 @@ class Database:
 
     def reading(self) -> AbstractContextManager[Connection]:
         """One snapshot for all of a report's queries."""
-        begin = "BEGIN" if self.path else "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
+        begin = "BEGIN" if self.path else f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {_IN_INDEX_ORDER}"
         return self._in_own_format(self._transaction(begin))
 
     def writing(self, *, isolation: str = "READ COMMITTED", lock: str = "") -> AbstractContextManager[Connection]:

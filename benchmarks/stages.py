@@ -48,8 +48,9 @@ def _samples(workspace: Workspace, load: Load) -> Counter[str]:
             finally:
                 os.killpg(sampler.pid, signal.SIGINT)  # The group is its own.
                 sampler.communicate(timeout=60)
-        stacks = (folder / "stacks").read_text(errors="replace").splitlines()
+        stacks = (folder / "stacks").read_text(errors="replace")
     samples: Counter[str] = Counter()
-    for stack, _, count in (line.rpartition(" ") for line in stacks):
+    # A stack that changed while it was read can hold any bytes.
+    for stack, count in re.findall(r"(.*) (\d+)\n", stacks):
         samples[next(stage for stage, frame in _STAGES.items() if re.search(frame, stack))] += int(count)
     return samples

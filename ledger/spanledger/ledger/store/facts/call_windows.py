@@ -29,7 +29,7 @@ from spanledger.ledger.accounting.calls.likeness import LONGEST_SKEW_NS, NEARLY_
 from spanledger.ledger.facts import Fact
 from spanledger.ledger.store.db import schema
 from spanledger.ledger.store.db.bulk import batches, delete_in, insert_rows, row_type, select_in
-from spanledger.ledger.store.facts.chunks import StoredTrace
+from spanledger.ledger.store.facts.chunks import StoredTrace, codecs
 
 # These are part of the format.
 SLOT_BITS = (33, 37, 41, 45, 49)  # by level: 8.6 seconds, 2 minutes, 37 minutes, 10 hours and 6 days
@@ -57,7 +57,7 @@ _TOOL_IDS = select(*call_index.c["id", "slot", "producer", "tool_ids", "needs_cl
 _CLUES = select(*call_index.c["id", "clues"])
 _decode_numbers = Decoder(list[int]).decode
 _decode_by_producer = Decoder(dict[int, list[int]]).decode
-_decode_body = Decoder(list[tuple[int, Window]]).decode
+_decode_entries = Decoder(list[tuple[int, Window]]).decode
 
 Entry = tuple[int, Window]
 """A window, after the version that its trace had once the span had arrived."""
@@ -99,8 +99,12 @@ def _packed(entries: list[Entry]) -> dict[str, bytes | int]:
         "response_ids": encode([id for id, _ in {(one.id, one.trace) for one in windows if one.resource and one.id}]),
         "tool_ids": encode([id for id, _ in {(one.id, one.trace) for one in windows if not one.resource}]),
         "clues": encode({producer: clues_of(some) for producer, some in by_producer.items()}),
-        "body": encode(entries),
+        "body": codecs.compress(encode(entries)),
     }
+
+
+def _decode_body(body: bytes) -> list[Entry]:
+    return _decode_entries(codecs.decompress(body))
 
 
 def _by_producer(windows: list[Window]) -> dict[int, list[Window]]:

@@ -45,13 +45,13 @@ class _Codecs(threading.local):
         self.decompress = zstandard.ZstdDecompressor().decompress
 
 
-_codecs = _Codecs()
+codecs = _Codecs()
 
 
 def pack(facts: list[Fact]) -> bytes:
     """A Zstandard frame, or if that would save next to nothing, the MessagePack itself and its CRC-32."""
     plain = msgspec.msgpack.encode(facts)
-    return _codecs.compress(plain) if len(plain) > _SHORT_BYTES else plain + crc32(plain).to_bytes(4, "little")
+    return codecs.compress(plain) if len(plain) > _SHORT_BYTES else plain + crc32(plain).to_bytes(4, "little")
 
 
 UNREADABLE = (zstandard.ZstdError, ValueError, TypeError, MemoryError, msgspec.DecodeError)
@@ -59,7 +59,7 @@ UNREADABLE = (zstandard.ZstdError, ValueError, TypeError, MemoryError, msgspec.D
 
 def unpack(body: bytes) -> list[Fact]:
     if body.startswith(_FRAME_HEADER):
-        return _DECODER.decode(_codecs.decompress(body))
+        return _DECODER.decode(codecs.decompress(body))
     if crc32(body) != _CRC_OF_INTACT:
         raise ValueError("wrong checksum")
     return _DECODER.decode(body[:-4])

@@ -1,5 +1,6 @@
 """When dirty traces are settled and sums refreshed: before every read, and between reads as time allows."""
 
+import math
 import threading
 import time
 from collections.abc import Collection, Iterable, Iterator
@@ -15,7 +16,7 @@ from spanledger.ledger.store.db.schema import IS_DIRTY, IS_UNNOTED, traces
 from spanledger.ledger.store.settle.settler import REST_PER_WORK, Settler, Versions
 from spanledger.ledger.store.sums.refresh import advance_round_feed, refresh_sums, what_is_stale
 
-SPANS_PER_TRANSACTION = 7_500
+SPANS_PER_TRANSACTION = 8_500
 ROOT_WAIT_S = 5.0  # unless a reader asks, a trace waits this long for its root, so that most are settled only once
 STUCK_AFTER_S = 30.0
 UNNOTED_AT_ONCE = 5_000
@@ -195,7 +196,7 @@ def in_transactions(rows: Iterable[Any]) -> Iterator[Versions]:
     """In portions that hold their locks briefly. A trace that was set aside goes alone, since it may fail again."""
     rows = list(rows)
     total = sum(row.received for row in rows if not row.is_set_aside)
-    portion = total / max(round(total / SPANS_PER_TRANSACTION), 1)  # a small rest would cost a search of its own
+    portion = total / max(math.ceil(total / SPANS_PER_TRANSACTION), 1)  # a small rest would cost a search of its own
     versions: Versions = {}
     spans = 0
     for row in rows:

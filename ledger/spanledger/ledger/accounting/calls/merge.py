@@ -60,8 +60,7 @@ def _are_all_apart(sightings: list[Sighting]) -> bool:
 def _merge_kind(sightings: list[Sighting]) -> list[Group]:
     if _are_all_apart(sightings):
         return [[sighting] for sighting in sightings]
-    producer = {sighting: producer_of(sighting.fact) for sighting in sightings}
-    producers = len(set(producer.values()))
+    producers = len(_producers(sightings))
     sightings.sort(key=lambda sighting: time_order(sighting.fact))
     groups = _Groups([[sighting] for sighting in sightings])
     # The strongest evidence goes first, so that weaker evidence cannot take a partner from it.
@@ -71,7 +70,7 @@ def _merge_kind(sightings: list[Sighting]) -> list[Group]:
         _merge_parts(groups, sightings)
 
     def some_lack_a_producer() -> bool:
-        return producers > 1 and any(len(set(map(producer.get, group))) < producers for group in groups.all())
+        return producers > 1 and any(len(_producers(group)) < producers for group in groups.all())
 
     if not some_lack_a_producer():
         return groups.all()

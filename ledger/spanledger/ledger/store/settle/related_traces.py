@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator
 
 from sqlalchemy import Connection, select
 
-from spanledger.ledger.accounting.calls.candidates import groups_of as groups_of
 from spanledger.ledger.accounting.calls.candidates import part_keys
 from spanledger.ledger.accounting.settle import Settlement
 from spanledger.ledger.store.db.bulk import insert_rows, row_type, select_in

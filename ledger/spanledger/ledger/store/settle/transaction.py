@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from sqlalchemy import Connection
 
+from spanledger.ledger.accounting.calls.candidates import groups_of
 from spanledger.ledger.accounting.incremental.growing_trace import PROVISIONAL_SPANS, GrowingTrace
 from spanledger.ledger.accounting.settle import Settlement, settle
 from spanledger.ledger.accounting.trace.repeats import without_repeats
@@ -88,7 +89,7 @@ class SettleTransaction:
         fresh: set[int] = set()
         while wanted:
             keys = self._load_with_related(wanted)
-            together = [members for members in related_traces.groups_of(self._pairs) if members & keys]
+            together = [members for members in groups_of(self._pairs) if members & keys]
             links: set[related_traces.Link] = set()
             for members in [*({key} for key in sorted(keys.difference(*together))), *together]:
                 if members & self._out_of_reach:

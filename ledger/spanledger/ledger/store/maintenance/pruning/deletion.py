@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from sqlalchemy import Connection, case, func, select, true
 
+from spanledger.ledger.accounting.calls.candidates import groups_of
 from spanledger.ledger.accounting.settle import settle
 from spanledger.ledger.accounting.spans_of_tasks import spans_behind
 from spanledger.ledger.store.db import schema
@@ -118,7 +119,7 @@ def _sort_out(
         work.locks.require(reached)
 
     whole, in_part = selected.difference(*pairs), (with_selected_rows - selected).difference(*pairs)
-    for group in related_traces.groups_of(pairs):
+    for group in groups_of(pairs):
         if group <= selected:
             whole |= group
         elif group & with_selected_rows:

@@ -7,6 +7,7 @@ from typing import Any
 from sqlalchemy import Column, Connection, bindparam, select
 
 from spanledger.ledger.accounting.calls.call import Call
+from spanledger.ledger.accounting.calls.candidates import groups_of
 from spanledger.ledger.accounting.calls.counting import calls_in
 from spanledger.ledger.accounting.redaction import Choice, Erasure, Pseudonyms, Redaction, folded, is_pseudonym
 from spanledger.ledger.accounting.trace.tree import Tree
@@ -162,7 +163,7 @@ class _Portion:
             return calls_in([*parts], self._work.prices, (), are_connected=False).calls
 
         found = []
-        for group in related_traces.groups_of(self._links | {(key, key) for key in trees}):
+        for group in groups_of(self._links | {(key, key) for key in trees}):
             if group & set_aside:
                 with suppress(Exception):
                     found += among_traces(group)

@@ -1,4 +1,4 @@
-# The whole pipeline: Collector, spanledger on PostgreSQL, ClickHouse and Jaeger. See docs/docker.md.
+# The whole pipeline: Collector, spanledger on PostgreSQL, ClickHouse and Jaeger. See docs/operate/deploying.md.
 name: spanledger
 
 services:
@@ -8,7 +8,7 @@ services:
     environment:
       POSTGRES_USER: spanledger
       POSTGRES_DB: spanledger
-      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?set it in .env, see docs/docker.md}
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?set it in .env, see docs/operate/deploying.md}
     volumes:
       - postgres:/var/lib/postgresql/data
     healthcheck:
@@ -37,11 +37,11 @@ services:
     environment:
       SPANLEDGER_DATABASE: postgresql://spanledger@postgres/spanledger
       # Outside the URL, the password needs no escaping.
-      PGPASSWORD: ${POSTGRES_PASSWORD:?set it in .env, see docs/docker.md}
+      PGPASSWORD: ${POSTGRES_PASSWORD:?set it in .env, see docs/operate/deploying.md}
       SPANLEDGER_ANALYTICS: clickhouse://spanledger@clickhouse:8123/spanledger
       CLICKHOUSE_PASSWORD: ${CLICKHOUSE_PASSWORD:-${POSTGRES_PASSWORD}}
-      SPANLEDGER_TOKEN: ${SPANLEDGER_TOKEN:?set it in .env, see docs/docker.md}
-      SPANLEDGER_INGEST_TOKEN: ${SPANLEDGER_INGEST_TOKEN:?set it in .env, see docs/docker.md}
+      SPANLEDGER_TOKEN: ${SPANLEDGER_TOKEN:?set it in .env, see docs/operate/deploying.md}
+      SPANLEDGER_INGEST_TOKEN: ${SPANLEDGER_INGEST_TOKEN:?set it in .env, see docs/operate/deploying.md}
       SPANLEDGER_FIGURES_TOKEN: ${SPANLEDGER_FIGURES_TOKEN:-}
       # The browser follows this link, so it is the published address.
       SPANLEDGER_TRACE_VIEWER: http://127.0.0.1:16686
@@ -64,7 +64,7 @@ services:
       OTELCOL_METRICS_LEVEL: normal
       OTELCOL_METRICS_HOST: 0.0.0.0
       SPANLEDGER_ENDPOINT: http://spanledger:8318
-      SPANLEDGER_INGEST_TOKEN: ${SPANLEDGER_INGEST_TOKEN:?set it in .env, see docs/docker.md}
+      SPANLEDGER_INGEST_TOKEN: ${SPANLEDGER_INGEST_TOKEN:?set it in .env, see docs/operate/deploying.md}
       TRACE_BACKEND_ENDPOINT: http://jaeger:4318
       TRACE_SAMPLING_PERCENTAGE: ${TRACE_SAMPLING_PERCENTAGE:-100}
     volumes:

@@ -1,5 +1,5 @@
 # One stream of spans, two destinations: every span to the ledger, a sample to Jaeger or Tempo.
-# The official contrib Collector runs this file. docs/collector.md lists the variables.
+# The official contrib Collector runs this file. docs/operate/deploying.md lists the variables.
 
 receivers:
   otlp:

@@ -1,4 +1,4 @@
-# Prometheus alert rules. See docs/alerts.md, and set your own limit in the first rule.
+# Prometheus alert rules. See docs/operate/monitoring.md, and set your own limit in the first rule.
 # Servers that share a database report the same spend, so each rule adds up within a server, and then takes the
 # largest. Give each ledger a job of its own.
 groups:

@@ -1,4 +1,4 @@
-# Scrapes one server on this machine. See docs/alerts.md.
+# Scrapes one server on this machine. See docs/operate/monitoring.md.
 global:
   scrape_interval: 30s
   evaluation_interval: 30s

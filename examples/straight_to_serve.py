@@ -5,7 +5,7 @@
     spanledger report shop
 
 The stock instrumentor puts prompts on its spans, so the ledger shows the messages. The exporter gives up on a batch
-after 10 seconds; a Collector (docs/collector.md) outlasts a longer outage.
+after 10 seconds; a Collector (docs/operate/deploying.md) outlasts a longer outage.
 The model is reached with OPENAI_API_KEY and, if it is not OpenAI's own, OPENAI_BASE_URL.
 """
 

@@ -293,6 +293,6 @@ def test_advice_never_holds_a_password(monkeypatch):
 
 
 def test_the_documented_price_file_is_valid(prices, tmp_path):
-    page = (Path(__file__).parents[2] / "docs/own-prices.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/ask/prices.md").read_text()
     (tmp_path / "prices.toml").write_text(page.split("```toml")[1].split("```")[0])
     assert prices(f"import {tmp_path}/prices.toml").out.count("Added") == 5

@@ -1,4 +1,4 @@
-"""docs/concepts.md tells the truth about examples/worked_trace.jsonl."""
+"""docs/start/concepts.md tells the truth about examples/worked_trace.jsonl."""
 
 import re
 from pathlib import Path
@@ -9,7 +9,7 @@ from spanledger.ledger import Ledger
 
 PROJECT = Path(__file__).parents[2]
 TRACE = PROJECT / "examples/worked_trace.jsonl"
-PAGE = (PROJECT / "docs/concepts.md").read_text(encoding="utf-8")
+PAGE = (PROJECT / "docs/start/concepts.md").read_text(encoding="utf-8")
 
 # From the list prices, in dollars per million tokens.
 CLAUDE_USD = (1000 * 3 + 100 * 15) / 1e6

@@ -22,7 +22,7 @@ def model(provider):
 
 
 def code_under(heading):
-    section = (ROOT / "docs/recipes.md").read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    section = (ROOT / "docs/record/python.md").read_text().split(f"# {heading}\n")[1].split("\n##")[0]
     return re.findall(r"```python\n(.*?)```", section, re.DOTALL)
 
 

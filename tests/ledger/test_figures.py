@@ -11,5 +11,5 @@ def test_no_two_flags_share_a_bit():
 
 
 def test_each_flag_is_in_the_manual():
-    named = set(re.findall(r"`(\w+)`", (Path(__file__).parents[2] / "docs" / "gaps.md").read_text()))
+    named = set(re.findall(r"`(\w+)`", (Path(__file__).parents[2] / "docs/ask/gaps.md").read_text()))
     assert FLAGS.keys() - named == set()

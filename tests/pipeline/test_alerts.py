@@ -62,6 +62,6 @@ def test_prometheus_warns_of_what_two_servers_report(database, tmp_path):
         other.send(call())
         other.send(call(model="unheard-of"))
         eventually(lambda: ask(firing) == {"SpanledgerSpendRateHigh": 1, "SpanledgerGapsAppearing/unpriced_calls": 1})
-        documented = re.findall(r"\| `(max.*)` \|", (ROOT / "docs/alerts.md").read_text())
+        documented = re.findall(r"\| `(max.*)` \|", (ROOT / "docs/operate/monitoring.md").read_text())
         known = [{"gpt-5-mini": 60}, {"shop": 30_000_000}, {"": 60}, {"unheard-of": 1}]
         eventually(lambda: [ask(query) for query in documented] == known)

@@ -45,7 +45,7 @@ def test_the_defaults_fit_a_local_server_and_jaeger():
 
 def test_the_docs_list_every_variable():
     variables = defaults("otel-config.yaml") | defaults("deploy/jaeger.yaml")
-    assert [name for name in variables if f"`{name}`" not in read("docs/collector.md")] == []
+    assert [name for name in variables if f"`{name}`" not in read("docs/operate/deploying.md")] == []
 
 
 @pytest.mark.parametrize("name", ["compose.yaml", "deploy/compose.tempo.yaml"])

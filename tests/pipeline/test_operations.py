@@ -1,4 +1,4 @@
-"""What docs/operations.md tells an operator to watch and to do."""
+"""What docs/operate/database.md tells an operator to watch and to do."""
 
 import json
 import sqlite3

@@ -1,4 +1,4 @@
-"""The span attributes that spanledger defines. docs/attributes.md explains each."""
+"""The span attributes that spanledger defines. docs/record/spans.md explains each."""
 
 PREFIX = "spanledger."
 

@@ -1,1 +1,1 @@
-"""The accounting rules of docs/counting.md, as pure functions of facts. `settle` is the entry point."""
+"""The accounting rules of docs/reference/counting.md, as pure functions of facts. `settle` is the entry point."""

@@ -1,4 +1,4 @@
-"""Each tool's calls, and an estimate of what its results cost. docs/reports.md explains the method."""
+"""Each tool's calls, and an estimate of what its results cost. docs/ask/reports.md explains the method."""
 
 import math
 from collections import Counter, defaultdict

@@ -1,1 +1,1 @@
-"""Evidence of usage that no reader takes. docs/unread-usage.md has the rules."""
+"""Evidence of usage that no reader takes. docs/ask/gaps.md has the rules."""

@@ -1,4 +1,4 @@
-"""The tables as of the latest migration. They are private; users query the views of docs/sql.md.
+"""The tables as of the latest migration. They are private; users query the views of docs/reference/api.md.
 
 `traces`, `fact_chunks`, `messages` and `settings` hold what was received. All else is derived, and can be rebuilt.
 """

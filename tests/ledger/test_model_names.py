@@ -5,7 +5,7 @@ import pytest
 from spanledger.ledger.facts import Usage
 from spanledger.ledger.model_names import are_one_model, identities_of, model_name
 from spanledger.ledger.pricing.book import PriceBook
-from spanledger.ledger.pricing.terms import Terms
+from spanledger.ledger.pricing.terms import CallTerms
 
 ARN = "arn:aws:bedrock:us-east-1:123456789012"
 SPELLINGS = [
@@ -107,5 +107,5 @@ def test_only_a_full_date_at_the_end_leaves_an_alias(given, undated, alias):
 )
 def test_models_with_similar_names_keep_their_own_prices(model, dollars):
     """The dollars are OpenAI's for a million input tokens."""
-    priced = PriceBook().price(Terms("openai", model), Usage(input=1000, output=0), 1_760_000_000 * 10**9)
+    priced = PriceBook().price(CallTerms("openai", model), Usage(input=1000, output=0), 1_760_000_000 * 10**9)
     assert priced.cost_nanos == round(dollars * 10**6)

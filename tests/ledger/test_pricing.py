@@ -11,7 +11,7 @@ from spanledger.ledger.facts import Usage
 from spanledger.ledger.pricing.catalogue import Listing
 from spanledger.ledger.pricing.price_file import read_price_file
 from spanledger.ledger.pricing.tariff import Tariff
-from spanledger.ledger.pricing.terms import Terms
+from spanledger.ledger.pricing.terms import CallTerms
 from spanledger.ledger.store import Store
 from tests.support.spans import BASE_NS, SDK, agent, batch_of, chat, request
 
@@ -52,7 +52,7 @@ def test_resolved_rates_equal_genai_prices(listed, parts, second, tier):
     )
     at = datetime.fromtimestamp(second, UTC)
     price = model.calc_price(theirs, provider, genai_request_timestamp=at, price_context=CONTEXTS[tier]).total_price
-    rates = Tariff(Listing(provider, model, by_name=False), Terms(None, None, tier=tier)).rates(
+    rates = Tariff(Listing(provider, model, by_name=False), CallTerms(None, None, tier=tier)).rates(
         second * 10**9, usage.input
     )
     assert abs((rates.charge(usage)[0] if rates else 0) - price * 10**9) <= 0.5

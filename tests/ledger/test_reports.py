@@ -150,7 +150,9 @@ def test_the_documented_queries(send, store):
     send(tool(own), tool(own, error="no"), tool(own, name="read"), run="a")
     add_task(send, "a", "y.py", error="boom")
     add_task(send, "b", "y.py", (None, None))
-    queries = re.findall(r"```sql\n(.*?)```", (Path(__file__).parents[2] / "docs/reference/api.md").read_text(), re.DOTALL)
+    queries = re.findall(
+        r"```sql\n(.*?)```", (Path(__file__).parents[2] / "docs/reference/api.md").read_text(), re.DOTALL
+    )
     store.catch_up()
     with store.database.reading() as connection:
         results = [

@@ -18,7 +18,7 @@ from spanledger.api.parameters import TheStore
 from spanledger.ledger.errors import LedgerError
 from spanledger.ledger.figures import CALL_FLAGS, GAPS
 from spanledger.ledger.reports.totals import usd
-from spanledger.ledger.reports.usage import Labels, MeteredSpend, all_spend, last_hour_of_spend
+from spanledger.ledger.reports.usage import MeteredSpend, SeriesLabels, all_spend, last_hour_of_spend
 from spanledger.ledger.store import Analytics, Store
 
 logger = logging.getLogger("spanledger")
@@ -87,7 +87,9 @@ def _gauges(prefix: str, period: str, spend: MeteredSpend) -> list[GaugeMetricFa
     """A counter would take each downward revision for a restart, and count the whole total again."""
 
     def family(name: str, meaning: str, *more_labels: str) -> GaugeMetricFamily:
-        return GaugeMetricFamily(f"{prefix}_{name}", f"{meaning} {period}.", labels=(*Labels._fields, *more_labels))
+        return GaugeMetricFamily(
+            f"{prefix}_{name}", f"{meaning} {period}.", labels=(*SeriesLabels._fields, *more_labels)
+        )
 
     cost = family("cost_usd", "The known cost, in dollars, of the calls")
     tokens = family("tokens", "The input and output tokens of the calls", "type")
@@ -105,7 +107,7 @@ def _gauges(prefix: str, period: str, spend: MeteredSpend) -> list[GaugeMetricFa
             _add(failed, labels, sums["failed_llm_step_count"])
     for gap in GAPS:
         counts = {labels: sums[gap] for labels, sums in spend.series.items() if gap in CALL_FLAGS and sums[gap]}
-        for labels, count in {Labels(): 0 if gap in CALL_FLAGS else spend.whole[gap], **counts}.items():
+        for labels, count in {SeriesLabels(): 0 if gap in CALL_FLAGS else spend.whole[gap], **counts}.items():
             _add(gaps, (*labels, gap), count)
     return [cost, tokens, cached, calls, failed, gaps]
 

@@ -51,7 +51,7 @@ _CODES: dict[type, int] = {
 }
 
 
-class Call:
+class ExportCall:
     """Each step raises a LedgerError to refuse the call."""
 
     def __init__(self, receiver: Receiver, headers: Mapping[str, str]) -> None:

@@ -17,7 +17,7 @@ from h2.errors import ErrorCodes
 from h2.exceptions import H2Error
 from h2.settings import SettingCodes
 
-from spanledger.collector.grpc_call import RESPONSE_HEADERS, SUCCESS, Call, NoToken, status_of
+from spanledger.collector.grpc_call import RESPONSE_HEADERS, SUCCESS, ExportCall, NoToken, status_of
 from spanledger.collector.receiver import Receiver
 from spanledger.collector.uploads import READ_DEADLINE_S, too_slow
 from spanledger.ledger.errors import LedgerError, StoreBusy, StoreUnavailable
@@ -54,7 +54,7 @@ class _Connection(asyncio.Protocol):
     def __init__(self, server: GrpcServer) -> None:
         self._server, self._loop = server, asyncio.get_running_loop()
         self._h2 = H2Connection(H2Configuration(client_side=False, header_encoding="latin-1"))
-        self._arriving: dict[int, tuple[Call, asyncio.TimerHandle]] = {}
+        self._arriving: dict[int, tuple[ExportCall, asyncio.TimerHandle]] = {}
         self._answering: set[asyncio.Task[None]] = set()
 
     @property
@@ -126,10 +126,10 @@ class _Connection(asyncio.Protocol):
         if self._server.stopping:
             raise StoreBusy("The server is stopping. Send this again.")
         self._unless_used.cancel()
-        call = Call(self._server.receiver, headers)
+        call = ExportCall(self._server.receiver, headers)
         self._arriving[stream] = call, self._loop.call_later(READ_DEADLINE_S, self._refuse, stream, too_slow())
 
-    def _take(self, stream: int) -> Call:
+    def _take(self, stream: int) -> ExportCall:
         call, deadline = self._arriving.pop(stream)
         deadline.cancel()
         return call
@@ -138,7 +138,7 @@ class _Connection(asyncio.Protocol):
         if stream in self._arriving:
             self._take(stream).close()
 
-    async def _answer(self, stream: int, call: Call) -> None:
+    async def _answer(self, stream: int, call: ExportCall) -> None:
         try:
             message = await call.answer()
         except LedgerError as error:

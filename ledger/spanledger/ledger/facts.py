@@ -36,7 +36,7 @@ class Usage(_Stored):
     """The producer splits tokens by modality, so a modality that `units` lacks was not used."""
 
 
-class Pass(_Stored):
+class ExtraPass(_Stored):
     """Work that a request bills beside its answer, such as a compaction or an advisor's turn."""
 
     kind: str
@@ -108,12 +108,12 @@ class Reply(_Stored):
     cache_hit: bool = False
     region: str | None = None
     charge_nanos: int | None = None
-    passes: tuple[Pass, ...] | None = None
+    passes: tuple[ExtraPass, ...] | None = None
     unread: dict[str, float] | None = None
     """Counts in it that we do not know, and that may be billed."""
 
 
-class Model(_Stored):
+class ModelCallFact(_Stored):
     """A model call, or the total that an agent or chain span declares."""
 
     usage: Usage
@@ -146,7 +146,7 @@ class Model(_Stored):
     region: str | None = None
     charge_nanos: int | None = None
     """What the seller says that it charged. A producer's own estimate is no charge."""
-    passes: tuple[Pass, ...] | None = None
+    passes: tuple[ExtraPass, ...] | None = None
     """They are not in `usage`."""
     unread: dict[str, float] | None = None
     """Counts on its span that no reader took and that repeat none of its figures, by key."""
@@ -168,7 +168,7 @@ class Model(_Stored):
     """Its span speaks of a hit in some cache, which is not the provider's cache of prompts."""
 
 
-class Tool(_Stored):
+class ToolCallFact(_Stored):
     name: str | None = None
     call_id: str | None = None
     result: MessageRef | None = None
@@ -248,8 +248,8 @@ class Fact(_Stored):
     end_ns: int
     origin: Origin
     role: Role = "other"
-    tool: Tool | None = None
-    model: Model | None = None
+    tool: ToolCallFact | None = None
+    model: ModelCallFact | None = None
     agent: str | None = None
     session_id: str | None = None
     labels: Labels | None = None

@@ -16,7 +16,7 @@ Hidden = Literal["cost", "tokens", "calls", "outcomes", "tasks"]
 """What a gap can hide. One that hides any of these hides those before it too."""
 
 
-class Model(BaseModel):
+class PublicModel(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True, defer_build=True)
 
     def __getitem__(self, name: str) -> Any:
@@ -51,7 +51,7 @@ class Flag:
     """Leads up to the particulars that accounting has noted, where it notes any."""
 
 
-class UsageParts(Model):
+class UsageParts(PublicModel):
     """The counts beside input and output, under one name on calls and on totals."""
 
     cached_input_tokens: Annotated[int | None, FromUsage("cache_read")]
@@ -59,7 +59,7 @@ class UsageParts(Model):
     reasoning_tokens: Annotated[int | None, FromUsage("reasoning")]
 
 
-class Gaps(Model):
+class Gaps(PublicModel):
     """Reasons why spend may be missing."""
 
     def hide(self, what: Hidden) -> bool:
@@ -163,7 +163,7 @@ class Gaps(Model):
     ] = 0
 
 
-class Caveats(Model):
+class Caveats(PublicModel):
     """Reasons why the money may be off, though nothing is missing."""
 
     calls_without_cache_detail: Annotated[
@@ -206,7 +206,7 @@ class Caveats(Model):
     ] = 0
 
 
-def _declared(model: type[Model], kind: type[D]) -> dict[str, D]:
+def _declared(model: type[PublicModel], kind: type[D]) -> dict[str, D]:
     return {name: one for name, field in model.model_fields.items() for one in field.metadata if isinstance(one, kind)}
 
 

@@ -12,7 +12,7 @@ from spanledger.ledger.reconciling.limits import File
 from spanledger.ledger.reports import compare, failures, runs, sessions, tasks, tools, usage
 from spanledger.ledger.reports.advice import Commands
 from spanledger.ledger.reports.parameters import Moment, Paging, dollars, percentage, period_of
-from spanledger.ledger.reports.questions import Terms, dimension_list, question_of
+from spanledger.ledger.reports.questions import OneOrMore, dimension_list, question_of
 from spanledger.ledger.store import Analytics, CopyUnavailable, Location, Snapshot, Store
 from spanledger.ledger.text import label
 
@@ -121,9 +121,9 @@ class Ledger:
 
     def usage(
         self,
-        group_by: Terms = "day",
+        group_by: OneOrMore = "day",
         *,
-        where: Terms = None,
+        where: OneOrMore = None,
         since: Moment | None = None,
         until: Moment | None = None,
         run_id: str | None = None,
@@ -145,7 +145,7 @@ class Ledger:
     def tasks(
         self,
         *,
-        where: Terms = None,
+        where: OneOrMore = None,
         since: Moment | None = None,
         until: Moment | None = None,
         run_id: str | None = None,
@@ -183,7 +183,7 @@ class Ledger:
         `top` is the length of each list of subjects.
         """
         increase = percentage(max_increase, "The largest increase")
-        limits = compare.Limits(dollars(max_cost, "The largest cost"), allow_incomplete, increase)
+        limits = compare.GateLimits(dollars(max_cost, "The largest cost"), allow_incomplete, increase)
         with self._store.reading() as snapshot:
             return compare.compare(snapshot, _id(a), _id(b), limits, kind=kind, top=top)
 
@@ -195,10 +195,10 @@ class Ledger:
         base_url: str | None = None,
         since: Moment | None = None,
         until: Moment | None = None,
-        where: Terms = None,
-        project: Terms = None,
-        workspace: Terms = None,
-        key: Terms = None,
+        where: OneOrMore = None,
+        project: OneOrMore = None,
+        workspace: OneOrMore = None,
+        key: OneOrMore = None,
         tolerance: float | str = "1%",
     ) -> models.Reconciliation:
         """Hold the ledger against a provider's exports: each a path, or a pair of a name and the bytes.
@@ -218,7 +218,7 @@ class Ledger:
         self,
         what: Literal["tasks", "calls"] = "tasks",
         *,
-        where: Terms = None,
+        where: OneOrMore = None,
         run_id: str | None = None,
         since: Moment | None = None,
         until: Moment | None = None,

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from spanledger.ledger.figures import Caveats, Gaps, Model, UsageParts
+from spanledger.ledger.figures import Caveats, Gaps, PublicModel, UsageParts
 
 __all__ = [
     "Advice",
@@ -29,7 +29,6 @@ __all__ = [
     "FlaggedCall",
     "Gaps",
     "Gate",
-    "Model",
     "ModelTotals",
     "Pass",
     "Price",
@@ -90,7 +89,7 @@ Bound = Literal["exact", "at_least", "at_most", "unknown"]
 `unknown` if both are."""
 
 
-class Advice(Model):
+class Advice(PublicModel):
     kind: Literal["gap", "caveat"]
     name: str
     count: int
@@ -149,7 +148,7 @@ class Aggregate(Totals):
     """Those that make the waste a lower bound."""
 
 
-class Gate(Model):
+class Gate(PublicModel):
     passed: bool
     reasons: list[str]
     """Why it failed."""
@@ -168,13 +167,13 @@ class RunSummary(Run):
     advice: list[Advice]
 
 
-class RunPage(Model):
+class RunPage(PublicModel):
     items: list[Run]
     limit: int
     offset: int
 
 
-class PrunePlan(Model):
+class PrunePlan(PublicModel):
     run_count: int
     task_count: int
     call_count: int
@@ -193,7 +192,7 @@ class UsageGroup(Totals):
     """Each dimension's value."""
 
 
-class UsageReport(Model):
+class UsageReport(PublicModel):
     group_by: str
     """With commas between several."""
     since: datetime | None
@@ -210,7 +209,7 @@ class UsageReport(Model):
     """The answer may lack the changes of this many seconds. Only ClickHouse can lag."""
 
 
-class Dimension(Model):
+class Dimension(PublicModel):
     name: str
     values: list[str]
     """The 50 commonest."""
@@ -218,7 +217,7 @@ class Dimension(Model):
     """None for a period of time."""
 
 
-class Dimensions(Model):
+class Dimensions(PublicModel):
     items: list[Dimension]
 
 
@@ -226,7 +225,7 @@ class Side(Aggregate):
     id: str
 
 
-class Change(Model):
+class Change(PublicModel):
     name: str
     a: float | None
     b: float | None
@@ -236,7 +235,7 @@ class Change(Model):
     """The true change is `at_least` this if B's figure has gaps, `at_most` if A's has, and `unknown` if both have."""
 
 
-class SpendChange(Model):
+class SpendChange(PublicModel):
     a_task_count: int
     b_task_count: int
     a_tokens: int | None
@@ -260,7 +259,7 @@ class ComparisonPart(SpendChange):
     subject_count: int
 
 
-class Comparison(Model):
+class Comparison(PublicModel):
     kind: Literal["runs", "sessions"]
     a: Side
     b: Side
@@ -282,7 +281,7 @@ class Comparison(Model):
     gate: Gate | None
 
 
-class ToolUsage(Model):
+class ToolUsage(PublicModel):
     name: str | None
     call_count: int
     error_count: int
@@ -296,7 +295,7 @@ class ToolUsage(Model):
     estimated_cost_usd: float | None
 
 
-class ToolReport(Model):
+class ToolReport(PublicModel):
     run_id: str
     items: list[ToolUsage]
     complete: bool
@@ -309,13 +308,13 @@ TaskStatus = Literal["open", "completed", "failed", "skipped", "cancelled", "int
 SortKey = Literal["total_tokens", "estimated_cost_usd", "duration_ms"]
 
 
-class SpanRef(Model):
+class SpanRef(PublicModel):
     trace_id: str
     span_id: str
     scope: str
 
 
-class Price(Model):
+class Price(PublicModel):
     source: Literal["genai-prices", "price file", "seller"]
     provider: str | None = None
     model: str
@@ -329,7 +328,7 @@ class Price(Model):
     """Your own discount on the list, which `rates` include."""
 
 
-class Pass(Model):
+class Pass(PublicModel):
     """Work that a request billed beside its answer. It is in the call's tokens and cost."""
 
     kind: str
@@ -384,7 +383,7 @@ class Call(UsageParts):
     """Its own, and its task's where it has none of that name. The same goes for its user."""
 
 
-class Subagent(Model):
+class Subagent(PublicModel):
     task_id: str
     tool_call_id: str | None
     execution_id: str | None
@@ -401,19 +400,19 @@ class Subagent(Model):
     """If not, its tokens are in no total."""
 
 
-class PromptStep(Model):
+class PromptStep(PublicModel):
     step_index: int
     role: Literal["system", "human"]
     content: Text
 
 
-class ToolCall(Model):
+class ToolCall(PublicModel):
     id: str | None
     name: str | None
     arguments: Arguments
 
 
-class AiStep(Model):
+class AiStep(PublicModel):
     step_index: int
     role: Literal["ai"]
     content: Text
@@ -427,7 +426,7 @@ class AiStep(Model):
     tool_calls: list[ToolCall]
 
 
-class ToolStep(Model):
+class ToolStep(PublicModel):
     step_index: int
     role: Literal["tool"]
     name: str | None
@@ -469,7 +468,7 @@ class UsageRow(Totals):
     environment: str | None = None
 
 
-class UsagePage(Model):
+class UsagePage(PublicModel):
     items: list[UsageRow]
     limit: int
     offset: int
@@ -493,7 +492,7 @@ class TaskDetail(UsageRow):
     """Why its steps have no text, and how to get it."""
 
 
-class ConversationFigures(Model):
+class ConversationFigures(PublicModel):
     call_count: int
     fallback_count: int
     wall_time_ms: int | None
@@ -519,7 +518,7 @@ class Session(Aggregate, ConversationFigures):
     """Turns that declared another mode than the session's."""
 
 
-class SessionUsage(Model):
+class SessionUsage(PublicModel):
     session: Session
     turns: list[Turn]
     calls: list[Call]
@@ -532,13 +531,13 @@ class SessionUsage(Model):
     call_count: int
 
 
-class SessionPage(Model):
+class SessionPage(PublicModel):
     items: list[Session]
     limit: int
     offset: int
 
 
-class FailedRun(Model):
+class FailedRun(PublicModel):
     run_id: str
     status: str
     outcome: str
@@ -553,12 +552,12 @@ class FailedRun(Model):
     ended_at: datetime | None
 
 
-class FailureExample(Model):
+class FailureExample(PublicModel):
     subject_path: str | None
     task_id: str
 
 
-class FailureReason(Model):
+class FailureReason(PublicModel):
     reason_id: str
     """Pass it as `reason` for all its tasks. It is the same in every run."""
     diagnostic_code: str | None
@@ -573,7 +572,7 @@ class FailureReason(Model):
     examples: list[FailureExample]
 
 
-class FailureReport(Model):
+class FailureReport(PublicModel):
     runs: list[FailedRun]
     reasons: list[FailureReason]
     tasks: list[UsageRow]
@@ -587,7 +586,7 @@ Verdict = Literal["match", "calls_missing", "known_gap", "calls_extra", "price_d
 AGREEING = ("match", "not_traced")
 
 
-class ReconciledFigures(Model):
+class ReconciledFigures(PublicModel):
     """Null where the export does not say, or where the figure is in another row of the day."""
 
     input_tokens: int | None
@@ -600,19 +599,19 @@ class ReconciledFigures(Model):
     cost_usd: float | None
 
 
-class FlaggedCall(Model):
+class FlaggedCall(PublicModel):
     run_id: str
     task_id: str
     span_id: str
     request_id: str | None
 
 
-class RunGaps(Model):
+class RunGaps(PublicModel):
     run_id: str
     gaps: dict[str, int]
 
 
-class UnmatchedRequests(Model):
+class UnmatchedRequests(PublicModel):
     """The first of the provider's ids of each kind."""
 
     missing: list[str]
@@ -623,7 +622,7 @@ class UnmatchedRequests(Model):
     """In both, with other figures."""
 
 
-class ReconciledRow(Model):
+class ReconciledRow(PublicModel):
     day: date
     since: datetime
     until: datetime
@@ -654,7 +653,7 @@ class ReconciledRow(Model):
     implied_discount_pct: float | None = None
 
 
-class ReconciledDay(Model):
+class ReconciledDay(PublicModel):
     day: date
     billed_usd: float | None
     ledger_usd: float | None
@@ -664,7 +663,7 @@ class ReconciledDay(Model):
     running: bool
 
 
-class ExportFile(Model):
+class ExportFile(PublicModel):
     name: str
     provider: str
     format: str
@@ -672,7 +671,7 @@ class ExportFile(Model):
     until: datetime
 
 
-class Reconciliation(Model):
+class Reconciliation(PublicModel):
     agrees: bool
     """Every row's verdict is `match` or `not_traced`."""
     billed_usd: float | None

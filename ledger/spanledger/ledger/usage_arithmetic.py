@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import astuple
 
-from spanledger.ledger.facts import Pass, Usage
+from spanledger.ledger.facts import ExtraPass, Usage
 from spanledger.ledger.figures import total
 
 TOOL_PROMPT = "input_tool_tokens"
@@ -25,7 +25,7 @@ def added(usages: Iterable[Usage]) -> Usage:
     return result
 
 
-def with_passes(usage: Usage, passes: tuple[Pass, ...] | None) -> Usage:
+def with_passes(usage: Usage, passes: tuple[ExtraPass, ...] | None) -> Usage:
     return added([usage, *(one.usage for one in passes)]) if passes else usage
 
 

@@ -11,7 +11,7 @@ import typer
 from spanledger.cli.commands import options as opt
 
 if TYPE_CHECKING:
-    from spanledger.ledger.pricing.changes import Change
+    from spanledger.ledger.pricing.changes import PriceChange
     from spanledger.ledger.store import Edit
 
 app = typer.Typer(help="Show what models cost, and set the prices that you really pay.", no_args_is_help=True)
@@ -194,7 +194,7 @@ def _change(db: str, edit: "Edit", *, create: bool) -> None:
         say(f"Stored calls keep their cost until you run:\n{Commands(db).rebuild(first_day_of(changes))}")
 
 
-def _file_that_would_undo(changes: "list[Change]") -> str | None:
+def _file_that_would_undo(changes: "list[PriceChange]") -> str | None:
     from spanledger.ledger import BadInput
     from spanledger.ledger.pricing.price_file import read_price_file
     from spanledger.ledger.store import default_prices

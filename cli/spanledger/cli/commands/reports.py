@@ -24,12 +24,12 @@ def report(
     """What a run or a session cost, and what is missing from that."""
     from spanledger.cli.output import comparison, reports, terminal
     from spanledger.ledger import BadInput, Ledger
-    from spanledger.ledger.reports.compare import Limits, check_gate
+    from spanledger.ledger.reports.compare import GateLimits, check_gate
     from spanledger.ledger.reports.parameters import dollars
 
     if run is not None and session is not None:
         raise BadInput("Name a run or a session, not both.")
-    limits = Limits(dollars(max_cost, "--max-cost"), allow_incomplete)
+    limits = GateLimits(dollars(max_cost, "--max-cost"), allow_incomplete)
     with Ledger(db) as ledger:
         if session is None:
             summary = ledger.run_summary(run)
@@ -132,11 +132,11 @@ def usage(
     """Spend over all runs, in any grouping; with a limit, a check for cron."""
     from spanledger.cli.output import comparison, questions
     from spanledger.ledger import Ledger
-    from spanledger.ledger.reports.compare import Limits, check_spend
+    from spanledger.ledger.reports.compare import GateLimits, check_spend
     from spanledger.ledger.reports.parameters import dollars
     from spanledger.ledger.reports.usage import all_groups
 
-    limits, form = Limits(dollars(max_cost, "--max-cost"), allow_incomplete), "json" if as_json else output_format
+    limits, form = GateLimits(dollars(max_cost, "--max-cost"), allow_incomplete), "json" if as_json else output_format
     with Ledger(db, analytics=analytics if max_cost is None else False) as ledger:  # a gate must not lag
         ask = partial(ledger.usage, group_by, where=where, since=since, until=until, run_id=run)
         found = all_groups(ask) if form == "csv" and top is None else ask(top=top)

@@ -6,14 +6,14 @@ from typing import Any
 
 from spanledger.cli.output.terminal import facts, say, table
 from spanledger.ledger.models import Price
-from spanledger.ledger.pricing.changes import Change
-from spanledger.ledger.pricing.entries import Coverage, Entry, plain, rates_in_words
+from spanledger.ledger.pricing.changes import PriceChange
+from spanledger.ledger.pricing.entries import Coverage, OwnPrice, plain, rates_in_words
 from spanledger.ledger.pricing.entry_fields import fields_of
 from spanledger.ledger.reports.quotes import Quote
 from spanledger.ledger.reports.wording import count
 
 
-def show_entries(entries: Sequence[Entry], *, as_json: bool) -> None:
+def show_entries(entries: Sequence[OwnPrice], *, as_json: bool) -> None:
     if as_json:
         _print_json({"entries": list(map(fields_of, entries))})
     elif entries:
@@ -45,7 +45,7 @@ def show_quote(call: Coverage, found: Quote, *, as_json: bool) -> None:
     _entry_table("Your entries that do not apply on these terms", found.other_entries)
 
 
-def show_changes(changes: Sequence[Change]) -> None:
+def show_changes(changes: Sequence[PriceChange]) -> None:
     for covers, old, new in changes:
         if old and new:
             say(f"Changed {covers}: {new.price} (it was {old.price}).")
@@ -55,7 +55,7 @@ def show_changes(changes: Sequence[Change]) -> None:
         say("Nothing changed.")
 
 
-def _entry_table(title: str, entries: Sequence[Entry]) -> None:
+def _entry_table(title: str, entries: Sequence[OwnPrice]) -> None:
     table(title, ("Calls", "Price"), ((str(entry.covers), entry.price) for entry in entries))
 
 

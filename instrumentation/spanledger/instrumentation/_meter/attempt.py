@@ -32,8 +32,8 @@ from spanledger.ledger import attributes as names
 from spanledger.ledger.accounting.calls.metered import has_figures
 from spanledger.ledger.dialects import meter
 from spanledger.ledger.dialects.convention import FETCH, OPERATION
-from spanledger.ledger.dialects.meter import Outcome
-from spanledger.ledger.facts import Model
+from spanledger.ledger.dialects.meter import AttemptOutcome
+from spanledger.ledger.facts import ModelCallFact
 
 MAX_BACKGROUND_RESPONSES = 10_000
 ABANDONED, INCOMPLETE = "AbandonedAnswer", "IncompleteAnswer"
@@ -85,11 +85,13 @@ class Attempt:
         with contain_faults("reading a response's headers"):
             self._status, self._content_type = status, (header("content-type") or "").lower()
             if status >= 400:
-                self._end(Outcome.CUT_OFF if status in _GATEWAY_TIMEOUTS else Outcome.REFUSED, str(status))
+                self._end(
+                    AttemptOutcome.CUT_OFF if status in _GATEWAY_TIMEOUTS else AttemptOutcome.REFUSED, str(status)
+                )
             elif status >= 300 or self.request.job:
-                self._end(Outcome.NO_CALL if status >= 300 else Outcome.JOB_SUBMITTED)
+                self._end(AttemptOutcome.NO_CALL if status >= 300 else AttemptOutcome.JOB_SUBMITTED)
             elif self.request.operation == "speech" and "event-stream" not in self._content_type:
-                self._end(Outcome.ANSWERED)  # it is billed by the request's text
+                self._end(AttemptOutcome.ANSWERED)  # it is billed by the request's text
             else:
                 if self.request.provider.startswith(("aws", "gcp")):
                     self._headers = {name: value for name in figures.BILLING_HEADERS if (value := header(name))}
@@ -126,12 +128,12 @@ class Attempt:
             return
         with contain_faults("recording a request that failed"):
             unsent = was_never_sent(error, self._handled_before)
-            self._end(Outcome.UNSENT if unsent else Outcome.CUT_OFF, type(error).__name__)
+            self._end(AttemptOutcome.UNSENT if unsent else AttemptOutcome.CUT_OFF, type(error).__name__)
 
     def withdraw(self) -> None:
         """It came to nothing, or other requests were made in its place, which are counted."""
         with contain_faults("recording a request"):
-            self._end(Outcome.NO_CALL)
+            self._end(AttemptOutcome.NO_CALL)
 
     def _take(self, data: bytes) -> None:
         if self._framing is None:
@@ -152,13 +154,17 @@ class Attempt:
         is_whole = answer.is_finished or (not answer.is_stream and (has_usage or not interruption))
         with contain_faults("recording a request"):
             if answer.error and not (answer.is_finished and has_usage):
-                self._end(Outcome.CUT_OFF if has_usage or answer.has_begun else Outcome.REFUSED, answer.error, model)
+                self._end(
+                    AttemptOutcome.CUT_OFF if has_usage or answer.has_begun else AttemptOutcome.REFUSED,
+                    answer.error,
+                    model,
+                )
             elif is_whole:
-                self._end(Outcome.ANSWERED, None, model)
+                self._end(AttemptOutcome.ANSWERED, None, model)
             else:
-                self._end(Outcome.CUT_OFF, interruption or INCOMPLETE, model)
+                self._end(AttemptOutcome.CUT_OFF, interruption or INCOMPLETE, model)
 
-    def _end(self, outcome: Outcome, error: str | None = None, model: Model | None = None) -> None:
+    def _end(self, outcome: AttemptOutcome, error: str | None = None, model: ModelCallFact | None = None) -> None:
         if _under_way.pop(self, None) is None:
             return
         if route := self.request.unproven_route:
@@ -167,12 +173,12 @@ class Attempt:
                 return
             remember_as_proven(route)
             self._context.run(self._open)
-        if model is None and outcome is Outcome.ANSWERED:
+        if model is None and outcome is AttemptOutcome.ANSWERED:
             model = figures.answered(self.request, Answer(), {})
         if self.request.operation == FETCH and not self._brings_usage(model):
-            outcome, error, model = Outcome.NO_CALL, None, None
-        if self.request.job and outcome is not Outcome.JOB_SUBMITTED:
-            outcome = Outcome.JOB_SUBMITTED if outcome is Outcome.CUT_OFF else Outcome.NO_CALL
+            outcome, error, model = AttemptOutcome.NO_CALL, None, None
+        if self.request.job and outcome is not AttemptOutcome.JOB_SUBMITTED:
+            outcome = AttemptOutcome.JOB_SUBMITTED if outcome is AttemptOutcome.CUT_OFF else AttemptOutcome.NO_CALL
         end_ns = self._now_ns()
         try:
             self._span.set_attributes(self._named(self._ending(outcome, error, model)))
@@ -180,19 +186,19 @@ class Attempt:
                 self._span.set_status(StatusCode.ERROR)
             if self._loose:
                 self._loose.model, self._loose.end_ns = model or self._loose.model, end_ns
-                self._loose.was_refused = outcome is not Outcome.ANSWERED and not (model and model.response_id)
+                self._loose.was_refused = outcome is not AttemptOutcome.ANSWERED and not (model and model.response_id)
         finally:
             self._span.end(end_ns)
-        self._pay(model, answered=outcome is Outcome.ANSWERED)
+        self._pay(model, answered=outcome is AttemptOutcome.ANSWERED)
         self._sink = self._framing = None
 
-    def _brings_usage(self, model: Model | None) -> bool:
+    def _brings_usage(self, model: ModelCallFact | None) -> bool:
         """Fetching a response is free. Only that of a background response tells what its request could not."""
         if model is None or not has_figures(model) or self._answer.is_pending:
             return False
         return self._answer.body.get("background") is True or model.response_id in _in_background
 
-    def _pay(self, model: Model | None, *, answered: bool) -> None:
+    def _pay(self, model: ModelCallFact | None, *, answered: bool) -> None:
         response_id = model and model.response_id
         if self.request.operation == FETCH:
             if asking := _in_background.pop(response_id or "", None):
@@ -233,7 +239,7 @@ class Attempt:
         pairing.remember(loose)
         return loose
 
-    def _ending(self, outcome: Outcome, error: str | None, model: Model | None) -> dict[str, Any]:
+    def _ending(self, outcome: AttemptOutcome, error: str | None, model: ModelCallFact | None) -> dict[str, Any]:
         attributes = {meter.OUTCOME: outcome.value, "error.type": error, "http.response.status_code": self._status}
         if model is None:
             return attributes

@@ -8,7 +8,7 @@ from spanledger.instrumentation._meter.events import BEDROCK_METRICS, Answer
 from spanledger.ledger.dialects.convention import FETCH
 from spanledger.ledger.dialects.responses import read_response
 from spanledger.ledger.dialects.values import NumberReader, dig, mapping, mappings, positive
-from spanledger.ledger.facts import RANK_METER, Model, Usage
+from spanledger.ledger.facts import RANK_METER, ModelCallFact, Usage
 from spanledger.ledger.figures import total
 from spanledger.ledger.text import label
 from spanledger.ledger.usage_arithmetic import add_unit
@@ -26,9 +26,9 @@ _TIERS_THAT_ARE_GRANTED = ("flex", "priority", "fast")
 BILLING_HEADERS = (_LATENCY, _BEDROCK_TIER, _GEMINI_TIER, *(header for _, header in _BEDROCK_COUNTS.values()))
 
 
-def asked_for(request: ModelRequest) -> Model:
+def asked_for(request: ModelRequest) -> ModelCallFact:
     """All that is known before the answer."""
-    return Model(
+    return ModelCallFact(
         Usage(),
         request.provider,
         request.model,
@@ -39,7 +39,7 @@ def asked_for(request: ModelRequest) -> Model:
     )
 
 
-def answered(request: ModelRequest, answer: Answer, headers: Mapping[str, str]) -> Model:
+def answered(request: ModelRequest, answer: Answer, headers: Mapping[str, str]) -> ModelCallFact:
     body, numbers, model = answer.body, NumberReader(), asked_for(request)
     if not (body.get("usage") or body.get("usageMetadata")) and (counts := _usage_elsewhere(body, headers, numbers)):
         body = {**body, "usage": counts}
@@ -57,7 +57,7 @@ def answered(request: ModelRequest, answer: Answer, headers: Mapping[str, str]) 
     return model
 
 
-def is_a_models(model: Model, headers: Mapping[str, str]) -> bool:
+def is_a_models(model: ModelCallFact, headers: Mapping[str, str]) -> bool:
     """Whether an answer proves that a model gave it. Other services may name a `model`, or count a `usage`, too."""
     if model.usage.input is not None and model.usage.output:
         return True
@@ -85,7 +85,9 @@ def _tier(request: ModelRequest, stated: str | None, headers: Mapping[str, str])
     return label(headers.get(_BEDROCK_TIER)) or stated or label(headers.get(_GEMINI_TIER)) or asked
 
 
-def _complete_for_its_kind(model: Model, request: ModelRequest, body: Mapping[str, Any], numbers: NumberReader) -> None:
+def _complete_for_its_kind(
+    model: ModelCallFact, request: ModelRequest, body: Mapping[str, Any], numbers: NumberReader
+) -> None:
     usage = model.usage
     has_figures = usage.input is not None or usage.units
     if request.operation in ("embeddings", "rerank"):

@@ -15,7 +15,7 @@ from spanledger.instrumentation._shared.scope import current_scope
 from spanledger.instrumentation._shared.spend import Budget, Limits, Spend
 from spanledger.ledger.accounting.calls.prices import price_call
 from spanledger.ledger.errors import BadInput
-from spanledger.ledger.facts import Model
+from spanledger.ledger.facts import ModelCallFact
 from spanledger.ledger.pricing.book import PriceBook
 from spanledger.ledger.pricing.price_file import read_price_file
 from spanledger.ledger.store import FilePath, default_prices
@@ -111,7 +111,7 @@ def _dollars(nanos: float) -> str:
     return f"${whole}.{fraction.rstrip('0'):0<2}"
 
 
-def charge(budgets: tuple[Budget, ...], model: Model, start_ns: int, other_names: Iterable[str] = ()) -> None:
+def charge(budgets: tuple[Budget, ...], model: ModelCallFact, start_ns: int, other_names: Iterable[str] = ()) -> None:
     parts = price_call(model, runtime.prices(), start_ns, other_names).parts
     usage = with_passes(model.usage, model.passes)
     cost_nanos, tokens = sum(part.cost_nanos for part in parts if part), (usage.input or 0) + (usage.output or 0)
@@ -126,7 +126,7 @@ def charge(budgets: tuple[Budget, ...], model: Model, start_ns: int, other_names
         warn_once(message, name, topic=message + name)
 
 
-def warn_of_missing_usage(budgets: tuple[Budget, ...], model: Model) -> None:
+def warn_of_missing_usage(budgets: tuple[Budget, ...], model: ModelCallFact) -> None:
     if has_limits(budgets):
         message = "Budgets cannot count an answer of %s that has no usage. If it is streamed, ask for usage."
         name = model.response_model or model.request_model or "a model with no name"

@@ -16,7 +16,7 @@ from spanledger.instrumentation._shared.scope import current_scope
 from spanledger.instrumentation._shared.spend import Budget
 from spanledger.ledger import attributes as names
 from spanledger.ledger.accounting.calls.metered import has_figures, is_other_work
-from spanledger.ledger.facts import Model
+from spanledger.ledger.facts import ModelCallFact
 
 MAX_CALLS_INSIDE = 64
 
@@ -34,15 +34,15 @@ class OpenCall:
         self._around = [call for call in self._around if not call._is_closed]
         self.model_name, self._start_ns = model_name, time.time_ns()
         self._budgets: tuple[Budget, ...] = current_scope.get().budgets
-        self._inside: deque[Model] = deque(maxlen=MAX_CALLS_INSIDE)
-        self._paid_for: Model | None = None
+        self._inside: deque[ModelCallFact] = deque(maxlen=MAX_CALLS_INSIDE)
+        self._paid_for: ModelCallFact | None = None
 
     @property
     def is_paid(self) -> bool:
         """A request within it has paid under the same model's name, so its own figures are not needed."""
         return any(inner.request_model == self.model_name for inner in self._inside if self.model_name)
 
-    def close(self, model: Model | None, *, answered: bool = False) -> None:
+    def close(self, model: ModelCallFact | None, *, answered: bool = False) -> None:
         """With None, there is nothing to pay."""
         self._is_closed = True
         if model is None or model.cache_hit or any(not is_other_work(model, inner) for inner in self._inside):

@@ -30,7 +30,7 @@ from spanledger.ledger.dialects.model_calls import complete
 from spanledger.ledger.dialects.producers import reader_for
 from spanledger.ledger.dialects.signs.shapes import shape_of
 from spanledger.ledger.dialects.values import NumberReader
-from spanledger.ledger.facts import Model
+from spanledger.ledger.facts import ModelCallFact
 from spanledger.ledger.text import real_id
 
 MAX_REQUESTS = 2_048
@@ -52,7 +52,7 @@ class LooseRequest:
     span_id: int
     start_ns: int
     filing: tuple[object, ...]
-    model: Model
+    model: ModelCallFact
     expects_report: bool
     """Another producer was at work when it was sent."""
     open_spans: frozenset[int]
@@ -95,7 +95,7 @@ def may_need_pairing(span: ReadableSpan) -> bool:
     return not (span.parent and _with_request.get(span.parent.span_id))
 
 
-def report_of(span: ReadableSpan, counts: Mapping[str, Any] | None = None) -> tuple[Model, bool]:
+def report_of(span: ReadableSpan, counts: Mapping[str, Any] | None = None) -> tuple[ModelCallFact, bool]:
     """What a model span says, with any `counts` that it has yet to get, and whether its call failed."""
     data, numbers = span_data(span), NumberReader()
     if counts:
@@ -107,7 +107,7 @@ def report_of(span: ReadableSpan, counts: Mapping[str, Any] | None = None) -> tu
     return report, reader.failed(data)
 
 
-def pair(span: ReadableSpan, report: Model, *, failed: bool) -> LooseRequest | None:
+def pair(span: ReadableSpan, report: ModelCallFact, *, failed: bool) -> LooseRequest | None:
     """The request that a model span reports, if there is one."""
     attributes, scope = span.attributes or {}, scope_of(span)
     if report.cache_hit or names.DEDUPLICATED_FROM in attributes or span.context is None:
@@ -142,7 +142,9 @@ def pair(span: ReadableSpan, report: Model, *, failed: bool) -> LooseRequest | N
     return request
 
 
-def _doubts(request: LooseRequest, report: Model, filing: tuple[object, ...], *, during: bool) -> tuple[bool, ...]:
+def _doubts(
+    request: LooseRequest, report: ModelCallFact, filing: tuple[object, ...], *, during: bool
+) -> tuple[bool, ...]:
     """Empty where the span is not about this request."""
     seen = request.model
     ids = {seen.response_id, report.response_id}

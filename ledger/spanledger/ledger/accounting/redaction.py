@@ -14,7 +14,7 @@ from typing import overload
 
 from msgspec.structs import replace
 
-from spanledger.ledger.accounting.calls.call import Call
+from spanledger.ledger.accounting.calls.call import CountedCall
 from spanledger.ledger.accounting.spans_of_tasks import FiledSpan, spans_of, with_replays
 from spanledger.ledger.accounting.trace.filing import run_id_of, task_id_of
 from spanledger.ledger.accounting.trace.repeats import ROUNDING_NS, without_repeats
@@ -124,7 +124,9 @@ def _run_of(span: FiledSpan) -> str:
 class Redaction:
     """Of some related traces, with the calls that they hold together."""
 
-    def __init__(self, trees: Iterable[Tree], calls: Sequence[Call], choice: Choice, pseudonyms: Pseudonyms) -> None:
+    def __init__(
+        self, trees: Iterable[Tree], calls: Sequence[CountedCall], choice: Choice, pseudonyms: Pseudonyms
+    ) -> None:
         self._choice, self._pseudonyms = choice, pseudonyms
         self._erasure = choice.erasure or Erasure((), (), ())
         self._spans = {tree.trace_id: spans_of(tree) for tree in trees}
@@ -174,7 +176,7 @@ class Redaction:
     def _all(self) -> Iterator[FiledSpan]:
         return (span for spans in self._spans.values() for span in spans.values())
 
-    def _choose(self, calls: Sequence[Call]) -> None:
+    def _choose(self, calls: Sequence[CountedCall]) -> None:
         rows, ended = self._choice.tasks, self._erasure.ended
         for span in self._all():
             if (is_chosen := rows.get(span.task_id)) is None:

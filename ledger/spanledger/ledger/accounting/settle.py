@@ -8,7 +8,7 @@ from spanledger.ledger.accounting.calls.claims import Claims
 from spanledger.ledger.accounting.calls.counting import Counted, Part, calls_in
 from spanledger.ledger.accounting.tasks.subagents import ReportedSubagent, combine, records_from_reports
 from spanledger.ledger.accounting.tasks.tally import Tally
-from spanledger.ledger.accounting.tasks.task import Replay, Task, replays_of, tasks_of
+from spanledger.ledger.accounting.tasks.task import Replay, SettledTask, replays_of, tasks_of
 from spanledger.ledger.accounting.trace.filing import TaskKey, run_id_of, task_key
 from spanledger.ledger.accounting.trace.tree import Tree, time_order
 from spanledger.ledger.facts import Fact
@@ -19,7 +19,7 @@ Tallies = dict[TaskKey, Tally]
 
 @dataclass
 class Settlement:
-    tasks: list[Task] = field(default_factory=list)
+    tasks: list[SettledTask] = field(default_factory=list)
     run_events: list[tuple[str, Fact]] = field(default_factory=list)
     """A run's starts and ends, and the dropped spans that belong to none of its tasks."""
     reported_subagents: list[ReportedSubagent] = field(default_factory=list)
@@ -100,7 +100,7 @@ def conclude(tallies: dict[Tree, Tallies], *, only: set[TaskKey] | None = None) 
 def _attach_reported(settlement: Settlement, reports: list[ReportedSubagent]) -> None:
     """A status report names its task by the ledger's id or by the declared one."""
     settlement.reported_subagents = reports
-    named: dict[tuple[str | None, str | None], Task] = {}
+    named: dict[tuple[str | None, str | None], SettledTask] = {}
     for task in sorted(settlement.tasks, key=lambda task: (task.started_ns, task.task_id)):
         named.setdefault((task.session_id, task.task_id), task)
         named.setdefault((task.session_id, task.labels.task_id), task)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
-from spanledger.ledger.accounting.calls.call import Call
+from spanledger.ledger.accounting.calls.call import CountedCall
 from spanledger.ledger.accounting.calls.claims import claim_key
 from spanledger.ledger.accounting.settle import Settlement, Tallies, conclude, tally_calls
 from spanledger.ledger.accounting.trace.filing import TaskKey, task_id_of, task_key
@@ -28,7 +28,7 @@ def spans_of(tree: Tree) -> dict[bytes, FiledSpan]:
     return spans
 
 
-def with_replays(calls: Sequence[Call], is_chosen: Callable[[Call], bool]) -> set[Call]:
+def with_replays(calls: Sequence[CountedCall], is_chosen: Callable[[CountedCall], bool]) -> set[CountedCall]:
     """The chosen calls, and the clones of those."""
     chosen = set(filter(is_chosen, calls))
     originals = {claim_key(call) for call in chosen if call.status != "clone"} - {None}

@@ -8,7 +8,7 @@ from spanledger.ledger.dialects.convention import Reader
 from spanledger.ledger.dialects.messages import as_text
 from spanledger.ledger.dialects.responses import read_response
 from spanledger.ledger.dialects.values import NumberReader, dig, mapping, parsed
-from spanledger.ledger.facts import Model, Reply, Role
+from spanledger.ledger.facts import ModelCallFact, Reply, Role
 from spanledger.ledger.spans import Content, Message, SpanData
 
 _OWN = "gcp.vertex.agent"
@@ -25,7 +25,7 @@ class Adk(Reader):
             return "chain"  # a summary of parallel tools, which have spans of their own
         return "model" if span.name == "call_llm" else super().role(span)
 
-    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
         if model.provider == _OWN:
             model.provider = None
         if span.name == "call_llm" or (span.origin.scope_version or "").startswith("1."):
@@ -37,7 +37,7 @@ class Adk(Reader):
         body = _json(span, "llm_response")
         return read_response(body, numbers) if body.get("usage_metadata") else None
 
-    def model_content(self, span: SpanData, model: Model) -> Content:
+    def model_content(self, span: SpanData, model: ModelCallFact) -> Content:
         request, answer = _json(span, "llm_request"), mapping(_json(span, "llm_response").get("content"))
         if not request and not answer:
             return super().model_content(span, model)

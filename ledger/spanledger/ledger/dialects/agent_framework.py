@@ -2,13 +2,13 @@
 
 from spanledger.ledger.dialects import gemini
 from spanledger.ledger.dialects.convention import Reader
-from spanledger.ledger.facts import Model
+from spanledger.ledger.facts import ModelCallFact
 from spanledger.ledger.spans import SpanData
 
 
 class AgentFramework(Reader):
     """It reports the cache and the reasoning only under the latest conventions, so their absence proves nothing."""
 
-    def add_thoughts(self, span: SpanData, model: Model) -> None:
+    def add_thoughts(self, span: SpanData, model: ModelCallFact) -> None:
         if model.provider == "gcp.gemini":
             gemini.add_thoughts(model, reports_thoughts=model.usage.cache_read is not None)

@@ -2,7 +2,7 @@
 
 from spanledger.ledger.dialects.convention import OPERATION, Reader
 from spanledger.ledger.dialects.values import NumberReader
-from spanledger.ledger.facts import RANK_PROVIDER_SDK, Model, Pass, Role, Usage
+from spanledger.ledger.facts import RANK_PROVIDER_SDK, ExtraPass, ModelCallFact, Role, Usage
 from spanledger.ledger.spans import SpanData
 from spanledger.ledger.text import label
 
@@ -21,9 +21,9 @@ class AnthropicSdk(Reader):
     def is_free(self, span: SpanData) -> bool:
         return OPERATION not in span.attributes
 
-    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
         model.rank = RANK_PROVIDER_SDK
         model.service_tier = model.service_tier or label(span.attributes.get("anthropic.response.service_tier"))
         if compacted := numbers.count(span.attributes.get(f"{_COMPACTION}input_tokens")):
             output = numbers.count(span.attributes.get(f"{_COMPACTION}output_tokens"))
-            model.passes = (Pass("compaction", Usage(compacted, output)),)
+            model.passes = (ExtraPass("compaction", Usage(compacted, output)),)

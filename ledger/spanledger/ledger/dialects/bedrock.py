@@ -3,7 +3,7 @@
 from spanledger.ledger.dialects.convention import Reader
 from spanledger.ledger.dialects.openllmetry import OpenLlmetry
 from spanledger.ledger.dialects.values import NumberReader
-from spanledger.ledger.facts import Model, Role
+from spanledger.ledger.facts import ModelCallFact, Role
 from spanledger.ledger.spans import SpanData
 
 
@@ -17,7 +17,7 @@ class Botocore(Reader):
     def input_leaves_out_cache(self, span: SpanData) -> bool:
         return True
 
-    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
         if not str(span.attributes.get("rpc.method")).startswith("Converse"):  # it reads the cache only there
             model.blind_to_cache_reads = model.blind_to_cache_writes = True
 
@@ -26,6 +26,6 @@ class OpenLlmetryBedrock(OpenLlmetry):
     def input_leaves_out_cache(self, span: SpanData) -> bool:
         return True
 
-    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
         super().amend(span, model, numbers)
         model.provider = "aws.bedrock"  # older versions name the model's maker

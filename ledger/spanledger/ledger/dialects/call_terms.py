@@ -4,7 +4,7 @@ import re
 
 from spanledger.ledger.dialects.signs.vocabulary import is_ai, words_of
 from spanledger.ledger.dialects.values import flag
-from spanledger.ledger.facts import Model
+from spanledger.ledger.facts import ModelCallFact
 from spanledger.ledger.spans import Attributes
 from spanledger.ledger.text import label
 
@@ -28,7 +28,7 @@ def term_keys(spelt: dict[str, str]) -> TermKeys:
     return tuple(sorted(named, key=lambda pair: "request" in words_of(pair[0])))
 
 
-def read_terms(model: Model, attributes: Attributes, keys: TermKeys) -> None:
+def read_terms(model: ModelCallFact, attributes: Attributes, keys: TermKeys) -> None:
     for key, term in keys:
         value = str(attributes[key]).lower().rpartition(".")[2]  # an enum's member may come with its class
         if term == "inference geo":

@@ -4,7 +4,7 @@ from spanledger.ledger.dialects.convention import OPERATION, Reader
 from spanledger.ledger.dialects.openinference import OpenInference
 from spanledger.ledger.dialects.provider_tools import UNKNOWN_TOOL
 from spanledger.ledger.dialects.values import NumberReader, flag
-from spanledger.ledger.facts import Model, Role, Tool
+from spanledger.ledger.facts import ModelCallFact, Role, ToolCallFact
 from spanledger.ledger.spans import SpanData
 from spanledger.ledger.text import label
 from spanledger.ledger.usage_arithmetic import add_unit
@@ -33,7 +33,7 @@ class ClaudeCode(Reader):
     def input_leaves_out_cache(self, span: SpanData) -> bool:
         return "input_tokens" in span.attributes
 
-    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
         get = span.attributes.get
         model.provider = model.provider or "anthropic"
         model.request_model = label((model.request_model or str(get("model") or "")).removesuffix("[1m]"))
@@ -43,14 +43,14 @@ class ClaudeCode(Reader):
         if model.usage.cache_write and (lifetime := get("cache_ttl")) in ("5m", "1h"):
             model.usage.cache_write_1h = model.usage.cache_write if lifetime == "1h" else 0
 
-    def tool(self, span: SpanData) -> Tool:
-        return Tool(label(span.attributes.get("tool_name")), label(span.attributes.get("tool_use_id")))
+    def tool(self, span: SpanData) -> ToolCallFact:
+        return ToolCallFact(label(span.attributes.get("tool_name")), label(span.attributes.get("tool_use_id")))
 
 
 class OpenInferenceAgentSdk(OpenInference):
     """It sees no requests, and states each turn's total."""
 
-    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
         super().amend(span, model, numbers)
         # Without a cost, the total is not the SDK's own. It adds up the counts with which each stream began.
         model.partial = "llm.cost.total" not in span.attributes

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from spanledger.ledger import attributes as names
 from spanledger.ledger.dialects.messages import from_parts, read_request
 from spanledger.ledger.dialects.values import NumberReader, dig, first_of, flag, mappings, parsed
-from spanledger.ledger.facts import Model, Reply, Role, Sign, Tool, Usage
+from spanledger.ledger.facts import ModelCallFact, Reply, Role, Sign, ToolCallFact, Usage
 from spanledger.ledger.spans import Content, Message, SpanData
 from spanledger.ledger.text import label, real_id
 from spanledger.ledger.usage_arithmetic import COUNT_FIELDS
@@ -137,7 +137,7 @@ class Reader:
     def input_leaves_out_cache(self, span: SpanData) -> bool:
         return False
 
-    def add_thoughts(self, span: SpanData, model: Model) -> None:
+    def add_thoughts(self, span: SpanData, model: ModelCallFact) -> None:
         """Where its output is known to leave them out, and nothing on the span has shown that."""
 
     def response(self, span: SpanData, numbers: NumberReader) -> Reply | None:
@@ -164,10 +164,10 @@ class Reader:
         """Those of its names that a span has, each with its field of `Usage`. The first valid alias wins."""
         return tuple((key, field) for field in COUNT_FIELDS for key in getattr(self, f"{field}_names") if key in keys)
 
-    def model(self, span: SpanData, numbers: NumberReader) -> Model:
+    def model(self, span: SpanData, numbers: NumberReader) -> ModelCallFact:
         get = span.attributes.get
         operation = get(OPERATION)
-        model = Model(
+        model = ModelCallFact(
             self.usage(span, numbers),
             label(get("gen_ai.provider.name") or get("gen_ai.system")),
             label(get("gen_ai.request.model")),
@@ -193,10 +193,10 @@ class Reader:
         self.amend(span, model, numbers)
         return model
 
-    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
         """Correct and complete what the conventions' attributes say of a model call."""
 
-    def declared_total(self, span: SpanData, numbers: NumberReader) -> Model | None:
+    def declared_total(self, span: SpanData, numbers: NumberReader) -> ModelCallFact | None:
         """The usage that an agent or chain span claims."""
         if not self.has_usage(span) or self.is_free(span):
             return None
@@ -208,7 +208,7 @@ class Reader:
         """Raw responses that an agent or chain span holds for the model calls beneath it."""
         return ()
 
-    def model_content(self, span: SpanData, model: Model) -> Content:
+    def model_content(self, span: SpanData, model: ModelCallFact) -> Content:
         get = span.attributes.get
         prompt = read_request(parsed(get("gen_ai.input.messages")))
         if (instructions := get("gen_ai.system_instructions")) and not (prompt and prompt[0].role == "system"):
@@ -222,9 +222,9 @@ class Reader:
             first.provider_tools = [*first.provider_tools, *_answer_in(other).provider_tools]
         return Content(prompt, first)
 
-    def tool(self, span: SpanData) -> Tool:
+    def tool(self, span: SpanData) -> ToolCallFact:
         name = first_of(span.attributes, self.tool_names) or span.name.removeprefix("execute_tool ")
-        return Tool(label(name), label(first_of(span.attributes, self.tool_call_id_names)))
+        return ToolCallFact(label(name), label(first_of(span.attributes, self.tool_call_id_names)))
 
     def tool_result(self, span: SpanData) -> object:
         return span.attributes.get("gen_ai.tool.call.result")
@@ -234,7 +234,7 @@ def _answer_in(choice: Mapping[str, Any]) -> Message:
     return from_parts("ai", choice.get("parts") if "parts" in choice else choice.get("content"))[-1]
 
 
-def adopt(model: Model, reply: Reply) -> None:
+def adopt(model: ModelCallFact, reply: Reply) -> None:
     """Fill a model call from the raw response that its own span holds."""
     if reply.usage.input is not None or reply.usage.units:
         model.raw_usage = reply.usage

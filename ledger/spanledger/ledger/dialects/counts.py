@@ -1,6 +1,6 @@
 """Counts that are known by the words in their keys, and totals that show what the input and output leave out."""
 
-from spanledger.ledger.dialects.signs.usage_objects import Counts
+from spanledger.ledger.dialects.signs.usage_objects import CountsByKey
 from spanledger.ledger.dialects.signs.vocabulary import meaning_of
 from spanledger.ledger.dialects.values import MAX_COUNT
 from spanledger.ledger.facts import Usage
@@ -10,7 +10,7 @@ _PARTS = ("cache_read", "cache_write", "cache_write_1h", "reasoning")
 _NO_UNIT = ("input", "output", "total", "tool_prompt", "other")
 
 
-def take_counts(usage: Usage, counts: Counts, *, input_leaves_out_cache: bool = False) -> Counts:
+def take_counts(usage: Usage, counts: CountsByKey, *, input_leaves_out_cache: bool = False) -> CountsByKey:
     """Complete a call's usage from further counts of the same call. Returns those that it cannot account for."""
     found: dict[str, float] = {}
     for key, count in counts.items():
@@ -34,7 +34,7 @@ def take_counts(usage: Usage, counts: Counts, *, input_leaves_out_cache: bool = 
     return not_restating(usage, counts)
 
 
-def not_restating(usage: Usage, counts: Counts) -> Counts:
+def not_restating(usage: Usage, counts: CountsByKey) -> CountsByKey:
     plain = (usage.input, usage.output, usage.cache_read, usage.reasoning, (usage.input or 0) + (usage.output or 0))
     if all(count in plain for count in counts.values()):
         return {}

@@ -6,7 +6,7 @@ from typing import Any
 
 from spanledger.ledger.dialects.messages import from_parts, read_request, step_role, typed_part
 from spanledger.ledger.dialects.values import mappings
-from spanledger.ledger.facts import Model
+from spanledger.ledger.facts import ModelCallFact
 from spanledger.ledger.spans import Message
 
 _THINKING_MODEL = re.compile(r"gemini-(?!1\.|2\.0-flash(?!-thinking)|embedding)", re.IGNORECASE)
@@ -21,7 +21,7 @@ def may_think(model_name: str | None) -> bool:
     return bool(_THINKING_MODEL.search(model_name or ""))
 
 
-def add_thoughts(model: Model, *, has_total: bool = False, reports_thoughts: bool = False) -> None:
+def add_thoughts(model: ModelCallFact, *, has_total: bool = False, reports_thoughts: bool = False) -> None:
     """For a producer whose output is Gemini's count of the answer alone. A total shows by itself what is missing."""
     usage = model.usage
     if usage.output is None or not may_think(model.response_model or model.request_model):

@@ -3,7 +3,7 @@
 from spanledger.ledger.dialects import gemini
 from spanledger.ledger.dialects.convention import OPERATION, Reader
 from spanledger.ledger.dialects.values import NumberReader, mappings, parsed
-from spanledger.ledger.facts import Model, Role
+from spanledger.ledger.facts import ModelCallFact, Role
 from spanledger.ledger.spans import Content, Message, SpanData
 
 SCOPE = "gemini-cli"
@@ -16,14 +16,14 @@ class GeminiCli(Reader):
     operation_roles = Reader.operation_roles | _ROLES
     kind_name = OPERATION
 
-    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
         model.provider = model.provider or "gcp.gemini"
         model.embedding = "embedding" in (model.request_model or "")
 
-    def add_thoughts(self, span: SpanData, model: Model) -> None:
+    def add_thoughts(self, span: SpanData, model: ModelCallFact) -> None:
         gemini.add_thoughts(model)
 
-    def model_content(self, span: SpanData, model: Model) -> Content:
+    def model_content(self, span: SpanData, model: ModelCallFact) -> Content:
         get = span.attributes.get
         prompt = gemini.read_contents(parsed(get("gen_ai.input.messages")))
         if prompt and isinstance(instructions := parsed(get("gen_ai.system_instructions")), str):

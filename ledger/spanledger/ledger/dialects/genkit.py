@@ -9,7 +9,7 @@ from spanledger.ledger.dialects.messages import from_parts, read_request, step_r
 from spanledger.ledger.dialects.responses import read_response
 from spanledger.ledger.dialects.signs.usage_objects import counts_in
 from spanledger.ledger.dialects.values import NumberReader, dig, mapping, mappings, parsed, parsed_or_text
-from spanledger.ledger.facts import Model, Reply, Role, Tool, Usage
+from spanledger.ledger.facts import ModelCallFact, Reply, Role, ToolCallFact, Usage
 from spanledger.ledger.spans import Content, Message, SpanData
 from spanledger.ledger.text import label
 
@@ -33,7 +33,7 @@ class Genkit(Reader):
     def failed(self, span: SpanData) -> bool:
         return super().failed(span) or span.attributes.get("genkit:state") == "error"
 
-    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
         plugin, _, name = str(span.attributes.get("genkit:name") or span.name).partition("/")
         model.provider, model.request_model = (label(plugin), label(name)) if name else (None, label(plugin))
         model.embedding = span.attributes.get(_SUBTYPE) == "embedder"
@@ -61,13 +61,13 @@ class Genkit(Reader):
     def repeats_its_calls(self, span: SpanData, value: Any) -> bool:
         return self.role(span) == "model"
 
-    def model_content(self, span: SpanData, model: Model) -> Content:
+    def model_content(self, span: SpanData, model: ModelCallFact) -> Content:
         prompt = read_request(dig(parsed(span.attributes.get("genkit:input")), "messages"), _read)
         answer = mapping(_answer(_output(span)).get("message"))
         return Content(prompt, _read({**answer, "role": "model"})[-1] if answer else None)
 
-    def tool(self, span: SpanData) -> Tool:
-        return Tool(label(span.attributes.get("genkit:name") or span.name))
+    def tool(self, span: SpanData) -> ToolCallFact:
+        return ToolCallFact(label(span.attributes.get("genkit:name") or span.name))
 
     def tool_result(self, span: SpanData) -> object:
         return parsed_or_text(span.attributes.get(_OUTPUT))

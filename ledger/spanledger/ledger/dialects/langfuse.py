@@ -9,7 +9,7 @@ from spanledger.ledger.dialects.counts import take_counts
 from spanledger.ledger.dialects.messages import read_message, read_request
 from spanledger.ledger.dialects.responses import read_response
 from spanledger.ledger.dialects.values import NumberReader, dig, mapping, mappings, parsed, positive
-from spanledger.ledger.facts import Model, Reply, Role, Tool, Usage
+from spanledger.ledger.facts import ModelCallFact, Reply, Role, ToolCallFact, Usage
 from spanledger.ledger.spans import Content, SpanData
 from spanledger.ledger.text import label
 
@@ -33,7 +33,7 @@ class Langfuse(Reader):
     def agent(self, span: SpanData) -> object:
         return span.name if span.attributes.get(TYPE) == "agent" else _metadata(span, "lc_agent_name")
 
-    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
         from_the_wrapper = "openai" if span.name.startswith("OpenAI-") else None
         model.provider = model.provider or label(_metadata(span, "ls_provider")) or from_the_wrapper
         model.response_model = label(span.attributes.get(f"{_OWN}model.name")) or model.response_model
@@ -52,7 +52,7 @@ class Langfuse(Reader):
             return True  # its usage has been read, and its output is a message
         return _metadata(span, "ls_integration") is not None and langchain.holds_messages(value)
 
-    def model_content(self, span: SpanData, model: Model) -> Content:
+    def model_content(self, span: SpanData, model: ModelCallFact) -> Content:
         request, answer = _json(span, "input"), _json(span, "output")
         if request is None and answer is None:
             return super().model_content(span, model)
@@ -61,8 +61,8 @@ class Langfuse(Reader):
         fields = mapping(answer) or {"content": answer or span.attributes.get(f"{_OWN}output")}
         return Content(read_request(history), read_message({**fields, "role": "assistant"})[-1])
 
-    def tool(self, span: SpanData) -> Tool:
-        return Tool(label(span.name), label(_metadata(span, "tool_call_id")))
+    def tool(self, span: SpanData) -> ToolCallFact:
+        return ToolCallFact(label(span.name), label(_metadata(span, "tool_call_id")))
 
     def tool_result(self, span: SpanData) -> object:
         output = _json(span, "output")

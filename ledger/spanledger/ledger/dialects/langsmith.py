@@ -5,7 +5,7 @@ from typing import Any
 from spanledger.ledger.dialects import langchain_messages as langchain
 from spanledger.ledger.dialects.convention import Reader, adopt
 from spanledger.ledger.dialects.values import NumberReader, dig, parsed
-from spanledger.ledger.facts import Model, Role
+from spanledger.ledger.facts import ModelCallFact, Role
 from spanledger.ledger.spans import Content, SpanData
 from spanledger.ledger.text import label
 
@@ -31,7 +31,7 @@ class LangSmith(Reader):
     def repeats_its_calls(self, span: SpanData, value: Any) -> bool:
         return langchain.holds_messages(value)
 
-    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
         get = span.attributes.get
         model.provider = label(get(f"{_METADATA}ls_provider")) or model.provider
         model.request_model = label(get(f"{_METADATA}ls_model_name")) or model.request_model
@@ -40,7 +40,7 @@ class LangSmith(Reader):
         message = {"usage_metadata": parsed(get(f"{_METADATA}usage_metadata")), **langchain.first_generation(result)}
         adopt(model, langchain.read_reply(message, numbers, dig(result, "llm_output")))
 
-    def model_content(self, span: SpanData, model: Model) -> Content:
+    def model_content(self, span: SpanData, model: ModelCallFact) -> Content:
         prompt = langchain.read_request(dig(parsed(span.attributes.get("gen_ai.prompt")), "messages", 0))
         answer = langchain.first_generation(parsed(span.attributes.get("gen_ai.completion")))
         return Content(prompt, langchain.read_message({**answer, "type": "ai"})[-1] if answer else None)

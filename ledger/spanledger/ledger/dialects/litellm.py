@@ -7,7 +7,7 @@ from spanledger.ledger.dialects.convention import OPERATION, Reader
 from spanledger.ledger.dialects.provider_tools import UNKNOWN_TOOL
 from spanledger.ledger.dialects.responses import read_response
 from spanledger.ledger.dialects.values import NumberReader, flag, mapping, parsed_repr, positive
-from spanledger.ledger.facts import Model, Reply, Role
+from spanledger.ledger.facts import ModelCallFact, Reply, Role
 from spanledger.ledger.spans import SpanData
 from spanledger.ledger.text import label
 from spanledger.ledger.usage_arithmetic import add_unit
@@ -37,7 +37,7 @@ class LiteLlm(Reader):
             return super().role(span)
         return "chain" if _NO_MODEL_CALL.search(str(operation)) else "model"
 
-    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
         get = span.attributes.get
         model.embedding = model.embedding or "embedding" in str(get(_REQUEST_TYPE))
         model.cache_hit = model.cache_hit or bool(flag(get("litellm.cache_hit")))
@@ -46,7 +46,7 @@ class LiteLlm(Reader):
         if span.name == _RAW_SPAN:
             model.provider = label(next((key.split(".")[1] for key in span.attributes if key.startswith("llm.")), None))
 
-    def declared_total(self, span: SpanData, numbers: NumberReader) -> Model | None:
+    def declared_total(self, span: SpanData, numbers: NumberReader) -> ModelCallFact | None:
         if total := super().declared_total(span, numbers):
             total.partial = _is_on_the_callers_span(span)  # which keeps the figures of only one of its calls
         return total

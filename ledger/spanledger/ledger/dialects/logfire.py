@@ -3,7 +3,7 @@
 from spanledger.ledger.dialects.convention import Reader
 from spanledger.ledger.dialects.responses import read_response
 from spanledger.ledger.dialects.values import NumberReader, dig, mapping, parsed
-from spanledger.ledger.facts import Model, Reply
+from spanledger.ledger.facts import ModelCallFact, Reply
 from spanledger.ledger.spans import SpanData
 from spanledger.ledger.text import int_digest
 
@@ -14,7 +14,7 @@ class Logfire(Reader):
     other_names = (_RAW_USAGE, "logfire.json_schema", "response_data")
     reports_cache = True
 
-    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
         get = span.attributes.get
         # A stream is a span that ends as it opens, and a log record beside it with the answer.
         if get("logfire.span_type") == "log" or not (self.has_usage(span) or model.response_id or self.failed(span)):

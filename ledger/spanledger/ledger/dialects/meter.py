@@ -12,7 +12,7 @@ from spanledger.ledger.dialects.convention import Reader
 from spanledger.ledger.dialects.responses import listed_passes
 from spanledger.ledger.dialects.signs.finding import bounded
 from spanledger.ledger.dialects.values import MAX_COUNT, NumberReader, flag, mapping, parsed, positive
-from spanledger.ledger.facts import RANK_METER, Model, Role, Sign, Usage
+from spanledger.ledger.facts import RANK_METER, ModelCallFact, Role, Sign, Usage
 from spanledger.ledger.spans import SpanData
 from spanledger.ledger.text import label
 from spanledger.ledger.usage_arithmetic import usage_by_field
@@ -36,7 +36,7 @@ WEBSOCKET = "a WebSocket to a model"
 _CONVENTIONS = "gen_ai."
 
 
-class Outcome(StrEnum):
+class AttemptOutcome(StrEnum):
     ANSWERED = "answered"
     REFUSED = "refused"
     UNSENT = "unsent"
@@ -45,14 +45,18 @@ class Outcome(StrEnum):
     NO_CALL = "no_call"
 
 
-_MAY_BE_BILLED: dict[object, bool] = {Outcome.REFUSED: False, Outcome.UNSENT: False, Outcome.CUT_OFF: True}
+_MAY_BE_BILLED: dict[object, bool] = {
+    AttemptOutcome.REFUSED: False,
+    AttemptOutcome.UNSENT: False,
+    AttemptOutcome.CUT_OFF: True,
+}
 
 
 def under_own_names(attributes: Mapping[str, Any]) -> dict[str, Any]:
     return {key.replace(_CONVENTIONS, PREFIX, 1): value for key, value in attributes.items()}
 
 
-def billing_attributes(model: Model) -> dict[str, Any]:
+def billing_attributes(model: ModelCallFact) -> dict[str, Any]:
     """What the conventions have no names for."""
     usage = model.usage
     passes = [{"kind": one.kind, "model": one.model, **_fields_of(one.usage)} for one in model.passes or ()]
@@ -71,19 +75,23 @@ class Meter(Reader):
     reports_cache = True
 
     def role(self, span: SpanData) -> Role:
-        return "other" if span.attributes.get(OUTCOME) in (Outcome.NO_CALL, Outcome.JOB_SUBMITTED) else "model"
+        return (
+            "other"
+            if span.attributes.get(OUTCOME) in (AttemptOutcome.NO_CALL, AttemptOutcome.JOB_SUBMITTED)
+            else "model"
+        )
 
     def is_free(self, span: SpanData) -> bool:
         return True  # which leaves the signs of a span that is no call to `stated_signs`
 
     def stated_signs(self, span: SpanData) -> tuple[Sign, ...]:
-        if span.attributes.get(OUTCOME) != Outcome.JOB_SUBMITTED:
+        if span.attributes.get(OUTCOME) != AttemptOutcome.JOB_SUBMITTED:
             return ()
         if span.attributes.get(JOB) == WEBSOCKET:
             return (Sign("connection", {f"{WEBSOCKET}, whose messages the meter does not read": 0}),)
         return (Sign("job", {f"{label(span.attributes.get(JOB))}, which is billed after it is submitted": 0}),)
 
-    def model(self, span: SpanData, numbers: NumberReader) -> Model:
+    def model(self, span: SpanData, numbers: NumberReader) -> ModelCallFact:
         get = span.attributes.get
         conventional = {key.replace(PREFIX, _CONVENTIONS, 1): value for key, value in span.attributes.items()}
         model = super().model(replace(span, attributes=conventional), numbers)

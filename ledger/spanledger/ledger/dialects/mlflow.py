@@ -9,7 +9,7 @@ from spanledger.ledger.dialects.messages import read_message, read_request
 from spanledger.ledger.dialects.responses import read_response
 from spanledger.ledger.dialects.signs.usage_objects import counts_in
 from spanledger.ledger.dialects.values import NumberReader, dig, mapping, parsed, parsed_or_text
-from spanledger.ledger.facts import Model, Reply, Role, Tool, Usage
+from spanledger.ledger.facts import ModelCallFact, Reply, Role, ToolCallFact, Usage
 from spanledger.ledger.spans import Content, SpanData
 from spanledger.ledger.text import label
 
@@ -46,7 +46,7 @@ class Mlflow(Reader):
         take_counts(usage, counts_in("usage", stated))
         return usage
 
-    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
         asked_for = _json(span, "mlflow.llm.model") or dig(_json(span, "mlflow.spanInputs"), "model")
         model.provider = label(_json(span, "mlflow.llm.provider")) or model.provider
         model.request_model = label(asked_for) or model.request_model
@@ -63,7 +63,7 @@ class Mlflow(Reader):
             return value is span.attributes.get(_OUTPUTS)
         return "ls_integration" in str(span.attributes.get("metadata")) and langchain.holds_messages(value)
 
-    def model_content(self, span: SpanData, model: Model) -> Content:
+    def model_content(self, span: SpanData, model: ModelCallFact) -> Content:
         if SPAN_TYPE not in span.attributes:
             return super().model_content(span, model)
         outputs = mapping(_json(span, _OUTPUTS))
@@ -71,10 +71,10 @@ class Mlflow(Reader):
         prompt = read_request(dig(_json(span, "mlflow.spanInputs"), "messages"))
         return Content(prompt, read_message({**answer, "role": "assistant"})[-1] if answer else None)
 
-    def tool(self, span: SpanData) -> Tool:
+    def tool(self, span: SpanData) -> ToolCallFact:
         if SPAN_TYPE not in span.attributes:
             return super().tool(span)
-        return Tool(label(span.name), label(_json(span, "tool_call_id")))
+        return ToolCallFact(label(span.name), label(_json(span, "tool_call_id")))
 
     def tool_result(self, span: SpanData) -> object:
         if (output := _json(span, _OUTPUTS)) is None:

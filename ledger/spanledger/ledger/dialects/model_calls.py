@@ -13,7 +13,7 @@ from spanledger.ledger.dialects.raw_usage import read_usage
 from spanledger.ledger.dialects.responses import listed_passes, nanos_of, read_response
 from spanledger.ledger.dialects.signs.finding import bounded, left_over
 from spanledger.ledger.dialects.signs.shapes import COST_KEYS, HOST_KEYS, Shape
-from spanledger.ledger.dialects.signs.usage_objects import Counts
+from spanledger.ledger.dialects.signs.usage_objects import CountsByKey
 from spanledger.ledger.dialects.values import (
     MAX_COUNT,
     NumberReader,
@@ -23,7 +23,7 @@ from spanledger.ledger.dialects.values import (
     parsed,
     positive,
 )
-from spanledger.ledger.facts import Model, Reply, Usage
+from spanledger.ledger.facts import ModelCallFact, Reply, Usage
 from spanledger.ledger.pricing.caching import smallest_cached_prompt
 from spanledger.ledger.spans import Attributes, Message, SpanData
 from spanledger.ledger.text import label
@@ -35,7 +35,7 @@ _REASONS_BEYOND_THE_LIMIT = re.compile(r"grok|gemini|deepseek|qwen|glm|kimi")
 _FIRST_EVENT_TOKENS = 16  # a producer may add the count of a stream's first event to the final one
 
 
-def complete(model: Model, reader: Reader, span: SpanData, shape: Shape, numbers: NumberReader) -> None:
+def complete(model: ModelCallFact, reader: Reader, span: SpanData, shape: Shape, numbers: NumberReader) -> None:
     attributes = span.attributes
     counts, objects = left_over(reader, span, shape) if shape.counts or shape.values or span.events else ({}, [])
     exclusive = reader.input_leaves_out_cache(span)
@@ -69,7 +69,7 @@ def complete(model: Model, reader: Reader, span: SpanData, shape: Shape, numbers
         model.blind_to_cache_reads = model.blind_to_cache_writes = False
 
 
-def check_answered(model: Model, span: SpanData, answer: Message | None, *, failed: bool) -> None:
+def check_answered(model: ModelCallFact, span: SpanData, answer: Message | None, *, failed: bool) -> None:
     """Count the provider's own tools, and forget counts that no answered call can have."""
     usage = model.raw_usage or model.usage
     if answer and (answer.provider_tools or answer.tool_calls) and not (model.raw_usage and usage.units):
@@ -92,7 +92,7 @@ def _is_exceeded_by_a_part(usage: Usage) -> bool:
     return cached > (usage.input or 0) or (usage.reasoning or 0) > (usage.output or 0)
 
 
-def _response_among(objects: list[tuple[str, Counts]], attributes: Attributes, stated: Usage) -> Reply | None:
+def _response_among(objects: list[tuple[str, CountsByKey]], attributes: Attributes, stated: Usage) -> Reply | None:
     """The provider's response, under a key that no reader knows. Its counts must be the span's own."""
     for key in dict(objects):
         body = mapping(parsed(attributes.get(key)))
@@ -104,7 +104,7 @@ def _response_among(objects: list[tuple[str, Counts]], attributes: Attributes, s
     return None
 
 
-def _adopt_if_its_own(model: Model, reply: Reply) -> None:
+def _adopt_if_its_own(model: ModelCallFact, reply: Reply) -> None:
     """An answer's text can look like a response, and a stream's may hold only its first event's usage."""
     stated, raw = model.usage, reply.usage
     whole = with_passes(raw, reply.passes)
@@ -129,7 +129,9 @@ def _fill_in(raw: Usage, stated: Usage) -> None:
     raw.by_modality = raw.by_modality or stated.by_modality
 
 
-def _keep_unread(model: Model, usage: Usage, counts: Counts, objects: list[tuple[str, Counts]]) -> None:
+def _keep_unread(
+    model: ModelCallFact, usage: Usage, counts: CountsByKey, objects: list[tuple[str, CountsByKey]]
+) -> None:
     whole = with_passes(usage, model.passes)
     unread = not_restating(whole, not_restating(usage, counts))
     for key, found in objects:
@@ -148,13 +150,13 @@ def _host_of(address: str) -> str | None:
         return None
 
 
-def _read_charge(model: Model, attributes: Attributes) -> None:
+def _read_charge(model: ModelCallFact, attributes: Attributes) -> None:
     """Only OpenRouter states what it charged. A cost of 0 is what producers write where they have none."""
     if "openrouter" in f"{model.provider} {model.host}".lower():
         model.charge_nanos = next(filter(None, (nanos_of(attributes.get(name)) for name in COST_KEYS)), None)
 
 
-def _read_declared_terms(model: Model, attributes: Attributes, numbers: NumberReader) -> None:
+def _read_declared_terms(model: ModelCallFact, attributes: Attributes, numbers: NumberReader) -> None:
     usage = model.raw_usage or model.usage
     keys = [key for key in attributes if key.startswith(names.UNIT_PREFIX) and key != names.CACHE_WRITE_1H_TOKENS]
     for key in keys[:MAX_UNITS]:
@@ -170,7 +172,7 @@ def _read_declared_terms(model: Model, attributes: Attributes, numbers: NumberRe
     model.passes = passes or model.passes
 
 
-def _exceeds_its_limit(model: Model, attributes: Attributes) -> bool:
+def _exceeds_its_limit(model: ModelCallFact, attributes: Attributes) -> bool:
     usage, limit = model.usage, positive(attributes["gen_ai.request.max_tokens"])
     if model.raw_usage or model.partial_if_tools_below or model.passes or usage.units or not limit:
         return False

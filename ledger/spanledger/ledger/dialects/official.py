@@ -3,7 +3,7 @@
 from spanledger.ledger.dialects import gemini
 from spanledger.ledger.dialects.convention import Reader
 from spanledger.ledger.dialects.values import NumberReader
-from spanledger.ledger.facts import Model
+from spanledger.ledger.facts import ModelCallFact
 from spanledger.ledger.spans import SpanData
 
 
@@ -16,7 +16,7 @@ class OpenAiV2(Reader):
 
 
 class GoogleGenAi(Official):
-    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
         # With automatic function calling, one span covers several requests and reports the last.
         model.partial_if_tools_below = True
 
@@ -24,6 +24,6 @@ class GoogleGenAi(Official):
 class VertexAi(Reader):
     """OpenLLMetry's instrumentor has the same scope, and states a total."""
 
-    def add_thoughts(self, span: SpanData, model: Model) -> None:
+    def add_thoughts(self, span: SpanData, model: ModelCallFact) -> None:
         if model.usage.reasoning is None:
             gemini.add_thoughts(model, has_total=any(key.endswith(".total_tokens") for key in span.attributes))

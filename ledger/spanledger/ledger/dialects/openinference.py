@@ -7,7 +7,7 @@ from spanledger.ledger.dialects.convention import Reader
 from spanledger.ledger.dialects.messages import from_parts, new_messages, step_role, tool_request
 from spanledger.ledger.dialects.responses import read_response
 from spanledger.ledger.dialects.values import NumberReader, dig, indexed, mapping, parsed
-from spanledger.ledger.facts import Model, Reply, Role, Tool
+from spanledger.ledger.facts import ModelCallFact, Reply, Role, ToolCallFact
 from spanledger.ledger.spans import Content, Message, SpanData
 from spanledger.ledger.text import label
 
@@ -36,7 +36,7 @@ class OpenInference(Reader):
     def agent(self, span: SpanData) -> object:
         return span.attributes.get("agent.name") or dig(parsed(span.attributes.get("metadata")), "lc_agent_name")
 
-    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
         get = span.attributes.get
         model.provider = label(get("llm.provider") or get("llm.system")) or model.provider
         model.response_model = label(get("llm.model_name") or get("embedding.model_name")) or model.response_model
@@ -66,7 +66,7 @@ class OpenInference(Reader):
             return value is span.attributes.get("output.value")
         return span.origin.scope.endswith(".langchain") and langchain.holds_messages(value)
 
-    def model_content(self, span: SpanData, model: Model) -> Content:
+    def model_content(self, span: SpanData, model: ModelCallFact) -> Content:
         history = indexed(span.attributes, "llm.input_messages.")
         prompt = new_messages(history, lambda flat: step_role(flat.get("message.role")), _read)
         # The Responses API gives each item of one answer as a message.
@@ -74,10 +74,10 @@ class OpenInference(Reader):
         text = "".join(item.text or "" for item in items)
         return Content(prompt, Message("ai", text, [call for item in items for call in item.tool_calls]))
 
-    def tool(self, span: SpanData) -> Tool:
+    def tool(self, span: SpanData) -> ToolCallFact:
         get = span.attributes.get
         call_id = get("tool.id") or dig(parsed(get("output.value")), "data", "tool_call_id")
-        return Tool(label(get("tool.name") or span.name), label(call_id))
+        return ToolCallFact(label(get("tool.name") or span.name), label(call_id))
 
     def tool_result(self, span: SpanData) -> object:
         output = span.attributes.get("output.value")

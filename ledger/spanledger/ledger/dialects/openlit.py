@@ -2,7 +2,7 @@
 
 from spanledger.ledger.dialects import gemini
 from spanledger.ledger.dialects.convention import Reader
-from spanledger.ledger.facts import Model
+from spanledger.ledger.facts import ModelCallFact
 from spanledger.ledger.spans import SpanData
 
 
@@ -15,6 +15,6 @@ class OpenLit(Reader):
         """It passes on each SDK's own input count."""
         return span.origin.scope.endswith((".anthropic", ".bedrock"))
 
-    def add_thoughts(self, span: SpanData, model: Model) -> None:
+    def add_thoughts(self, span: SpanData, model: ModelCallFact) -> None:
         if span.origin.scope.endswith((".google_ai_studio", ".google_adk", ".vertexai")):
             gemini.add_thoughts(model, reports_thoughts=not span.origin.scope.endswith(".vertexai"))

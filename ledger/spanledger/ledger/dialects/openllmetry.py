@@ -3,7 +3,7 @@
 from spanledger.ledger.dialects.convention import OPERATION, Reader
 from spanledger.ledger.dialects.messages import from_parts, read_request, step_role, tool_request
 from spanledger.ledger.dialects.values import NumberReader, dig, indexed, mappings, parsed
-from spanledger.ledger.facts import Model, Role
+from spanledger.ledger.facts import ModelCallFact, Role
 from spanledger.ledger.spans import Attributes, Content, Message, SpanData
 from spanledger.ledger.text import label
 
@@ -29,10 +29,10 @@ class OpenLlmetry(Reader):
                 return role
         return super().role(span)
 
-    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
         model.embedding = model.embedding or span.attributes.get(REQUEST_TYPE) == "embedding"
 
-    def model_content(self, span: SpanData, model: Model) -> Content:
+    def model_content(self, span: SpanData, model: ModelCallFact) -> Content:
         history, answers = indexed(span.attributes, "gen_ai.prompt."), indexed(span.attributes, "gen_ai.completion.")
         if not history and not answers:
             return super().model_content(span, model)
@@ -42,7 +42,7 @@ class OpenLlmetry(Reader):
 
 
 class OpenLlmetryAnthropic(OpenLlmetry):
-    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
         super().amend(span, model, numbers)
         model.output_may_be_high = True  # it adds a stream's first count to the final one
 

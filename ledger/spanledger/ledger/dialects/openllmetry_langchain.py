@@ -8,7 +8,7 @@ from spanledger.ledger.dialects import langchain_messages as langchain
 from spanledger.ledger.dialects.messages import from_parts
 from spanledger.ledger.dialects.openllmetry import PROPERTIES, OpenLlmetry
 from spanledger.ledger.dialects.values import NumberReader, dig, mapping, mappings, parsed
-from spanledger.ledger.facts import Model, Reply
+from spanledger.ledger.facts import ModelCallFact, Reply
 from spanledger.ledger.spans import Content, SpanData
 from spanledger.ledger.text import label
 
@@ -29,7 +29,7 @@ class OpenLlmetryLangChain(OpenLlmetry):
     def repeats_its_calls(self, span: SpanData, value: Any) -> bool:
         return langchain.holds_messages(value)
 
-    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
         get = span.attributes.get
         super().amend(span, model, numbers)
         if model.provider in (None, "langchain"):
@@ -51,7 +51,7 @@ class OpenLlmetryLangChain(OpenLlmetry):
         messages = list(_ai_messages(dig(parsed(output), "outputs")))[-_MAX_REPLIES:]
         return tuple(langchain.read_reply(message, numbers) for message in messages)
 
-    def model_content(self, span: SpanData, model: Model) -> Content:
+    def model_content(self, span: SpanData, model: ModelCallFact) -> Content:
         content = super().model_content(span, model)
         if content.result and content.result.tool_calls:
             # Anthropic's tool blocks recur as JSON text, and Gemini's calls recur without an id.

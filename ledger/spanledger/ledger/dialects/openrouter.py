@@ -6,7 +6,7 @@ from spanledger.ledger.dialects.convention import Reader
 from spanledger.ledger.dialects.messages import as_text, read_request
 from spanledger.ledger.dialects.responses import nanos_of
 from spanledger.ledger.dialects.values import NumberReader, dig, flag, parsed
-from spanledger.ledger.facts import Model, Role
+from spanledger.ledger.facts import ModelCallFact, Role
 from spanledger.ledger.spans import Content, Message, SpanData
 
 SERVICE = "openrouter"
@@ -30,7 +30,7 @@ class OpenRouterBroadcast(Reader):
         """Its attempts at each host, and the spans that group requests, look like calls."""
         return span.attributes.get(_TYPE) not in (None, "generation")
 
-    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
         model.provider = SERVICE  # the span names the model's maker, but the bill is OpenRouter's
         model.charge_nanos = nanos_of(span.attributes.get("gen_ai.usage.total_cost"))
         if flag(_of_generation(span, "is_byok")):
@@ -40,7 +40,7 @@ class OpenRouterBroadcast(Reader):
         elif not model.charge_nanos and not (model.request_model or "").endswith(":free"):
             model.charge_nanos = None  # a key of the user's own, with the metadata off
 
-    def model_content(self, span: SpanData, model: Model) -> Content:
+    def model_content(self, span: SpanData, model: ModelCallFact) -> Content:
         get = span.attributes.get
         text = as_text(dig(parsed(get("gen_ai.completion")), "completion"))
         return Content(read_request(dig(parsed(get("gen_ai.prompt")), "messages")), Message("ai", text))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from spanledger.ledger.dialects.counts import take_counts
-from spanledger.ledger.dialects.signs.usage_objects import Counts, counts_in
+from spanledger.ledger.dialects.signs.usage_objects import CountsByKey, counts_in
 from spanledger.ledger.dialects.values import NumberReader, dig, mapping, mappings, positive
 from spanledger.ledger.facts import Usage
 from spanledger.ledger.figures import total
@@ -35,7 +35,7 @@ _INTERACTION_NAMES = {
 }
 
 
-def read_usage(raw: Raw, numbers: NumberReader) -> tuple[Usage, Counts]:
+def read_usage(raw: Raw, numbers: NumberReader) -> tuple[Usage, CountsByKey]:
     """Of any provider, told by its keys. With it come the counts that we do not know."""
     if not raw:
         return Usage(), {}

@@ -20,7 +20,7 @@ from spanledger.ledger.dialects.producers import reader_for
 from spanledger.ledger.dialects.signs.finding import find_signs
 from spanledger.ledger.dialects.signs.shapes import Shape, shape_of
 from spanledger.ledger.dialects.values import NumberReader
-from spanledger.ledger.facts import Fact, Labels, Marker, MessageRef, Model, Tool
+from spanledger.ledger.facts import Fact, Labels, Marker, MessageRef, ModelCallFact, ToolCallFact
 from spanledger.ledger.privacy.credentials import masked, masked_json
 from spanledger.ledger.spans import Content, Message, SpanData, ToolRequest
 from spanledger.ledger.text import PREVIEW_CHARS, hex_digest, int_digest, label, storable
@@ -124,7 +124,9 @@ class Batch:
             fact.signs += reader.stated_signs(span)
         fact.anomalies += numbers.anomalies
 
-    def _model(self, reader: Reader, span: SpanData, shape: Shape, numbers: NumberReader, failed: bool) -> Model:
+    def _model(
+        self, reader: Reader, span: SpanData, shape: Shape, numbers: NumberReader, failed: bool
+    ) -> ModelCallFact:
         model = reader.model(span, numbers)
         complete(model, reader, span, shape, numbers)
         content = _NO_CONTENT if model.embedding else span.content or reader.model_content(span, model)
@@ -136,7 +138,7 @@ class Batch:
                 model.asked_for_tools = tuple([(call.id, call.name) for call in answer.tool_calls])
         return model
 
-    def _tool(self, reader: Reader, span: SpanData) -> Tool:
+    def _tool(self, reader: Reader, span: SpanData) -> ToolCallFact:
         tool = reader.tool(span)
         result = span.content.result if span.content else Message("tool", as_text(reader.tool_result(span)))
         if result and result.text:

@@ -15,7 +15,7 @@ from spanledger.ledger.dialects.values import (
     parsed,
     positive,
 )
-from spanledger.ledger.facts import Pass, Reply, Usage
+from spanledger.ledger.facts import ExtraPass, Reply, Usage
 from spanledger.ledger.text import label
 from spanledger.ledger.usage_arithmetic import add_unit, added
 
@@ -49,10 +49,10 @@ def read_response(body: Mapping[str, Any], numbers: NumberReader) -> Reply:
     return reply
 
 
-def listed_passes(attribute: Any, usage_of: Callable[[Raw], Usage]) -> tuple[Pass, ...]:
+def listed_passes(attribute: Any, usage_of: Callable[[Raw], Usage]) -> tuple[ExtraPass, ...]:
     """From a JSON list, each of whose items has a `kind`, a `model` and its counts."""
     items = mappings(parsed(attribute))[:MAX_PASSES]
-    return tuple(Pass(label(one.get("kind")) or "pass", usage_of(one), label(one.get("model"))) for one in items)
+    return tuple(ExtraPass(label(one.get("kind")) or "pass", usage_of(one), label(one.get("model"))) for one in items)
 
 
 def nanos_of(usd: object) -> int | None:
@@ -95,7 +95,7 @@ def _read_passes(reply: Reply, raw: Raw, numbers: NumberReader) -> None:
     entries = mappings(raw.get("iterations"))
     answered_by = next((one.get("model") for one in entries if one.get("type") == "fallback_message"), None)
     answering: list[Usage] = []
-    passes: list[Pass] = []
+    passes: list[ExtraPass] = []
     for entry in entries:
         kind, usage = str(entry.get("type")), read_usage(entry, numbers)[0]
         if kind == "fallback_message" or (kind == "message" and answered_by in (None, entry.get("model"))):
@@ -105,7 +105,7 @@ def _read_passes(reply: Reply, raw: Raw, numbers: NumberReader) -> None:
             reply.unread = {**(reply.unread or {}), f"usage.iterations.{kind[:40]}.input_tokens": usage.input or 0}
         else:
             name = "declined" if kind == "message" else kind.removesuffix("_message")
-            passes.append(Pass(label(name) or "pass", usage, label(entry.get("model"))))
+            passes.append(ExtraPass(label(name) or "pass", usage, label(entry.get("model"))))
     if passes:
         reply.passes = tuple(passes)
         if answering and "prompt_tokens" in raw:  # LiteLLM has added them all up
@@ -124,9 +124,12 @@ def _read_provider_tools(reply: Reply, body: Mapping[str, Any], raw: Raw, number
         units = [unit for unit in units if unit != "images"]
         tool = next((one for one in mappings(body.get("tools")) if one.get("type") == "image_generation"), {})
         drawing, model = read_usage(stated["image_gen"], numbers)[0], label(tool.get("model")) or "gpt-image-1"
-        reply.passes = (*(reply.passes or ()), Pass("image_generation", drawing, model))
+        reply.passes = (*(reply.passes or ()), ExtraPass("image_generation", drawing, model))
     if drawn := mapping(body.get("svg_usage")):
-        reply.passes = (*(reply.passes or ()), Pass("svg", read_usage(drawn, numbers)[0], label(drawn.get("model"))))
+        reply.passes = (
+            *(reply.passes or ()),
+            ExtraPass("svg", read_usage(drawn, numbers)[0], label(drawn.get("model"))),
+        )
     for tool in mappings(raw.get("grounding_tool_count")):
         unit = "web_searches" if tool.get("type") == "google_search" else UNKNOWN_TOOL
         add_unit(usage, unit, numbers.count(tool.get("count")))

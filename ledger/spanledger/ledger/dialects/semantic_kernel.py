@@ -2,7 +2,7 @@
 
 from spanledger.ledger.dialects import gemini
 from spanledger.ledger.dialects.convention import Reader
-from spanledger.ledger.facts import Model
+from spanledger.ledger.facts import ModelCallFact
 from spanledger.ledger.spans import SpanData
 
 OPERATIONS = (
@@ -19,6 +19,6 @@ class SemanticKernel(Reader):
     def input_leaves_out_cache(self, span: SpanData) -> bool:
         return "bedrock" in str(span.attributes.get("gen_ai.system")).lower()
 
-    def add_thoughts(self, span: SpanData, model: Model) -> None:
+    def add_thoughts(self, span: SpanData, model: ModelCallFact) -> None:
         if (model.provider or "").lower().startswith(("google", "vertex")):
             gemini.add_thoughts(model)

@@ -6,7 +6,7 @@ from typing import Any
 from spanledger.ledger.dialects.convention import Reader
 from spanledger.ledger.dialects.messages import from_parts, new_messages, step_role, typed_part
 from spanledger.ledger.dialects.values import NumberReader, dig, mappings, parsed
-from spanledger.ledger.facts import Model
+from spanledger.ledger.facts import ModelCallFact
 from spanledger.ledger.spans import Content, Event, Message, SpanData, StepRole
 from spanledger.ledger.text import label
 
@@ -18,13 +18,13 @@ class Strands(Reader):
     def failed(self, span: SpanData) -> bool:
         return super().failed(span) or span.attributes.get("gen_ai.tool.status") == "error"
 
-    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
         if model.provider == "strands-agents":
             model.provider = None
         if model.ttft_ms is None:
             model.ttft_ms = numbers.milliseconds(span.attributes.get("gen_ai.server.time_to_first_token"))
 
-    def model_content(self, span: SpanData, model: Model) -> Content:
+    def model_content(self, span: SpanData, model: ModelCallFact) -> Content:
         history = [event for event in span.events if event.name.endswith(".message")]
         if not history:
             return super().model_content(span, model)

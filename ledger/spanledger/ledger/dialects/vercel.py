@@ -4,7 +4,7 @@ from spanledger.ledger.dialects.convention import Reader
 from spanledger.ledger.dialects.messages import as_text, read_request, tool_request
 from spanledger.ledger.dialects.responses import read_response
 from spanledger.ledger.dialects.values import NumberReader, dig, mapping, mappings, parsed, parsed_or_text
-from spanledger.ledger.facts import Model, Reply, Role, Tool, Usage
+from spanledger.ledger.facts import ModelCallFact, Reply, Role, ToolCallFact, Usage
 from spanledger.ledger.figures import total
 from spanledger.ledger.spans import Content, Message, SpanData
 from spanledger.ledger.text import label
@@ -17,7 +17,7 @@ class Vercel7(Reader):
     reports_cache = True
     totals_leave_out_subagents = True
 
-    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
         if model.ttft_ms is None:
             seconds = span.attributes.get("gen_ai.client.operation.time_to_first_chunk")
             model.ttft_ms = numbers.milliseconds(seconds, unit_ms=1000)
@@ -44,7 +44,7 @@ class Vercel(Vercel7):
     def agent(self, span: SpanData) -> object:
         return span.attributes.get("ai.telemetry.functionId")
 
-    def amend(self, span: SpanData, model: Model, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
         get = span.attributes.get
         super().amend(span, model, numbers)
         model.provider = label(get("ai.model.provider")) or model.provider
@@ -71,7 +71,7 @@ class Vercel(Vercel7):
         google = mapping(metadata.get("google") or metadata.get("vertex"))
         return read_response(google, numbers) if google.get("usageMetadata") else None
 
-    def model_content(self, span: SpanData, model: Model) -> Content:
+    def model_content(self, span: SpanData, model: ModelCallFact) -> Content:
         get = span.attributes.get
         calls = [
             tool_request(call.get("toolCallId"), call.get("toolName"), call.get("input", call.get("args")))
@@ -80,14 +80,16 @@ class Vercel(Vercel7):
         text = as_text(get("ai.response.text") or get("ai.response.object"))
         return Content(read_request(parsed(get("ai.prompt.messages"))), Message("ai", text, calls))
 
-    def tool(self, span: SpanData) -> Tool:
-        return Tool(label(span.attributes.get("ai.toolCall.name")), label(span.attributes.get("ai.toolCall.id")))
+    def tool(self, span: SpanData) -> ToolCallFact:
+        return ToolCallFact(
+            label(span.attributes.get("ai.toolCall.name")), label(span.attributes.get("ai.toolCall.id"))
+        )
 
     def tool_result(self, span: SpanData) -> object:
         return parsed_or_text(span.attributes.get("ai.toolCall.result"))
 
 
-def _mend_version_5(model: Model, *, streamed: bool) -> None:
+def _mend_version_5(model: ModelCallFact, *, streamed: bool) -> None:
     """Version 5 passes the provider's counts through. Only streams have attributes for cache reads and reasoning."""
     usage, provider = model.usage, model.provider or ""
     if provider == "gateway" or "bedrock" in provider:  # these name the maker in the model's id

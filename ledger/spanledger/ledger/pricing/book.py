@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.facts import Usage
 from spanledger.ledger.pricing.catalogue import Listing, find_listing, find_provider, seller_at
-from spanledger.ledger.pricing.entries import Entry
+from spanledger.ledger.pricing.entries import OwnPrice
 from spanledger.ledger.pricing.own_prices import OwnPrices
 from spanledger.ledger.pricing.price_file import PriceFile
 from spanledger.ledger.pricing.rates import Rates
 from spanledger.ledger.pricing.tariff import Tariff
-from spanledger.ledger.pricing.terms import Terms, assumed_of_terms, assumed_of_tier
+from spanledger.ledger.pricing.terms import CallTerms, assumed_of_terms, assumed_of_tier
 
 _BILLED_BY_GROUNDED_PROMPT = re.compile(r"gemini-[12]\.")
 
@@ -46,10 +46,10 @@ class PriceBook:
     def _knows(self, model: str, provider: str | None) -> bool:
         return any(one.rates is not None for one in self.entries.naming([model])) or bool(find_listing(provider, model))
 
-    def tariff(self, terms: Terms, start_ns: int) -> Tariff | None:
+    def tariff(self, terms: CallTerms, start_ns: int) -> Tariff | None:
         return self._tariff_in(terms, self.entries.period_of(start_ns))
 
-    def price(self, terms: Terms, usage: Usage, start_ns: int, charge_nanos: int | None = None) -> Priced | None:
+    def price(self, terms: CallTerms, usage: Usage, start_ns: int, charge_nanos: int | None = None) -> Priced | None:
         """None where nothing gives a price."""
         tariff, priced = self.tariff(terms, start_ns), None
         if usage.units:
@@ -66,7 +66,7 @@ class PriceBook:
         for_input, saving = round((priced.input_cost_nanos or 0) * share), round(priced.cache_saving_nanos * share)
         return Priced(charge_nanos, for_input, saving, stated, is_stated=True)
 
-    def _tariff(self, terms: Terms, period: date) -> Tariff | None:
+    def _tariff(self, terms: CallTerms, period: date) -> Tariff | None:
         seller = self.seller_name(terms.provider, terms.host)
         given = [model.lower() for model in (terms.response_model, terms.request_model) if model]
         listing, assumed = _listed(given, terms)
@@ -97,7 +97,7 @@ class PriceBook:
         return provider.id if provider else spelling and spelling.lower()
 
 
-def _listed(given: list[str], terms: Terms) -> tuple[Listing | None, list[str]]:
+def _listed(given: list[str], terms: CallTerms) -> tuple[Listing | None, list[str]]:
     """With what has to be assumed to use it."""
     host = seller_at(terms.host)
     listings = [find_listing(host.id if host else terms.provider, name) for name in given]
@@ -112,23 +112,23 @@ def _listed(given: list[str], terms: Terms) -> tuple[Listing | None, list[str]]:
     return listing, assumed
 
 
-def _listed_as(model: str, seller: str | None, terms: Terms) -> tuple[Listing | None, list[str]]:
+def _listed_as(model: str, seller: str | None, terms: CallTerms) -> tuple[Listing | None, list[str]]:
     """The user has said which price applies, so only the tier and the region can be a guess."""
     if not (found := find_listing(None if "/" in model else seller, model)):
         return None, []
     listing = Listing(found.provider, found.model, by_name=False)
-    stated = Terms(seller, model, tier=terms.tier, region=terms.region)
+    stated = CallTerms(seller, model, tier=terms.tier, region=terms.region)
     return listing, assumed_of_terms(listing, stated, host_is_known=True)
 
 
-def _own_rates(entry: Entry, model: str) -> Rates:
+def _own_rates(entry: OwnPrice, model: str) -> Rates:
     covers = entry.covers
     limits = {"provider": covers.provider, "service_tier": covers.tier}
     description = {"source": "price file", "model": covers.model or model}
     return Rates(entry.rates or {}, description | {name: value for name, value in limits.items() if value})
 
 
-def _assumed_of_own(entry: Entry, terms: Terms) -> list[str]:
+def _assumed_of_own(entry: OwnPrice, terms: CallTerms) -> list[str]:
     """A host's own rates are those of its region."""
     covers = entry.covers
     special = (None if covers.tier else terms.special_tier, None if covers.host else terms.special_region)
@@ -143,7 +143,7 @@ def _is_profile_of(asked: Listing, answered: Listing) -> bool:
     return asked.model.id.partition(".")[2] == answered.model.id.partition(".")[2]
 
 
-def _as_billed(usage: Usage, terms: Terms) -> Usage:
+def _as_billed(usage: Usage, terms: CallTerms) -> Usage:
     """Before Gemini 3, a prompt that searched is billed once, however many queries it made."""
     units, model = usage.units or {}, terms.response_model or terms.request_model or ""
     if units.get("web_searches", 0) > 1 and _BILLED_BY_GROUNDED_PROMPT.search(model):

@@ -5,34 +5,34 @@ from datetime import date
 from typing import NamedTuple
 
 from spanledger.ledger.errors import BadInput, NotFound
-from spanledger.ledger.pricing.entries import Coverage, Entry
+from spanledger.ledger.pricing.entries import Coverage, OwnPrice
 from spanledger.ledger.pricing.entry_fields import Fields, Naming, coverage_of, entry_of, fields_of
 from spanledger.ledger.pricing.units import RATE_NAMES
 
 
-class Change(NamedTuple):
+class PriceChange(NamedTuple):
     covers: Coverage
-    old: Entry | None
-    new: Entry | None
+    old: OwnPrice | None
+    new: OwnPrice | None
 
 
-def changes_between(before: Iterable[Entry], after: Iterable[Entry]) -> list[Change]:
+def changes_between(before: Iterable[OwnPrice], after: Iterable[OwnPrice]) -> list[PriceChange]:
     old, new = ({entry.covers: entry for entry in entries} for entries in (before, after))
-    pairs = (Change(covers, old.get(covers), new.get(covers)) for covers in old | new)
+    pairs = (PriceChange(covers, old.get(covers), new.get(covers)) for covers in old | new)
     return [change for change in pairs if change.old != change.new]
 
 
-def first_day_of(changes: Iterable[Change]) -> date | None:
+def first_day_of(changes: Iterable[PriceChange]) -> date | None:
     """None if a change reaches back without limit."""
     first = min((change.covers.since or date.min for change in changes), default=date.min)
     return None if first == date.min else first
 
 
-def merged(stored: Iterable[Entry], given: Iterable[Entry]) -> list[Entry]:
+def merged(stored: Iterable[OwnPrice], given: Iterable[OwnPrice]) -> list[OwnPrice]:
     return list({entry.covers: entry for entry in (*stored, *given)}.values())
 
 
-def with_fields(stored: Sequence[Entry], fields: Fields, named: Naming) -> list[Entry]:
+def with_fields(stored: Sequence[OwnPrice], fields: Fields, named: Naming) -> list[OwnPrice]:
     """The entry of the same coverage keeps those of its fields that can stand beside the new ones."""
     covers = coverage_of(fields, named)
     old = next((fields_of(entry) for entry in stored if entry.covers == covers), {})
@@ -40,7 +40,7 @@ def with_fields(stored: Sequence[Entry], fields: Fields, named: Naming) -> list[
     return merged(stored, [entry_of({key: old[key] for key in fitting if key in old} | dict(fields), named)])
 
 
-def without(stored: Sequence[Entry], wanted: Coverage, *, every_match: bool) -> list[Entry]:
+def without(stored: Sequence[OwnPrice], wanted: Coverage, *, every_match: bool) -> list[OwnPrice]:
     """An entry matches if it has all that `wanted` names."""
     matches = [
         entry for entry in stored if all(part in (None, own) for part, own in zip(wanted, entry.covers, strict=True))
@@ -56,7 +56,7 @@ def without(stored: Sequence[Entry], wanted: Coverage, *, every_match: bool) -> 
     return [entry for entry in stored if entry.covers not in gone]
 
 
-def outranking(entry: Entry, stored: Iterable[Entry]) -> list[Entry]:
+def outranking(entry: OwnPrice, stored: Iterable[OwnPrice]) -> list[OwnPrice]:
     """Those that take some of its calls. One that only names a real model takes none from a discount."""
     return [
         other

@@ -45,7 +45,7 @@ class Coverage(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Entry:
+class OwnPrice:
     """It has either rates, or a discount, a real model or both."""
 
     covers: Coverage

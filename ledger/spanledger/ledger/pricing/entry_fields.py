@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.pricing.catalogue import find_provider
-from spanledger.ledger.pricing.entries import STANDARD_TIER, Coverage, Entry
-from spanledger.ledger.pricing.terms import Terms
+from spanledger.ledger.pricing.entries import STANDARD_TIER, Coverage, OwnPrice
+from spanledger.ledger.pricing.terms import CallTerms
 from spanledger.ledger.pricing.units import RATE_NAMES
 from spanledger.ledger.text import storable
 
@@ -26,7 +26,7 @@ Naming = Callable[[str], str]
 _PERCENTAGE = re.compile(r"(\d{1,3}(?:\.\d{1,20})?) ?(%?)")
 
 
-def entry_of(fields: Fields, named: Naming) -> Entry:
+def entry_of(fields: Fields, named: Naming) -> OwnPrice:
     for key in fields:
         if key not in (*COVERAGE_KEYS, *OTHER_KEYS, *RATE_NAMES):
             known = ", ".join((*COVERAGE_KEYS, *OTHER_KEYS, *RATE_NAMES))
@@ -42,7 +42,7 @@ def entry_of(fields: Fields, named: Naming) -> Entry:
         raise BadInput(f"{named('model')} is missing. Without one, an entry can only be a discount, or free")
     if covers.model is None and not (covers.provider or covers.host):
         raise BadInput(f"{named('provider')} is missing. An entry names a model, a provider or a host")
-    return Entry(covers, rates, discount, same_as)
+    return OwnPrice(covers, rates, discount, same_as)
 
 
 def coverage_of(fields: Fields, named: Naming) -> Coverage:
@@ -51,7 +51,7 @@ def coverage_of(fields: Fields, named: Naming) -> Coverage:
     if since and until and until <= since:
         raise BadInput(f"{named('until')} must be after {since}, since that day itself is not included")
     seller = find_provider(provider)
-    tier = tier and (Terms(None, None, tier=tier).special_tier or STANDARD_TIER)
+    tier = tier and (CallTerms(None, None, tier=tier).special_tier or STANDARD_TIER)
     return Coverage(model, seller.id if seller else provider, host and _host(host, named), tier, since, until)
 
 
@@ -76,7 +76,7 @@ def rates_of(fields: Fields, named: Naming) -> dict[str, Decimal] | None:
     return rates or None
 
 
-def fields_of(entry: Entry) -> dict[str, Any]:
+def fields_of(entry: OwnPrice) -> dict[str, Any]:
     """What `entry_of` reads."""
     fields = {
         **dict(zip(COVERAGE_KEYS, entry.covers, strict=True)),

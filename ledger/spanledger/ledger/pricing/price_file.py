@@ -10,7 +10,7 @@ from typing import Any
 import tomli_w
 
 from spanledger.ledger.errors import BadInput
-from spanledger.ledger.pricing.entries import Coverage, Entry
+from spanledger.ledger.pricing.entries import Coverage, OwnPrice
 from spanledger.ledger.pricing.entry_fields import COVERAGE_KEYS, OTHER_KEYS, entry_of, fields_of, rates_of
 from spanledger.ledger.pricing.units import RATE_NAMES
 
@@ -20,7 +20,7 @@ MAX_FILE_BYTES = 1024 * 1024
 @dataclass(frozen=True)
 class PriceFile:
     text: str = ""
-    entries: tuple[Entry, ...] = ()
+    entries: tuple[OwnPrice, ...] = ()
     """No two have the same coverage."""
 
 
@@ -45,19 +45,19 @@ def parse_price_file(text: str) -> PriceFile:
         raise BadInput("a number in it is too large") from None
     for key in document.keys() - {"prices", "models", "aliases"}:
         raise BadInput(f'unknown key `{key}`. The file holds the tables [[prices]], [models."<name>"] and [aliases]')
-    entries: dict[Coverage, Entry] = {}
+    entries: dict[Coverage, OwnPrice] = {}
     for entry in (*_models(document), *_aliases(document), *_prices(document)):
         if entries.setdefault(entry.covers, entry) is not entry:
             raise BadInput(f"{entry.covers} appears twice. Keep one of the two. Names ignore case")
     return PriceFile(text, tuple(entries.values()))
 
 
-def price_file_of(entries: Iterable[Entry]) -> PriceFile:
+def price_file_of(entries: Iterable[OwnPrice]) -> PriceFile:
     text = "\n".join(map(_table_of, entries))
     return parse_price_file(_within_limit(text, "The prices would be"))
 
 
-def _table_of(entry: Entry) -> str:
+def _table_of(entry: OwnPrice) -> str:
     fields = fields_of(entry)
     if entry.covers.is_only_a_name and entry.rates is not None:
         model = fields.pop("model")
@@ -71,7 +71,7 @@ def _within_limit(text: str, subject: str) -> str:
     return text
 
 
-def _prices(document: dict[str, Any]) -> Iterator[Entry]:
+def _prices(document: dict[str, Any]) -> Iterator[OwnPrice]:
     tables = document.get("prices", [])
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise BadInput("each entry of `prices` must begin with [[prices]], in double brackets")
@@ -82,9 +82,9 @@ def _prices(document: dict[str, Any]) -> Iterator[Entry]:
             raise BadInput(f"in [[prices]] number {number}, {error}") from None
 
 
-def _models(document: dict[str, Any]) -> Iterator[Entry]:
+def _models(document: dict[str, Any]) -> Iterator[OwnPrice]:
     for name, table in _section(document, "models"):
-        yield Entry(Coverage(name), _rates(f'models."{name}"', table))
+        yield OwnPrice(Coverage(name), _rates(f'models."{name}"', table))
 
 
 def _rates(place: str, table: Any) -> dict[str, Decimal]:
@@ -102,11 +102,11 @@ def _rates(place: str, table: Any) -> dict[str, Decimal]:
     return rates
 
 
-def _aliases(document: dict[str, Any]) -> Iterator[Entry]:
+def _aliases(document: dict[str, Any]) -> Iterator[OwnPrice]:
     for name, target in _section(document, "aliases"):
         if not isinstance(target, str) or not target.strip():
             raise BadInput(f'aliases."{name}" must be a model\'s name in quotes. Quote a key that holds a dot, too')
-        yield Entry(Coverage(name), same_as=target.strip().lower())
+        yield OwnPrice(Coverage(name), same_as=target.strip().lower())
 
 
 def _section(document: dict[str, Any], section: str) -> list[tuple[str, Any]]:

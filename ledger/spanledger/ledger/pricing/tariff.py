@@ -11,9 +11,9 @@ from genai_prices.types import ModelPrice, TieredPrices
 
 from spanledger.ledger.facts import Usage
 from spanledger.ledger.pricing.catalogue import Listing
-from spanledger.ledger.pricing.entries import Entry
+from spanledger.ledger.pricing.entries import OwnPrice
 from spanledger.ledger.pricing.rates import Rates
-from spanledger.ledger.pricing.terms import AZURE_ROUTER_FEE_MTOK, US_INFERENCE, Terms, has_us_premium, tier_context
+from spanledger.ledger.pricing.terms import AZURE_ROUTER_FEE_MTOK, US_INFERENCE, CallTerms, has_us_premium, tier_context
 from spanledger.ledger.pricing.units import MODALITIES, RATE_NAMES, ROUTER_FEE
 
 SizeBands = list[tuple[int, Rates]]  # each applies above that many input tokens; largest first
@@ -27,9 +27,9 @@ class Tariff:
     def __init__(
         self,
         source: Listing | Rates,
-        terms: Terms,
+        terms: CallTerms,
         assumed: Sequence[str] = (),
-        entries: Sequence[Entry] = (),
+        entries: Sequence[OwnPrice] = (),
         *,
         discount_pct: Decimal | None = None,
     ) -> None:

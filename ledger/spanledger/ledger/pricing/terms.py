@@ -23,7 +23,7 @@ _REGIONAL_HOST = re.compile(r"^(?:([a-z]{2})\.api\.openai\.com|([a-z0-9-]+)-aipl
 _REGIONAL_PREMIUM = re.compile(r"claude-[a-z]+-(4-[5-9]|[5-9])|gpt-(5\.[4-9]|[6-9])")
 
 
-class Terms(NamedTuple):
+class CallTerms(NamedTuple):
     """As a span gives them. They are a cache key."""
 
     provider: str | None
@@ -59,13 +59,13 @@ def tier_context(listing: Listing, tier: str | None) -> dict[str, str] | None:
     return context if any(one.when.items() <= context.items() for one in listing.model.price_variants or ()) else None
 
 
-def has_us_premium(listing: Listing, terms: Terms) -> bool:
+def has_us_premium(listing: Listing, terms: CallTerms) -> bool:
     return (
         terms.special_region == "us" and "claude" in listing.model.id and listing.provider.id in ("anthropic", "azure")
     )
 
 
-def assumed_of_terms(listing: Listing, terms: Terms, *, host_is_known: bool) -> list[str]:
+def assumed_of_terms(listing: Listing, terms: CallTerms, *, host_is_known: bool) -> list[str]:
     seller, model = listing.provider.id, listing.model.id
     names = " ".join(filter(None, (terms.response_model, terms.request_model))).lower()
     assumed = []

@@ -23,7 +23,7 @@ from spanledger.ledger.reconciling.matching.entries import Entry, Finding, judge
 from spanledger.ledger.reconciling.matching.holdings import MINUTE, Holdings
 from spanledger.ledger.reports.advice import Commands
 from spanledger.ledger.reports.parameters import Period
-from spanledger.ledger.reports.questions import Terms, hints_for
+from spanledger.ledger.reports.questions import OneOrMore, hints_for
 from spanledger.ledger.store import Question, Snapshot
 
 IDS_LISTED = 20
@@ -36,7 +36,11 @@ class Bill(NamedTuple):
 
 
 def read_bill(
-    files: File | Iterable[File], fetch_from: str | None, base_url: str | None, owners: dict[str, Terms], period: Period
+    files: File | Iterable[File],
+    fetch_from: str | None,
+    base_url: str | None,
+    owners: dict[str, OneOrMore],
+    period: Period,
 ) -> Bill:
     """It needs no database, so a slow provider holds no snapshot open. `owners` has those wanted, by `Owner.word`."""
     since, until, _ = period

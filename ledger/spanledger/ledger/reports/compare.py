@@ -39,13 +39,13 @@ _Key = tuple[str | None, int]
 _NO_SUBJECT: _Key = (None, 0)
 
 
-class Limits(NamedTuple):
+class GateLimits(NamedTuple):
     max_cost: float | None
     allow_incomplete: bool
     max_increase_pct: float | None = None
 
 
-def compare(snapshot: Snapshot, a: str, b: str, limits: Limits, *, kind: str | None, top: int) -> Comparison:
+def compare(snapshot: Snapshot, a: str, b: str, limits: GateLimits, *, kind: str | None, top: int) -> Comparison:
     if top < 1:
         raise BadInput(f"top must be 1 or more, not {top}.")
     kind, (fields_a, fields_b) = _find(snapshot, [a, b], kind)
@@ -260,7 +260,7 @@ def _movement(pair: _Pair) -> tuple[float, int]:
     return abs((pair.b.nanos or 0) - (pair.a.nanos or 0)), abs((pair.b.tokens or 0) - (pair.a.tokens or 0))
 
 
-def check_spend(report: UsageReport, limits: Limits) -> Gate | None:
+def check_spend(report: UsageReport, limits: GateLimits) -> Gate | None:
     """A quiet period passes. A question that names something unknown does not, since it would pass for ever."""
     is_quiet = report.total.complete and not (report.total.llm_step_count or report.total.estimated_cost_usd)
     if is_quiet and limits.max_cost is not None:
@@ -268,7 +268,9 @@ def check_spend(report: UsageReport, limits: Limits) -> Gate | None:
     return check_gate("usage", report.total, limits)
 
 
-def check_gate(name: str, totals: Totals, limits: Limits, baseline: tuple[str, Aggregate] | None = None) -> Gate | None:
+def check_gate(
+    name: str, totals: Totals, limits: GateLimits, baseline: tuple[str, Aggregate] | None = None
+) -> Gate | None:
     """None where no limit is set."""
     max_cost, allow_incomplete, max_increase_pct = limits
     if max_cost is None and max_increase_pct is None:

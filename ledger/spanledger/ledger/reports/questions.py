@@ -8,7 +8,7 @@ from typing import get_args
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.models import Dimensions, TaskStatus
 from spanledger.ledger.reports.parameters import Period, period_range, to_ns
-from spanledger.ledger.store import DIMENSIONS, PERIODS, TAG, Filter, Key, Question, Snapshot, Window
+from spanledger.ledger.store import DIMENSIONS, PERIODS, TAG, Filter, GroupKey, Question, Snapshot, TimeRange
 from spanledger.ledger.text import label
 
 MAX_DIMENSIONS = 8
@@ -18,7 +18,7 @@ _CANDIDATES = 2_000
 _ALL_TIME = Period()
 _TAG_SPELLINGS = (TAG, "tag.")
 
-Terms = str | Sequence[str] | None
+OneOrMore = str | Sequence[str] | None
 """One, or a list."""
 
 TAGS_LISTED = 100
@@ -28,8 +28,8 @@ VALUES_LISTED = 50
 def question_of(
     snapshot: Snapshot,
     *,
-    group_by: Terms = None,
-    where: Terms = None,
+    group_by: OneOrMore = None,
+    where: OneOrMore = None,
     period: Period = _ALL_TIME,
     run_id: str | None = None,
 ) -> Question:
@@ -38,7 +38,7 @@ def question_of(
         raise BadInput(f"A question can have {MAX_DIMENSIONS} dimensions and {MAX_FILTERS} filters at most.")
     dimensions = tuple(dict.fromkeys(_dimension(snapshot, name) for name in names))
     since_ns, until_ns = (to_ns(edge) if edge else None for edge in (period.since, period.end))
-    filters, window = _filters(snapshot, terms, Window(since_ns, until_ns, run_id))
+    filters, window = _filters(snapshot, terms, TimeRange(since_ns, until_ns, run_id))
     question = Question(dimensions, filters, window)
     if len(question.names) > MAX_NAMES:
         raise BadInput(f"A question can name {MAX_NAMES} different dimensions and tags at most.")
@@ -62,7 +62,7 @@ def hints_for(snapshot: Snapshot, question: Question, *, suggest: bool = True) -
     return hints
 
 
-def _listed(terms: Terms) -> list[str]:
+def _listed(terms: OneOrMore) -> list[str]:
     listed = [] if terms is None else [terms] if isinstance(terms, str) else terms
     if not isinstance(listed, list | tuple) or not all(isinstance(term, str) for term in listed):
         raise BadInput(
@@ -87,9 +87,9 @@ def _dimension(snapshot: Snapshot, name: str) -> str:
     raise BadInput(f"There is no dimension {name!r}.{nearest} Choose from {', '.join(DIMENSIONS)} or tag:NAME.")
 
 
-def _filters(snapshot: Snapshot, terms: list[str], window: Window) -> tuple[tuple[Filter, ...], Window]:
+def _filters(snapshot: Snapshot, terms: list[str], window: TimeRange) -> tuple[tuple[Filter, ...], TimeRange]:
     """The window narrows to the periods that they allow."""
-    values: dict[str, tuple[set[Key], set[Key]]] = defaultdict(lambda: (set(), set()))
+    values: dict[str, tuple[set[GroupKey], set[GroupKey]]] = defaultdict(lambda: (set(), set()))
     ranges: dict[str, list[tuple[int, int]]] = defaultdict(list)
     for term in terms:
         name, equals, text = term.partition("=")
@@ -97,7 +97,7 @@ def _filters(snapshot: Snapshot, terms: list[str], window: Window) -> tuple[tupl
             raise BadInput(f"A filter looks like status=failed or tag:env!=test, not {term!r}.")
         excludes = name.endswith("!")
         dimension = _dimension(snapshot, name.removesuffix("!").strip())
-        value: Key = label(text.lstrip() if name.endswith((" ", " !")) else text)
+        value: GroupKey = label(text.lstrip() if name.endswith((" ", " !")) else text)
         if dimension in PERIODS:
             value, _ = period = period_range(dimension, text)
             ranges[dimension] += [] if excludes else [period]
@@ -109,7 +109,7 @@ def _filters(snapshot: Snapshot, terms: list[str], window: Window) -> tuple[tupl
     for periods in filter(None, ranges.values()):
         since_ns, until_ns = min(periods)[0], max(periods)[1]
         until_ns = until_ns if window.until_ns is None else min(until_ns, window.until_ns)
-        window = Window(max(since_ns, window.since_ns or 0), until_ns, window.run_id)
+        window = TimeRange(max(since_ns, window.since_ns or 0), until_ns, window.run_id)
     return tuple(Filter(name, *map(frozenset, both)) for name, both in values.items()), window
 
 

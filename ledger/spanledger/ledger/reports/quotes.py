@@ -9,8 +9,8 @@ from spanledger.ledger.models import Price
 from spanledger.ledger.pricing.book import PriceBook
 from spanledger.ledger.pricing.catalogue import find_listing, find_provider
 from spanledger.ledger.pricing.changes import outranking
-from spanledger.ledger.pricing.entries import Coverage, Entry
-from spanledger.ledger.pricing.terms import Terms
+from spanledger.ledger.pricing.entries import Coverage, OwnPrice
+from spanledger.ledger.pricing.terms import CallTerms
 from spanledger.ledger.pricing.units import RATE_NAMES
 from spanledger.ledger.reports.parameters import to_ns
 
@@ -20,15 +20,15 @@ RIVALS_NAMED = 5
 class Quote(NamedTuple):
     prices: list[Price]
     """One for each size of call, the smallest first. Empty if the model has no price."""
-    entries: list[Entry]
+    entries: list[OwnPrice]
     """The user's own that apply."""
     assumptions: list[str]
-    other_entries: list[Entry]
+    other_entries: list[OwnPrice]
     """Those that name the model or its seller, and do not apply here."""
 
 
 def quote(book: PriceBook, call: Coverage, when: datetime) -> Quote:
-    terms = Terms(call.provider, call.model, tier=call.tier, host=call.host and call.host.strip("[]"))
+    terms = CallTerms(call.provider, call.model, tier=call.tier, host=call.host and call.host.strip("[]"))
     tariff = book.tariff(terms, to_ns(when))
     bands = tariff.bands(to_ns(when)) if tariff else []
     prices = [Price.model_validate(json.loads(rates.entry)) for _, rates in reversed(bands)]
@@ -46,7 +46,7 @@ def moment_on(day: date | None) -> datetime:
     return datetime(day.year, day.month, day.day, 12, tzinfo=UTC) if day else datetime.now(UTC)
 
 
-def cautions(entry: Entry, book: PriceBook) -> Iterator[str]:
+def cautions(entry: OwnPrice, book: PriceBook) -> Iterator[str]:
     """Ways in which it may not do what its author meant."""
     covers = entry.covers
     if covers.provider and not find_provider(covers.provider):

@@ -11,8 +11,8 @@ from typing import Any
 from msgspec.structs import asdict
 
 from spanledger.ledger.errors import NotFound
-from spanledger.ledger.figures import total
-from spanledger.ledger.models import Advice, Call, Model, Session, SessionPage, SessionUsage, Subagent, Turn
+from spanledger.ledger.figures import PublicModel, total
+from spanledger.ledger.models import Advice, Call, Session, SessionPage, SessionUsage, Subagent, Turn
 from spanledger.ledger.reports.advice import advice_for
 from spanledger.ledger.reports.parameters import Paging, from_ns
 from spanledger.ledger.reports.tasks import TraceViewer, call_of, row_of, subagent_of
@@ -116,13 +116,13 @@ def session_usage(snapshot: Snapshot, session_id: str, viewer: TraceViewer | Non
     return SessionUsage.model_validate({**details, **counts, **vars(page), "turns": turns})
 
 
-class TurnLabel(Model):
+class TurnLabel(PublicModel):
     turn_number: int
     nested: bool
     status: str
 
 
-class SessionView(Model):
+class SessionView(PublicModel):
     """All that the page shows of a session, from one state of the ledger. Each of its three lists has its own page."""
 
     session: Session

@@ -8,13 +8,13 @@ from time import time_ns
 from typing import Literal, NamedTuple
 
 from spanledger.ledger.errors import BadInput
-from spanledger.ledger.figures import CALL_FLAGS, GAPS, TASK_FLAGS
-from spanledger.ledger.models import Model, Totals, UsageReport
+from spanledger.ledger.figures import CALL_FLAGS, GAPS, TASK_FLAGS, PublicModel
+from spanledger.ledger.models import Totals, UsageReport
 from spanledger.ledger.reports.advice import advice_for
 from spanledger.ledger.reports.parameters import Period, period_name, period_of, period_range
 from spanledger.ledger.reports.questions import hints_for, question_of
 from spanledger.ledger.reports.totals import Fields, totals_of
-from spanledger.ledger.store import KIND, OF_MODEL, PERIODS, GroupSums, Key, Question, Snapshot, Window
+from spanledger.ledger.store import KIND, OF_MODEL, PERIODS, GroupKey, GroupSums, Question, Snapshot, TimeRange
 from spanledger.ledger.sums import Sums, add_up
 
 MAX_GROUPS = 1_000
@@ -41,7 +41,9 @@ def usage_report(
         raise BadInput(f"top must be from 1 to {MAX_TOP:,}, not {top!r}.")
     is_by_model = any(dimension in OF_MODEL for dimension in question.dimensions)
     groups = groups_of(question.by(*question.dimensions, KIND) if is_by_model else question)
-    of_runs: dict[Key, Sums] = {run_id: Sums(**gaps) for run_id, gaps in snapshot.run_gaps.matching(question).items()}
+    of_runs: dict[GroupKey, Sums] = {
+        run_id: Sums(**gaps) for run_id, gaps in snapshot.run_gaps.matching(question).items()
+    }
     whole = add_up(_coarser(groups, groups_of, question.by()).values())
     total = totals_of(add_up([whole, *of_runs.values(), *_gaps_that_may_match(groups_of, question, whole)]))
 
@@ -64,11 +66,11 @@ def usage_report(
     )
 
 
-def _coarser(groups: list[GroupSums], groups_of: Engine, question: Question) -> dict[tuple[Key, ...], Sums]:
+def _coarser(groups: list[GroupSums], groups_of: Engine, question: Question) -> dict[tuple[GroupKey, ...], Sums]:
     """The groups' sums by their first keys, which are all that the question names."""
     if len(groups) > 1 and any(getattr(group.sums, name) for group in groups for name in TASK_FLAGS):
         groups = groups_of(question)  # a task's own gaps stand in each of its groups, so those do not add up
-    parts: dict[tuple[Key, ...], list[Sums]] = {}
+    parts: dict[tuple[GroupKey, ...], list[Sums]] = {}
     for group in groups:
         parts.setdefault(group.keys[: len(question.dimensions)], []).append(group.sums)
     return {keys: add_up(sums) for keys, sums in parts.items()}
@@ -90,7 +92,7 @@ def _chosen(groups: list[GroupSums], question: Question, top: int | None) -> lis
     return sorted(groups, key=lambda group: [group.keys[index] for index in periods])[-MAX_GROUPS:]
 
 
-def _item(group: GroupSums, dimensions: tuple[str, ...], of_runs: Mapping[Key, Sums]) -> Fields:
+def _item(group: GroupSums, dimensions: tuple[str, ...], of_runs: Mapping[GroupKey, Sums]) -> Fields:
     keys = {
         name: period_name(name, key) if name in PERIODS else key
         for name, key in zip(dimensions, group.keys, strict=True)
@@ -119,7 +121,7 @@ def _gaps_that_may_match(groups_of: Engine, question: Question, matching: Sums) 
                 yield Sums(**{name: count for name, count in group.sums.gaps().items() if name in CALL_FLAGS})
 
 
-class Bar(Model):
+class Bar(PublicModel):
     period: str
     totals: Totals | None
     """None where nothing was spent."""
@@ -127,7 +129,7 @@ class Bar(Model):
     """The measure of each series, and last that of all others."""
 
 
-class Timeline(Model):
+class Timeline(PublicModel):
     """For a stacked chart. Periods in which nothing was spent keep their place."""
 
     period: str
@@ -166,7 +168,7 @@ def _start(group: GroupSums) -> int:
     return int(group.keys[0] or 0)
 
 
-def _extent(window: Window, period: str, groups: list[GroupSums]) -> tuple[int, int]:
+def _extent(window: TimeRange, period: str, groups: list[GroupSums]) -> tuple[int, int]:
     """The window, where it has ends. It reaches into the future only as far as the spend does."""
     starts = list(map(_start, groups))
     _, end = period_range(period, period_name(period, max(starts)))
@@ -193,20 +195,20 @@ def _size(sums: Sums, measure: Measure) -> int:
     return (sums.cost_nanos if measure == "cost" else sums.total_tokens) or 0
 
 
-def _sizes(groups: Iterable[GroupSums], measure: Measure) -> dict[Key, int]:
+def _sizes(groups: Iterable[GroupSums], measure: Measure) -> dict[GroupKey, int]:
     """By the stacked dimension's value."""
-    sizes: dict[Key, int] = defaultdict(int)
+    sizes: dict[GroupKey, int] = defaultdict(int)
     for group in groups:
         sizes[group.keys[-1]] += _size(group.sums, measure)
     return sizes
 
 
-def _largest(groups: list[GroupSums], measure: Measure) -> list[Key]:
+def _largest(groups: list[GroupSums], measure: Measure) -> list[GroupKey]:
     sizes = _sizes(groups, measure)
     return sorted(filter(sizes.get, sizes), key=lambda key: (-sizes[key], str(key)))[:MAX_SERIES]
 
 
-def _bar(period: str, groups: list[GroupSums], sums: Sums, series: list[Key], measure: Measure) -> Bar:
+def _bar(period: str, groups: list[GroupSums], sums: Sums, series: list[GroupKey], measure: Measure) -> Bar:
     sizes, unit = _sizes(groups, measure), 1e9 if measure == "cost" else 1
     parts = [*(sizes.pop(key, 0) for key in series), sum(sizes.values())]
     totals = totals_of(sums)
@@ -216,7 +218,7 @@ def _bar(period: str, groups: list[GroupSums], sums: Sums, series: list[Key], me
     )
 
 
-class Labels(NamedTuple):
+class SeriesLabels(NamedTuple):
     """Empty stands for none."""
 
     provider: str = ""
@@ -224,14 +226,14 @@ class Labels(NamedTuple):
     service: str = ""
 
 
-OTHERS = Labels("(other)", "(other)", "(other)")
+OTHERS = SeriesLabels("(other)", "(other)", "(other)")
 
 
 @dataclass(frozen=True)
 class MeteredSpend:
     """For a monitoring system: a bounded number of series, which add up to the ledger's totals."""
 
-    series: dict[Labels, Sums]
+    series: dict[SeriesLabels, Sums]
     whole: Sums
     """For the gaps of tasks and runs. They have no labels, under which one task could count several times."""
 
@@ -251,10 +253,10 @@ def last_hour_of_spend(snapshot: Snapshot) -> MeteredSpend:
 
 def _spend(snapshot: Snapshot, question: Question, of_tasks: list[Sums]) -> MeteredSpend:
     of_runs = [Sums(**gaps) for gaps in snapshot.run_gaps.matching(question).values()]
-    groups = snapshot.usage.groups(question.by(*Labels._fields))
+    groups = snapshot.usage.groups(question.by(*SeriesLabels._fields))
     groups.sort(key=lambda one: (-(one.sums.cost_nanos or 0), -one.sums.llm_step_count, str(one.keys)))
-    parts: dict[Labels, list[Sums]] = defaultdict(list)
+    parts: dict[SeriesLabels, list[Sums]] = defaultdict(list)
     for rank, group in enumerate(groups):
-        labels = Labels(*(str(key or "")[:MAX_LABEL_CHARS] for key in group.keys))
+        labels = SeriesLabels(*(str(key or "")[:MAX_LABEL_CHARS] for key in group.keys))
         parts[labels if rank < MAX_METERED_SERIES else OTHERS].append(group.sums)
     return MeteredSpend({labels: add_up(sums).stated() for labels, sums in parts.items()}, add_up(of_tasks + of_runs))

@@ -14,9 +14,9 @@ from spanledger.ledger.store.queries.questions import (
     PERIODS,
     TAG,
     Filter,
-    Key,
+    GroupKey,
     Question,
-    Window,
+    TimeRange,
 )
 from spanledger.ledger.store.queries.reconciling import BilledCall
 from spanledger.ledger.store.queries.records import GroupSums, StatusSums

@@ -1,12 +1,12 @@
 """A model call's tokens, its price and its gaps."""
 
-from spanledger.ledger.accounting.calls.call import BilledPass, Call
+from spanledger.ledger.accounting.calls.call import BilledPass, CountedCall
 from spanledger.ledger.accounting.calls.metered import request_in
 from spanledger.ledger.accounting.calls.prices import price_call
 from spanledger.ledger.accounting.calls.sightings import usage_of
 from spanledger.ledger.accounting.calls.unread_usage import keys_in_scope
 from spanledger.ledger.diagnosis import was_cut_off
-from spanledger.ledger.facts import Model, Pass, Usage
+from spanledger.ledger.facts import ExtraPass, ModelCallFact, Usage
 from spanledger.ledger.figures import total
 from spanledger.ledger.pricing.book import PriceBook, Priced
 from spanledger.ledger.usage_arithmetic import added, restatements
@@ -14,7 +14,7 @@ from spanledger.ledger.usage_arithmetic import added, restatements
 _NO_FINISH = (None, "error", "unknown", "other")
 
 
-def bill(call: Call, prices: PriceBook, *, has_tools_below: bool) -> None:
+def bill(call: CountedCall, prices: PriceBook, *, has_tools_below: bool) -> None:
     """Give a model call its tokens, its price and its gaps (rules 2, 6, 10 and 11)."""
     model = call.model
     assert model is not None
@@ -46,7 +46,7 @@ def bill(call: Call, prices: PriceBook, *, has_tools_below: bool) -> None:
         _flag_unread(call, model.unread)
 
 
-def _is_whole(usage: Usage, call: Call, model: Model) -> bool:
+def _is_whole(usage: Usage, call: CountedCall, model: ModelCallFact) -> bool:
     if call.rates and not call.rates.counts_tokens and not call.rates.is_free:  # billed by the character or second
         return any(map(call.rates.depends_on, usage.units or ())) or "requests_kcount" in call.rates.names
     if not usage.input:
@@ -59,7 +59,7 @@ def _is_whole(usage: Usage, call: Call, model: Model) -> bool:
     )
 
 
-def _price(call: Call, model: Model, prices: PriceBook) -> None:
+def _price(call: CountedCall, model: ModelCallFact, prices: PriceBook) -> None:
     names = _names_beside_the_meters(call) if len(call.sightings) > 1 else ()
     usage, whole = call.usage, price_call(model, prices, call.fact.start_ns, names)
     if priced := whole.answer:
@@ -76,14 +76,14 @@ def _price(call: Call, model: Model, prices: PriceBook) -> None:
         _add_pass(call, extra, its_price, in_the_charge=whole.is_stated)
 
 
-def _names_beside_the_meters(call: Call) -> list[str]:
+def _names_beside_the_meters(call: CountedCall) -> list[str]:
     if not request_in(call.sightings):
         return []
     models = (one.model for one in call.sightings if one.model)
     return [name for model in models for name in (model.response_model, model.request_model) if name]
 
 
-def _add_pass(call: Call, extra: Pass, priced: Priced | None, *, in_the_charge: bool) -> None:
+def _add_pass(call: CountedCall, extra: ExtraPass, priced: Priced | None, *, in_the_charge: bool) -> None:
     cost_nanos: int | None = 0
     if not in_the_charge:
         _flag_price(call, priced)
@@ -96,7 +96,7 @@ def _add_pass(call: Call, extra: Pass, priced: Priced | None, *, in_the_charge: 
     call.usage = added([call.usage, extra.usage])
 
 
-def _flag_price(call: Call, priced: Priced | None) -> None:
+def _flag_price(call: CountedCall, priced: Priced | None) -> None:
     if priced is None:
         call.flag("unpriced_calls")
         return
@@ -106,7 +106,7 @@ def _flag_price(call: Call, priced: Priced | None) -> None:
         call.flag("calls_at_assumed_rate", *priced.assumptions)
 
 
-def _flag_unread(call: Call, unread: dict[str, float]) -> None:
+def _flag_unread(call: CountedCall, unread: dict[str, float]) -> None:
     """Another span of the call may have read what one left."""
     model = call.model
     assert model is not None
@@ -120,5 +120,5 @@ def _flag_unread(call: Call, unread: dict[str, float]) -> None:
             call.flag("unread_usage", keys_in_scope(sighting.fact, keys))
 
 
-def _first_item_came(call: Call, model: Model) -> bool:
+def _first_item_came(call: CountedCall, model: ModelCallFact) -> bool:
     return call.labels.first_item_ms is not None or model.ttft_ms is not None or model.response_id is not None

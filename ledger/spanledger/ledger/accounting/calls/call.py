@@ -11,7 +11,7 @@ from spanledger.ledger.accounting.calls.likeness import restates
 from spanledger.ledger.accounting.calls.metered import has_figures, is_metered, request_in
 from spanledger.ledger.accounting.calls.sightings import Sighting, usage_of
 from spanledger.ledger.accounting.trace.tree import Place, Tree, time_order
-from spanledger.ledger.facts import RANK_RAW_RESPONSE, CallLabels, Fact, Failure, Model, Tool, Usage
+from spanledger.ledger.facts import RANK_RAW_RESPONSE, CallLabels, Fact, Failure, ModelCallFact, ToolCallFact, Usage
 from spanledger.ledger.figures import FLAG_BITS, USAGE_COLUMNS
 from spanledger.ledger.pricing.catalogue import find_provider, seller_at
 from spanledger.ledger.pricing.rates import Rates
@@ -32,7 +32,7 @@ class BilledPass(Struct, gc=False):
     cost_nanos: int | None
 
 
-class Call(Struct, gc=False, eq=False):
+class CountedCall(Struct, gc=False, eq=False):
     fact: Fact
     """The span that gives the call its place."""
     place: Place
@@ -42,8 +42,8 @@ class Call(Struct, gc=False, eq=False):
     labels: CallLabels
     status: CallStatus
     failure: Failure | None
-    model: Model | None
-    tool: Tool | None
+    model: ModelCallFact | None
+    tool: ToolCallFact | None
     usage: Usage
     """What is billed: nothing for a tool, a cache hit or a clone."""
     node: str | None
@@ -84,12 +84,12 @@ class Call(Struct, gc=False, eq=False):
         return (self.fact.end_ns - self.fact.start_ns + 500_000) // 1_000_000 if measured is None else measured
 
 
-def call_from(group: list[Sighting]) -> Call:
+def call_from(group: list[Sighting]) -> CountedCall:
     if len(group) > 1:
         return _merged_call(group)
     only = group[0]
     fact, place, model = only.fact, only.place, only.model
-    return Call(
+    return CountedCall(
         fact,
         place,
         only.tree,
@@ -108,7 +108,7 @@ def call_from(group: list[Sighting]) -> Call:
     )
 
 
-def _merged_call(group: list[Sighting]) -> Call:
+def _merged_call(group: list[Sighting]) -> CountedCall:
     request = request_in(group)
     group.sort(key=lambda sighting: _standing(sighting, request))
     call = call_from(group[:1])
@@ -155,16 +155,16 @@ def _is_filed(sighting: Sighting) -> bool:
     return bool(sighting.place.labels.run_id or sighting.place.session_id)
 
 
-def _trust(model: Model, fact: Fact) -> tuple[Any, ...]:
+def _trust(model: ModelCallFact, fact: Fact) -> tuple[Any, ...]:
     """The meter's span, the provider SDK's, then a raw response, then the span nearest to the request."""
     return *_grade(model), -fact.start_ns, fact.end_ns, fact.span_id
 
 
-def _grade(model: Model) -> tuple[bool, int]:
+def _grade(model: ModelCallFact) -> tuple[bool, int]:
     return model.partial and not model.raw_usage, -max(model.rank, RANK_RAW_RESPONSE if model.raw_usage else 0)
 
 
-def _put_the_fuller_first(models: list[Model]) -> None:
+def _put_the_fuller_first(models: list[ModelCallFact]) -> None:
     """A gateway is nearest to the request, but may leave out the cache, or add in a pass that has its own price."""
     for index, model in enumerate(models[1:], 1):
         first, own = usage_of(models[0]), usage_of(model)
@@ -173,7 +173,7 @@ def _put_the_fuller_first(models: list[Model]) -> None:
             models.insert(0, models.pop(index))
 
 
-def _merge_models(call: Call, group: list[Sighting]) -> None:
+def _merge_models(call: CountedCall, group: list[Sighting]) -> None:
     by_standing = [(one.model, one.fact) for one in group if one.model]
     models = [model for model, _ in sorted(by_standing, key=lambda pair: _trust(*pair))]
     _put_the_fuller_first(models)
@@ -216,7 +216,7 @@ def _merge_models(call: Call, group: list[Sighting]) -> None:
             best.answer, call.result_trace = model.answer, fact.trace_id
 
 
-def _prefer_the_meter(call: Call, request: Sighting) -> None:
+def _prefer_the_meter(call: CountedCall, request: Sighting) -> None:
     best, metered = call.model, request.model
     assert best is not None
     assert metered is not None
@@ -233,7 +233,7 @@ def _prefer_the_meter(call: Call, request: Sighting) -> None:
         best.partial |= all(model.may_estimate and fact.origin.service == here for model, fact in counted)
 
 
-def _prefer_the_last_hop(best: Model, models: list[Model]) -> None:
+def _prefer_the_last_hop(best: ModelCallFact, models: list[ModelCallFact]) -> None:
     """A client names the gateway that it called. The gateway's own span names the seller."""
     if len(hosts := [model.host for model in models if model.host]) > 1:
         best.host = next(filter(seller_at, hosts), best.host)

@@ -20,7 +20,7 @@ from spanledger.ledger.accounting.calls.likeness import (
     readings_of,
 )
 from spanledger.ledger.accounting.calls.sightings import call_id_of, usage_of
-from spanledger.ledger.facts import Fact, Model, Usage
+from spanledger.ledger.facts import Fact, ModelCallFact, Usage
 from spanledger.ledger.text import int_digest, real_id
 
 REUSE_SEEN_WITHIN_NS = LONGEST_SKEW_NS * 6 // 5
@@ -33,7 +33,7 @@ Pair = tuple[int, int]
 Key = tuple[str | int | None, ...]
 
 
-class Window(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False):
+class CallWindow(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False):
     """When a span's call was under way, with hashes of what it says. It is stored, so field order is the format."""
 
     trace: int
@@ -55,14 +55,14 @@ class Window(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False)
     """It links to another trace. Its times are then stretched, since that trace may have another clock."""
 
 
-def needs_clues(window: Window) -> bool:
+def needs_clues(window: CallWindow) -> bool:
     """True for a model call whose id does not suffice to find its other spans, even if nobody reuses it."""
     return window.resource > 0 and (window.is_vague or window.is_linked or not window.has_long_id)
 
 
-def windows_of(trace: int, facts: Iterable[Fact]) -> list[Window]:
+def windows_of(trace: int, facts: Iterable[Fact]) -> list[CallWindow]:
     windows = []
-    counted: dict[bytes, Model] = {}
+    counted: dict[bytes, ModelCallFact] = {}
     enclosed = []
     for fact in facts:
         if fact.role == "model" and (model := fact.model):
@@ -73,7 +73,7 @@ def windows_of(trace: int, facts: Iterable[Fact]) -> list[Window]:
                 windows.append(_model_window(trace, fact, model))
         elif fact.tool and (call_id := real_id(fact.tool.call_id)):
             producer, _ = _hashes(fact.origin.scope, fact.origin.service)
-            windows.append(Window(trace, fact.start_ns, fact.end_ns, producer, id_hash(call_id)))
+            windows.append(CallWindow(trace, fact.start_ns, fact.end_ns, producer, id_hash(call_id)))
     # The meter's span needs no window where its parent says the same, so it adds no second producer to a ledger.
     for fact, model in enclosed:
         if (parent := counted.get(fact.parent_id)) is None or _statement(parent) != _statement(model):
@@ -81,11 +81,11 @@ def windows_of(trace: int, facts: Iterable[Fact]) -> list[Window]:
     return windows
 
 
-def _statement(model: Model) -> tuple[object, ...]:
+def _statement(model: ModelCallFact) -> tuple[object, ...]:
     return model.response_id, model.partial and not model.raw_usage, usage_of(model).input, usage_of(model).output
 
 
-def _model_window(trace: int, fact: Fact, model: Model) -> Window:
+def _model_window(trace: int, fact: Fact, model: ModelCallFact) -> CallWindow:
     origin, response_id = fact.origin, real_id(model.response_id) or ""
     start_ns, end_ns, has_long_id = fact.start_ns, fact.end_ns, is_long(response_id)
     if fact.linked_traces:
@@ -97,7 +97,7 @@ def _model_window(trace: int, fact: Fact, model: Model) -> Window:
         if response_id and not has_long_id:  # the id cannot find a stream whose first event was counted twice
             readings += [reading + 1 for reading in readings]
     producer, service = _hashes(origin.scope, origin.service)
-    return Window(
+    return CallWindow(
         trace,
         start_ns,
         end_ns,
@@ -128,10 +128,10 @@ class Found(NamedTuple):
     """Enough to connect the traces, each with the smaller number first."""
     trusting: set[tuple[int, int]]
     """Each trace that would lose a pair if an id turned out to be reused, with the hash of that id."""
-    reusing: set[Window]
+    reusing: set[CallWindow]
 
 
-def search(windows: list[Window], known_elsewhere: Container[int] = ()) -> Found:
+def search(windows: list[CallWindow], known_elsewhere: Container[int] = ()) -> Found:
     """See `reuse_key` for what may be known."""
     holders, found, pairs = defaultdict(list), Found(set(), set(), set()), list[Pair]()
     for window in windows:
@@ -151,12 +151,12 @@ def search(windows: list[Window], known_elsewhere: Container[int] = ()) -> Found
     return found
 
 
-def reuse_key(window: Window) -> int:
+def reuse_key(window: CallWindow) -> int:
     """Stands for the knowledge that this span's id is reused, which traces that are not at hand may give."""
     return hash((window.id, window.producer, window.start_ns))
 
 
-def _reusing(holders: list[Window]) -> Iterator[Window]:
+def _reusing(holders: list[CallWindow]) -> Iterator[CallWindow]:
     """Those whose producer gives the id to other calls too. A client and its own gateway give it twice, at once."""
     by_producer = defaultdict(list)
     for window in holders:
@@ -169,7 +169,7 @@ def _reusing(holders: list[Window]) -> Iterator[Window]:
                 yield window
 
 
-def _pairs_by_id(holders: list[Window]) -> Iterator[tuple[Window, Window]]:
+def _pairs_by_id(holders: list[CallWindow]) -> Iterator[tuple[CallWindow, CallWindow]]:
     """An id that is not reused is enough, on any two clocks. A short one may recur by chance, so it needs counts."""
     for index, later in enumerate(holders):
         for earlier in holders[max(index - _EARLIER_HOLDERS, 0) : index]:
@@ -178,16 +178,16 @@ def _pairs_by_id(holders: list[Window]) -> Iterator[tuple[Window, Window]]:
                 yield earlier, later
 
 
-def _pairs_by_time(windows: list[Window], reused_ids: set[int]) -> Iterator[Pair]:
+def _pairs_by_time(windows: list[CallWindow], reused_ids: set[int]) -> Iterator[Pair]:
     """Spans of different producers that are alike, and are under way at about one time."""
-    seekers: dict[Key, list[Window]] = defaultdict(list)
+    seekers: dict[Key, list[CallWindow]] = defaultdict(list)
     for window in windows:
         if needs_clues(window) or window.id in reused_ids or not window.resource:
             for key in _keys_sought(window):
                 seekers[key].append(window)
     if not seekers:
         return
-    holders: dict[Key, list[Window]] = defaultdict(list)
+    holders: dict[Key, list[CallWindow]] = defaultdict(list)
     with_vague = any(window.is_vague for window in windows)
     for window in windows:
         for key in _keys_held(window, with_vague):
@@ -200,7 +200,7 @@ def _pairs_by_time(windows: list[Window], reused_ids: set[int]) -> Iterator[Pair
                 yield from _sweep(seekers[key], some, attrgetter("service"), NEARLY_AT_ONCE_NS)
 
 
-def _keys_held(window: Window, with_vague: bool) -> Iterator[Key]:
+def _keys_held(window: CallWindow, with_vague: bool) -> Iterator[Key]:
     for reading in window.readings:
         yield "counts", reading, 0
         if window.id:
@@ -210,7 +210,7 @@ def _keys_held(window: Window, with_vague: bool) -> Iterator[Key]:
         yield "resource", window.resource, window.is_root, bool(window.id), input
 
 
-def _keys_sought(window: Window) -> Iterator[Key]:
+def _keys_sought(window: CallWindow) -> Iterator[Key]:
     """Two different ids tell two calls apart, unless one trace links to the other."""
     for reading in window.readings:
         yield "counts", reading, 0 if window.is_linked else window.id
@@ -222,7 +222,7 @@ def _keys_sought(window: Window) -> Iterator[Key]:
                 yield "resource", window.resource, is_root, has_id, window.input
 
 
-def clues_of(windows: Iterable[Window], *, sought: bool = False) -> set[int]:
+def clues_of(windows: Iterable[CallWindow], *, sought: bool = False) -> set[int]:
     """Numbers for an index. Where two calls are paired by time, each holds one that the other seeks.
 
     A vague window holds the negative of its id and resource too, and that is what all the others seek.
@@ -239,17 +239,17 @@ def clues_of(windows: Iterable[Window], *, sought: bool = False) -> set[int]:
     return set(filter(None, clues))
 
 
-def with_any_clue(windows: list[Window], clues: set[int]) -> list[Window]:
+def with_any_clue(windows: list[CallWindow], clues: set[int]) -> list[CallWindow]:
     """Those that hold or seek one."""
     plain = set(map(abs, clues))
     return [one for one in windows if one.id in plain or one.resource in plain or not plain.isdisjoint(one.readings)]
 
 
 def _sweep(
-    seekers: list[Window], holders: list[Window], side_of: Callable[[Window], int], slack_ns: int
+    seekers: list[CallWindow], holders: list[CallWindow], side_of: Callable[[CallWindow], int], slack_ns: int
 ) -> Iterator[Pair]:
     """Connects each seeker with the holders of other sides near it, in linear time however many are under way."""
-    running: dict[tuple[int, bool], list[Window]] = {}
+    running: dict[tuple[int, bool], list[CallWindow]] = {}
     arrivals = [(window, True) for window in seekers] + [(window, False) for window in holders]
     for window, seeks in sorted(arrivals, key=lambda arrival: arrival[0].start_ns):
         side = side_of(window)
@@ -298,13 +298,13 @@ def groups_of(pairs: Iterable[Pair]) -> list[set[int]]:
     return list({id(group): group for group in group_of.values()}.values())
 
 
-def _in_several_traces(windows: list[Window]) -> bool:
+def _in_several_traces(windows: list[CallWindow]) -> bool:
     return len(windows) > 1 and len({window.trace for window in windows}) > 1
 
 
-def _share_a_reading(one: Window, other: Window) -> bool:
+def _share_a_reading(one: CallWindow, other: CallWindow) -> bool:
     return not set(one.readings).isdisjoint(other.readings)
 
 
-def _apart_ns(one: Window, other: Window) -> int:
+def _apart_ns(one: CallWindow, other: CallWindow) -> int:
     return max(one.start_ns - other.end_ns, other.start_ns - one.end_ns)

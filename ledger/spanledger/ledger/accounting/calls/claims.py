@@ -7,7 +7,7 @@ from collections.abc import Container
 from typing import Any, NamedTuple
 from zlib import crc32
 
-from spanledger.ledger.accounting.calls.call import Call
+from spanledger.ledger.accounting.calls.call import CountedCall
 from spanledger.ledger.accounting.calls.sightings import usage_of
 from spanledger.ledger.accounting.trace.filing import task_key
 from spanledger.ledger.model_names import model_name
@@ -29,13 +29,13 @@ Claims = dict[tuple[int, bytes], Claim]
 """By key and trace id: that trace's best claim."""
 
 
-def mark_repeats(calls: list[Call], held_elsewhere: Container[int]) -> Claims:
+def mark_repeats(calls: list[CountedCall], held_elsewhere: Container[int]) -> Claims:
     """Rule 7: a metric key is one call, the earliest that was answered. A repeated response only may be one.
 
     The calls are in time order.
     """
     claims: Claims = {}
-    rivals: dict[Any, list[tuple[Claim, Call]]] = {}
+    rivals: dict[Any, list[tuple[Claim, CountedCall]]] = {}
     for call in calls:
         if call.labels.deduplicated_from:
             call.status = "clone"
@@ -62,7 +62,7 @@ def mark_repeats(calls: list[Call], held_elsewhere: Container[int]) -> Claims:
     return claims
 
 
-def mark_requests_of_clones(calls: list[Call]) -> None:
+def mark_requests_of_clones(calls: list[CountedCall]) -> None:
     """A clone's retries are part of the replay."""
     if clones := {id(one.fact) for call in calls if call.status == "clone" for one in call.sightings}:
         for call in calls:
@@ -70,7 +70,7 @@ def mark_requests_of_clones(calls: list[Call]) -> None:
                 call.status = "clone"
 
 
-def claim_key(call: Call) -> Any:
+def claim_key(call: CountedCall) -> Any:
     """A number where calls in other traces can hold it too. That of a response is negative."""
     if metric_key := call.labels.metric_key:
         if session_id := call.place.session_id:

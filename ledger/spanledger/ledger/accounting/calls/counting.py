@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from spanledger.ledger.accounting.calls.billing import bill
-from spanledger.ledger.accounting.calls.call import Call, call_from
+from spanledger.ledger.accounting.calls.call import CountedCall, call_from
 from spanledger.ledger.accounting.calls.candidates import connected
 from spanledger.ledger.accounting.calls.claims import Claims, mark_repeats, mark_requests_of_clones
 from spanledger.ledger.accounting.calls.declared_totals import Excess, check_declared_totals, check_wrapping_calls
@@ -23,7 +23,7 @@ Part = tuple[Tree, Iterable[Fact]]
 
 
 class Counted(NamedTuple):
-    calls: list[Call]
+    calls: list[CountedCall]
     excesses: list[tuple[Tree, Excess]]
     unread: list[tuple[Tree, Fact, str]]
     """Spans that show usage which no call explains, with their scope and keys in words."""
@@ -54,8 +54,8 @@ def calls_in(parts: list[Part], prices: PriceBook, known_elsewhere: Container[in
 
 
 class _Merged(NamedTuple):
-    calls: list[Call]
-    by_tree: dict[Tree, list[Call]]
+    calls: list[CountedCall]
+    by_tree: dict[Tree, list[CountedCall]]
     excesses: list[tuple[Tree, Excess]]
     trusted_ids: set[str]
 
@@ -64,7 +64,7 @@ def _merged(parts: list[Part], reused_ids: Container[int]) -> _Merged:
     sightings = [sighting for tree, facts in parts for sighting in sightings_in(tree, facts)]
     groups, trusted_ids = merge(sightings, reused_ids)
     calls = list(map(call_from, groups))
-    by_tree: dict[Tree, list[Call]] = defaultdict(list)
+    by_tree: dict[Tree, list[CountedCall]] = defaultdict(list)
     if len(parts) == 1:
         by_tree[parts[0][0]] = list(calls)
     else:
@@ -81,11 +81,11 @@ def _merged(parts: list[Part], reused_ids: Container[int]) -> _Merged:
     return _Merged(sorted(calls, key=_call_order), by_tree, excesses, trusted_ids)
 
 
-def _call_order(call: Call) -> tuple[int, int, bytes, bytes]:
+def _call_order(call: CountedCall) -> tuple[int, int, bytes, bytes]:
     return time_order(call.fact)
 
 
-def _bill_all(calls: list[Call], prices: PriceBook) -> None:
+def _bill_all(calls: list[CountedCall], prices: PriceBook) -> None:
     above_tools = {id(one.place.model) for call in calls if call.tool for one in call.sightings if one.place.model}
     for call in calls:
         if call.model:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from spanledger.ledger.accounting.calls.call import Call, call_from
+from spanledger.ledger.accounting.calls.call import CountedCall, call_from
 from spanledger.ledger.accounting.calls.likeness import names_conflict
 from spanledger.ledger.accounting.calls.metered import request_in
 from spanledger.ledger.accounting.calls.sightings import Sighting, call_id_of, usage_of
@@ -37,7 +37,9 @@ class Excess:
     tokens: int
 
 
-def check_declared_totals(tree: Tree, facts: Iterable[Fact], calls: list[Call]) -> tuple[list[Call], list[Excess]]:
+def check_declared_totals(
+    tree: Tree, facts: Iterable[Fact], calls: list[CountedCall]
+) -> tuple[list[CountedCall], list[Excess]]:
     """The calls of remote agents, and the tokens that a span declares beyond the calls below it."""
     declaring = [fact for fact in facts if fact.model and fact.role != "model"]
     if not declaring:
@@ -84,11 +86,11 @@ def check_declared_totals(tree: Tree, facts: Iterable[Fact], calls: list[Call]) 
     return remote, excesses
 
 
-def _start_of(call: Call) -> int:
+def _start_of(call: CountedCall) -> int:
     return call.fact.start_ns
 
 
-def _calls_beside(span: Fact, place: Place, tree: Tree, in_order: list[Call]) -> list[Call]:
+def _calls_beside(span: Fact, place: Place, tree: Tree, in_order: list[CountedCall]) -> list[CountedCall]:
     """Some producers make an agent's span a sibling of its calls, which it then spans only in time."""
     first = bisect_left(in_order, span.start_ns, key=_start_of)
     last = bisect_right(in_order, span.end_ns, key=_start_of)
@@ -104,7 +106,7 @@ def _calls_beside(span: Fact, place: Place, tree: Tree, in_order: list[Call]) ->
     ]
 
 
-def _repeats_of(span: Fact, beside: list[Call]) -> tuple[int, int] | None:
+def _repeats_of(span: Fact, beside: list[CountedCall]) -> tuple[int, int] | None:
     """What a span declares beyond the calls beside it, or None unless it surely repeats them."""
     assert span.model is not None
     declared, covered = usage_of(span.model), _Covered()
@@ -117,7 +119,7 @@ def _repeats_of(span: Fact, beside: list[Call]) -> tuple[int, int] | None:
     return _shortfall(declared, [covered]) if same_sum or same_id else None
 
 
-def check_wrapping_calls(calls: list[Call]) -> list[tuple[Tree, Excess]]:
+def check_wrapping_calls(calls: list[CountedCall]) -> list[tuple[Tree, Excess]]:
     """A model span may add up several requests. It takes the figures of one, so the others must all be there."""
     wrapping = [call for call in calls if call.model and len(call.sightings) > 1]
     if not wrapping:

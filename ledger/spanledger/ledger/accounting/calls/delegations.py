@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from spanledger.ledger.accounting.calls.call import Call
+from spanledger.ledger.accounting.calls.call import CountedCall
 from spanledger.ledger.accounting.trace.tree import Tree, time_order
 from spanledger.ledger.facts import Fact
 
@@ -13,7 +13,7 @@ def delegations(tree: Tree, facts: Iterable[Fact]) -> list[Fact]:
     return sorted((agent for agent in agents if tree.at(agent).subagent is agent), key=time_order)
 
 
-def assign_to_subagents(tree: Tree, facts: Iterable[Fact], calls: list[Call]) -> None:
+def assign_to_subagents(tree: Tree, facts: Iterable[Fact], calls: list[CountedCall]) -> None:
     if not (below_tools := [call for call in calls if call.place.tool]):
         return
     under_tool: dict[bytes, list[Fact]] = defaultdict(list)

@@ -4,7 +4,7 @@ from itertools import product
 
 from spanledger.ledger.accounting.calls.sightings import Sighting, call_id_of, usage_of
 from spanledger.ledger.accounting.trace.repeats import CLOCK_SLACK_NS
-from spanledger.ledger.facts import Fact, Model
+from spanledger.ledger.facts import Fact, ModelCallFact
 from spanledger.ledger.model_names import identities_of
 from spanledger.ledger.usage_arithmetic import inputs_of, outputs_of, with_passes
 
@@ -85,7 +85,7 @@ def names_of(sighting: Sighting) -> frozenset[str]:
     return frozenset([sighting.fact.tool.name] if sighting.fact.tool and sighting.fact.tool.name else [])
 
 
-def model_names(model: Model) -> frozenset[str]:
+def model_names(model: ModelCallFact) -> frozenset[str]:
     return identities_of(model.request_model, model.response_model)
 
 
@@ -102,16 +102,16 @@ def counts_agree(one: Sighting, other: Sighting) -> bool:
     return figures_agree(one.model, other.model)
 
 
-def figures_agree(one: Model, other: Model) -> bool:
+def figures_agree(one: ModelCallFact, other: ModelCallFact) -> bool:
     return restates(one, other) or restates(other, one)
 
 
-def restates(plainer: Model, fuller: Model) -> bool:
+def restates(plainer: ModelCallFact, fuller: ModelCallFact) -> bool:
     stated = usage_of(plainer)
     return (stated.input, stated.output or 0) in readings_of(fuller)
 
 
-def readings_of(model: Model) -> set[tuple[float, float]]:
+def readings_of(model: ModelCallFact) -> set[tuple[float, float]]:
     """The counts that another producer may state, if it leaves out the cache or the reasoning, or adds passes."""
     own = usage_of(model)
     readings = set(product(inputs_of(own), outputs_of(own)))

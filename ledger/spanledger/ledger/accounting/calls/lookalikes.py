@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable
 
-from spanledger.ledger.accounting.calls.call import Call
+from spanledger.ledger.accounting.calls.call import CountedCall
 from spanledger.ledger.accounting.calls.likeness import (
     LONGEST_SKEW_NS,
     NEARLY_AT_ONCE_NS,
@@ -23,12 +23,12 @@ from spanledger.ledger.accounting.calls.merge import MAX_RIVALS
 from spanledger.ledger.accounting.calls.sightings import Sighting, have_one_producer, producer_of
 
 
-def flag_lookalikes(calls: list[Call], trusted_ids: set[str]) -> None:
+def flag_lookalikes(calls: list[CountedCall], trusted_ids: set[str]) -> None:
     """The calls are in time order, and the later of two is flagged. `trusted_ids` are those that `merge` returned."""
     counted = [call for call in calls if call.model and call.status == "answered" and not call.model.cache_hit]
     if not trusted_ids and have_one_producer([call.sightings[0] for call in counted]):
         return  # that producer tells each call from the others
-    earlier: dict[Hashable, list[Call]] = defaultdict(list)
+    earlier: dict[Hashable, list[CountedCall]] = defaultdict(list)
     for call in counted:
         keys: set[Hashable] = {own for one in call.sightings if (own := id_of(one)) in trusted_ids}
         keys.update(*(readings_of(one.model) for one in call.sightings if one.model and counts_of(one)))
@@ -42,7 +42,7 @@ def flag_lookalikes(calls: list[Call], trusted_ids: set[str]) -> None:
             earlier[key].append(call)
 
 
-def _look_alike(earlier: Call, later: Call, trusted_ids: set[str]) -> bool:
+def _look_alike(earlier: CountedCall, later: CountedCall, trusted_ids: set[str]) -> bool:
     pairs = [(one, other) for one in earlier.sightings for other in later.sightings]
     if any(_alike_by_id(one, other) for one, other in pairs if id_of(one) == id_of(other) in trusted_ids):
         return True

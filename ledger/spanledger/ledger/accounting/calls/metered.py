@@ -2,7 +2,7 @@
 
 from spanledger.ledger.accounting.calls.likeness import figures_agree, model_names
 from spanledger.ledger.accounting.calls.sightings import Sighting, usage_of
-from spanledger.ledger.facts import RANK_METER, Model
+from spanledger.ledger.facts import RANK_METER, ModelCallFact
 from spanledger.ledger.pricing.catalogue import is_listed
 
 
@@ -21,12 +21,12 @@ def _telling(sighting: Sighting) -> tuple[bool, bool, int, bytes]:
     return not sighting.fact.failure, has_figures(sighting.model), sighting.fact.start_ns, sighting.fact.span_id
 
 
-def has_figures(model: Model) -> bool:
+def has_figures(model: ModelCallFact) -> bool:
     usage = usage_of(model)
     return bool(usage.input or usage.output or usage.units) or model.charge_nanos is not None
 
 
-def is_other_work(outer: Model, request: Model) -> bool:
+def is_other_work(outer: ModelCallFact, request: ModelCallFact) -> bool:
     """Whether a request made during a model call is not that call's own, as a look-up in an embedding index is not."""
     if outer.response_id and outer.response_id == request.response_id:
         return False
@@ -42,7 +42,7 @@ def is_other_work(outer: Model, request: Model) -> bool:
     )
 
 
-def names_a_rival(other: Model, request: Model) -> bool:
+def names_a_rival(other: ModelCallFact, request: ModelCallFact) -> bool:
     """A name that no price list has may be the application's own for any model."""
     theirs, ours = model_names(other), model_names(request)
     given = filter(None, (other.response_model, other.request_model))

@@ -6,16 +6,16 @@ from functools import lru_cache
 from msgspec import Struct
 
 from spanledger.ledger.accounting.calls.sightings import usage_of
-from spanledger.ledger.facts import Model, Pass
+from spanledger.ledger.facts import ExtraPass, ModelCallFact
 from spanledger.ledger.pricing.book import PriceBook, Priced
-from spanledger.ledger.pricing.terms import Terms
+from spanledger.ledger.pricing.terms import CallTerms
 
-_terms_of = lru_cache(maxsize=1024)(Terms)  # finding one is quicker than making it
+_terms_of = lru_cache(maxsize=1024)(CallTerms)  # finding one is quicker than making it
 
 
 class PricedCall(Struct, gc=False):
     answer: Priced | None
-    passes: list[tuple[Pass, Priced | None]]
+    passes: list[tuple[ExtraPass, Priced | None]]
     """Each has its own model's rates, and is held against a long-context threshold by itself."""
 
     @property
@@ -28,7 +28,7 @@ class PricedCall(Struct, gc=False):
         return [self.answer] if self.is_stated else [self.answer, *(priced for _, priced in self.passes)]
 
 
-def price_call(model: Model, prices: PriceBook, start_ns: int, other_names: Iterable[str] = ()) -> PricedCall:
+def price_call(model: ModelCallFact, prices: PriceBook, start_ns: int, other_names: Iterable[str] = ()) -> PricedCall:
     """`other_names` are what the call's other spans call its model."""
     terms = _terms_of(
         model.provider, model.response_model, model.request_model, model.service_tier, model.host, model.region
@@ -42,7 +42,9 @@ def price_call(model: Model, prices: PriceBook, start_ns: int, other_names: Iter
     return call
 
 
-def _renamed(terms: Terms, model: Model, prices: PriceBook, start_ns: int, other_names: Iterable[str]) -> Terms:
+def _renamed(
+    terms: CallTerms, model: ModelCallFact, prices: PriceBook, start_ns: int, other_names: Iterable[str]
+) -> CallTerms:
     """The application's name for a model counts where the price file has it, or the provider's name has no price."""
     for name in other_names:
         if name in (model.response_model, model.request_model):

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from spanledger.ledger.accounting.trace.tree import Place, Tree, time_order
-from spanledger.ledger.facts import RANK_RAW_RESPONSE, Fact, Model, Reply, Usage
+from spanledger.ledger.facts import RANK_RAW_RESPONSE, Fact, ModelCallFact, Reply, Usage
 from spanledger.ledger.text import real_id
 from spanledger.ledger.usage_arithmetic import usage_by_field
 
@@ -20,11 +20,11 @@ class Sighting(Struct, gc=False, eq=False):
     fact: Fact
     place: Place
     tree: Tree
-    model: Model | None
+    model: ModelCallFact | None
     """The fact's, completed from an ancestor where the producer leaves the response there."""
 
 
-def usage_of(model: Model) -> Usage:
+def usage_of(model: ModelCallFact) -> Usage:
     return model.raw_usage or model.usage
 
 
@@ -64,7 +64,7 @@ def sightings_in(tree: Tree, facts: Iterable[Fact]) -> list[Sighting]:
 
 def _undo_running_totals(tree: Tree, sightings: list[Sighting]) -> None:
     """Each call of a tool loop reports the usage so far, so its own is what it adds to the call before it."""
-    last: dict[bytes, tuple[Model, Usage]] = {}
+    last: dict[bytes, tuple[ModelCallFact, Usage]] = {}
     for sighting in sorted(sightings, key=lambda sighting: time_order(sighting.fact)):
         if not (model := sighting.model) or not model.running_total:
             continue
@@ -112,7 +112,7 @@ def _share_replies(replies: tuple[Reply, ...], sightings: list[Sighting]) -> Non
                 break
 
 
-def _answers(reply: Reply, model: Model) -> bool:
+def _answers(reply: Reply, model: ModelCallFact) -> bool:
     if model.response_id and (reply.cache_hit or real_id(reply.response_id) not in (None, model.response_id)):
         return False
     usage = model.usage

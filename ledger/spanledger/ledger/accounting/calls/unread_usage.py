@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable
 from functools import cached_property
 from itertools import accumulate
 
-from spanledger.ledger.accounting.calls.call import Call
+from spanledger.ledger.accounting.calls.call import CountedCall
 from spanledger.ledger.accounting.calls.declared_totals import MAX_CALLS_BESIDE
 from spanledger.ledger.accounting.calls.likeness import names_of
 from spanledger.ledger.accounting.calls.metered import request_in
@@ -29,7 +29,7 @@ def keys_in_scope(fact: Fact, keys: Iterable[str]) -> str:
     return f"scope {fact.origin.scope or '(none)'}: {', '.join(sorted(set(keys))[:KEYS_NAMED])}"
 
 
-def unexplained(tree: Tree, facts: Iterable[Fact], calls: list[Call]) -> list[tuple[Fact, str]]:
+def unexplained(tree: Tree, facts: Iterable[Fact], calls: list[CountedCall]) -> list[tuple[Fact, str]]:
     """The spans with a sign that no call explains, each with its scope and keys in words."""
     if not (signed := [fact for fact in facts if fact.signs]):
         return []
@@ -43,7 +43,7 @@ def unexplained(tree: Tree, facts: Iterable[Fact], calls: list[Call]) -> list[tu
 
 
 class _CallsAround:
-    def __init__(self, tree: Tree, calls: list[Call], signed: list[Fact]) -> None:
+    def __init__(self, tree: Tree, calls: list[CountedCall], signed: list[Fact]) -> None:
         self._tree, self._signed = tree, signed
         self._calls = sorted(calls, key=lambda call: call.fact.start_ns)
         self._starts = [call.fact.start_ns for call in self._calls]
@@ -96,7 +96,7 @@ class _CallsAround:
         return {one.fact.span_id: _usages(call) for call in self._calls for one in call.sightings}
 
     @cached_property
-    def _by_figure(self) -> dict[float, list[tuple[Call, Usage]]]:
+    def _by_figure(self) -> dict[float, list[tuple[CountedCall, Usage]]]:
         index = defaultdict(list)
         for call in self._calls:
             for usage in _usages(call):
@@ -128,7 +128,7 @@ class _CallsAround:
         return sums
 
 
-def _usages(call: Call) -> list[Usage]:
+def _usages(call: CountedCall) -> list[Usage]:
     """All that it billed, then each span's own account, which a replayed answer keeps."""
     assert call.model is not None
     own = [usage for one in call.sightings if one.model for usage in (usage_of(one.model), one.model.usage)]
@@ -145,7 +145,7 @@ def _repeats(sign: Sign, usage: Usage) -> bool:
     )
 
 
-def _could_report_on(fact: Fact, sign: Sign, call: Call) -> bool:
+def _could_report_on(fact: Fact, sign: Sign, call: CountedCall) -> bool:
     """A response is handed on to later steps. Counts under keys belong to the span's own time."""
     if call.fact.start_ns > fact.end_ns + CLOCK_SLACK_NS:
         return False

@@ -17,7 +17,7 @@ _CANCELLATIONS = (
 _NO_TASK_END = TaskEnd()
 
 
-class Outcome(Struct, gc=False):
+class TaskOutcome(Struct, gc=False):
     status: str = "open"
     ended_ns: int | None = None
     duration_ms: int | None = None
@@ -33,7 +33,7 @@ def status_after(failure: Failure | None) -> str:
 
 def outcome_of(
     own_spans: list[Fact], *, agent_failure: Failure | None, call_failure: Failure | None, interrupted: bool
-) -> Outcome:
+) -> TaskOutcome:
     """`own_spans` are the task's outermost spans: one, but for a trace with several entry points."""
     last = max(own_spans, key=lambda span: (span.end_ns, span.span_id))
     declared = last.task_end or _NO_TASK_END
@@ -48,7 +48,7 @@ def outcome_of(
     duration_ms = declared.wall_time_ms
     if duration_ms is None:
         duration_ms = (last.end_ns - min(span.start_ns for span in own_spans) + 500_000) // 1_000_000
-    outcome = Outcome(status, last.end_ns, duration_ms, skip_reason=declared.skip_reason)
+    outcome = TaskOutcome(status, last.end_ns, duration_ms, skip_reason=declared.skip_reason)
     if status in ("failed", "cancelled"):
         # A root span often says only that it failed, and leaves the reason to what failed last below it.
         told = (one for one in (failure, agent_failure, call_failure) if one and _tells_why(one))

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from spanledger.ledger.accounting.calls.call import Call
+from spanledger.ledger.accounting.calls.call import CountedCall
 from spanledger.ledger.accounting.trace.tree import merged
 from spanledger.ledger.facts import Labels, Origin, Tags
 
 
-def labels_of(call: Call) -> Labels:
+def labels_of(call: CountedCall) -> Labels:
     """Any of the application's spans for a call may name its payer. A gateway's labels are the gateway's own."""
     labels = call.place.labels
     if len(call.sightings) == 1:

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from spanledger.ledger.accounting.calls.call import Call
+from spanledger.ledger.accounting.calls.call import CountedCall
 from spanledger.ledger.figures import total
 
 _TOOL_FINISH_REASONS = ("tool_calls", "tool_call", "tool-calls", "tool_use", "function_call")
@@ -21,17 +21,17 @@ class Round(Struct, gc=False):
     had_event: bool
 
 
-def is_fallback(call: Call) -> bool:
+def is_fallback(call: CountedCall) -> bool:
     return call.model is not None and call.labels.call_kind == "argument_fallback"
 
 
-def is_round(call: Call) -> bool:
+def is_round(call: CountedCall) -> bool:
     if call.model is None or call.model.embedding or call.labels.call_kind == "embedding":
         return False
     return not (is_fallback(call) or call.subagent or call.place.labels.in_subagent or call.is_further_request)
 
 
-def round_of(call: Call, is_followed_by_tool: bool) -> Round:
+def round_of(call: CountedCall, is_followed_by_tool: bool) -> Round:
     model, labels, usage = call.model, call.labels, call.usage
     assert model is not None
     by_end = sorted((one.fact for one in call.sightings), key=lambda fact: (fact.end_ns, fact.span_id))

@@ -5,13 +5,13 @@ from typing import Self
 
 from msgspec import Struct
 
-from spanledger.ledger.accounting.calls.call import Call
+from spanledger.ledger.accounting.calls.call import CountedCall
 from spanledger.ledger.facts import MessageRef
 
 _KEPT_TOOLS = 64  # agents that run side by side in one task collect their results in any order
 
 
-class Step(Struct, gc=False):
+class SettledStep(Struct, gc=False):
     role: str
     trace_id: bytes
     digest: int | None
@@ -23,10 +23,10 @@ class Step(Struct, gc=False):
 
 class Transcript:
     def __init__(self) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[SettledStep] = []
         self.first_index = 0
         self._seen: set[tuple[int | None, int, str | None]] = set()
-        self._recent_tools: list[Step] = []
+        self._recent_tools: list[SettledStep] = []
         """A tool's span may lack its result, which the next request then holds."""
         self._requested: tuple[tuple[str | None, str | None], ...] = ()
 
@@ -43,10 +43,10 @@ class Transcript:
         other._recent_tools, other._seen = list(copies.values()), set(self._seen)
         return other
 
-    def add(self, call: Call, call_index: int) -> None:
+    def add(self, call: CountedCall, call_index: int) -> None:
         if call.tool:
             result = call.tool.result
-            step = Step(
+            step = SettledStep(
                 "tool",
                 call.result_trace,
                 result.digest if result else None,
@@ -63,9 +63,9 @@ class Transcript:
             answer = call.model.answer
             if call.failure is None or answer or call.usage.input is not None:
                 digest, chars = (answer.digest, answer.chars) if answer else (None, None)
-                self.steps.append(Step("ai", call.result_trace, digest, call_index, chars=chars))
+                self.steps.append(SettledStep("ai", call.result_trace, digest, call_index, chars=chars))
 
-    def _add_prompt(self, call: Call, prompt: tuple[MessageRef, ...]) -> None:
+    def _add_prompt(self, call: CountedCall, prompt: tuple[MessageRef, ...]) -> None:
         results = []
         for message in prompt:
             key = (message.digest, message.position, message.tool_call_id)
@@ -78,12 +78,12 @@ class Transcript:
                 if results:
                     self._add_results(call, results)
                     results = []
-                self.steps.append(Step(message.role, call.prompt_trace, message.digest, chars=message.chars))
+                self.steps.append(SettledStep(message.role, call.prompt_trace, message.digest, chars=message.chars))
         if results:
             self._add_results(call, results)
         del self._recent_tools[:-_KEPT_TOOLS]
 
-    def _add_results(self, call: Call, results: list[MessageRef]) -> None:
+    def _add_results(self, call: CountedCall, results: list[MessageRef]) -> None:
         """A result in a request completes its tool's step. Where tools have no spans, it is the step."""
         by_id = {step.tool_call_id: step for step in self._recent_tools if step.tool_call_id}
         without_id = [step for step in self._recent_tools if not step.tool_call_id]
@@ -96,7 +96,9 @@ class Transcript:
             if step is None:
                 name = message.name or dict(self._requested).get(message.tool_call_id)
                 self.steps.append(
-                    Step("tool", call.prompt_trace, message.digest, None, name, message.tool_call_id, message.chars)
+                    SettledStep(
+                        "tool", call.prompt_trace, message.digest, None, name, message.tool_call_id, message.chars
+                    )
                 )
                 continue
             claimed.add(id(step))
@@ -106,6 +108,6 @@ class Transcript:
         self._recent_tools = [step for step in self._recent_tools if id(step) not in claimed]
 
 
-def _likeliest(message: MessageRef, steps: list[Step]) -> Step | None:
+def _likeliest(message: MessageRef, steps: list[SettledStep]) -> SettledStep | None:
     named = [step for step in steps if message.name in (None, step.name)]
     return next((step for step in named if step.digest == message.digest), named[0] if named else None)

@@ -15,7 +15,7 @@ TERMINAL_TOOL_STATUSES = ("complete", "completed", "success", "error", "failed",
 _REPORTED_FIELDS = ("name", "model", "total_tokens", "tool_use_count", "duration_ms", "agent_status")
 
 
-class Subagent(Struct, gc=False):
+class SettledSubagent(Struct, gc=False):
     """Field names are column names."""
 
     tool_call_id: str | None
@@ -38,16 +38,16 @@ class ReportedSubagent(Struct, gc=False):
     first: Fact
     session_id: str
     task_id: str
-    record: Subagent
+    record: SettledSubagent
 
 
-def record_of(tree: Tree, agent: Fact, tally: Tally) -> Subagent:
+def record_of(tree: Tree, agent: Fact, tally: Tally) -> SettledSubagent:
     span = tree.above(agent).tool
     assert span is not None
     totals = tally.by_subagent.get(agent.span_id, Sums())
     if calls_seen := bool(totals.llm_step_count or totals.failed_llm_step_count):
         totals = totals.stated()  # tool calls alone make no zero, since its model client may not be instrumented
-    return Subagent(
+    return SettledSubagent(
         tool_call_id=span.tool.call_id if span.tool else None,
         name=agent.agent,
         model=tally.subagent_models.get(agent.span_id),
@@ -69,7 +69,7 @@ def records_from_reports(facts: Iterable[Fact]) -> list[ReportedSubagent]:
             continue
         key = (fact.session_id, report.task_id, report.tool_call_id, report.execution_id)
         fresh = ReportedSubagent(
-            fact, fact.session_id, report.task_id, Subagent(report.tool_call_id, report.execution_id)
+            fact, fact.session_id, report.task_id, SettledSubagent(report.tool_call_id, report.execution_id)
         )
         record = records.setdefault(key, fresh).record
         terminal = (report.tool_status or "").lower() in TERMINAL_TOOL_STATUSES
@@ -85,10 +85,10 @@ def records_from_reports(facts: Iterable[Fact]) -> list[ReportedSubagent]:
     return list(records.values())
 
 
-def combine(seen: list[Subagent], reported: list[Subagent]) -> list[Subagent]:
+def combine(seen: list[SettledSubagent], reported: list[SettledSubagent]) -> list[SettledSubagent]:
     """A delegation that both spans and status reports show is one record. Counted calls win over reported figures."""
     records = list(seen)
-    unclaimed: dict[str | None, list[Subagent]] = defaultdict(list)
+    unclaimed: dict[str | None, list[SettledSubagent]] = defaultdict(list)
     for record in seen:
         unclaimed[record.tool_call_id].append(record)
     for report in reported:
@@ -96,7 +96,7 @@ def combine(seen: list[Subagent], reported: list[Subagent]) -> list[Subagent]:
             records.append(report)
             continue
         record = unclaimed[report.tool_call_id].pop(0)
-        for name in Subagent.__struct_fields__:
+        for name in SettledSubagent.__struct_fields__:
             value = getattr(report, name)
             counted = (
                 record.calls_seen and name in ("total_tokens", "tool_use_count") and getattr(record, name) is not None

@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from msgspec import Struct
 
-from spanledger.ledger.accounting.calls.call import BilledPass, Call
+from spanledger.ledger.accounting.calls.call import BilledPass, CountedCall
 from spanledger.ledger.facts import Fact
 from spanledger.ledger.figures import CALL_FLAGS, FLAG_BITS, USAGE_COLUMNS
 from spanledger.ledger.sums import Sums, add_up
@@ -103,7 +103,7 @@ class Subtotals:
         return other
 
 
-def add_model_call(sums: Sums, call: Call) -> None:
+def add_model_call(sums: Sums, call: CountedCall) -> None:
     usage = call.usage
     for column, field in _USAGE_COLUMNS:
         if (count := getattr(usage, field)) is not None:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from copy import copy
 from typing import Self, TypeVar
 
-from spanledger.ledger.accounting.calls.call import DEFAULT_AGENT, Call
+from spanledger.ledger.accounting.calls.call import DEFAULT_AGENT, CountedCall
 from spanledger.ledger.accounting.tasks.payers import Payers, labels_of
 from spanledger.ledger.accounting.tasks.rounds import Round, is_fallback, is_round, round_of
 from spanledger.ledger.accounting.tasks.steps import Transcript
@@ -20,14 +20,14 @@ MAX_FINDINGS = 5  # for each flag of a task
 
 class Tally:
     def __init__(self) -> None:
-        self.calls: list[Call] = []
+        self.calls: list[CountedCall] = []
         self.first_index = 0
         self.transcript = Transcript()
         self.subtotals = Subtotals()
         self.payers = Payers()
         self.by_subagent: dict[bytes, Sums] = defaultdict(Sums)
         self.subagent_models: dict[bytes, str] = {}
-        self.round_calls: list[Call] = []
+        self.round_calls: list[CountedCall] = []
         self.first_round = 0
         self.rounds_with_tools: set[int] = set()
         self.clones = self.fallbacks = self.elapsed_ms = self.unaccounted_tokens = 0
@@ -79,7 +79,7 @@ class Tally:
         if not place.parent_missing:
             self.tops[place.top.span_id] = place.top
 
-    def add(self, call: Call) -> None:
+    def add(self, call: CountedCall) -> None:
         index = self.first_index + len(self.calls)
         self.calls.append(call)
         if call.place is not self._last_place:
@@ -119,7 +119,7 @@ class Tally:
     def rounds(self) -> list[Round]:
         return [round_of(call, index in self.rounds_with_tools) for index, call in enumerate(self.round_calls)]
 
-    def _add_model_call(self, call: Call) -> None:
+    def _add_model_call(self, call: CountedCall) -> None:
         if is_round(call):
             self.round_calls.append(call)
         if call.status == "cache_hit":
@@ -139,7 +139,7 @@ class Tally:
             if call.model_name:
                 self.subagent_models.setdefault(call.subagent.span_id, call.model_name)
 
-    def _subtotal(self, call: Call, kind: Kind, provider: str | None = None, model: str | None = None) -> Sums:
+    def _subtotal(self, call: CountedCall, kind: Kind, provider: str | None = None, model: str | None = None) -> Sums:
         return self.subtotals.of(call.fact, kind, provider, model, call.agent, call.node, call.user, call.tag_set)
 
     def _find(self, flag: str, particulars: str) -> None:

@@ -4,9 +4,9 @@ from collections import defaultdict
 
 from msgspec import Struct, field
 
-from spanledger.ledger.accounting.tasks.outcome import Outcome, outcome_of
+from spanledger.ledger.accounting.tasks.outcome import TaskOutcome, outcome_of
 from spanledger.ledger.accounting.tasks.rounds import Round
-from spanledger.ledger.accounting.tasks.subagents import Subagent, record_of
+from spanledger.ledger.accounting.tasks.subagents import SettledSubagent, record_of
 from spanledger.ledger.accounting.tasks.tally import Tally
 from spanledger.ledger.accounting.trace.filing import TaskKey, run_id_of, task_id_of, task_key
 from spanledger.ledger.accounting.trace.tree import NO_LABELS, Place, Tree, merged, time_order
@@ -16,7 +16,7 @@ from spanledger.ledger.sums import Sums
 _ENDED_EARLY = ("skipped", "failed", "cancelled")
 
 
-class Task(Struct, gc=False):
+class SettledTask(Struct, gc=False):
     task_id: str
     trace_id: bytes
     run_id: str
@@ -24,18 +24,18 @@ class Task(Struct, gc=False):
     labels: Labels
     origin: Origin
     started_ns: int
-    outcome: Outcome
+    outcome: TaskOutcome
     tally: Tally
     totals: Sums
     tag_sets: list[Tags]
     """Those of its calls and its own, by number."""
     nested: bool
     """Its wall time is already in that of another task of its session."""
-    subagents: list[Subagent]
+    subagents: list[SettledSubagent]
     rounds: list[Round]
     """From its tally's `first_round` on."""
 
-    def set_subagents(self, records: list[Subagent]) -> None:
+    def set_subagents(self, records: list[SettledSubagent]) -> None:
         self.subagents = records
         self.totals.subagents_without_calls = sum(
             one.total_tokens is not None and not one.calls_seen for one in records
@@ -78,7 +78,9 @@ class _Evidence(Struct, gc=False):
     watched: bool = False
 
 
-def tasks_of(tree: Tree, tallies: dict[TaskKey, Tally], only: set[TaskKey] | None) -> tuple[list[Task], list[Fact]]:
+def tasks_of(
+    tree: Tree, tallies: dict[TaskKey, Tally], only: set[TaskKey] | None
+) -> tuple[list[SettledTask], list[Fact]]:
     """The trace's rows, or only some, and the markers of dropped spans that belong to none of them."""
     wanted = tree.notable if only is None else [one for one in tree.notable if task_key(tree, tree.at(one)) in only]
     evidence = _gather(tree, wanted)
@@ -133,7 +135,7 @@ def _opens_task(fact: Fact, above: Place, place: Place) -> bool:
     return fact.task_end.is_workflow or above.top is not fact or not above.parent_missing
 
 
-def _task(tree: Tree, key: TaskKey, tally: Tally, found: _Evidence) -> Task:
+def _task(tree: Tree, key: TaskKey, tally: Tally, found: _Evidence) -> SettledTask:
     own = [span for span in found.own if span.task_end and span.task_end.is_workflow] or found.own
     labels, session_id, origin = tally.labels, tally.session_id, tally.origin
     missing = tally.missing_parents
@@ -147,7 +149,7 @@ def _task(tree: Tree, key: TaskKey, tally: Tally, found: _Evidence) -> Task:
         tops = list(tally.tops.values()) or [tree.at(agent).top for agent in found.agents]
         own = [] if missing else tops
 
-    outcome, orphans = Outcome(), sum(missing.values()) if isinstance(key, bytes) else 0
+    outcome, orphans = TaskOutcome(), sum(missing.values()) if isinstance(key, bytes) else 0
     if own:
         # A later agent invocation has recovered from an earlier one's failure, or resumed after its interrupt.
         latest = found.agents[-1] if found.agents else None
@@ -186,7 +188,7 @@ def _task(tree: Tree, key: TaskKey, tally: Tally, found: _Evidence) -> Task:
 
     outer = tree.above(own[0]) if own and isinstance(key, str) else None
     starts = [span.start_ns for span in own or found.agents[:1]]
-    return Task(
+    return SettledTask(
         task_id=task_id_of(tree.trace_id, key),
         trace_id=tree.trace_id,
         run_id=run_id_of(origin, labels, session_id, tree.trace_id),

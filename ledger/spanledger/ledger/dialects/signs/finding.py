@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from spanledger.ledger.dialects.convention import MODEL_OPERATIONS, Reader
 from spanledger.ledger.dialects.signs.shapes import Shape, shape_of
-from spanledger.ledger.dialects.signs.usage_objects import Counts, may_hold_usage, names_usage, usage_objects
+from spanledger.ledger.dialects.signs.usage_objects import CountsByKey, may_hold_usage, names_usage, usage_objects
 from spanledger.ledger.dialects.signs.vocabulary import Strength, is_ai, meaning_of, words_of
 from spanledger.ledger.dialects.values import positive
 from spanledger.ledger.facts import Fact, Sign
@@ -35,7 +35,7 @@ _PERHAPS_OTHER_TOKENS = re.compile(r"\b(tokens?|quota|authori[sz]\w+|verify|acqu
 _NO_READER = Reader()
 _NO_READER.taken_keys = frozenset()
 
-LeftOver = tuple[Counts, list[tuple[str, Counts]]]
+LeftOver = tuple[CountsByKey, list[tuple[str, CountsByKey]]]
 """The counts that no reader took, and the usage objects with the key of the value that holds each."""
 
 
@@ -128,7 +128,7 @@ def _marks(span: SpanData, keys: Shape, *, may_be_a_call: bool) -> list[str]:
     return marks
 
 
-def _sign(kind: str, counts: Counts, attribute: str | None = None) -> Sign:
+def _sign(kind: str, counts: CountsByKey, attribute: str | None = None) -> Sign:
     sign = Sign(kind, bounded(counts), attribute and _short(attribute))  # type: ignore[arg-type]
     for key, count in counts.items():
         if (meaning := meaning_of(key)) and meaning.kind in ("input", "output", "total"):
@@ -136,7 +136,7 @@ def _sign(kind: str, counts: Counts, attribute: str | None = None) -> Sign:
     return sign
 
 
-def bounded(counts: Counts) -> Counts:
+def bounded(counts: CountsByKey) -> CountsByKey:
     largest = sorted(counts.items(), key=lambda item: -item[1])[:MAX_COUNTS]
     return {_short(key): count for key, count in sorted(largest)}
 

@@ -7,7 +7,7 @@ from typing import Any
 from spanledger.ledger.dialects.signs.vocabulary import Strength, meaning_of, word_set, words_of
 from spanledger.ledger.dialects.values import is_mapping, mapping, mappings, parsed, positive
 
-Counts = dict[str, float]
+CountsByKey = dict[str, float]
 
 MAX_DEPTH = 32
 
@@ -53,20 +53,20 @@ def may_hold_usage(key: str, value: Any) -> bool:
     return is_mapping(value)
 
 
-def usage_objects(key: str, value: Any) -> list[Counts]:
+def usage_objects(key: str, value: Any) -> list[CountsByKey]:
     """Each object's counts, by their path within it."""
     name = key.rpartition(".")[2] if names_usage(key) else ""
     return [counts for counts in _objects(name, value, 0) if is_usage(counts)]
 
 
-def is_usage(counts: Counts) -> bool:
+def is_usage(counts: CountsByKey) -> bool:
     meanings = filter(None, map(meaning_of, counts))
     return any(one.kind in (*_WHOLE, *_UNITS) and one.strength > Strength.BARE for one in meanings)
 
 
-def counts_in(name: str, value: Any, depth: int = 0) -> Counts:
+def counts_in(name: str, value: Any, depth: int = 0) -> CountsByKey:
     """All that a usage object counts, its details included."""
-    counts: Counts = {}
+    counts: CountsByKey = {}
     for key, item in mapping(value).items() if depth < MAX_DEPTH else ():
         if item:
             path = f"{name}.{key}" if name else str(key)
@@ -81,7 +81,7 @@ def names_usage(key: str) -> bool:
     return "usage" in (words := words_of(key)) or "tokens" in words
 
 
-def _objects(name: str, value: Any, depth: int) -> Iterator[Counts]:
+def _objects(name: str, value: Any, depth: int) -> Iterator[CountsByKey]:
     if depth > MAX_DEPTH:
         return
     if isinstance(value, str):
@@ -115,8 +115,8 @@ def _since_the_last_question(items: list[Any] | tuple[Any, ...]) -> Any:
     return items
 
 
-def _in_repr(name: str, text: str) -> Iterator[Counts]:
-    counts: Counts = {}
+def _in_repr(name: str, text: str) -> Iterator[CountsByKey]:
+    counts: CountsByKey = {}
     path = [name if names_usage(name) else ""]
     for piece in _PIECE.finditer(text):
         if piece[3]:

@@ -14,7 +14,7 @@ from spanledger.ledger.reconciling.combining import Sheet
 from spanledger.ledger.reconciling.lines import DAY, TOKEN_COUNTS, Amounts, Charge, Span
 from spanledger.ledger.reconciling.matching.entries import Spend
 from spanledger.ledger.reports.totals import usd
-from spanledger.ledger.store import BilledCall, Question, Snapshot, Window
+from spanledger.ledger.store import BilledCall, Question, Snapshot, TimeRange
 
 NS = 10**9
 MINUTE = 60  # the ledger's sums are no finer
@@ -52,7 +52,7 @@ class Holdings:
         since, until = (edge * NS for edge in span or self.span)
         asked = self._question.window
         until = until if asked.until_ns is None else min(until, asked.until_ns)
-        return replace(self._question, window=Window(max(since, asked.since_ns or 0), until, asked.run_id))
+        return replace(self._question, window=TimeRange(max(since, asked.since_ns or 0), until, asked.run_id))
 
     def slot_of(self, time: int) -> int:
         return bisect_right(self._cuts, time) - 1

@@ -6,7 +6,7 @@ from typing import Any
 from spanledger.ledger.accounting.tasks.subtotals import NS_PER_DAY, NS_PER_MINUTE
 from spanledger.ledger.figures import FIGURES
 from spanledger.ledger.store.analytics.connection import ClickHouse
-from spanledger.ledger.store.queries.questions import OF_MODEL, OF_TASK, PERIODS, TAG, Filter, Key, Question
+from spanledger.ledger.store.queries.questions import OF_MODEL, OF_TASK, PERIODS, TAG, Filter, GroupKey, Question
 from spanledger.ledger.store.queries.records import GroupSums
 from spanledger.ledger.sums import Sums
 
@@ -114,7 +114,7 @@ def _sum(name: str) -> str:
     return f"sum(toFloat64(one_{name}))" if name.endswith("_nanos") else f"sum(one_{name})"
 
 
-def _listed(keys: Iterable[Key]) -> list[Key]:
+def _listed(keys: Iterable[GroupKey]) -> list[GroupKey]:
     return ["" if key is None else key for key in keys]
 
 

@@ -18,7 +18,7 @@ from sqlalchemy import BigInteger, Column, Connection, Index, Integer, LargeBina
 
 from spanledger.ledger.accounting.calls.candidates import (
     REUSE_SEEN_WITHIN_NS,
-    Window,
+    CallWindow,
     clues_of,
     id_hash,
     needs_clues,
@@ -57,9 +57,9 @@ _TOOL_IDS = select(*call_index.c["id", "slot", "producer", "tool_ids", "needs_cl
 _CLUES = select(*call_index.c["id", "clues"])
 _decode_numbers = Decoder(list[int]).decode
 _decode_by_producer = Decoder(dict[int, list[int]]).decode
-_decode_entries = Decoder(list[tuple[int, Window]]).decode
+_decode_entries = Decoder(list[tuple[int, CallWindow]]).decode
 
-Entry = tuple[int, Window]
+Entry = tuple[int, CallWindow]
 """A window, after the version that its trace had once the span had arrived."""
 
 
@@ -107,14 +107,14 @@ def _decode_body(body: bytes) -> list[Entry]:
     return _decode_entries(codecs.decompress(body))
 
 
-def _by_producer(windows: list[Window]) -> dict[int, list[Window]]:
+def _by_producer(windows: list[CallWindow]) -> dict[int, list[CallWindow]]:
     by_producer = defaultdict(list)
     for window in windows:
         by_producer[window.producer].append(window)
     return by_producer
 
 
-def _take_out(connection: Connection, up_to: dict[int, int], but: dict[Window, int]) -> None:
+def _take_out(connection: Connection, up_to: dict[int, int], but: dict[CallWindow, int]) -> None:
     """The windows of these traces, up to these versions. One of `but` stays in its row, and is crossed off there.
 
     So a settler that has chosen a row, and is about to read it, still finds the window.
@@ -137,7 +137,7 @@ def _take_out(connection: Connection, up_to: dict[int, int], but: dict[Window, i
 
 def windows_like(
     connection: Connection, traces: list[StoredTrace], has_doubts: Callable[[set[int]], object]
-) -> list[Window]:
+) -> list[CallWindow]:
     """The windows of these traces' loaded facts that share an id or a clue with others, and those others.
 
     Where one producer is alone and repeats no id at once, there are none, unless the caller `has_doubts` about the ids.
@@ -202,7 +202,7 @@ class _Hits:
             if len(shared) > skipped:
                 self.rows.add(row)
 
-    def add_clues(self, rows: list[Any], windows: list[Window]) -> None:
+    def add_clues(self, rows: list[Any], windows: list[CallWindow]) -> None:
         """What a row holds, and a window of another producer seeks."""
         sought = {producer: clues_of(some, sought=True) for producer, some in _by_producer(windows).items()}
 

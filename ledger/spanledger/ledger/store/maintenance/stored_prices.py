@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from spanledger.ledger.pricing.book import PriceBook
-from spanledger.ledger.pricing.changes import Change, changes_between
-from spanledger.ledger.pricing.entries import Entry
+from spanledger.ledger.pricing.changes import PriceChange, changes_between
+from spanledger.ledger.pricing.entries import OwnPrice
 from spanledger.ledger.pricing.price_file import PriceFile, parse_price_file, price_file_of
 from spanledger.ledger.store.db.database import Database
 from spanledger.ledger.store.db.patience import PATIENCE_S, outlasting
 from spanledger.ledger.store.db.settings import PRICE_FILE, get_setting, put_setting
 
-Edit = Callable[[Sequence[Entry]], Iterable[Entry]]
+Edit = Callable[[Sequence[OwnPrice]], Iterable[OwnPrice]]
 
 
 class StoredPrices:
@@ -28,13 +28,13 @@ class StoredPrices:
             _edited(PriceFile(), edit)
         return is_new
 
-    def change(self, edit: Edit, patience_s: float = PATIENCE_S) -> list[Change]:
+    def change(self, edit: Edit, patience_s: float = PATIENCE_S) -> list[PriceChange]:
         """It takes no lock if nothing changes, as when a process starts again with the same file."""
         if not _edited(self.current(), edit)[1]:
             return []
         return outlasting(partial(self._write, edit), patience_s)
 
-    def _write(self, edit: Edit) -> list[Change]:
+    def _write(self, edit: Edit) -> list[PriceChange]:
         """In one transaction, so that two changes at once both hold."""
         with self._database.changing_prices() as connection:
             after, changes = _edited(parse_price_file(get_setting(connection, PRICE_FILE)), edit)
@@ -43,7 +43,7 @@ class StoredPrices:
         return changes
 
 
-def _edited(before: PriceFile, edit: Edit) -> tuple[PriceFile, list[Change]]:
+def _edited(before: PriceFile, edit: Edit) -> tuple[PriceFile, list[PriceChange]]:
     after = price_file_of(edit(before.entries))
     PriceBook(after).check_aliases()
     return after, changes_between(before.entries, after.entries)

@@ -22,12 +22,12 @@ DIMENSIONS = (*PERIODS, *OF_CALL, "run", "session", "user", "status")
 KIND = "kind"
 """A dimension for reports and not for users: the `Kind` of a subtotal."""
 
-Key = str | int | None
+GroupKey = str | int | None
 """A dimension's value. A period's is its start, in nanoseconds."""
 
 
 @dataclass(frozen=True)
-class Window:
+class TimeRange:
     """A range of time, in one run or in all. `until_ns` is not included."""
 
     since_ns: int | None = None
@@ -40,10 +40,10 @@ class Filter:
     """The value is among `allowed`, where any are given, and not among `excluded`."""
 
     dimension: str
-    allowed: frozenset[Key] = frozenset()
-    excluded: frozenset[Key] = frozenset()
+    allowed: frozenset[GroupKey] = frozenset()
+    excluded: frozenset[GroupKey] = frozenset()
 
-    def admits(self, value: Key) -> bool:
+    def admits(self, value: GroupKey) -> bool:
         return value not in self.excluded and (not self.allowed or value in self.allowed)
 
 
@@ -52,7 +52,7 @@ class Question:
     dimensions: tuple[str, ...] = ()
     filters: tuple[Filter, ...] = ()
     """All must hold. One about the model leaves out tool calls."""
-    window: Window = field(default_factory=Window)
+    window: TimeRange = field(default_factory=TimeRange)
 
     @property
     def names(self) -> set[str]:
@@ -148,13 +148,13 @@ class CallSpend(Spend):
         return select(*columns).select_from(self.source).where(calls.c.status != "clone", *self.conditions(), *near)
 
 
-def within(window: Window, run_column: Any, time_column: Any) -> list[ColumnElement[bool]]:
+def within(window: TimeRange, run_column: Any, time_column: Any) -> list[ColumnElement[bool]]:
     conditions = [] if window.run_id is None else [run_column == window.run_id]
     conditions += [] if window.since_ns is None else [time_column >= window.since_ns]
     return conditions if window.until_ns is None else [*conditions, time_column < window.until_ns]
 
 
-def _among(key: ColumnElement[Any], values: Iterable[Key]) -> ColumnElement[bool]:
+def _among(key: ColumnElement[Any], values: Iterable[GroupKey]) -> ColumnElement[bool]:
     """Never NULL, so that it can be negated."""
     known = [value for value in values if value is not None]
     return or_(
@@ -162,16 +162,16 @@ def _among(key: ColumnElement[Any], values: Iterable[Key]) -> ColumnElement[bool
     )
 
 
-def near_in_time(connection: Connection, window: Window, task_key: ColumnElement[Any]) -> list[ColumnElement[bool]]:
+def near_in_time(connection: Connection, window: TimeRange, task_key: ColumnElement[Any]) -> list[ColumnElement[bool]]:
     keys = task_keys_near(connection, window)
     return [] if keys is None else [task_key >= keys.start, task_key < keys.stop] if keys else [false()]
 
 
-def task_keys_near(connection: Connection, window: Window) -> range | None:
+def task_keys_near(connection: Connection, window: TimeRange) -> range | None:
     """Tasks are numbered as they arrive, so the sums by day can stand in for an index on time. None stands for all."""
     if window.since_ns is None and window.until_ns is None:
         return None
-    whole_days = Window(window.since_ns and window.since_ns - window.since_ns % NS_PER_DAY, window.until_ns)
+    whole_days = TimeRange(window.since_ns and window.since_ns - window.since_ns % NS_PER_DAY, window.until_ns)
     query = select(func.min(days.c.first_block), func.max(days.c.last_block))
     first, last = connection.execute(query.where(*within(whole_days, None, days.c.started_ns))).one()
     return range(0) if first is None else range(first * BLOCK_SIZE, (last + 1) * BLOCK_SIZE)

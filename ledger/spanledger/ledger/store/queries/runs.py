@@ -12,7 +12,7 @@ from spanledger.ledger.store.db import schema
 from spanledger.ledger.store.db.bulk import select_in
 from spanledger.ledger.store.db.expressions import summed
 from spanledger.ledger.store.db.schema import flag_blocks, run_blocks, run_events, runs, tasks, traces
-from spanledger.ledger.store.queries.questions import PERIODS, Question, Window, near_in_time, task_matches, within
+from spanledger.ledger.store.queries.questions import PERIODS, Question, TimeRange, near_in_time, task_matches, within
 from spanledger.ledger.store.queries.records import (
     IN_ORDER,
     GroupSums,
@@ -187,7 +187,7 @@ class RunGapQueries(Queries):
         in_window = and_(true(), *within(window, _RUN_ID, run_events.c.at_ns))
         asks_of_tasks = any(one.dimension not in ("run", *PERIODS) for one in question.filters)
         may_match = ~_HAS_TASKS if asks_of_tasks else true()
-        ever_matches = self._has_spend(replace(question, window=Window())) if asks_of_tasks else false()
+        ever_matches = self._has_spend(replace(question, window=TimeRange())) if asks_of_tasks else false()
         gaps = self._by_run(
             open_runs=(in_window & may_match) | self._has_spend(question),
             dropped_spans=in_window & (may_match | ever_matches),

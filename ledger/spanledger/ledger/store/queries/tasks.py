@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from msgspec import field
 from sqlalchemy import ColumnElement, Connection, Select, func, select, text
 
-from spanledger.ledger.accounting.tasks.subagents import Subagent
+from spanledger.ledger.accounting.tasks.subagents import SettledSubagent
 from spanledger.ledger.figures import FIGURES
 from spanledger.ledger.store.db import schema
 from spanledger.ledger.store.db.bulk import batches, select_in
@@ -197,7 +197,7 @@ class ThreadCall(Record):
     input_cost_nanos: int | None
 
 
-class SubagentRecord(Subagent, Record):
+class SubagentRecord(SettledSubagent, Record):
     task_id: str = ""
 
 

@@ -9,7 +9,7 @@ from spanledger.ledger.accounting.tasks.subtotals import NS_PER_DAY
 from spanledger.ledger.figures import FIGURES, TASK_FLAGS
 from spanledger.ledger.store.db.expressions import summed
 from spanledger.ledger.store.db.schema import DAILY_KEYS, days, subtotals, tasks
-from spanledger.ledger.store.queries.questions import Question, Spend, Window, near_in_time, task_keys_near, within
+from spanledger.ledger.store.queries.questions import Question, Spend, TimeRange, near_in_time, task_keys_near, within
 from spanledger.ledger.store.queries.records import GroupSums, Queries, groups_from
 from spanledger.ledger.store.sums.lines import added_up, grouped, lines_of
 
@@ -24,19 +24,19 @@ class UsageQueries(Queries):
             parts = self._lines_of_tasks(question)
         else:
             parts = [_lines_of_days(replace(question, window=whole_days))]
-            edges = [Window(window.since_ns, whole_days.since_ns), Window(whole_days.until_ns, window.until_ns)]
+            edges = [TimeRange(window.since_ns, whole_days.since_ns), TimeRange(whole_days.until_ns, window.until_ns)]
             if edges := [edge for edge in edges if edge.since_ns != edge.until_ns]:
                 parts += self._lines_beyond(question, whole_days, edges)
         return groups_from(self._connection.execute(added_up(parts)))
 
-    def task_keys_near(self, window: Window) -> range | None:
+    def task_keys_near(self, window: TimeRange) -> range | None:
         return task_keys_near(self._connection, window)
 
     def _lines_of_tasks(self, question: Question) -> list[Select[Any]]:
         spend, near = Spend(question), near_in_time(self._connection, question.window, subtotals.c.task)
         return lines_of(spend.source, spend.keys(), [*spend.conditions(), *near])
 
-    def _lines_beyond(self, question: Question, whole_days: Window, edges: list[Window]) -> list[Select[Any]]:
+    def _lines_beyond(self, question: Question, whole_days: TimeRange, edges: list[TimeRange]) -> list[Select[Any]]:
         """What parts of days add to the whole days between them."""
         spend, other = Spend(question), subtotals.alias()
         at_edges = [
@@ -59,9 +59,9 @@ def _lines_of_days(question: Question) -> Select[Any]:
     return grouped(days, spend.keys(), spend.conditions(), *columns).group_by(days.c.shape, days.c.flag)
 
 
-def _whole_days(window: Window) -> Window | None:
+def _whole_days(window: TimeRange) -> TimeRange | None:
     since_ns = window.since_ns and window.since_ns + -window.since_ns % NS_PER_DAY
     until_ns = window.until_ns and window.until_ns - window.until_ns % NS_PER_DAY
     if (since_ns or 0) >= (2**63 if until_ns is None else until_ns):
         return None
-    return Window(since_ns, until_ns)
+    return TimeRange(since_ns, until_ns)

@@ -8,12 +8,12 @@ from zlib import crc32
 from msgspec.json import encode
 from msgspec.structs import asdict, astuple
 
-from spanledger.ledger.accounting.calls.call import DEFAULT_AGENT, NO_CALL_LABELS, Call
+from spanledger.ledger.accounting.calls.call import DEFAULT_AGENT, NO_CALL_LABELS, CountedCall
 from spanledger.ledger.accounting.tasks.rounds import is_fallback
-from spanledger.ledger.accounting.tasks.subagents import Subagent
+from spanledger.ledger.accounting.tasks.subagents import SettledSubagent
 from spanledger.ledger.accounting.tasks.subtotals import Cell, add_model_call
-from spanledger.ledger.accounting.tasks.task import Task
-from spanledger.ledger.facts import Fact, Model
+from spanledger.ledger.accounting.tasks.task import SettledTask
+from spanledger.ledger.facts import Fact, ModelCallFact
 from spanledger.ledger.figures import FIGURES, FLAG_BITS, GAPS, TASK_FLAGS, UNKNOWN_UNLESS_REPORTED, USAGE_COLUMNS
 from spanledger.ledger.model_names import model_name
 from spanledger.ledger.store.db import schema
@@ -33,7 +33,7 @@ _WITHOUT_PARENT = FLAG_BITS["calls_without_parent"]
 _MAX_NANOS = 2**63 - 1
 
 
-def task_row(key: int, trace: int, task: Task) -> Row:
+def task_row(key: int, trace: int, task: SettledTask) -> Row:
     labels, tally = task.labels, task.tally
     provider, model = task.main_model
     stated, figures = task.totals.stated(), _figures(task.totals)
@@ -75,7 +75,7 @@ def _figures(sums: Sums) -> dict[str, Any]:
     return figures
 
 
-def call_row(task_key: int, index: int, call: Call, task: Task) -> Row:
+def call_row(task_key: int, index: int, call: CountedCall, task: SettledTask) -> Row:
     fact, labels, of_task = call.fact, call.labels, task.origin
     row = _CallRow(
         task=task_key,
@@ -116,7 +116,7 @@ def call_row(task_key: int, index: int, call: Call, task: Task) -> Row:
     return row
 
 
-def _fill_model_call(row: Row, call: Call, model: Model) -> None:
+def _fill_model_call(row: Row, call: CountedCall, model: ModelCallFact) -> None:
     row.name, row.provider = call.model_name, call.provider
     row.request_id, row.finish_reason = model.response_id, model.finish_reason
     for column, field in _USAGE_COLUMNS:
@@ -133,7 +133,7 @@ def _fill_model_call(row: Row, call: Call, model: Model) -> None:
         row.details = json.dumps(details, sort_keys=True)
 
 
-def _details(call: Call) -> dict[str, Any]:
+def _details(call: CountedCall) -> dict[str, Any]:
     """Fields of the public model that few calls have."""
     passes = [
         {
@@ -154,7 +154,7 @@ def _span(fact: Fact) -> dict[str, str]:
     return {"trace_id": fact.trace_id.hex(), "span_id": fact.span_id[:8].hex(), "scope": fact.origin.scope}
 
 
-def step_rows(key: int, task: Task, traces: dict[bytes, int]) -> list[Row]:
+def step_rows(key: int, task: SettledTask, traces: dict[bytes, int]) -> list[Row]:
     transcript = task.tally.transcript
     return [
         _StepRow(
@@ -178,7 +178,7 @@ def _shape_of(cells: frozenset[Cell]) -> int:
     return int_digest(repr(sorted(map(repr, cells))))
 
 
-def subtotal_rows(key: int, task: Task) -> list[Row]:
+def subtotal_rows(key: int, task: SettledTask) -> list[Row]:
     subtotals = task.tally.subtotals
     return [
         _SubtotalRow(
@@ -201,7 +201,7 @@ def subtotal_rows(key: int, task: Task) -> list[Row]:
     ]
 
 
-def flag_rows(key: int, task: Task) -> list[Row]:
+def flag_rows(key: int, task: SettledTask) -> list[Row]:
     if not (of_task := task.totals.flags()):
         return []
     subtotals = task.tally.subtotals
@@ -214,14 +214,14 @@ def flag_rows(key: int, task: Task) -> list[Row]:
     ]
 
 
-def finding_rows(key: int, task: Task) -> list[Row]:
+def finding_rows(key: int, task: SettledTask) -> list[Row]:
     found = sorted(task.tally.findings)
     return [
         _FindingRow(task=key, run_id=task.run_id, flag=flag, particulars=particulars) for flag, particulars in found
     ]
 
 
-def tag_rows(key: int, task: Task) -> list[Row]:
+def tag_rows(key: int, task: SettledTask) -> list[Row]:
     return [
         _TagRow(task=key, tag_set=number, name=name, value=value)
         for number, tags in enumerate(task.tag_sets)
@@ -229,7 +229,7 @@ def tag_rows(key: int, task: Task) -> list[Row]:
     ]
 
 
-def subagent_row(trace: int, task_id: str, position: int, session_id: str | None, record: Subagent) -> Row:
+def subagent_row(trace: int, task_id: str, position: int, session_id: str | None, record: SettledSubagent) -> Row:
     row = _SubagentRow(trace=trace, task_id=task_id, position=position, session_id=session_id, **asdict(record))
     row.calls_seen = int(record.calls_seen)
     return row
@@ -250,7 +250,7 @@ def run_event_row(trace: int, run_id: str, fact: Fact) -> Row:
     )
 
 
-def price_rows(tasks: list[Task]) -> list[Row]:
+def price_rows(tasks: list[SettledTask]) -> list[Row]:
     used = {call.rates for task in tasks for call in task.tally.calls}
     entries = {rates.entry_id: rates.entry for rates in used if rates}
     return [_PriceRow(id=key, entry=entries[key]) for key in sorted(entries)]  # in one order, against deadlocks

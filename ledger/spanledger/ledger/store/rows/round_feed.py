@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import asdict, replace
 from sqlalchemy import Connection, bindparam, select
 
-from spanledger.ledger.accounting.tasks.task import Task
+from spanledger.ledger.accounting.tasks.task import SettledTask
 from spanledger.ledger.store.db.bulk import insert_rows, row_type, select_in
 from spanledger.ledger.store.db.schema import NOT_IN_FEED, rounds
 from spanledger.ledger.text import hex_digest
@@ -16,7 +16,7 @@ _DELETE = rounds.delete().where(rounds.c.session_id == bindparam("session"), rou
 
 
 def update_rounds(
-    connection: Connection, traces: dict[bytes, int], tasks: list[Task], in_part: dict[int, set[str]]
+    connection: Connection, traces: dict[bytes, int], tasks: list[SettledTask], in_part: dict[int, set[str]]
 ) -> None:
     """A round keeps its id while any of its spans stays, so a correction replaces what a listener has."""
     stored = select_in(connection, select(rounds), rounds.c.trace, set(traces.values()) - in_part.keys())
@@ -52,7 +52,7 @@ def update_rounds(
     insert_rows(connection, rounds, list(changes.values()))
 
 
-def _not_final(connection: Connection, tasks: list[Task], in_part: dict[int, set[str]]) -> list[Any]:
+def _not_final(connection: Connection, tasks: list[SettledTask], in_part: dict[int, set[str]]) -> list[Any]:
     final_rounds = {task.task_id: task.tally.first_round for task in tasks if task.tally.first_round}
     found = []
     for trace, task_ids in in_part.items():

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, Table, func, select
 
 from spanledger.ledger.accounting.settle import Settlement
 from spanledger.ledger.accounting.tasks.tally import Tally
-from spanledger.ledger.accounting.tasks.task import Task
+from spanledger.ledger.accounting.tasks.task import SettledTask
 from spanledger.ledger.store.db import schema
 from spanledger.ledger.store.db.bulk import batches, delete_in, insert_rows, select_in
 from spanledger.ledger.store.db.schema import (
@@ -74,7 +74,7 @@ def write_results(connection: Connection, keys: dict[bytes, int], settlements: l
     return _mode_conflicts(connection, settled, before)
 
 
-def _mode_conflicts(connection: Connection, settled: list[Task], before: dict[str, Any]) -> int:
+def _mode_conflicts(connection: Connection, settled: list[SettledTask], before: dict[str, Any]) -> int:
     """How many turns newly declare another mode than their session's first."""
     turns = [task for task in settled if task.session_id and task.labels.tool_invocation_mode]
     query = select(sessions.c.session_id, sessions.c.tool_invocation_mode)
@@ -95,7 +95,7 @@ def _new_keys(connection: Connection, count: int, taken: Iterable[int]) -> Itera
     return connection.scalars(select(schema.task_keys.next_value()).select_from(func.generate_series(1, count))).all()
 
 
-def _clear_tasks(connection: Connection, before: dict[str, Any], settled: list[Task]) -> None:
+def _clear_tasks(connection: Connection, before: dict[str, Any], settled: list[SettledTask]) -> None:
     whole = {row.id for row in before.values()}
     for column in (tasks.c.id, tags.c.task, findings.c.task):
         delete_in(connection, column, whole)
@@ -119,7 +119,7 @@ def _clear_what_may_change(connection: Connection, key: int, tally: Tally) -> No
         connection.execute(table.delete().where(table.c.task == key, may_change))
 
 
-def _add_task(new: dict[Table, list[building.Row]], key: int, task: Task, traces: dict[bytes, int]) -> None:
+def _add_task(new: dict[Table, list[building.Row]], key: int, task: SettledTask, traces: dict[bytes, int]) -> None:
     tally, trace = task.tally, traces[task.trace_id]
     new[tasks].append(building.task_row(key, trace, task))
     new[calls] += [

@@ -13,7 +13,7 @@ from spanledger.ledger.facts import Usage
 from spanledger.ledger.figures import FLAG_BITS
 from spanledger.ledger.pricing.book import PriceBook, Priced
 from spanledger.ledger.pricing.rates import Rates
-from spanledger.ledger.pricing.terms import Terms
+from spanledger.ledger.pricing.terms import CallTerms
 from spanledger.ledger.store.db.bulk import select_in
 from spanledger.ledger.store.db.schema import calls, price_entries
 
@@ -41,7 +41,7 @@ class KeptPrices(PriceBook):
         for key in ambiguous:
             del self._kept[key]
 
-    def price(self, terms: Terms, usage: Usage, start_ns: int, charge_nanos: int | None = None) -> Priced | None:
+    def price(self, terms: CallTerms, usage: Usage, start_ns: int, charge_nanos: int | None = None) -> Priced | None:
         today = super().price(terms, usage, start_ns, charge_nanos)
         key = (start_ns, terms.response_model or terms.request_model, usage.input or 0, usage.output or 0)
         if (kept := self._kept.get(key, today)) is None or kept is today:

@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy import Column, Connection, bindparam, select
 
-from spanledger.ledger.accounting.calls.call import Call
+from spanledger.ledger.accounting.calls.call import CountedCall
 from spanledger.ledger.accounting.calls.candidates import groups_of
 from spanledger.ledger.accounting.calls.counting import calls_in
 from spanledger.ledger.accounting.redaction import Choice, Erasure, Pseudonyms, Redaction, folded, is_pseudonym
@@ -154,11 +154,11 @@ class _Portion:
         ended = self._ended | (runs & self._survey.own_runs)
         return Erasure(self._selection.matched_tags, ended, {one for one in shared if one and not is_pseudonym(one)})
 
-    def _calls(self, trees: dict[int, Tree]) -> list[Call]:
+    def _calls(self, trees: dict[int, Tree]) -> list[CountedCall]:
         """Of each group of linked traces. What set a trace aside may fail here too, and then it is left out."""
         set_aside = {trace.key for trace in self._readable if trace.is_set_aside}
 
-        def among_traces(keys: set[int]) -> list[Call]:
+        def among_traces(keys: set[int]) -> list[CountedCall]:
             parts = [(trees[key], trees[key].spans.values()) for key in sorted(keys & trees.keys())]
             return calls_in([*parts], self._work.prices, (), are_connected=False).calls
 

@@ -261,7 +261,9 @@ def test_the_incremental_path_equals_settle(make, seed, disorder, root_first, pr
 @given(seed=st.integers())
 def test_a_call_that_is_reported_twice_counts_once_or_is_flagged(seed):
     spans, billed = gateway_traffic(random.Random(seed), 4, can_be_told=True)
-    calls = [call for one in settle(by_trace(facts_of(spans)), PRICES).tasks for call in one.tally.calls if call.model]
+    calls = [
+        call for one in settle(by_trace(facts_of(spans)), PRICES).tasks for call in one.tally.calls if call.model_call
+    ]
     flagged = [call for call in calls if call.flags & FLAG_BITS["possible_duplicates"]]
     assert len(calls) - len(flagged) == 4
     assert flagged or sum(call.usage.input for call in calls) == billed

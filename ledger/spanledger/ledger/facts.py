@@ -248,8 +248,8 @@ class Fact(_Stored):
     end_ns: int
     origin: Origin
     role: Role = "other"
-    tool: ToolCallFact | None = None
-    model: ModelCallFact | None = None
+    tool_call: ToolCallFact | None = None
+    model_call: ModelCallFact | None = None
     agent: str | None = None
     session_id: str | None = None
     labels: Labels | None = None

@@ -144,12 +144,12 @@ class Attempt:
     def _conclude(self, interruption: str | None) -> None:
         if self not in _under_way:
             return
-        answer, model = self._answer, None
+        answer, call = self._answer, None
         with contain_faults("reading a provider's answer"):
             if self._framing:
                 self._framing.finish()
-            model = figures.answered(self.request, answer, self._headers)
-        has_usage = model is not None and has_figures(model)
+            call = figures.answered(self.request, answer, self._headers)
+        has_usage = call is not None and has_figures(call)
         # Bedrock's headers have the counts even where the body is never read.
         is_whole = answer.is_finished or (not answer.is_stream and (has_usage or not interruption))
         with contain_faults("recording a request"):
@@ -157,56 +157,56 @@ class Attempt:
                 self._end(
                     AttemptOutcome.CUT_OFF if has_usage or answer.has_begun else AttemptOutcome.REFUSED,
                     answer.error,
-                    model,
+                    call,
                 )
             elif is_whole:
-                self._end(AttemptOutcome.ANSWERED, None, model)
+                self._end(AttemptOutcome.ANSWERED, None, call)
             else:
-                self._end(AttemptOutcome.CUT_OFF, interruption or INCOMPLETE, model)
+                self._end(AttemptOutcome.CUT_OFF, interruption or INCOMPLETE, call)
 
-    def _end(self, outcome: AttemptOutcome, error: str | None = None, model: ModelCallFact | None = None) -> None:
+    def _end(self, outcome: AttemptOutcome, error: str | None = None, call: ModelCallFact | None = None) -> None:
         if _under_way.pop(self, None) is None:
             return
         if route := self.request.unproven_route:
-            if not (model and figures.is_a_models(model, self._headers)):
+            if not (call and figures.is_a_models(call, self._headers)):
                 self._sink = self._framing = None
                 return
             remember_as_proven(route)
             self._context.run(self._open)
-        if model is None and outcome is AttemptOutcome.ANSWERED:
-            model = figures.answered(self.request, Answer(), {})
-        if self.request.operation == FETCH and not self._brings_usage(model):
-            outcome, error, model = AttemptOutcome.NO_CALL, None, None
+        if call is None and outcome is AttemptOutcome.ANSWERED:
+            call = figures.answered(self.request, Answer(), {})
+        if self.request.operation == FETCH and not self._brings_usage(call):
+            outcome, error, call = AttemptOutcome.NO_CALL, None, None
         if self.request.job and outcome is not AttemptOutcome.JOB_SUBMITTED:
             outcome = AttemptOutcome.JOB_SUBMITTED if outcome is AttemptOutcome.CUT_OFF else AttemptOutcome.NO_CALL
         end_ns = self._now_ns()
         try:
-            self._span.set_attributes(self._named(self._ending(outcome, error, model)))
+            self._span.set_attributes(self._named(self._ending(outcome, error, call)))
             if error:
                 self._span.set_status(StatusCode.ERROR)
             if self._loose:
-                self._loose.model, self._loose.end_ns = model or self._loose.model, end_ns
-                self._loose.was_refused = outcome is not AttemptOutcome.ANSWERED and not (model and model.response_id)
+                self._loose.model_call, self._loose.end_ns = call or self._loose.model_call, end_ns
+                self._loose.was_refused = outcome is not AttemptOutcome.ANSWERED and not (call and call.response_id)
         finally:
             self._span.end(end_ns)
-        self._pay(model, answered=outcome is AttemptOutcome.ANSWERED)
+        self._pay(call, answered=outcome is AttemptOutcome.ANSWERED)
         self._sink = self._framing = None
 
-    def _brings_usage(self, model: ModelCallFact | None) -> bool:
+    def _brings_usage(self, call: ModelCallFact | None) -> bool:
         """Fetching a response is free. Only that of a background response tells what its request could not."""
-        if model is None or not has_figures(model) or self._answer.is_pending:
+        if call is None or not has_figures(call) or self._answer.is_pending:
             return False
-        return self._answer.body.get("background") is True or model.response_id in _in_background
+        return self._answer.body.get("background") is True or call.response_id in _in_background
 
-    def _pay(self, model: ModelCallFact | None, *, answered: bool) -> None:
-        response_id = model and model.response_id
+    def _pay(self, call: ModelCallFact | None, *, answered: bool) -> None:
+        response_id = call and call.response_id
         if self.request.operation == FETCH:
             if asking := _in_background.pop(response_id or "", None):
-                asking.close(model)
-        elif model and response_id and self._answer.is_pending and not has_figures(model):
+                asking.close(call)
+        elif call and response_id and self._answer.is_pending and not has_figures(call):
             keep_latest(_in_background, response_id, self._call, MAX_BACKGROUND_RESPONSES)
         else:
-            self._call.close(model, answered=answered)
+            self._call.close(call, answered=answered)
 
     def _start_span(self) -> trace.Span:
         request, company = self.request, self._company
@@ -239,16 +239,16 @@ class Attempt:
         pairing.remember(loose)
         return loose
 
-    def _ending(self, outcome: AttemptOutcome, error: str | None, model: ModelCallFact | None) -> dict[str, Any]:
+    def _ending(self, outcome: AttemptOutcome, error: str | None, call: ModelCallFact | None) -> dict[str, Any]:
         attributes = {meter.OUTCOME: outcome.value, "error.type": error, "http.response.status_code": self._status}
-        if model is None:
+        if call is None:
             return attributes
         first_ns = self._first_chunk_ns if self._answer.is_stream else None
         return {
             **attributes,
-            **usage_attributes(model.usage),
-            **meter.billing_attributes(model),
-            **response_attributes(model.response_id, model.response_model, model.finish_reason),
+            **usage_attributes(call.usage),
+            **meter.billing_attributes(call),
+            **response_attributes(call.response_id, call.response_model, call.finish_reason),
             "gen_ai.response.time_to_first_chunk": first_ns and (first_ns - self._start_ns) / 1e9,
         }
 

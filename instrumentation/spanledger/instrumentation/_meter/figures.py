@@ -40,29 +40,29 @@ def asked_for(request: ModelRequest) -> ModelCallFact:
 
 
 def answered(request: ModelRequest, answer: Answer, headers: Mapping[str, str]) -> ModelCallFact:
-    body, numbers, model = answer.body, NumberReader(), asked_for(request)
+    body, numbers, call = answer.body, NumberReader(), asked_for(request)
     if not (body.get("usage") or body.get("usageMetadata")) and (counts := _usage_elsewhere(body, headers, numbers)):
         body = {**body, "usage": counts}
     reply = read_response(body, numbers)
-    model.usage, model.passes, model.unread = reply.usage, reply.passes, reply.unread
-    model.response_id, model.response_model = reply.response_id, reply.model
-    model.region, model.charge_nanos = reply.region, reply.charge_nanos
-    model.finish_reason = reply.finish_reason or label(body.get("finish_reason"))
-    model.service_tier = _tier(request, reply.service_tier, headers)
-    _complete_for_its_kind(model, request, body, numbers)
+    call.usage, call.passes, call.unread = reply.usage, reply.passes, reply.unread
+    call.response_id, call.response_model = reply.response_id, reply.model
+    call.region, call.charge_nanos = reply.region, reply.charge_nanos
+    call.finish_reason = reply.finish_reason or label(body.get("finish_reason"))
+    call.service_tier = _tier(request, reply.service_tier, headers)
+    _complete_for_its_kind(call, request, body, numbers)
     if numbers.anomalies:
-        model.unread = {**(model.unread or {}), "counts that are no whole numbers": 0.5}
+        call.unread = {**(call.unread or {}), "counts that are no whole numbers": 0.5}
     if not answer.is_intact and request.operation == "chat" and body.get("tools") and "tool_usage" not in body:
-        model.unread = {**(model.unread or {}), "the tool calls of an answer that was too large to read": 0.5}
-    return model
+        call.unread = {**(call.unread or {}), "the tool calls of an answer that was too large to read": 0.5}
+    return call
 
 
-def is_a_models(model: ModelCallFact, headers: Mapping[str, str]) -> bool:
+def is_a_models(call: ModelCallFact, headers: Mapping[str, str]) -> bool:
     """Whether an answer proves that a model gave it. Other services may name a `model`, or count a `usage`, too."""
-    if model.usage.input is not None and model.usage.output:
+    if call.usage.input is not None and call.usage.output:
         return True
     is_counted_by_bedrock = any(header in headers for _, header in _BEDROCK_COUNTS.values())
-    return is_counted_by_bedrock or bool(model.response_model and (model.usage.input or model.finish_reason))
+    return is_counted_by_bedrock or bool(call.response_model and (call.usage.input or call.finish_reason))
 
 
 def _usage_elsewhere(body: Mapping[str, Any], headers: Mapping[str, str], numbers: NumberReader) -> dict[str, Any]:
@@ -86,13 +86,13 @@ def _tier(request: ModelRequest, stated: str | None, headers: Mapping[str, str])
 
 
 def _complete_for_its_kind(
-    model: ModelCallFact, request: ModelRequest, body: Mapping[str, Any], numbers: NumberReader
+    call: ModelCallFact, request: ModelRequest, body: Mapping[str, Any], numbers: NumberReader
 ) -> None:
-    usage = model.usage
+    usage = call.usage
     has_figures = usage.input is not None or usage.units
     if request.operation in ("embeddings", "rerank"):
         if not has_figures and (tokens := numbers.count(dig(body, "usage", "total_tokens"))):
-            usage.input, model.unread = tokens, None
+            usage.input, call.unread = tokens, None
         if request.operation == "rerank" and usage.input:
             usage.output = usage.output or 0
     elif request.operation == "speech" and not has_figures:

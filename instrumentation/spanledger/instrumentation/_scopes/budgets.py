@@ -111,9 +111,9 @@ def _dollars(nanos: float) -> str:
     return f"${whole}.{fraction.rstrip('0'):0<2}"
 
 
-def charge(budgets: tuple[Budget, ...], model: ModelCallFact, start_ns: int, other_names: Iterable[str] = ()) -> None:
-    parts = price_call(model, runtime.prices(), start_ns, other_names).parts
-    usage = with_passes(model.usage, model.passes)
+def charge(budgets: tuple[Budget, ...], call: ModelCallFact, start_ns: int, other_names: Iterable[str] = ()) -> None:
+    parts = price_call(call, runtime.prices(), start_ns, other_names).parts
+    usage = with_passes(call.usage, call.passes)
     cost_nanos, tokens = sum(part.cost_nanos for part in parts if part), (usage.input or 0) + (usage.output or 0)
     with _lock:
         for spend in {budget.spend for budget in budgets}:
@@ -121,15 +121,15 @@ def charge(budgets: tuple[Budget, ...], model: ModelCallFact, start_ns: int, oth
             spend.tokens += tokens
     if None in parts and any(budget.limits.cost_nanos < math.inf for budget in budgets):
         message = "max_cost cannot count calls to %s, which has no price. Add it to a price file, or set max_tokens."
-        names = [model.response_model or model.request_model, *(one.model for one in model.passes or ())]
+        names = [call.response_model or call.request_model, *(one.model for one in call.passes or ())]
         name = names[parts.index(None)] or "a model with no name"
         warn_once(message, name, topic=message + name)
 
 
-def warn_of_missing_usage(budgets: tuple[Budget, ...], model: ModelCallFact) -> None:
+def warn_of_missing_usage(budgets: tuple[Budget, ...], call: ModelCallFact) -> None:
     if has_limits(budgets):
         message = "Budgets cannot count an answer of %s that has no usage. If it is streamed, ask for usage."
-        name = model.response_model or model.request_model or "a model with no name"
+        name = call.response_model or call.request_model or "a model with no name"
         warn_once(message, name, topic=message + name)
 
 

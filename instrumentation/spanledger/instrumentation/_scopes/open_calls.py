@@ -42,24 +42,28 @@ class OpenCall:
         """A request within it has paid under the same model's name, so its own figures are not needed."""
         return any(inner.request_model == self.model_name for inner in self._inside if self.model_name)
 
-    def close(self, model: ModelCallFact | None, *, answered: bool = False) -> None:
+    def close(self, model_call: ModelCallFact | None, *, answered: bool = False) -> None:
         """With None, there is nothing to pay."""
         self._is_closed = True
-        if model is None or model.cache_hit or any(not is_other_work(model, inner) for inner in self._inside):
+        if (
+            model_call is None
+            or model_call.cache_hit
+            or any(not is_other_work(model_call, inner) for inner in self._inside)
+        ):
             return
-        if not has_figures(model):
+        if not has_figures(model_call):
             if answered and not self._around:
-                warn_of_missing_usage(self._budgets, model)
+                warn_of_missing_usage(self._budgets, model_call)
             return
-        if any(call._paid_for and not is_other_work(call._paid_for, model) for call in self._around):
+        if any(call._paid_for and not is_other_work(call._paid_for, model_call) for call in self._around):
             return  # a stream has outlived the call that opened it
-        self._paid_for = model
+        self._paid_for = model_call
         for call in self._around:
-            call._inside.append(model)
+            call._inside.append(model_call)
         if self._budgets:
             # An embedding made on the way is not the model that the call around it names.
-            known_as = [call.model_name for call in self._around if call.model_name and not model.embedding]
-            charge(self._budgets, model, self._start_ns, known_as)
+            known_as = [call.model_name for call in self._around if call.model_name and not model_call.embedding]
+            charge(self._budgets, model_call, self._start_ns, known_as)
 
 
 def close_with_span(call: OpenCall, span: Span, counts: Mapping[str, Any] | None = None) -> None:
@@ -71,9 +75,9 @@ def close_with_span(call: OpenCall, span: Span, counts: Mapping[str, Any] | None
             return
         report, failed = pairing.report_of(span, counts)
         request = pairing.pair(span, report, failed=failed) if pairing.may_need_pairing(span) else None
-        call.close(None if request and has_figures(request.model) else report, answered=not failed)
+        call.close(None if request and has_figures(request.model_call) else report, answered=not failed)
     finally:
-        if counts and not (request and has_figures(request.model) and not request.expects_report):
+        if counts and not (request and has_figures(request.model_call) and not request.expects_report):
             span.set_attributes(counts)
 
 

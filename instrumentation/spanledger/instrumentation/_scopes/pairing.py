@@ -52,7 +52,7 @@ class LooseRequest:
     span_id: int
     start_ns: int
     filing: tuple[object, ...]
-    model: ModelCallFact
+    model_call: ModelCallFact
     expects_report: bool
     """Another producer was at work when it was sent."""
     open_spans: frozenset[int]
@@ -146,7 +146,7 @@ def _doubts(
     request: LooseRequest, report: ModelCallFact, filing: tuple[object, ...], *, during: bool
 ) -> tuple[bool, ...]:
     """Empty where the span is not about this request."""
-    seen = request.model
+    seen = request.model_call
     ids = {seen.response_id, report.response_id}
     same_id, other_id = len(ids) == 1 and None not in ids, len(ids - {None}) == 2
     both_counted = has_figures(seen) and has_figures(report)
@@ -171,7 +171,7 @@ def _emit_pairing(parent: trace.SpanContext, request: LooseRequest, *, is_enclos
 
     For an enclosed span the store goes by the parent's times instead, so those must cover the request's.
     """
-    seen = request.model
+    seen = request.model_call
     figures = {OPERATION: "embeddings" if seen.embedding else "chat", "gen_ai.response.id": seen.response_id}
     attributes = meter.under_own_names(without_none(figures | usage_attributes(seen.usage)))
     runtime.tracer_for(meter.PAIRING_SCOPE).start_span(

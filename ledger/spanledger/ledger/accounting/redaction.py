@@ -56,8 +56,8 @@ def mentions(text: str, names: Container[str]) -> bool:
 
 
 def messages_of(fact: Fact) -> list[MessageRef]:
-    refs = (*fact.model.prompt, fact.model.answer) if fact.model else ()
-    return [ref for ref in (*refs, fact.tool and fact.tool.result) if ref]
+    refs = (*fact.model_call.prompt, fact.model_call.answer) if fact.model_call else ()
+    return [ref for ref in (*refs, fact.tool_call and fact.tool_call.result) if ref]
 
 
 class Pseudonyms:
@@ -249,11 +249,11 @@ class Redaction:
         def hidden(ref: MessageRef) -> MessageRef:
             return replace(ref, digest=ref.digest and self._pseudonyms.number(ref.digest))
 
-        if (model := fact.model) and (model.prompt or model.answer):
-            answer = model.answer and hidden(model.answer)
-            fact.model = replace(model, prompt=tuple(map(hidden, model.prompt)), answer=answer)
-        if fact.tool and fact.tool.result:
-            fact.tool = replace(fact.tool, result=hidden(fact.tool.result))
+        if (model_call := fact.model_call) and (model_call.prompt or model_call.answer):
+            answer = model_call.answer and hidden(model_call.answer)
+            fact.model_call = replace(model_call, prompt=tuple(map(hidden, model_call.prompt)), answer=answer)
+        if fact.tool_call and fact.tool_call.result:
+            fact.tool_call = replace(fact.tool_call, result=hidden(fact.tool_call.result))
 
     def _rename_filing(self, fact: Fact, span: FiledSpan) -> None:
         """What must change in the spans of any task."""
@@ -409,9 +409,11 @@ def _late_choice(
     for task_id in [task_id for task_id, is_redacted in tasks.items() if is_redacted]:
         known = {field: name for fact in earlier[task_id] for field, name in _names_in(fact) if is_pseudonym(name)}
         tasks[task_id] = bool(late[task_id]) and bool(known) == was_erased
-        digests = {_slot(ref): ref.digest for fact in earlier[task_id] if fact.model for ref in fact.model.prompt}
+        digests = {
+            _slot(ref): ref.digest for fact in earlier[task_id] if fact.model_call for ref in fact.model_call.prompt
+        }
         for fact in late[task_id] if tasks[task_id] else ():
-            for ref in fact.model.prompt if fact.model else ():  # or its history would become steps again
+            for ref in fact.model_call.prompt if fact.model_call else ():  # or its history would become steps again
                 if ref.digest and (digest := digests.get(_slot(ref))):
                     pseudonyms.numbers.setdefault(ref.digest, digest)
             for (kind, tag), name in _names_in(fact):

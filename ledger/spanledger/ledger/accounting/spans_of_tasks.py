@@ -72,7 +72,7 @@ def spans_behind(
 
 def _brings_a_row(fact: Fact) -> bool:
     """An ancestor of what stays is kept for its labels, unless it would bring back a deleted task's row."""
-    declares_usage = fact.signs or (fact.role != "model" and fact.model)
+    declares_usage = fact.signs or (fact.role != "model" and fact.model_call)
     return bool(fact.task_end or declares_usage or (fact.role == "agent" and fact.failure))
 
 

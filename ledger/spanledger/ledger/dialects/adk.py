@@ -25,22 +25,22 @@ class Adk(Reader):
             return "chain"  # a summary of parallel tools, which have spans of their own
         return "model" if span.name == "call_llm" else super().role(span)
 
-    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
-        if model.provider == _OWN:
-            model.provider = None
+    def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
+        if call.provider == _OWN:
+            call.provider = None
         if span.name == "call_llm" or (span.origin.scope_version or "").startswith("1."):
             # Version 1 leaves thoughts out of the output, and has no cache attribute.
-            model.partial = gemini.may_think(model.request_model or "gemini-")
-            model.blind_to_cache_reads = model.blind_to_cache_writes = True
+            call.partial = gemini.may_think(call.request_model or "gemini-")
+            call.blind_to_cache_reads = call.blind_to_cache_writes = True
 
     def response(self, span: SpanData, numbers: NumberReader) -> Reply | None:
         body = _json(span, "llm_response")
         return read_response(body, numbers) if body.get("usage_metadata") else None
 
-    def model_content(self, span: SpanData, model: ModelCallFact) -> Content:
+    def model_content(self, span: SpanData, call: ModelCallFact) -> Content:
         request, answer = _json(span, "llm_request"), mapping(_json(span, "llm_response").get("content"))
         if not request and not answer:
-            return super().model_content(span, model)
+            return super().model_content(span, call)
         prompt = gemini.read_contents(request.get("contents"))
         if instruction := as_text(dig(request, "config", "system_instruction")):
             prompt.insert(0, Message("system", instruction))

@@ -9,6 +9,6 @@ from spanledger.ledger.spans import SpanData
 class AgentFramework(Reader):
     """It reports the cache and the reasoning only under the latest conventions, so their absence proves nothing."""
 
-    def add_thoughts(self, span: SpanData, model: ModelCallFact) -> None:
-        if model.provider == "gcp.gemini":
-            gemini.add_thoughts(model, reports_thoughts=model.usage.cache_read is not None)
+    def add_thoughts(self, span: SpanData, call: ModelCallFact) -> None:
+        if call.provider == "gcp.gemini":
+            gemini.add_thoughts(call, reports_thoughts=call.usage.cache_read is not None)

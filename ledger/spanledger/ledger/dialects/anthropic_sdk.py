@@ -21,9 +21,9 @@ class AnthropicSdk(Reader):
     def is_free(self, span: SpanData) -> bool:
         return OPERATION not in span.attributes
 
-    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
-        model.rank = RANK_PROVIDER_SDK
-        model.service_tier = model.service_tier or label(span.attributes.get("anthropic.response.service_tier"))
+    def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
+        call.rank = RANK_PROVIDER_SDK
+        call.service_tier = call.service_tier or label(span.attributes.get("anthropic.response.service_tier"))
         if compacted := numbers.count(span.attributes.get(f"{_COMPACTION}input_tokens")):
             output = numbers.count(span.attributes.get(f"{_COMPACTION}output_tokens"))
-            model.passes = (ExtraPass("compaction", Usage(compacted, output)),)
+            call.passes = (ExtraPass("compaction", Usage(compacted, output)),)

@@ -17,15 +17,15 @@ class Botocore(Reader):
     def input_leaves_out_cache(self, span: SpanData) -> bool:
         return True
 
-    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
         if not str(span.attributes.get("rpc.method")).startswith("Converse"):  # it reads the cache only there
-            model.blind_to_cache_reads = model.blind_to_cache_writes = True
+            call.blind_to_cache_reads = call.blind_to_cache_writes = True
 
 
 class OpenLlmetryBedrock(OpenLlmetry):
     def input_leaves_out_cache(self, span: SpanData) -> bool:
         return True
 
-    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
-        super().amend(span, model, numbers)
-        model.provider = "aws.bedrock"  # older versions name the model's maker
+    def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
+        super().amend(span, call, numbers)
+        call.provider = "aws.bedrock"  # older versions name the model's maker

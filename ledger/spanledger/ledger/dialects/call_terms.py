@@ -28,18 +28,18 @@ def term_keys(spelt: dict[str, str]) -> TermKeys:
     return tuple(sorted(named, key=lambda pair: "request" in words_of(pair[0])))
 
 
-def read_terms(model: ModelCallFact, attributes: Attributes, keys: TermKeys) -> None:
+def read_terms(call: ModelCallFact, attributes: Attributes, keys: TermKeys) -> None:
     for key, term in keys:
         value = str(attributes[key]).lower().rpartition(".")[2]  # an enum's member may come with its class
         if term == "inference geo":
-            model.region = model.region or label(value)
+            call.region = call.region or label(value)
         elif "cache" in term:
-            model.may_be_replayed |= value in ("true", "hit")
+            call.may_be_replayed |= value in ("true", "hit")
         elif term == "speed":
-            if value == "fast" and "claude" in f"{model.request_model} {model.response_model}":
-                model.service_tier = "fast"
+            if value == "fast" and "claude" in f"{call.request_model} {call.response_model}":
+                call.service_tier = "fast"
         elif term.endswith("batch"):
             if flag(value) and is_ai(key):
-                model.service_tier = model.service_tier or "batch"
+                call.service_tier = call.service_tier or "batch"
         elif _SELLERS_TIERS.fullmatch(value):
-            model.service_tier = model.service_tier or value
+            call.service_tier = call.service_tier or value

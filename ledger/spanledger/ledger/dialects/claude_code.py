@@ -33,15 +33,15 @@ class ClaudeCode(Reader):
     def input_leaves_out_cache(self, span: SpanData) -> bool:
         return "input_tokens" in span.attributes
 
-    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
         get = span.attributes.get
-        model.provider = model.provider or "anthropic"
-        model.request_model = label((model.request_model or str(get("model") or "")).removesuffix("[1m]"))
-        model.ttft_ms = numbers.milliseconds(get("ttft_ms"))
-        if (get("query_source_safe") or get("query_source")) == "web_search_tool" and model.usage.output:
-            add_unit(model.usage, UNKNOWN_TOOL, 1)  # the span does not say how often it searched
-        if model.usage.cache_write and (lifetime := get("cache_ttl")) in ("5m", "1h"):
-            model.usage.cache_write_1h = model.usage.cache_write if lifetime == "1h" else 0
+        call.provider = call.provider or "anthropic"
+        call.request_model = label((call.request_model or str(get("model") or "")).removesuffix("[1m]"))
+        call.ttft_ms = numbers.milliseconds(get("ttft_ms"))
+        if (get("query_source_safe") or get("query_source")) == "web_search_tool" and call.usage.output:
+            add_unit(call.usage, UNKNOWN_TOOL, 1)  # the span does not say how often it searched
+        if call.usage.cache_write and (lifetime := get("cache_ttl")) in ("5m", "1h"):
+            call.usage.cache_write_1h = call.usage.cache_write if lifetime == "1h" else 0
 
     def tool(self, span: SpanData) -> ToolCallFact:
         return ToolCallFact(label(span.attributes.get("tool_name")), label(span.attributes.get("tool_use_id")))
@@ -50,7 +50,7 @@ class ClaudeCode(Reader):
 class OpenInferenceAgentSdk(OpenInference):
     """It sees no requests, and states each turn's total."""
 
-    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
-        super().amend(span, model, numbers)
+    def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
+        super().amend(span, call, numbers)
         # Without a cost, the total is not the SDK's own. It adds up the counts with which each stream began.
-        model.partial = "llm.cost.total" not in span.attributes
+        call.partial = "llm.cost.total" not in span.attributes

@@ -137,7 +137,7 @@ class Reader:
     def input_leaves_out_cache(self, span: SpanData) -> bool:
         return False
 
-    def add_thoughts(self, span: SpanData, model: ModelCallFact) -> None:
+    def add_thoughts(self, span: SpanData, call: ModelCallFact) -> None:
         """Where its output is known to leave them out, and nothing on the span has shown that."""
 
     def response(self, span: SpanData, numbers: NumberReader) -> Reply | None:
@@ -167,48 +167,48 @@ class Reader:
     def model(self, span: SpanData, numbers: NumberReader) -> ModelCallFact:
         get = span.attributes.get
         operation = get(OPERATION)
-        model = ModelCallFact(
+        call = ModelCallFact(
             self.usage(span, numbers),
             label(get("gen_ai.provider.name") or get("gen_ai.system")),
             label(get("gen_ai.request.model")),
             label(get("gen_ai.response.id")),
         )
-        model.embedding, model.fetched = operation in _EMBEDDINGS, operation == FETCH
-        model.may_estimate = self.estimates_tokens
+        call.embedding, call.fetched = operation in _EMBEDDINGS, operation == FETCH
+        call.may_estimate = self.estimates_tokens
         if response_model := get("gen_ai.response.model"):
-            model.response_model = label(response_model)
+            call.response_model = label(response_model)
         if reasons := get("gen_ai.response.finish_reasons"):
-            model.finish_reason = label(dig(parsed(reasons) or [reasons], 0))
+            call.finish_reason = label(dig(parsed(reasons) or [reasons], 0))
         if (seconds := get("gen_ai.response.time_to_first_chunk")) is not None:
-            model.ttft_ms = numbers.milliseconds(seconds, unit_ms=1000)
+            call.ttft_ms = numbers.milliseconds(seconds, unit_ms=1000)
         if not _TIER_KEYS.isdisjoint(span.attributes):
-            model.service_tier = label(first_of(span.attributes, _TIER_NAMES))
+            call.service_tier = label(first_of(span.attributes, _TIER_NAMES))
         if hit := get(names.CACHE_HIT):
-            model.cache_hit = bool(flag(hit))
+            call.cache_hit = bool(flag(hit))
         if not self.reports_cache:
-            model.blind_to_cache_reads = model.blind_to_cache_writes = True
+            call.blind_to_cache_reads = call.blind_to_cache_writes = True
         elif numbers.anomalies:  # a cache figure that was sent may have been set aside
-            model.blind_to_cache_reads = any(name in span.attributes for name in self.cache_read_names)
-            model.blind_to_cache_writes = any(name in span.attributes for name in self.cache_write_names)
-        self.amend(span, model, numbers)
-        return model
+            call.blind_to_cache_reads = any(name in span.attributes for name in self.cache_read_names)
+            call.blind_to_cache_writes = any(name in span.attributes for name in self.cache_write_names)
+        self.amend(span, call, numbers)
+        return call
 
-    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
         """Correct and complete what the conventions' attributes say of a model call."""
 
     def declared_total(self, span: SpanData, numbers: NumberReader) -> ModelCallFact | None:
         """The usage that an agent or chain span claims."""
         if not self.has_usage(span) or self.is_free(span):
             return None
-        model = self.model(span, numbers)
-        model.leaves_out_subagents = self.totals_leave_out_subagents
-        return model if model.usage.input or model.usage.output else None
+        call = self.model(span, numbers)
+        call.leaves_out_subagents = self.totals_leave_out_subagents
+        return call if call.usage.input or call.usage.output else None
 
     def replies(self, span: SpanData, numbers: NumberReader) -> tuple[Reply, ...]:
         """Raw responses that an agent or chain span holds for the model calls beneath it."""
         return ()
 
-    def model_content(self, span: SpanData, model: ModelCallFact) -> Content:
+    def model_content(self, span: SpanData, call: ModelCallFact) -> Content:
         get = span.attributes.get
         prompt = read_request(parsed(get("gen_ai.input.messages")))
         if (instructions := get("gen_ai.system_instructions")) and not (prompt and prompt[0].role == "system"):
@@ -216,7 +216,7 @@ class Reader:
             prompt = from_parts("system", parts if isinstance(parts, list | tuple) else instructions) + prompt
         if not (answers := mappings(parsed(get("gen_ai.output.messages")))):
             return Content(prompt)
-        model.finish_reason = model.finish_reason or label(answers[0].get("finish_reason"))
+        call.finish_reason = call.finish_reason or label(answers[0].get("finish_reason"))
         first = _answer_in(answers[0])
         for other in answers[1:]:
             first.provider_tools = [*first.provider_tools, *_answer_in(other).provider_tools]
@@ -234,18 +234,18 @@ def _answer_in(choice: Mapping[str, Any]) -> Message:
     return from_parts("ai", choice.get("parts") if "parts" in choice else choice.get("content"))[-1]
 
 
-def adopt(model: ModelCallFact, reply: Reply) -> None:
+def adopt(call: ModelCallFact, reply: Reply) -> None:
     """Fill a model call from the raw response that its own span holds."""
     if reply.usage.input is not None or reply.usage.units:
-        model.raw_usage = reply.usage
-        model.blind_to_cache_reads = model.blind_to_cache_writes = False
-    model.response_id = real_id(model.response_id) or reply.response_id
-    model.response_model = reply.model or model.response_model
-    model.finish_reason = model.finish_reason or reply.finish_reason
-    model.service_tier = reply.service_tier or model.service_tier
-    model.cache_hit = model.cache_hit or reply.cache_hit
-    model.region = reply.region or model.region
-    model.passes = reply.passes or model.passes
-    model.unread = reply.unread
+        call.raw_usage = reply.usage
+        call.blind_to_cache_reads = call.blind_to_cache_writes = False
+    call.response_id = real_id(call.response_id) or reply.response_id
+    call.response_model = reply.model or call.response_model
+    call.finish_reason = call.finish_reason or reply.finish_reason
+    call.service_tier = reply.service_tier or call.service_tier
+    call.cache_hit = call.cache_hit or reply.cache_hit
+    call.region = reply.region or call.region
+    call.passes = reply.passes or call.passes
+    call.unread = reply.unread
     if reply.charge_nanos is not None:
-        model.charge_nanos = reply.charge_nanos
+        call.charge_nanos = reply.charge_nanos

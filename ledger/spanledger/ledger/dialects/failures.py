@@ -88,9 +88,9 @@ def _texts_on(span: SpanData) -> Iterator[str]:
 
 def was_never_sent(fact: Fact, span: SpanData) -> bool:
     """A library may have opened its span for a request before a budget stopped that. Not all name the error."""
-    if not (fact.role == "model" and fact.model and fact.failure):
+    if not (fact.role == "model" and fact.model_call and fact.failure):
         return False
     if fact.failure.type != _STOPPED_BY_A_BUDGET and span.attributes.get(names.NOT_SENT) is not True:
         return False
-    usage = fact.model.raw_usage or fact.model.usage
+    usage = fact.model_call.raw_usage or fact.model_call.usage
     return not (usage.input or usage.output or usage.units)

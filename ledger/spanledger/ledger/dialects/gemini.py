@@ -21,15 +21,15 @@ def may_think(model_name: str | None) -> bool:
     return bool(_THINKING_MODEL.search(model_name or ""))
 
 
-def add_thoughts(model: ModelCallFact, *, has_total: bool = False, reports_thoughts: bool = False) -> None:
+def add_thoughts(call: ModelCallFact, *, has_total: bool = False, reports_thoughts: bool = False) -> None:
     """For a producer whose output is Gemini's count of the answer alone. A total shows by itself what is missing."""
-    usage = model.usage
-    if usage.output is None or not may_think(model.response_model or model.request_model):
+    usage = call.usage
+    if usage.output is None or not may_think(call.response_model or call.request_model):
         return
     if usage.reasoning is not None:
         usage.output += usage.reasoning
     elif not (has_total or reports_thoughts):
-        model.partial = True
+        call.partial = True
 
 
 def read_contents(contents: Any) -> list[Message]:

@@ -16,14 +16,14 @@ class GeminiCli(Reader):
     operation_roles = Reader.operation_roles | _ROLES
     kind_name = OPERATION
 
-    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
-        model.provider = model.provider or "gcp.gemini"
-        model.embedding = "embedding" in (model.request_model or "")
+    def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
+        call.provider = call.provider or "gcp.gemini"
+        call.embedding = "embedding" in (call.request_model or "")
 
-    def add_thoughts(self, span: SpanData, model: ModelCallFact) -> None:
-        gemini.add_thoughts(model)
+    def add_thoughts(self, span: SpanData, call: ModelCallFact) -> None:
+        gemini.add_thoughts(call)
 
-    def model_content(self, span: SpanData, model: ModelCallFact) -> Content:
+    def model_content(self, span: SpanData, call: ModelCallFact) -> Content:
         get = span.attributes.get
         prompt = gemini.read_contents(parsed(get("gen_ai.input.messages")))
         if prompt and isinstance(instructions := parsed(get("gen_ai.system_instructions")), str):

@@ -33,14 +33,14 @@ class Genkit(Reader):
     def failed(self, span: SpanData) -> bool:
         return super().failed(span) or span.attributes.get("genkit:state") == "error"
 
-    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
         plugin, _, name = str(span.attributes.get("genkit:name") or span.name).partition("/")
-        model.provider, model.request_model = (label(plugin), label(name)) if name else (None, label(plugin))
-        model.embedding = span.attributes.get(_SUBTYPE) == "embedder"
+        call.provider, call.request_model = (label(plugin), label(name)) if name else (None, label(plugin))
+        call.embedding = span.attributes.get(_SUBTYPE) == "embedder"
         output = _output(span)
-        model.finish_reason = label(_answer(output).get("finishReason"))
+        call.finish_reason = label(_answer(output).get("finishReason"))
         stated = mapping(output.get("usage"))
-        model.usage = Usage(
+        call.usage = Usage(
             input=numbers.count(stated.get("inputTokens")),
             output=numbers.count(stated.get("outputTokens")),
             cache_read=numbers.count(stated.get("cachedContentTokens")),
@@ -49,7 +49,7 @@ class Genkit(Reader):
         # Its counts of characters and files are its own, and nobody bills them.
         tokens = {key: value for key, value in stated.items() if "Tokens" in key} | {**mapping(stated.get("custom"))}
         counts = counts_in("usage", tokens)
-        model.unread = take_counts(model.usage, counts, input_leaves_out_cache=plugin == "anthropic") or None
+        call.unread = take_counts(call.usage, counts, input_leaves_out_cache=plugin == "anthropic") or None
 
     def response(self, span: SpanData, numbers: NumberReader) -> Reply | None:
         output = _output(span)
@@ -61,7 +61,7 @@ class Genkit(Reader):
     def repeats_its_calls(self, span: SpanData, value: Any) -> bool:
         return self.role(span) == "model"
 
-    def model_content(self, span: SpanData, model: ModelCallFact) -> Content:
+    def model_content(self, span: SpanData, call: ModelCallFact) -> Content:
         prompt = read_request(dig(parsed(span.attributes.get("genkit:input")), "messages"), _read)
         answer = mapping(_answer(_output(span)).get("message"))
         return Content(prompt, _read({**answer, "role": "model"})[-1] if answer else None)

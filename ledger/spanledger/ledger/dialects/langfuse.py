@@ -33,13 +33,13 @@ class Langfuse(Reader):
     def agent(self, span: SpanData) -> object:
         return span.name if span.attributes.get(TYPE) == "agent" else _metadata(span, "lc_agent_name")
 
-    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
         from_the_wrapper = "openai" if span.name.startswith("OpenAI-") else None
-        model.provider = model.provider or label(_metadata(span, "ls_provider")) or from_the_wrapper
-        model.response_model = label(span.attributes.get(f"{_OWN}model.name")) or model.response_model
-        model.request_model = model.request_model or label(_metadata(span, "ls_model_name"))
-        model.embedding = model.embedding or span.attributes.get(TYPE) == "embedding"
-        model.service_tier = model.service_tier or label(dig(_json(span, "model.parameters"), "service_tier"))
+        call.provider = call.provider or label(_metadata(span, "ls_provider")) or from_the_wrapper
+        call.response_model = label(span.attributes.get(f"{_OWN}model.name")) or call.response_model
+        call.request_model = call.request_model or label(_metadata(span, "ls_model_name"))
+        call.embedding = call.embedding or span.attributes.get(TYPE) == "embedding"
+        call.service_tier = call.service_tier or label(dig(_json(span, "model.parameters"), "service_tier"))
 
     def response(self, span: SpanData, numbers: NumberReader) -> Reply | None:
         details = mapping(_json(span, "usage_details"))
@@ -52,10 +52,10 @@ class Langfuse(Reader):
             return True  # its usage has been read, and its output is a message
         return _metadata(span, "ls_integration") is not None and langchain.holds_messages(value)
 
-    def model_content(self, span: SpanData, model: ModelCallFact) -> Content:
+    def model_content(self, span: SpanData, call: ModelCallFact) -> Content:
         request, answer = _json(span, "input"), _json(span, "output")
         if request is None and answer is None:
-            return super().model_content(span, model)
+            return super().model_content(span, call)
         # LangChain's handler lists the definitions of tools as messages.
         history = [one for one in mappings(dig(request, "messages") or request) if not mapping(one.get("content"))]
         fields = mapping(answer) or {"content": answer or span.attributes.get(f"{_OWN}output")}

@@ -31,16 +31,16 @@ class LangSmith(Reader):
     def repeats_its_calls(self, span: SpanData, value: Any) -> bool:
         return langchain.holds_messages(value)
 
-    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
         get = span.attributes.get
-        model.provider = label(get(f"{_METADATA}ls_provider")) or model.provider
-        model.request_model = label(get(f"{_METADATA}ls_model_name")) or model.request_model
-        model.embedding = model.embedding or get(SPAN_KIND) == "embedding"
+        call.provider = label(get(f"{_METADATA}ls_provider")) or call.provider
+        call.request_model = label(get(f"{_METADATA}ls_model_name")) or call.request_model
+        call.embedding = call.embedding or get(SPAN_KIND) == "embedding"
         result = parsed(get("gen_ai.completion"))
         message = {"usage_metadata": parsed(get(f"{_METADATA}usage_metadata")), **langchain.first_generation(result)}
-        adopt(model, langchain.read_reply(message, numbers, dig(result, "llm_output")))
+        adopt(call, langchain.read_reply(message, numbers, dig(result, "llm_output")))
 
-    def model_content(self, span: SpanData, model: ModelCallFact) -> Content:
+    def model_content(self, span: SpanData, call: ModelCallFact) -> Content:
         prompt = langchain.read_request(dig(parsed(span.attributes.get("gen_ai.prompt")), "messages", 0))
         answer = langchain.first_generation(parsed(span.attributes.get("gen_ai.completion")))
         return Content(prompt, langchain.read_message({**answer, "type": "ai"})[-1] if answer else None)

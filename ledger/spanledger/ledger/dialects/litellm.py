@@ -37,14 +37,14 @@ class LiteLlm(Reader):
             return super().role(span)
         return "chain" if _NO_MODEL_CALL.search(str(operation)) else "model"
 
-    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
         get = span.attributes.get
-        model.embedding = model.embedding or "embedding" in str(get(_REQUEST_TYPE))
-        model.cache_hit = model.cache_hit or bool(flag(get("litellm.cache_hit")))
+        call.embedding = call.embedding or "embedding" in str(get(_REQUEST_TYPE))
+        call.cache_hit = call.cache_hit or bool(flag(get("litellm.cache_hit")))
         if positive(get("litellm.cost.tool_usage")):  # the newer exporter shows searches only in its estimate
-            add_unit(model.usage, UNKNOWN_TOOL, 1)
+            add_unit(call.usage, UNKNOWN_TOOL, 1)
         if span.name == _RAW_SPAN:
-            model.provider = label(next((key.split(".")[1] for key in span.attributes if key.startswith("llm.")), None))
+            call.provider = label(next((key.split(".")[1] for key in span.attributes if key.startswith("llm.")), None))
 
     def declared_total(self, span: SpanData, numbers: NumberReader) -> ModelCallFact | None:
         if total := super().declared_total(span, numbers):

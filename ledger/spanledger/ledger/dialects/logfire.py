@@ -14,12 +14,12 @@ class Logfire(Reader):
     other_names = (_RAW_USAGE, "logfire.json_schema", "response_data")
     reports_cache = True
 
-    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
         get = span.attributes.get
         # A stream is a span that ends as it opens, and a log record beside it with the answer.
-        if get("logfire.span_type") == "log" or not (self.has_usage(span) or model.response_id or self.failed(span)):
-            request = (span.origin.resource, span.parent_id, model.request_model, get("gen_ai.input.messages"))
-            model.stream_key = int_digest(repr(request)) * (-1 if get("logfire.span_type") == "log" else 1)
+        if get("logfire.span_type") == "log" or not (self.has_usage(span) or call.response_id or self.failed(span)):
+            request = (span.origin.resource, span.parent_id, call.request_model, get("gen_ai.input.messages"))
+            call.stream_key = int_digest(repr(request)) * (-1 if get("logfire.span_type") == "log" else 1)
 
     def response(self, span: SpanData, numbers: NumberReader) -> Reply | None:
         raw = mapping(

@@ -56,18 +56,18 @@ def under_own_names(attributes: Mapping[str, Any]) -> dict[str, Any]:
     return {key.replace(_CONVENTIONS, PREFIX, 1): value for key, value in attributes.items()}
 
 
-def billing_attributes(model: ModelCallFact) -> dict[str, Any]:
+def billing_attributes(call: ModelCallFact) -> dict[str, Any]:
     """What the conventions have no names for."""
-    usage = model.usage
-    passes = [{"kind": one.kind, "model": one.model, **_fields_of(one.usage)} for one in model.passes or ()]
+    usage = call.usage
+    passes = [{"kind": one.kind, "model": one.model, **_fields_of(one.usage)} for one in call.passes or ()]
     return {
         **{f"{names.UNIT_PREFIX}{unit}": count for unit, count in (usage.units or {}).items()},
         BY_MODALITY: usage.by_modality,
-        names.SERVICE_TIER: model.service_tier,
-        names.REGION: model.region,
-        names.CHARGE_USD: None if model.charge_nanos is None else model.charge_nanos / 10**9,
+        names.SERVICE_TIER: call.service_tier,
+        names.REGION: call.region,
+        names.CHARGE_USD: None if call.charge_nanos is None else call.charge_nanos / 10**9,
         PASSES: json.dumps(passes) if passes else None,
-        UNREAD: json.dumps(bounded(model.unread)) if model.unread else None,
+        UNREAD: json.dumps(bounded(call.unread)) if call.unread else None,
     }
 
 
@@ -94,17 +94,17 @@ class Meter(Reader):
     def model(self, span: SpanData, numbers: NumberReader) -> ModelCallFact:
         get = span.attributes.get
         conventional = {key.replace(PREFIX, _CONVENTIONS, 1): value for key, value in span.attributes.items()}
-        model = super().model(replace(span, attributes=conventional), numbers)
-        model.enclosed = bool(flag(get(ENCLOSED)))
+        call = super().model(replace(span, attributes=conventional), numbers)
+        call.enclosed = bool(flag(get(ENCLOSED)))
         if SAME_AS in span.attributes:
-            model.same_as = label(get(SAME_AS))
-            return model
-        model.rank = RANK_METER
-        model.may_be_billed = _MAY_BE_BILLED.get(label(get(OUTCOME)))
-        model.usage.by_modality = flag(get(BY_MODALITY))
-        model.unread = _counts(parsed(get(UNREAD)))
-        model.passes = listed_passes(get(PASSES), lambda fields: _usage_in(fields, numbers)) or None
-        return model
+            call.same_as = label(get(SAME_AS))
+            return call
+        call.rank = RANK_METER
+        call.may_be_billed = _MAY_BE_BILLED.get(label(get(OUTCOME)))
+        call.usage.by_modality = flag(get(BY_MODALITY))
+        call.unread = _counts(parsed(get(UNREAD)))
+        call.passes = listed_passes(get(PASSES), lambda fields: _usage_in(fields, numbers)) or None
+        return call
 
 
 def _fields_of(usage: Usage) -> dict[str, Any]:

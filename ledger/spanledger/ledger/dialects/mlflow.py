@@ -46,13 +46,13 @@ class Mlflow(Reader):
         take_counts(usage, counts_in("usage", stated))
         return usage
 
-    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
         asked_for = _json(span, "mlflow.llm.model") or dig(_json(span, "mlflow.spanInputs"), "model")
-        model.provider = label(_json(span, "mlflow.llm.provider")) or model.provider
-        model.request_model = label(asked_for) or model.request_model
-        model.embedding = model.embedding or _json(span, SPAN_TYPE) == "EMBEDDING"
-        if model.usage.cache_read is not None:
-            model.blind_to_cache_reads = False
+        call.provider = label(_json(span, "mlflow.llm.provider")) or call.provider
+        call.request_model = label(asked_for) or call.request_model
+        call.embedding = call.embedding or _json(span, SPAN_TYPE) == "EMBEDDING"
+        if call.usage.cache_read is not None:
+            call.blind_to_cache_reads = False
 
     def response(self, span: SpanData, numbers: NumberReader) -> Reply | None:
         outputs = mapping(_json(span, _OUTPUTS))
@@ -63,9 +63,9 @@ class Mlflow(Reader):
             return value is span.attributes.get(_OUTPUTS)
         return "ls_integration" in str(span.attributes.get("metadata")) and langchain.holds_messages(value)
 
-    def model_content(self, span: SpanData, model: ModelCallFact) -> Content:
+    def model_content(self, span: SpanData, call: ModelCallFact) -> Content:
         if SPAN_TYPE not in span.attributes:
-            return super().model_content(span, model)
+            return super().model_content(span, call)
         outputs = mapping(_json(span, _OUTPUTS))
         answer = mapping(dig(outputs, "choices", 0, "message")) or outputs
         prompt = read_request(dig(_json(span, "mlflow.spanInputs"), "messages"))

@@ -35,56 +35,56 @@ _REASONS_BEYOND_THE_LIMIT = re.compile(r"grok|gemini|deepseek|qwen|glm|kimi")
 _FIRST_EVENT_TOKENS = 16  # a producer may add the count of a stream's first event to the final one
 
 
-def complete(model: ModelCallFact, reader: Reader, span: SpanData, shape: Shape, numbers: NumberReader) -> None:
+def complete(call: ModelCallFact, reader: Reader, span: SpanData, shape: Shape, numbers: NumberReader) -> None:
     attributes = span.attributes
     counts, objects = left_over(reader, span, shape) if shape.counts or shape.values or span.events else ({}, [])
     exclusive = reader.input_leaves_out_cache(span)
-    stated, output = model.usage, model.usage.output
-    if model.embedding and stated.input is None:
+    stated, output = call.usage, call.usage.output
+    if call.embedding and stated.input is None:
         stated.input = numbers.count(attributes.get("gen_ai.usage.total_tokens"))
     if counts or exclusive or _is_exceeded_by_a_part(stated):
         counts = take_counts(stated, counts, input_leaves_out_cache=exclusive)
     if stated.output == output:
-        reader.add_thoughts(span, model)
+        reader.add_thoughts(span, call)
     if shape.terms:
-        read_terms(model, attributes, shape.terms)
+        read_terms(call, attributes, shape.terms)
     if reply := reader.response(span, numbers) or (objects and _response_among(objects, attributes, stated)):
-        _adopt_if_its_own(model, reply)
+        _adopt_if_its_own(call, reply)
     if shape.has_host:
-        model.host = _host_of(str(first_of(attributes, HOST_KEYS) or "")[:300])
-    if model.charge_nanos is None and shape.has_cost and not reader.estimates_cost:
-        _read_charge(model, attributes)
+        call.host = _host_of(str(first_of(attributes, HOST_KEYS) or "")[:300])
+    if call.charge_nanos is None and shape.has_cost and not reader.estimates_cost:
+        _read_charge(call, attributes)
     if shape.has_declared:
-        _read_declared_terms(model, attributes, numbers)
-    if model.raw_usage:
-        _fill_in(model.raw_usage, stated)
-    usage = model.raw_usage or stated
-    if counts or objects or model.unread:
-        _keep_unread(model, usage, counts, objects)
-    if span.dropped_attributes and not model.raw_usage:  # a cache figure may be among them
-        model.blind_to_cache_reads = model.blind_to_cache_writes = usage.cache_read is None
-        model.partial = model.partial or (exclusive and usage.cache_read is None)
-    may_have_cached = exclusive or model.partial or numbers.anomalies or not usage.input
-    if not may_have_cached and (usage.input or 0) < smallest_cached_prompt(model.response_model or model.request_model):
-        model.blind_to_cache_reads = model.blind_to_cache_writes = False
+        _read_declared_terms(call, attributes, numbers)
+    if call.raw_usage:
+        _fill_in(call.raw_usage, stated)
+    usage = call.raw_usage or stated
+    if counts or objects or call.unread:
+        _keep_unread(call, usage, counts, objects)
+    if span.dropped_attributes and not call.raw_usage:  # a cache figure may be among them
+        call.blind_to_cache_reads = call.blind_to_cache_writes = usage.cache_read is None
+        call.partial = call.partial or (exclusive and usage.cache_read is None)
+    may_have_cached = exclusive or call.partial or numbers.anomalies or not usage.input
+    if not may_have_cached and (usage.input or 0) < smallest_cached_prompt(call.response_model or call.request_model):
+        call.blind_to_cache_reads = call.blind_to_cache_writes = False
 
 
-def check_answered(model: ModelCallFact, span: SpanData, answer: Message | None, *, failed: bool) -> None:
+def check_answered(model_call: ModelCallFact, span: SpanData, answer: Message | None, *, failed: bool) -> None:
     """Count the provider's own tools, and forget counts that no answered call can have."""
-    usage = model.raw_usage or model.usage
-    if answer and (answer.provider_tools or answer.tool_calls) and not (model.raw_usage and usage.units):
+    usage = model_call.raw_usage or model_call.usage
+    if answer and (answer.provider_tools or answer.tool_calls) and not (model_call.raw_usage and usage.units):
         requested = (unit_of_request(call.id, call.name, call.arguments) for call in answer.tool_calls)
         add_provider_tools(usage, [*answer.provider_tools, *filter(None, requested)])
-    if failed or model.cache_hit:
+    if failed or model_call.cache_hit:
         return
     if usage.input == 0:
         usage.input, usage.output = None, usage.output or None
     elif usage.output == 0 and answer and (answer.text or answer.tool_calls):
         usage.output = None
-    elif "gen_ai.request.max_tokens" in span.attributes and _exceeds_its_limit(model, span.attributes):
+    elif "gen_ai.request.max_tokens" in span.attributes and _exceeds_its_limit(model_call, span.attributes):
         # The running totals of a stream's chunks were added up, so even the input is too high.
-        model.unread = {"gen_ai.usage.output_tokens above gen_ai.request.max_tokens": usage.output or 0}
-        model.usage = Usage()
+        model_call.unread = {"gen_ai.usage.output_tokens above gen_ai.request.max_tokens": usage.output or 0}
+        model_call.usage = Usage()
 
 
 def _is_exceeded_by_a_part(usage: Usage) -> bool:
@@ -104,20 +104,20 @@ def _response_among(objects: list[tuple[str, CountsByKey]], attributes: Attribut
     return None
 
 
-def _adopt_if_its_own(model: ModelCallFact, reply: Reply) -> None:
+def _adopt_if_its_own(call: ModelCallFact, reply: Reply) -> None:
     """An answer's text can look like a response, and a stream's may hold only its first event's usage."""
-    stated, raw = model.usage, reply.usage
+    stated, raw = call.usage, reply.usage
     whole = with_passes(raw, reply.passes)
     if raw.input is not None and stated.input and stated.output:
         same_input = stated.input in inputs_of(raw) | inputs_of(whole)
         if not same_input and stated.output not in outputs_of(raw) | outputs_of(whole):
-            model.unread = {"the response's input tokens": raw.input}
+            call.unread = {"the response's input tokens": raw.input}
             return
         if stated.input > (whole.input or 0):
             raw.input = stated.input
         if stated.output > (whole.output or 0):
             raw.output = stated.output
-    adopt(model, reply)
+    adopt(call, reply)
 
 
 def _fill_in(raw: Usage, stated: Usage) -> None:
@@ -130,15 +130,15 @@ def _fill_in(raw: Usage, stated: Usage) -> None:
 
 
 def _keep_unread(
-    model: ModelCallFact, usage: Usage, counts: CountsByKey, objects: list[tuple[str, CountsByKey]]
+    call: ModelCallFact, usage: Usage, counts: CountsByKey, objects: list[tuple[str, CountsByKey]]
 ) -> None:
-    whole = with_passes(usage, model.passes)
+    whole = with_passes(usage, call.passes)
     unread = not_restating(whole, not_restating(usage, counts))
     for key, found in objects:
-        for known in (usage, whole, *(one.usage for one in model.passes or ())):
+        for known in (usage, whole, *(one.usage for one in call.passes or ())):
             found = not_restating(known, found)
         unread |= {f"{key}: {path}": count for path, count in found.items()}
-    model.unread = bounded(unread | (model.unread or {})) or None
+    call.unread = bounded(unread | (call.unread or {})) or None
 
 
 @lru_cache(maxsize=256)
@@ -150,14 +150,14 @@ def _host_of(address: str) -> str | None:
         return None
 
 
-def _read_charge(model: ModelCallFact, attributes: Attributes) -> None:
+def _read_charge(call: ModelCallFact, attributes: Attributes) -> None:
     """Only OpenRouter states what it charged. A cost of 0 is what producers write where they have none."""
-    if "openrouter" in f"{model.provider} {model.host}".lower():
-        model.charge_nanos = next(filter(None, (nanos_of(attributes.get(name)) for name in COST_KEYS)), None)
+    if "openrouter" in f"{call.provider} {call.host}".lower():
+        call.charge_nanos = next(filter(None, (nanos_of(attributes.get(name)) for name in COST_KEYS)), None)
 
 
-def _read_declared_terms(model: ModelCallFact, attributes: Attributes, numbers: NumberReader) -> None:
-    usage = model.raw_usage or model.usage
+def _read_declared_terms(call: ModelCallFact, attributes: Attributes, numbers: NumberReader) -> None:
+    usage = call.raw_usage or call.usage
     keys = [key for key in attributes if key.startswith(names.UNIT_PREFIX) and key != names.CACHE_WRITE_1H_TOKENS]
     for key in keys[:MAX_UNITS]:
         unit, count = label(key.removeprefix(names.UNIT_PREFIX)), positive(attributes[key])
@@ -165,20 +165,20 @@ def _read_declared_terms(model: ModelCallFact, attributes: Attributes, numbers: 
             usage.by_modality = True
         elif unit and count and count <= MAX_COUNT:
             usage.units = {**(usage.units or {}), unit: count}
-    model.region = label(attributes.get(names.REGION)) or model.region
+    call.region = label(attributes.get(names.REGION)) or call.region
     if (charge := nanos_of(attributes.get(names.CHARGE_USD))) is not None:
-        model.charge_nanos = charge
+        call.charge_nanos = charge
     passes = listed_passes(attributes.get(names.PASSES), lambda one: read_usage(mapping(one.get("usage")), numbers)[0])
-    model.passes = passes or model.passes
+    call.passes = passes or call.passes
 
 
-def _exceeds_its_limit(model: ModelCallFact, attributes: Attributes) -> bool:
-    usage, limit = model.usage, positive(attributes["gen_ai.request.max_tokens"])
-    if model.raw_usage or model.partial_if_tools_below or model.passes or usage.units or not limit:
+def _exceeds_its_limit(call: ModelCallFact, attributes: Attributes) -> bool:
+    usage, limit = call.usage, positive(attributes["gen_ai.request.max_tokens"])
+    if call.raw_usage or call.partial_if_tools_below or call.passes or usage.units or not limit:
         return False
     streamed = flag(attributes.get("gen_ai.request.stream", attributes.get("llm.is_streaming")))
-    hides_reasoning = usage.reasoning is None and _REASONS_BEYOND_THE_LIMIT.search((model.request_model or "").lower())
+    hides_reasoning = usage.reasoning is None and _REASONS_BEYOND_THE_LIMIT.search((call.request_model or "").lower())
     if streamed is False or (hides_reasoning and not streamed):
         return False
     allowed = limit * (positive(attributes.get("gen_ai.request.choice.count")) or 1)
-    return (usage.output or 0) - (usage.reasoning or 0) > allowed + _FIRST_EVENT_TOKENS * model.output_may_be_high
+    return (usage.output or 0) - (usage.reasoning or 0) > allowed + _FIRST_EVENT_TOKENS * call.output_may_be_high

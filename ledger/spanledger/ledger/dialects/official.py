@@ -16,14 +16,14 @@ class OpenAiV2(Reader):
 
 
 class GoogleGenAi(Official):
-    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
         # With automatic function calling, one span covers several requests and reports the last.
-        model.partial_if_tools_below = True
+        call.partial_if_tools_below = True
 
 
 class VertexAi(Reader):
     """OpenLLMetry's instrumentor has the same scope, and states a total."""
 
-    def add_thoughts(self, span: SpanData, model: ModelCallFact) -> None:
-        if model.usage.reasoning is None:
-            gemini.add_thoughts(model, has_total=any(key.endswith(".total_tokens") for key in span.attributes))
+    def add_thoughts(self, span: SpanData, call: ModelCallFact) -> None:
+        if call.usage.reasoning is None:
+            gemini.add_thoughts(call, has_total=any(key.endswith(".total_tokens") for key in span.attributes))

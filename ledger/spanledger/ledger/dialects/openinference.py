@@ -36,20 +36,20 @@ class OpenInference(Reader):
     def agent(self, span: SpanData) -> object:
         return span.attributes.get("agent.name") or dig(parsed(span.attributes.get("metadata")), "lc_agent_name")
 
-    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
         get = span.attributes.get
-        model.provider = label(get("llm.provider") or get("llm.system")) or model.provider
-        model.response_model = label(get("llm.model_name") or get("embedding.model_name")) or model.response_model
+        call.provider = label(get("llm.provider") or get("llm.system")) or call.provider
+        call.response_model = label(get("llm.model_name") or get("embedding.model_name")) or call.response_model
         parameters = mapping(parsed(get("llm.invocation_parameters")))
-        model.request_model = label(parameters.get("model")) or model.request_model
-        model.service_tier = model.service_tier or label(parameters.get("service_tier"))
-        model.finish_reason = label(get("llm.finish_reason")) or model.finish_reason
-        model.embedding = get(SPAN_KIND) == "EMBEDDING"
+        call.request_model = label(parameters.get("model")) or call.request_model
+        call.service_tier = call.service_tier or label(parameters.get("service_tier"))
+        call.finish_reason = label(get("llm.finish_reason")) or call.finish_reason
+        call.embedding = get(SPAN_KIND) == "EMBEDDING"
         if span.name == "generation":  # the Agents SDK on chat completions reports the two totals only
-            model.blind_to_cache_reads = model.blind_to_cache_writes = True
+            call.blind_to_cache_reads = call.blind_to_cache_writes = True
         for event in span.events:
             if event.name == "First Token Stream Event":
-                model.ttft_ms = numbers.milliseconds((event.time_ns - span.start_ns) / 1e6)
+                call.ttft_ms = numbers.milliseconds((event.time_ns - span.start_ns) / 1e6)
 
     def response(self, span: SpanData, numbers: NumberReader) -> Reply | None:
         get = span.attributes.get
@@ -66,7 +66,7 @@ class OpenInference(Reader):
             return value is span.attributes.get("output.value")
         return span.origin.scope.endswith(".langchain") and langchain.holds_messages(value)
 
-    def model_content(self, span: SpanData, model: ModelCallFact) -> Content:
+    def model_content(self, span: SpanData, model_call: ModelCallFact) -> Content:
         history = indexed(span.attributes, "llm.input_messages.")
         prompt = new_messages(history, lambda flat: step_role(flat.get("message.role")), _read)
         # The Responses API gives each item of one answer as a message.

@@ -15,6 +15,6 @@ class OpenLit(Reader):
         """It passes on each SDK's own input count."""
         return span.origin.scope.endswith((".anthropic", ".bedrock"))
 
-    def add_thoughts(self, span: SpanData, model: ModelCallFact) -> None:
+    def add_thoughts(self, span: SpanData, call: ModelCallFact) -> None:
         if span.origin.scope.endswith((".google_ai_studio", ".google_adk", ".vertexai")):
-            gemini.add_thoughts(model, reports_thoughts=not span.origin.scope.endswith(".vertexai"))
+            gemini.add_thoughts(call, reports_thoughts=not span.origin.scope.endswith(".vertexai"))

@@ -29,22 +29,22 @@ class OpenLlmetry(Reader):
                 return role
         return super().role(span)
 
-    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
-        model.embedding = model.embedding or span.attributes.get(REQUEST_TYPE) == "embedding"
+    def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
+        call.embedding = call.embedding or span.attributes.get(REQUEST_TYPE) == "embedding"
 
-    def model_content(self, span: SpanData, model: ModelCallFact) -> Content:
+    def model_content(self, span: SpanData, call: ModelCallFact) -> Content:
         history, answers = indexed(span.attributes, "gen_ai.prompt."), indexed(span.attributes, "gen_ai.completion.")
         if not history and not answers:
-            return super().model_content(span, model)
-        model.finish_reason = model.finish_reason or label(dig(answers, -1, "finish_reason"))
+            return super().model_content(span, call)
+        call.finish_reason = call.finish_reason or label(dig(answers, -1, "finish_reason"))
         prompt = read_request(history, _read)
         return Content(prompt, _read({**answers[-1], "role": "assistant"})[-1] if answers else None)
 
 
 class OpenLlmetryAnthropic(OpenLlmetry):
-    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
-        super().amend(span, model, numbers)
-        model.output_may_be_high = True  # it adds a stream's first count to the final one
+    def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
+        super().amend(span, call, numbers)
+        call.output_may_be_high = True  # it adds a stream's first count to the final one
 
 
 def _read(flat: Attributes) -> list[Message]:

@@ -29,20 +29,20 @@ class OpenLlmetryLangChain(OpenLlmetry):
     def repeats_its_calls(self, span: SpanData, value: Any) -> bool:
         return langchain.holds_messages(value)
 
-    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
         get = span.attributes.get
-        super().amend(span, model, numbers)
-        if model.provider in (None, "langchain"):
-            model.provider = label(get(f"{PROPERTIES}ls_provider"))
-        if model.request_model in (None, "unknown"):
-            model.request_model = label(get(f"{PROPERTIES}ls_model_name"))
-        if model.response_model == "unknown":
-            model.response_model = None
+        super().amend(span, call, numbers)
+        if call.provider in (None, "langchain"):
+            call.provider = label(get(f"{PROPERTIES}ls_provider"))
+        if call.request_model in (None, "unknown"):
+            call.request_model = label(get(f"{PROPERTIES}ls_model_name"))
+        if call.response_model == "unknown":
+            call.response_model = None
         if names.CACHE_HIT not in span.attributes:  # the mended instrumentor always says, and has true figures
-            model.reply_in_ancestor = True
-            streamed = model.response_id is None
-            if not model.usage.cache_write and not (streamed and model.usage.cache_write == 0):
-                model.usage.cache_write, model.blind_to_cache_writes = None, True
+            call.reply_in_ancestor = True
+            streamed = call.response_id is None
+            if not call.usage.cache_write and not (streamed and call.usage.cache_write == 0):
+                call.usage.cache_write, call.blind_to_cache_writes = None, True
 
     def replies(self, span: SpanData, numbers: NumberReader) -> tuple[Reply, ...]:
         output = span.attributes.get("gen_ai.task.output")
@@ -51,8 +51,8 @@ class OpenLlmetryLangChain(OpenLlmetry):
         messages = list(_ai_messages(dig(parsed(output), "outputs")))[-_MAX_REPLIES:]
         return tuple(langchain.read_reply(message, numbers) for message in messages)
 
-    def model_content(self, span: SpanData, model: ModelCallFact) -> Content:
-        content = super().model_content(span, model)
+    def model_content(self, span: SpanData, model_call: ModelCallFact) -> Content:
+        content = super().model_content(span, model_call)
         if content.result and content.result.tool_calls:
             # Anthropic's tool blocks recur as JSON text, and Gemini's calls recur without an id.
             parts = mappings(dig(parsed(span.attributes.get("gen_ai.output.messages")), 0, "parts"))

@@ -30,17 +30,17 @@ class OpenRouterBroadcast(Reader):
         """Its attempts at each host, and the spans that group requests, look like calls."""
         return span.attributes.get(_TYPE) not in (None, "generation")
 
-    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
-        model.provider = SERVICE  # the span names the model's maker, but the bill is OpenRouter's
-        model.charge_nanos = nanos_of(span.attributes.get("gen_ai.usage.total_cost"))
+    def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
+        call.provider = SERVICE  # the span names the model's maker, but the bill is OpenRouter's
+        call.charge_nanos = nanos_of(span.attributes.get("gen_ai.usage.total_cost"))
         if flag(_of_generation(span, "is_byok")):
             # With the user's own key, OpenRouter charges its fee and the provider the rest.
             fee, rest = (nanos_of(_of_generation(span, name)) for name in ("usage", "byok_usage_inference"))
-            model.charge_nanos = None if fee is None or rest is None else fee + rest
-        elif not model.charge_nanos and not (model.request_model or "").endswith(":free"):
-            model.charge_nanos = None  # a key of the user's own, with the metadata off
+            call.charge_nanos = None if fee is None or rest is None else fee + rest
+        elif not call.charge_nanos and not (call.request_model or "").endswith(":free"):
+            call.charge_nanos = None  # a key of the user's own, with the metadata off
 
-    def model_content(self, span: SpanData, model: ModelCallFact) -> Content:
+    def model_content(self, span: SpanData, call: ModelCallFact) -> Content:
         get = span.attributes.get
         text = as_text(dig(parsed(get("gen_ai.completion")), "completion"))
         return Content(read_request(dig(parsed(get("gen_ai.prompt")), "messages")), Message("ai", text))

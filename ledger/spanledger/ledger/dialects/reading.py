@@ -98,13 +98,13 @@ class Batch:
         fact.role = role = reader.role(span)
         failed = reader.failed(span)
         if role == "model":
-            fact.model = self._model(reader, span, shape, numbers, failed)
+            fact.model_call = self._model(reader, span, shape, numbers, failed)
         elif role == "tool":
-            fact.tool = self._tool(reader, span)
+            fact.tool_call = self._tool(reader, span)
         elif role != "other":
             if total := reader.declared_total(span, numbers):
                 complete(total, reader, span, shape, numbers)
-                fact.model = total
+                fact.model_call = total
             fact.replies = reader.replies(span, numbers)
         if agent := reader.agent(span):
             fact.agent = label(agent)
@@ -115,7 +115,7 @@ class Batch:
         if failed:
             read_failure(fact, span)
             if was_never_sent(fact, span):
-                fact.role, fact.model = "chain", None
+                fact.role, fact.model_call = "chain", None
         if shape.has_declared:
             read_declared(fact, attributes, numbers)
         if fact.role not in ("model", "marker"):
@@ -127,23 +127,23 @@ class Batch:
     def _model(
         self, reader: Reader, span: SpanData, shape: Shape, numbers: NumberReader, failed: bool
     ) -> ModelCallFact:
-        model = reader.model(span, numbers)
-        complete(model, reader, span, shape, numbers)
-        content = _NO_CONTENT if model.embedding else span.content or reader.model_content(span, model)
-        check_answered(model, span, content.result, failed=failed)
-        model.prompt = tuple([self._keep(span, one) for one in content.prompt if one.text or one.role == "tool"])
+        model_call = reader.model(span, numbers)
+        complete(model_call, reader, span, shape, numbers)
+        content = _NO_CONTENT if model_call.embedding else span.content or reader.model_content(span, model_call)
+        check_answered(model_call, span, content.result, failed=failed)
+        model_call.prompt = tuple([self._keep(span, one) for one in content.prompt if one.text or one.role == "tool"])
         if (answer := content.result) and (answer.text or answer.tool_calls):
-            model.answer = self._keep(span, answer)
+            model_call.answer = self._keep(span, answer)
             if answer.tool_calls:
-                model.asked_for_tools = tuple([(call.id, call.name) for call in answer.tool_calls])
-        return model
+                model_call.asked_for_tools = tuple([(call.id, call.name) for call in answer.tool_calls])
+        return model_call
 
     def _tool(self, reader: Reader, span: SpanData) -> ToolCallFact:
-        tool = reader.tool(span)
+        tool_call = reader.tool(span)
         result = span.content.result if span.content else Message("tool", as_text(reader.tool_result(span)))
         if result and result.text:
-            tool.result = self._keep(span, result)
-        return tool
+            tool_call.result = self._keep(span, result)
+        return tool_call
 
     def _keep(self, span: SpanData, message: Message) -> MessageRef:
         text, calls = message.text or None, None

@@ -19,6 +19,6 @@ class SemanticKernel(Reader):
     def input_leaves_out_cache(self, span: SpanData) -> bool:
         return "bedrock" in str(span.attributes.get("gen_ai.system")).lower()
 
-    def add_thoughts(self, span: SpanData, model: ModelCallFact) -> None:
-        if (model.provider or "").lower().startswith(("google", "vertex")):
-            gemini.add_thoughts(model)
+    def add_thoughts(self, span: SpanData, call: ModelCallFact) -> None:
+        if (call.provider or "").lower().startswith(("google", "vertex")):
+            gemini.add_thoughts(call)

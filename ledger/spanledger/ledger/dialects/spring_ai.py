@@ -20,6 +20,6 @@ class SpringAi(Reader):
     def input_leaves_out_cache(self, span: SpanData) -> bool:
         return str(span.attributes.get("gen_ai.system")).startswith(("anthropic", "bedrock"))
 
-    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
         # Spring AI 1, on Spring Boot 3, runs the tool loop inside the model and reports the usage so far.
-        model.running_total = not model.embedding and (span.origin.scope_version or "3").startswith("3")
+        call.running_total = not call.embedding and (span.origin.scope_version or "3").startswith("3")

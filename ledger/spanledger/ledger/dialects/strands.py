@@ -18,19 +18,19 @@ class Strands(Reader):
     def failed(self, span: SpanData) -> bool:
         return super().failed(span) or span.attributes.get("gen_ai.tool.status") == "error"
 
-    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
-        if model.provider == "strands-agents":
-            model.provider = None
-        if model.ttft_ms is None:
-            model.ttft_ms = numbers.milliseconds(span.attributes.get("gen_ai.server.time_to_first_token"))
+    def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
+        if call.provider == "strands-agents":
+            call.provider = None
+        if call.ttft_ms is None:
+            call.ttft_ms = numbers.milliseconds(span.attributes.get("gen_ai.server.time_to_first_token"))
 
-    def model_content(self, span: SpanData, model: ModelCallFact) -> Content:
+    def model_content(self, span: SpanData, call: ModelCallFact) -> Content:
         history = [event for event in span.events if event.name.endswith(".message")]
         if not history:
-            return super().model_content(span, model)
+            return super().model_content(span, call)
         prompt = new_messages(history, _role, lambda event: _read(_role(event), event.attributes.get("content")))
         choice = _choice(span)
-        model.finish_reason = model.finish_reason or label(choice.get("finish_reason"))
+        call.finish_reason = call.finish_reason or label(choice.get("finish_reason"))
         return Content(prompt, _read("ai", choice["message"])[-1] if "message" in choice else None)
 
     def tool_result(self, span: SpanData) -> object:

@@ -17,12 +17,12 @@ class Vercel7(Reader):
     reports_cache = True
     totals_leave_out_subagents = True
 
-    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
-        if model.ttft_ms is None:
+    def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
+        if call.ttft_ms is None:
             seconds = span.attributes.get("gen_ai.client.operation.time_to_first_chunk")
-            model.ttft_ms = numbers.milliseconds(seconds, unit_ms=1000)
-        if (model.response_id or "").startswith("aitxt-"):
-            model.response_id = None  # made up locally
+            call.ttft_ms = numbers.milliseconds(seconds, unit_ms=1000)
+        if (call.response_id or "").startswith("aitxt-"):
+            call.response_id = None  # made up locally
 
 
 class Vercel(Vercel7):
@@ -44,23 +44,23 @@ class Vercel(Vercel7):
     def agent(self, span: SpanData) -> object:
         return span.attributes.get("ai.telemetry.functionId")
 
-    def amend(self, span: SpanData, model: ModelCallFact, numbers: NumberReader) -> None:
+    def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
         get = span.attributes.get
-        super().amend(span, model, numbers)
-        model.provider = label(get("ai.model.provider")) or model.provider
-        model.request_model = label(get("ai.model.id")) or model.request_model
-        model.response_model = label(get("ai.response.model")) or model.response_model
-        model.finish_reason = label(get("ai.response.finishReason")) or model.finish_reason
-        model.ttft_ms = numbers.milliseconds(get("ai.response.msToFirstChunk"))
-        model.embedding = ".embed" in str(get(OPERATION_ID))
+        super().amend(span, call, numbers)
+        call.provider = label(get("ai.model.provider")) or call.provider
+        call.request_model = label(get("ai.model.id")) or call.request_model
+        call.response_model = label(get("ai.response.model")) or call.response_model
+        call.finish_reason = label(get("ai.response.finishReason")) or call.finish_reason
+        call.ttft_ms = numbers.milliseconds(get("ai.response.msToFirstChunk"))
+        call.embedding = ".embed" in str(get(OPERATION_ID))
         if (response_id := label(get("ai.response.id"))) and not response_id.startswith("aitxt-"):
-            model.response_id = response_id
-        if model.embedding:
+            call.response_id = response_id
+        if call.embedding:
             return
         metadata = mapping(parsed(get(_METADATA)))
-        model.service_tier = model.service_tier or label(dig(metadata, "openai", "serviceTier"))
+        call.service_tier = call.service_tier or label(dig(metadata, "openai", "serviceTier"))
         if not any(key.startswith("ai.usage.inputTokenDetails.") for key in span.attributes):
-            _mend_version_5(model, streamed="ai.usage.inputTokens" in span.attributes)
+            _mend_version_5(call, streamed="ai.usage.inputTokens" in span.attributes)
 
     def response(self, span: SpanData, numbers: NumberReader) -> Reply | None:
         if self.role(span) != "model":
@@ -71,7 +71,7 @@ class Vercel(Vercel7):
         google = mapping(metadata.get("google") or metadata.get("vertex"))
         return read_response(google, numbers) if google.get("usageMetadata") else None
 
-    def model_content(self, span: SpanData, model: ModelCallFact) -> Content:
+    def model_content(self, span: SpanData, model_call: ModelCallFact) -> Content:
         get = span.attributes.get
         calls = [
             tool_request(call.get("toolCallId"), call.get("toolName"), call.get("input", call.get("args")))
@@ -89,15 +89,15 @@ class Vercel(Vercel7):
         return parsed_or_text(span.attributes.get("ai.toolCall.result"))
 
 
-def _mend_version_5(model: ModelCallFact, *, streamed: bool) -> None:
+def _mend_version_5(call: ModelCallFact, *, streamed: bool) -> None:
     """Version 5 passes the provider's counts through. Only streams have attributes for cache reads and reasoning."""
-    usage, provider = model.usage, model.provider or ""
+    usage, provider = call.usage, call.provider or ""
     if provider == "gateway" or "bedrock" in provider:  # these name the maker in the model's id
-        provider = model.request_model or ""
-    model.blind_to_cache_reads, model.blind_to_cache_writes = not streamed, True
+        provider = call.request_model or ""
+    call.blind_to_cache_reads, call.blind_to_cache_writes = not streamed, True
     if "anthropic" in provider and usage.input is not None:
-        model.partial = True  # cache writes are missing from the input, and no attribute has them
-        model.usage = Usage(total(usage.input, usage.cache_read), usage.output, usage.cache_read)
+        call.partial = True  # cache writes are missing from the input, and no attribute has them
+        call.usage = Usage(total(usage.input, usage.cache_read), usage.output, usage.cache_read)
     elif provider.startswith(("google", "vertex")) and usage.output is not None:
-        model.partial = not streamed
-        model.usage = Usage(usage.input, total(usage.output, usage.reasoning), usage.cache_read, None, usage.reasoning)
+        call.partial = not streamed
+        call.usage = Usage(usage.input, total(usage.output, usage.reasoning), usage.cache_read, None, usage.reasoning)

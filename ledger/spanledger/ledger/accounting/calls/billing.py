@@ -16,58 +16,58 @@ _NO_FINISH = (None, "error", "unknown", "other")
 
 def bill(call: CountedCall, prices: PriceBook, *, has_tools_below: bool) -> None:
     """Give a model call its tokens, its price and its gaps (rules 2, 6, 10 and 11)."""
-    model = call.model
-    assert model is not None
-    call.provider = prices.seller_name(model.provider, model.host)
-    call.model_name = model.response_model or model.request_model
+    model_call = call.model_call
+    assert model_call is not None
+    call.provider = prices.seller_name(model_call.provider, model_call.host)
+    call.model_name = model_call.response_model or model_call.request_model
     if call.status == "clone":
         return
-    if model.cache_hit:
+    if model_call.cache_hit:
         call.status = "cache_hit"
         return
-    call.usage = usage = model.raw_usage or model.usage
+    call.usage = usage = model_call.raw_usage or model_call.usage
     call.cost_nanos = None
-    if usage.input is not None or usage.output is not None or usage.units or model.charge_nanos is not None:
-        _price(call, model, prices)
-    finished = usage.input and usage.output and model.finish_reason not in _NO_FINISH
-    if call.failure and finished and model.may_be_billed is None:
+    if usage.input is not None or usage.output is not None or usage.units or model_call.charge_nanos is not None:
+        _price(call, model_call, prices)
+    finished = usage.input and usage.output and model_call.finish_reason not in _NO_FINISH
+    if call.failure and finished and model_call.may_be_billed is None:
         call.status, call.failure = "answered", None  # whatever went wrong in the caller afterwards
     if call.failure:
-        started = bool(usage.input or usage.output) or _first_item_came(call, model)
-        known = model.may_be_billed
+        started = bool(usage.input or usage.output) or _first_item_came(call, model_call)
+        known = model_call.may_be_billed
         if (started or was_cut_off(call.failure)) if known is None else known:
             call.status = "cut_off"
             call.flag("cut_off_calls")
-    elif not _is_whole(usage, call, model) or (model.partial_if_tools_below and has_tools_below):
+    elif not _is_whole(usage, call, model_call) or (model_call.partial_if_tools_below and has_tools_below):
         call.flag("calls_without_usage")
-    if model.may_be_replayed and not usage.cache_read:
+    if model_call.may_be_replayed and not usage.cache_read:
         call.flag("possible_duplicates", f"calls of scope {call.fact.origin.scope} that a cache may have answered")
-    if model.unread:
-        _flag_unread(call, model.unread)
+    if model_call.unread:
+        _flag_unread(call, model_call.unread)
 
 
-def _is_whole(usage: Usage, call: CountedCall, model: ModelCallFact) -> bool:
+def _is_whole(usage: Usage, call: CountedCall, model_call: ModelCallFact) -> bool:
     if call.rates and not call.rates.counts_tokens and not call.rates.is_free:  # billed by the character or second
         return any(map(call.rates.depends_on, usage.units or ())) or "requests_kcount" in call.rates.names
     if not usage.input:
         return bool(usage.units and not call.rates and not usage.output)  # it is unpriced, which is its gap
     return not (
-        (usage.output is None and not model.embedding)
-        or (model.partial and not model.raw_usage)
+        (usage.output is None and not model_call.embedding)
+        or (model_call.partial and not model_call.raw_usage)
         or (usage.cache_read or 0) + (usage.cache_write or 0) > usage.input
         or (usage.reasoning or 0) > (usage.output or 0)
     )
 
 
-def _price(call: CountedCall, model: ModelCallFact, prices: PriceBook) -> None:
+def _price(call: CountedCall, model_call: ModelCallFact, prices: PriceBook) -> None:
     names = _names_beside_the_meters(call) if len(call.sightings) > 1 else ()
-    usage, whole = call.usage, price_call(model, prices, call.fact.start_ns, names)
+    usage, whole = call.usage, price_call(model_call, prices, call.fact.start_ns, names)
     if priced := whole.answer:
         call.rates, call.cost_nanos = priced.rates, priced.cost_nanos
         call.input_cost_nanos, call.cache_saving_nanos = priced.input_cost_nanos, priced.cache_saving_nanos
-        if not model.embedding and (
-            (model.blind_to_cache_reads and usage.cache_read is None and priced.rates.depends_on_cache_reads)
-            or (model.blind_to_cache_writes and usage.cache_write is None and priced.rates.depends_on_cache_writes)
+        if not model_call.embedding and (
+            (model_call.blind_to_cache_reads and usage.cache_read is None and priced.rates.depends_on_cache_reads)
+            or (model_call.blind_to_cache_writes and usage.cache_write is None and priced.rates.depends_on_cache_writes)
         ):
             call.flag("calls_without_cache_detail")
     if not priced or priced.by_name or priced.assumptions:
@@ -79,8 +79,8 @@ def _price(call: CountedCall, model: ModelCallFact, prices: PriceBook) -> None:
 def _names_beside_the_meters(call: CountedCall) -> list[str]:
     if not request_in(call.sightings):
         return []
-    models = (one.model for one in call.sightings if one.model)
-    return [name for model in models for name in (model.response_model, model.request_model) if name]
+    models = (one.model_call for one in call.sightings if one.model_call)
+    return [name for model_call in models for name in (model_call.response_model, model_call.request_model) if name]
 
 
 def _add_pass(call: CountedCall, extra: ExtraPass, priced: Priced | None, *, in_the_charge: bool) -> None:
@@ -108,17 +108,21 @@ def _flag_price(call: CountedCall, priced: Priced | None) -> None:
 
 def _flag_unread(call: CountedCall, unread: dict[str, float]) -> None:
     """Another span of the call may have read what one left."""
-    model = call.model
-    assert model is not None
-    usages = (call.usage, model.raw_usage or model.usage, *(one.usage for one in call.passes))
+    model_call = call.model_call
+    assert model_call is not None
+    usages = (call.usage, model_call.raw_usage or model_call.usage, *(one.usage for one in call.passes))
     known = set().union(*map(restatements, usages))
     news = {key for key, count in unread.items() if count not in known}
     for sighting in call.sightings:
-        keys = [key for key in (sighting.model and sighting.model.unread) or () if key in news]
+        keys = [key for key in (sighting.model_call and sighting.model_call.unread) or () if key in news]
         # Counts that were set aside as too high are no loss where another span has the true ones.
-        if keys and sighting.model and (usage_of(sighting.model).input is not None or call.usage.input is None):
+        if (
+            keys
+            and sighting.model_call
+            and (usage_of(sighting.model_call).input is not None or call.usage.input is None)
+        ):
             call.flag("unread_usage", keys_in_scope(sighting.fact, keys))
 
 
-def _first_item_came(call: CountedCall, model: ModelCallFact) -> bool:
-    return call.labels.first_item_ms is not None or model.ttft_ms is not None or model.response_id is not None
+def _first_item_came(call: CountedCall, model_call: ModelCallFact) -> bool:
+    return call.labels.first_item_ms is not None or model_call.ttft_ms is not None or model_call.response_id is not None

@@ -42,8 +42,8 @@ class CountedCall(Struct, gc=False, eq=False):
     labels: CallLabels
     status: CallStatus
     failure: Failure | None
-    model: ModelCallFact | None
-    tool: ToolCallFact | None
+    model_call: ModelCallFact | None
+    tool_call: ToolCallFact | None
     usage: Usage
     """What is billed: nothing for a tool, a cache hit or a clone."""
     node: str | None
@@ -75,7 +75,9 @@ class CountedCall(Struct, gc=False, eq=False):
 
     @property
     def kind(self) -> str:
-        default = "tool_execution" if not self.model else "embedding" if self.model.embedding else "chat_completion"
+        default = (
+            "tool_execution" if not self.model_call else "embedding" if self.model_call.embedding else "chat_completion"
+        )
         return self.labels.call_kind or default
 
     @property
@@ -88,7 +90,7 @@ def call_from(group: list[Sighting]) -> CountedCall:
     if len(group) > 1:
         return _merged_call(group)
     only = group[0]
-    fact, place, model = only.fact, only.place, only.model
+    fact, place, model_call = only.fact, only.place, only.model_call
     return CountedCall(
         fact,
         place,
@@ -98,13 +100,13 @@ def call_from(group: list[Sighting]) -> CountedCall:
         fact.call_labels or NO_CALL_LABELS,
         "failed" if fact.failure else "answered",
         fact.failure,
-        model,
-        fact.tool,
+        model_call,
+        fact.tool_call,
         NOTHING,
         place.node,
         fact.trace_id,
         fact.trace_id,
-        model is not None and model.enclosed,
+        model_call is not None and model_call.enclosed,
     )
 
 
@@ -116,21 +118,21 @@ def _merged_call(group: list[Sighting]) -> CountedCall:
     failures, labels, finished = [], [], False
     for one in reversed(group):
         call.agent, call.node = one.place.agent or call.agent, one.place.node or call.node
-        call.is_further_request &= bool(one.model and one.model.enclosed)
+        call.is_further_request &= bool(one.model_call and one.model_call.enclosed)
         if one.fact.call_labels:
             labels.append(one.fact.call_labels)
         if one.fact.failure:
             failures.append(one.fact.failure)
-        elif one.model and one.model.finish_reason:
+        elif one.model_call and one.model_call.finish_reason:
             finished = True  # the provider finished its answer, whatever went wrong in the caller afterwards
     if request:
         finished = not request.fact.failure
     call.labels = _best_of(labels[::-1]) if labels else NO_CALL_LABELS
     call.failure = _best_of(failures[::-1]) if failures and not finished else None
     call.status = "failed" if call.failure else "answered"
-    if call.tool:
-        call.tool = _best_of([sighting.fact.tool for sighting in group if sighting.fact.tool])
-        carriers = (one for one in group if one.fact.tool and one.fact.tool.result)
+    if call.tool_call:
+        call.tool_call = _best_of([sighting.fact.tool_call for sighting in group if sighting.fact.tool_call])
+        carriers = (one for one in group if one.fact.tool_call and one.fact.tool_call.result)
         call.result_trace = next(carriers, group[0]).fact.trace_id
     else:
         _merge_models(call, group)
@@ -146,7 +148,7 @@ def _standing(sighting: Sighting, request: Sighting | None) -> tuple[Any, ...]:
         sighting.place.labels.task_id is None,
         not sighting.place.top.parent_id and sighting.place.top.role == "model",
         request is not None and _is_filed(request) and not _is_filed(sighting),
-        is_metered(sighting) or bool(sighting.model and sighting.model.same_as),
+        is_metered(sighting) or bool(sighting.model_call and sighting.model_call.same_as),
         time_order(fact),
     )
 
@@ -155,30 +157,32 @@ def _is_filed(sighting: Sighting) -> bool:
     return bool(sighting.place.labels.run_id or sighting.place.session_id)
 
 
-def _trust(model: ModelCallFact, fact: Fact) -> tuple[Any, ...]:
+def _trust(model_call: ModelCallFact, fact: Fact) -> tuple[Any, ...]:
     """The meter's span, the provider SDK's, then a raw response, then the span nearest to the request."""
-    return *_grade(model), -fact.start_ns, fact.end_ns, fact.span_id
+    return *_grade(model_call), -fact.start_ns, fact.end_ns, fact.span_id
 
 
-def _grade(model: ModelCallFact) -> tuple[bool, int]:
-    return model.partial and not model.raw_usage, -max(model.rank, RANK_RAW_RESPONSE if model.raw_usage else 0)
+def _grade(model_call: ModelCallFact) -> tuple[bool, int]:
+    return model_call.partial and not model_call.raw_usage, -max(
+        model_call.rank, RANK_RAW_RESPONSE if model_call.raw_usage else 0
+    )
 
 
 def _put_the_fuller_first(models: list[ModelCallFact]) -> None:
     """A gateway is nearest to the request, but may leave out the cache, or add in a pass that has its own price."""
-    for index, model in enumerate(models[1:], 1):
-        first, own = usage_of(models[0]), usage_of(model)
+    for index, model_call in enumerate(models[1:], 1):
+        first, own = usage_of(models[0]), usage_of(model_call)
         differs = (first.input, first.output or 0) != (own.input, own.output or 0)
-        if differs and _grade(model) == _grade(models[0]) and restates(models[0], model):
+        if differs and _grade(model_call) == _grade(models[0]) and restates(models[0], model_call):
             models.insert(0, models.pop(index))
 
 
 def _merge_models(call: CountedCall, group: list[Sighting]) -> None:
-    by_standing = [(one.model, one.fact) for one in group if one.model]
-    models = [model for model, _ in sorted(by_standing, key=lambda pair: _trust(*pair))]
+    by_standing = [(one.model_call, one.fact) for one in group if one.model_call]
+    models = [model_call for model_call, _ in sorted(by_standing, key=lambda pair: _trust(*pair))]
     _put_the_fuller_first(models)
-    usages = [usage_of(model) for model in models]
-    call.model = best = _best_of(models)
+    usages = [usage_of(model_call) for model_call in models]
+    call.model_call = best = _best_of(models)
     best.raw_usage, best.usage = None, _best_of(usages)
     for usage in usages[1:]:  # some producers write a 0 that they never measured
         for part in ("cache_read", "cache_write", "reasoning"):
@@ -186,56 +190,60 @@ def _merge_models(call: CountedCall, group: list[Sighting]) -> None:
                 setattr(best.usage, part, getattr(usage, part) or 0)
         if usage.units:
             best.usage.units = usage.units | (best.usage.units or {})
-    counted = [model for model in models if usage_of(model).input is not None] or models
+    counted = [model_call for model_call in models if usage_of(model_call).input is not None] or models
     if counted[0].output_may_be_high and best.usage.output:
-        whole = (usage_of(model) for model in counted if model.raw_usage or not model.partial)
+        whole = (usage_of(model_call) for model_call in counted if model_call.raw_usage or not model_call.partial)
         best.usage.output = min(usage.output for usage in (best.usage, *whole) if usage.output)
     if best.passes is not None:
         # A raw response has each pass with its cache figures, where an SDK's span has only their sum.
-        best.passes = max(models, key=lambda model: (len(model.passes or ()), model.raw_usage is not None)).passes
+        best.passes = max(
+            models, key=lambda model_call: (len(model_call.passes or ()), model_call.raw_usage is not None)
+        ).passes
     if best.unread is not None:
-        best.unread = {key: count for model in models for key, count in (model.unread or {}).items()} or None
+        best.unread = {key: count for model_call in models for key, count in (model_call.unread or {}).items()} or None
     if best.host:
         _prefer_the_last_hop(best, models)
     best.partial = counted[0].partial and not counted[0].raw_usage
     best.blind_to_cache_reads = best.blind_to_cache_writes = True
-    for model in counted:
-        best.blind_to_cache_reads &= model.blind_to_cache_reads
-        best.blind_to_cache_writes &= model.blind_to_cache_writes
-    for model in models:
-        best.fetched &= model.fetched
-        best.partial_if_tools_below &= model.partial_if_tools_below
-        best.cache_hit |= model.cache_hit
-        best.may_be_replayed |= model.may_be_replayed
-        best.asked_for_tools = best.asked_for_tools or model.asked_for_tools
+    for model_call in counted:
+        best.blind_to_cache_reads &= model_call.blind_to_cache_reads
+        best.blind_to_cache_writes &= model_call.blind_to_cache_writes
+    for model_call in models:
+        best.fetched &= model_call.fetched
+        best.partial_if_tools_below &= model_call.partial_if_tools_below
+        best.cache_hit |= model_call.cache_hit
+        best.may_be_replayed |= model_call.may_be_replayed
+        best.asked_for_tools = best.asked_for_tools or model_call.asked_for_tools
     # Text comes from the span in the agent's tree, so that all steps of a task read alike.
-    for model, fact in reversed(by_standing):
-        if model.prompt:
-            best.prompt, call.prompt_trace = model.prompt, fact.trace_id
-        if model.answer:
-            best.answer, call.result_trace = model.answer, fact.trace_id
+    for model_call, fact in reversed(by_standing):
+        if model_call.prompt:
+            best.prompt, call.prompt_trace = model_call.prompt, fact.trace_id
+        if model_call.answer:
+            best.answer, call.result_trace = model_call.answer, fact.trace_id
 
 
 def _prefer_the_meter(call: CountedCall, request: Sighting) -> None:
-    best, metered = call.model, request.model
+    best, metered = call.model_call, request.model_call
     assert best is not None
     assert metered is not None
-    others = [(one.model, one.fact) for one in call.sightings if one.model and not is_metered(one)]
+    others = [(one.model_call, one.fact) for one in call.sightings if one.model_call and not is_metered(one)]
     best.may_be_billed = metered.may_be_billed
     # Behind an unknown host the meter can only guess the seller, which the application may have named.
-    best.provider = next((model.provider for model, _ in others if find_provider(model.provider)), best.provider)
+    best.provider = next(
+        (model_call.provider for model_call, _ in others if find_provider(model_call.provider)), best.provider
+    )
     if has_figures(metered):
         unreported = {name: getattr(best.usage, name) for name in COUNT_FIELDS if getattr(metered.usage, name) is None}
         best.usage = replace(metered.usage, **unreported)
         best.passes, best.unread = metered.passes, metered.unread
-    elif counted := [(model, fact) for model, fact in others if has_figures(model)]:
+    elif counted := [(model_call, fact) for model_call, fact in others if has_figures(model_call)]:
         here = request.fact.origin.service
-        best.partial |= all(model.may_estimate and fact.origin.service == here for model, fact in counted)
+        best.partial |= all(model_call.may_estimate and fact.origin.service == here for model_call, fact in counted)
 
 
 def _prefer_the_last_hop(best: ModelCallFact, models: list[ModelCallFact]) -> None:
     """A client names the gateway that it called. The gateway's own span names the seller."""
-    if len(hosts := [model.host for model in models if model.host]) > 1:
+    if len(hosts := [model_call.host for model_call in models if model_call.host]) > 1:
         best.host = next(filter(seller_at, hosts), best.host)
 
 

@@ -65,35 +65,40 @@ def windows_of(trace: int, facts: Iterable[Fact]) -> list[CallWindow]:
     counted: dict[bytes, ModelCallFact] = {}
     enclosed = []
     for fact in facts:
-        if fact.role == "model" and (model := fact.model):
-            counted[fact.span_id] = model
-            if model.enclosed:
-                enclosed.append((fact, model))
+        if fact.role == "model" and (model_call := fact.model_call):
+            counted[fact.span_id] = model_call
+            if model_call.enclosed:
+                enclosed.append((fact, model_call))
             else:
-                windows.append(_model_window(trace, fact, model))
-        elif fact.tool and (call_id := real_id(fact.tool.call_id)):
+                windows.append(_model_window(trace, fact, model_call))
+        elif fact.tool_call and (call_id := real_id(fact.tool_call.call_id)):
             producer, _ = _hashes(fact.origin.scope, fact.origin.service)
             windows.append(CallWindow(trace, fact.start_ns, fact.end_ns, producer, id_hash(call_id)))
     # The meter's span needs no window where its parent says the same, so it adds no second producer to a ledger.
-    for fact, model in enclosed:
-        if (parent := counted.get(fact.parent_id)) is None or _statement(parent) != _statement(model):
-            windows.append(_model_window(trace, fact, model))
+    for fact, model_call in enclosed:
+        if (parent := counted.get(fact.parent_id)) is None or _statement(parent) != _statement(model_call):
+            windows.append(_model_window(trace, fact, model_call))
     return windows
 
 
-def _statement(model: ModelCallFact) -> tuple[object, ...]:
-    return model.response_id, model.partial and not model.raw_usage, usage_of(model).input, usage_of(model).output
+def _statement(model_call: ModelCallFact) -> tuple[object, ...]:
+    return (
+        model_call.response_id,
+        model_call.partial and not model_call.raw_usage,
+        usage_of(model_call).input,
+        usage_of(model_call).output,
+    )
 
 
-def _model_window(trace: int, fact: Fact, model: ModelCallFact) -> CallWindow:
-    origin, response_id = fact.origin, real_id(model.response_id) or ""
+def _model_window(trace: int, fact: Fact, model_call: ModelCallFact) -> CallWindow:
+    origin, response_id = fact.origin, real_id(model_call.response_id) or ""
     start_ns, end_ns, has_long_id = fact.start_ns, fact.end_ns, is_long(response_id)
     if fact.linked_traces:
         start_ns, end_ns = max(start_ns - LONGEST_SKEW_NS, 0), end_ns + LONGEST_SKEW_NS
-    usage = model.raw_usage or (_UNKNOWN if model.partial else model.usage)
+    usage = model_call.raw_usage or (_UNKNOWN if model_call.partial else model_call.usage)
     readings = []
     if usage.input is not None:
-        readings = [int(input * 65_599 + output) & 0x7FFFFFFF for input, output in readings_of(model)]
+        readings = [int(input * 65_599 + output) & 0x7FFFFFFF for input, output in readings_of(model_call)]
         if response_id and not has_long_id:  # the id cannot find a stream whose first event was counted twice
             readings += [reading + 1 for reading in readings]
     producer, service = _hashes(origin.scope, origin.service)
@@ -103,7 +108,7 @@ def _model_window(trace: int, fact: Fact, model: ModelCallFact) -> CallWindow:
         end_ns,
         producer,
         id_hash(response_id),
-        not readings or usage.output is None or model.output_may_be_high or fact.failure is not None,
+        not readings or usage.output is None or model_call.output_may_be_high or fact.failure is not None,
         origin.resource % 65_521 + 1,
         service,
         usage.input,
@@ -265,13 +270,13 @@ def _sweep(
 def part_keys(facts: Iterable[Fact]) -> Iterator[int]:
     """A request without usage, and the span that reports it at any later time, have a key and its negative."""
     for fact in facts:
-        if (model := fact.model) is None:
+        if (model_call := fact.model_call) is None:
             continue
-        if model.stream_key and not fact.parent_id:
-            yield model.stream_key
-        awaits_usage = model.usage.input is None and not model.raw_usage and not fact.failure
-        if (model.fetched or awaits_usage) and (response_id := call_id_of(fact)):
-            yield int_digest(repr(("response", None, response_id))) * (-1 if model.fetched else 1)
+        if model_call.stream_key and not fact.parent_id:
+            yield model_call.stream_key
+        awaits_usage = model_call.usage.input is None and not model_call.raw_usage and not fact.failure
+        if (model_call.fetched or awaits_usage) and (response_id := call_id_of(fact)):
+            yield int_digest(repr(("response", None, response_id))) * (-1 if model_call.fetched else 1)
 
 
 def connected(traces: Sequence[Iterable[Fact]], known_elsewhere: Container[int]) -> list[set[int]]:

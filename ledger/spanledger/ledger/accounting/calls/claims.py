@@ -39,9 +39,9 @@ def mark_repeats(calls: list[CountedCall], held_elsewhere: Container[int]) -> Cl
     for call in calls:
         if call.labels.deduplicated_from:
             call.status = "clone"
-        elif (call.model or call.labels.metric_key) and (key := claim_key(call)) is not None:
+        elif (call.model_call or call.labels.metric_key) and (key := claim_key(call)) is not None:
             trace_id = call.fact.trace_id
-            stands_in = call.failure or (call.model and call.model.fetched and not call.labels.metric_key)
+            stands_in = call.failure or (call.model_call and call.model_call.fetched and not call.labels.metric_key)
             claim = Claim(call.fact.start_ns // 2 + (LAST_RESORT if stands_in else 0), crc32(trace_id), trace_id)
             rivals.setdefault(key, []).append((claim, call))
             if isinstance(key, int) and claim < claims.setdefault((key, trace_id), claim):
@@ -52,7 +52,7 @@ def mark_repeats(calls: list[CountedCall], held_elsewhere: Container[int]) -> Cl
         else:
             original = holders[0][1] if len(holders) == 1 else min(holders, key=lambda holder: holder[0])[1]
         for _, call in holders:
-            fetched = call.model is not None and call.model.fetched
+            fetched = call.model_call is not None and call.model_call.fetched
             if call is not original and (call.labels.metric_key or fetched):
                 call.status = "clone"
             elif call is not original:
@@ -66,7 +66,7 @@ def mark_requests_of_clones(calls: list[CountedCall]) -> None:
     """A clone's retries are part of the replay."""
     if clones := {id(one.fact) for call in calls if call.status == "clone" for one in call.sightings}:
         for call in calls:
-            if call.is_further_request and id(call.place.model) in clones:
+            if call.is_further_request and id(call.place.model_span) in clones:
                 call.status = "clone"
 
 
@@ -74,12 +74,12 @@ def claim_key(call: CountedCall) -> Any:
     """A number where calls in other traces can hold it too. That of a response is negative."""
     if metric_key := call.labels.metric_key:
         if session_id := call.place.session_id:
-            return int_digest(repr(("metric", session_id, metric_key, call.model is None)))
-        return call.fact.trace_id, task_key(call.tree, call.place), metric_key, call.model is None
-    model = call.model
-    if model is None or model.response_id is None or model.cache_hit or call.failure:
+            return int_digest(repr(("metric", session_id, metric_key, call.model_call is None)))
+        return call.fact.trace_id, task_key(call.tree, call.place), metric_key, call.model_call is None
+    model_call = call.model_call
+    if model_call is None or model_call.response_id is None or model_call.cache_hit or call.failure:
         return None
-    if not (usage := usage_of(model)).input:
+    if not (usage := usage_of(model_call)).input:
         return None
-    name = model_name(model.response_model or model.request_model or "").identity
-    return ~int_digest(f"{model.response_id}\0{name}\0{usage.input}\0{usage.output}")
+    name = model_name(model_call.response_model or model_call.request_model or "").identity
+    return ~int_digest(f"{model_call.response_id}\0{name}\0{usage.input}\0{usage.output}")

@@ -86,8 +86,10 @@ def _call_order(call: CountedCall) -> tuple[int, int, bytes, bytes]:
 
 
 def _bill_all(calls: list[CountedCall], prices: PriceBook) -> None:
-    above_tools = {id(one.place.model) for call in calls if call.tool for one in call.sightings if one.place.model}
+    above_tools = {
+        id(one.place.model_span) for call in calls if call.tool_call for one in call.sightings if one.place.model_span
+    }
     for call in calls:
-        if call.model:
+        if call.model_call:
             has_tools_below = bool(above_tools) and any(id(one.fact) in above_tools for one in call.sightings)
             bill(call, prices, has_tools_below=has_tools_below)

@@ -41,7 +41,7 @@ def check_declared_totals(
     tree: Tree, facts: Iterable[Fact], calls: list[CountedCall]
 ) -> tuple[list[CountedCall], list[Excess]]:
     """The calls of remote agents, and the tokens that a span declares beyond the calls below it."""
-    declaring = [fact for fact in facts if fact.model and fact.role != "model"]
+    declaring = [fact for fact in facts if fact.model_call and fact.role != "model"]
     if not declaring:
         return [], []
     own: dict[bytes, _Covered] = defaultdict(_Covered)
@@ -49,26 +49,26 @@ def check_declared_totals(
 
     def cover(place: Place, calls: int, input: int | None, output: int | None) -> None:
         if span := place.declaring:
-            beyond_a_tool = place.tool is not tree.below(span).tool
+            beyond_a_tool = place.tool_span is not tree.below(span).tool_span
             (delegated if beyond_a_tool else own)[span.span_id].add(calls, input, output)
 
     for call in calls:
-        if call.model:
-            usage = with_passes(usage_of(call.model), call.model.passes)
+        if call.model_call:
+            usage = with_passes(usage_of(call.model_call), call.model_call.passes)
             places = [one.place for one in call.sightings if one.tree is tree and one.place.declaring]
             for place in {id(place.declaring): place for place in places}.values():
                 cover(place, 1, usage.input, usage.output)
 
     remote, excesses = [], []
-    in_order = sorted((call for call in calls if call.model and call.tree is tree), key=_start_of)
+    in_order = sorted((call for call in calls if call.model_call and call.tree is tree), key=_start_of)
     for span in sorted(declaring, key=lambda span: -tree.below(span).depth):
-        assert span.model is not None
-        declared, place = usage_of(span.model), tree.at(span)
+        assert span.model_call is not None
+        declared, place = usage_of(span.model_call), tree.at(span)
         mine, others = own[span.span_id], delegated[span.span_id]
-        if not mine.calls and (span.model.leaves_out_subagents or not others.calls):
+        if not mine.calls and (span.model_call.leaves_out_subagents or not others.calls):
             beside = _calls_beside(span, place, tree, in_order)
             if (short := _repeats_of(span, beside)) is None:
-                remote.append(call := call_from([Sighting(span, place, tree, span.model)]))
+                remote.append(call := call_from([Sighting(span, place, tree, span.model_call)]))
                 mine.add(1, declared.input, declared.output)
                 if any(not names_conflict(call.sightings[0], other.sightings[0]) for other in beside):
                     call.flag("possible_duplicates", f"totals of scope {span.origin.scope} with calls beside them")
@@ -76,7 +76,7 @@ def check_declared_totals(
                 excesses.append(Excess(span, place, sum(short)))
                 mine.add(0, *short)
         else:
-            short = _shortfall(declared, [mine] if span.model.leaves_out_subagents else [mine, others])
+            short = _shortfall(declared, [mine] if span.model_call.leaves_out_subagents else [mine, others])
             if any(short):
                 excesses.append(Excess(span, place, sum(short)))
                 mine.add(0, *short)  # so that no ancestor reports it again
@@ -99,7 +99,7 @@ def _calls_beside(span: Fact, place: Place, tree: Tree, in_order: list[CountedCa
         for call in in_order[first : min(last, first + MAX_CALLS_BESIDE)]
         if call.fact.end_ns <= span.end_ns + CLOCK_SLACK_NS
         and call.place.declaring is place.declaring
-        and call.place.tool is place.tool
+        and call.place.tool_span is place.tool_span
         and task_key(tree, call.place) == task_key(tree, place)
         and (call.place.agent_span is place.agent_span or call.place.agent_span is tree.above(span).agent_span)
         and (span.agent is None or call.place.agent in (None, span.agent, tree.above(span).agent))
@@ -108,43 +108,45 @@ def _calls_beside(span: Fact, place: Place, tree: Tree, in_order: list[CountedCa
 
 def _repeats_of(span: Fact, beside: list[CountedCall]) -> tuple[int, int] | None:
     """What a span declares beyond the calls beside it, or None unless it surely repeats them."""
-    assert span.model is not None
-    declared, covered = usage_of(span.model), _Covered()
-    for model in (call.model for call in beside if call.model):
-        covered.add(1, usage_of(model).input, usage_of(model).output)
+    assert span.model_call is not None
+    declared, covered = usage_of(span.model_call), _Covered()
+    for model_call in (call.model_call for call in beside if call.model_call):
+        covered.add(1, usage_of(model_call).input, usage_of(model_call).output)
     same_sum = (covered.input, covered.output) == (declared.input or 0, declared.output or 0)
     same_id = call_id_of(span) and any(
-        call.model and call.model.response_id == span.model.response_id for call in beside
+        call.model_call and call.model_call.response_id == span.model_call.response_id for call in beside
     )
     return _shortfall(declared, [covered]) if same_sum or same_id else None
 
 
 def check_wrapping_calls(calls: list[CountedCall]) -> list[tuple[Tree, Excess]]:
     """A model span may add up several requests. It takes the figures of one, so the others must all be there."""
-    wrapping = [call for call in calls if call.model and len(call.sightings) > 1]
+    wrapping = [call for call in calls if call.model_call and len(call.sightings) > 1]
     if not wrapping:
         return []
     inside: dict[int, _Covered] = defaultdict(_Covered)
     for call in calls:
-        if call.model:
-            usage = usage_of(call.model)
-            for span in {id(one.place.model) for one in call.sightings if one.place.model}:
+        if call.model_call:
+            usage = usage_of(call.model_call)
+            for span in {id(one.place.model_span) for one in call.sightings if one.place.model_span}:
                 inside[span].add(1, usage.input, usage.output)
     excesses = []
     for call in wrapping:
         outer, request = call.sightings[0], request_in(call.sightings)
         if request and not names_conflict(outer, request):
             continue  # the meter has seen every request to that model, so the span's own counts are wrong
-        if outer.model and id(outer.fact) in inside and not _has_id_of_another(outer, call.sightings):
-            short = _shortfall(usage_of(outer.model), [inside[id(outer.fact)]])
+        if outer.model_call and id(outer.fact) in inside and not _has_id_of_another(outer, call.sightings):
+            short = _shortfall(usage_of(outer.model_call), [inside[id(outer.fact)]])
             if short[0]:  # a request has input; output alone differs where a producer miscounts a stream
                 excesses.append((outer.tree, Excess(outer.fact, outer.place, sum(short))))
     return excesses
 
 
 def _has_id_of_another(sighting: Sighting, group: list[Sighting]) -> bool:
-    own = sighting.model and sighting.model.response_id
-    return bool(own) and any(one is not sighting and one.model and one.model.response_id == own for one in group)
+    own = sighting.model_call and sighting.model_call.response_id
+    return bool(own) and any(
+        one is not sighting and one.model_call and one.model_call.response_id == own for one in group
+    )
 
 
 def _shortfall(declared: Usage, covered: list[_Covered]) -> tuple[int, int]:

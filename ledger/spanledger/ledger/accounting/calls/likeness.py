@@ -39,7 +39,7 @@ def skew_under(response_id: str, *, within_a_service: bool) -> int:
 
 
 def id_of(sighting: Sighting) -> str | None:
-    return sighting.model.response_id if sighting.model else call_id_of(sighting.fact)
+    return sighting.model_call.response_id if sighting.model_call else call_id_of(sighting.fact)
 
 
 def share_an_id(one: Sighting, other: Sighting) -> bool:
@@ -62,31 +62,35 @@ def in_two_tasks(one: Sighting, other: Sighting) -> bool:
 
 def counts_of(sighting: Sighting) -> tuple[int, int] | None:
     """Input and output, where the span has both in full."""
-    model = sighting.model
-    if model is None or (model.partial and not model.raw_usage) or sighting.fact.failure:
+    model_call = sighting.model_call
+    if model_call is None or (model_call.partial and not model_call.raw_usage) or sighting.fact.failure:
         return None
-    usage = usage_of(model)
+    usage = usage_of(model_call)
     return None if usage.input is None or usage.output is None else (usage.input, usage.output)
 
 
 def counts_conflict(one: Sighting, other: Sighting) -> bool:
-    if not one.model or not other.model:
+    if not one.model_call or not other.model_call:
         return False
     if (ones := counts_of(one)) and (others := counts_of(other)):
-        higher = one.model if ones > others else other.model
+        higher = one.model_call if ones > others else other.model_call
         return ones != others and not (ones[0] == others[0] and higher.output_may_be_high)
-    inputs = {usage_of(model).input for model in (one.model, other.model) if model.raw_usage or not model.partial}
+    inputs = {
+        usage_of(model_call).input
+        for model_call in (one.model_call, other.model_call)
+        if model_call.raw_usage or not model_call.partial
+    }
     return len(inputs - {None}) == 2
 
 
 def names_of(sighting: Sighting) -> frozenset[str]:
-    if sighting.model:
-        return model_names(sighting.model)
-    return frozenset([sighting.fact.tool.name] if sighting.fact.tool and sighting.fact.tool.name else [])
+    if sighting.model_call:
+        return model_names(sighting.model_call)
+    return frozenset([sighting.fact.tool_call.name] if sighting.fact.tool_call and sighting.fact.tool_call.name else [])
 
 
-def model_names(model: ModelCallFact) -> frozenset[str]:
-    return identities_of(model.request_model, model.response_model)
+def model_names(model_call: ModelCallFact) -> frozenset[str]:
+    return identities_of(model_call.request_model, model_call.response_model)
 
 
 def names_conflict(one: Sighting, other: Sighting) -> bool:
@@ -97,9 +101,9 @@ def names_conflict(one: Sighting, other: Sighting) -> bool:
 def counts_agree(one: Sighting, other: Sighting) -> bool:
     if not counts_conflict(one, other):
         return True
-    assert one.model is not None
-    assert other.model is not None
-    return figures_agree(one.model, other.model)
+    assert one.model_call is not None
+    assert other.model_call is not None
+    return figures_agree(one.model_call, other.model_call)
 
 
 def figures_agree(one: ModelCallFact, other: ModelCallFact) -> bool:
@@ -111,12 +115,12 @@ def restates(plainer: ModelCallFact, fuller: ModelCallFact) -> bool:
     return (stated.input, stated.output or 0) in readings_of(fuller)
 
 
-def readings_of(model: ModelCallFact) -> set[tuple[float, float]]:
+def readings_of(model_call: ModelCallFact) -> set[tuple[float, float]]:
     """The counts that another producer may state, if it leaves out the cache or the reasoning, or adds passes."""
-    own = usage_of(model)
+    own = usage_of(model_call)
     readings = set(product(inputs_of(own), outputs_of(own)))
-    if model.passes:
-        whole = with_passes(own, model.passes)
+    if model_call.passes:
+        whole = with_passes(own, model_call.passes)
         readings.update(product(inputs_of(whole), outputs_of(whole)))
     return readings
 

@@ -25,13 +25,15 @@ from spanledger.ledger.accounting.calls.sightings import Sighting, have_one_prod
 
 def flag_lookalikes(calls: list[CountedCall], trusted_ids: set[str]) -> None:
     """The calls are in time order, and the later of two is flagged. `trusted_ids` are those that `merge` returned."""
-    counted = [call for call in calls if call.model and call.status == "answered" and not call.model.cache_hit]
+    counted = [
+        call for call in calls if call.model_call and call.status == "answered" and not call.model_call.cache_hit
+    ]
     if not trusted_ids and have_one_producer([call.sightings[0] for call in counted]):
         return  # that producer tells each call from the others
     earlier: dict[Hashable, list[CountedCall]] = defaultdict(list)
     for call in counted:
         keys: set[Hashable] = {own for one in call.sightings if (own := id_of(one)) in trusted_ids}
-        keys.update(*(readings_of(one.model) for one in call.sightings if one.model and counts_of(one)))
+        keys.update(*(readings_of(one.model_call) for one in call.sightings if one.model_call and counts_of(one)))
         rivals = (other for key in keys for other in earlier[key][-MAX_RIVALS:])
         if scopes := sorted({other.fact.origin.scope for other in rivals if _look_alike(other, call, trusted_ids)}):
             own = call.fact.origin.scope
@@ -79,5 +81,5 @@ def _tell_apart(one: Sighting, other: Sighting) -> bool:
         or (ids_conflict(one, other) and not are_linked(one, other))
         or in_two_tasks(one, other)
         # A tool that began during the earlier call does its own work.
-        or (one.tree is other.tree and other.place.tool not in (None, one.place.tool))
+        or (one.tree is other.tree and other.place.tool_span not in (None, one.place.tool_span))
     )

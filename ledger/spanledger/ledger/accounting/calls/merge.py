@@ -40,20 +40,24 @@ def merge(sightings: list[Sighting], reused_ids: Container[int]) -> tuple[list[G
     if _are_all_apart(sightings):
         groups = [[sighting] for sighting in sightings]
     else:
-        groups = _merge_kind([one for one in sightings if one.model])
-        groups += _merge_kind([one for one in sightings if not one.model])
+        groups = _merge_kind([one for one in sightings if one.model_call])
+        groups += _merge_kind([one for one in sightings if not one.model_call])
     ids = [
-        (model.response_id, id(group))
+        (model_call.response_id, id(group))
         for group in groups
         for one in group
-        if (model := one.model) and model.response_id
+        if (model_call := one.model_call) and model_call.response_id
     ]
     return _merge_by_id_alone(groups, reused_ids) if len(dict(ids)) < len(set(ids)) else (groups, set())
 
 
 def _are_all_apart(sightings: list[Sighting]) -> bool:
     """As in most traces: one producer, and no model span that is in another or is a part of another."""
-    parts = [one for one in sightings if one.model and (one.place.model or one.model.fetched or one.model.stream_key)]
+    parts = [
+        one
+        for one in sightings
+        if one.model_call and (one.place.model_span or one.model_call.fetched or one.model_call.stream_key)
+    ]
     return not parts and have_one_producer(sightings)
 
 
@@ -66,7 +70,7 @@ def _merge_kind(sightings: list[Sighting]) -> list[Group]:
     # The strongest evidence goes first, so that weaker evidence cannot take a partner from it.
     _merge_pairings(groups, sightings)
     _merge_nested(groups, sightings)
-    if any(one.model and (one.model.fetched or one.model.stream_key) for one in sightings):
+    if any(one.model_call and (one.model_call.fetched or one.model_call.stream_key) for one in sightings):
         _merge_parts(groups, sightings)
 
     def some_lack_a_producer() -> bool:
@@ -77,7 +81,7 @@ def _merge_kind(sightings: list[Sighting]) -> list[Group]:
     _merge_overlapping(groups, sightings, key=id_of, fits=_same_by_id)
     if some_lack_a_producer():
         _merge_overlapping(groups, sightings, key=counts_of, fits=_same_by_containment)
-        if any(counts_of(one) is None or (one.model and one.model.output_may_be_high) for one in sightings):
+        if any(counts_of(one) is None or (one.model_call and one.model_call.output_may_be_high) for one in sightings):
             _merge_overlapping(groups, sightings, key=lambda _: True, fits=_same_by_containment)
         _merge_across_services(groups, sightings)
     return groups.all()
@@ -105,7 +109,7 @@ class _Groups:
 
 def _merge_pairings(groups: _Groups, sightings: list[Sighting]) -> None:
     """Where a span does not enclose its request, the meter puts a span beneath it that names the request's."""
-    if pairings := [(one, one.model.same_as) for one in sightings if one.model and one.model.same_as]:
+    if pairings := [(one, one.model_call.same_as) for one in sightings if one.model_call and one.model_call.same_as]:
         by_span_id = {one.fact.span_id.hex(): one for one in sightings}
         for pairing, span_id in pairings:
             if request := by_span_id.get(span_id):
@@ -117,9 +121,9 @@ def _merge_nested(groups: _Groups, sightings: list[Sighting]) -> None:
     by_span = {(sighting.fact.trace_id, sighting.fact.span_id): sighting for sighting in sightings}
     nested: dict[Sighting, list[Sighting]] = defaultdict(list)
     for inner in sightings:
-        ancestor = inner.place.model if inner.model else inner.place.tool
+        ancestor = inner.place.model_span if inner.model_call else inner.place.tool_span
         outer = ancestor and by_span.get((ancestor.trace_id, ancestor.span_id))
-        if outer and inner.model and inner.model.same_as:  # the meter has said that these two are one call
+        if outer and inner.model_call and inner.model_call.same_as:  # the meter has said that these two are one call
             groups.join(outer, inner)
         elif outer:
             nested[outer].append(inner)
@@ -150,17 +154,17 @@ def _merge_parts(groups: _Groups, sightings: list[Sighting]) -> None:
     """A fetch belongs to the request that it fetches, and a stream's end to the span that opened it."""
     by_id: dict[str, Sighting] = {}
     open_streams: dict[int, deque[Sighting]] = defaultdict(deque)
-    for sighting in sorted(sightings, key=lambda one: bool(one.model and one.model.fetched)):
-        model = sighting.model
-        assert model is not None
-        if model.response_id:
-            first = by_id.setdefault(model.response_id, sighting)
-            if model.fetched:
+    for sighting in sorted(sightings, key=lambda one: bool(one.model_call and one.model_call.fetched)):
+        model_call = sighting.model_call
+        assert model_call is not None
+        if model_call.response_id:
+            first = by_id.setdefault(model_call.response_id, sighting)
+            if model_call.fetched:
                 groups.join(first, sighting)
-        if model.stream_key and model.stream_key > 0:
-            open_streams[model.stream_key].append(sighting)
-        elif model.stream_key and open_streams[-model.stream_key]:
-            groups.join(open_streams[-model.stream_key].popleft(), sighting)
+        if model_call.stream_key and model_call.stream_key > 0:
+            open_streams[model_call.stream_key].append(sighting)
+        elif model_call.stream_key and open_streams[-model_call.stream_key]:
+            groups.join(open_streams[-model_call.stream_key].popleft(), sighting)
 
 
 def _merge_across_services(groups: _Groups, sightings: list[Sighting]) -> None:
@@ -196,8 +200,8 @@ def _merge_by_id_alone(calls: list[Group], reused_ids: Container[int]) -> tuple[
     holders: dict[str, list[tuple[Sighting, Group]]] = defaultdict(list)
     for group in calls:
         for one in group:
-            if one.model and one.model.response_id:
-                holders[one.model.response_id].append((one, group))
+            if one.model_call and one.model_call.response_id:
+                holders[one.model_call.response_id].append((one, group))
     doubtful = {
         response_id: sorted((one for one, _ in held), key=lambda one: time_order(one.fact))
         for response_id, held in holders.items()
@@ -225,7 +229,7 @@ def _show_reuse(holders: list[Sighting]) -> bool:
 
 
 def _same_by_id_alone(earlier: Sighting, later: Sighting, has_long_id: bool) -> bool:
-    if any(one.model and (one.model.cache_hit or one.model.may_be_replayed) for one in (earlier, later)):
+    if any(one.model_call and (one.model_call.cache_hit or one.model_call.may_be_replayed) for one in (earlier, later)):
         return False
     if earlier.fact.origin.service == later.fact.origin.service:
         return has_long_id and not in_two_tasks(earlier, later) and _same_by_id(earlier, later, [], [])
@@ -274,10 +278,10 @@ def _under_way(sightings: list[Sighting]) -> Iterator[tuple[Sighting, list[Sight
 
 
 def _same_by_nesting(outer: Sighting, inner: Sighting) -> bool:
-    if not outer.model or not inner.model:
+    if not outer.model_call or not inner.model_call:
         same_tool = names_of(outer) == names_of(inner) and not ids_conflict(outer, inner)
         return same_tool and outer.fact.origin.scope != inner.fact.origin.scope
-    if outer.model.embedding != inner.model.embedding or _is_failed_attempt(outer, inner):
+    if outer.model_call.embedding != inner.model_call.embedding or _is_failed_attempt(outer, inner):
         return False
     if share_an_id(outer, inner):
         return True
@@ -290,7 +294,7 @@ def _same_by_nesting(outer: Sighting, inner: Sighting) -> bool:
 
 def _same_by_id(earlier: Sighting, later: Sighting, _: Group, __: Group) -> bool:
     overlap = later.fact.start_ns < earlier.fact.end_ns or later.fact.end_ns == earlier.fact.end_ns
-    if not earlier.model:
+    if not earlier.model_call:
         return overlap and not names_conflict(earlier, later)
     # An id alone is no evidence, since some servers return one id for everything.
     if overlap and (counts := counts_of(earlier)) and counts == counts_of(later):
@@ -321,20 +325,20 @@ def _same_by_containment(earlier: Sighting, later: Sighting, ones: Group, others
 def _could_wrap(outer: Sighting, inner: Sighting) -> bool:
     if not contains(outer.fact, inner.fact) or _is_failed_attempt(outer, inner):
         return False
-    if outer.model and inner.model and outer.model.embedding != inner.model.embedding:
+    if outer.model_call and inner.model_call and outer.model_call.embedding != inner.model_call.embedding:
         return False
     if outer.fact.trace_id != inner.fact.trace_id:
-        lone = inner.model is not None and not inner.fact.parent_id
+        lone = inner.model_call is not None and not inner.fact.parent_id
         return lone and outer.fact.origin.resource == inner.fact.origin.resource
-    tool = inner.place.tool
+    tool = inner.place.tool_span
     # A tool that began during the outer span does its own work.
-    under_its_tool = tool is not None and tool is not outer.place.tool and tool.start_ns > outer.fact.start_ns
+    under_its_tool = tool is not None and tool is not outer.place.tool_span and tool.start_ns > outer.fact.start_ns
     return not (under_its_tool or in_two_tasks(outer, inner))
 
 
 def _is_failed_attempt(outer: Sighting, inner: Sighting) -> bool:
     """A request that failed inside a step that succeeded was retried."""
-    if not outer.model or not inner.fact.failure or outer.fact.failure:
+    if not outer.model_call or not inner.fact.failure or outer.fact.failure:
         return False
     return not share_an_id(outer, inner)
 

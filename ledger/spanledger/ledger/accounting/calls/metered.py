@@ -7,7 +7,7 @@ from spanledger.ledger.pricing.catalogue import is_listed
 
 
 def is_metered(sighting: Sighting) -> bool:
-    return sighting.model is not None and sighting.model.rank == RANK_METER
+    return sighting.model_call is not None and sighting.model_call.rank == RANK_METER
 
 
 def request_in(group: list[Sighting]) -> Sighting | None:
@@ -17,13 +17,13 @@ def request_in(group: list[Sighting]) -> Sighting | None:
 
 
 def _telling(sighting: Sighting) -> tuple[bool, bool, int, bytes]:
-    assert sighting.model is not None
-    return not sighting.fact.failure, has_figures(sighting.model), sighting.fact.start_ns, sighting.fact.span_id
+    assert sighting.model_call is not None
+    return not sighting.fact.failure, has_figures(sighting.model_call), sighting.fact.start_ns, sighting.fact.span_id
 
 
-def has_figures(model: ModelCallFact) -> bool:
-    usage = usage_of(model)
-    return bool(usage.input or usage.output or usage.units) or model.charge_nanos is not None
+def has_figures(model_call: ModelCallFact) -> bool:
+    usage = usage_of(model_call)
+    return bool(usage.input or usage.output or usage.units) or model_call.charge_nanos is not None
 
 
 def is_other_work(outer: ModelCallFact, request: ModelCallFact) -> bool:
@@ -50,13 +50,13 @@ def names_a_rival(other: ModelCallFact, request: ModelCallFact) -> bool:
 
 
 def is_request_of(outer: Sighting, request: Sighting) -> bool:
-    assert outer.model is not None
-    assert request.model is not None
+    assert outer.model_call is not None
+    assert request.model_call is not None
     # The meter saw that the span above was open. Their times say less, since the clock may have been stepped.
-    is_too_late = not request.model.enclosed and request.fact.start_ns > outer.fact.end_ns
-    if is_too_late or is_other_work(outer.model, request.model):
+    is_too_late = not request.model_call.enclosed and request.fact.start_ns > outer.fact.end_ns
+    if is_too_late or is_other_work(outer.model_call, request.model_call):
         return False
     if not request.fact.failure or outer.fact.failure:
         return True
     # A caller may leave a stream and think nothing of it. After a refusal, its answer came from elsewhere.
-    return request.model.ttft_ms is not None or request.model.response_id is not None
+    return request.model_call.ttft_ms is not None or request.model_call.response_id is not None

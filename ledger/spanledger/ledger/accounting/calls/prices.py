@@ -28,26 +28,33 @@ class PricedCall(Struct, gc=False):
         return [self.answer] if self.is_stated else [self.answer, *(priced for _, priced in self.passes)]
 
 
-def price_call(model: ModelCallFact, prices: PriceBook, start_ns: int, other_names: Iterable[str] = ()) -> PricedCall:
+def price_call(
+    model_call: ModelCallFact, prices: PriceBook, start_ns: int, other_names: Iterable[str] = ()
+) -> PricedCall:
     """`other_names` are what the call's other spans call its model."""
     terms = _terms_of(
-        model.provider, model.response_model, model.request_model, model.service_tier, model.host, model.region
+        model_call.provider,
+        model_call.response_model,
+        model_call.request_model,
+        model_call.service_tier,
+        model_call.host,
+        model_call.region,
     )
     if other_names:
-        terms = _renamed(terms, model, prices, start_ns, other_names)
-    call = PricedCall(prices.price(terms, usage_of(model), start_ns, model.charge_nanos), [])
-    for extra in model.passes or ():
+        terms = _renamed(terms, model_call, prices, start_ns, other_names)
+    call = PricedCall(prices.price(terms, usage_of(model_call), start_ns, model_call.charge_nanos), [])
+    for extra in model_call.passes or ():
         own = terms._replace(response_model=extra.model, request_model=None) if extra.model else terms
         call.passes.append((extra, None if call.is_stated else prices.price(own, extra.usage, start_ns)))
     return call
 
 
 def _renamed(
-    terms: CallTerms, model: ModelCallFact, prices: PriceBook, start_ns: int, other_names: Iterable[str]
+    terms: CallTerms, model_call: ModelCallFact, prices: PriceBook, start_ns: int, other_names: Iterable[str]
 ) -> CallTerms:
     """The application's name for a model counts where the price file has it, or the provider's name has no price."""
     for name in other_names:
-        if name in (model.response_model, model.request_model):
+        if name in (model_call.response_model, model_call.request_model):
             continue
         renamed = terms._replace(request_model=name)
         best, other = prices.tariff(terms, start_ns), prices.tariff(renamed, start_ns)

@@ -20,12 +20,12 @@ class Sighting(Struct, gc=False, eq=False):
     fact: Fact
     place: Place
     tree: Tree
-    model: ModelCallFact | None
+    model_call: ModelCallFact | None
     """The fact's, completed from an ancestor where the producer leaves the response there."""
 
 
-def usage_of(model: ModelCallFact) -> Usage:
-    return model.raw_usage or model.usage
+def usage_of(model_call: ModelCallFact) -> Usage:
+    return model_call.raw_usage or model_call.usage
 
 
 def producer_of(fact: Fact) -> Producer:
@@ -41,19 +41,23 @@ def have_one_producer(sightings: list[Sighting]) -> bool:
 
 
 def call_id_of(fact: Fact) -> str | None:
-    return real_id(fact.model.response_id if fact.model else fact.tool.call_id if fact.tool else None)
+    return real_id(
+        fact.model_call.response_id if fact.model_call else fact.tool_call.call_id if fact.tool_call else None
+    )
 
 
 def sightings_in(tree: Tree, facts: Iterable[Fact]) -> list[Sighting]:
-    sightings = [Sighting(fact, tree.at(fact), tree, fact.model) for fact in facts if fact.role in ("model", "tool")]
+    sightings = [
+        Sighting(fact, tree.at(fact), tree, fact.model_call) for fact in facts if fact.role in ("model", "tool")
+    ]
     waiting: dict[bytes, list[Sighting]] = defaultdict(list)
     has_running_totals = False
     for sighting in sightings:
-        if model := sighting.model:
-            if real_id(model.response_id) != model.response_id:
-                sighting.model = replace(model, response_id=None)
-            has_running_totals |= model.running_total
-            if model.reply_in_ancestor and sighting.place.replying:
+        if model_call := sighting.model_call:
+            if real_id(model_call.response_id) != model_call.response_id:
+                sighting.model_call = replace(model_call, response_id=None)
+            has_running_totals |= model_call.running_total
+            if model_call.reply_in_ancestor and sighting.place.replying:
                 waiting[sighting.place.replying.span_id].append(sighting)
     for span_id, group in waiting.items():
         _share_replies(tree.spans[span_id].replies, group)
@@ -66,18 +70,20 @@ def _undo_running_totals(tree: Tree, sightings: list[Sighting]) -> None:
     """Each call of a tool loop reports the usage so far, so its own is what it adds to the call before it."""
     last: dict[bytes, tuple[ModelCallFact, Usage]] = {}
     for sighting in sorted(sightings, key=lambda sighting: time_order(sighting.fact)):
-        if not (model := sighting.model) or not model.running_total:
+        if not (model_call := sighting.model_call) or not model_call.running_total:
             continue
         before, own_before = last.get(sighting.fact.parent_id, (None, None))
         if before and own_before and "tool" in (before.finish_reason or "").lower():
-            own = _difference(model.usage, before.usage)
+            own = _difference(model_call.usage, before.usage)
             # A request holds the one before it, so a smaller difference shows that nothing was added up.
             if (own.input or 0) > (own_before.input or 0) and own.output:
-                sighting.model = mended = copy(model)
+                sighting.model_call = mended = copy(model_call)
                 mended.usage, parent = own, tree.parent(sighting.fact)
                 if parent is None or parent.role == "other":  # the application may have run the loop itself
-                    mended.unread = {"gen_ai.usage.input_tokens, taken for a running total": model.usage.input or 0}
-        last[sighting.fact.parent_id] = (model, (sighting.model or model).usage)
+                    mended.unread = {
+                        "gen_ai.usage.input_tokens, taken for a running total": model_call.usage.input or 0
+                    }
+        last[sighting.fact.parent_id] = (model_call, (sighting.model_call or model_call).usage)
 
 
 def _difference(later: Usage, earlier: Usage) -> Usage:
@@ -92,28 +98,28 @@ def _share_replies(replies: tuple[Reply, ...], sightings: list[Sighting]) -> Non
     """Pair calls with the replies in their ancestor's output, from the end, since history comes first in it."""
     unclaimed = list(reversed(replies))
     for sighting in sorted(sightings, key=lambda sighting: time_order(sighting.fact), reverse=True):
-        model = sighting.model
-        assert model is not None
+        model_call = sighting.model_call
+        assert model_call is not None
         if sighting.fact.failure:
             continue
         for index, reply in enumerate(unclaimed):
-            if _answers(reply, model):
+            if _answers(reply, model_call):
                 del unclaimed[index]
-                sighting.model = model = copy(model)
-                model.raw_usage = reply.usage
-                model.rank = RANK_RAW_RESPONSE
-                model.blind_to_cache_writes = False
-                model.cache_hit = reply.cache_hit
-                model.response_model = model.response_model or reply.model
-                model.finish_reason = model.finish_reason or reply.finish_reason
-                model.service_tier = model.service_tier or reply.service_tier
-                model.region, model.passes = reply.region, reply.passes
-                model.charge_nanos = model.charge_nanos if reply.charge_nanos is None else reply.charge_nanos
+                sighting.model_call = model_call = copy(model_call)
+                model_call.raw_usage = reply.usage
+                model_call.rank = RANK_RAW_RESPONSE
+                model_call.blind_to_cache_writes = False
+                model_call.cache_hit = reply.cache_hit
+                model_call.response_model = model_call.response_model or reply.model
+                model_call.finish_reason = model_call.finish_reason or reply.finish_reason
+                model_call.service_tier = model_call.service_tier or reply.service_tier
+                model_call.region, model_call.passes = reply.region, reply.passes
+                model_call.charge_nanos = model_call.charge_nanos if reply.charge_nanos is None else reply.charge_nanos
                 break
 
 
-def _answers(reply: Reply, model: ModelCallFact) -> bool:
-    if model.response_id and (reply.cache_hit or real_id(reply.response_id) not in (None, model.response_id)):
+def _answers(reply: Reply, model_call: ModelCallFact) -> bool:
+    if model_call.response_id and (reply.cache_hit or real_id(reply.response_id) not in (None, model_call.response_id)):
         return False
-    usage = model.usage
+    usage = model_call.usage
     return usage.input is not None and (reply.usage.input, reply.usage.output or 0) == (usage.input, usage.output or 0)

@@ -33,7 +33,7 @@ def unexplained(tree: Tree, facts: Iterable[Fact], calls: list[CountedCall]) -> 
     """The spans with a sign that no call explains, each with its scope and keys in words."""
     if not (signed := [fact for fact in facts if fact.signs]):
         return []
-    around = _CallsAround(tree, [call for call in calls if call.model], signed)
+    around = _CallsAround(tree, [call for call in calls if call.model_call], signed)
     found = []
     for fact in signed:
         if signs := [sign for sign in fact.signs if not around.explain(fact, sign)]:
@@ -50,7 +50,7 @@ class _CallsAround:
         self._latest_ends = list(accumulate((call.fact.end_ns for call in self._calls), max))
 
     def explain(self, fact: Fact, sign: Sign) -> bool:
-        above = self._tree.above(fact).model
+        above = self._tree.above(fact).model_span
         if sign.kind == "job":
             return bool(above)
         if sign.kind == "connection":  # the application may record its answers itself
@@ -109,14 +109,14 @@ class _CallsAround:
         parts: dict[bytes, dict[Hashable, list[Usage]]] = defaultdict(lambda: defaultdict(list))
         for call in self._calls:
             place = next((one.place for one in call.sightings if one.tree is self._tree and one.place.with_signs), None)
-            if place and place.with_signs and call.model:
+            if place and place.with_signs and call.model_call:
                 subsets: list[Hashable] = [
                     "all",
-                    ("embedding", call.model.embedding),
+                    ("embedding", call.model_call.embedding),
                     ("model", call.model_name),
                     ("agent", call.agent),
                 ]
-                for subset in (*subsets, ("tool", id(place.tool)), ("status", call.status)):
+                for subset in (*subsets, ("tool", id(place.tool_span)), ("status", call.status)):
                     parts[place.with_signs.span_id][subset].append(_usages(call)[0])
         sums: dict[bytes, _Sums] = {}
         for fact in sorted(self._signed, key=lambda fact: -self._tree.below(fact).depth):
@@ -130,9 +130,11 @@ class _CallsAround:
 
 def _usages(call: CountedCall) -> list[Usage]:
     """All that it billed, then each span's own account, which a replayed answer keeps."""
-    assert call.model is not None
-    own = [usage for one in call.sightings if one.model for usage in (usage_of(one.model), one.model.usage)]
-    return [with_passes(usage_of(call.model), call.model.passes), *own, *(one.usage for one in call.passes)]
+    assert call.model_call is not None
+    own = [
+        usage for one in call.sightings if one.model_call for usage in (usage_of(one.model_call), one.model_call.usage)
+    ]
+    return [with_passes(usage_of(call.model_call), call.model_call.passes), *own, *(one.usage for one in call.passes)]
 
 
 def _repeats(sign: Sign, usage: Usage) -> bool:

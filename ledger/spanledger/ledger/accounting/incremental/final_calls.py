@@ -122,9 +122,9 @@ class FinalCalls:
             yield self.task_of(fact), self._reach_ns(fact)
             if fact.role in self._merging_roles:
                 yield _ANY_TASK, fact.end_ns
-            if (fact.model or fact.role in self._merging_roles) and (call_id := call_id_of(fact)):
+            if (fact.model_call or fact.role in self._merging_roles) and (call_id := call_id_of(fact)):
                 yield call_id, self._reach_ns(fact)
-                if fact.model:
+                if fact.model_call:
                     yield id_hash(call_id), fact.end_ns + skew_under(call_id, within_a_service=True)
 
     def _rivals(self, fact: Fact) -> list[Hashable]:
@@ -138,7 +138,7 @@ class FinalCalls:
         return names
 
     def _reach_ns(self, fact: Fact) -> int:
-        declares_a_total = fact.model is not None and fact.role != "model"  # perhaps of the calls beside it
+        declares_a_total = fact.model_call is not None and fact.role != "model"  # perhaps of the calls beside it
         return (
             fact.end_ns + CLOCK_SLACK_NS * declares_a_total
             if declares_a_total or fact.role in self._merging_roles
@@ -147,9 +147,9 @@ class FinalCalls:
 
     def _is_involved(self, fact: Fact) -> bool:
         """Whether the span takes part in making calls, beyond lending its labels."""
-        if fact.role == "agent" and self._tree.above(fact).tool:
+        if fact.role == "agent" and self._tree.above(fact).tool_span:
             return True
-        return fact.model is not None or fact.tool is not None or bool(fact.replies or fact.signs)
+        return fact.model_call is not None or fact.tool_call is not None or bool(fact.replies or fact.signs)
 
     def _ancestors(self, facts: Iterable[Fact]) -> tuple[set[bytes], set[bytes]]:
         """The ids of the spans with all their ancestors, and those of missing parents."""

@@ -84,7 +84,7 @@ class GrowingTrace:
 
 def _reaches_far(fact: Fact) -> bool:
     """Whether the span can change a call that lies any time away."""
-    if fact.model and (fact.model.fetched or fact.model.stream_key or fact.model.running_total):
+    if fact.model_call and (fact.model_call.fetched or fact.model_call.stream_key or fact.model_call.running_total):
         return True
     return bool(fact.call_labels and (fact.call_labels.metric_key or fact.call_labels.deduplicated_from))
 

@@ -22,27 +22,32 @@ class Round(Struct, gc=False):
 
 
 def is_fallback(call: CountedCall) -> bool:
-    return call.model is not None and call.labels.call_kind == "argument_fallback"
+    return call.model_call is not None and call.labels.call_kind == "argument_fallback"
 
 
 def is_round(call: CountedCall) -> bool:
-    if call.model is None or call.model.embedding or call.labels.call_kind == "embedding":
+    if call.model_call is None or call.model_call.embedding or call.labels.call_kind == "embedding":
         return False
     return not (is_fallback(call) or call.subagent or call.place.labels.in_subagent or call.is_further_request)
 
 
 def round_of(call: CountedCall, is_followed_by_tool: bool) -> Round:
-    model, labels, usage = call.model, call.labels, call.usage
-    assert model is not None
+    model_call, labels, usage = call.model_call, call.labels, call.usage
+    assert model_call is not None
     by_end = sorted((one.fact for one in call.sightings), key=lambda fact: (fact.end_ns, fact.span_id))
-    asked = model.asked_for_tools or model.finish_reason in _TOOL_FINISH_REASONS or labels.event_id or labels.event_name
+    asked = (
+        model_call.asked_for_tools
+        or model_call.finish_reason in _TOOL_FINISH_REASONS
+        or labels.event_id
+        or labels.event_name
+    )
     # A foreign span has one time to first token at most, which then stands for both.
     has_both_times = labels.first_item_ms is not None or labels.first_text_ms is not None
     had_event = bool(asked) or (is_followed_by_tool and not call.failure)
     return Round(
         span_ids=tuple(f"{fact.trace_id.hex()}/{fact.span_id.hex()}" for fact in by_end),
         started_ns=call.fact.start_ns,
-        ttft_ms=labels.first_text_ms if has_both_times else model.ttft_ms,
+        ttft_ms=labels.first_text_ms if has_both_times else model_call.ttft_ms,
         elapsed_ms=call.elapsed_ms,
         prompt_tokens=usage.input,
         completion_tokens=usage.output,

@@ -44,23 +44,23 @@ class Transcript:
         return other
 
     def add(self, call: CountedCall, call_index: int) -> None:
-        if call.tool:
-            result = call.tool.result
+        if call.tool_call:
+            result = call.tool_call.result
             step = SettledStep(
                 "tool",
                 call.result_trace,
                 result.digest if result else None,
                 call_index,
-                call.tool.name,
-                call.tool.call_id,
+                call.tool_call.name,
+                call.tool_call.call_id,
                 result.chars if result else None,
             )
             self.steps.append(step)
             self._recent_tools.append(step)
-        elif call.model and not call.model.embedding:
-            self._add_prompt(call, call.model.prompt)
-            self._requested = call.model.asked_for_tools or self._requested
-            answer = call.model.answer
+        elif call.model_call and not call.model_call.embedding:
+            self._add_prompt(call, call.model_call.prompt)
+            self._requested = call.model_call.asked_for_tools or self._requested
+            answer = call.model_call.answer
             if call.failure is None or answer or call.usage.input is not None:
                 digest, chars = (answer.digest, answer.chars) if answer else (None, None)
                 self.steps.append(SettledStep("ai", call.result_trace, digest, call_index, chars=chars))

@@ -42,13 +42,13 @@ class ReportedSubagent(Struct, gc=False):
 
 
 def record_of(tree: Tree, agent: Fact, tally: Tally) -> SettledSubagent:
-    span = tree.above(agent).tool
+    span = tree.above(agent).tool_span
     assert span is not None
     totals = tally.by_subagent.get(agent.span_id, Sums())
     if calls_seen := bool(totals.llm_step_count or totals.failed_llm_step_count):
         totals = totals.stated()  # tool calls alone make no zero, since its model client may not be instrumented
     return SettledSubagent(
-        tool_call_id=span.tool.call_id if span.tool else None,
+        tool_call_id=span.tool_call.call_id if span.tool_call else None,
         name=agent.agent,
         model=tally.subagent_models.get(agent.span_id),
         total_tokens=totals.total_tokens,

@@ -95,7 +95,7 @@ class Tally:
         self.transcript.add(call, index)
         if not call.is_further_request:
             self.last_call_failure = call.failure
-        if call.model:
+        if call.model_call:
             self._add_model_call(call)
         else:
             self._subtotal(call, "other").tool_call_count += 1

@@ -116,9 +116,9 @@ def _gather(tree: Tree, notable: list[Fact]) -> dict[TaskKey, _Evidence]:
         found = evidence[task_key(tree, place)]
         if _opens_task(fact, above, place):
             found.own.append(fact)
-        elif fact.role == "agent" and not above.tool and (not above.agent_span or above.agent_span.task_end):
+        elif fact.role == "agent" and not above.tool_span and (not above.agent_span or above.agent_span.task_end):
             found.agents.append(fact)
-        if fact.role == "agent" and above.tool and place.subagent is fact:
+        if fact.role == "agent" and above.tool_span and place.subagent is fact:
             found.subagents.append(fact)
         if fact.interrupted:
             found.interrupts.append(fact)

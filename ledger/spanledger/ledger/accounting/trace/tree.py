@@ -23,8 +23,8 @@ class Place(Struct, gc=False):
     agent: str | None = None
     node: str | None = None
     agent_span: Fact | None = None
-    tool: Fact | None = None
-    model: Fact | None = None
+    tool_span: Fact | None = None
+    model_span: Fact | None = None
     """Only up to the nearest tool: a call under a tool is a call of its own."""
     subagent: Fact | None = None
     """The outermost agent under a tool."""
@@ -96,10 +96,10 @@ class Tree:
             _apply(span, place)
             place.depth += 1
             if span.role == "tool":
-                place.tool, place.model, place.awaits_subagent = span, None, True
+                place.tool_span, place.model_span, place.awaits_subagent = span, None, True
             elif span.role == "model":
-                place.model = span
-            elif span.model:
+                place.model_span = span
+            elif span.model_call:
                 place.declaring = span
             if span.replies:
                 place.replying = span

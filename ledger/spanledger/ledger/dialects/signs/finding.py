@@ -80,7 +80,7 @@ def find_signs(fact: Fact, reader: Reader, span: SpanData, keys: Shape) -> None:
 
 def _signs(fact: Fact, reader: Reader, span: SpanData, keys: Shape) -> Iterator[Sign]:
     counts, objects = left_over(reader, span, keys)
-    if fact.model:  # a declared total, whose counts have been dealt with
+    if fact.model_call:  # a declared total, whose counts have been dealt with
         counts = {}
     elif reader.has_usage(span):
         counts |= {key: count for key in reader.usage_keys if (count := positive(span.attributes.get(key)))}
@@ -91,7 +91,7 @@ def _signs(fact: Fact, reader: Reader, span: SpanData, keys: Shape) -> Iterator[
         for key, found in objects[-MAX_OBJECTS:] if needed < Strength.AI else ():
             if fact.role != "tool" or names_usage(key):  # a tool's result is a message's text
                 yield _sign("object", found, key)
-    if fact.model or fact.failure or fact.interrupted or fact.role == "tool" or keys.is_database:
+    if fact.model_call or fact.failure or fact.interrupted or fact.role == "tool" or keys.is_database:
         return
     may_be_a_call = fact.role != "agent" and not reader.states_its_kind(span)
     if marks := _marks(span, keys, may_be_a_call=may_be_a_call) if may_be_a_call or fact.role == "agent" else ():

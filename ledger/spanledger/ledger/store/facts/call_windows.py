@@ -144,10 +144,10 @@ def windows_like(
     """
     seconds, response_ids, tool_ids = set(), set(), set()
     for fact in chain.from_iterable(trace.old + trace.new for trace in traces):
-        if fact.model:
-            response_ids.add(fact.model.response_id)
-        elif fact.tool:
-            tool_ids.add(fact.tool.call_id)
+        if fact.model_call:
+            response_ids.add(fact.model_call.response_id)
+        elif fact.tool_call:
+            tool_ids.add(fact.tool_call.call_id)
         else:
             continue
         seconds.add((fact.start_ns >> _SECOND_BITS, fact.end_ns >> _SECOND_BITS, bool(fact.linked_traces)))

@@ -82,7 +82,7 @@ def call_row(task_key: int, index: int, call: CountedCall, task: SettledTask) ->
         call_index=index,
         span_id=fact.span_id[:8].hex(),
         scope=fact.origin.scope,
-        is_tool=0 if call.model else 1,
+        is_tool=0 if call.model_call else 1,
         status=call.status,
         started_ns=fact.start_ns,
         elapsed_ms=call.elapsed_ms,
@@ -95,12 +95,16 @@ def call_row(task_key: int, index: int, call: CountedCall, task: SettledTask) ->
         row.service = fact.origin.service or ""
     if fact.origin.environment != of_task.environment:
         row.environment = fact.origin.environment or ""
-    if call.model:
-        _fill_model_call(row, call, call.model)
-    elif tool := call.tool:
-        row.name, row.request_id, row.result_chars = tool.name, tool.call_id, tool.result and tool.result.chars
+    if call.model_call:
+        _fill_model_call(row, call, call.model_call)
+    elif tool_call := call.tool_call:
+        row.name, row.request_id, row.result_chars = (
+            tool_call.name,
+            tool_call.call_id,
+            tool_call.result and tool_call.result.chars,
+        )
     # Calls share a thread when they continue one conversation: that of the agent invocation above them.
-    if agent_span := call.subagent or call.place.tool or call.place.agent_span:
+    if agent_span := call.subagent or call.place.tool_span or call.place.agent_span:
         row.thread = crc32(agent_span.span_id)
     if len(call.sightings) > 1:
         row.merged_spans = encode([_span(one.fact) for one in call.sightings[1:]]).decode()
@@ -108,7 +112,7 @@ def call_row(task_key: int, index: int, call: CountedCall, task: SettledTask) ->
         row.error_type, row.error_message = call.failure.type, call.failure.message
     if call.agent != DEFAULT_AGENT:
         row.agent = call.agent
-    if labels.call_kind or (call.model and call.model.embedding):
+    if labels.call_kind or (call.model_call and call.model_call.embedding):
         row.call_kind = call.kind
     if labels is not NO_CALL_LABELS:
         row.used_fallback = 1 if labels.used_fallback or is_fallback(call) else None
@@ -116,9 +120,9 @@ def call_row(task_key: int, index: int, call: CountedCall, task: SettledTask) ->
     return row
 
 
-def _fill_model_call(row: Row, call: CountedCall, model: ModelCallFact) -> None:
+def _fill_model_call(row: Row, call: CountedCall, model_call: ModelCallFact) -> None:
     row.name, row.provider = call.model_name, call.provider
-    row.request_id, row.finish_reason = model.response_id, model.finish_reason
+    row.request_id, row.finish_reason = model_call.response_id, model_call.finish_reason
     for column, field in _USAGE_COLUMNS:
         setattr(row, column, getattr(call.usage, field))
     row.cache_write_1h_tokens = call.usage.cache_write_1h
@@ -128,7 +132,7 @@ def _fill_model_call(row: Row, call: CountedCall, model: ModelCallFact) -> None:
         for column, figure in zip(UNKNOWN_UNLESS_REPORTED, astuple(sums.stated()), strict=False):
             setattr(row, column, figure)
     row.price_entry = call.rates and call.rates.entry_id
-    row.ttft_ms = model.ttft_ms if call.labels.first_item_ms is None else call.labels.first_item_ms
+    row.ttft_ms = model_call.ttft_ms if call.labels.first_item_ms is None else call.labels.first_item_ms
     if (call.usage.units or call.passes or call.findings) and (details := _details(call)):
         row.details = json.dumps(details, sort_keys=True)
 

@@ -20,7 +20,7 @@ _STAGES = {
     "reading spans into facts": r"dialects/reading\.py",
     "storing facts and texts": r"store/facts/intake\.py",
     "settling: loading the facts again": r"load_facts \(",
-    "settling: the accounting rules and prices": r"accounting/(settle\.py|incremental/)",
+    "settling: the accounting rules and prices": r"accounting/(settle\.py|incremental\.py)",
     "settling: writing tasks, calls and steps": r"store/rows/",
     "settling: sums": r"store/sums/",
     "settling: looking for duplicates in other traces": r"store/settle/(?!scheduler|settler|transaction)",

@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from spanledger.collector.files.skipped import STRETCHES_NAMED
+from spanledger.collector.files.broken_parts import STRETCHES_NAMED
 from spanledger.ledger.store import PruneSelection
 from tests.support import formats
 from tests.support.formats import imported

@@ -7,11 +7,9 @@ import subprocess
 
 import pytest
 
-from spanledger.collector.errors import TooLarge, Undecodable
-from spanledger.collector.json_size import check_json
-from spanledger.collector.limits import MAX_REQUEST_BYTES, Allowance, Limit
-from spanledger.collector.otlp_protobuf import decode_protobuf
-from spanledger.collector.protobuf_size import check_protobuf
+from spanledger.collector.limits import MAX_REQUEST_BYTES, Allowance, Limit, TooLarge, Undecodable
+from spanledger.collector.otlp_json import check_json
+from spanledger.collector.otlp_protobuf import check_protobuf, decode_protobuf
 from tests.support import corpus, offenders
 from tests.support.offenders import COMPRESSORS, JSON, OVERSIZED, BareGrpc, measured
 from tests.support.otlp import as_protobuf

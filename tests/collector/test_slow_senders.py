@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from spanledger.cli.server import CLOSE_AFTER_S
-from spanledger.collector.uploads import IN_MEMORY_BYTES, REQUESTS_ON_DISK, Spool, Upload
+from spanledger.collector.bodies import IN_MEMORY_BYTES, REQUESTS_ON_DISK, Spool, Upload
 from spanledger.ledger.errors import StoreBusy
 from tests.pipeline.checks import assert_equals_load, deliver, summary_of
 from tests.support import load, offenders

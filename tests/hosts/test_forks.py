@@ -2,7 +2,7 @@
 
 import pytest
 
-from spanledger.ledger.store.db.forking import FORK_WAIT_S
+from spanledger.ledger.store.db.database import FORK_WAIT_S
 from tests.support.outages import frozen, locked
 from tests.support.programs import PATIENCE_S
 

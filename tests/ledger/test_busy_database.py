@@ -9,13 +9,13 @@ import pytest
 from spanledger.ledger.errors import StoreBusy
 from spanledger.ledger.pricing.changes import with_fields
 from spanledger.ledger.store import PruneSelection, Store
+from spanledger.ledger.store.db import database
 from spanledger.ledger.store.db import database as database_module
-from spanledger.ledger.store.db import patience
 from tests.support.server import eventually
 from tests.support.spans import batch_of, chat, request
 
 
-def make_free(store, patience_s=patience.PATIENCE_S):
+def make_free(store, patience_s=database.PATIENCE_S):
     fields = {"model": "gpt-5-mini", "free": True}
     return store.stored_prices.change(lambda stored: with_fields(stored, fields, str), patience_s)
 
@@ -29,7 +29,7 @@ def hasty(store, database):
 @pytest.fixture
 def outlasts(store, caplog, monkeypatch):
     """Runs a job while all settlers are shut out, until the job has said that it waits."""
-    monkeypatch.setattr(patience, "NOTICE_AFTER_S", 0)
+    monkeypatch.setattr(database, "NOTICE_AFTER_S", 0)
 
     def run(job):
         caplog.clear()

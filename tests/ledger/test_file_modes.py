@@ -8,15 +8,15 @@ from pathlib import Path
 import pytest
 
 from spanledger.ledger.store import Store
-from spanledger.ledger.store.db import side_files
+from spanledger.ledger.store.db import sqlite_files
 from tests.releases.test_releases import FOLDER, restore
 from tests.support.spans import batch_of, chat, request
 
 
 @pytest.fixture(autouse=True)
 def open_umask_on_a_scarce_disk(monkeypatch):
-    monkeypatch.setattr(side_files, "SCARCE_BYTES", float("inf"))
-    monkeypatch.setattr(side_files, "RESERVE_BYTES", 1024)
+    monkeypatch.setattr(sqlite_files, "SCARCE_BYTES", float("inf"))
+    monkeypatch.setattr(sqlite_files, "RESERVE_BYTES", 1024)
     before = os.umask(0)
     yield
     os.umask(before)

@@ -13,7 +13,7 @@ from msgspec.structs import asdict, astuple
 from sqlalchemy import select
 
 from spanledger.ledger import Ledger
-from spanledger.ledger.accounting.incremental.growing_trace import GrowingTrace
+from spanledger.ledger.accounting.incremental import GrowingTrace
 from spanledger.ledger.accounting.settle import settle
 from spanledger.ledger.figures import FLAG_BITS
 from spanledger.ledger.pricing.book import PriceBook

@@ -9,7 +9,7 @@ from spanledger.ledger.store import PruneSelection, Store
 from spanledger.ledger.store.db import schema
 from spanledger.ledger.store.facts import chunks
 from spanledger.ledger.store.maintenance import paging
-from spanledger.ledger.store.maintenance.pruning.prune import expire_traces_without_genai
+from spanledger.ledger.store.maintenance.prune import expire_traces_without_genai
 from spanledger.ledger.store.settle import scheduler, transaction
 from tests.support import corpus
 from tests.support.mixed_load import mixed

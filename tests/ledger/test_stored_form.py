@@ -4,8 +4,8 @@ import pytest
 from sqlalchemy import select
 
 from spanledger.ledger.facts import Fact, Origin
-from spanledger.ledger.store.db.bulk import insert_rows, row_type, select_in, upsert_rows
 from spanledger.ledger.store.db.schema import fact_chunks, messages
+from spanledger.ledger.store.db.statements import insert_rows, row_type, select_in, upsert_rows
 from spanledger.ledger.store.facts.chunks import UNREADABLE, pack, unpack
 
 

@@ -12,8 +12,8 @@ import requests
 import zstandard
 
 from spanledger.instrumentation import instrument, task
+from spanledger.instrumentation._meter.bodies import framing_for
 from spanledger.instrumentation._meter.events import Answer
-from spanledger.instrumentation._meter.framing import framing_for
 from tests.support import answers
 from tests.support.answers import GPT_5_MINI, TEXT
 from tests.support.clients import GPT_STREAM, WAYS, openai_at

@@ -22,7 +22,7 @@ import psutil
 from sqlalchemy import select
 from websockets.sync.client import connect
 
-from spanledger.collector.grpc_call import METHOD
+from spanledger.collector.grpc import METHOD
 from spanledger.ledger.store.db.schema import fact_chunks, traces
 from tests.support.spans import agent, chat, task
 

@@ -15,10 +15,10 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from spanledger.api.access import Access
 from spanledger.api.app import create_app
-from spanledger.collector.grpc_server import GrpcServer
+from spanledger.collector.bodies import READ_DEADLINE_S
+from spanledger.collector.grpc import GrpcServer
 from spanledger.collector.http import otlp_routes, refusal
 from spanledger.collector.receiver import Receiver
-from spanledger.collector.uploads import READ_DEADLINE_S
 from spanledger.ledger import BadInput, Ledger, LedgerError
 from spanledger.ledger.reports.parameters import moment, to_ns
 from spanledger.ledger.store import Analytics, PruneSelection, Store

@@ -11,12 +11,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from spanledger.collector.compression import ENCODINGS, decompressed
-from spanledger.collector.errors import TooLarge, Undecodable
+from spanledger.collector.bodies import ENCODINGS, READ_DEADLINE_S, Upload, decompressed, too_slow
+from spanledger.collector.limits import TooLarge, Undecodable
 from spanledger.collector.otlp_json import decode_json, parse_json
 from spanledger.collector.otlp_protobuf import decode_protobuf
 from spanledger.collector.receiver import RETRY_AFTER_S, Receiver
-from spanledger.collector.uploads import READ_DEADLINE_S, Upload, too_slow
 from spanledger.ledger.errors import StoreUnavailable
 from spanledger.ledger.spans import SpanData
 from spanledger.ledger.text import storable

@@ -13,10 +13,9 @@ from typing import Any
 
 import msgspec
 
+from spanledger.collector.files.broken_parts import FileGaps, Skipped
 from spanledger.collector.files.formats import FORMATS, Foreign, contents_of
-from spanledger.collector.files.gaps import FileGaps
 from spanledger.collector.files.pieces import Piece, Scanner
-from spanledger.collector.files.skipped import Skipped
 from spanledger.collector.limits import MAX_REQUEST_BYTES
 from spanledger.ledger.dialects.reading import Batch
 from spanledger.ledger.errors import BadInput, StoreBusy

@@ -1,12 +1,26 @@
-"""Limits on a request, and on what it becomes: a few compressed kilobytes can stand for millions of objects."""
+"""Why a whole request is refused for good."""
 
 from enum import Enum
 
 import msgspec
 
-from spanledger.collector.errors import TooLarge, Undecodable
+from spanledger.ledger.errors import BadInput
 from spanledger.ledger.facts import Origin
 from spanledger.ledger.spans import Attributes, origin_of
+
+# JOINED Why a whole request is refused for good.
+
+
+class Undecodable(BadInput):
+    pass
+
+
+class TooLarge(BadInput):
+    pass
+
+
+# JOINED Limits on a request, and on what it becomes: a few compressed kilobytes can stand for millions of objects.
+
 
 MIB = 2**20
 MAX_REQUEST_BYTES = 64 * MIB

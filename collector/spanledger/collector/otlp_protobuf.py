@@ -11,10 +11,11 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 
-from spanledger.collector.errors import Undecodable
-from spanledger.collector.limits import MAX_DEPTH, MAX_REQUEST_BYTES, Allowance, Limit, TooDeep
-from spanledger.collector.protobuf_size import check_protobuf
+from spanledger.collector.limits import MAX_DEPTH, MAX_REQUEST_BYTES, Allowance, Limit, TooDeep, Undecodable
 from spanledger.ledger.spans import Event, SpanData
+
+# JOINED Decoding an OTLP request in protobuf.
+
 
 STATUS_ERROR = 2
 PARENT_IS_REMOTE = 0x200
@@ -136,3 +137,83 @@ def _mend_text(message: Any, strict: Any) -> None:
             message.ClearField(field.name)  # entity references, which the ledger does not read
         elif declared.type == declared.TYPE_STRING:
             setattr(message, field.name, value.decode(errors="replace").encode())
+
+
+# JOINED Counting what a protobuf request holds before it is parsed, since the parser has no limit of its own.
+
+
+_VARINT, _FIXED_64, _LENGTH_PREFIXED, _FIXED_32 = 0, 1, 2, 5
+_SMALLEST_FIELD_BYTES = 2
+_COUNTED = {
+    "ResourceSpans": Limit.GROUPS,
+    "ScopeSpans": Limit.GROUPS,
+    "Span": Limit.SPANS,
+    "Event": Limit.EVENTS,
+    "Link": Limit.EVENTS,
+}
+
+Layout = dict[int, tuple["Layout", Limit | None]]
+"""For the tag of each field that holds a message: that message's layout, and the limit that it counts towards."""
+
+
+def _layout_of(message: Any, known: dict[str, Layout]) -> Layout:
+    if message.full_name not in known:
+        layout = known[message.full_name] = {}
+        for field in message.fields:
+            if inner := field.message_type:
+                layout[field.number << 3 | _LENGTH_PREFIXED] = _layout_of(inner, known), _COUNTED.get(inner.name)
+    return known[message.full_name]
+
+
+_REQUEST = _layout_of(ExportTraceServiceRequest.DESCRIPTOR, {})
+
+
+def check_protobuf(body: bytes, allowance: Allowance) -> None:
+    """Raises TooLarge, or IndexError for a body that is no protobuf.
+
+    It looks inside spans only while the rest of the body is long enough to hold too many fields.
+    """
+    allowance.check_brackets(body)
+    fields_left, counts = allowance.most(Limit.FIELDS), dict.fromkeys(Limit, 0)
+    at, end, layout, size = 0, len(body), _REQUEST, len(body)
+    outer: list[tuple[int, Layout]] = []
+    while at < size:
+        while at >= end:
+            end, layout = outer.pop()
+        if (fields_left := fields_left - 1) < 0:
+            allowance.check(Limit.FIELDS, allowance.most(Limit.FIELDS) + 1)
+        tag, at = body[at], at + 1
+        if tag > 127:
+            tag, at = _varint(body, at - 1)
+        wire_type = tag & 7
+        if wire_type in (_LENGTH_PREFIXED, _VARINT):
+            number, at = body[at], at + 1
+            if number > 127:
+                number, at = _varint(body, at - 1)
+            if wire_type == _VARINT:
+                continue
+            if (inner := layout.get(tag)) is None:
+                at += number
+                continue
+            if limit := inner[1]:
+                counts[limit] += 1
+                allowance.check(limit, counts[limit])
+            if number and (limit is Limit.GROUPS or size - at > fields_left * _SMALLEST_FIELD_BYTES):
+                outer.append((end, layout))
+                end, layout = at + number, inner[0]
+            else:
+                at += number
+        elif wire_type in (_FIXED_64, _FIXED_32):
+            at += 8 if wire_type == _FIXED_64 else 4
+        else:
+            raise IndexError(f"wire type {wire_type}")
+
+
+def _varint(body: bytes, at: int) -> tuple[int, int]:
+    number = 0
+    for shift in range(0, 70, 7):
+        byte, at = body[at], at + 1
+        number |= (byte & 127) << shift
+        if byte < 128:
+            return number, at
+    raise IndexError("a number without end")

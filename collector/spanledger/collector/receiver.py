@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
+from spanledger.collector.bodies import Spool
 from spanledger.collector.limits import MAX_REQUEST_BYTES
-from spanledger.collector.uploads import Spool
 from spanledger.ledger.dialects.reading import Batch
 from spanledger.ledger.errors import BadInput, LedgerError, StoreBusy, StoreUnavailable
 from spanledger.ledger.spans import SpanData

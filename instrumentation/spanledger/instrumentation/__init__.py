@@ -3,8 +3,7 @@
 from spanledger.instrumentation._export.processor import UsageSpanProcessor
 from spanledger.instrumentation._scopes.budgets import BudgetExceeded
 from spanledger.instrumentation._scopes.calls import ModelCall, ToolCall, model_call, tool_call
-from spanledger.instrumentation._scopes.runs import Run, Session, run, session
-from spanledger.instrumentation._scopes.status_reports import record_subagent
+from spanledger.instrumentation._scopes.runs import Run, Session, record_subagent, run, session
 from spanledger.instrumentation._scopes.tasks import Task, task
 from spanledger.instrumentation._setup.instrument import Tracing, instrument
 from spanledger.ledger import extract_full_trace_from_state

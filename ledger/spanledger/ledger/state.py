@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from spanledger.ledger.dialects import langchain_messages as langchain
-from spanledger.ledger.dialects.reading import plain
+from spanledger.ledger.dialects.payloads import langchain
+from spanledger.ledger.dialects.stages.texts import storable_arguments
 from spanledger.ledger.dialects.values import NumberReader
 from spanledger.ledger.facts import Reply
 from spanledger.ledger.figures import USAGE_COLUMNS, USAGE_PARTS
@@ -71,6 +71,7 @@ def _answer(message: Message, reply: Reply) -> dict[str, Any]:
         "finish_reason": reply.finish_reason,
         "model_name": reply.model,
         "tool_calls": [
-            {"id": call.id, "name": call.name, "arguments": plain(call.arguments)} for call in message.tool_calls
+            {"id": call.id, "name": call.name, "arguments": storable_arguments(call.arguments)}
+            for call in message.tool_calls
         ],
     }

@@ -44,8 +44,7 @@ def show(
     from spanledger.cli.output.prices import show_entries, show_quote
     from spanledger.cli.output.terminal import say
     from spanledger.ledger.pricing.book import PriceBook
-    from spanledger.ledger.pricing.entry_fields import coverage_of
-    from spanledger.ledger.pricing.price_file import PriceFile
+    from spanledger.ledger.pricing.price_file import PriceFile, coverage_of
     from spanledger.ledger.reports.advice import Commands, option_of
     from spanledger.ledger.reports.quotes import moment_on, quote
     from spanledger.ledger.store import Store
@@ -96,7 +95,7 @@ def set_entry(
     """
     from spanledger.ledger import BadInput
     from spanledger.ledger.pricing.changes import with_fields
-    from spanledger.ledger.pricing.units import MAIN_RATES, RATE_NAMES
+    from spanledger.ledger.pricing.rates import MAIN_RATES, RATE_NAMES
     from spanledger.ledger.reports.advice import option_of
 
     rates = dict(zip(MAIN_RATES, (input_usd, output_usd, cache_read, cache_write), strict=True))
@@ -126,7 +125,7 @@ def remove(
     """Remove an entry. Name as much of it as tells it from the others."""
     from spanledger.ledger import BadInput
     from spanledger.ledger.pricing.changes import without
-    from spanledger.ledger.pricing.entry_fields import coverage_of
+    from spanledger.ledger.pricing.price_file import coverage_of
     from spanledger.ledger.reports.advice import option_of
 
     wanted = coverage_of(_coverage(model, provider, host, tier, since, until), option_of)
@@ -209,7 +208,7 @@ def _file_that_would_undo(changes: "list[PriceChange]") -> str | None:
 
 
 def _coverage(*values: str | None) -> dict[str, Any]:
-    from spanledger.ledger.pricing.entry_fields import COVERAGE_KEYS
+    from spanledger.ledger.pricing.price_file import COVERAGE_KEYS
     from spanledger.ledger.reports.parameters import named_day
 
     fields = _given(dict(zip(COVERAGE_KEYS, values, strict=False)))

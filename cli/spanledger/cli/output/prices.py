@@ -7,8 +7,8 @@ from typing import Any
 from spanledger.cli.output.terminal import facts, say, table
 from spanledger.ledger.models import Price
 from spanledger.ledger.pricing.changes import PriceChange
-from spanledger.ledger.pricing.entries import Coverage, OwnPrice, plain, rates_in_words
-from spanledger.ledger.pricing.entry_fields import fields_of
+from spanledger.ledger.pricing.own_prices import Coverage, OwnPrice, plain, rates_in_words
+from spanledger.ledger.pricing.price_file import fields_of
 from spanledger.ledger.reports.quotes import Quote
 from spanledger.ledger.reports.wording import count
 

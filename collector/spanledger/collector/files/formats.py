@@ -1,16 +1,24 @@
 """Which format a JSON object is in, and the spans that it holds."""
 
+import re
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from spanledger.collector.errors import Undecodable
-from spanledger.collector.files.console import decode_console, is_console_span
-from spanledger.collector.files.grafana import decode_grafana, is_grafana_download
-from spanledger.collector.files.jaeger import decode_jaeger, is_jaeger_trace
-from spanledger.collector.limits import Allowance
-from spanledger.collector.otlp_json import decode_json, fields_of
-from spanledger.ledger.dialects.values import dig, mapping
-from spanledger.ledger.spans import SpanData
+from msgspec.structs import replace
+
+from spanledger.collector.limits import Allowance, Limit, Undecodable
+from spanledger.collector.otlp_json import decode_json, fields_of, id_of, integer
+from spanledger.ledger.dialects.producers.registry import likely_scope
+from spanledger.ledger.dialects.values import dig, flag, mapping, mappings, parsed
+from spanledger.ledger.facts import Origin
+from spanledger.ledger.spans import Attributes, Event, SpanData
+
+# JOINED Which format a JSON object is in, and the spans that it holds.
+
 
 FORMATS = "OTLP/JSON, a download from Jaeger, Tempo or Grafana, or the output of Python's console exporter"
 
@@ -67,3 +75,245 @@ def _failure_in(document: dict[str, Any]) -> str | None:
 
 def _quoted(message: Any) -> str:
     return f"{str(message)[:200]!r}."
+
+
+# JOINED A trace as Jaeger's page downloads it, and as its `/api/traces` gives it.
+
+
+NS_PER_US = 1_000
+
+_NO_SERVICE = "OTLPResourceNoServiceName"
+
+
+def is_jaeger_trace(value: Any) -> bool:
+    return isinstance(value, dict) and ("traceID" in value or "processes" in value)
+
+
+def decode_jaeger(trace: Mapping[str, Any], allowance: Allowance) -> list[SpanData]:
+    if not isinstance(listed := trace.get("spans"), list):
+        raise Undecodable("Not a whole Jaeger trace: it has no list of `spans`.")
+    allowance.spend(Limit.SPANS, len(listed))
+    processes = {name: _resource(process) for name, process in mapping(trace.get("processes")).items()}
+    found = []
+    for span in map(mapping, listed):
+        tags = _tags(span.get("tags"))
+        resource = processes.get(str(span.get("processID"))) or _resource(span.get("process"))
+        found.append((span, tags, resource, (id(resource) if resource else 0, *_scope(tags))))
+    counts = Counter(source for *_, source in found)
+    origins: dict[tuple[int, str, str], Origin] = {}
+    spans = []
+    for span, tags, resource, source in found:
+        if source not in origins:
+            origins[source] = allowance.origin(resource, *source[1:], counts[source])
+        spans.append(_span(span, tags, origins[source], allowance))
+    return spans
+
+
+def _resource(process: Any) -> dict[str, Any]:
+    service = mapping(process).get("serviceName")
+    return _tags(mapping(process).get("tags")) | ({} if service in (None, _NO_SERVICE) else {"service.name": service})
+
+
+def _scope(tags: dict[str, Any]) -> tuple[str, str]:
+    name, version = (
+        str(tags.pop(f"otel.scope.{part}", tags.pop(f"otel.library.{part}", ""))) for part in ("name", "version")
+    )
+    return name, version
+
+
+def _span(span: Mapping[str, Any], tags: dict[str, Any], origin: Origin, allowance: Allowance) -> SpanData:
+    logs, references = mappings(span.get("logs")), mappings(span.get("references"))
+    allowance.spend(Limit.EVENTS, len(logs) + len(references))
+    trace_id, start_ns = padded_id(span.get("traceID"), 16), integer(span.get("startTime")) * NS_PER_US
+    parent_id, links = _relations(trace_id, references)
+
+    # What follows are fields of the span that Jaeger has turned into tags.
+    status, error = tags.pop("otel.status_code", None), flag(tags.get("error"))
+    if error:
+        del tags["error"]
+    message, kind = tags.pop("otel.status_description", ""), tags.pop("span.kind", None)
+    dropped = integer(tags.pop("otel.dropped_attributes_count", 0))
+    for key in ("w3c.tracestate", "internal.span.format"):
+        tags.pop(key, None)
+    return SpanData(
+        trace_id,
+        padded_id(span.get("spanID"), 8),
+        parent_id or padded_id(span.get("parentSpanID"), 8),
+        str(span.get("operationName") or ""),
+        start_ns,
+        start_ns + integer(span.get("duration")) * NS_PER_US,
+        tags,
+        origin,
+        bool(error) or status == "ERROR",
+        str(message),
+        has_remote_parent(kind),
+        list(map(_event, logs)),
+        links=links,
+        dropped_attributes=dropped or likely_dropped(tags),
+    )
+
+
+def _relations(trace_id: bytes, references: list[Mapping[str, Any]]) -> tuple[bytes, list[tuple[bytes, bytes]]]:
+    """The parent and the links. A parent that is linked to as well has only a FOLLOWS_FROM reference."""
+    related = [
+        (one.get("refType") == "CHILD_OF", (padded_id(one.get("traceID"), 16), padded_id(one.get("spanID"), 8)))
+        for one in references
+    ]
+    parent = max((one for one in related if one[1][0] == trace_id), key=lambda one: one[0], default=None)
+    return parent[1][1] if parent else b"", [one[1] for one in related if not (one is parent and one[0])]
+
+
+def _event(log: Mapping[str, Any]) -> Event:
+    fields = _tags(log.get("fields"))
+    return Event(str(fields.pop("event", "")), integer(log.get("timestamp")) * NS_PER_US, fields)
+
+
+def _tags(tags: Any) -> dict[str, Any]:
+    return with_arrays({key: _typed(tag) for tag in mappings(tags) if isinstance(key := tag.get("key"), str)})
+
+
+def _typed(tag: Mapping[str, Any]) -> Any:
+    """Large integers come as text, and so does every value from some of Jaeger's stores."""
+    kind, value = tag.get("type"), tag.get("value")
+    with suppress(TypeError, ValueError, OverflowError):
+        if kind == "float64":
+            return float(value)  # type: ignore[arg-type]
+        if isinstance(value, str) and kind in ("int64", "bool"):
+            return int(value) if kind == "int64" else flag(value)
+    return value
+
+
+# JOINED A trace as Grafana downloads it. It looks like Tempo's OTLP, but is rebuilt from the table that Grafana draws.
+
+
+_KINDS = {2: "server", 5: "consumer"}
+
+
+def is_grafana_download(document: Mapping[str, Any]) -> bool:
+    """Tempo itself writes times as text."""
+    start = dig(document, "batches", 0, "instrumentationLibrarySpans", 0, "spans", 0, "startTimeUnixNano")
+    return isinstance(start, int | float)
+
+
+def decode_grafana(document: Mapping[str, Any], max_bytes: int) -> list[SpanData]:
+    kinds = {
+        (padded_id(span.get("traceId"), 16), padded_id(span.get("spanId"), 8)): span.get("kind")
+        for batch in mappings(document["batches"])
+        for library in mappings(batch.get("instrumentationLibrarySpans"))
+        for span in mappings(library.get("spans"))
+    }
+    for batch in mappings(document["batches"]):
+        for pair in mappings(dig(batch, "resource", "attributes")):
+            if isinstance(pair, dict) and isinstance(text := dig(pair, "value", "stringValue"), str):
+                pair["value"] = as_array(str(pair.get("key")), text)
+    spans = decode_json(document, max_bytes)
+    batch_origin = None
+    for span in spans:
+        # Grafana files all the spans of a service under the scope of the first.
+        scope, version = likely_scope(span.name, span.attributes, span.origin.scope)
+        if span.origin is not batch_origin:
+            batch_origin = span.origin
+        elif scope != span.origin.scope:
+            span.origin = replace(span.origin, scope=scope, scope_version=version or None)
+        kind = kinds.get((span.trace_id, span.span_id))
+        span.parent_is_remote |= has_remote_parent(_KINDS.get(kind) if isinstance(kind, int) else kind)
+        span.attributes = with_arrays(span.attributes)
+        span.dropped_attributes = span.dropped_attributes or likely_dropped(span.attributes)
+        for event in span.events:
+            event.name = event.name or str(event.attributes.get("message", ""))  # older versions keep it there
+    return spans
+
+
+# JOINED A span as the Python SDK's `ConsoleSpanExporter` prints it, which is `span.to_json()`.
+
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+def is_console_span(document: Mapping[str, Any]) -> bool:
+    return "span_id" in mapping(document.get("context")) and "start_time" in document and "span_kind" not in document
+
+
+def decode_console(span: Mapping[str, Any], allowance: Allowance) -> SpanData:
+    """It names no scope, unless a formatter of the application's has added one."""
+    get, status = span.get, mapping(span.get("status"))
+    events, links = mappings(get("events")), mappings(get("links"))
+    allowance.spend(Limit.EVENTS, len(events) + len(links))
+    resource, scope = mapping(get("resource")), mapping(get("instrumentation_scope"))
+    name, attributes = str(get("name") or ""), dict(mapping(get("attributes")))
+    resource = mapping(resource.get("attributes", resource))  # older SDKs print them without the wrapper
+    named = (scope["name"], scope.get("version", "")) if scope.get("name") else likely_scope(name, attributes)
+    return SpanData(
+        *_ids(span),
+        padded_id(get("parent_id"), 8),
+        name,
+        _nanoseconds(get("start_time")),
+        _nanoseconds(get("end_time")),
+        attributes,
+        allowance.origin(resource, named[0], named[1], 1),
+        status.get("status_code") == "ERROR",
+        str(status.get("description") or ""),
+        has_remote_parent(get("kind")),
+        [
+            Event(str(event.get("name") or ""), _nanoseconds(event.get("timestamp")), mapping(event.get("attributes")))
+            for event in events
+        ],
+        links=list(map(_ids, links)),
+        dropped_attributes=likely_dropped(attributes),
+    )
+
+
+def _ids(span_or_link: Mapping[str, Any]) -> tuple[bytes, bytes]:
+    context = mapping(span_or_link.get("context"))
+    return padded_id(context.get("trace_id"), 16), padded_id(context.get("span_id"), 8)
+
+
+def _nanoseconds(text: Any) -> int:
+    """0 for a time that is absent, as the end of a span that was printed while it ran."""
+    try:
+        moment = datetime.fromisoformat(text)
+    except (TypeError, ValueError):
+        return 0
+    return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1) * 1_000
+
+
+# JOINED Making up for what Jaeger, Grafana and the console exporter leave out of a span.
+
+
+SDK_ATTRIBUTE_LIMIT = 128
+
+_HEX = re.compile(r"(?:0x)?([0-9a-fA-F]+)")
+_CALLED_FROM_ELSEWHERE = ("server", "consumer")
+
+
+def padded_id(text: Any, size: int) -> bytes:
+    """These formats may drop an id's leading zeros, or put 0x before it."""
+    if isinstance(text, str) and (digits := _HEX.fullmatch(text)) and len(digits[1]) <= 2 * size:
+        return bytes.fromhex(digits[1].zfill(2 * size))
+    return id_of(text)
+
+
+def with_arrays(attributes: Attributes) -> dict[str, Any]:
+    return {key: as_array(key, value) if isinstance(value, str) else value for key, value in attributes.items()}
+
+
+def as_array(key: str, text: str) -> Any:
+    """Jaeger and Grafana write an array as JSON text. By OpenTelemetry's naming rules, its key is a plural.
+
+    Nested values stay text, which is how most producers send them anyway.
+    """
+    if key.endswith("s") and text.startswith("[") and not text.startswith("[{"):
+        items = parsed(text)
+        if isinstance(items, list) and not any(isinstance(item, list | dict) for item in items):
+            return items
+    return text
+
+
+def likely_dropped(attributes: Attributes) -> int:
+    """Without the count of dropped attributes, a span that is exactly full is taken to have lost one."""
+    return int(len(attributes) == SDK_ATTRIBUTE_LIMIT)
+
+
+def has_remote_parent(kind: Any) -> bool:
+    """Without the span's flags, only its kind can tell. `kind` is spelt `server`, `SpanKind.SERVER` or the like."""
+    return isinstance(kind, str) and kind.lower().endswith(_CALLED_FROM_ELSEWHERE)

@@ -10,10 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TextIO
 
-from spanledger.collector.errors import TooLarge
-from spanledger.collector.json_size import check_json
-from spanledger.collector.limits import Allowance, Limit, too_many_bytes
-from spanledger.collector.otlp_json import not_json
+from spanledger.collector.limits import Allowance, Limit, TooLarge, too_many_bytes
+from spanledger.collector.otlp_json import check_json, not_json
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from spanledger.instrumentation._export.sdk_spans import attributes_of
 from spanledger.instrumentation._shared.faults import contain_faults
 from spanledger.instrumentation._shared.scope import OpenTask, current_scope, labels_of
 from spanledger.ledger import attributes as names
-from spanledger.ledger.dialects.convention import OPERATION
+from spanledger.ledger.dialects.producers.conventions import OPERATION
 
 MAX_OPEN_SPANS = 100_000
 _CONVERSATION_ID = "gen_ai.conversation.id"

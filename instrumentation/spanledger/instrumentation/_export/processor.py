@@ -3,22 +3,28 @@
 import atexit
 import inspect
 import os
+import threading
+from collections import OrderedDict
 
 from opentelemetry.sdk.trace import ReadableSpan
 
 from spanledger.instrumentation._export.labelling import ScopeLabeller
 from spanledger.instrumentation._export.process_end import EXIT_WAIT_S, watch_for_the_end
 from spanledger.instrumentation._export.round_listener import OnRound
-from spanledger.instrumentation._export.sdk_spans import span_data
-from spanledger.instrumentation._export.span_filter import LedgerSpanFilter
+from spanledger.instrumentation._export.sdk_spans import attributes_of, opens_a_task, scope_of, span_data
 from spanledger.instrumentation._export.writer import MAX_QUEUE_SPANS, Writer, running_writers
 from spanledger.instrumentation._shared.faults import contain_faults, logger
-from spanledger.instrumentation._shared.ledger_content import content_by_span_id, error_by_span_id
-from spanledger.instrumentation._shared.runtime import content_from_environment, runtime
+from spanledger.instrumentation._shared.runtime import content_from_environment, keep_latest, runtime
+from spanledger.instrumentation._shared.span_text import content_by_span_id, error_by_span_id
 from spanledger.ledger import BadInput, Ledger, StoreUnavailable
 from spanledger.ledger.counters import Counters
+from spanledger.ledger.dialects.producers.registry import is_genai
+from spanledger.ledger.dialects.stages.signs import may_show_usage
 from spanledger.ledger.pricing.catalogue import find_provider
 from spanledger.ledger.store import FilePath, Location, Store, default_prices
+
+# JOINED The span processor that feeds the ledger.
+
 
 LOCK_WAIT_S = 1.0
 OPEN_PATIENCE_S = 2.0
@@ -109,3 +115,39 @@ def _restart_all() -> None:
 atexit.register(_shut_down_all)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_restart_all)
+
+
+# JOINED Which ended spans the ledger needs: GenAI spans and their ancestors. Other traffic writes nothing.
+
+
+MAX_AWAITED = 50_000
+MAX_RECENT = 1_024
+
+
+class LedgerSpanFilter:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # a finalised generator can end a span in the middle of this
+        self._awaited: OrderedDict[tuple[int, int], None] = OrderedDict()
+        self._recent: OrderedDict[tuple[int, int], ReadableSpan] = OrderedDict()
+        """Spans passed over, in case background work that they started turns out to be GenAI."""
+
+    def needed_with(self, span: ReadableSpan) -> list[ReadableSpan]:
+        if span.context is None:
+            return []
+        attributes, key = attributes_of(span), (span.context.trace_id, span.context.span_id)
+        wanted = opens_a_task(attributes) or is_genai(scope_of(span), attributes)
+        if not wanted:
+            events = (event.attributes or {} for event in span.events)
+            wanted = may_show_usage(attributes, events, lost_some=span.dropped_attributes > 0)
+        with self._lock:
+            if self._awaited.pop(key, False) is False and not wanted:
+                keep_latest(self._recent, key, span, MAX_RECENT)
+                return []
+            needed = [span]
+            while (parent := needed[-1].parent) and not parent.is_remote:
+                key = (parent.trace_id, parent.span_id)
+                if key not in self._recent:
+                    keep_latest(self._awaited, key, None, MAX_AWAITED)
+                    break
+                needed.append(self._recent.pop(key))
+            return needed

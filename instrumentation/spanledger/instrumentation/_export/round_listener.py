@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from spanledger.instrumentation._shared.faults import logger
-from spanledger.instrumentation._shared.latest import keep_latest
+from spanledger.instrumentation._shared.runtime import keep_latest
 from spanledger.ledger.reports.sessions import round_changes
 from spanledger.ledger.store import Store
 

@@ -7,7 +7,7 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import StatusCode
 
-from spanledger.instrumentation._shared.latest import keep_latest
+from spanledger.instrumentation._shared.runtime import keep_latest
 from spanledger.ledger import attributes as names
 from spanledger.ledger.facts import Origin
 from spanledger.ledger.spans import Content, Event, SpanData, origin_of

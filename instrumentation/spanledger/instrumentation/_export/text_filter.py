@@ -12,12 +12,12 @@ from opentelemetry.sdk.trace import Span
 from opentelemetry.trace import Status, StatusCode
 
 from spanledger.instrumentation._export.sdk_spans import opens_a_task, scope_of
-from spanledger.instrumentation._shared.error_messages import TextInPlay, message_of, share_text, text_in_play
 from spanledger.instrumentation._shared.runtime import LANGCHAIN, TRACER_NAME, runtime
 from spanledger.instrumentation._shared.span_attributes import error_attributes, exported_message
+from spanledger.instrumentation._shared.span_text import TextInPlay, message_of, share_text, text_in_play
 from spanledger.ledger import attributes as names
-from spanledger.ledger.dialects import meter
-from spanledger.ledger.dialects.convention import OPERATION
+from spanledger.ledger.dialects.producers import meter
+from spanledger.ledger.dialects.producers.conventions import OPERATION
 from spanledger.ledger.dialects.values import parsed
 from spanledger.ledger.privacy.credentials import masked, masked_json, masked_name
 

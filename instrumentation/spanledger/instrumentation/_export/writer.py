@@ -1,27 +1,32 @@
 """A bounded queue and the one worker that empties it. Nothing here can raise into the agent or wait on its thread."""
 
+import os
 import random
 import threading
 import time
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import replace
 from weakref import WeakSet
 
 from opentelemetry import context as otel_context
 
 from spanledger.instrumentation._export import process_end
-from spanledger.instrumentation._export.dropped_spans import DroppedSpans, ids_concerned, key_of
 from spanledger.instrumentation._export.round_listener import OnRound, RoundListener
 from spanledger.instrumentation._export.sdk_spans import size_of
-from spanledger.instrumentation._export.unfinished_work import UnfinishedWork
 from spanledger.instrumentation._shared.faults import logger
 from spanledger.ledger import attributes as names
 from spanledger.ledger.counters import Counters
 from spanledger.ledger.dialects.reading import Batch
 from spanledger.ledger.errors import BadInput, LedgerError, StoreBusy
-from spanledger.ledger.facts import Fact
+from spanledger.ledger.facts import Fact, Labels, Marker, Origin
 from spanledger.ledger.spans import SpanData
 from spanledger.ledger.store import Store
+from spanledger.ledger.text import label
+
+# JOINED A bounded queue and the one worker that empties it. Nothing here can raise into the agent
+# JOINED or wait on its thread.
+
 
 MAX_QUEUE_SPANS = 20_000
 MAX_QUEUE_BYTES = 128 * 1024 * 1024
@@ -275,3 +280,96 @@ class Writer:
 
 
 running_writers: WeakSet[Writer] = WeakSet()
+
+
+# JOINED Spans that the writer had to drop, remembered until they can be stored as gaps.
+
+
+MAX_TASKS = 10_000
+MAX_RUNS = 10_000
+OVERFLOW_RUN = "spanledger-dropped-spans"
+
+LossKey = tuple[bytes, str | None, str | None]  # trace id, run id, task id
+
+
+class DroppedSpans:
+    """By task while there is room, then by run, and last under one run of their own."""
+
+    def __init__(self) -> None:
+        self._counts: dict[LossKey, int] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._counts)
+
+    def add(self, key: LossKey, count: int = 1) -> None:
+        if key not in self._counts and len(self._counts) >= MAX_TASKS:
+            key = (b"", key[1] or OVERFLOW_RUN, None)
+        if key not in self._counts and len(self._counts) >= MAX_TASKS + MAX_RUNS:
+            key = (b"", OVERFLOW_RUN, None)
+        self._counts[key] = self._counts.get(key, 0) + count
+
+    def as_facts(self) -> list[Fact]:
+        now, origin = time.time_ns(), Origin("spanledger", 0)
+        return [
+            Fact(
+                *(trace_id or os.urandom(16), os.urandom(8), b"", now, now, origin, "marker"),
+                labels=Labels(run_id, task_id),
+                marker=Marker("dropped", dropped_spans=count),
+            )
+            for (trace_id, run_id, task_id), count in self._counts.items()
+        ]
+
+
+def key_of(span: SpanData) -> LossKey:
+    get = span.attributes.get
+    run_id = get(names.RUN_ID) or span.origin.run_id or get(names.SESSION_ID) or get("gen_ai.conversation.id")
+    return span.trace_id, label(run_id), label(get(names.TASK_ID))
+
+
+def ids_concerned(spans: list[SpanData], limit: int = 5) -> str:
+    """For a warning."""
+    kinds = {"run": names.RUN_ID, "session": names.SESSION_ID, "subject": names.TASK_SUBJECT}
+    found = {kind: [span.attributes.get(name) for span in spans] for kind, name in kinds.items()}
+    found["trace"] = [span.trace_id.hex() for span in spans]
+    found["tool call"] = [span.attributes.get(f"{names.SUBAGENT_PREFIX}tool_call_id") for span in spans]
+    distinct = {kind: [value for value in dict.fromkeys(map(label, values)) if value] for kind, values in found.items()}
+    return "; ".join(
+        f"{kind} {', '.join(map(repr, values[:limit]))}{', ...' if len(values) > limit else ''}"
+        for kind, values in distinct.items()
+        if values
+    )
+
+
+# JOINED How many spans have been stored for each run and task that is still under way.
+# JOINED
+# JOINED If the database file is deleted, those go on in a new one, where they must not look whole.
+
+
+class UnfinishedWork:
+    def __init__(self) -> None:
+        self._runs: dict[str | None, int] = {}
+        """Without the spans of their unfinished tasks."""
+        self._tasks: dict[LossKey, int] = {}
+
+    def note_stored(self, spans: Iterable[SpanData]) -> None:
+        for span in spans:
+            key, marker, for_the_run = key_of(span), span.attributes.get(names.MARKER), 1
+            _, run_id, task_id = key
+            if marker == "run_start" and len(self._runs) < MAX_RUNS:
+                self._runs.setdefault(run_id, 0)
+            elif marker == "run_end":
+                self._runs.pop(run_id, None)
+            elif names.TASK_STATUS in span.attributes:
+                for_the_run += self._tasks.pop(key, 0)
+            elif task_id:
+                self._tasks[key], for_the_run = self._tasks.get(key, 0) + 1, 0
+                if len(self._tasks) > MAX_TASKS:  # a span that outlives its task leaves an entry behind
+                    del self._tasks[next(iter(self._tasks))]
+            if run_id in self._runs:
+                self._runs[run_id] += for_the_run
+
+    def move_to(self, losses: DroppedSpans) -> None:
+        by_run: dict[LossKey, int] = {(b"", run_id, None): count for run_id, count in self._runs.items() if count}
+        for key, count in (by_run | self._tasks).items():
+            losses.add(key, count)
+        self._runs, self._tasks = dict.fromkeys(self._runs, 0), {}

@@ -1,9 +1,11 @@
-"""The instrumentor's callback handler, with true token figures, tools under their step, and messages for the ledger."""
+"""What the glue learns of one model call, and the stock instrumentor leaves out."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
+from collections.abc import Mapping, Sequence
 from typing import Any
 from uuid import UUID
 
+from langchain_core.messages.ai import add_usage
 from opentelemetry import context as otel_context
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -12,22 +14,126 @@ from opentelemetry.instrumentation.langchain.patch import LANGGRAPH_FIRST_CHILD_
 from opentelemetry.instrumentation.langchain.span_utils import SpanHolder
 from opentelemetry.trace import Span
 
-from spanledger.instrumentation._langchain.metric_keys import MetricKeys
-from spanledger.instrumentation._langchain.model_run import ModelRun
-from spanledger.instrumentation._langchain.model_scope import model_ended, model_started
-from spanledger.instrumentation._scopes.open_blocks import restore_enclosing_blocks
+from spanledger.instrumentation._langchain.current_spans import model_ended, model_started
+from spanledger.instrumentation._scopes.blocks import restore_enclosing_blocks
 from spanledger.instrumentation._shared import patches
-from spanledger.instrumentation._shared.call_figures import Stopwatch
-from spanledger.instrumentation._shared.error_messages import message_of, text_in_play
 from spanledger.instrumentation._shared.faults import contain_faults
-from spanledger.instrumentation._shared.latest import keep_latest
-from spanledger.instrumentation._shared.ledger_content import content_for_ledger, remember_text
+from spanledger.instrumentation._shared.runtime import keep_latest
 from spanledger.instrumentation._shared.scope import current_scope
-from spanledger.instrumentation._shared.span_attributes import set_known_attributes
+from spanledger.instrumentation._shared.span_attributes import (
+    Stopwatch,
+    response_attributes,
+    set_known_attributes,
+    usage_attributes,
+)
+from spanledger.instrumentation._shared.span_text import content_for_ledger, message_of, remember_text, text_in_play
 from spanledger.ledger import attributes as names
-from spanledger.ledger.dialects.messages import as_text
-from spanledger.ledger.dialects.values import dig
+from spanledger.ledger.dialects.payloads import langchain
+from spanledger.ledger.dialects.payloads.messages import as_text, new_messages
+from spanledger.ledger.dialects.payloads.responses import langchain_usage, read_response
+from spanledger.ledger.dialects.stages.texts import storable_arguments
+from spanledger.ledger.dialects.values import NumberReader, dig, mapping
+from spanledger.ledger.facts import Reply, Usage
 from spanledger.ledger.spans import Content, Message
+from spanledger.ledger.text import label
+
+# JOINED What the glue learns of one model call, and the stock instrumentor leaves out.
+
+
+class ModelRun:
+    def __init__(self, prompt: list[Message]) -> None:
+        self.watch = Stopwatch()
+        self.content = Content(prompt)
+        self._reply = Reply(Usage())
+        self._streamed_usage: Any = None
+
+    @classmethod
+    def of_chat(cls, messages: Sequence[Any]) -> "ModelRun":
+        return cls(new_messages([vars(one) for one in messages], langchain.role_of, langchain.read_message))
+
+    def chunk(self, token: Any, message: Any) -> None:
+        """Usage is added up as it comes, since a stream that fails inside `invoke` hands over no partial answer."""
+        if self.watch.first_text_ms is None:
+            self.watch.stream_item(visible_text=bool(getattr(message, "text", None) if message is not None else token))
+        if usage := getattr(message, "usage_metadata", None):
+            self._streamed_usage = add_usage(self._streamed_usage, usage)
+            self._reply.usage = langchain_usage(self._streamed_usage, NumberReader())
+
+    def finish(self, result: Any) -> None:
+        generations = (result.generations or [[]])[0]
+        if not generations:
+            return
+        first = generations[0]
+        message = getattr(first, "message", None)
+        fields = {**vars(message), "type": "ai"} if message is not None else {"type": "ai", "content": first.text}
+        fields["response_metadata"] = {**mapping(first.generation_info), **mapping(fields.get("response_metadata"))}
+        reply = langchain.read_reply(fields, NumberReader(), result.llm_output)
+        if reply.usage.input is None:
+            reply.usage = _completion_usage(mapping(result.llm_output)) or self._reply.usage
+        self._reply = _unparsed_reply(fields["response_metadata"]) or reply
+        self.content.result = answer = langchain.read_message(fields)[-1]
+        for call in answer.tool_calls:
+            call.arguments = storable_arguments(
+                call.arguments
+            )  # a copy, since the tool may change them before they are written
+
+    def attributes(self) -> dict[str, Any]:
+        reply, answer = self._reply, self.content.result
+        return {
+            **usage_attributes(reply.usage),
+            **self.watch.attributes(),
+            **response_attributes(None if reply.cache_hit else reply.response_id, reply.model, reply.finish_reason),
+            names.SERVICE_TIER: reply.service_tier,
+            names.CACHE_HIT: reply.cache_hit,
+            names.HAD_EVENT: True if answer and answer.tool_calls else None,
+        }
+
+
+def _unparsed_reply(metadata: Mapping[str, Any]) -> Reply | None:
+    """OpenAI's client raises where a structured answer is cut short or does not validate. It is billed all the same."""
+    body = mapping(metadata.get("body"))
+    if metadata.get("status_code") != 200 or not mapping(body.get("usage")):
+        return None
+    reply = read_response(body, NumberReader())
+    reply.finish_reason = reply.finish_reason or label(body.get("status"))
+    return reply
+
+
+def _completion_usage(llm_output: Mapping[str, Any]) -> Usage | None:
+    """Text-completion models have no message to carry their usage."""
+    counts = mapping(llm_output.get("token_usage"))
+    return Usage(counts.get("prompt_tokens"), counts.get("completion_tokens")) if "prompt_tokens" in counts else None
+
+
+# JOINED LangChain hands a run's metadata down to every call in it, where one metric key would make
+# JOINED clones of real calls.
+
+
+class MetricKeys:
+    def __init__(self) -> None:
+        self._by_run: dict[UUID | None, tuple[Any, Counter[bool]]] = {}
+        """The key, and the calls so far under the run that declared it."""
+
+    def start(self, run_id: UUID, parent_run_id: UUID | None, metadata: Any) -> None:
+        if (key := dig(metadata, names.METRIC_KEY)) is not None:
+            above = self._by_run.get(parent_run_id)
+            self._by_run[run_id] = above if above and above[0] == key else (key, Counter())
+
+    def next_for(self, run_id: UUID, *, is_model: bool) -> Any:
+        """The key itself, then `key#2` and so on, so that a replay of the run repeats the same keys."""
+        if run_id not in self._by_run:
+            return None
+        key, calls = self._by_run[run_id]
+        calls[is_model] += 1
+        return key if calls[is_model] == 1 else f"{key}#{calls[is_model]}"
+
+    def end(self, run_id: UUID) -> None:
+        self._by_run.pop(run_id, None)
+
+
+# JOINED The instrumentor's callback handler, with true token figures, tools under their step, and
+# JOINED messages for the ledger.
+
 
 MAX_REMEMBERED_TOOL_REQUESTS = 2_000
 

@@ -2,37 +2,45 @@
 
 from collections.abc import Callable
 from functools import lru_cache
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
 
-from spanledger.instrumentation._langchain import instrumentor
-from spanledger.instrumentation._langchain.model_scope import nest_requests_under_models
+from spanledger.instrumentation._langchain.current_spans import (
+    isolate_streams,
+    nest_requests_under_models,
+    quieten_graph_streams,
+)
 from spanledger.instrumentation._langchain.recovery import let_stops_through
-from spanledger.instrumentation._langchain.streams import isolate_streams, quieten_graph_streams
 from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.faults import logger
+from spanledger.instrumentation._shared.patches import Wrapper
 from spanledger.instrumentation._shared.runtime import LANGCHAIN, runtime
+
+# JOINED Turning the instrumentor on if it is off, and mending it either way.
+
 
 _HANDLER = "the LangChain instrumentor's callback handler"
 
 
 def patch_langchain(provider: TracerProvider) -> None:
-    with patches.attempt(LANGCHAIN, without_it=instrumentor.CALLS_ARE_LOST):
+    with patches.attempt(LANGCHAIN, without_it=CALLS_ARE_LOST):
         if not find_spec("langchain_core"):
             return
-        stock = instrumentor.find()
+        stock = find()
         is_ours = not stock.is_instrumented_by_opentelemetry
         # Runs that are under way at shutdown keep the handler that we started, and it must not begin to export prompts.
         _keep_prompts_off_spans(permanent=is_ours)
         _spare_repeated_work()
         quieten_graph_streams()
         if is_ours:
-            instrumentor.turn_on(stock)
+            turn_on(stock)
             runtime.started_langchain = True
-        handler = instrumentor.active_handler()
+        handler = active_handler()
         _check_provider(handler, provider)
         _mend_handler(handler, permanent=is_ours)
     isolate_streams()
@@ -90,3 +98,62 @@ def _mend_handler(handler: Any, *, permanent: bool) -> None:
         from spanledger.instrumentation._langchain.handler import mend
 
         mend(handler, permanent=permanent)
+
+
+# JOINED Turning the stock instrumentor on, in a way that can be undone.
+
+
+CALLS_ARE_LOST = "LangChain's calls may not be recorded"
+
+
+def find() -> Any:
+    kind = import_module(LANGCHAIN).LangchainInstrumentor
+    with patches.attempt(LANGCHAIN, without_it="any options that the application gave the instrumentor are reset"):
+        if kind._instance:  # constructing the singleton again resets them
+            return kind._instance
+    return kind()
+
+
+def turn_on(instrumentor: Any) -> None:
+    """Its own `uninstrument` leaves every method patched, so it is made to patch through our registry."""
+    package: Any = import_module(LANGCHAIN)
+    own_wrap = None
+    with patches.attempt(LANGCHAIN, without_it="LangChain is still traced after shutdown()"):
+        patches.require(instrumentor, "_is_instrumented_by_opentelemetry")
+        own_wrap, package.wrap_function_wrapper = package.wrap_function_wrapper, _wrap_through_registry
+        patches.on_undo(instrumentor, lambda stopped: setattr(stopped, "_is_instrumented_by_opentelemetry", False))
+    try:
+        instrumentor.instrument(tracer_provider=_FollowingProvider())
+    finally:
+        if own_wrap:
+            package.wrap_function_wrapper = own_wrap
+
+
+def active_handler() -> Any:
+    from langchain_core.callbacks import BaseCallbackManager
+
+    for handler in BaseCallbackManager([]).inheritable_handlers:
+        if any(kind.__module__.startswith(LANGCHAIN) for kind in type(handler).__mro__):
+            return handler
+    raise LookupError("the instrumentor did not start")
+
+
+def _wrap_through_registry(module: str, name: str, wrapper: Wrapper) -> None:
+    detail_is_lost = "LangChain's traces lack some detail, such as a graph's span or a request's trace header"
+    adds_the_handler = module.startswith("langchain_core.")
+    patches.wrap(f"{module}:{name}", wrapper, without_it=CALLS_ARE_LOST if adds_the_handler else detail_is_lost)
+
+
+class _FollowingProvider(trace.TracerProvider):
+    """The instrumentor takes its tracer once, and a later `instrument()` may join another provider."""
+
+    def get_tracer(self, *args: Any, **kwargs: Any) -> Any:
+        return _FollowingTracer(lru_cache(maxsize=1)(lambda provider: provider.get_tracer(*args, **kwargs)))
+
+
+class _FollowingTracer:
+    def __init__(self, tracer_of: Callable[[Any], trace.Tracer]) -> None:
+        self._tracer_of = tracer_of
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._tracer_of(runtime.provider), name)

@@ -11,7 +11,7 @@ from spanledger.instrumentation._meter.attempt import Attempt
 from spanledger.instrumentation._meter.sending import begin, request_at, sending
 from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.faults import contain_faults
-from spanledger.instrumentation._shared.proxies import Arguments, Proxy
+from spanledger.instrumentation._shared.patches import Arguments, Proxy
 
 _awaiting_headers: WeakKeyDictionary[Any, Attempt] = WeakKeyDictionary()
 """By response. aiohttp makes that as it sends the request, and then starts it."""

@@ -7,33 +7,38 @@ import os
 import sys
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import copy_context
 from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.trace import SpanKind, StatusCode
 
-from spanledger.instrumentation._meter import figures
-from spanledger.instrumentation._meter.compression import Sink, decompressing
+from spanledger.instrumentation._meter.bodies import Framing, Sink, decompressing, framing_for
 from spanledger.instrumentation._meter.endpoints import ModelRequest, remember_as_proven
-from spanledger.instrumentation._meter.events import Answer
-from spanledger.instrumentation._meter.framing import Framing, framing_for
+from spanledger.instrumentation._meter.events import BEDROCK_METRICS, Answer
 from spanledger.instrumentation._meter.other_producers import company_of_request
-from spanledger.instrumentation._meter.transport_errors import was_never_sent
 from spanledger.instrumentation._scopes import pairing
-from spanledger.instrumentation._scopes.open_calls import OpenCall
-from spanledger.instrumentation._shared.call_figures import response_attributes, usage_attributes
+from spanledger.instrumentation._scopes.budgets import OpenCall
 from spanledger.instrumentation._shared.faults import contain_faults
-from spanledger.instrumentation._shared.latest import keep_latest
-from spanledger.instrumentation._shared.runtime import runtime
-from spanledger.instrumentation._shared.span_attributes import without_none
+from spanledger.instrumentation._shared.runtime import keep_latest, runtime
+from spanledger.instrumentation._shared.span_attributes import response_attributes, usage_attributes, without_none
 from spanledger.ledger import attributes as names
-from spanledger.ledger.accounting.calls.metered import has_figures
-from spanledger.ledger.dialects import meter
-from spanledger.ledger.dialects.convention import FETCH, OPERATION
-from spanledger.ledger.dialects.meter import AttemptOutcome
-from spanledger.ledger.facts import ModelCallFact
+from spanledger.ledger.accounting.calls.sightings import has_figures
+from spanledger.ledger.dialects.payloads.responses import read_response
+from spanledger.ledger.dialects.producers import meter
+from spanledger.ledger.dialects.producers.conventions import FETCH, OPERATION
+from spanledger.ledger.dialects.producers.meter import AttemptOutcome
+from spanledger.ledger.dialects.values import NumberReader, dig, mapping, mappings, positive
+from spanledger.ledger.facts import RANK_METER, ModelCallFact, Usage
+from spanledger.ledger.figures import total
+from spanledger.ledger.text import label
+from spanledger.ledger.usage_arithmetic import add_unit
+
+# JOINED One attempt at a model request, from its sending to the end of its answer, and the span that tells of it.
+# JOINED
+# JOINED Nothing here raises into the application, and the span is never made current.
+
 
 MAX_BACKGROUND_RESPONSES = 10_000
 ABANDONED, INCOMPLETE = "AbandonedAnswer", "IncompleteAnswer"
@@ -94,7 +99,7 @@ class Attempt:
                 self._end(AttemptOutcome.ANSWERED)  # it is billed by the request's text
             else:
                 if self.request.provider.startswith(("aws", "gcp")):
-                    self._headers = {name: value for name in figures.BILLING_HEADERS if (value := header(name))}
+                    self._headers = {name: value for name in BILLING_HEADERS if (value := header(name))}
                 encoding = None if is_decompressed else header("content-encoding")
                 self._sink = decompressing(encoding, self._take) if encoding else self._take
 
@@ -148,7 +153,7 @@ class Attempt:
         with contain_faults("reading a provider's answer"):
             if self._framing:
                 self._framing.finish()
-            call = figures.answered(self.request, answer, self._headers)
+            call = answered(self.request, answer, self._headers)
         has_usage = call is not None and has_figures(call)
         # Bedrock's headers have the counts even where the body is never read.
         is_whole = answer.is_finished or (not answer.is_stream and (has_usage or not interruption))
@@ -168,13 +173,13 @@ class Attempt:
         if _under_way.pop(self, None) is None:
             return
         if route := self.request.unproven_route:
-            if not (call and figures.is_a_models(call, self._headers)):
+            if not (call and is_a_models(call, self._headers)):
                 self._sink = self._framing = None
                 return
             remember_as_proven(route)
             self._context.run(self._open)
         if call is None and outcome is AttemptOutcome.ANSWERED:
-            call = figures.answered(self.request, Answer(), {})
+            call = answered(self.request, Answer(), {})
         if self.request.operation == FETCH and not self._brings_usage(call):
             outcome, error, call = AttemptOutcome.NO_CALL, None, None
         if self.request.job and outcome is not AttemptOutcome.JOB_SUBMITTED:
@@ -232,7 +237,7 @@ class Attempt:
             self._span.get_span_context().span_id,
             self._start_ns,
             pairing.filing_of(getattr(self._span, "attributes", {})),
-            figures.asked_for(self.request),
+            asked_for(self.request),
             expects_report=self._company.may_be_reported,
             open_spans=self._company.open_spans,
         )
@@ -261,3 +266,126 @@ def abandon_all() -> None:
     """At shutdown, so that an answer that is still open leaves its gap."""
     for attempt in list(_under_way):
         attempt.abandoned()
+
+
+# JOINED Whether a request had left when its client gave up. One that had may be billed.
+
+
+_NEVER_SENT = frozenset(
+    (
+        *("ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError", "UnsupportedProtocol", "LocalProtocolError"),
+        *("ConnectionTimeoutError", "ClientProxyConnectionError", "ClientHttpProxyError", "InvalidURL"),
+        *("EndpointConnectionError", "ConnectTimeoutError", "ProxyConnectionError", "NewConnectionError"),
+        *("ConnectionRefusedError", "gaierror", "SSLCertVerificationError", "BudgetExceeded"),
+    )
+)
+# LiteLLM's transport calls some of these a failure to connect.
+_SENT = frozenset(("ServerDisconnectedError", "SocketTimeoutError", "ClientPayloadError", "ClientOSError"))
+
+
+def was_never_sent(error: BaseException, handled_before: int) -> bool:
+    """`handled_before` is the id of the error that the caller was handling, with which the chain goes on."""
+    kinds: set[str] = set()
+    seen, cause = {handled_before, id(None)}, error
+    while id(cause) not in seen:
+        seen.add(id(cause))
+        kinds.add(type(cause).__name__)
+        cause = cause.__cause__ or cause.__context__  # type: ignore[assignment]
+    failed_to_connect = any(kind in _NEVER_SENT or kind.startswith("ClientConnector") for kind in kinds)
+    return failed_to_connect and kinds.isdisjoint(_SENT)
+
+
+# JOINED From a request and its answer to the call that the ledger and the budgets count.
+
+
+_BEDROCK_COUNTS = {
+    "inputTokens": ("inputTokenCount", "x-amzn-bedrock-input-token-count"),
+    "outputTokens": ("outputTokenCount", "x-amzn-bedrock-output-token-count"),
+    "cacheReadInputTokens": ("cacheReadInputTokenCount", "x-amzn-bedrock-cache-read-input-token-count"),
+    "cacheWriteInputTokens": ("cacheWriteInputTokenCount", "x-amzn-bedrock-cache-write-input-token-count"),
+}
+_LATENCY, _BEDROCK_TIER = "x-amzn-bedrock-performanceconfig-latency", "x-amzn-bedrock-service-tier"
+_GEMINI_TIER = "x-gemini-service-tier"
+_TIERS_THAT_ARE_GRANTED = ("flex", "priority", "fast")
+
+BILLING_HEADERS = (_LATENCY, _BEDROCK_TIER, _GEMINI_TIER, *(header for _, header in _BEDROCK_COUNTS.values()))
+
+
+def asked_for(request: ModelRequest) -> ModelCallFact:
+    """All that is known before the answer."""
+    return ModelCallFact(
+        Usage(),
+        request.provider,
+        request.model,
+        rank=RANK_METER,
+        embedding=request.operation == "embeddings",
+        host=request.host,
+        fetched=request.operation == FETCH,
+    )
+
+
+def answered(request: ModelRequest, answer: Answer, headers: Mapping[str, str]) -> ModelCallFact:
+    body, numbers, call = answer.body, NumberReader(), asked_for(request)
+    if not (body.get("usage") or body.get("usageMetadata")) and (counts := _usage_elsewhere(body, headers, numbers)):
+        body = {**body, "usage": counts}
+    reply = read_response(body, numbers)
+    call.usage, call.passes, call.unread = reply.usage, reply.passes, reply.unread
+    call.response_id, call.response_model = reply.response_id, reply.model
+    call.region, call.charge_nanos = reply.region, reply.charge_nanos
+    call.finish_reason = reply.finish_reason or label(body.get("finish_reason"))
+    call.service_tier = _tier(request, reply.service_tier, headers)
+    _complete_for_its_kind(call, request, body, numbers)
+    if numbers.anomalies:
+        call.unread = {**(call.unread or {}), "counts that are no whole numbers": 0.5}
+    if not answer.is_intact and request.operation == "chat" and body.get("tools") and "tool_usage" not in body:
+        call.unread = {**(call.unread or {}), "the tool calls of an answer that was too large to read": 0.5}
+    return call
+
+
+def is_a_models(call: ModelCallFact, headers: Mapping[str, str]) -> bool:
+    """Whether an answer proves that a model gave it. Other services may name a `model`, or count a `usage`, too."""
+    if call.usage.input is not None and call.usage.output:
+        return True
+    is_counted_by_bedrock = any(header in headers for _, header in _BEDROCK_COUNTS.values())
+    return is_counted_by_bedrock or bool(call.response_model and (call.usage.input or call.finish_reason))
+
+
+def _usage_elsewhere(body: Mapping[str, Any], headers: Mapping[str, str], numbers: NumberReader) -> dict[str, Any]:
+    """Bedrock counts for the models whose own answer does not, and Vertex counts each text that it embeds."""
+    statistics = [mapping(dig(one, "embeddings", "statistics")) for one in mappings(body.get("predictions"))]
+    if tokens := total(*(numbers.count(one.get("token_count")) for one in statistics)):
+        return {"prompt_tokens": tokens}
+    metrics = mapping(body.get(BEDROCK_METRICS))
+    counts = {name: metrics.get(metric, headers.get(header)) for name, (metric, header) in _BEDROCK_COUNTS.items()}
+    counts["inputTokens"] = counts["inputTokens"] or body.get("inputTextTokenCount")
+    return counts if counts["inputTokens"] else {}
+
+
+def _tier(request: ModelRequest, stated: str | None, headers: Mapping[str, str]) -> str | None:
+    if request.tier and request.tier.startswith("completion_window"):  # the answer does not repeat it
+        return request.tier
+    if headers.get(_LATENCY) == "optimized":
+        return "latency_optimized"
+    asked = request.tier if request.tier in _TIERS_THAT_ARE_GRANTED else None
+    return label(headers.get(_BEDROCK_TIER)) or stated or label(headers.get(_GEMINI_TIER)) or asked
+
+
+def _complete_for_its_kind(
+    call: ModelCallFact, request: ModelRequest, body: Mapping[str, Any], numbers: NumberReader
+) -> None:
+    usage = call.usage
+    has_figures = usage.input is not None or usage.units
+    if request.operation in ("embeddings", "rerank"):
+        if not has_figures and (tokens := numbers.count(dig(body, "usage", "total_tokens"))):
+            usage.input, call.unread = tokens, None
+        if request.operation == "rerank" and usage.input:
+            usage.output = usage.output or 0
+    elif request.operation == "speech" and not has_figures:
+        add_unit(usage, "input_characters", request.characters)
+    elif request.operation == "transcription" and not has_figures:
+        add_unit(usage, "audio_seconds", positive(body.get("duration")))
+    elif request.operation == "image_generation":
+        if not has_figures and isinstance(pictures := body.get("data") or body.get("predictions"), list):
+            add_unit(usage, "images", len(pictures))
+        elif not dig(body, "usage", "output_tokens_details"):
+            add_unit(usage, "output_image_tokens", usage.output)

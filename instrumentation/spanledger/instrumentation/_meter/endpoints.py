@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from spanledger.instrumentation._meter.documents import decode_fields
-from spanledger.instrumentation._shared.latest import keep_latest
-from spanledger.ledger.dialects.convention import FETCH
-from spanledger.ledger.dialects.meter import WEBSOCKET
+from spanledger.instrumentation._meter.bodies import decode_fields
+from spanledger.instrumentation._shared.runtime import keep_latest
+from spanledger.ledger.dialects.producers.conventions import FETCH
+from spanledger.ledger.dialects.producers.meter import WEBSOCKET
 from spanledger.ledger.pricing.catalogue import is_listed, seller_at
 from spanledger.ledger.text import label
 

@@ -12,7 +12,7 @@ from spanledger.instrumentation._meter.endpoints import Body, ModelRequest, Outg
 from spanledger.instrumentation._meter.sending import Sending, Tap, begin, request_to_meter, sending, sending_around
 from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.faults import contain_faults
-from spanledger.instrumentation._shared.proxies import Arguments
+from spanledger.instrumentation._shared.patches import Arguments
 
 _IN_PROCESS_TRANSPORTS = ("ASGI", "WSGI", "TestClient")
 

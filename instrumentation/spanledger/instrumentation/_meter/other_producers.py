@@ -12,8 +12,8 @@ from spanledger.instrumentation._export.sdk_spans import attributes_of, scope_of
 from spanledger.instrumentation._scopes import pairing
 from spanledger.instrumentation._shared.runtime import LANGCHAIN, TRACER_NAME, runtime
 from spanledger.ledger import attributes as names
-from spanledger.ledger.dialects.convention import MODEL_OPERATIONS, MODEL_SPAN_NAMES, OPERATION
-from spanledger.ledger.dialects.producers import is_genai, reader_for
+from spanledger.ledger.dialects.producers.conventions import MODEL_OPERATIONS, MODEL_SPAN_NAMES, OPERATION
+from spanledger.ledger.dialects.producers.registry import is_genai, reader_for
 
 MAX_OPEN_SPANS = 16
 

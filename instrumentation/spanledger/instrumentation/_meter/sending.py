@@ -22,12 +22,12 @@ from spanledger.instrumentation._meter.endpoints import (
     model_request,
 )
 from spanledger.instrumentation._meter.other_producers import mark_as_not_sent
+from spanledger.instrumentation._scopes.blocks import restore_enclosing_blocks
 from spanledger.instrumentation._scopes.budgets import BudgetExceeded, check_budgets
-from spanledger.instrumentation._scopes.open_blocks import restore_enclosing_blocks
 from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.faults import contain_faults
 from spanledger.instrumentation._shared.runtime import runtime
-from spanledger.ledger.dialects.convention import FETCH
+from spanledger.ledger.dialects.producers.conventions import FETCH
 
 
 class Sending:

@@ -15,7 +15,7 @@ from spanledger.instrumentation._meter.endpoints import ModelRequest
 from spanledger.instrumentation._meter.sending import Tap, begin, request_at, sending
 from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.faults import contain_faults
-from spanledger.instrumentation._shared.proxies import Arguments
+from spanledger.instrumentation._shared.patches import Arguments
 
 _TAP = "_spanledger_tap"
 _PARAMETERS = ("method", "url", "body", "headers")

@@ -8,24 +8,24 @@ from typing import Any, TypeVar
 from opentelemetry import context as otel_context
 from opentelemetry.trace import SpanKind, set_span_in_context
 
-from spanledger.instrumentation._scopes.block import Block
-from spanledger.instrumentation._scopes.budgets import check_budgets
-from spanledger.instrumentation._scopes.open_blocks import BlockLevel
-from spanledger.instrumentation._scopes.open_calls import OpenCall, close_with_span, within
-from spanledger.instrumentation._shared.call_figures import Stopwatch, response_attributes, usage_attributes
+from spanledger.instrumentation._scopes.blocks import Block, BlockLevel
+from spanledger.instrumentation._scopes.budgets import OpenCall, check_budgets, close_with_span, within
 from spanledger.instrumentation._shared.faults import contain_faults
-from spanledger.instrumentation._shared.ledger_content import content_for_ledger, remember_text
 from spanledger.instrumentation._shared.runtime import runtime
 from spanledger.instrumentation._shared.span_attributes import (
+    Stopwatch,
     as_label,
     record_error,
+    response_attributes,
     set_known_attributes,
+    usage_attributes,
     without_none,
 )
+from spanledger.instrumentation._shared.span_text import content_for_ledger, remember_text
 from spanledger.ledger import attributes as names
-from spanledger.ledger.dialects.convention import OPERATION
-from spanledger.ledger.dialects.messages import as_text, new_messages, read_message, step_role, tool_request
-from spanledger.ledger.dialects.reading import plain
+from spanledger.ledger.dialects.payloads.messages import as_text, new_messages, read_message, step_role, tool_request
+from spanledger.ledger.dialects.producers.conventions import OPERATION
+from spanledger.ledger.dialects.stages.texts import storable_arguments
 from spanledger.ledger.facts import Usage
 from spanledger.ledger.spans import Content, Message, ToolRequest
 from spanledger.ledger.text import label
@@ -84,7 +84,7 @@ class ModelCall:
 
     def requested_tool(self, name: str, *, id: str | None = None, arguments: Any = None) -> None:
         """The reply asks for a tool."""
-        self._requests.append(tool_request(id, name, plain(arguments)))
+        self._requests.append(tool_request(id, name, storable_arguments(arguments)))
         self._attributes[names.HAD_EVENT] = True
 
     def _ending(self) -> tuple[dict[str, Any], Content]:

@@ -16,19 +16,16 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan
 
 from spanledger.instrumentation._export.sdk_spans import scope_of, span_data
-from spanledger.instrumentation._shared.call_figures import usage_attributes
-from spanledger.instrumentation._shared.latest import keep_latest
-from spanledger.instrumentation._shared.runtime import runtime
-from spanledger.instrumentation._shared.span_attributes import without_none
+from spanledger.instrumentation._shared.runtime import keep_latest, runtime
+from spanledger.instrumentation._shared.span_attributes import usage_attributes, without_none
 from spanledger.ledger import attributes as names
-from spanledger.ledger.accounting.calls.likeness import figures_agree, model_names
-from spanledger.ledger.accounting.calls.metered import has_figures, names_a_rival
-from spanledger.ledger.accounting.trace.repeats import CLOCK_SLACK_NS
-from spanledger.ledger.dialects import meter
-from spanledger.ledger.dialects.convention import OPERATION
-from spanledger.ledger.dialects.model_calls import complete
-from spanledger.ledger.dialects.producers import reader_for
-from spanledger.ledger.dialects.signs.shapes import shape_of
+from spanledger.ledger.accounting.calls.sightings import figures_agree, has_figures, model_names, names_a_rival
+from spanledger.ledger.accounting.trace import CLOCK_SLACK_NS
+from spanledger.ledger.dialects.producers import meter
+from spanledger.ledger.dialects.producers.conventions import OPERATION
+from spanledger.ledger.dialects.producers.registry import reader_for
+from spanledger.ledger.dialects.stages.calls import read_model_call
+from spanledger.ledger.dialects.stages.keys import profile_of
 from spanledger.ledger.dialects.values import NumberReader
 from spanledger.ledger.facts import ModelCallFact
 from spanledger.ledger.text import real_id
@@ -97,12 +94,11 @@ def may_need_pairing(span: ReadableSpan) -> bool:
 
 def report_of(span: ReadableSpan, counts: Mapping[str, Any] | None = None) -> tuple[ModelCallFact, bool]:
     """What a model span says, with any `counts` that it has yet to get, and whether its call failed."""
-    data, numbers = span_data(span), NumberReader()
+    data = span_data(span)
     if counts:
         data = replace(data, attributes={**data.attributes, **counts})
     reader = reader_for(data.origin, data.attributes)
-    report = reader.model(data, numbers)
-    complete(report, reader, data, shape_of(reader, data.attributes), numbers)
+    report = read_model_call(reader, data, profile_of(reader, data.attributes), NumberReader())
     report.response_id = real_id(report.response_id)
     return report, reader.failed(data)
 

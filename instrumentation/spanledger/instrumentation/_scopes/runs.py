@@ -6,25 +6,27 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from opentelemetry import trace
+from opentelemetry import context, trace
 from opentelemetry.context import Context
 from opentelemetry.trace import Span
 
-from spanledger.instrumentation._scopes.block import Block, make_current
+from spanledger.instrumentation._export.writer import running_writers
+from spanledger.instrumentation._scopes.blocks import Block, BlockLevel, make_current, restore_enclosing_blocks
 from spanledger.instrumentation._scopes.budgets import Spending, limits_of, spend_of
-from spanledger.instrumentation._scopes.open_blocks import BlockLevel
 from spanledger.instrumentation._scopes.tags import check_tags_together, tag_attributes
 from spanledger.instrumentation._scopes.tasks import status_after
-from spanledger.instrumentation._shared.error_messages import TextInPlay, message_of
 from spanledger.instrumentation._shared.faults import contain_faults
 from spanledger.instrumentation._shared.runtime import runtime
-from spanledger.instrumentation._shared.scope import current_scope
+from spanledger.instrumentation._shared.scope import Budget, Scope, Spend, current_scope
 from spanledger.instrumentation._shared.span_attributes import as_label, exported_message, without_none
-from spanledger.instrumentation._shared.spend import Budget, Spend
+from spanledger.instrumentation._shared.span_text import TextInPlay, message_of
 from spanledger.ledger import attributes as names
+from spanledger.ledger.dialects.values import dig
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.spans import ErrorMessage
 from spanledger.ledger.text import label
+
+# JOINED `run` and `session`, which label the spans in them and are no span's parent.
 
 
 @dataclass(frozen=True)
@@ -145,3 +147,52 @@ def _required(given: object, what: str) -> str:
     if callable(given) or not (text := as_label(given)):
         raise BadInput(f'A {what} needs an id, as in {what}("my-{what}").')
     return text
+
+
+# JOINED Status reports of sub-agents that run elsewhere.
+
+
+def record_subagent(
+    *,
+    tool_call_id: str | None = None,
+    session_id: str | None = None,
+    task_id: str | None = None,
+    execution_id: str | None = None,
+    name: str | None = None,
+    model: str | None = None,
+    total_tokens: int | None = None,
+    tool_use_count: int | None = None,
+    duration_ms: float | None = None,
+    tool_status: str | None = None,
+    agent_status: str | None = None,
+) -> None:
+    """Update one record for each session, task, tool call and execution. It cannot raise.
+
+    The session and the task default to those in scope. A field that a report omits keeps its value.
+    """
+    with contain_faults("recording a sub-agent's status report"):
+        restore_enclosing_blocks()
+        scope = current_scope.get()
+        session = as_label(_session_in(scope) if session_id is None else session_id)
+        task = as_label(scope.task and scope.task.task_id if task_id is None else task_id)
+        if not (session and task and as_label(tool_call_id)):
+            for writer in list(running_writers):
+                writer.store.counters.add(attempted=1, skipped_no_identity=1)
+            return
+        ids = {"task_id": task, "tool_call_id": tool_call_id, "execution_id": execution_id}
+        texts = {"name": name, "model": model, "tool_status": tool_status, "agent_status": agent_status}
+        figures = {"total_tokens": total_tokens, "tool_use_count": tool_use_count, "duration_ms": duration_ms}
+        fields = {names.SUBAGENT_PREFIX + key: as_label(value) for key, value in (ids | texts).items()}
+        fields |= {names.SUBAGENT_PREFIX + key: _figure(value) for key, value in figures.items()}
+        emit_marker("subagent", {names.SESSION_ID: session, **fields})
+
+
+def _session_in(scope: Scope) -> object:
+    """The LangChain instrumentor keeps a graph's thread id in the context."""
+    return scope.labels.get(names.SESSION_ID) or dig(context.get_value("association_properties"), "thread_id")
+
+
+def _figure(value: Any) -> Any:
+    """The ledger judges it. This only makes sure that it can cross OTLP."""
+    can_cross = value is None or isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**63)
+    return value if can_cross else str(value)

@@ -7,24 +7,21 @@ from dataclasses import replace
 
 from opentelemetry.trace import Span
 
-from spanledger.instrumentation._scopes.block import Block, make_current
+from spanledger.instrumentation._scopes.blocks import Block, BlockLevel, is_cancellation, make_current, time_limit
 from spanledger.instrumentation._scopes.budgets import Spending, limits_of, stop_behind
-from spanledger.instrumentation._scopes.event_loops import is_cancellation, time_limit
-from spanledger.instrumentation._scopes.open_blocks import BlockLevel
 from spanledger.instrumentation._scopes.tags import check_tags_together, handed_down, tag_attributes
 from spanledger.instrumentation._shared.faults import contain_faults, warn_once
 from spanledger.instrumentation._shared.runtime import runtime
-from spanledger.instrumentation._shared.scope import OpenTask, current_scope, labels_of
+from spanledger.instrumentation._shared.scope import Budget, Limits, OpenTask, Spend, current_scope, labels_of
 from spanledger.instrumentation._shared.span_attributes import (
     as_label,
     record_error,
     set_known_attributes,
     without_none,
 )
-from spanledger.instrumentation._shared.spend import Budget, Limits, Spend
 from spanledger.ledger import attributes as names
-from spanledger.ledger.accounting.trace.filing import task_id_of
-from spanledger.ledger.dialects.convention import MODEL_OPERATIONS, OPERATION
+from spanledger.ledger.accounting.trace import task_id_of
+from spanledger.ledger.dialects.producers.conventions import MODEL_OPERATIONS, OPERATION
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.privacy.credentials import masked, masked_name
 from spanledger.ledger.text import label, note

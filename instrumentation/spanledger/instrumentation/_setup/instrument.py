@@ -17,10 +17,8 @@ from spanledger.instrumentation._export.writer import MAX_QUEUE_SPANS
 from spanledger.instrumentation._langchain.install import patch_langchain
 from spanledger.instrumentation._meter.install import turn_off_meter, turn_on_meter
 from spanledger.instrumentation._scopes.budgets import forget_spend, price_budgets_by
-from spanledger.instrumentation._scopes.thread_pools import carry_scope_into_thread_pools
-from spanledger.instrumentation._scopes.web_responses import carry_scope_into_responses
-from spanledger.instrumentation._setup.providers import find_provider, slot_in
-from spanledger.instrumentation._setup.sampling import patch_sampling
+from spanledger.instrumentation._scopes.handing_on import carry_scope_into_responses, carry_scope_into_thread_pools
+from spanledger.instrumentation._setup.providers import find_provider, patch_sampling, slot_in
 from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.runtime import export_content_from_environment, runtime
 from spanledger.ledger import BadInput, Ledger

@@ -2,14 +2,20 @@
 
 import os
 import time
+from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
+from typing import TypeVar
 
 from opentelemetry import context, trace
 
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.pricing.book import PriceBook
+
+# JOINED The settings and state of this process.
+
 
 TRACER_NAME = "spanledger"
 LANGCHAIN = "opentelemetry.instrumentation.langchain"
@@ -69,3 +75,19 @@ def export_content_from_environment() -> bool | None:
     """Other instrumentations read this variable too, so a value that we do not know is no error. It means no."""
     given = os.environ.get("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "").strip().lower()
     return given in ("true", "span_only", "span_and_event") if given else None
+
+
+# JOINED Remembering things in a process that may run for ever.
+
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+def keep_latest(entries: OrderedDict[K, V], key: K, value: V, most: int) -> None:
+    """Make this the newest entry, and forget the oldest if there are more than `most`."""
+    entries[key] = value
+    with suppress(KeyError):  # another thread may take entries out meanwhile
+        entries.move_to_end(key)
+        if len(entries) > most:
+            entries.popitem(last=False)

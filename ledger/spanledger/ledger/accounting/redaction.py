@@ -16,9 +16,15 @@ from msgspec.structs import replace
 
 from spanledger.ledger.accounting.calls.call import CountedCall
 from spanledger.ledger.accounting.spans_of_tasks import FiledSpan, spans_of, with_replays
-from spanledger.ledger.accounting.trace.filing import run_id_of, task_id_of
-from spanledger.ledger.accounting.trace.repeats import ROUNDING_NS, without_repeats
-from spanledger.ledger.accounting.trace.tree import NO_LABELS, Place, Tree
+from spanledger.ledger.accounting.trace import (
+    NO_LABELS,
+    ROUNDING_NS,
+    Place,
+    Tree,
+    run_id_of,
+    task_id_of,
+    without_repeats,
+)
 from spanledger.ledger.diagnosis import with_message
 from spanledger.ledger.facts import Fact, Labels, MessageRef, Origin, StatusReport, Tags
 

@@ -9,8 +9,7 @@ from spanledger.ledger.accounting.calls.counting import Counted, Part, calls_in
 from spanledger.ledger.accounting.tasks.subagents import ReportedSubagent, combine, records_from_reports
 from spanledger.ledger.accounting.tasks.tally import Tally
 from spanledger.ledger.accounting.tasks.task import Replay, SettledTask, replays_of, tasks_of
-from spanledger.ledger.accounting.trace.filing import TaskKey, run_id_of, task_key
-from spanledger.ledger.accounting.trace.tree import Tree, time_order
+from spanledger.ledger.accounting.trace import TaskKey, Tree, run_id_of, task_key, time_order
 from spanledger.ledger.facts import Fact
 from spanledger.ledger.pricing.book import PriceBook
 

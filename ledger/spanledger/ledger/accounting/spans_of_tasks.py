@@ -7,8 +7,7 @@ from typing import NamedTuple
 from spanledger.ledger.accounting.calls.call import CountedCall
 from spanledger.ledger.accounting.calls.claims import claim_key
 from spanledger.ledger.accounting.settle import Settlement, Tallies, conclude, tally_calls
-from spanledger.ledger.accounting.trace.filing import TaskKey, task_id_of, task_key
-from spanledger.ledger.accounting.trace.tree import Place, Tree
+from spanledger.ledger.accounting.trace import Place, TaskKey, Tree, task_id_of, task_key
 from spanledger.ledger.facts import Fact
 from spanledger.ledger.pricing.book import PriceBook
 

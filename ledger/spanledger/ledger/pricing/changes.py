@@ -5,9 +5,9 @@ from datetime import date
 from typing import NamedTuple
 
 from spanledger.ledger.errors import BadInput, NotFound
-from spanledger.ledger.pricing.entries import Coverage, OwnPrice
-from spanledger.ledger.pricing.entry_fields import Fields, Naming, coverage_of, entry_of, fields_of
-from spanledger.ledger.pricing.units import RATE_NAMES
+from spanledger.ledger.pricing.own_prices import Coverage, OwnPrice
+from spanledger.ledger.pricing.price_file import Fields, Naming, coverage_of, entry_of, fields_of
+from spanledger.ledger.pricing.rates import RATE_NAMES
 
 
 class PriceChange(NamedTuple):

@@ -12,15 +12,14 @@ from spanledger.ledger.figures import total
 from spanledger.ledger.models import AGREEING, ExportFile, ReconciledDay, ReconciledRow, Reconciliation
 from spanledger.ledger.reconciling import combining
 from spanledger.ledger.reconciling.combining import Sheet, sheets_of
-from spanledger.ledger.reconciling.explaining.explanations import Investigator, explained
-from spanledger.ledger.reconciling.explaining.implied_prices import Implied, implied_prices
+from spanledger.ledger.reconciling.entries import Entry, Finding, judge_all
+from spanledger.ledger.reconciling.explanations import Investigator, explained
 from spanledger.ledger.reconciling.exports.files import read_files
 from spanledger.ledger.reconciling.fetching import Wanted, fetch
+from spanledger.ledger.reconciling.implied_prices import Implied, implied_prices
 from spanledger.ledger.reconciling.limits import MAX_MODELS, MAX_RESULT_ROWS, File
 from spanledger.ledger.reconciling.lines import DAY, Amounts, Export, moment_of
-from spanledger.ledger.reconciling.matching.comparing import compared
-from spanledger.ledger.reconciling.matching.entries import Entry, Finding, judge_all
-from spanledger.ledger.reconciling.matching.holdings import MINUTE, Holdings
+from spanledger.ledger.reconciling.matching import MINUTE, Holdings, compared
 from spanledger.ledger.reports.advice import Commands
 from spanledger.ledger.reports.parameters import Period
 from spanledger.ledger.reports.questions import OneOrMore, hints_for

@@ -10,7 +10,7 @@ from typing import Any
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.figures import FLAGS
 from spanledger.ledger.models import Advice
-from spanledger.ledger.pricing.units import MAIN_RATES, RATE_NAMES
+from spanledger.ledger.pricing.rates import MAIN_RATES, RATE_NAMES
 from spanledger.ledger.reports.parameters import from_ns
 from spanledger.ledger.store import Location, Snapshot, default_location, default_prices, url_of
 

@@ -9,9 +9,9 @@ from spanledger.ledger.models import Price
 from spanledger.ledger.pricing.book import PriceBook
 from spanledger.ledger.pricing.catalogue import find_listing, find_provider
 from spanledger.ledger.pricing.changes import outranking
-from spanledger.ledger.pricing.entries import Coverage, OwnPrice
+from spanledger.ledger.pricing.own_prices import Coverage, OwnPrice
+from spanledger.ledger.pricing.rates import RATE_NAMES
 from spanledger.ledger.pricing.terms import CallTerms
-from spanledger.ledger.pricing.units import RATE_NAMES
 from spanledger.ledger.reports.parameters import to_ns
 
 RIVALS_NAMED = 5

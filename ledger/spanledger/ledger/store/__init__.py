@@ -1,11 +1,11 @@
 """The only place with SQL. It runs on SQLite and on PostgreSQL. Other packages import these names and nothing below."""
 
 from spanledger.ledger.store.analytics.analytics import Analytics
-from spanledger.ledger.store.analytics.connection import CopyUnavailable
+from spanledger.ledger.store.analytics.clickhouse import CopyUnavailable
+from spanledger.ledger.store.db.database import outlasting
 from spanledger.ledger.store.db.location import FilePath, Location, default_location, url_of
-from spanledger.ledger.store.db.patience import outlasting
-from spanledger.ledger.store.maintenance.pruning.selection import PruneExtent, PruneSelection
 from spanledger.ledger.store.maintenance.rebuild import Rebuilt
+from spanledger.ledger.store.maintenance.selection import PruneExtent, PruneSelection
 from spanledger.ledger.store.maintenance.stored_prices import Edit
 from spanledger.ledger.store.queries.questions import (
     DIMENSIONS,

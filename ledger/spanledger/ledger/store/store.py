@@ -13,16 +13,14 @@ from spanledger.ledger.errors import BadInput, LedgerError, StoreBusy, StoreUnav
 from spanledger.ledger.pricing.book import PriceBook
 from spanledger.ledger.pricing.changes import merged
 from spanledger.ledger.pricing.price_file import read_price_file
-from spanledger.ledger.store.db import migrate, side_files
-from spanledger.ledger.store.db.database import LOCK_WAIT_S, Database
+from spanledger.ledger.store.db import migrate, sqlite_files
+from spanledger.ledger.store.db.database import LOCK_WAIT_S, PATIENCE_S, Database, outlasting
 from spanledger.ledger.store.db.location import FilePath, Location, default_location
-from spanledger.ledger.store.db.patience import PATIENCE_S, outlasting
 from spanledger.ledger.store.db.settings import WRITE_PROBE, put_setting
 from spanledger.ledger.store.facts import intake
-from spanledger.ledger.store.maintenance import rebuild
-from spanledger.ledger.store.maintenance.pruning import prune
-from spanledger.ledger.store.maintenance.pruning.selection import PruneExtent, PruneSelection, extent_of
+from spanledger.ledger.store.maintenance import prune, rebuild
 from spanledger.ledger.store.maintenance.rebuild import Rebuilt
+from spanledger.ledger.store.maintenance.selection import PruneExtent, PruneSelection, extent_of
 from spanledger.ledger.store.maintenance.stored_prices import StoredPrices
 from spanledger.ledger.store.queries.snapshot import Snapshot
 from spanledger.ledger.store.settle.scheduler import SettleScheduler
@@ -85,7 +83,7 @@ class Store:
             self.stored_prices.check_before_creating(self._add_own_prices)
         outlasting(partial(migrate.prepare, self.database, create=create), patience_s)
         if create and self.database.path:
-            side_files.keep_reserve(self.database.path)
+            sqlite_files.keep_reserve(self.database.path)
         try:
             self._store_own_prices(patience_s)
         except BadInput as error:
@@ -236,7 +234,7 @@ class Store:
     def _make_room(self) -> bool:
         """True on a full disk. The log is emptied at once: once it has grown into the room, it never could be."""
         path = self.database.path
-        if is_full := bool(path and path.is_file() and side_files.release_reserve_if_full(path)):
+        if is_full := bool(path and path.is_file() and sqlite_files.release_reserve_if_full(path)):
             self.database.checkpoint("RESTART")
         return is_full
 
@@ -244,7 +242,7 @@ class Store:
         """For a server, every few minutes."""
         prune.expire_traces_without_genai(self.database)
         if self.database.path:
-            side_files.keep_reserve(self.database.path)
+            sqlite_files.keep_reserve(self.database.path)
 
     def rebuild(
         self, progress: Callable[[int, int], None] = lambda done, total: None, *, since_ns: int | None = None

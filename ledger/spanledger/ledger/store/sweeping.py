@@ -7,14 +7,12 @@ from functools import partial
 from pathlib import Path
 
 from spanledger.ledger.errors import LedgerError, StoreBusy, StoreUnavailable
-from spanledger.ledger.store.analytics import record
-from spanledger.ledger.store.analytics.analytics import Analytics
-from spanledger.ledger.store.db.bulk import delete_in
-from spanledger.ledger.store.db.database import Database
-from spanledger.ledger.store.db.patience import outlasting
+from spanledger.ledger.store.analytics.analytics import Analytics, copies_filled, outdate_copies
+from spanledger.ledger.store.db.database import Database, outlasting
 from spanledger.ledger.store.db.schema import metadata, settings
 from spanledger.ledger.store.db.settings import get_setting, put_setting
-from spanledger.ledger.store.db.side_files import has_room_for_copy
+from spanledger.ledger.store.db.sqlite_files import has_room_for_copy
+from spanledger.ledger.store.db.statements import delete_in
 from spanledger.ledger.store.store import Store
 
 READERS_WAIT_S = 60.0
@@ -68,7 +66,7 @@ def sweep(store: Store, analytics: Analytics | None) -> Swept:
 
 def _outdate_copies(database: Database) -> None:
     with database.writing() as connection:
-        record.outdate_copies(connection)
+        outdate_copies(connection)
 
 
 def _note_swept(database: Database) -> None:
@@ -110,7 +108,7 @@ def _vacuum_postgres(database: Database, swept: Swept) -> None:
 def _replace_copy(database: Database, analytics: Analytics | None, swept: Swept) -> None:
     def copies() -> tuple[bool, bool]:
         with database.reading() as connection:
-            return record.copies_filled(connection)
+            return copies_filled(connection)
 
     if analytics is None:
         ever, since = copies()

@@ -7,10 +7,15 @@ from typing import Any, Literal, TypeVar
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-from spanledger.ledger.accounting.calls.likeness import restates
-from spanledger.ledger.accounting.calls.metered import has_figures, is_metered, request_in
-from spanledger.ledger.accounting.calls.sightings import Sighting, usage_of
-from spanledger.ledger.accounting.trace.tree import Place, Tree, time_order
+from spanledger.ledger.accounting.calls.sightings import (
+    Sighting,
+    has_figures,
+    is_metered,
+    request_in,
+    restates,
+    usage_of,
+)
+from spanledger.ledger.accounting.trace import Place, Tree, time_order
 from spanledger.ledger.facts import RANK_RAW_RESPONSE, CallLabels, Fact, Failure, ModelCallFact, ToolCallFact, Usage
 from spanledger.ledger.figures import FLAG_BITS, USAGE_COLUMNS
 from spanledger.ledger.pricing.catalogue import find_provider, seller_at

@@ -13,13 +13,14 @@ from zlib import crc32
 
 from msgspec import Struct
 
-from spanledger.ledger.accounting.calls.likeness import (
+from spanledger.ledger.accounting.calls.sightings import (
     LONGEST_SKEW_NS,
     NEARLY_AT_ONCE_NS,
+    call_id_of,
     is_long,
     readings_of,
+    usage_of,
 )
-from spanledger.ledger.accounting.calls.sightings import call_id_of, usage_of
 from spanledger.ledger.facts import Fact, ModelCallFact, Usage
 from spanledger.ledger.text import int_digest, real_id
 

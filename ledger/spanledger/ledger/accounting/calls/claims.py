@@ -9,7 +9,7 @@ from zlib import crc32
 
 from spanledger.ledger.accounting.calls.call import CountedCall
 from spanledger.ledger.accounting.calls.sightings import usage_of
-from spanledger.ledger.accounting.trace.filing import task_key
+from spanledger.ledger.accounting.trace import task_key
 from spanledger.ledger.model_names import model_name
 from spanledger.ledger.text import int_digest
 

@@ -9,14 +9,15 @@ from spanledger.ledger.accounting.calls.call import CountedCall, call_from
 from spanledger.ledger.accounting.calls.candidates import connected
 from spanledger.ledger.accounting.calls.claims import Claims, mark_repeats, mark_requests_of_clones
 from spanledger.ledger.accounting.calls.declared_totals import Excess, check_declared_totals, check_wrapping_calls
-from spanledger.ledger.accounting.calls.delegations import assign_to_subagents
-from spanledger.ledger.accounting.calls.lookalikes import flag_lookalikes
-from spanledger.ledger.accounting.calls.merge import merge
+from spanledger.ledger.accounting.calls.merge import flag_lookalikes, merge
 from spanledger.ledger.accounting.calls.sightings import sightings_in
 from spanledger.ledger.accounting.calls.unread_usage import unexplained
-from spanledger.ledger.accounting.trace.tree import Tree, time_order
+from spanledger.ledger.accounting.trace import Tree, time_order
 from spanledger.ledger.facts import Fact
 from spanledger.ledger.pricing.book import PriceBook
+
+# JOINED The calls that some spans describe, each once and with its price.
+
 
 Part = tuple[Tree, Iterable[Fact]]
 """A trace, and those of its spans that are to be counted."""
@@ -93,3 +94,29 @@ def _bill_all(calls: list[CountedCall], prices: PriceBook) -> None:
         if call.model_call:
             has_tools_below = bool(above_tools) and any(id(one.fact) in above_tools for one in call.sightings)
             bill(call, prices, has_tools_below=has_tools_below)
+
+
+# JOINED Which calls are a sub-agent's: those of an agent that runs under a tool.
+
+
+def delegations(tree: Tree, facts: Iterable[Fact]) -> list[Fact]:
+    agents = [fact for fact in facts if fact.role == "agent" and tree.above(fact).tool_span]
+    return sorted((agent for agent in agents if tree.at(agent).subagent is agent), key=time_order)
+
+
+def assign_to_subagents(tree: Tree, facts: Iterable[Fact], calls: list[CountedCall]) -> None:
+    if not (below_tools := [call for call in calls if call.place.tool_span]):
+        return
+    under_tool: dict[bytes, list[Fact]] = defaultdict(list)
+    for agent in delegations(tree, facts):
+        if tool := tree.above(agent).tool_span:
+            under_tool[tool.span_id].append(agent)
+    for call in below_tools:
+        if call.tree is tree and (tool := call.place.tool_span):
+            call.subagent = call.place.subagent
+            if call.subagent is None or tree.above(call.subagent).tool_span is not tool:
+                # Some producers put a sub-agent's work beside its span, not under it.
+                start = call.fact.start_ns
+                running = [one for one in under_tool.get(tool.span_id, ()) if one.start_ns <= start <= one.end_ns]
+                named = [one for one in running if one.agent == call.agent]
+                call.subagent = next(iter(named or running), call.subagent)

@@ -6,12 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from spanledger.ledger.accounting.calls.call import CountedCall, call_from
-from spanledger.ledger.accounting.calls.likeness import names_conflict
-from spanledger.ledger.accounting.calls.metered import request_in
-from spanledger.ledger.accounting.calls.sightings import Sighting, call_id_of, usage_of
-from spanledger.ledger.accounting.trace.filing import task_key
-from spanledger.ledger.accounting.trace.repeats import CLOCK_SLACK_NS
-from spanledger.ledger.accounting.trace.tree import Place, Tree
+from spanledger.ledger.accounting.calls.sightings import Sighting, call_id_of, names_conflict, request_in, usage_of
+from spanledger.ledger.accounting.trace import CLOCK_SLACK_NS, Place, Tree, task_key
 from spanledger.ledger.facts import Fact, Usage
 from spanledger.ledger.usage_arithmetic import with_passes
 

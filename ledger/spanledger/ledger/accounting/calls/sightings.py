@@ -3,14 +3,20 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from copy import copy
+from itertools import product
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from spanledger.ledger.accounting.trace.tree import Place, Tree, time_order
-from spanledger.ledger.facts import RANK_RAW_RESPONSE, Fact, ModelCallFact, Reply, Usage
+from spanledger.ledger.accounting.trace import CLOCK_SLACK_NS, Place, Tree, time_order
+from spanledger.ledger.facts import RANK_METER, RANK_RAW_RESPONSE, Fact, ModelCallFact, Reply, Usage
+from spanledger.ledger.model_names import identities_of
+from spanledger.ledger.pricing.catalogue import is_listed
 from spanledger.ledger.text import real_id
-from spanledger.ledger.usage_arithmetic import usage_by_field
+from spanledger.ledger.usage_arithmetic import inputs_of, outputs_of, usage_by_field, with_passes
+
+# JOINED A sighting is one span's account of a call. Several may describe the same call.
+
 
 Producer = tuple[str, str | None]
 """A scope in a service. It reports a call once, unless it nests spans or also serves as its own gateway."""
@@ -123,3 +129,190 @@ def _answers(reply: Reply, model_call: ModelCallFact) -> bool:
         return False
     usage = model_call.usage
     return usage.input is not None and (reply.usage.input, reply.usage.output or 0) == (usage.input, usage.output or 0)
+
+
+# JOINED What two sightings have in common, and where they contradict each other.
+
+
+LONGEST_SKEW_NS = 300 * 10**9
+"""Between two clocks, where an id, a link or a common trace ties their spans together."""
+NEARLY_AT_ONCE_NS = 5 * 10**9
+"""Between two clocks, where nothing but the counts does."""
+_LONG_ID_CHARS = 20
+
+
+def contains(outer: Fact, inner: Fact) -> bool:
+    overlap = inner.start_ns < outer.end_ns and outer.start_ns < inner.end_ns
+    if not overlap or inner.start_ns < outer.start_ns - CLOCK_SLACK_NS:
+        return False
+    # A client's span can outlive a cancelled caller's, until its stream is closed.
+    return inner.end_ns <= outer.end_ns + CLOCK_SLACK_NS or bool(outer.failure and not outer.failure.http_status)
+
+
+def are_near(one: Sighting, other: Sighting, slack_ns: int = 0) -> bool:
+    """Without slack, they must overlap."""
+    return one.fact.start_ns < other.fact.end_ns + slack_ns and other.fact.start_ns < one.fact.end_ns + slack_ns
+
+
+def is_long(response_id: str) -> bool:
+    """True for an id that is too long to recur by chance, as Ollama's `chatcmpl-123` does."""
+    return len(response_id) >= _LONG_ID_CHARS
+
+
+def skew_under(response_id: str, *, within_a_service: bool) -> int:
+    """How far apart in time two spans may be, and still be taken for one call because they share this id."""
+    return LONGEST_SKEW_NS if is_long(response_id) or not within_a_service else 0
+
+
+def id_of(sighting: Sighting) -> str | None:
+    return sighting.model_call.response_id if sighting.model_call else call_id_of(sighting.fact)
+
+
+def share_an_id(one: Sighting, other: Sighting) -> bool:
+    return (own := id_of(one)) is not None and own == id_of(other)
+
+
+def kinds_conflict(one: Sighting, other: Sighting) -> bool:
+    labels, others = one.fact.call_labels, other.fact.call_labels
+    return bool(labels and others and labels.call_kind != others.call_kind)
+
+
+def ids_conflict(one: Sighting, other: Sighting) -> bool:
+    return len({id_of(one), id_of(other)} - {None}) == 2
+
+
+def in_two_tasks(one: Sighting, other: Sighting) -> bool:
+    """The application has declared each of them to be another task's work."""
+    return len({(side.fact.trace_id, task) for side in (one, other) if (task := side.place.labels.task_id)}) == 2
+
+
+def counts_of(sighting: Sighting) -> tuple[int, int] | None:
+    """Input and output, where the span has both in full."""
+    model_call = sighting.model_call
+    if model_call is None or (model_call.partial and not model_call.raw_usage) or sighting.fact.failure:
+        return None
+    usage = usage_of(model_call)
+    return None if usage.input is None or usage.output is None else (usage.input, usage.output)
+
+
+def counts_conflict(one: Sighting, other: Sighting) -> bool:
+    if not one.model_call or not other.model_call:
+        return False
+    if (ones := counts_of(one)) and (others := counts_of(other)):
+        higher = one.model_call if ones > others else other.model_call
+        return ones != others and not (ones[0] == others[0] and higher.output_may_be_high)
+    inputs = {
+        usage_of(model_call).input
+        for model_call in (one.model_call, other.model_call)
+        if model_call.raw_usage or not model_call.partial
+    }
+    return len(inputs - {None}) == 2
+
+
+def names_of(sighting: Sighting) -> frozenset[str]:
+    if sighting.model_call:
+        return model_names(sighting.model_call)
+    return frozenset([sighting.fact.tool_call.name] if sighting.fact.tool_call and sighting.fact.tool_call.name else [])
+
+
+def model_names(model_call: ModelCallFact) -> frozenset[str]:
+    return identities_of(model_call.request_model, model_call.response_model)
+
+
+def names_conflict(one: Sighting, other: Sighting) -> bool:
+    ones, others = names_of(one), names_of(other)
+    return bool(ones and others) and ones.isdisjoint(others)
+
+
+def counts_agree(one: Sighting, other: Sighting) -> bool:
+    if not counts_conflict(one, other):
+        return True
+    assert one.model_call is not None
+    assert other.model_call is not None
+    return figures_agree(one.model_call, other.model_call)
+
+
+def figures_agree(one: ModelCallFact, other: ModelCallFact) -> bool:
+    return restates(one, other) or restates(other, one)
+
+
+def restates(plainer: ModelCallFact, fuller: ModelCallFact) -> bool:
+    stated = usage_of(plainer)
+    return (stated.input, stated.output or 0) in readings_of(fuller)
+
+
+def readings_of(model_call: ModelCallFact) -> set[tuple[float, float]]:
+    """The counts that another producer may state, if it leaves out the cache or the reasoning, or adds passes."""
+    own = usage_of(model_call)
+    readings = set(product(inputs_of(own), outputs_of(own)))
+    if model_call.passes:
+        whole = with_passes(own, model_call.passes)
+        readings.update(product(inputs_of(whole), outputs_of(whole)))
+    return readings
+
+
+def are_linked(one: Sighting, other: Sighting) -> bool:
+    """A gateway may start a trace of its own, with a link to its caller's."""
+    return any(
+        target.fact.trace_id in (*source.fact.linked_traces, *source.place.top.linked_traces)
+        for source, target in ((one, other), (other, one))
+    )
+
+
+# JOINED The meter's sightings. It read the provider's own answer, so other spans of the call cannot contradict it.
+
+
+def is_metered(sighting: Sighting) -> bool:
+    return sighting.model_call is not None and sighting.model_call.rank == RANK_METER
+
+
+def request_in(group: list[Sighting]) -> Sighting | None:
+    """The meter's sighting that tells most: a background response has one for its request and one for each fetch."""
+    metered = list(filter(is_metered, group))
+    return max(metered, key=_telling) if len(metered) > 1 else metered[0] if metered else None
+
+
+def _telling(sighting: Sighting) -> tuple[bool, bool, int, bytes]:
+    assert sighting.model_call is not None
+    return not sighting.fact.failure, has_figures(sighting.model_call), sighting.fact.start_ns, sighting.fact.span_id
+
+
+def has_figures(model_call: ModelCallFact) -> bool:
+    usage = usage_of(model_call)
+    return bool(usage.input or usage.output or usage.units) or model_call.charge_nanos is not None
+
+
+def is_other_work(outer: ModelCallFact, request: ModelCallFact) -> bool:
+    """Whether a request made during a model call is not that call's own, as a look-up in an embedding index is not."""
+    if outer.response_id and outer.response_id == request.response_id:
+        return False
+    if not model_names(outer).isdisjoint(model_names(request)):
+        return False
+    if outer.embedding != request.embedding:
+        return True
+    return (
+        has_figures(request)
+        and has_figures(outer)
+        and not figures_agree(outer, request)
+        and names_a_rival(outer, request)
+    )
+
+
+def names_a_rival(other: ModelCallFact, request: ModelCallFact) -> bool:
+    """A name that no price list has may be the application's own for any model."""
+    theirs, ours = model_names(other), model_names(request)
+    given = filter(None, (other.response_model, other.request_model))
+    return bool(ours) and theirs.isdisjoint(ours) and any(map(is_listed, given))
+
+
+def is_request_of(outer: Sighting, request: Sighting) -> bool:
+    assert outer.model_call is not None
+    assert request.model_call is not None
+    # The meter saw that the span above was open. Their times say less, since the clock may have been stepped.
+    is_too_late = not request.model_call.enclosed and request.fact.start_ns > outer.fact.end_ns
+    if is_too_late or is_other_work(outer.model_call, request.model_call):
+        return False
+    if not request.fact.failure or outer.fact.failure:
+        return True
+    # A caller may leave a stream and think nothing of it. After a refusal, its answer came from elsewhere.
+    return request.model_call.ttft_ms is not None or request.model_call.response_id is not None

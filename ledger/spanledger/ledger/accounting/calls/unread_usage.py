@@ -8,11 +8,8 @@ from itertools import accumulate
 
 from spanledger.ledger.accounting.calls.call import CountedCall
 from spanledger.ledger.accounting.calls.declared_totals import MAX_CALLS_BESIDE
-from spanledger.ledger.accounting.calls.likeness import names_of
-from spanledger.ledger.accounting.calls.metered import request_in
-from spanledger.ledger.accounting.calls.sightings import usage_of
-from spanledger.ledger.accounting.trace.repeats import CLOCK_SLACK_NS
-from spanledger.ledger.accounting.trace.tree import Tree
+from spanledger.ledger.accounting.calls.sightings import names_of, request_in, usage_of
+from spanledger.ledger.accounting.trace import CLOCK_SLACK_NS, Tree
 from spanledger.ledger.facts import Fact, Sign, Usage
 from spanledger.ledger.model_names import identities_of
 from spanledger.ledger.pricing.catalogue import is_listed

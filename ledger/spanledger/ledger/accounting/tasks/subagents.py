@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from spanledger.ledger.accounting.tasks.outcome import status_after
 from spanledger.ledger.accounting.tasks.tally import Tally
-from spanledger.ledger.accounting.trace.tree import Tree, time_order
+from spanledger.ledger.accounting.trace import Tree, time_order
 from spanledger.ledger.facts import Fact
 from spanledger.ledger.sums import Sums
 

@@ -1,17 +1,132 @@
-"""A task's calls, added one by one in time order."""
+"""Round statistics: one record for each model call that the conversation waited for."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from copy import copy
 from typing import Self, TypeVar
 
+from msgspec import Struct
+from msgspec.structs import replace
+
 from spanledger.ledger.accounting.calls.call import DEFAULT_AGENT, CountedCall
-from spanledger.ledger.accounting.tasks.payers import Payers, labels_of
-from spanledger.ledger.accounting.tasks.rounds import Round, is_fallback, is_round, round_of
 from spanledger.ledger.accounting.tasks.steps import Transcript
 from spanledger.ledger.accounting.tasks.subtotals import Kind, Subtotals, add_model_call, move_pass
-from spanledger.ledger.accounting.trace.tree import NO_LABELS, Place, merged
-from spanledger.ledger.facts import Fact, Failure, Origin
+from spanledger.ledger.accounting.trace import NO_LABELS, Place, merged
+from spanledger.ledger.facts import Fact, Failure, Labels, Origin, Tags
+from spanledger.ledger.figures import total
 from spanledger.ledger.sums import Sums
+
+# JOINED Round statistics: one record for each model call that the conversation waited for.
+
+
+_TOOL_FINISH_REASONS = ("tool_calls", "tool_call", "tool-calls", "tool_use", "function_call")
+
+
+class Round(Struct, gc=False):
+    span_ids: tuple[str, ...]
+    """In the order in which they end, and so arrive."""
+    started_ns: int
+    ttft_ms: int | None
+    elapsed_ms: int
+    prompt_tokens: int | None
+    completion_tokens: int | None
+    total_tokens: int | None
+    cached_tokens: int | None
+    had_event: bool
+
+
+def is_fallback(call: CountedCall) -> bool:
+    return call.model_call is not None and call.labels.call_kind == "argument_fallback"
+
+
+def is_round(call: CountedCall) -> bool:
+    if call.model_call is None or call.model_call.embedding or call.labels.call_kind == "embedding":
+        return False
+    return not (is_fallback(call) or call.subagent or call.place.labels.in_subagent or call.is_further_request)
+
+
+def round_of(call: CountedCall, is_followed_by_tool: bool) -> Round:
+    model_call, labels, usage = call.model_call, call.labels, call.usage
+    assert model_call is not None
+    by_end = sorted((one.fact for one in call.sightings), key=lambda fact: (fact.end_ns, fact.span_id))
+    asked = (
+        model_call.asked_for_tools
+        or model_call.finish_reason in _TOOL_FINISH_REASONS
+        or labels.event_id
+        or labels.event_name
+    )
+    # A foreign span has one time to first token at most, which then stands for both.
+    has_both_times = labels.first_item_ms is not None or labels.first_text_ms is not None
+    had_event = bool(asked) or (is_followed_by_tool and not call.failure)
+    return Round(
+        span_ids=tuple(f"{fact.trace_id.hex()}/{fact.span_id.hex()}" for fact in by_end),
+        started_ns=call.fact.start_ns,
+        ttft_ms=labels.first_text_ms if has_both_times else model_call.ttft_ms,
+        elapsed_ms=call.elapsed_ms,
+        prompt_tokens=usage.input,
+        completion_tokens=usage.output,
+        total_tokens=total(usage.input, usage.output),
+        cached_tokens=usage.cache_read,
+        had_event=had_event if labels.had_event is None else labels.had_event,
+    )
+
+
+# JOINED Whose spend it is. A call's own user and tags decide, and its task's stand in for those that it lacks.
+
+
+def labels_of(call: CountedCall) -> Labels:
+    """Any of the application's spans for a call may name its payer. A gateway's labels are the gateway's own."""
+    labels = call.place.labels
+    if len(call.sightings) == 1:
+        return labels
+    for one in reversed(call.sightings):
+        if (own := one.fact.labels) and own != labels and one.fact.origin.service == call.fact.origin.service:
+            labels = merged(Labels(tags=own.tags, user=own.user), labels)
+    return labels
+
+
+class Payers:
+    """The users and the sets of tags among a task's calls."""
+
+    def __init__(self) -> None:
+        self._users: set[str] = set()
+        self._numbers: dict[tuple[Tags, Tags], int] = {}
+        """By the tags of the span and of its resource. Rows refer to a set by number, so that it can yet change."""
+
+    def note(self, labels: Labels, origin: Origin) -> int:
+        """Returns the number of the span's set of tags."""
+        if labels.user:
+            self._users.add(labels.user)
+        return self._numbers.setdefault((labels.tags, origin.tags), len(self._numbers))
+
+    def of_task(self, labels: Labels, declared: Labels, origin: Origin) -> tuple[Labels, list[Tags]]:
+        """The task's labels, and the whole of each set of tags. One of the sets is the task's.
+
+        A task has what its own span declares. Beyond that, it has what its calls name, unless they disagree.
+        """
+        implied = _overlaid(origin.tags, _undisputed(tags for tags, _ in self._numbers))
+        own = _overlaid(implied, declared.tags)
+        sets = [_overlaid(implied, of_resource, declared.tags, tags) for tags, of_resource in self._numbers]
+        user = declared.user or (next(iter(self._users)) if len(self._users) == 1 else None)
+        return replace(labels, tags=own, user=user), sets if own in sets else [*sets, own]
+
+
+def _undisputed(sets: Iterable[Tags]) -> Tags:
+    values: dict[str, str | None] = {}
+    for tags in sets:
+        for name, value in tags:
+            if values.setdefault(name, value) != value:
+                values[name] = None
+    return tuple((name, value) for name, value in values.items() if value is not None)
+
+
+def _overlaid(*layers: Tags) -> Tags:
+    """A later layer's value wins."""
+    return tuple(sorted(dict(sum(layers, ())).items())) if any(layers) else ()
+
+
+# JOINED A task's calls, added one by one in time order.
+
 
 T = TypeVar("T")
 

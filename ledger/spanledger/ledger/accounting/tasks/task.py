@@ -5,11 +5,19 @@ from collections import defaultdict
 from msgspec import Struct, field
 
 from spanledger.ledger.accounting.tasks.outcome import TaskOutcome, outcome_of
-from spanledger.ledger.accounting.tasks.rounds import Round
 from spanledger.ledger.accounting.tasks.subagents import SettledSubagent, record_of
-from spanledger.ledger.accounting.tasks.tally import Tally
-from spanledger.ledger.accounting.trace.filing import TaskKey, run_id_of, task_id_of, task_key
-from spanledger.ledger.accounting.trace.tree import NO_LABELS, Place, Tree, merged, time_order
+from spanledger.ledger.accounting.tasks.tally import Round, Tally
+from spanledger.ledger.accounting.trace import (
+    NO_LABELS,
+    Place,
+    TaskKey,
+    Tree,
+    merged,
+    run_id_of,
+    task_id_of,
+    task_key,
+    time_order,
+)
 from spanledger.ledger.facts import Fact, Labels, Origin, Tags
 from spanledger.ledger.sums import Sums
 

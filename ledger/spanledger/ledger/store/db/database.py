@@ -1,23 +1,131 @@
-"""Connections and transactions, and what their failures mean."""
+"""No connection may cross a fork: SQLite's locks would not follow it, and a socket would be shared.
 
+A child can let go of a socket whatever its parent was doing, so a fork never waits for PostgreSQL. SQLite keeps its
+locks in the process's memory, and a child can clear those only if no thread was in the middle of using them. So a fork
+waits for work that SQLite is doing, and for nothing else: waiting for a lock and pausing an export are not work.
+"""
+
+import logging
+import os
 import re
 import sqlite3
 import threading
 import time
-from collections.abc import Generator, Iterator
+import weakref
+from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from sqlalchemy import Connection, Engine, create_engine, event, exc
 
 from spanledger.ledger.errors import BadInput, LedgerError, StoreBusy, StoreUnavailable
-from spanledger.ledger.store.db import side_files
-from spanledger.ledger.store.db.forking import Work, gate, let_go_of_socket
+from spanledger.ledger.store.db import sqlite_files
 from spanledger.ledger.store.db.location import NEEDS_EXTRA, Location, describe, url_of
 from spanledger.ledger.store.db.schema import REVISION, VERSION_TABLE
-from spanledger.ledger.store.db.sqlite_file import SqliteFile
+from spanledger.ledger.store.db.sqlite_files import SqliteFile
+
+# JOINED No connection may cross a fork: SQLite's locks would not follow it, and a socket would be shared.
+# JOINED
+# JOINED A child can let go of a socket whatever its parent was doing, so a fork never waits for
+# JOINED PostgreSQL. SQLite keeps its
+# JOINED locks in the process's memory, and a child can clear those only if no thread was in the
+# JOINED middle of using them. So a fork
+# JOINED waits for work that SQLite is doing, and for nothing else: waiting for a lock and pausing
+# JOINED an export are not work.
+
+
+FORK_WAIT_S = 10.0
+
+
+class Pooled(Protocol):
+    def close(self) -> None: ...
+    def reset_in_child(self) -> None: ...
+
+
+class Work:
+    """One use of a connection. It can be left and entered again, on any thread."""
+
+    def __init__(self, sqlite_path: Path | None) -> None:
+        self.path, self.thread, self.began = sqlite_path, 0, 0.0
+
+    def __enter__(self) -> "Work":
+        if self.path:
+            gate.enter(self)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        if self.path:
+            gate.leave(self)
+
+
+class _Gate:
+    def __init__(self) -> None:
+        self.members: weakref.WeakSet[Pooled] = weakref.WeakSet()
+        self.forked_at_work: set[Path | None] = set()
+        """The files whose locks this process inherited in an unknown state. To use one could damage it."""
+        self._reset()
+
+    def _reset(self) -> None:
+        self._changed = threading.Condition()
+        self._at_work: set[Work] = set()
+        self._forking: set[int] = set()
+
+    def enter(self, work: Work) -> None:
+        work.thread = threading.get_ident()
+        with self._changed:
+            # A thread that the fork waits for, or that is itself forking, must not wait for the fork.
+            if self._forking and work.thread not in {*self._forking, *(other.thread for other in self._at_work)}:
+                self._changed.wait_for(lambda: not self._forking)
+            work.began = time.monotonic()
+            self._at_work.add(work)
+
+    def leave(self, work: Work) -> None:
+        with self._changed:
+            self._at_work.discard(work)
+            if self._forking:
+                self._changed.notify_all()
+
+    def before_fork(self) -> None:
+        with self._changed:
+            self._forking.add(threading.get_ident())
+            while (left_s := self._patience_left_s()) > 0:
+                self._changed.wait(left_s)
+        for member in list(self.members):
+            member.close()
+
+    def _patience_left_s(self) -> float:
+        """It runs from the start of the work, so that a disk that hangs holds up one fork and not each."""
+        starts = [work.began for work in self._at_work if work.thread != threading.get_ident()]
+        return max(starts) + FORK_WAIT_S - time.monotonic() if starts else 0
+
+    def in_parent(self) -> None:
+        with self._changed:
+            self._forking.discard(threading.get_ident())
+            self._changed.notify_all()
+
+    def in_child(self) -> None:
+        self.forked_at_work.update(work.path for work in self._at_work)
+        self._reset()
+        for member in list(self.members):
+            member.reset_in_child()
+
+
+def let_go_of_socket(descriptor: int) -> None:
+    """In a child, with no word to the server. The number stays taken, since the driver may still close it."""
+    nothing = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nothing, descriptor, inheritable=False)
+    os.close(nothing)
+
+
+gate = _Gate()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=gate.before_fork, after_in_parent=gate.in_parent, after_in_child=gate.in_child)
+
+
+# JOINED Connections and transactions, and what their failures mean.
+
 
 T = TypeVar("T")
 
@@ -71,7 +179,7 @@ class Database:
         if self.path:
             options["connect_args"] = {"timeout": self._lock_wait_s, "cached_statements": _CACHED_STATEMENTS}
             engine = create_engine(self.url, **options)
-            event.listen(engine, "do_connect", lambda *_: side_files.create_if_missing(Path(self.name)))
+            event.listen(engine, "do_connect", lambda *_: sqlite_files.create_if_missing(Path(self.name)))
             event.listen(engine, "connect", partial(_configure_sqlite, self.path))
             return engine
         defaults = {"connect_timeout": "5", "tcp_user_timeout": "30000", "client_encoding": "utf8"}
@@ -190,7 +298,7 @@ class Database:
 
     def upgrade_copies(self) -> list[Path]:
         """The copies that migrations left beside a SQLite ledger. They keep all that it held at the time."""
-        return side_files.upgrade_copies(self.path) if self.path else []
+        return sqlite_files.upgrade_copies(self.path) if self.path else []
 
     def fitted(self, text: str) -> str:
         """With escapes for the characters that the database cannot hold."""
@@ -304,7 +412,37 @@ def format_of(connection: Connection) -> str | None:
 
 
 def _configure_sqlite(path: Path, connection: sqlite3.Connection, _: object) -> None:
-    log_pages = max(side_files.longest_log_bytes(path) // PAGE_BYTES, 1)
-    of_log = (f"wal_autocheckpoint = {log_pages}", f"journal_size_limit = {side_files.LOG_BYTES}")
+    log_pages = max(sqlite_files.longest_log_bytes(path) // PAGE_BYTES, 1)
+    of_log = (f"wal_autocheckpoint = {log_pages}", f"journal_size_limit = {sqlite_files.LOG_BYTES}")
     for pragma in ("synchronous = FULL", "cache_size = -16000", *of_log):
         connection.execute(f"PRAGMA {pragma}")
+
+
+# JOINED Waiting for a busy database for much longer than one lock wait.
+
+
+logger = logging.getLogger("spanledger")
+
+PATIENCE_S = 600.0  # longer than PostgreSQL lets a frozen process keep its locks
+NOTICE_AFTER_S = 4.0
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 1.0
+
+
+def outlasting(job: Callable[[], T], patience_s: float = PATIENCE_S) -> T:
+    """Runs the job, and again while the database is busy. The job must be safe to repeat.
+
+    One long wait would hold up all who queue behind it. They have their turn in the pauses between short ones.
+    """
+    began, pause_s, has_said_so = time.monotonic(), _FIRST_PAUSE_S, False
+    while True:
+        try:
+            return job()
+        except StoreBusy as error:
+            waited_s = time.monotonic() - began
+            if waited_s >= patience_s:
+                raise
+            if waited_s >= NOTICE_AFTER_S and not has_said_so:
+                logger.warning("Waiting up to %.0f seconds for a busy database (%s).", patience_s, error)
+                has_said_so = True
+        time.sleep(pause_s)
+        pause_s = min(pause_s * 2, _LONGEST_PAUSE_S)

@@ -1,16 +1,21 @@
 """Opening a database: check that it is ours, and bring it to the current format."""
 
+import codecs
 import logging
 import os
+import sqlite3
 import threading
 from pathlib import Path
 
 from sqlalchemy import Connection, inspect
 
 from spanledger.ledger.errors import BadInput, StoreUnavailable
-from spanledger.ledger.store.db import side_files, suitability
+from spanledger.ledger.store.db import sqlite_files
 from spanledger.ledger.store.db.database import PAGE_BYTES, Database, format_of
 from spanledger.ledger.store.db.schema import REVISION, VERSION_TABLE, traces
+
+# JOINED Opening a database: check that it is ours, and bring it to the current format.
+
 
 logger = logging.getLogger("spanledger")
 
@@ -20,11 +25,11 @@ _ALEMBIC = threading.Lock()  # it keeps the migration under way in module global
 
 def prepare(database: Database, *, create: bool) -> None:
     """Safe when several processes do it at once."""
-    suitability.check_sqlite(database, create=create)
+    check_sqlite(database, create=create)
     database.is_prepared = False
     with database.reading() as connection:
         revision = _revision(connection, database)
-        suitability.check_encoding(connection, database, is_new=create and revision is None)
+        check_encoding(connection, database, is_new=create and revision is None)
     if revision is None and not create:
         raise BadInput(f"{database.name} holds no spanledger ledger.")
     if revision != REVISION:
@@ -32,7 +37,7 @@ def prepare(database: Database, *, create: bool) -> None:
     elif create:
         _configure_file(database)  # a copy made by VACUUM INTO has lost its journal mode
     if database.path:
-        side_files.restrict_to_ledgers_mode(database.path)
+        sqlite_files.restrict_to_ledgers_mode(database.path)
     database.is_prepared = True
 
 
@@ -62,7 +67,7 @@ def upgrade(database: Database, target: str = REVISION) -> None:
     if revision:
         logger.warning("Upgraded %s. Upgrade every other process that uses it, too.", database.name)
     if copy:
-        kept = side_files.keep_copy(copy)
+        kept = sqlite_files.keep_copy(copy)
         logger.warning("A copy from before is at %s. It keeps all message text, so delete it once all is well.", kept)
 
 
@@ -75,8 +80,8 @@ def _copy(database: Database, revision: str) -> Path | None:
         with database.connected() as connection:
             used = "SELECT (page_count - freelist_count) * page_size"
             size = connection.exec_driver_sql(f"{used} FROM pragma_page_count, pragma_freelist_count, pragma_page_size")
-            if side_files.has_room_for_copy(database.path, size.scalar_one()):
-                copy = side_files.begin_copy(database.path, revision)
+            if sqlite_files.has_room_for_copy(database.path, size.scalar_one()):
+                copy = sqlite_files.begin_copy(database.path, revision)
                 connection.exec_driver_sql("VACUUM INTO ?", (str(copy),))
                 with copy.open("r+b") as file:
                     os.fsync(file.fileno())  # which older versions of SQLite leave out
@@ -104,3 +109,49 @@ def _revision(connection: Connection, database: Database) -> str | None:
     if revision is not None and revision not in known:
         raise BadInput(f"{database.name} was written by a newer version of spanledger (format {revision}). Upgrade it.")
     return revision
+
+
+# JOINED Whether a database can hold a ledger at all.
+
+
+OLDEST_SQLITE = (3, 35)  # for RETURNING
+_HOLD_ALL_TEXT = ("UTF8", "SQL_ASCII")  # the second stores bytes as they come
+
+
+def check_sqlite(database: Database, *, create: bool) -> None:
+    if database.path is None:
+        return
+    if sqlite3.sqlite_version_info < OLDEST_SQLITE:
+        has, needs = (".".join(map(str, version)) for version in (sqlite3.sqlite_version_info, OLDEST_SQLITE))
+        raise BadInput(f"This Python has SQLite {has}, and the ledger needs {needs}. Use a newer one, or PostgreSQL.")
+    _check_path(database.path, create=create)
+
+
+def check_encoding(connection: Connection, database: Database, *, is_new: bool) -> None:
+    if database.path or database.narrow_codec:
+        return
+    encoding = str(connection.exec_driver_sql("SHOW server_encoding").scalar())
+    if encoding in _HOLD_ALL_TEXT:
+        return
+    problem = f"{database.name} has the encoding {encoding}, which cannot hold all text."
+    if is_new:
+        raise BadInput(f"{problem} Use one made with CREATE DATABASE name ENCODING 'UTF8' TEMPLATE template0.")
+    logger.warning("%s Traces with other characters in their names are set aside. Move it to a UTF8 database.", problem)
+    try:
+        database.narrow_codec = codecs.lookup(encoding.replace("WIN", "cp")).name
+    except LookupError:
+        database.narrow_codec = "ascii"
+
+
+def _check_path(path: Path, *, create: bool) -> None:
+    try:
+        if path.is_file():
+            return
+        if path.exists():
+            raise BadInput(f"{path} is not a file, so it cannot be a database.")
+        if not create:
+            raise BadInput(f"There is no database at {path}. Name one with --db or SPANLEDGER_DATABASE.")
+        if not path.parent.is_dir():
+            raise BadInput(f"The database cannot be created, since there is no folder {path.parent}.")
+    except OSError as error:
+        raise BadInput(f"{path} cannot be opened: {error.strerror}.") from None

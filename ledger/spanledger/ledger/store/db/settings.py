@@ -2,8 +2,8 @@
 
 from sqlalchemy import Connection, select
 
-from spanledger.ledger.store.db.bulk import row_type, upsert_rows
 from spanledger.ledger.store.db.schema import settings
+from spanledger.ledger.store.db.statements import row_type, upsert_rows
 
 PRICE_FILE = "price_file"
 WRITE_PROBE = "write_probe"

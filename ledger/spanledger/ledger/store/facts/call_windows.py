@@ -25,10 +25,10 @@ from spanledger.ledger.accounting.calls.candidates import (
     windows_of,
     with_any_clue,
 )
-from spanledger.ledger.accounting.calls.likeness import LONGEST_SKEW_NS, NEARLY_AT_ONCE_NS
+from spanledger.ledger.accounting.calls.sightings import LONGEST_SKEW_NS, NEARLY_AT_ONCE_NS
 from spanledger.ledger.facts import Fact
 from spanledger.ledger.store.db import schema
-from spanledger.ledger.store.db.bulk import batches, delete_in, insert_rows, row_type, select_in
+from spanledger.ledger.store.db.statements import batches, delete_in, insert_rows, row_type, select_in
 from spanledger.ledger.store.facts.chunks import StoredTrace, codecs
 
 # These are part of the format.

@@ -6,8 +6,8 @@ from sqlalchemy import Connection, bindparam, select
 
 from spanledger.ledger.accounting.redaction import is_pseudonym
 from spanledger.ledger.facts import Fact
-from spanledger.ledger.store.db.bulk import select_in
 from spanledger.ledger.store.db.schema import traces
+from spanledger.ledger.store.db.statements import select_in
 
 
 def filing_of(facts: list[Fact]) -> tuple[str | None, str | None]:

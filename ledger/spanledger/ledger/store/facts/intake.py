@@ -10,9 +10,9 @@ from sqlalchemy import Connection, bindparam, case, select
 
 from spanledger.ledger.dialects.reading import Batch
 from spanledger.ledger.facts import Fact
-from spanledger.ledger.store.db.bulk import among, insert_rows, row_type, select_in, upsert_rows
 from spanledger.ledger.store.db.database import Database, format_of
 from spanledger.ledger.store.db.schema import REVISION, fact_chunks, messages, traces
+from spanledger.ledger.store.db.statements import among, insert_rows, row_type, select_in, upsert_rows
 from spanledger.ledger.store.facts.call_windows import replace_windows, store_windows
 from spanledger.ledger.store.facts.chunks import (
     ChunkRow,

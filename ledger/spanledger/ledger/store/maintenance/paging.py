@@ -6,8 +6,8 @@ from typing import Any
 
 from sqlalchemy import Connection, select, tuple_
 
-from spanledger.ledger.store.db.bulk import batches, select_in
 from spanledger.ledger.store.db.schema import traces
+from spanledger.ledger.store.db.statements import batches, select_in
 
 Reading = Callable[[], AbstractContextManager[Connection]]
 Pages = Iterator[list[Any]]

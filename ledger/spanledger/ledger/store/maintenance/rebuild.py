@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, func, select
 
-from spanledger.ledger.store.db.database import Database
-from spanledger.ledger.store.db.patience import outlasting
+from spanledger.ledger.store.db.database import Database, outlasting
 from spanledger.ledger.store.db.schema import calls, subtotals, tasks, traces
 from spanledger.ledger.store.maintenance.paging import pages_where
 from spanledger.ledger.store.queries.records import groups_from

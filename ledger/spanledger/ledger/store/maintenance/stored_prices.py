@@ -5,10 +5,9 @@ from functools import partial
 
 from spanledger.ledger.pricing.book import PriceBook
 from spanledger.ledger.pricing.changes import PriceChange, changes_between
-from spanledger.ledger.pricing.entries import OwnPrice
+from spanledger.ledger.pricing.own_prices import OwnPrice
 from spanledger.ledger.pricing.price_file import PriceFile, parse_price_file, price_file_of
-from spanledger.ledger.store.db.database import Database
-from spanledger.ledger.store.db.patience import PATIENCE_S, outlasting
+from spanledger.ledger.store.db.database import PATIENCE_S, Database, outlasting
 from spanledger.ledger.store.db.settings import PRICE_FILE, get_setting, put_setting
 
 Edit = Callable[[Sequence[OwnPrice]], Iterable[OwnPrice]]

@@ -7,8 +7,8 @@ from sqlalchemy import ColumnElement, case, func, select
 
 from spanledger.ledger.accounting.tasks.subtotals import NS_PER_DAY
 from spanledger.ledger.figures import FLAG_BITS, gaps_hiding
-from spanledger.ledger.store.db.expressions import rounded_down
 from spanledger.ledger.store.db.schema import calls, flags, price_entries, subtotals, tasks
+from spanledger.ledger.store.db.statements import rounded_down
 from spanledger.ledger.store.queries.questions import CallSpend, Question, Spend, near_in_time
 from spanledger.ledger.store.queries.records import Queries, Record
 from spanledger.ledger.store.sums.lines import flags_of

@@ -9,9 +9,8 @@ from sqlalchemy import ColumnElement, FromClause, and_, bindparam, case, false, 
 
 from spanledger.ledger.figures import FIGURES
 from spanledger.ledger.store.db import schema
-from spanledger.ledger.store.db.bulk import select_in
-from spanledger.ledger.store.db.expressions import summed
 from spanledger.ledger.store.db.schema import flag_blocks, run_blocks, run_events, runs, tasks, traces
+from spanledger.ledger.store.db.statements import select_in, summed
 from spanledger.ledger.store.queries.questions import PERIODS, Question, TimeRange, near_in_time, task_matches, within
 from spanledger.ledger.store.queries.records import (
     IN_ORDER,

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 from sqlalchemy import BigInteger, ColumnElement, case, cast, func, select
 
-from spanledger.ledger.store.db.bulk import select_in
-from spanledger.ledger.store.db.expressions import summed
 from spanledger.ledger.store.db.schema import NOT_IN_FEED, flags, rounds, sessions, subtotals, tasks, traces
 from spanledger.ledger.store.db.settings import LAST_ROUND_SEQ, get_setting
+from spanledger.ledger.store.db.statements import select_in, summed
 from spanledger.ledger.store.queries.records import IN_ORDER, Queries, Record, StatusSums, flagged_records, records
 from spanledger.ledger.store.sums.lines import CONCERNS_SUBTOTAL, SUBTOTALS_OF_TASKS, flags_by, sums_by
 

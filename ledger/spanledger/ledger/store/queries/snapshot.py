@@ -3,11 +3,11 @@
 from sqlalchemy import URL, Connection
 
 from spanledger.ledger.store.queries.findings import DimensionQueries, FindingQueries
+from spanledger.ledger.store.queries.questions import UsageQueries
 from spanledger.ledger.store.queries.reconciling import ReconcilingQueries
 from spanledger.ledger.store.queries.runs import RunGapQueries, RunQueries
 from spanledger.ledger.store.queries.sessions import RoundQueries, SessionQueries
 from spanledger.ledger.store.queries.tasks import CallQueries, TaskQueries
-from spanledger.ledger.store.queries.usage import UsageQueries
 
 
 class Snapshot:

@@ -10,8 +10,8 @@ from sqlalchemy import ColumnElement, Connection, Select, func, select, text
 from spanledger.ledger.accounting.tasks.subagents import SettledSubagent
 from spanledger.ledger.figures import FIGURES
 from spanledger.ledger.store.db import schema
-from spanledger.ledger.store.db.bulk import batches, select_in
 from spanledger.ledger.store.db.schema import calls, flags, messages, runs, steps, subagents, tags, tasks
+from spanledger.ledger.store.db.statements import batches, select_in
 from spanledger.ledger.store.queries.questions import CallSpend, Question, matching_tasks
 from spanledger.ledger.store.queries.records import IN_ORDER, Queries, Record, flagged_records, raise_flags, records
 from spanledger.ledger.store.sums.lines import flags_by, sums_by

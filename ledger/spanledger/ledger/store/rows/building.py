@@ -9,15 +9,15 @@ from msgspec.json import encode
 from msgspec.structs import asdict, astuple
 
 from spanledger.ledger.accounting.calls.call import DEFAULT_AGENT, NO_CALL_LABELS, CountedCall
-from spanledger.ledger.accounting.tasks.rounds import is_fallback
 from spanledger.ledger.accounting.tasks.subagents import SettledSubagent
 from spanledger.ledger.accounting.tasks.subtotals import Cell, add_model_call
+from spanledger.ledger.accounting.tasks.tally import is_fallback
 from spanledger.ledger.accounting.tasks.task import SettledTask
 from spanledger.ledger.facts import Fact, ModelCallFact
 from spanledger.ledger.figures import FIGURES, FLAG_BITS, GAPS, TASK_FLAGS, UNKNOWN_UNLESS_REPORTED, USAGE_COLUMNS
 from spanledger.ledger.model_names import model_name
 from spanledger.ledger.store.db import schema
-from spanledger.ledger.store.db.bulk import row_type
+from spanledger.ledger.store.db.statements import row_type
 from spanledger.ledger.sums import Sums
 from spanledger.ledger.text import hex_digest, int_digest
 

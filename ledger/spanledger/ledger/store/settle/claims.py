@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable
 from sqlalchemy import Connection, bindparam, select
 
 from spanledger.ledger.accounting.calls.claims import LAST_RESORT, Claims
-from spanledger.ledger.store.db.bulk import delete_in, insert_rows, row_type, select_in
 from spanledger.ledger.store.db.schema import claims
+from spanledger.ledger.store.db.statements import delete_in, insert_rows, row_type, select_in
 from spanledger.ledger.store.settle.locks import Locks
 
 _Row = row_type(claims)

@@ -10,9 +10,9 @@ from msgspec import Struct
 from sqlalchemy import func, literal_column, select, text
 
 from spanledger.ledger.errors import StoreBusy
-from spanledger.ledger.store.db.bulk import select_in
 from spanledger.ledger.store.db.database import Database
 from spanledger.ledger.store.db.schema import IS_DIRTY, IS_UNNOTED, traces
+from spanledger.ledger.store.db.statements import select_in
 from spanledger.ledger.store.settle.settler import REST_PER_WORK, Settler, Versions
 from spanledger.ledger.store.sums.refresh import advance_round_feed, refresh_sums, what_is_stale
 

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from sqlalchemy import Connection
 
 from spanledger.ledger.accounting.calls.candidates import groups_of
-from spanledger.ledger.accounting.incremental.growing_trace import PROVISIONAL_SPANS, GrowingTrace
+from spanledger.ledger.accounting.incremental import PROVISIONAL_SPANS, GrowingTrace
 from spanledger.ledger.accounting.settle import Settlement, settle
-from spanledger.ledger.accounting.trace.repeats import without_repeats
+from spanledger.ledger.accounting.trace import without_repeats
 from spanledger.ledger.pricing.book import PriceBook
 from spanledger.ledger.store.facts import call_windows
 from spanledger.ledger.store.facts.chunks import StoredTrace, find_traces, load_facts, mark_settled, replace_facts
 from spanledger.ledger.store.rows.writing import write_results
 from spanledger.ledger.store.settle import related_traces
 from spanledger.ledger.store.settle.claims import ClaimChanges
-from spanledger.ledger.store.settle.likely_duplicates import LikelyDuplicates
 from spanledger.ledger.store.settle.locks import Contended, Locks
+from spanledger.ledger.store.settle.related_traces import LikelyDuplicates
 
 LONG_TRACE_SPANS = 1_000
 CAUTION = 4  # a trace that had calls made final too early leaves this many times as much provisional from then on

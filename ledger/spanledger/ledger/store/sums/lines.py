@@ -10,8 +10,8 @@ from typing import Any
 from sqlalchemy import BigInteger, ColumnElement, FromClause, Select, Text, case, cast, func, null, select, union_all
 
 from spanledger.ledger.figures import FIGURES
-from spanledger.ledger.store.db.expressions import summed
 from spanledger.ledger.store.db.schema import WHOLE_TASK, flags, subtotals, tasks
+from spanledger.ledger.store.db.statements import summed
 
 Keys = Mapping[str, ColumnElement[Any]]
 """What to group by, under the names that the lines give it."""

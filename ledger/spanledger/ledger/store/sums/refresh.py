@@ -1,9 +1,10 @@
-"""Bringing the sums up to date. One process does so at a time, which also gives changes their order."""
+"""Which sums are out of date. Settlers only add to this list, so they never wait for each other here."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
+import msgspec
 from sqlalchemy import (
     BigInteger,
     Column,
@@ -22,13 +23,56 @@ from sqlalchemy import (
 
 from spanledger.ledger.accounting.tasks.subtotals import NS_PER_DAY
 from spanledger.ledger.store.db import schema
-from spanledger.ledger.store.db.bulk import batches, delete_in, insert_rows, row_type, select_in
 from spanledger.ledger.store.db.database import Database
-from spanledger.ledger.store.db.expressions import rounded_down
-from spanledger.ledger.store.db.schema import blocks, day_blocks, rounds, run_blocks, sessions, subtotals, tasks
+from spanledger.ledger.store.db.schema import (
+    BLOCK_SIZE,
+    blocks,
+    day_blocks,
+    rounds,
+    run_blocks,
+    sessions,
+    stale_sums,
+    subtotals,
+    tasks,
+)
 from spanledger.ledger.store.db.settings import LAST_BLOCK_VERSION, LAST_ROUND_SEQ, get_setting, put_setting
-from spanledger.ledger.store.sums import stale
+from spanledger.ledger.store.db.statements import batches, delete_in, insert_rows, rounded_down, row_type, select_in
 from spanledger.ledger.store.sums.lines import SUBTOTALS_OF_TASKS, added_up, flags_by, lines_of, regrouped, sums_by
+
+# JOINED Which sums are out of date. Settlers only add to this list, so they never wait for each other here.
+
+
+_MARKS_AT_ONCE = 100
+
+
+class Stale(msgspec.Struct, array_like=True):
+    blocks: set[int] = set()
+    run_ids: set[str] = set()
+    session_ids: set[str] = set()
+
+
+def mark(connection: Connection, task_keys: Iterable[int], *, run_ids: set[str], session_ids: set[str]) -> None:
+    stale = Stale({key // BLOCK_SIZE for key in task_keys}, run_ids, session_ids)
+    connection.execute(stale_sums.insert(), {"body": msgspec.msgpack.encode(stale)})
+
+
+def take(connection: Connection) -> tuple[Stale, int] | None:
+    """The oldest marks as one, and the number of the last. They come back if the transaction fails."""
+    marks = connection.execute(select(stale_sums).order_by(stale_sums.c.id).limit(_MARKS_AT_ONCE)).all()
+    if not marks:
+        return None
+    connection.execute(stale_sums.delete().where(stale_sums.c.id.in_([row.id for row in marks])))
+    joined = Stale()
+    for row in marks:
+        one = msgspec.msgpack.decode(row.body, type=Stale)
+        joined.blocks |= one.blocks
+        joined.run_ids |= one.run_ids
+        joined.session_ids |= one.session_ids
+    return joined, marks[-1].id
+
+
+# JOINED Bringing the sums up to date. One process does so at a time, which also gives changes their order.
+
 
 BLOCK = bindparam("block", type_=BigInteger)
 KEYS: Any = bindparam("keys", expanding=True)
@@ -114,7 +158,7 @@ def refresh_sums(database: Database, *, up_to_mark: int) -> float:
     while reached < up_to_mark:
         with database.summing(one_snapshot=True) as connection:
             began = time.monotonic()
-            if (taken := stale.take(connection)) is None:
+            if (taken := take(connection)) is None:
                 break
             changed, reached = taken
             _update_runs_and_days(connection, changed.blocks, changed.run_ids)

@@ -1,1 +1,0 @@
-"""First stage: one trace's spans as a tree."""

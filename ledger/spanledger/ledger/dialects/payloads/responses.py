@@ -1,0 +1,348 @@
+"""A provider's response: its usage object, the tools that the provider ran, and all else that the charge depends on."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from spanledger.ledger.dialects.payloads.counts import CountsByKey, counts_in, take_counts
+from spanledger.ledger.dialects.values import (
+    NumberReader,
+    dig,
+    first_of,
+    is_mapping,
+    mapping,
+    mappings,
+    parsed,
+    positive,
+)
+from spanledger.ledger.facts import ExtraPass, Reply, Usage
+from spanledger.ledger.figures import total
+from spanledger.ledger.pricing.rates import MODALITIES
+from spanledger.ledger.text import label
+from spanledger.ledger.usage_arithmetic import add_unit, added
+
+Raw = Mapping[str, Any]
+
+MAX_PASSES = 64
+MAX_CHARGE_USD = 1_000_000
+
+_XAI_TICKS_PER_USD = 10**10
+
+
+def read_response(body: Mapping[str, Any], numbers: NumberReader) -> Reply:
+    """In the shape of OpenAI's, Anthropic's, Gemini's or Bedrock's API, as sent or as their SDKs dump it."""
+    raw = mapping(first_of(body, ("usage", "usageMetadata", "usage_metadata")) or dig(body, "x_groq", "usage"))
+    raw = mapping(raw.get("billed_units") or dig(body, "meta", "billed_units")) or raw  # Cohere's
+    usage, unread = read_usage(raw, numbers)
+    reply = Reply(
+        usage,
+        response_id=label(first_of(body, ("id", "responseId", "response_id"))),
+        model=label(
+            first_of(body, ("model", "modelVersion", "model_version"))
+            or dig(body, "trace", "promptRouter", "invokedModelId")
+        ),
+        finish_reason=label(_finish_reason(body)),
+        service_tier=label(_tier(body, raw)),
+        region=label(raw.get("inference_geo")),
+        charge_nanos=_charge(raw),
+        unread=unread or None,
+    )
+    if "iterations" in raw:
+        _read_passes(reply, raw, numbers)
+    _read_provider_tools(reply, body, raw, numbers)
+    return reply
+
+
+def listed_passes(attribute: Any, usage_of: Callable[[Raw], Usage]) -> tuple[ExtraPass, ...]:
+    """From a JSON list, each of whose items has a `kind`, a `model` and its counts."""
+    items = mappings(parsed(attribute))[:MAX_PASSES]
+    return tuple(ExtraPass(label(one.get("kind")) or "pass", usage_of(one), label(one.get("model"))) for one in items)
+
+
+def nanos_of(usd: object) -> int | None:
+    if isinstance(usd, bool) or not isinstance(usd, int | float | str):
+        return None
+    amount = 0 if usd in (0, "0", "0.0") else positive(usd)
+    return None if amount is None or amount > MAX_CHARGE_USD else round(amount * 10**9)
+
+
+def _finish_reason(body: Mapping[str, Any]) -> Any:
+    first = mapping(dig(body, "choices", 0) or dig(body, "candidates", 0)) or body
+    return first_of(first, ("finish_reason", "finishReason", "stop_reason", "stopReason"))
+
+
+def _tier(body: Mapping[str, Any], raw: Raw) -> Any:
+    if raw.get("speed") == "fast":
+        return "fast"
+    tier = first_of(raw, ("service_tier", "serviceTier", "trafficType", "traffic_type"))
+    if dig(body, "performanceConfig", "latency") == "optimized":
+        return "latency_optimized"
+    return tier or body.get("service_tier") or dig(body, "serviceTier", "type")
+
+
+def _charge(raw: Raw) -> int | None:
+    """Proxies write their own estimate under `cost` too, so it counts only in the sellers' own shapes."""
+    cost = raw.get("cost")
+    if is_mapping(cost):  # Perplexity
+        return nanos_of(dig(cost, "total_cost"))
+    if ticks := positive(raw.get("cost_in_usd_ticks")):
+        return nanos_of(ticks / _XAI_TICKS_PER_USD)
+    if (fee := nanos_of(cost)) is None or not ("is_byok" in raw or "cost_details" in raw):
+        return None
+    # With the user's own key, OpenRouter charges its fee and the provider the rest.
+    upstream = nanos_of(dig(raw, "cost_details", "upstream_inference_cost")) if raw.get("is_byok") else 0
+    return None if upstream is None else fee + upstream
+
+
+def _read_passes(reply: Reply, raw: Raw, numbers: NumberReader) -> None:
+    """Anthropic's top-level counts cover only the iterations of the model that answered."""
+    entries = mappings(raw.get("iterations"))
+    answered_by = next((one.get("model") for one in entries if one.get("type") == "fallback_message"), None)
+    answering: list[Usage] = []
+    passes: list[ExtraPass] = []
+    for entry in entries:
+        kind, usage = str(entry.get("type")), read_usage(entry, numbers)[0]
+        if kind == "fallback_message" or (kind == "message" and answered_by in (None, entry.get("model"))):
+            answering.append(usage)
+        elif (kind == "message" and not usage.output) or len(passes) == MAX_PASSES:
+            # Whether a refusal without output is billed depends on its category, which the response does not give.
+            reply.unread = {**(reply.unread or {}), f"usage.iterations.{kind[:40]}.input_tokens": usage.input or 0}
+        else:
+            name = "declined" if kind == "message" else kind.removesuffix("_message")
+            passes.append(ExtraPass(label(name) or "pass", usage, label(entry.get("model"))))
+    if passes:
+        reply.passes = tuple(passes)
+        if answering and "prompt_tokens" in raw:  # LiteLLM has added them all up
+            units, reply.usage = reply.usage.units, added(answering)
+            reply.usage.units = units
+    reply.model = label(answered_by) or reply.model
+
+
+def _read_provider_tools(reply: Reply, body: Mapping[str, Any], raw: Raw, numbers: NumberReader) -> None:
+    usage, stated = reply.usage, mapping(body.get("tool_usage"))
+    units = [unit for part in mappings(first_of(body, ("output", "content"))) if (unit := unit_of_part(part))]
+    if "web_search" in stated or "web_search_requests" in mapping(raw.get("server_tool_use")):
+        units = [unit for unit in units if unit != "web_searches"]
+        add_unit(usage, "web_searches", numbers.count(dig(stated, "web_search", "num_requests")))
+    if dig(stated, "image_gen", "total_tokens"):
+        units = [unit for unit in units if unit != "images"]
+        tool = next((one for one in mappings(body.get("tools")) if one.get("type") == "image_generation"), {})
+        drawing, model = read_usage(stated["image_gen"], numbers)[0], label(tool.get("model")) or "gpt-image-1"
+        reply.passes = (*(reply.passes or ()), ExtraPass("image_generation", drawing, model))
+    if drawn := mapping(body.get("svg_usage")):
+        reply.passes = (
+            *(reply.passes or ()),
+            ExtraPass("svg", read_usage(drawn, numbers)[0], label(drawn.get("model"))),
+        )
+    for tool in mappings(raw.get("grounding_tool_count")):
+        unit = "web_searches" if tool.get("type") == "google_search" else UNKNOWN_TOOL
+        add_unit(usage, unit, numbers.count(tool.get("count")))
+    for candidate in mappings(body.get("candidates")) or [body]:
+        grounding = mapping(first_of(candidate, ("groundingMetadata", "grounding_metadata")))
+        queries = first_of(grounding, ("webSearchQueries", "web_search_queries"))
+        units += ["web_searches" for query in queries if query] if isinstance(queries, list) else []
+    add_provider_tools(usage, units)
+
+
+# Usage objects as providers and LangChain write them, converted so that totals include their parts.
+
+
+_LANGCHAIN_TIERS = ("flex", "priority")
+_GEMINI_DETAILS = {
+    "prompt": "input_{}_tokens",
+    "tooluseprompt": "input_{}_tokens",
+    "cache": "cache_{}_read_tokens",
+    "candidates": "output_{}_tokens",
+    "response": "output_{}_tokens",
+}
+_INTERACTION_NAMES = {
+    "total_input_tokens": "promptTokenCount",
+    "total_output_tokens": "candidatesTokenCount",
+    "total_thought_tokens": "thoughtsTokenCount",
+    "total_cached_tokens": "cachedContentTokenCount",
+    "total_tool_use_tokens": "toolUsePromptTokenCount",
+    "total_tokens": "totalTokenCount",
+    "input_tokens_by_modality": "promptTokensDetails",
+    "output_tokens_by_modality": "candidatesTokensDetails",
+    "cached_tokens_by_modality": "cacheTokensDetails",
+    "tool_use_tokens_by_modality": "toolUsePromptTokensDetails",
+}
+
+
+def read_usage(raw: Raw, numbers: NumberReader) -> tuple[Usage, CountsByKey]:
+    """Reads any provider's usage object, whose keys tell the provider. Also returns the counts that we do not know."""
+    if not raw:
+        return Usage(), {}
+    if "total_input_tokens" in raw:
+        raw = _interaction_as_gemini(raw)
+    if "promptTokenCount" in raw or "prompt_token_count" in raw:
+        usage, exclusive = _gemini(raw, numbers), False
+    elif "inputTokens" in raw:
+        usage, exclusive = _bedrock(raw, numbers), not ("cachedContentTokens" in raw or "cachedInputTokens" in raw)
+    elif "prompt_tokens" in raw or "input_tokens_details" in raw or "input_token_details" in raw:
+        usage, exclusive = _openai(raw, numbers), False
+    else:
+        usage, exclusive = _anthropic(raw, numbers), True
+    if raw.get("type") == "duration":
+        add_unit(usage, "audio_seconds", positive(raw.get("seconds")))
+    return usage, take_counts(usage, counts_in("usage", raw), input_leaves_out_cache=exclusive)
+
+
+def _anthropic(raw: Raw, numbers: NumberReader) -> Usage:
+    return Usage(
+        input=numbers.count(raw.get("input_tokens")),
+        output=numbers.count(raw.get("output_tokens")),
+        cache_read=numbers.count(raw.get("cache_read_input_tokens")),
+        cache_write=numbers.count(raw.get("cache_creation_input_tokens")),
+        reasoning=numbers.count(dig(raw, "output_tokens_details", "thinking_tokens")),
+        cache_write_1h=numbers.count(dig(raw, "cache_creation", "ephemeral_1h_input_tokens")),
+    )
+
+
+def _openai(raw: Raw, numbers: NumberReader) -> Usage:
+    """Of Chat Completions, Responses, Images or Realtime, and of the hosts that imitate them."""
+    asked, answered = ("prompt", "completion") if "prompt_tokens" in raw else ("input", "output")
+    details = mapping(raw.get(f"{asked}_tokens_details"))
+    return Usage(
+        input=numbers.count(raw.get(f"{asked}_tokens")),
+        output=numbers.count(raw.get(f"{answered}_tokens")),
+        cache_read=numbers.count(details.get("cached_tokens")),
+        reasoning=numbers.count(dig(raw, f"{answered}_tokens_details", "reasoning_tokens")),
+        by_modality=details.get("audio_tokens") is not None or None,
+    )
+
+
+def _bedrock(raw: Raw, numbers: NumberReader) -> Usage:
+    usage = Usage(
+        input=numbers.count(raw.get("inputTokens")),
+        output=numbers.count(raw.get("outputTokens")),
+        cache_read=numbers.count(raw.get("cacheReadInputTokens")),
+        cache_write=numbers.count(raw.get("cacheWriteInputTokens")),
+    )
+    if lifetimes := mappings(raw.get("cacheDetails")):
+        usage.cache_write_1h = total(
+            0, *(numbers.count(one.get("inputTokens")) for one in lifetimes if one.get("ttl") == "1h")
+        )
+    return usage
+
+
+def _gemini(raw: Raw, numbers: NumberReader) -> Usage:
+    """Gemini's output leaves out thoughts, and it omits counts of zero. Keys are in camel or snake case."""
+    counts = {str(key).replace("_", "").lower().removesuffix("tokencount"): value for key, value in raw.items()}
+    prompt, thoughts = numbers.count(counts.get("prompt")), numbers.count(counts.get("thoughts"))
+    usage = Usage(
+        input=None if prompt is None else total(prompt, numbers.count(counts.get("tooluseprompt"))),
+        output=total(numbers.count(counts.get("candidates", counts.get("response"))), thoughts),
+        cache_read=numbers.count(counts.get("cachedcontent") or 0),
+        reasoning=thoughts,
+    )
+    if usage.output is None and prompt is not None and numbers.count(counts.get("total")) == usage.input:
+        usage.output = 0
+    for part, unit in _GEMINI_DETAILS.items():
+        for detail in mappings(counts.get(f"{part}tokensdetails")):
+            usage.by_modality = usage.by_modality or "output" in unit or not usage.output or None
+            if (modality := str(detail.get("modality")).lower().rpartition(".")[2]) in MODALITIES:
+                count = numbers.count(detail.get("tokenCount", detail.get("token_count")))
+                add_unit(usage, unit.format(modality), count)
+    return usage
+
+
+def _interaction_as_gemini(raw: Raw) -> Raw:
+    """Gemini's Interactions API has the same figures under other names."""
+    renamed = {_INTERACTION_NAMES.get(key, key): value for key, value in raw.items() if key != "initial_input_tokens"}
+    for key in [key for key in renamed if key.endswith("TokensDetails")]:
+        renamed[key] = [{**one, "tokenCount": one.get("tokens")} for one in mappings(renamed[key])]
+    return renamed
+
+
+def langchain_tier(raw: Raw) -> str | None:
+    details = mapping(raw.get("input_token_details"))
+    return next((tier for tier in _LANGCHAIN_TIERS if tier in details), None)
+
+
+def langchain_usage(raw: Raw, numbers: NumberReader) -> Usage:
+    """A message's `usage_metadata`. Where writes are split by lifetime, `cache_creation` is a false 0."""
+    tier = langchain_tier(raw)
+    details = {side: mapping(raw.get(f"{side}_token_details")) for side in ("input", "output")}
+
+    def detail(side: str, name: str) -> int | None:
+        count = details[side].get(name, tier and details[side].get(f"{tier}_{name}"))
+        return None if count is None else numbers.count(count)
+
+    one_hour = detail("input", "ephemeral_1h_input_tokens")
+    split = total(detail("input", "ephemeral_5m_input_tokens"), one_hour)
+    written = detail("input", "cache_creation")
+    usage = Usage(
+        input=numbers.count(raw.get("input_tokens")),
+        output=numbers.count(raw.get("output_tokens")),
+        cache_read=detail("input", "cache_read"),
+        cache_write=written if split is None else max(split, written or 0),
+        reasoning=detail("output", "reasoning"),
+        cache_write_1h=one_hour if split is None else one_hour or 0,
+    )
+    for side in ("input", "output"):
+        for modality in MODALITIES:
+            if count := detail(side, modality):
+                add_unit(usage, f"{side}_{modality}_tokens", count)
+    return usage
+
+
+# Tools that the provider runs itself, and bills beside the tokens.
+
+
+UNKNOWN_TOOL = "provider_tool_calls"
+"""The unit of a tool that we do not know. No list has a rate for it, so its call gets a caveat."""
+
+# The unit that a tool is billed in, by a word in its name. A tool with None costs only its tokens.
+_UNITS: dict[str, str | None] = {
+    "fetch": None,
+    "url_context": None,
+    "tool_search": None,
+    "mcp": None,
+    "advisor": None,  # its tokens are a pass of the request
+    "file_search": "storage_searches",
+    "x_search": "social_searches",
+    "search": "web_searches",
+    "code": "code_executions",
+    "image": "images",
+}
+_CALL_PARTS = ("server_tool_call", "server_tool_use", "builtin-tool-call")
+_RESPONSE_ITEMS = (
+    "web_search_call",
+    "file_search_call",
+    "x_search_call",
+    "code_interpreter_call",
+    "image_generation_call",
+)
+_PROVIDERS_IDS = ("srvtoolu_", "ws_", "fs_", "ci_", "ig_")
+
+
+def unit_of_part(part: Mapping[str, Any]) -> str | None:
+    """The unit that a part of an answer is billed in, if it is such a tool's call."""
+    kind = part.get("type")
+    if kind in _RESPONSE_ITEMS:
+        return _unit(kind, part)
+    run_by_provider = kind in ("tool_call", "tool-call") and (part.get("builtin") or part.get("providerExecuted"))
+    if kind not in _CALL_PARTS and not run_by_provider:
+        return None
+    details = mapping(part.get("server_tool_call") or parsed(part.get("arguments")))
+    return _unit(part.get("name") or part.get("toolName") or details.get("type"), {**details, **part})
+
+
+def unit_of_request(call_id: str | None, name: str | None, arguments: Any) -> str | None:
+    """The unit of a provider's tool that a producer wrote as an ordinary tool call. Only its id tells it apart."""
+    return _unit(name, mapping(arguments)) if call_id and call_id.startswith(_PROVIDERS_IDS) else None
+
+
+def _unit(name: object, call: Mapping[str, Any]) -> str | None:
+    if call.get("status") == "failed" or dig(call, "action", "type") not in (None, "search"):
+        return None  # opening a page that a search found is free
+    spelt = str(name).lower()
+    return next((unit for word, unit in _UNITS.items() if word in spelt), UNKNOWN_TOOL)
+
+
+def add_provider_tools(usage: Usage, units: Sequence[str]) -> None:
+    """Counts the tools' calls, unless the provider states a count. That leaves out the calls that it did not bill."""
+    for unit, count in Counter(units).items() if units else ():
+        if unit not in (usage.units or ()):
+            add_unit(usage, unit, count)

@@ -1,0 +1,30 @@
+"""CrewAI under OpenInference and OpenLLMetry. Its calls need the instrumentor of the provider's client as well."""
+
+from typing import Any
+
+from spanledger.ledger.dialects.producers.openinference import SPAN_KIND, OpenInference
+from spanledger.ledger.dialects.producers.openllmetry import OpenLlmetry
+from spanledger.ledger.facts import Sign
+from spanledger.ledger.spans import SpanData
+
+
+def _is_a_crews_total(value: Any) -> bool:
+    """A crew's total cannot show that calls are missing, so an agent with no call beneath it shows that instead.
+
+    The total holds all that each agent's model object has ever used: in earlier kickoffs too, and a shared one twice.
+    """
+    return isinstance(value, str) and "successful_requests" in value
+
+
+class OpenInferenceCrewAi(OpenInference):
+    def repeats_its_calls(self, span: SpanData, value: Any) -> bool:
+        return _is_a_crews_total(value) or super().repeats_its_calls(span, value)
+
+    def stated_signs(self, span: SpanData) -> tuple[Sign, ...]:
+        ran = span.attributes.get(SPAN_KIND) == "AGENT" and not span.failed
+        return (Sign("marks", {f"{SPAN_KIND} AGENT": 0}),) if ran else ()
+
+
+class OpenLlmetryCrewAi(OpenLlmetry):
+    def repeats_its_calls(self, span: SpanData, value: Any) -> bool:
+        return _is_a_crews_total(value)

@@ -1,0 +1,118 @@
+"""The spans of spanledger's own meter: the attributes that it writes, and the reader that reads them back."""
+
+import json
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import Any
+
+from msgspec.structs import asdict, replace
+
+from spanledger.ledger import attributes as names
+from spanledger.ledger.dialects.payloads.counts import bounded
+from spanledger.ledger.dialects.payloads.responses import listed_passes
+from spanledger.ledger.dialects.producers.conventions import Reader
+from spanledger.ledger.dialects.values import MAX_COUNT, NumberReader, flag, mapping, parsed, positive
+from spanledger.ledger.facts import RANK_METER, ModelCallFact, Role, Sign, Usage
+from spanledger.ledger.spans import SpanData
+from spanledger.ledger.text import label
+from spanledger.ledger.usage_arithmetic import usage_by_field
+
+SCOPE = "spanledger.meter"
+PAIRING_SCOPE = "spanledger.meter.pairing"
+
+PREFIX = "spanledger.meter."
+"""Takes the place of `gen_ai.` where another span may report the same call, since other backends add those up."""
+OUTCOME = f"{PREFIX}outcome"
+ENCLOSED = f"{PREFIX}enclosed"
+BY_MODALITY = f"{PREFIX}by_modality"
+PASSES = f"{PREFIX}passes"
+UNREAD = f"{PREFIX}unread"
+JOB = f"{PREFIX}job"
+SAME_AS = f"{PREFIX}same_as"
+
+WEBSOCKET = "a WebSocket to a model"
+"""Stands under `JOB`, since the meter sees a connection begin and never its usage, as with a batch."""
+
+_CONVENTIONS = "gen_ai."
+
+
+class AttemptOutcome(StrEnum):
+    ANSWERED = "answered"
+    REFUSED = "refused"
+    UNSENT = "unsent"
+    CUT_OFF = "cut_off"
+    JOB_SUBMITTED = "job_submitted"
+    NO_CALL = "no_call"
+
+
+_MAY_BE_BILLED: dict[object, bool] = {
+    AttemptOutcome.REFUSED: False,
+    AttemptOutcome.UNSENT: False,
+    AttemptOutcome.CUT_OFF: True,
+}
+
+
+def under_own_names(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    return {key.replace(_CONVENTIONS, PREFIX, 1): value for key, value in attributes.items()}
+
+
+def billing_attributes(call: ModelCallFact) -> dict[str, Any]:
+    """The parts of a call's bill that the conventions have no attributes for."""
+    usage = call.usage
+    passes = [{"kind": one.kind, "model": one.model, **_fields_of(one.usage)} for one in call.passes or ()]
+    return {
+        **{f"{names.UNIT_PREFIX}{unit}": count for unit, count in (usage.units or {}).items()},
+        BY_MODALITY: usage.by_modality,
+        names.SERVICE_TIER: call.service_tier,
+        names.REGION: call.region,
+        names.CHARGE_USD: None if call.charge_nanos is None else call.charge_nanos / 10**9,
+        PASSES: json.dumps(passes) if passes else None,
+        UNREAD: json.dumps(bounded(call.unread)) if call.unread else None,
+    }
+
+
+class Meter(Reader):
+    reports_cache = True
+
+    def role(self, span: SpanData) -> Role:
+        is_no_call = span.attributes.get(OUTCOME) in (AttemptOutcome.NO_CALL, AttemptOutcome.JOB_SUBMITTED)
+        return "other" if is_no_call else "model"
+
+    def is_free(self, span: SpanData) -> bool:
+        return True  # which leaves the signs of a span that is no call to `stated_signs`
+
+    def stated_signs(self, span: SpanData) -> tuple[Sign, ...]:
+        if span.attributes.get(OUTCOME) != AttemptOutcome.JOB_SUBMITTED:
+            return ()
+        if span.attributes.get(JOB) == WEBSOCKET:
+            return (Sign("connection", {f"{WEBSOCKET}, whose messages the meter does not read": 0}),)
+        return (Sign("job", {f"{label(span.attributes.get(JOB))}, which is billed after it is submitted": 0}),)
+
+    def model_call(self, span: SpanData, numbers: NumberReader) -> ModelCallFact:
+        get = span.attributes.get
+        conventional = {key.replace(PREFIX, _CONVENTIONS, 1): value for key, value in span.attributes.items()}
+        call = super().model_call(replace(span, attributes=conventional), numbers)
+        call.enclosed = bool(flag(get(ENCLOSED)))
+        if SAME_AS in span.attributes:
+            call.same_as = label(get(SAME_AS))
+            return call
+        call.rank = RANK_METER
+        call.may_be_billed = _MAY_BE_BILLED.get(label(get(OUTCOME)))
+        call.usage.by_modality = flag(get(BY_MODALITY))
+        call.unread = _counts(parsed(get(UNREAD)))
+        call.passes = listed_passes(get(PASSES), lambda fields: _usage_in(fields, numbers)) or None
+        return call
+
+
+def _fields_of(usage: Usage) -> dict[str, Any]:
+    return {name: value for name, value in asdict(usage).items() if value is not None}
+
+
+def _usage_in(fields: Mapping[str, Any], numbers: NumberReader) -> Usage:
+    usage = usage_by_field(lambda name: numbers.count(fields.get(name)))
+    usage.units, usage.by_modality = _counts(fields.get("units")), flag(fields.get("by_modality"))
+    return usage
+
+
+def _counts(value: Any) -> dict[str, float] | None:
+    return bounded({str(key): min(positive(count) or 0, MAX_COUNT) for key, count in mapping(value).items()}) or None

@@ -1,0 +1,193 @@
+"""Which producer wrote a span, and so which reader it needs.
+
+The span's instrumentation scope decides, or else a telltale attribute. Some file formats lose the scope, and
+`likely_scope` then restores it. Only spans of different scopes merge, so without it a call that a framework and a
+provider's client both describe would count twice.
+"""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+from spanledger.ledger import attributes as names
+from spanledger.ledger.dialects.producers import (
+    anthropic,
+    bedrock,
+    crewai,
+    google,
+    langfuse,
+    langsmith,
+    litellm,
+    meter,
+    microsoft,
+    mlflow,
+    official,
+    openinference,
+    openlit,
+    openllmetry,
+    openrouter,
+    pydantic,
+    spring_ai,
+    strands,
+    vercel,
+)
+from spanledger.ledger.dialects.producers.conventions import OPERATION, Reader
+from spanledger.ledger.facts import Origin
+from spanledger.ledger.spans import Attributes
+
+_CONVENTION = Reader()
+_OPENROUTER = openrouter.OpenRouterBroadcast()
+_SEMANTIC_KERNEL = microsoft.SemanticKernel()
+
+# A scope matches its own name and the names beneath it. The first match wins.
+_BY_SCOPE: dict[str, Reader] = {
+    meter.SCOPE: meter.Meter(),
+    "com.anthropic.sdk": anthropic.AnthropicSdk(),
+    "opentelemetry.instrumentation.langchain": openllmetry.OpenLlmetryLangChain(),
+    "opentelemetry.instrumentation.anthropic": openllmetry.OpenLlmetryAnthropic(),
+    "opentelemetry.instrumentation.openai": openllmetry.OpenLlmetry(),
+    "opentelemetry.instrumentation.openai_v2": official.OpenAiV2(),
+    "opentelemetry.util.genai": official.OpenAiV2(),
+    "opentelemetry.instrumentation.google_genai": official.GoogleGenAi(),
+    "opentelemetry.instrumentation.genai": official.Official(),
+    "opentelemetry.instrumentation.bedrock": bedrock.OpenLlmetryBedrock(),
+    "opentelemetry.instrumentation.botocore.bedrock-runtime": bedrock.Botocore(),
+    "opentelemetry.instrumentation.vertexai": official.VertexAi(),
+    "opentelemetry.instrumentation.crewai": crewai.OpenLlmetryCrewAi(),
+    "openinference.instrumentation.crewai": crewai.OpenInferenceCrewAi(),
+    "openinference.instrumentation.claude_agent_sdk": anthropic.OpenInferenceAgentSdk(),
+    "openinference.instrumentation.llama_index": openinference.LlamaIndex(),
+    "openinference.instrumentation": openinference.OpenInference(),
+    "langsmith": langsmith.LangSmith(),
+    "pydantic-ai": pydantic.PydanticAi(),
+    "strands": strands.Strands(),
+    "gcp.vertex.agent": google.Adk(),
+    "gen_ai": vercel.Vercel7(),
+    "com.anthropic.claude_code": anthropic.ClaudeCode(),
+    "logfire.openai": pydantic.Logfire(),
+    "logfire.anthropic": pydantic.Logfire(),
+    "openlit": openlit.OpenLit(),
+    "litellm": litellm.LiteLlm(),
+    "semantic_kernel": _SEMANTIC_KERNEL,
+    "Microsoft.SemanticKernel": _SEMANTIC_KERNEL,
+    "agent_framework": microsoft.AgentFramework(),
+    google.GEMINI_CLI_SCOPE: google.GeminiCli(),
+}
+# These scopes also have spans that are not about models, so they choose a reader but make no span wanted.
+_BY_SHARED_SCOPE: dict[str, Reader] = {
+    "langfuse-sdk": langfuse.Langfuse(),
+    "mlflow.tracing.provider": mlflow.Mlflow(),
+    "org.springframework.boot": spring_ai.SpringAi(),
+}
+# These producers can be given any tracer, so a telltale attribute finds them too.
+_BY_ATTRIBUTE: dict[str, Reader] = {
+    vercel.OPERATION_ID: vercel.Vercel(),
+    openinference.SPAN_KIND: openinference.OpenInference(),
+    langsmith.SPAN_KIND: langsmith.LangSmith(),
+    litellm.CALL_ID: litellm.LiteLlm(),
+    google.GENKIT_TYPE: google.Genkit(),
+    langfuse.TYPE: langfuse.Langfuse(),
+    mlflow.SPAN_TYPE: mlflow.Mlflow(),
+    spring_ai.KIND: spring_ai.SpringAi(),
+    openllmetry.REQUEST_TYPE: openllmetry.OpenLlmetry(),
+    openllmetry.SPAN_KIND: openllmetry.OpenLlmetry(),
+}
+_TELLTALES = frozenset(_BY_ATTRIBUTE)
+_MODEL_KEYS = ("gen_ai.request.model", "gen_ai.response.model")
+_GENAI_SIGNS = _TELLTALES | _CONVENTION.usage_keys | {OPERATION, names.MARKER, *_MODEL_KEYS}
+
+
+@lru_cache(maxsize=1024)
+def reader_of_scope(scope: str) -> Reader | None:
+    return next((reader for name, reader in _BY_SCOPE.items() if f"{scope}.".startswith(f"{name}.")), None)
+
+
+def reader_for(origin: Origin, attributes: Attributes) -> Reader:
+    if reader := reader_of_scope(origin.scope):
+        return reader
+    if not _TELLTALES.isdisjoint(attributes):
+        return next(reader for name, reader in _BY_ATTRIBUTE.items() if name in attributes)
+    if attributes.get(OPERATION) in microsoft.KERNEL_OPERATIONS:
+        return _SEMANTIC_KERNEL
+    return _OPENROUTER if origin.service == openrouter.SERVICE else _BY_SHARED_SCOPE.get(origin.scope, _CONVENTION)
+
+
+def is_genai(scope: str, attributes: Attributes) -> bool:
+    """A quick test for span hooks: whether the ledger wants this span for its own sake."""
+    return reader_of_scope(scope) is not None or not _GENAI_SIGNS.isdisjoint(attributes)
+
+
+_OPENINFERENCE, _PROVIDER = openinference.SPAN_KIND, "gen_ai.provider.name"
+
+
+class _Marks(NamedTuple):
+    """How to recognise the spans of one scope without that scope."""
+
+    scope: str
+    keys: tuple[str, ...] = ()
+    """The span has an attribute that begins with each of these. The provider's comes with its value."""
+    name: str = ""
+    """A pattern for the beginning of its name."""
+    version: str = ""
+    """The scope's version, where the reader depends on it."""
+
+
+# The first that fits decides. Wrappers come first, since they pass on the attributes of what they wrap.
+_MARKS = (
+    _Marks("openinference.instrumentation.google_adk", (_OPENINFERENCE, "gcp.vertex.agent.")),
+    _Marks("openinference.instrumentation.bedrock", (_OPENINFERENCE,), r"bedrock\."),
+    _Marks("openinference.instrumentation.litellm", (_OPENINFERENCE,), r"a?(completion|embedding)$"),
+    _Marks("openinference.instrumentation.openai", (_OPENINFERENCE,), r"((Chat)?Completion|Response|CreateEmbed\w+)$"),
+    _Marks("openinference.instrumentation.openai_agents", (_OPENINFERENCE,), r"(response|generation)$"),
+    _Marks("openinference.instrumentation.crewai", (_OPENINFERENCE, "crew_id")),
+    _Marks("openinference.instrumentation.claude_agent_sdk", (_OPENINFERENCE,), r"Claude(AgentSDK|SDKClient)\."),
+    _Marks("openinference.instrumentation.llama_index", (_OPENINFERENCE,), r"[A-Z]\w+\.\w+$"),
+    _Marks("openinference.instrumentation.langchain", (_OPENINFERENCE, "metadata"), r"(?!A?(sync)?Messages)"),
+    _Marks("langsmith", ("langsmith.span.kind",)),
+    _Marks("ai", ("ai.operationId",)),
+    _Marks("litellm", ("gen_ai.cost.",)),
+    _Marks("litellm", name=r"litellm_request$|raw_gen_ai_request$"),
+    _Marks("openinference.instrumentation", (_OPENINFERENCE,)),
+    _Marks("com.anthropic.sdk.python", name=r"anthropic\.(beta\.)?messages\."),
+    _Marks("com.anthropic.sdk.python", ("anthropic.usage.",)),
+    _Marks("com.anthropic.claude_code.tracing", name=r"claude_code\."),
+    _Marks("opentelemetry.instrumentation.anthropic", name=r"anthropic\.(chat|completion)$"),
+    _Marks("opentelemetry.instrumentation.openai.v1", name=r"openai\.(chat|completion|embeddings|response)$"),
+    _Marks("opentelemetry.instrumentation.langchain", ("traceloop.association.properties.ls_",)),
+    _Marks("opentelemetry.instrumentation.langchain", ("gen_ai.task.",)),
+    _Marks("opentelemetry.instrumentation.langchain", ("traceloop.",), r"(Azure)?Chat[A-Z]\w+\.chat$"),
+    _Marks("gcp.vertex.agent", ("gcp.vertex.agent.", "gen_ai.system\n"), version="1.x"),
+    _Marks("gcp.vertex.agent", ("gcp.vertex.agent.",)),
+    _Marks("pydantic-ai", ("pydantic_ai.",)),
+    _Marks("pydantic-ai", ("model_request_parameters",)),
+    _Marks("pydantic-ai", ("gen_ai.agent.call.id",)),
+    _Marks("strands.telemetry.tracer", ("gen_ai.event.start_time",)),
+    _Marks("gen_ai", ("gen_ai.client.operation.duration",)),
+    _Marks("langfuse-sdk", ("langfuse.observation.type",)),
+    _Marks("mlflow.tracing.provider", ("mlflow.spanType",)),
+    _Marks("genkit-tracer", ("genkit:",)),
+    _Marks("logfire.anthropic", ("logfire.msg", "request_data"), "Message with"),
+    _Marks("logfire.openai", ("logfire.msg", "request_data")),
+    _Marks("openlit.instrumentation.google_ai_studio", ("gen_ai.client.token.usage", f"{_PROVIDER}=gemini")),
+    _Marks("openlit.instrumentation", ("gen_ai.client.token.usage",)),
+    _Marks("agent_framework", ("agent_framework.",)),
+    _Marks("agent_framework", ("gen_ai.request.choice.count", f"{_PROVIDER}=gcp."), "chat "),
+    _Marks("semantic_kernel", ("gen_ai.system\n", "gen_ai.response.finish_reason\n"), "chat "),
+    _Marks("gemini-cli", ("gen_ai.agent.description",), r"(llm|tool|agent)_call$|schedule_tool_calls$"),
+    _Marks("opentelemetry.instrumentation.crewai", (f"{_PROVIDER}=crewai",)),
+    _Marks("opentelemetry.instrumentation.botocore.bedrock-runtime", ("aws.request_id", "gen_ai.")),
+    _Marks("opentelemetry.instrumentation.bedrock", (f"{_PROVIDER}=aws.bedrock", "gen_ai.usage.cache_creation")),
+    _Marks("opentelemetry.instrumentation.google_genai", ("gen_ai.operation.name",), "generate_content "),
+)
+_TESTS = [(one, [f"\n{key}" for key in one.keys], re.compile(one.name).match) for one in _MARKS]
+_LEAVE_MARKS = tuple(one.scope for one in _MARKS)
+
+
+def likely_scope(name: str, attributes: Attributes, hint: str = "") -> tuple[str, str]:
+    """The name and version of a span's lost scope, or empty. `hint` is the scope of another span of its service."""
+    keys = "\n".join(["", *attributes, f"{_PROVIDER}={attributes.get(_PROVIDER)}"])
+    for marks, prefixes, fits_name in _TESTS:
+        if all(prefix in keys for prefix in prefixes) and fits_name(name):
+            return marks.scope, marks.version
+    # Had the hinted producer described this model call, its marks would be there.
+    return "" if "gen_ai.request.model" in attributes and hint.startswith(_LEAVE_MARKS) else hint, ""

@@ -1,1 +1,0 @@
-"""Evidence of usage that no reader takes. docs/ask/gaps.md has the rules."""

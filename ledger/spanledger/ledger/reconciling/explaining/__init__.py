@@ -1,1 +1,0 @@
-"""Why an entry differs, and what to do about it."""

@@ -1,1 +1,0 @@
-"""Setting the ledger's spend against the sheets, and judging each entry."""

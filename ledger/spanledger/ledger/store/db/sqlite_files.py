@@ -1,0 +1,166 @@
+"""Noticing that a SQLite file was deleted or replaced. SQLite itself goes on writing to the file that it opened."""
+
+import glob
+import os
+import shutil
+import stat
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain, count
+from pathlib import Path
+from typing import BinaryIO
+
+# JOINED Noticing that a SQLite file was deleted or replaced. SQLite itself goes on writing to the file that it opened.
+
+
+_Identity = tuple[int, int]
+
+
+class SqliteFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._opened: _Identity | None = None
+        self._log: _Identity | None = None
+
+    def note_opened(self) -> None:
+        self._opened = self._opened or _identity(self._path)
+
+    def note_written(self) -> None:
+        self._log = _identity(self._beside("-wal"))
+
+    def is_replaced(self) -> bool:
+        return self._opened is not None and _identity(self._path) != self._opened
+
+    def log_is_ours(self) -> bool:
+        """Ask only while a connection is open: once the log is closed, another file can take its identity."""
+        return self._log is not None and _identity(self._beside("-wal")) == self._log
+
+    def forget(self, *, log_is_ours: bool) -> None:
+        """SQLite finds its log by name, and would apply the old file's log to the new file."""
+        if log_is_ours or _identity(self._path) is None:
+            for suffix in ("-shm", "-wal"):
+                with suppress(OSError):
+                    self._beside(suffix).unlink()
+        self._opened = self._log = None
+
+    @contextmanager
+    def taking_turns(self) -> Iterator[None]:
+        """With all other threads and processes, so that none removes the log that another has just begun."""
+        with ExitStack() as stack:
+            if sys.platform != "win32":
+                import fcntl
+
+                with suppress(OSError):
+                    folder = os.open(self._beside("").parent, os.O_RDONLY)
+                    stack.callback(os.close, folder)
+                    fcntl.flock(folder, fcntl.LOCK_EX)
+            yield
+
+    def _beside(self, suffix: str) -> Path:
+        """SQLite follows symbolic links."""
+        return Path(os.path.realpath(self._path) + suffix)
+
+
+def _identity(path: Path) -> _Identity | None:
+    try:
+        found = path.stat()
+    except OSError:
+        return None
+    return found.st_dev, found.st_ino
+
+
+# JOINED The files beside a SQLite ledger, and who may read them and it.
+# JOINED
+# JOINED SQLite gives its own files the ledger's mode. Ours are a reserve of spare room, and the
+# JOINED copies that upgrades leave.
+
+
+RESERVE_BYTES = 16 * 2**20
+LOG_BYTES = 6 * 2**20
+SCARCE_BYTES = 2**30
+OWNER_ONLY = 0o600
+
+_creating = threading.Lock()
+
+
+def create_if_missing(ledger: Path) -> None:
+    """Before each connection, since SQLite would create a file that others can read. It reports any failure itself."""
+    # Closing a file drops all of the process's locks on it, so no other thread may have connected by then.
+    with _creating, suppress(OSError), _created(ledger.resolve(), OWNER_ONLY):
+        pass
+
+
+def restrict_to_ledgers_mode(ledger: Path) -> None:
+    """An earlier release may have made these files, or the owner may have closed the ledger since."""
+    of_sqlite = [Path(f"{ledger.resolve()}{suffix}") for suffix in ("-wal", "-shm", "-journal")]
+    for file in (*of_sqlite, _reserve_of(ledger), *upgrade_copies(ledger)):
+        with suppress(OSError):
+            if (mode := _mode_of(file)) & ~(allowed := _mode_of(ledger) | stat.S_IRWXU):
+                file.chmod(mode & allowed)
+
+
+@contextmanager
+def _created(path: Path, mode: int) -> Iterator[BinaryIO]:
+    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        with suppress(OSError):  # some file systems have no modes
+            path.chmod(mode)  # the umask may have taken the owner's rights too
+        yield file
+
+
+def _mode_of(file: Path) -> int:
+    return stat.S_IMODE(file.stat().st_mode)
+
+
+def keep_reserve(ledger: Path) -> None:
+    """Even deleting needs room, so `prune` gives this up on a full disk. It is made once the disk is nearly full."""
+    with suppress(OSError):
+        if (free := shutil.disk_usage(ledger.parent).free) < SCARCE_BYTES:
+            with _created(_reserve_of(ledger), OWNER_ONLY) as file:
+                file.write(os.urandom(min(RESERVE_BYTES, free // 3)))  # which no disk can compress
+
+
+def longest_log_bytes(ledger: Path) -> int:
+    """The reserve must cover all that SQLite's log has yet to move into the file."""
+    with suppress(OSError):
+        return min(LOG_BYTES, shutil.disk_usage(ledger.parent).free // 16)
+    return LOG_BYTES
+
+
+def release_reserve_if_full(ledger: Path) -> bool:
+    with suppress(OSError):
+        if shutil.disk_usage(ledger.parent).free < RESERVE_BYTES:
+            _reserve_of(ledger).unlink(missing_ok=True)
+            return True
+    return False
+
+
+def _reserve_of(ledger: Path) -> Path:
+    return ledger.with_name(f"{ledger.name}-reserve")
+
+
+def upgrade_copies(ledger: Path) -> list[Path]:
+    file = ledger.resolve()
+    return sorted(file.parent.glob(f"{glob.escape(file.name)}.format-*"))
+
+
+def has_room_for_copy(ledger: Path, size: int) -> bool:
+    """The upgrade itself may need as much again for SQLite's log."""
+    return shutil.disk_usage(ledger.resolve().parent).free > 2 * size + RESERVE_BYTES
+
+
+def begin_copy(ledger: Path, revision: str) -> Path:
+    """An empty file. Each attempt at an upgrade uses the same name, so attempts that are killed leave only one."""
+    unfinished = Path(f"{ledger.resolve()}.format-{revision}.partial")
+    unfinished.unlink(missing_ok=True)
+    with _created(unfinished, OWNER_ONLY):
+        return unfinished
+
+
+def keep_copy(unfinished: Path) -> Path:
+    """It never replaces an earlier copy, which may be of another ledger that had this path."""
+    names = map(unfinished.with_suffix, chain([""], (f".{number}" for number in count(2))))
+    with suppress(OSError):
+        return unfinished.rename(next(name for name in names if not name.exists()))
+    return unfinished

@@ -1,0 +1,282 @@
+"""What a prune or an erasure selects, and how much that is."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import chain
+from typing import Any, NamedTuple
+
+from msgspec import field
+from msgspec.structs import replace
+from sqlalchemy import ColumnElement, Connection, and_, false, func, or_, select, text, true, union
+
+from spanledger.ledger.accounting.redaction import PSEUDONYM_DIGITS, PSEUDONYM_PREFIX, folded, is_pseudonym, mentions
+from spanledger.ledger.accounting.trace import Place, Tree, run_id_of
+from spanledger.ledger.facts import Fact
+from spanledger.ledger.store.db.database import Database
+from spanledger.ledger.store.db.schema import HAS_GENAI, SET_ASIDE, calls, run_events, subtotals, tasks, traces
+from spanledger.ledger.store.db.statements import among, select_in, summed
+from spanledger.ledger.store.facts.chunks import StoredTrace, find_traces, load_readable
+from spanledger.ledger.store.maintenance.paging import Pages, pages_of, pages_where
+from spanledger.ledger.store.queries.questions import TAG, Filter, Question, task_matches
+from spanledger.ledger.store.queries.records import Record, flagged_records
+from spanledger.ledger.store.settle.scheduler import in_transactions
+from spanledger.ledger.store.sums.lines import flags_by, sums_by
+from spanledger.ledger.sums import Sums
+
+_HAS_NO_TASK, _HAS_NO_EVENT = (
+    ~select(table.c.trace).where(table.c.trace == traces.c.id).exists() for table in (tasks, run_events)
+)
+WAS_ERASED = func.coalesce(tasks.c.user_id, "").like(PSEUDONYM_PREFIX + "_" * PSEUDONYM_DIGITS)
+
+
+class _Sessions(NamedTuple):
+    """Of the spans that a selection holds, and of the other spans. None stands for spans in no session."""
+
+    held: set[str | None]
+    others: set[str | None]
+
+
+@dataclass(frozen=True)
+class PruneSelection:
+    """The tasks of one run, whose calls all began before a time, and that match some filters. Each is optional."""
+
+    run_id: str | None = None
+    before_ns: int | None = None
+    where: tuple[Filter, ...] = ()
+    erases: bool = False
+    """Where only their content goes, the names of their person go too."""
+
+    def holds(self, run_id: str, started_ns: int) -> bool:
+        """The filters aside."""
+        return self.run_id in (None, run_id) and (self.before_ns is None or started_ns < self.before_ns)
+
+    def holds_span(self, fact: Fact, place: Place) -> bool:
+        """For a span that belongs to no task."""
+        origin, labels = fact.origin, place.labels
+        run_id = run_id_of(origin, labels, place.session_id, fact.trace_id)
+        if not self.holds(run_id, fact.start_ns):
+            return False
+        values = {f"{TAG}{name}": value for name, value in origin.tags + labels.tags}
+        values |= {"run": run_id} if run_id != fact.trace_id.hex() else {}
+        own = {"session": place.session_id, "user": labels.user}
+        return self.admits({**values, **own, "service": origin.service, "environment": origin.environment})
+
+    def sessions_in(self, trace: StoredTrace) -> _Sessions:
+        """By the labels of its spans, for when its rows cannot tell."""
+        tree, found = Tree(trace.old + trace.new), _Sessions(set(), set())
+        for fact in tree.spans.values():
+            place = tree.at(fact)
+            (found.held if self.holds_span(fact, place) else found.others).add(place.session_id)
+        return found
+
+    def admits(self, values: Mapping[str, str | None]) -> bool:
+        """A value that is missing matches no filter, since it may be on a span that has yet to arrive."""
+        return all((value := values.get(one.dimension)) is not None and one.admits(value) for one in self.where)
+
+    @cached_property
+    def matched_tags(self) -> set[tuple[str, str]]:
+        by_tag = (one for one in self.where if one.dimension.startswith(TAG))
+        return {(one.dimension[len(TAG) :], str(value)) for one in by_tag for value in one.allowed - {None}}
+
+    @cached_property
+    def matched_names(self) -> set[str]:
+        """The users and the tags' values that it asks for. A single call may have them, and not its task."""
+        by_payer = (one for one in self.where if one.dimension == "user" or one.dimension.startswith(TAG))
+        return {str(value) for one in by_payer for value in one.allowed - {None}}
+
+    @cached_property
+    def tasks(self) -> ColumnElement[bool]:
+        matches = task_matches(Question(filters=self.where)) if self.where else true()
+        return and_(self._of_run(tasks.c.run_id), self._has_only_early_spend, matches)
+
+    @property
+    def events(self) -> ColumnElement[bool]:
+        """A run keeps its start, end and dropped spans while it keeps a task. Filters select no run as a whole."""
+        if self.where:
+            return false()
+        of_run = self._of_run(run_events.c.run_id)
+        if self.before_ns is None:
+            return of_run
+        other = run_events.alias()
+        later_task = select(tasks.c.id).where(tasks.c.run_id == run_events.c.run_id, ~self._has_only_early_spend)
+        later_event = select(other.c.at_ns).where(other.c.run_id == run_events.c.run_id, ~self._is_early(other.c.at_ns))
+        has_ended = ~later_task.correlate(run_events).exists() & ~later_event.correlate(run_events).exists()
+        return of_run & self._is_early(run_events.c.at_ns) & or_(run_events.c.kind == SET_ASIDE, has_ended)
+
+    @property
+    def traces(self) -> ColumnElement[bool]:
+        """By what was noted on arrival. That does not suffice for filters, which need a trace's spans read."""
+        if self.where:
+            return false()
+        return self._of_run(func.coalesce(traces.c.run_id, traces.c.session_id)) & self._is_early(traces.c.started_ns)
+
+    @property
+    def _has_only_early_spend(self) -> ColumnElement[bool]:
+        """A subtotal has only the time of its first call, and a gap may have a subtotal and no call."""
+        if self.before_ns is None:
+            return true()
+        later = (
+            select(table.c.task).where(table.c.task == tasks.c.id, ~self._is_early(table.c.started_ns))
+            for table in (calls, subtotals)
+        )
+        return and_(self._is_early(tasks.c.started_ns), *(~one.correlate(tasks).exists() for one in later))
+
+    def _of_run(self, column: ColumnElement[Any]) -> ColumnElement[bool]:
+        return true() if self.run_id is None else column == self.run_id
+
+    def _is_early(self, column: ColumnElement[Any]) -> ColumnElement[bool]:
+        return true() if self.before_ns is None else column < self.before_ns
+
+
+class Survey:
+    """Where the tasks are that filters select, and what else is theirs."""
+
+    def __init__(self, connection: Connection, selection: PruneSelection) -> None:
+        self.selection = selection
+        self.traces: list[int] = []
+        """First those with no selected task, since only the tasks lead to them. Then the rest, session by session."""
+        self.without_tasks: list[int] = []
+        self.unreadable = 0
+        """Damaged traces, of which nobody can tell whether they hold something selected."""
+        self.runs: set[str] = set()
+        self.own_sessions, self.shared_sessions = set[str](), set[str]()
+        """For an erasure: those that hold no other task, and those that do."""
+        self.own_runs, self.shared_runs = set[str](), set[str]()
+        """The same for the runs whose id names the person."""
+        self.noted_in: dict[str, list[int]] = defaultdict(list)
+        """For an erasure: the traces that no task leads to, by the sessions that it may rename."""
+        if selection.where:
+            self._search(connection)
+
+    def add_sessions(self, connection: Connection, ids: Iterable[str | None]) -> None:
+        unknown = {one for one in ids if one and not is_pseudonym(one)} - self.own_sessions - self.shared_sessions
+        self.shared_sessions |= self._with_other_tasks(connection, unknown)
+        self.own_sessions |= unknown - self.shared_sessions
+
+    def holds_filing(self, row: Any, own_sessions: set[str]) -> bool:
+        """By a `run_id` and a `session_id` alone, which is all that is known of a damaged trace."""
+        filing = {"run": row.run_id, "session": row.session_id}
+        is_own = row.run_id in self.own_runs or not own_sessions.isdisjoint(filing.values())
+        return is_own or (bool(self.selection.where) and self.selection.admits(filing))
+
+    def _search(self, connection: Connection) -> None:
+        with_tasks = []
+        labelled = select(*tasks.c["trace", "run_id", "session_id", "user_id", "subject_path", "subject_id"])
+        naming: dict[str, set[str]] = defaultdict(set)
+        for trace, run_id, session_id, *names in connection.execute(labelled.where(self.selection.tasks)):
+            with_tasks.append((session_id or "", trace))
+            self.runs.add(run_id)
+            if self.selection.erases and not is_pseudonym(run_id):
+                naming[run_id].update(filter(None, (session_id, *names)))
+        if self.selection.erases:
+            self.add_sessions(connection, (one for one, _ in with_tasks))
+            own = {one: names - self.shared_sessions | self.selection.matched_names for one, names in naming.items()}
+            named = {one for one in own if mentions(one, folded(own[one]))} - self.own_sessions - self.shared_sessions
+            self.shared_runs = self._with_other_tasks(connection, named)
+            self.own_runs = named - self.shared_runs
+        self._search_without_tasks(connection, known={trace for _, trace in with_tasks})
+        of_runs = {
+            row.trace for row in select_in(connection, select(run_events.c.trace), run_events.c.run_id, self.runs)
+        }
+        in_order = [*sorted(of_runs), *self.without_tasks, *(trace for _, trace in sorted(with_tasks))]
+        self.traces = list(dict.fromkeys(in_order))
+
+    def _with_other_tasks(self, connection: Connection, ids: set[str]) -> set[str]:
+        """Of these ids, of sessions or of runs. A task that was erased before has no claim to its session's id."""
+        found: set[str] = set()
+        for column, counts in (
+            (tasks.c.session_id, ~WAS_ERASED),
+            (tasks.c.run_id, ~WAS_ERASED | tasks.c.session_id.is_distinct_from(tasks.c.run_id)),
+        ):
+            query = select(column).where(~self.selection.tasks, counts).distinct()
+            found.update(one for (one,) in select_in(connection, query, column, ids))
+        return found
+
+    def _search_without_tasks(self, connection: Connection, known: set[int]) -> None:
+        """Web requests, replays and traces that are set aside have no row that filters could match."""
+        pages = partial(pages_where, lambda: nullcontext(connection), _HAS_NO_TASK | (traces.c.is_set_aside == 1))
+        sessions = set(self.own_sessions)
+        for page in pages():
+            rows = {row.id: row for row in page if row.id not in known}
+            for keys in in_transactions(rows.values()):
+                readable, damaged = load_readable(connection, find_traces(connection, keys))
+                # A trace with `pseudonyms` holds repeats of erased spans, which no settler has looked at.
+                held = {one.key for one in readable if one.pseudonyms or self.selection.sessions_in(one).held}
+                held |= {key for key in keys if self.holds_filing(rows[key], self.own_sessions)}
+                self.unreadable += sum(trace.key not in held for trace in damaged)
+                sessions.update(rows[key].session_id for key in held if rows[key].session_id)
+                self.without_tasks += sorted(held)
+        for row in chain.from_iterable(pages()) if self.selection.erases and sessions else ():
+            for one in {row.session_id, row.run_id} & sessions:
+                self.noted_in[one].append(row.id)
+
+
+class PruneExtent(Record):
+    task_count: int
+    call_count: int
+    sums: Sums
+    run_count: int = 0
+    first_run_ids: list[str] = field(default_factory=list)
+    traces_without_rows: int = 0
+    shared_sessions: int = 0
+    """These and the `shared_runs` keep their ids in an erasure, since they hold other tasks too."""
+    shared_runs: int = 0
+    unreadable_traces: int = 0
+
+    @property
+    def cost_nanos(self) -> Any:
+        return self.sums.stated().cost_nanos
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.run_count or self.traces_without_rows)
+
+
+def extent_of(connection: Connection, selection: PruneSelection, runs_named: int) -> PruneExtent:
+    sums = sums_by().add_columns(func.coalesce(summed(tasks.c.call_count), 0).label("call_count"))
+    rows, raised = (connection.execute(query.where(selection.tasks)).all() for query in (sums, flags_by()))
+    ids = union(select(tasks.c.run_id).where(selection.tasks), select(run_events.c.run_id).where(selection.events))
+    run_ids, survey = ids.subquery(), Survey(connection, selection)
+    without_rows = select(func.count()).select_from(traces).where(selection.traces, _HAS_NO_TASK, _HAS_NO_EVENT)
+    return replace(
+        flagged_records(PruneExtent, rows, raised)[0],
+        run_count=connection.scalar(select(func.count()).select_from(run_ids)),
+        first_run_ids=connection.scalars(select(run_ids).order_by(run_ids.c.run_id).limit(runs_named)).all(),
+        traces_without_rows=connection.scalar(without_rows) or len(survey.without_tasks),
+        shared_sessions=len(survey.shared_sessions),
+        shared_runs=len(survey.shared_runs),
+        unreadable_traces=survey.unreadable,
+    )
+
+
+def candidates(database: Database, survey: Survey) -> Pages:
+    """Every trace that may hold something selected. Without filters, only those with GenAI spans."""
+    selection = survey.selection
+    if selection.where:
+        return pages_of(database.reading, survey.traces)
+    if selection.run_id is None:
+        return pages_where(database.reading, text(HAS_GENAI), selection.traces, by="started_ns")
+    found = union(
+        select(tasks.c.trace).where(selection.tasks),
+        select(run_events.c.trace).where(selection.events),
+        select(traces.c.id).where(text(HAS_GENAI), selection.traces),
+    )
+    with database.reading() as connection:
+        return pages_of(database.reading, sorted(connection.scalars(found)))
+
+
+def lock_against_intake(connection: Connection, keys: Collection[int], selection: PruneSelection) -> set[int]:
+    """No writer can add to these traces any more. Returns those that are selected by what was noted of them."""
+    noted = select(traces.c.id, selection.traces.label("is_selected")).order_by(traces.c.trace_id).with_for_update()
+    return {row.id for row in select_in(connection, noted, traces.c.id, keys) if row.is_selected}
+
+
+def advance_versions(connection: Connection, changed: list[StoredTrace]) -> None:
+    """So that no process goes on from what it remembers of these traces."""
+    for trace in changed:
+        trace.received += 1
+    for some in among(connection, traces.c.id, [trace.key for trace in changed]):
+        connection.execute(traces.update().where(some).values(received=traces.c.received + 1))

@@ -248,7 +248,7 @@ class Pairing:
         if line.charge == "model" and line.amounts.searches is not None and "web_search" in self._fee_counts_apart:
             searches = Line(line.start, line.end, Amounts(searches=line.amounts.searches), charge="web_search")
             self._add_usage(report, searches)
-            line = structs.replace(line, amounts=replace(line.amounts, searches=None))
+            line = structs.replace(line, amounts=structs.replace(line.amounts, searches=None))
         entry = self._entry_for(line, self._fee_counts_apart, pooled=self._usage_is_pooled)
         entry.usage_lines.setdefault(report, []).append(line)
 

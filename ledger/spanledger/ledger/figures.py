@@ -47,8 +47,8 @@ class Flag:
     """It shows that a task has calls which were not seen, so no filter on a model or an agent can rule it out."""
     bit: int | None = None
     """Marks the calls concerned. It is stored, so it never changes and is never used again."""
-    particulars: str | None = None
-    """Leads up to the particulars that accounting has noted, where it notes any."""
+    details_intro: str | None = None
+    """The words with which the advice introduces the details that accounting has noted, if it notes any."""
 
 
 class UsageParts(PublicModel):
@@ -148,7 +148,7 @@ class Gaps(PublicModel):
             " `instrument()`, or give their spans `gen_ai.operation.name`, `gen_ai.request.model` and"
             " `gen_ai.usage.*`.",
             bit=6,
-            particulars="They are of",
+            details_intro="They are of",
         ),
     ] = 0
     unsettled_traces: Annotated[
@@ -158,7 +158,7 @@ class Gaps(PublicModel):
             "Traces are stored but were set aside, because they could not be settled, so their latest spans are in no"
             " total. Remove the cause, and run `spanledger rebuild`.",
             hides="tasks",
-            particulars="They are",
+            details_intro="They are",
         ),
     ] = 0
 
@@ -191,7 +191,7 @@ class Caveats(PublicModel):
             "The span or the price list lacks something that the charge depends on, so a rate was assumed."
             " `instrument()` reads what spans leave out, and `spanledger prices set` can give what the list lacks.",
             bit=7,
-            particulars="The price assumes",
+            details_intro="The price assumes",
         ),
     ] = 0
     possible_duplicates: Annotated[
@@ -201,7 +201,7 @@ class Caveats(PublicModel):
             "Calls look like repeats of other counted calls, but the evidence does not suffice to merge them, so the"
             " total may be too high. Pass the trace context on to gateways, or send the ledger one side's spans only.",
             bit=8,
-            particulars="They are",
+            details_intro="They are",
         ),
     ] = 0
 

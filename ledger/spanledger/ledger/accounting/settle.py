@@ -70,9 +70,9 @@ def tally_calls(
         tally.add(call)
     for tree, excess in counted.excesses:
         tallies[tree].setdefault(task_key(tree, excess.place), Tally()).unaccounted_tokens += excess.tokens
-    for tree, fact, particulars in sorted(counted.unread, key=lambda unread: time_order(unread[1])):
+    for tree, fact, details in sorted(counted.unread, key=lambda unread: time_order(unread[1])):
         at = tree.at(fact)
-        tallies[tree].setdefault(task_key(tree, at), Tally()).add_unread(fact, at, particulars)
+        tallies[tree].setdefault(task_key(tree, at), Tally()).add_unread(fact, at, details)
     return counted
 
 

@@ -15,7 +15,7 @@ from spanledger.ledger.reports.parameters import from_ns
 from spanledger.ledger.store import Location, Snapshot, default_location, default_prices, url_of
 
 MODELS_NAMED = 5
-PARTICULARS_NAMED = 8
+DETAILS_NAMED = 8
 _AWAITING_PARENT = "Calls are waiting for the span above them, which is sent when their task ends."
 
 CHUNKS_SAMPLED = 50
@@ -29,19 +29,19 @@ def advice_for(
     snapshot: Snapshot,
     totals: Mapping[str, Any],
     unpriced_models: Iterable[str | None],
-    particulars: Callable[[str, int], list[str]],
+    details_of: Callable[[str, int], list[str]],
 ) -> list[Advice]:
-    """`particulars` looks up what lies behind a flag, up to a limit."""
+    """`details_of` looks up what lies behind a flag, up to a limit."""
     messages = {name: flag.advice for name, flag in FLAGS.items()}
     if totals["gaps"]["unpriced_calls"]:
         messages["unpriced_calls"] += _pricing_steps(snapshot, unpriced_models)
     for name, flag in FLAGS.items():
         if (
-            flag.particulars
+            flag.details_intro
             and (totals["gaps"] | totals["caveats"])[name]
-            and (found := particulars(name, PARTICULARS_NAMED))
+            and (found := details_of(name, DETAILS_NAMED))
         ):
-            messages[name] += f" {flag.particulars} {'; '.join(found)}."
+            messages[name] += f" {flag.details_intro} {'; '.join(found)}."
     in_progress = {"open_tasks", "open_runs"}
     if totals.get("calls_awaiting_parent") == totals["gaps"]["calls_without_parent"]:
         in_progress.add("calls_without_parent")

@@ -66,7 +66,7 @@ class CountedCall(Struct, gc=False, eq=False):
     flags: int = 0
     """The gaps and caveats that it counts towards, as `FLAG_BITS`."""
     findings: tuple[tuple[str, str], ...] = ()
-    """For some of its flags, the particulars in words."""
+    """For some of its flags, the details in words."""
     passes: tuple[BilledPass, ...] = ()
     """They are in its usage and its cost."""
     subagent: Fact | None = None
@@ -74,9 +74,9 @@ class CountedCall(Struct, gc=False, eq=False):
     tag_set: int = 0
     """Whose spend it is, once it is tallied."""
 
-    def flag(self, name: str, *particulars: str) -> None:
+    def flag(self, name: str, *details: str) -> None:
         self.flags |= FLAG_BITS[name]
-        self.findings += tuple((name, one) for one in particulars if (name, one) not in self.findings)
+        self.findings += tuple((name, one) for one in details if (name, one) not in self.findings)
 
     @property
     def kind(self) -> str:

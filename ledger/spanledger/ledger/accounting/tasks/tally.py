@@ -219,11 +219,11 @@ class Tally:
             elif not call.place.labels.in_subagent:
                 self.rounds_with_tools.add(len(self.round_calls) - 1)
 
-    def add_unread(self, fact: Fact, place: Place, particulars: str) -> None:
+    def add_unread(self, fact: Fact, place: Place, details: str) -> None:
         self.note(fact, place)
         self.unread_spans += 1
         self.subtotal_of_span(fact, place).unread_usage += 1
-        self._find("unread_usage", particulars)
+        self._find("unread_usage", details)
 
     def subtotal_of_span(self, fact: Fact, place: Place, kind: Kind = "other") -> Sums:
         """For a span that is no call, so that spend by day or by service shows its gaps."""
@@ -257,9 +257,9 @@ class Tally:
     def _subtotal(self, call: CountedCall, kind: Kind, provider: str | None = None, model: str | None = None) -> Sums:
         return self.subtotals.of(call.fact, kind, provider, model, call.agent, call.node, call.user, call.tag_set)
 
-    def _find(self, flag: str, particulars: str) -> None:
+    def _find(self, flag: str, details: str) -> None:
         """Which are kept does not depend on the order in which they come."""
-        self.findings.add((flag, particulars))
+        self.findings.add((flag, details))
         if len(of_flag := [one for one in self.findings if one[0] == flag]) > MAX_FINDINGS:
             self.findings.remove(max(of_flag))
 

@@ -1,6 +1,7 @@
 """Freeze a release: `uv run python -m tests.releases.freeze COMMIT`. It needs git, uv and PostgreSQL's programs.
 
-That commit's own code writes a ledger of each kind, answers every question about it and lists its public surface.
+That commit's own code writes a ledger of each kind, answers every question about it and lists the public surface
+that its user docs show.
 """
 
 import gzip
@@ -50,7 +51,7 @@ def _files_of(commit, folder, postgres):
         """The release's package, with today's scripts."""
         return _output(python, "-m", *arguments, cwd=PROJECT)
 
-    yield "surface.txt", released("tests.releases.surface")
+    yield "surface.txt", released("tests.releases.surface", folder / "release")
     sqlite, url = folder / "ledger.db", postgres.new_database()
     for kind, database in (("sqlite", sqlite), ("postgresql", url)):
         released("spanledger.cli", "prices", "set", *sample.EARLIER_PRICE, "--db", database)

@@ -1,12 +1,18 @@
-"""The public surface as lines of text. A change that could break a program removes or alters a line."""
+"""The public surface as lines of text. A change that could break a program removes or alters a line.
+
+`python -m tests.releases.surface CHECKOUT` prints the lines whose names the user docs of that checkout show.
+A class that the docs do not name is in no line: its members stand under the call or the route that gives it.
+"""
 
 import dataclasses
 import inspect
 import re
 import sqlite3
+import sys
 import tempfile
 from contextlib import closing
 from pathlib import Path
+from typing import get_args, get_origin, get_type_hints
 
 import typer.main
 from pydantic import BaseModel
@@ -14,122 +20,149 @@ from pydantic import BaseModel
 import spanledger.instrumentation
 import spanledger.ledger
 from spanledger.cli.main import app
-from spanledger.ledger import attributes, models
+from spanledger.ledger import attributes
 from tests.support.server import Server
 
 _PROTOCOLS = ("__enter__", "__aenter__", "__call__", "__getitem__")
+_CONSTRUCTED_BY_USERS = ("Ledger", "UsageSpanProcessor")
+_FOR_CONTRIBUTORS = ("contributing.md", "design.md")
 
 
 def surface():
+    """Each line, with the names that a program must know to depend on it."""
     with tempfile.TemporaryDirectory() as folder, Server(database := Path(folder, "ledger.db")) as server:
         served = [*_routes(server.get("/openapi.json")), *_metrics(server.http.get("/metrics").text), *_views(database)]
-    return sorted({*_python(), *_models(), *_commands(), *_attributes(), *served})
+    return dict([*_python(), *_commands(), *_attributes(), *served])
+
+
+def documented(lines, checkout):
+    """The lines whose names all stand as code in the user docs. Sample output does not count."""
+    pages = [checkout / "README.md", *checkout.glob("docs/**/*.md")]
+    text = "\n".join(page.read_text() for page in pages if page.name not in _FOR_CONTRIBUTORS)
+    pieces = re.findall(r"```(\w*)(.*?)```|`([^`]+)`", text, re.DOTALL)
+    code = "\n".join(block + inline for language, block, inline in pieces if inline or language not in ("", "text"))
+    shown = {word for pattern in (r"\w+", r"[\w-]+", r"\w[\w.]*\w") for word in re.findall(pattern, code)}
+    return sorted(line for line, names in lines.items() if shown.issuperset(names))
 
 
 def _python():
     for module in (spanledger.instrumentation, spanledger.ledger):
         for name in module.__all__:
             path, value = f"python {module.__name__}.{name}", getattr(module, name)
-            yield path
-            yield from _class(path, value) if inspect.isclass(value) else _signature(path, value)
+            yield path, [name]
+            if inspect.isfunction(value) or name in _CONSTRUCTED_BY_USERS:
+                yield from _signature(path, [name], value)
+            if inspect.isfunction(value):
+                yield from _result(f"{path}()", [name], value)
+            elif issubclass(value, Exception):
+                yield from ((f"{path} is a {base.__name__}", [name]) for base in value.__mro__[1:])
+            else:
+                yield from _members(path, [name], value)
 
 
-def _class(path, value):
-    if issubclass(value, Exception):
-        yield from (f"{path} is a {base.__name__}" for base in value.__mro__[1:])
-        return
-    if value.__name__ in ("Ledger", "UsageSpanProcessor"):  # users never construct the others
-        yield from _signature(path, value)
-    if dataclasses.is_dataclass(value):
-        yield from (f"{path}.{field.name}" for field in dataclasses.fields(value))
-    yield from (f"{path}.{name}" for name in re.findall(r"self\.([a-z]\w*)(?::[^=\n]+)? = ", inspect.getsource(value)))
-    for name, member in inspect.getmembers(value):
-        if not name.startswith("_") or (name in _PROTOCOLS and inspect.isfunction(member)):
-            yield f"{path}.{name}"
+def _members(path, names, kind):
+    fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    fields += re.findall(r"self\.([a-z]\w*)(?::[^=\n]+)? = ", inspect.getsource(kind))
+    yield from ((f"{path}.{name}", [*names, name]) for name in fields)
+    for name, member in inspect.getmembers(kind):
+        if name in _PROTOCOLS and inspect.isfunction(member):
+            yield f"{path}.{name}", names
+        elif not name.startswith("_"):
+            yield f"{path}.{name}", [*names, name]
             if inspect.isfunction(member):
-                yield from _signature(f"{path}.{name}", member)
+                yield from _signature(f"{path}.{name}", [*names, name], member)
+            elif isinstance(member, property):
+                yield from _result(f"{path}.{name}", [*names, name], member.fget)
 
 
-def _signature(path, function):
-    parameters = inspect.signature(function).parameters.values()
-    yield f"{path} requires ({', '.join(one.name for one in parameters if one.default is one.empty)})"
+def _result(path, names, function):
+    """The members of a handle that it returns. The fields of the public models are listed under the routes."""
+    returned = get_type_hints(function).get("return")
+    for kind in (get_origin(returned) or returned, *get_args(returned)):  # a block, and what its `with` gives
+        is_ours = inspect.isclass(kind) and kind.__module__.startswith("spanledger.")
+        if is_ours and not issubclass(kind, BaseModel) and kind.__name__ not in _CONSTRUCTED_BY_USERS:
+            yield from _members(path, names, kind)
+
+
+def _signature(path, names, function):
+    parameters = [one for one in inspect.signature(function).parameters.values() if one.name != "self"]
+    yield f"{path} requires {sum(one.default is one.empty for one in parameters)} argument(s)", names
     for position, one in enumerate(parameters):
-        yield f"{path}({one.name})"
+        yield f"{path}({one.name})", [*names, one.name]
         if one.kind is not one.KEYWORD_ONLY:
-            yield f"{path}({one.name}) at {position}"
+            yield f"{path}({one.name}) at {position}", [*names, one.name]
         if one.default is not one.empty:
-            yield f"{path}({one.name}) = {one.default!r}"
+            yield f"{path}({one.name}) = {one.default!r}", [*names, one.name]
 
 
-def _models():
-    for name, value in vars(models).items():
-        if inspect.isclass(value) and issubclass(value, BaseModel) and value is not BaseModel:
-            yield from (f"model {name}.{field}" for field in value.model_fields)
-
-
-def _with_subcommands(path, command):
-    yield path, command
+def _with_subcommands(names, command):
+    yield names, command
     for name, subcommand in getattr(command, "commands", {}).items():
-        yield from _with_subcommands(f"{path} {name}", subcommand)
+        yield from _with_subcommands([*names, name], subcommand)
 
 
 def _commands():
-    for path, command in _with_subcommands("command spanledger", typer.main.get_command(app)):
-        yield f"{path} requires {sum(one.required for one in command.params)} argument(s)"
+    for names, command in _with_subcommands(["spanledger"], typer.main.get_command(app)):
+        path = f"command {' '.join(names)}"
+        yield f"{path} requires {sum(one.required for one in command.params)} argument(s)", names
         arguments = [one for one in command.params if one.param_type_name == "argument"]
-        yield from (f"{path} takes argument {position}" for position in range(len(arguments)))
+        yield from ((f"{path} takes argument {position}", names) for position in range(len(arguments)))
         for option in (one for one in command.params if one not in arguments):
+            defaults = option.default or () if option.multiple else () if option.default is None else [option.default]
             for flag in option.opts:
-                yield f"{path} {flag}{'' if option.is_flag else ' VALUE'}"
+                yield f"{path} {flag}{'' if option.is_flag else ' VALUE'}", [*names, flag]
                 if option.envvar:
-                    yield f"{path} {flag} from ${option.envvar}"
-                if option.default is not None and not option.multiple:
-                    yield f"{path} {flag} = {option.default!r}"
-                elif option.default:
-                    yield from (f"{path} {flag} = {value!r}" for value in option.default)
+                    yield f"{path} {flag} from ${option.envvar}", [*names, option.envvar]
+                yield from ((f"{path} {flag} = {value!r}", [*names, flag]) for value in defaults)
 
 
 def _routes(openapi):
-    schemas = openapi["components"]["schemas"]
     for address, methods in openapi["paths"].items():
+        address = re.sub(r"\{\w+\}", "{}", address)
+        names = re.findall(r"[\w-]+", address)
         for method, operation in methods.items():
-            path, parameters = f"route {method.upper()} {address}", operation.get("parameters", [])
-            yield f"{path} requires ({', '.join(sorted(one['name'] for one in parameters if one['required']))})"
-            yield from (f"{path} ?{one['name']}" for one in parameters)
+            path = f"route {method.upper()} {address}"
+            query = [one for one in operation.get("parameters", []) if one["in"] == "query"]
+            yield f"{path} requires ({', '.join(sorted(one['name'] for one in query if one['required']))})", names
+            yield from ((f"{path} ?{one['name']}", [*names, one["name"]]) for one in query)
             if body := operation["responses"]["200"].get("content", {}).get("application/json"):
-                yield from (f"{path} gives {kind}" for kind in _kinds(body["schema"]))
-    for name, schema in schemas.items():
-        for field, of_field in schema.get("properties", {}).items():
-            yield from (f"field {name}.{field}: {kind}" for kind in _kinds(of_field))
+                for field, kind in _fields("", body["schema"], openapi["components"]["schemas"]):
+                    yield f"{path} gives {field}: {kind}", [*names, *re.findall(r"\w+", field)]
 
 
-def _kinds(schema):
-    """One for each thing that a value may be, so that an enumeration can gain members."""
+def _fields(path, schema, schemas):
+    """One for each thing that a field may be, so that an enumeration can gain members."""
     if options := schema.get("anyOf") or schema.get("oneOf"):
-        return [kind for option in options for kind in _kinds(option)]
-    if "$ref" in schema:
-        return [schema["$ref"].rpartition("/")[2]]
-    if "items" in schema:
-        return [f"list of {kind}" for kind in _kinds(schema["items"])]
-    if "const" in schema or "enum" in schema:
-        return map(repr, schema.get("enum") or [schema["const"]])
-    return [schema.get("type", "anything")]
+        for option in options:
+            yield from _fields(path, option, schemas)
+    elif "$ref" in schema:
+        yield from _fields(path, schemas[schema["$ref"].rpartition("/")[2]], schemas)
+    elif "items" in schema:
+        yield from _fields(f"{path}[]", schema["items"], schemas)
+    elif "properties" in schema:
+        for name, field in schema["properties"].items():
+            yield from _fields(f"{path}.{name}", field, schemas)
+    elif "const" in schema or "enum" in schema:
+        yield from ((path, repr(value)) for value in schema.get("enum") or [schema["const"]])
+    else:
+        yield path, schema.get("type", "anything")
 
 
 def _metrics(text):
-    return (f"metric {line.removeprefix('# TYPE ')}" for line in text.splitlines() if line.startswith("# TYPE "))
+    for name, kind in re.findall(r"(?m)^# TYPE (\S+) (\S+)", text):
+        yield f"metric {name} {kind}", [name]
 
 
 def _views(database):
     with closing(sqlite3.connect(database)) as connection:
         for (view,) in connection.execute("SELECT name FROM sqlite_master WHERE type = 'view'").fetchall():
             for position, column, *_ in connection.execute(f"PRAGMA table_info({view})"):
-                yield f"view {view}.{column} at {position}"
+                yield f"view {view}.{column} at {position}", [view, column]
 
 
 def _attributes():
-    return (f"attribute {value}" for name, value in vars(attributes).items() if name.isupper())
+    return ((f"attribute {value}", [value.rstrip(".")]) for name, value in vars(attributes).items() if name.isupper())
 
 
 if __name__ == "__main__":
-    print(*surface(), sep="\n")
+    print(*documented(surface(), Path(sys.argv[1])), sep="\n")

@@ -14,7 +14,7 @@ from spanledger.ledger import Ledger
 from spanledger.ledger.figures import TASK_FLAGS
 from spanledger.ledger.store import Store
 from tests.releases.answers import answers_of
-from tests.releases.surface import surface
+from tests.releases.surface import documented, surface
 from tests.support.spans import batch_of, chat, request, task, tool
 from tests.support.terminal import run_command
 
@@ -145,6 +145,21 @@ def test_the_public_surface_only_grows_but_for_the_deliberate_breaks():
     released = {line for release in RELEASES for line in (release / "surface.txt").read_text().splitlines()}
     assert released
     assert sorted(released - set(surface())) == sorted(DELIBERATE_BREAKS)
+
+
+def test_the_surface_holds_only_the_names_that_user_docs_show(tmp_path):
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "README.md").write_text(
+        "Task and trace_id are prose. Call `current.skip(reason)` in `task()`.\n```text\nTask fail\n```\n"
+        "```sh\nspanledger report --json\n```\n"
+    )
+    (tmp_path / "docs/contributing.md").write_text("`Task`, `fail` and `--top`")
+    held = documented(surface(), tmp_path)
+    assert {
+        "python spanledger.instrumentation.task().skip(reason) at 0",
+        "command spanledger report --json",
+    } <= set(held)
+    assert [line for line in held if re.search(r"Task|trace_id|fail|--top|route", line)] == []
 
 
 def test_the_changelog_names_each_deliberate_break():

@@ -13,7 +13,7 @@ from tests.support.otlp import grpc_export
 from tests.support.server import Server
 from tests.support.spans import chat, request, run_marker, task, tool
 
-READS = ["/", "/api/runs", "/metrics", "/docs", "/openapi.json", "/page/main.js"]
+READS = ["/", "/api/runs", "/metrics", "/docs", "/openapi.json", "/page/any-version/main.js"]
 
 
 @pytest.fixture(scope="module")

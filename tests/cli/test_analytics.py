@@ -17,7 +17,9 @@ def work(customer):  # $0.25
 
 
 def costs(answer):
-    return answer["engine"], {item["key"]: item["estimated_cost_usd"] for item in answer["items"]}
+    return answer["engine"], {
+        key: item["estimated_cost_usd"] for item in answer["items"] for key in item["keys"].values()
+    }
 
 
 def test_fill_check_and_ask(cli, send, tmp_path, monkeypatch):

@@ -128,7 +128,7 @@ def test_a_run_on_a_named_model_equals_the_bill_and_answers_each_question(projec
     assert (read_file["call_count"], read_file["estimated_result_tokens"]) == (2, 1320 - 1000 - 20)
     assert cli("report", "--json").json["cache_savings_usd"] == pytest.approx(1024 * (0.25 - 0.025) / 1e6)
     by_extension = cli("usage", "--by", "tag:extension", "--json").json["items"][0]
-    assert (by_extension["key"], by_extension["estimated_cost_usd"]) == (
+    assert (by_extension["keys"]["tag:extension"], by_extension["estimated_cost_usd"]) == (
         ".py",
         pytest.approx(sum(map(price_of, provider.bill))),
     )

@@ -34,7 +34,7 @@ def test_each_customer_last_week_by_model_in_production(cli):
     question = ("usage", "--by", "tag:customer", "--by", "model", "--where", "environment=production", "--since", "7d")
     answer = cli(*question, "--json").json
     assert costs(answer) == [("acme", "gpt-5-mini", 1), (ODD, "gpt-5-mini", 0.5), ("=1+1", "gpt-5-mini", 0.25)]
-    assert (answer["group_by"], answer["engine"]) == ("tag:customer,model", "sql")
+    assert (answer["dimensions"], answer["engine"]) == (["tag:customer", "model"], "sql")
     cut = cli(*question, "--top", 1, "--json").json
     assert (len(cut["items"]), cut["total"]["estimated_cost_usd"]) == (1, 1.75)
     assert ODD in cli(*question).out
@@ -67,6 +67,27 @@ def test_misspellings_name_the_nearest(cli):
     assert "Did you mean model?" in dimension.err
     assert "Did you mean tag:customer?" in " ".join((tag.out + tag.err).split())
     assert "Did you mean 'production'?" in cli("usage", "--where", "environment=producton", "--json").json["hints"][0]
+
+
+def test_a_comma_in_a_tags_name_makes_no_list(cli, send):
+    send(chat(more={"spanledger.tag.size,model": "large"}))
+    assert "large" in cli("usage", "--by", "tag:size,model").out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (("prune", "--yes", "--run", "r"), "No such option"),
+        (("prune", "--yes", "--before", "1h", "--run=r"), "No such option"),
+        (("prune", "--yes", "--where", "tag.customer!=acme"), "Did you mean tag:customer?"),
+        (("erase", "--yes", "--where", "tag.customer=acme"), "Did you mean tag:customer?"),
+        (("usage", "--group-by", "model"), "No such option"),
+    ],
+)
+def test_a_wrong_spelling_is_refused_and_removes_nothing(cli, arguments, cause):
+    before, result = cli("export").out, cli(*arguments)
+    assert (result.status, cause in result.err) == (2, True)
+    assert cli("export").out == before
 
 
 def test_a_limit_for_cron(cli, send):

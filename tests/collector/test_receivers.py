@@ -133,7 +133,7 @@ def test_text_that_is_not_utf8_loses_no_usage(shared_server, run_id):
     body = as_protobuf(request(chat(more={"gen_ai.agent.name": "cut-XY"}), run=run_id))
     assert post(shared_server, body.replace(b"cut-XY", b"cut-\xe2\x82"), PROTOBUF).status_code == 200
     groups = shared_server.get("/api/usage", group_by="agent", run_id=run_id)["items"]
-    assert [(group["key"], group["total_tokens"]) for group in groups] == [("cut-\ufffd", 110)]
+    assert [(group["keys"]["agent"], group["total_tokens"]) for group in groups] == [("cut-\ufffd", 110)]
 
 
 def test_nul_and_lone_surrogates_lose_no_usage(shared_server, run_id):

@@ -71,7 +71,7 @@ def test_late_spans_repeats_and_prunes_reach_the_copy(store, ledger, copy):
 def test_new_prices_reach_the_copy_and_unknown_is_not_zero(database, send, ledger, tmp_path):
     send(chat(tokens=MILLION, model="in-house"), chat(tokens=(None, None)))
     report = ledger.usage("model")
-    assert [(item.key, item.estimated_cost_usd, item.total_tokens) for item in report.items] == [
+    assert [(item.keys["model"], item.estimated_cost_usd, item.total_tokens) for item in report.items] == [
         ("gpt-5-mini", None, None),
         ("in-house", None, 1_000_000),
     ]

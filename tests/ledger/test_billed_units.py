@@ -267,7 +267,8 @@ def test_an_advisors_pass_is_its_own_models_spend(send, ledger):
         for one in ledger.run_summary("r").models
     ]
     assert by_model == [("claude-opus-5", 2400, 0.02, 0), ("claude-sonnet-4-6", 1100, 0.0045, 1)]
-    assert [(group.key, group.total_tokens) for group in ledger.usage("model").items] == [row[:2] for row in by_model]
+    groups = ledger.usage("model").items
+    assert [(group.keys["model"], group.total_tokens) for group in groups] == [row[:2] for row in by_model]
     assert [(one.kind, one.model_name, one.estimated_cost_usd) for one in only_call(ledger).passes] == [
         ("advisor", "claude-opus-5", 0.02)
     ]

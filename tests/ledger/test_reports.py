@@ -87,8 +87,8 @@ def test_usage_by_each_key_and_over_a_range(send, ledger):
     overnight = task("z", DAY - 50, DAY + 50)
     send(chat(overnight, DAY - 40, DAY - 30, MILLION), chat(overnight, DAY + 10, DAY + 20, MILLION), run="b")
 
-    def costs(*arguments, **options):
-        return {group.key: group.estimated_cost_usd for group in ledger.usage(*arguments, **options).items}
+    def costs(name, **options):
+        return {group.keys[name]: group.estimated_cost_usd for group in ledger.usage(name, **options).items}
 
     assert costs("day") == {"2026-12-25": 0.5, "2026-12-26": 1.25}
     assert costs("model") == {"gpt-5-mini": 0.75, "claude-haiku-4-5": 1}
@@ -108,7 +108,8 @@ def test_an_agent_that_only_runs_tools_costs_a_true_zero(send, ledger):
     own = add_task(send, "r", "a.py")
     send(tool(own, more={"gen_ai.agent.name": "event_kernel"}))
     kernel = ledger.usage("agent").items[-1]
-    assert (kernel.key, kernel.total_tokens, kernel.estimated_cost_usd, kernel.complete) == ("event_kernel", 0, 0, True)
+    assert kernel.keys == {"agent": "event_kernel"}
+    assert (kernel.total_tokens, kernel.estimated_cost_usd, kernel.complete) == (0, 0, True)
 
 
 def test_compare_and_its_gates(send, ledger):
@@ -205,5 +206,5 @@ def test_usage_shows_an_open_run_wherever_it_has_spend(send, ledger):
     add_task(send, "open", "a.py", start=DAY)
     add_task(send, "done", "a.py", start=DAY)
     report = ledger.usage(group_by="run", since="2026-12-26")
-    assert {group.key: group.gaps.open_runs for group in report.items} == {"open": 1, "done": 0}
+    assert {group.keys["run"]: group.gaps.open_runs for group in report.items} == {"open": 1, "done": 0}
     assert report.total.gaps.open_runs == 1

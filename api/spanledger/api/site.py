@@ -44,21 +44,14 @@ def index(request: Request) -> HTMLResponse:
     return HTMLResponse(page, headers=PAGE_HEADERS)
 
 
-@router.get("/page/{name}")
-def asset(name: str) -> FileResponse:
+@router.get("/page/{version}/{name}")
+def asset(version: str, name: str) -> FileResponse:
+    """Every link loads the page anew, so the browser keeps its files, under an address that changes with them."""
     for file in PAGE.iterdir():
         if file.name == name and file.suffix in _TYPES:
-            return FileResponse(file, headers=PAGE_HEADERS, media_type=_TYPES[file.suffix])
+            keep = {"Cache-Control": "private, max-age=31536000, immutable"} if version == _version() else {}
+            return FileResponse(file, headers=PAGE_HEADERS | keep, media_type=_TYPES[file.suffix])
     raise HTTPException(404)
-
-
-@router.get("/page/{version}/{name}")
-def asset_to_keep(version: str, name: str) -> FileResponse:
-    """Every link loads the page anew, so the browser keeps its files, under an address that changes with them."""
-    response = asset(name)
-    if version == _version():
-        response.headers["Cache-Control"] = "private, max-age=31536000, immutable"
-    return response
 
 
 def _version() -> str:

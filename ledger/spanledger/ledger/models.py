@@ -33,7 +33,6 @@ __all__ = [
     "Pass",
     "Price",
     "PromptStep",
-    "PrunePlan",
     "ReconciledDay",
     "ReconciledFigures",
     "ReconciledRow",
@@ -173,36 +172,21 @@ class RunPage(PublicModel):
     offset: int
 
 
-class PrunePlan(PublicModel):
-    run_count: int
-    task_count: int
-    call_count: int
-    estimated_cost_usd: float | None
-    run_ids: list[str]
-    """The first 20."""
-    traces_without_rows: int = 0
-    """They hold no spend of their own, such as web requests."""
-
-
 class UsageGroup(Totals):
-    key: str | None
-    """Where there is one dimension."""
     task_count: int
-    keys: dict[str, str | None] = Field(default_factory=dict)
+    keys: dict[str, str | None]
     """Each dimension's value."""
 
 
 class UsageReport(PublicModel):
-    group_by: str
-    """With commas between several."""
+    dimensions: list[str]
     since: datetime | None
     until: datetime | None
     items: list[UsageGroup]
     total: Totals
     group_count: int
     advice: list[Advice]
-    dimensions: list[str] = Field(default_factory=list)
-    hints: list[str] = Field(default_factory=list)
+    hints: list[str]
     """About tags and values that the question names and the ledger lacks."""
     engine: Literal["sql", "clickhouse"] = "sql"
     lag_seconds: float = 0
@@ -484,12 +468,10 @@ class TaskDetail(UsageRow):
     calls: list[Call]
     subagents: list[Subagent]
     advice: list[Advice]
-    result_chars: dict[int, int]
-    """By `step_index`: the whole length of each tool result, where it is known."""
-    step_chars: dict[int, int] = Field(default_factory=dict)
-    """The same for steps of every role, whether or not their text is kept."""
-    hints: list[str] = Field(default_factory=list)
-    """Why its steps have no text, and how to get it."""
+    step_chars: dict[int, int]
+    """The whole length of each step's text, by `step_index`, whether or not the text is kept."""
+    hints: list[str]
+    """Why the steps have no text, and how to get it."""
 
 
 class ConversationFigures(PublicModel):

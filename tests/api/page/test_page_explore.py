@@ -133,7 +133,9 @@ def test_the_answer_downloads_as_csv_and_json(browser, explore):
     expected = [("acme", 0.044), (ODD_CUSTOMER, 0.022)]
     rows = csv.DictReader(download("usage.csv").splitlines())
     assert [(row["tag:customer"], float(row["estimated_cost_usd"])) for row in rows] == expected
-    assert [(one["key"], one["estimated_cost_usd"]) for one in json.loads(download("usage.json"))["items"]] == expected
+    assert [
+        (one["keys"]["tag:customer"], one["estimated_cost_usd"]) for one in json.loads(download("usage.json"))["items"]
+    ] == expected
     browser.follow("All these tasks")
     assert [row["subject_path"] for row in csv.DictReader(download("tasks.csv").splitlines())] == [
         "acme-1",
@@ -164,14 +166,27 @@ def test_a_typing_mistake_is_pointed_out(browser, explore, question, hint):
     browser.expect_refusals("422")
 
 
-def test_addresses_of_the_usage_view_keep_working(browser, show):
-    show("?usage&since=2026-12-25")
+def test_the_default_is_by_day_and_spend_without_a_tag_is_a_group(browser, show):
+    show("?explore&since=2026-12-25")
     assert browser.rows("#groups", "Day", "Cost") == [("2026-12-25", "$0.1080"), ("2026-12-26", "$0.2200")]
-    show("?usage&since=2026-12-25&group=tag&tag=team")
+    show("?explore&since=2026-12-25&group_by=tag:team")
     assert browser.rows("#groups", "Tag: team", "Cost") == [("(no team)", "$0.2280"), ("core", "$0.1000")]
 
 
+@pytest.mark.parametrize("query", ["?usage", "?usage=&group=tag&tag=team", "?run=monday&usage&group=agent"])
+def test_no_view_stands_in_for_one_that_does_not_exist(browser, show, query):
+    show(query)
+    assert "There is no view usage." in browser.text("[role=alert]")
+    assert not browser.texts("table")
+
+
+@pytest.mark.parametrize("query", ["?explore&run=monday", "?tasks&run=monday", "?run=monday&stauts=failed", "?serch=x"])
+def test_every_view_points_out_a_parameter_that_it_ignores(browser, show, query):
+    show(query)
+    assert "so it was ignored" in browser.text(".notice")
+
+
 def test_a_time_in_the_address_stays_in_the_form(browser, show):
-    show("?usage&since=2026-12-25T12:00")
+    show("?explore&since=2026-12-25T12:00")
     browser.follow("Show")
     assert browser.rows("#groups", "Day") == [("2026-12-26",)]

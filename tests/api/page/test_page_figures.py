@@ -34,7 +34,7 @@ def test_what_was_never_billed_is_not_shown_as_unknown(browser, scratch):
     refusal = chat(failed, 50, 60, (None, None), error="Error code: 429", more={"error.type": "RateLimitError"})
     spans = (failed, chat(failed), tool(failed, more={"gen_ai.agent.name": "kernel"}), refusal)
     scratch.send(request(*spans, run="refused"))
-    browser.open(f"{scratch.url}?usage&group=agent&run=refused")
+    browser.open(f"{scratch.url}?explore&group_by=agent&where=run=refused")
     assert browser.rows("#groups", "Agent", "Input", "Tool calls") == [
         ("chat_agent", "100", "0"),
         ("kernel", "0", "1"),
@@ -59,7 +59,8 @@ def test_money_has_the_digits_of_the_terminal(browser, show):
     halves = {0.01005: "$0.0101", 0.03125: "$0.0313", 0.0000125: "$0.000013", 100.125: "$100.13", 1.00005: "$1.0001"}
     amounts = [*halves, 0, 4e-9, 0.000052, 0.004346, 0.42, 12.5, 99.99995, 1234.567, *(n * 5e-7 for n in range(999))]
     show()
-    script = "return import('./page/format.js').then(({ money }) => arguments[0].map(money))"
+    module = "document.querySelector('script').src.replace('main.js', 'format.js')"
+    script = f"return import({module})" + ".then(({ money }) => arguments[0].map(money))"
     assert browser.run(script, amounts) == [money(amount) for amount in amounts]
     assert browser.run(script, list(halves)) == list(halves.values())
 

@@ -30,7 +30,7 @@ def test_sort_and_filter_live_in_the_address(browser, show):
         ("?run=nothing", "There is no run 'nothing'.", 0),
         ("?task=nothing", "There is no task 'nothing'.", 0),
         ("?compare&a=monday&b=nothing", "There is no run or session 'nothing'.", 1),
-        ("?usage&since=yesterday-ish", "yesterday-ish", 1),
+        ("?explore&since=yesterday-ish", "yesterday-ish", 1),
     ],
 )
 def test_a_bad_address_gets_the_servers_message(browser, show, query, message, form_count):

@@ -1,39 +1,27 @@
 // A question about spend: `{ group_by, where, since, until, top }`, in the address as in the API.
 import { address, query } from "./address.js";
 import { el } from "./dom.js";
-import { warning } from "./layout.js";
 
 export const PERIODS = ["hour", "day", "month"];
 export const OF_MODEL = ["model", "model_family", "provider"];
 
-const PARAMETERS = ["explore", "usage", "tasks", "group_by", "where", "since", "until", "top", "group", "tag", "run"];
-
 export function askedQuestion() {
   const all = (name) => query.getAll(name).filter(Boolean);
-  // `group`, `tag` and `run` are how `?usage` asks.
-  const groups = all("group").map((name) => (name === "tag" ? `tag:${query.get("tag") ?? ""}` : name));
-  const dimensions = [...all("group_by"), ...groups];
+  const dimensions = all("group_by");
   return {
     group_by: dimensions.length ? dimensions : ["day"],
-    where: [...all("where"), ...all("run").map((id) => `run=${id}`)],
+    where: all("where"),
     since: query.get("since"),
     until: query.get("until"),
     top: query.get("top"),
   };
 }
 
-/** A misspelt filter would give a plausible wrong answer. */
-export function unknownParameters(...ofTheView) {
-  const isKnown = (name) => [...PARAMETERS, ...ofTheView].includes(name) || name.startsWith("_");
-  const unknown = [...new Set(query.keys())].filter((name) => !isKnown(name));
-  return unknown.map((name) => warning(`This view has no parameter \`${name}\`, so it was ignored.`));
-}
-
 /** An empty value means none. */
 export function filterOf(term) {
   const [name, ...rest] = term.split("=");
   const value = / !?$/.test(name) ? rest.join("=").trimStart() : rest.join("=");
-  const dimension = name.replace(/!$/, "").trim().replace(/^tag\./, "tag:");
+  const dimension = name.replace(/!$/, "").trim();
   return { dimension, operator: name.endsWith("!") ? "!=" : "=", value };
 }
 

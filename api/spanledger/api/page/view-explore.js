@@ -4,7 +4,7 @@ import { costOf, count, notApplicable, tokensOf } from "./format.js";
 import { heading, note, problem, runLink, section, sessionLink, warning } from "./layout.js";
 import { Paging } from "./paging.js";
 import { questionForm } from "./question-form.js";
-import { askedQuestion, downloads, OF_MODEL, PERIODS, tasksAddress, unknownParameters, valueName } from "./question.js";
+import { askedQuestion, downloads, OF_MODEL, PERIODS, tasksAddress, valueName } from "./question.js";
 import { measured, name, number, table } from "./table.js";
 import { timelineSection } from "./timeline.js";
 import { adviceSection, figures, spendFigures } from "./totals.js";
@@ -14,7 +14,7 @@ const LINKS = { run: runLink, session: sessionLink };
 export async function exploreView() {
   const question = askedQuestion();
   const form = questionForm(question);
-  return [heading("Explore"), form, unknownParameters("measure", "stack", "page"), await answer(question).catch(problem)];
+  return [heading("Explore"), form, await answer(question).catch(problem)];
 }
 
 async function answer(question) {

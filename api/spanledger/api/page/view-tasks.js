@@ -4,7 +4,7 @@ import { el } from "./dom.js";
 import { counted, time } from "./format.js";
 import { heading, link, note, runLink, warning } from "./layout.js";
 import { Paging } from "./paging.js";
-import { askedQuestion, downloads, unknownParameters } from "./question.js";
+import { askedQuestion, downloads } from "./question.js";
 import { name, word } from "./table.js";
 import { chosenSort, taskSections } from "./task-table.js";
 
@@ -28,7 +28,6 @@ export async function tasksView() {
   const cut = task_count > MOST_IN_A_FILE && ` A download holds the first ${MOST_IN_A_FILE}.`;
   return [
     heading(counted(task_count, "task"), { facts }),
-    unknownParameters("sort", "page", "incomplete"),
     hints.map(warning),
     await taskSections(items, paging, { total: task_count, fetchTasks, controls, moreColumns: MORE_COLUMNS }),
     note("Each row has the whole task's totals, even if only some of its calls match. ", ON_IDLE_TASKS, cut),

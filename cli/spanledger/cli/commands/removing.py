@@ -20,7 +20,6 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Only show what would go
 
 def prune(
     run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="The run to delete.", show_default=False)] = None,
-    run_option: Annotated[str | None, typer.Option("--run", metavar="ID", help="The same as RUN.")] = None,
     before: Annotated[
         str | None,
         typer.Option(metavar="DATE", help="Tasks with no call since this ISO date (UTC), or age such as 90d."),
@@ -42,9 +41,7 @@ def prune(
     from spanledger.ledger.store import PruneSelection, is_sweep_due
     from spanledger.ledger.text import label
 
-    if run is not None and run_option is not None:
-        raise BadInput("Name one run at a time.")
-    run, when = run_option if run is None else run, cut_off(before, "--before")
+    when = cut_off(before, "--before")
     if run is None and when is None and not where and not content_only:
         raise BadInput("Say what to delete: a run, --before DATE, --where NAME=VALUE or --content-only.")
     with _opened(db, analytics) as (store, copy):

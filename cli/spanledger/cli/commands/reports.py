@@ -112,7 +112,6 @@ def usage(
         list[str],
         typer.Option(
             "--by",
-            "--group-by",
             metavar="NAME",
             help="A dimension such as day, model or tag:customer. Can be repeated. `spanledger dimensions` lists them.",
         ),

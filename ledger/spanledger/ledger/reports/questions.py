@@ -16,7 +16,6 @@ MAX_FILTERS = 500
 MAX_NAMES = 24  # each tag is a join
 _CANDIDATES = 2_000
 _ALL_TIME = Period()
-_TAG_SPELLINGS = (TAG, "tag.")
 
 OneOrMore = str | Sequence[str] | None
 """One, or a list."""
@@ -33,10 +32,10 @@ def question_of(
     period: Period = _ALL_TIME,
     run_id: str | None = None,
 ) -> Question:
-    names, terms = [name for given in _listed(group_by) for name in _split(given)], _listed(where)
+    names, terms = _listed(group_by), _listed(where)
     if len(names) > MAX_DIMENSIONS or len(terms) > MAX_FILTERS:
         raise BadInput(f"A question can have {MAX_DIMENSIONS} dimensions and {MAX_FILTERS} filters at most.")
-    dimensions = tuple(dict.fromkeys(_dimension(snapshot, name) for name in names))
+    dimensions = tuple(dict.fromkeys(_grouping(snapshot, name) for name in names))
     since_ns, until_ns = (to_ns(edge) if edge else None for edge in (period.since, period.end))
     filters, window = _filters(snapshot, terms, TimeRange(since_ns, until_ns, run_id))
     question = Question(dimensions, filters, window)
@@ -71,17 +70,17 @@ def _listed(terms: OneOrMore) -> list[str]:
     return list(listed)
 
 
-def _split(given: str) -> list[str]:
-    """An answer's `group_by` can be asked again, although a tag's name may hold a comma."""
-    first, *others = names = [name.strip() for name in given.split(",")]
-    is_list = not first.startswith(_TAG_SPELLINGS) or all(name in DIMENSIONS or name.startswith(TAG) for name in others)
-    return names if others and is_list else [given]
+def _grouping(snapshot: Snapshot, name: str) -> str:
+    """Checks a dimension to group by. `tag:a,model` is a list typed as one name, unless there is such a tag."""
+    if "," in name and not (name.startswith(TAG) and snapshot.dimensions.has_any(_dimension(snapshot, name))):
+        raise BadInput(f"There is no dimension {name!r}. To group by several, give each one separately.")
+    return _dimension(snapshot, name)
 
 
 def _dimension(snapshot: Snapshot, name: str) -> str:
     if name.strip() in DIMENSIONS:
         return name.strip()
-    if name.startswith(_TAG_SPELLINGS) and (tag := label(name[len(TAG) :])):
+    if name.startswith(TAG) and (tag := label(name[len(TAG) :])):
         return f"{TAG}{tag}"
     nearest = _nearest_dimension(name, snapshot.dimensions.tags(_CANDIDATES))
     raise BadInput(f"There is no dimension {name!r}.{nearest} Choose from {', '.join(DIMENSIONS)} or tag:NAME.")

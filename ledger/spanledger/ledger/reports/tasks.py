@@ -109,10 +109,8 @@ def task_detail(snapshot: Snapshot, task_id: str, viewer: TraceViewer | None) ->
     advice = advice_for(snapshot, row, unpriced, partial(snapshot.findings.of_task, task.id))
     steps = task.steps or []
     sizes = {step.step_index: size for step in steps if (size := _chars(step))}
-    of_results = {step.step_index for step in steps if step.role == "tool"}
     details: Fields = {"calls": calls, "subagents": subagents, "advice": advice, "hints": _about_text(steps)}
-    details |= {"step_chars": sizes, "result_chars": {index: sizes[index] for index in sizes if index in of_results}}
-    return TaskDetail.model_validate({**row, **details})
+    return TaskDetail.model_validate({**row, **details, "step_chars": sizes})
 
 
 def _about_text(steps: list[StepRecord]) -> list[str]:

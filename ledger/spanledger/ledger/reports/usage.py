@@ -53,7 +53,6 @@ def usage_report(
     unpriced = (group.keys[0] for group in by_model if group.sums.unpriced_calls)
     return UsageReport.model_validate(
         {
-            "group_by": ",".join(question.dimensions),
             "dimensions": question.dimensions,
             "since": period.since,
             "until": period.until,
@@ -99,7 +98,6 @@ def _item(group: GroupSums, dimensions: tuple[str, ...], of_runs: Mapping[GroupK
     }
     return {
         **totals_of(add_up([group.sums, of_runs[run]]) if (run := keys.get("run")) in of_runs else group.sums),
-        "key": keys[dimensions[0]] if len(dimensions) == 1 else None,
         "keys": keys,
         "task_count": group.task_count,
     }

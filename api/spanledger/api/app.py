@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import Any
 
-from fastapi import FastAPI, Request
+from fastapi import Depends, FastAPI, Request, WebSocket
 from fastapi.exceptions import RequestValidationError
+from starlette.requests import HTTPConnection
 from starlette.responses import JSONResponse
 from starlette.routing import BaseRoute
 
 from spanledger.api import file_summaries, operations, questions, reconciling, rounds, routes, site
 from spanledger.api.access import Access, Guard, Refusal, plain_refusal
+from spanledger.api.parameters import refuse_unknown_parameters
 from spanledger.ledger import BadInput, Ledger, LedgerError, NotFound
 from spanledger.ledger.store import Analytics, Store
 from spanledger.ledger.text import storable
@@ -34,20 +37,22 @@ def create_app(
         redirect_slashes=False,
         # A ledger that traced its own requests could be sent those spans, without end.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        dependencies=[Depends(refuse_unknown_parameters)],
         exception_handlers={LedgerError: _ledger_problem, RequestValidationError: _bad_parameter},
     )
     app.state.store, app.state.ledger, app.state.feed_watcher = store, ledger, rounds.FeedWatcher(store)
     app.state.spend_metrics, app.state.analytics = operations.SpendMetrics(store), analytics
-    app.router.routes.extend(ingest)
+    app.router.routes.extend(ingest)  # plain routes, with no dependencies: no query parameter can cost a span
     for module in (questions, reconciling, routes, file_summaries, rounds, operations, site):
         app.include_router(module.router)
     app.add_middleware(Guard, access=access, ingest_refusal=ingest_refusal)
     return app
 
 
-async def _ledger_problem(_: Request, error: LedgerError) -> JSONResponse:
+async def _ledger_problem(connection: HTTPConnection, error: LedgerError) -> Any:
     status = 404 if isinstance(error, NotFound) else 422 if isinstance(error, BadInput) else 503
-    return JSONResponse({"detail": storable(str(error))}, status, {"Retry-After": "1"} if status == 503 else None)
+    response = JSONResponse({"detail": storable(str(error))}, status, {"Retry-After": "1"} if status == 503 else None)
+    return await connection.send_denial_response(response) if isinstance(connection, WebSocket) else response
 
 
 async def _bad_parameter(_: Request, error: RequestValidationError) -> JSONResponse:

@@ -14,7 +14,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from pydantic import BaseModel
 
-from spanledger.api.parameters import TheStore
+from spanledger.api.parameters import TheStore, takes_any_query
 from spanledger.ledger.errors import LedgerError
 from spanledger.ledger.figures import CALL_FLAGS, GAPS
 from spanledger.ledger.reports.totals import usd
@@ -123,6 +123,7 @@ class Health(BaseModel):
 
 
 @router.get("/health", responses={503: {"model": Health}})
+@takes_any_query
 def health(store: TheStore, response: Response) -> Health:
     """Whether the database answers and takes writes, and stored spans get settled. Needs no token."""
     health = Health(status="unavailable" if not store.is_healthy() else "stuck" if store.is_stuck() else "ok")
@@ -166,6 +167,7 @@ def _of_analytics(analytics: Analytics) -> Iterator[Metric]:
 
 
 @router.get("/metrics", response_class=Response)
+@takes_any_query
 def metrics(store: TheStore, request: Request) -> Response:
     """This process's counters and the ledger's spend, in Prometheus format."""
     scrape = _Scrape(store, request.app.state.spend_metrics, request.app.state.analytics)

@@ -1,13 +1,12 @@
 """Questions about spend over all runs."""
 
-from difflib import get_close_matches
 from functools import partial
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi import APIRouter, Query, Response
 
 from spanledger.api.parameters import PROBLEMS, Limit, Offset, TheLedger
-from spanledger.ledger import BadInput, models
+from spanledger.ledger import models
 from spanledger.ledger.reports.spreadsheets import answer_rows, as_csv
 from spanledger.ledger.reports.usage import MAX_TOP, all_groups
 from spanledger.ledger.store import DIMENSIONS
@@ -21,16 +20,7 @@ Format = Annotated[Literal["json", "csv"], Query(alias="format")]
 _OR_CSV: dict[int | str, dict[str, Any]] = {200: {"content": {"text/csv": {}}}}
 
 
-async def _refuse_unknown_parameters(request: Request) -> None:
-    """A misspelt filter would give a plausible wrong answer."""
-    known = {parameter.alias: parameter for parameter in request.scope["route"].dependant.query_params}
-    for name in request.query_params:
-        if name not in known and not name.startswith("_"):
-            nearest = "".join(f" Did you mean {one}?" for one in get_close_matches(name[:100], known, n=1))
-            raise BadInput(f"There is no parameter {name!r}.{nearest} This route takes {', '.join(known) or 'none'}.")
-
-
-router = APIRouter(prefix="/api", responses=PROBLEMS, dependencies=[Depends(_refuse_unknown_parameters)])
+router = APIRouter(prefix="/api", responses=PROBLEMS)
 
 
 @router.get("/usage", response_model=models.UsageReport, responses=_OR_CSV)

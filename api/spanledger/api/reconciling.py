@@ -9,7 +9,7 @@ from starlette.datastructures import UploadFile
 from starlette.requests import ClientDisconnect
 from starlette.types import Message
 
-from spanledger.api.parameters import PROBLEMS, Problem, TheLedger
+from spanledger.api.parameters import PROBLEMS, Problem, TheLedger, check_names
 from spanledger.ledger import BadInput, models
 from spanledger.ledger.errors import StoreBusy
 from spanledger.ledger.reconciling.limits import MAX_BYTES, MAX_FILES, too_large
@@ -73,9 +73,11 @@ async def _files(request: Request) -> list[tuple[str, bytes]]:
             if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
                 return [("The body", await bounded.body())]
             async with bounded.form(max_files=MAX_FILES, max_fields=MAX_FILES) as form:
-                parts = [part for _, part in form.multi_items() if isinstance(part, UploadFile)]
-                if not parts or len(parts) < len(form.multi_items()):
-                    raise BadInput("The form must hold files and nothing else. Options go in the query string.")
+                advice = "The form must hold files, in the field `files`. Options go in the query string."
+                check_names(form, ["files"], "form field", advice)
+                parts = [part for part in form.getlist("files") if isinstance(part, UploadFile)]
+                if not parts or len(parts) < len(form.getlist("files")):
+                    raise BadInput(advice)
                 return [(part.filename or "The file", await part.read()) for part in parts]
     except (TimeoutError, ClientDisconnect):
         raise HTTPException(408, f"The files did not arrive in full within {UPLOAD_DEADLINE_S} seconds.") from None

@@ -68,8 +68,8 @@ class FeedWatcher:
 
 
 @router.websocket("/api/sessions/{session_id:text}/rounds")
-async def rounds(websocket: WebSocket, store: TheStore, session_id: str) -> None:
-    """A session that has not begun yet is waited for."""
+async def rounds(websocket: WebSocket, store: TheStore, session_id: str, token: str | None = None) -> None:
+    """Sends a session's rounds, and waits for a session that has not begun. `Guard` has checked the `token`."""
     await websocket.accept()
     work = [
         asyncio.create_task(_follow(websocket, store, label(session_id) or "")),

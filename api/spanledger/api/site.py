@@ -11,7 +11,7 @@ from fastapi import APIRouter, HTTPException, Query, Request
 from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.responses import FileResponse, HTMLResponse, RedirectResponse
 
-from spanledger.api.parameters import Limit, Offset, TheStore
+from spanledger.api.parameters import Limit, Offset, TheStore, takes_any_query
 from spanledger.ledger.figures import gaps_hiding
 from spanledger.ledger.reports.advice import arrivals_hint
 from spanledger.ledger.reports.parameters import Paging, period_of
@@ -36,6 +36,7 @@ router = APIRouter(include_in_schema=False)
 
 
 @router.get("/")
+@takes_any_query
 def index(request: Request) -> HTMLResponse:
     page = (PAGE / "index.html").read_text(encoding="utf-8").replace('"page/', f'"page/{_version()}/')
     page = page.replace("{gaps hiding tokens}", " ".join(sorted(gaps_hiding("tokens"))))
@@ -45,6 +46,7 @@ def index(request: Request) -> HTMLResponse:
 
 
 @router.get("/page/{version}/{name}")
+@takes_any_query
 def asset(version: str, name: str) -> FileResponse:
     """Every link loads the page anew, so the browser keeps its files, under an address that changes with them."""
     for file in PAGE.iterdir():
@@ -99,11 +101,13 @@ def session(
 
 
 @router.get("/docs")
+@takes_any_query
 def docs() -> HTMLResponse:
     return get_swagger_ui_html(openapi_url="openapi.json", title="spanledger")
 
 
 @router.get("/{path:path}/")
+@takes_any_query
 def without_final_slash(request: Request, path: str) -> RedirectResponse:
     """Starlette's own redirect names the whole address, as this server sees it."""
     address = f"../{quote(path.rpartition('/')[2])}?{request.url.query}"

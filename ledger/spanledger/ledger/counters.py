@@ -1,4 +1,4 @@
-"""What became of the spans that one process was given."""
+"""Counters of what became of the spans that one process was given."""
 
 import threading
 from dataclasses import dataclass, replace

@@ -40,7 +40,7 @@ _CUT_OFF = re.compile(
     r"|(?<!to )stream|RemoteProtocol|ReadError|BrokenPipe|ECONNRESET|EPIPE|terminated|socket|fetch failed",
     re.IGNORECASE,
 )
-# Clients raise these on an answer that they have received.
+# Clients raise these errors after receiving an answer, so the request was billed.
 _UNUSABLE_ANSWER = re.compile(r"FinishReason|ValidationError|OutputParser|JSONDecode|JSONParse|NoObjectGenerated")
 _HTTP_STATUS = re.compile(r"(?:(?i:(?:error|status)[ _]code\W{1,3}|HTTP )|^(?!\d+ (?!status)[a-z])|\): )([45]\d\d)\b")
 
@@ -70,6 +70,7 @@ _NUMBERED_CODE = re.compile(rf"(?<![A-Za-z/?&])(?:{'|'.join(_NUMBERED)}){_ENDS}"
 
 
 def diagnose(failure: Failure) -> str | None:
+    """Returns the failure's diagnostic code, or None if nothing in it is recognised."""
     if failure.code:
         return failure.code
     for code, kind, message in _CODES:
@@ -85,17 +86,18 @@ def was_cut_off(failure: Failure) -> bool:
 
 
 def http_status_in(*evidence: object) -> int | None:
+    """Returns the first 4xx or 5xx status that any of these values mentions."""
     statuses = (_HTTP_STATUS.search(str(text)[:300]) for text in evidence)
     return next((int(found[1]) for found in statuses if found), None)
 
 
 def codes_in(message: str) -> dict[tuple[int, int], str]:
-    """Its status and exit codes, by where each begins and ends."""
+    """Returns the status and exit codes in a message, keyed by where each begins and ends."""
     return {found.span(found.lastindex or 0): found[found.lastindex or 0] for found in _NUMBERED_CODE.finditer(message)}
 
 
 def with_message(failure: Failure, message: str | None) -> Failure:
-    """The failure with less of its message, or none. It keeps its diagnostic code and its effect on the bill."""
+    """Returns the failure with a shortened message, or none. Its diagnostic code and its effect on the bill stay."""
     if failure.message is None:
         return failure
     return replace(failure, message=message, code=diagnose(failure) or "", cut_off=was_cut_off(failure))

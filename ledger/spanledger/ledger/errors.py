@@ -1,4 +1,4 @@
-"""Every failure is either the caller's to mend or worth a retry. Transports map the two to their own codes."""
+"""The ledger's errors. Each is either the caller's to fix or worth a retry, and a transport picks its code by that."""
 
 
 class LedgerError(Exception):

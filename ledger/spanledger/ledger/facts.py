@@ -10,7 +10,7 @@ from msgspec import Struct
 Role = Literal["other", "chain", "agent", "model", "tool", "marker"]
 Tags = tuple[tuple[str, str], ...]
 
-# Whose figures win when several spans describe one call.
+# When several spans describe one call, the figures of the highest rank win.
 RANK_ATTRIBUTES = 0
 RANK_RAW_RESPONSE = 1
 RANK_PROVIDER_SDK = 2
@@ -31,9 +31,9 @@ class Usage(_Stored):
     reasoning: int | None = None
     cache_write_1h: int | None = None
     units: dict[str, float] | None = None
-    """All else that is billed, under genai-prices' names: parts by modality, searches, characters, seconds."""
+    """Other billed quantities, under genai-prices' names: tokens by modality, searches, characters, seconds."""
     by_modality: bool | None = None
-    """The producer splits tokens by modality, so a modality that `units` lacks was not used."""
+    """True if the producer splits tokens by modality, so that a modality missing from `units` was not used."""
 
 
 class ExtraPass(_Stored):
@@ -42,21 +42,21 @@ class ExtraPass(_Stored):
     kind: str
     usage: Usage
     model: str | None = None
-    """None is the request's own."""
+    """None means the request's own model."""
 
 
-class Sign(_Stored):
+class UsageSign(_Stored):
     """Evidence of usage that no reader took. It holds no message text, and a later release may be able to read it."""
 
     kind: Literal["counts", "object", "marks", "dropped_attributes", "job", "connection"]
     counts: dict[str, float]
-    """By key. The marks of a model call, such as a model's name, have 0."""
+    """The counts by key. A mark of a model call, such as a key that names a model, has the count 0."""
     attribute: str | None = None
-    """The one whose value held the usage object."""
+    """The key of the attribute that held the usage object."""
     input: float | None = None
     output: float | None = None
     total: float | None = None
-    """Those of the counts whose keys say which they are."""
+    """`input`, `output` and `total` repeat those of the counts whose keys say what they are."""
 
 
 class Origin(_Stored):
@@ -68,15 +68,15 @@ class Origin(_Stored):
     run_id: str | None = None
     scope_version: str | None = None
     filed_run_id: str | None = None
-    """From `import --run`. It overrides every other run id."""
+    """The run that `import --run` named. It overrides every other run id."""
     tags: Tags = ()
     filed_at_ns: int = 0
-    """When that import ran. The latest decides a span's run."""
+    """When that import ran. The latest import decides a span's run."""
     environment: str | None = None
 
 
 class MessageRef(_Stored):
-    """A message. Its text, if that is kept, lies in the `messages` table, under its trace and this digest."""
+    """A reference to a message. The text, if kept, is in the `messages` table, under the trace and this digest."""
 
     role: Literal["system", "human", "ai", "tool"]
     digest: int | None
@@ -84,7 +84,7 @@ class MessageRef(_Stored):
     tool_call_id: str | None = None
     name: str | None = None
     chars: int | None = None
-    """The length of its text, before that was masked, cut to a preview or left out."""
+    """The length of the text before it was masked, cut to a preview or left out."""
 
 
 class Failure(_Stored):
@@ -93,8 +93,8 @@ class Failure(_Stored):
     http_status: int | None = None
     code: str | None = None
     cut_off: bool | None = None
-    """What the message told, where it is not kept whole. Where it told nothing they are empty and false, and not None,
-    so that a call with several spans takes them from the same span as it would have taken the message."""
+    """`code` and `cut_off` record what a message showed before it was shortened. If it showed nothing they are empty
+    and False, not None, so that a call with several spans takes them from the span whose message it would take."""
 
 
 class Reply(_Stored):
@@ -110,14 +110,14 @@ class Reply(_Stored):
     charge_nanos: int | None = None
     passes: tuple[ExtraPass, ...] | None = None
     unread: dict[str, float] | None = None
-    """Counts in it that we do not know, and that may be billed."""
+    """Counts in the response that we do not recognise and that may be billed, by key."""
 
 
 class ModelCallFact(_Stored):
     """A model call, or the total that an agent or chain span declares."""
 
     usage: Usage
-    """As the attributes give it, even where that is known to be a part."""
+    """The counts in the span's attributes, even where they are known to be incomplete."""
     provider: str | None = None
     request_model: str | None = None
     response_id: str | None = None
@@ -125,12 +125,13 @@ class ModelCallFact(_Stored):
     prompt: tuple[MessageRef, ...] = ()
     answer: MessageRef | None = None
     asked_for_tools: tuple[tuple[str | None, str | None], ...] = ()
-    """The id and name of each."""
+    """The id and name of each tool call that the answer requests."""
     blind_to_cache_reads: bool = False
     blind_to_cache_writes: bool = False
+    """These two are True if an absent cache figure does not mean that the cache went unused."""
     response_model: str | None = None
     raw_usage: Usage | None = None
-    """From the provider's response, where the span holds it."""
+    """The counts in the provider's own response, if the span holds it. They take precedence over `usage`."""
     rank: int = RANK_ATTRIBUTES
     embedding: bool = False
     ttft_ms: int | None = None
@@ -140,6 +141,7 @@ class ModelCallFact(_Stored):
     """`usage` may leave out billed tokens."""
     partial_if_tools_below: bool = False
     reply_in_ancestor: bool = False
+    """The producer leaves the provider's response in the `replies` of a span above this one."""
     leaves_out_subagents: bool = False
     output_may_be_high: bool = False
     host: str | None = None
@@ -147,25 +149,25 @@ class ModelCallFact(_Stored):
     charge_nanos: int | None = None
     """What the seller says that it charged. A producer's own estimate is no charge."""
     passes: tuple[ExtraPass, ...] | None = None
-    """They are not in `usage`."""
+    """Extra billed work, whose tokens are not included in `usage`."""
     unread: dict[str, float] | None = None
-    """Counts on its span that no reader took and that repeat none of its figures, by key."""
+    """Counts on the span that no reader took and that repeat none of the call's figures, by key."""
     fetched: bool = False
     """The span fetches a response that an earlier request asked for."""
     stream_key: int | None = None
-    """Pairs the span that opens a stream with the one that reports its end, which has the negative."""
+    """Pairs the span that opens a stream with the span that reports its end, which has the negated key."""
     running_total: bool = False
     """The counts may include those of the earlier calls of a tool loop."""
     may_be_billed: bool | None = None
-    """Of a request that failed, where the span knows better than its error's text."""
+    """Whether a failed request may have been billed. None leaves that to be judged from the error's text."""
     enclosed: bool = False
-    """A model span above it stands for the call that the application made."""
+    """A model span above this one stands for the call that the application made."""
     same_as: str | None = None
     """The hex id of the meter's span for the request that this span's parent reports."""
     may_estimate: bool = False
     """The producer counts tokens itself where the provider sends none."""
     may_be_replayed: bool = False
-    """Its span speaks of a hit in some cache, which is not the provider's cache of prompts."""
+    """The span mentions a hit in a cache other than the provider's prompt cache, such as a gateway's."""
 
 
 class ToolCallFact(_Stored):
@@ -175,7 +177,7 @@ class ToolCallFact(_Stored):
 
 
 class Labels(Struct, array_like=True, omit_defaults=True, gc=False, frozen=True):
-    """Where the application files a span. Descendants inherit these."""
+    """The run, task, user and tags that the application declares on a span. Descendants inherit them."""
 
     run_id: str | None = None
     task_id: str | None = None
@@ -231,6 +233,8 @@ class StatusReport(_Stored):
 
 
 class Marker(_Stored):
+    """An event that is no call: a run's start or end, a loss of spans, or a sub-agent's status report."""
+
     kind: Literal["run_start", "run_end", "dropped", "subagent"]
     execution_id: str | None = None
     status: str | None = None
@@ -243,7 +247,7 @@ class Fact(_Stored):
     trace_id: bytes
     span_id: bytes
     parent_id: bytes
-    """Empty for a root."""
+    """The id is empty for a root span."""
     start_ns: int
     end_ns: int
     origin: Origin
@@ -263,10 +267,10 @@ class Fact(_Stored):
     marker: Marker | None = None
     anomalies: int = 0
     watched: bool = False
-    """Its process listens for rounds, so they are kept even outside a session."""
-    signs: tuple[Sign, ...] = ()
+    """The span's process listens for rounds, so rounds are kept even outside a session."""
+    signs: tuple[UsageSign, ...] = ()
     sign_labels: dict[str, str] | None = None
     """The attributes that may name the model and the provider behind the signs."""
     linked_traces: tuple[bytes, ...] = ()
     node: str | None = None
-    """The LangGraph node that it ran in."""
+    """The LangGraph node that the span ran in."""

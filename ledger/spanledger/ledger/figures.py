@@ -10,17 +10,17 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict
 
-D = TypeVar("D")
+_D = TypeVar("_D")
 
 Hidden = Literal["cost", "tokens", "calls", "outcomes", "tasks"]
-"""What a gap can hide. One that hides any of these hides those before it too."""
+"""The kinds of figure that a gap can make too low. A gap that hides one kind also hides those listed before it."""
 
 
 class PublicModel(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True, defer_build=True)
 
     def __getitem__(self, name: str) -> Any:
-        """So that code written for the API's JSON reads these too."""
+        """Allows `model["field"]`, so that code written for the API's JSON reads these models too."""
         if name not in type(self).model_fields:
             raise KeyError(name)
         return getattr(self, name)
@@ -31,7 +31,7 @@ class FromUsage:
     """A count that each model call has, and that totals add up."""
 
     field: str
-    """Its name in `facts.Usage`."""
+    """The name of the count in `facts.Usage`."""
 
 
 @dataclass(frozen=True)
@@ -39,14 +39,14 @@ class Flag:
     """A gap or a caveat."""
 
     counted_on: Literal["call", "task", "run"]
-    """One on a task could concern any of its calls, so it shows once in each group that holds one of them."""
+    """A task's flag could concern any of its calls, so it shows once in each group that holds one of them."""
     advice: str
     hides: Hidden = "calls"
-    """Of a gap."""
+    """The figures that a gap makes a lower bound. A caveat hides nothing, whatever this says."""
     of_any_model: bool = False
-    """It shows that a task has calls which were not seen, so no filter on a model or an agent can rule it out."""
+    """True if the flag shows that a task has unseen calls, so that no filter on a model or an agent rules it out."""
     bit: int | None = None
-    """Marks the calls concerned. It is stored, so it never changes and is never used again."""
+    """The bit that marks the calls concerned. It is stored, so it never changes and is never used again."""
     details_intro: str | None = None
     """The words with which the advice introduces the details that accounting has noted, if it notes any."""
 
@@ -206,7 +206,7 @@ class Caveats(PublicModel):
     ] = 0
 
 
-def _declared(model: type[PublicModel], kind: type[D]) -> dict[str, D]:
+def _declared(model: type[PublicModel], kind: type[_D]) -> dict[str, _D]:
     return {name: one for name, field in model.model_fields.items() for one in field.metadata if isinstance(one, kind)}
 
 
@@ -218,7 +218,7 @@ TASK_FLAGS = tuple(name for name, flag in FLAGS.items() if flag.counted_on == "t
 
 USAGE_PARTS = {name: source.field for name, source in _declared(UsageParts, FromUsage).items()}
 USAGE_COLUMNS = {"input_tokens": "input", "output_tokens": "output", **USAGE_PARTS}
-"""Each column, with the field of `facts.Usage` that it holds."""
+"""Maps each column of token counts to its field in `facts.Usage`."""
 
 UNKNOWN_UNLESS_REPORTED = (*USAGE_COLUMNS, "cost_nanos")
 FIGURES = (*UNKNOWN_UNLESS_REPORTED, "cache_saving_nanos", "llm_step_count", "failed_llm_step_count", "tool_call_count")
@@ -233,7 +233,7 @@ def gaps_hiding(what: Hidden) -> frozenset[str]:
 
 
 def total(*parts: int | None) -> int | None:
-    """A sum over nothing reported is unknown."""
+    """Adds the parts that are known. The sum is None if none of them is."""
     result = None
     for part in parts:
         if part is not None:

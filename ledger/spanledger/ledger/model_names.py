@@ -27,18 +27,18 @@ _WAYS_TO_SERVE = {"batch", "beta", "exacto", "extended", "floor", "free", "lates
 
 class ModelName(NamedTuple):
     identity: str
-    """The same for all spellings and all snapshots of a model."""
+    """A key that is the same for all spellings and all snapshots of a model."""
     family: str
-    """What a bill tells apart. The fine-tunes of one base share a family, which is not that of the base."""
+    """The name by which a bill tells models apart. The fine-tunes of one base share a family, other than the base's."""
     snapshot: str | None
-    """Its month and day."""
+    """The month and day of the date in the name, as `MMDD`."""
     is_fine_tune: bool
     routes: tuple[tuple[str | None, str], ...]
     """The name as given, then without each routing prefix in turn, with the prefix that was last removed."""
     undated: str
-    """As given, but without a date, wherever that stands. Reports show this as `model_family`."""
+    """The given name without its date, wherever that stands. Reports show this as `model_family`."""
     alias: str
-    """As given, but without a full date at its end. A short date, as in `gpt-4-0314`, often has a price of its own."""
+    """The given name without a final full date. A short date stays, since `gpt-4-0314` has a price of its own."""
 
 
 @lru_cache(maxsize=8192)
@@ -71,7 +71,7 @@ def _family_and_snapshot(name: str) -> tuple[str, str | None]:
 
 
 def are_one_model(one: str, other: str) -> bool:
-    """A name without a date may stand for any snapshot, but two different snapshots are two models."""
+    """True if the names are one model's. An undated name matches any snapshot, but two snapshots are two models."""
     first, second = model_name(one), model_name(other)
     return first.identity == second.identity and len({first.snapshot, second.snapshot} - {None}) < 2
 

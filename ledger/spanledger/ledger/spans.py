@@ -1,4 +1,4 @@
-"""A span as every way in hands it over: the processor, both receivers and the importer."""
+"""The form in which spans enter the ledger, whether from the span processor, a receiver or the importer."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -33,7 +33,7 @@ class Message(Struct, gc=False):
     tool_call_id: str | None = None
     name: str | None = None
     position: int = 0
-    """Where it stood in its request. Tells a message that is sent again from one that is said again."""
+    """The message's index in its request. It tells a message resent as history from one that is said again."""
     provider_tools: Sequence[str] = ()
     """The unit that is billed for each tool that the provider ran itself."""
 
@@ -42,7 +42,7 @@ class Content(Struct, gc=False):
     """What one call adds to the conversation."""
 
     prompt: Sequence[Message] = ()
-    """System messages, and all that follows the last answer. The rest of a request is history."""
+    """The system messages and all messages after the last answer. The rest of a request is history."""
     result: Message | None = None
     """A model's answer or a tool's result."""
 
@@ -66,13 +66,13 @@ class SpanData(Struct, gc=False):
     parent_is_remote: bool = False
     events: Sequence[Event] = ()
     content: Content | None = None
-    """Handed over in process. It takes the place of messages in the attributes."""
+    """Messages that were handed over in process. They take the place of those in the attributes."""
     links: Sequence[tuple[bytes, bytes]] = ()
-    """The trace id and span id of each."""
+    """The trace id and span id of each linked span."""
     dropped_attributes: int = 0
-    """How many the SDK left out, because the span had reached its limit."""
+    """How many attributes the SDK left out, because the span had reached its limit."""
     error_message: ErrorMessage | None = None
-    """Handed over in process. It takes the place of the span's own, which has only one of the two forms."""
+    """Both forms of the error's message, handed over in process. The span itself has only one of them."""
 
 
 def origin_of(resource: Attributes, scope: str, scope_version: str) -> Origin:

@@ -50,7 +50,7 @@ def extract_full_trace_from_state(state: Any) -> StateTrace:
     )
 
 
-def _fields(message: Any) -> langchain.Fields:
+def _fields(message: Any) -> langchain.MessageFields:
     if isinstance(message, str):
         return {"content": message}
     if isinstance(message, tuple | list):

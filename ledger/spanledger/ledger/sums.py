@@ -29,7 +29,7 @@ else:
 
 
 class Sums(_Fields):
-    """It has a field for each of `FIGURES`, and then one for each of `FLAGS`. None means that nothing was reported."""
+    """Has a field for each of `FIGURES`, and then one for each of `FLAGS`. None means that nothing was reported."""
 
     def __getitem__(self, name: str) -> Any:
         return getattr(self, name)
@@ -39,16 +39,16 @@ class Sums(_Fields):
         return total(self.input_tokens, self.output_tokens)
 
     def flags(self) -> dict[str, int]:
-        """Those that are raised."""
+        """Returns the count of each gap and caveat that is above zero."""
         counts = astuple(self)[len(FIGURES) :]
         return dict(compress(zip(FLAGS, counts, strict=True), counts)) if any(counts) else {}
 
     def gaps(self) -> dict[str, int]:
-        """Those that are raised."""
+        """Returns the count of each gap that is above zero."""
         return {name: count for name, count in self.flags().items() if name in GAPS}
 
     def stated(self) -> Self:
-        """As a user should see them. Add up first, since these zeros would pass for reported counts in a larger sum.
+        """Returns the sums as shown to a user. Add up first: these zeros would pass for reported ones in a larger sum.
 
         Work that cannot have been billed took 0 tokens and cost 0. That is tool calls, refused requests, and whatever
         accounting has given a cost of 0. But beside a call whose figures are missing, a 0 would be a false claim.

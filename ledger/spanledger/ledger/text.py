@@ -1,4 +1,4 @@
-"""Users' text, made fit for both databases."""
+"""Making users' text fit to store in both databases, and hashing it."""
 
 import re
 from hashlib import blake2b
@@ -25,7 +25,7 @@ def storable(text: str) -> str:
 
 
 def label(value: object) -> str | None:
-    """A name or an id. An overlong one ends in a hash, so that distinct ones stay distinct."""
+    """Returns a name or an id fit to store. An overlong one ends in a hash, so that distinct ones stay distinct."""
     if not isinstance(value, str):
         return None if value is None or not isinstance(value, (int, float)) else str(value)
     if len(value) > MAX_LABEL_CHARS:
@@ -34,12 +34,12 @@ def label(value: object) -> str | None:
 
 
 def real_id(given: str | None) -> str | None:
-    """Some producers write a missing id as text. Stored facts keep that, so it is dropped where they are counted."""
+    """Returns None for a missing id that a producer wrote as text, such as "null". Stored facts keep such text."""
     return None if given in _NO_IDS else given
 
 
 def note(value: object) -> str | None:
-    """Free text such as a path or an error message."""
+    """Returns free text, such as a path or an error message, cut short and fit to store."""
     return storable(value[:MAX_NOTE_CHARS]) or None if isinstance(value, str) else label(value)
 
 

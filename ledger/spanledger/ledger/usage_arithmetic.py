@@ -16,7 +16,7 @@ def usage_by_field(count_of: Callable[[str], Any]) -> Usage:
     return Usage(**{name: count_of(name) for name in COUNT_FIELDS})
 
 
-def added(usages: Iterable[Usage]) -> Usage:
+def sum_usage(usages: Iterable[Usage]) -> Usage:
     listed = list(usages)
     result = usage_by_field(lambda name: total(*(getattr(one, name) for one in listed)))
     for one in listed:
@@ -26,7 +26,7 @@ def added(usages: Iterable[Usage]) -> Usage:
 
 
 def with_passes(usage: Usage, passes: tuple[ExtraPass, ...] | None) -> Usage:
-    return added([usage, *(one.usage for one in passes)]) if passes else usage
+    return sum_usage([usage, *(one.usage for one in passes)]) if passes else usage
 
 
 def add_unit(usage: Usage, unit: str, count: float | None) -> None:
@@ -35,25 +35,25 @@ def add_unit(usage: Usage, unit: str, count: float | None) -> None:
         usage.units = {**units, unit: units.get(unit, 0) + count}
 
 
-def inputs_of(usage: Usage) -> set[float]:
-    """Producers differ in whether the input includes the cache, and the prompts of Gemini's own tools."""
+def input_variants(usage: Usage) -> set[float]:
+    """Returns each way to state this input: with or without the cache, and the prompts of Gemini's own tools."""
     whole, read, written = usage.input or 0, usage.cache_read or 0, usage.cache_write or 0
     of_tools = (usage.units or {}).get(TOOL_PROMPT, 0)
     return {whole, whole - read, whole - written, whole - read - written, whole - of_tools, whole - of_tools - read}
 
 
-def outputs_of(usage: Usage) -> set[float]:
-    """And in whether the output includes reasoning."""
+def output_variants(usage: Usage) -> set[float]:
+    """Returns each way to state this output: with or without reasoning."""
     return {usage.output or 0, (usage.output or 0) - (usage.reasoning or 0)}
 
 
-def totals_of(usage: Usage) -> set[float]:
-    return {one + other for one in inputs_of(usage) for other in outputs_of(usage)}
+def total_variants(usage: Usage) -> set[float]:
+    return {one + other for one in input_variants(usage) for other in output_variants(usage)}
 
 
 def restatements(usage: Usage) -> set[float]:
-    """Every number that says nothing new about this usage."""
+    """Returns every number that is one of this usage's counts, or follows from them."""
     written = usage.cache_write or 0
     parts = {count for count in astuple(usage) if type(count) is int} | set((usage.units or {}).values())
     derived = {written + (usage.cache_read or 0), written - (usage.cache_write_1h or 0)}
-    return parts | derived | inputs_of(usage) | outputs_of(usage) | totals_of(usage)
+    return parts | derived | input_variants(usage) | output_variants(usage) | total_variants(usage)

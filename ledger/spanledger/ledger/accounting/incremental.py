@@ -1,6 +1,7 @@
-"""A long trace that keeps growing, settled in time proportional to what is new. The result equals `settle`'s.
+"""Settling a long trace that keeps growing, in time proportional to what is new. The result equals `settle`'s.
 
-Older calls are final: tallied once, and never looked at again. A span that could change one of them ends this path.
+Older calls become *final*: they are tallied once and never looked at again. The other spans are *open*, and are counted
+afresh each time. If a new span could change a final call, the whole trace must be settled again.
 """
 
 from collections import Counter, defaultdict
@@ -10,36 +11,32 @@ from dataclasses import dataclass, field
 from spanledger.ledger.accounting.calls.candidates import id_hash
 from spanledger.ledger.accounting.calls.claims import Claims
 from spanledger.ledger.accounting.calls.merge import MOST_SPANS_OF_A_CALL
-from spanledger.ledger.accounting.calls.sightings import Producer, call_id_of, producer_of, skew_under
-from spanledger.ledger.accounting.settle import Settlement, Tallies, conclude, settle, tally_calls
+from spanledger.ledger.accounting.calls.sightings import Producer, call_id_of, max_skew_ns, producer_of
+from spanledger.ledger.accounting.settle import Settlement, Tallies, settle, settlement_of, tally_calls
 from spanledger.ledger.accounting.trace import CLOCK_SLACK_NS, TaskKey, Tree, task_id_of, task_key
 from spanledger.ledger.facts import Fact
 from spanledger.ledger.pricing.book import PriceBook
 
-# JOINED A long trace that keeps growing, settled in time proportional to what is new. The result equals `settle`'s.
-# JOINED
-# JOINED Older calls are final: tallied once, and never looked at again. A span that could change
-# JOINED one of them ends this path.
-
-
 PROVISIONAL_SPANS = 256  # a call's nearest ancestors usually end soon after it
+
+_NO_TASK, _ANY_TASK = b"", None
 
 
 class GrowingTrace:
     def __init__(self, facts: Iterable[Fact], prices: PriceBook, *, provisional: int = PROVISIONAL_SPANS) -> None:
         self.tree, self._prices, self.provisional = Tree(facts), prices, provisional
-        self._final_calls = FinalCalls(self.tree)
+        self._final_calls = _FinalCalls(self.tree)
         self._open = list(self.tree.spans.values())
         self._tallies: Tallies = {}
         self._last_open_tasks: set[TaskKey] | None = None
         self._known: set[int] = set()
-        """The keys that final calls have claimed, and the ids that are seen to be reused."""
+        """The keys that final calls have claimed, and the hashes of the ids that are seen to be reused."""
         self._open_claims: Claims = {}
         self._services = _services_of(self._open)
         self._can_finalise = not (self.tree.reuses_ids or len(self._services) > 1 or any(map(_reaches_far, self._open)))
 
     def add(self, facts: list[Fact]) -> bool:
-        """False if these spans need the whole trace settled again. This object is then of no further use."""
+        """Adds spans. Returns False if the whole trace must be settled again, and this object is then of no use."""
         fresh = {fact.span_id: fact for fact in facts}
         if not self._can_finalise or any(fresh[fact.span_id] != fact for fact in facts):
             return False
@@ -53,7 +50,7 @@ class GrowingTrace:
         return self._final_calls.is_apart_from(self._open)
 
     def settle(self) -> Settlement:
-        """Only the tasks, and in their tallies only the calls and steps, that may differ from the last result's."""
+        """Returns only the tasks, and in their tallies only the calls and steps, that may have changed."""
         changing = self._changing_tasks()
         for tally in self._tallies.values():
             if tally.calls:
@@ -72,7 +69,7 @@ class GrowingTrace:
             # A call anywhere in the trace may explain the usage, or reuse the id.
             self._can_finalise = False
             return settle([self.tree.spans.values()], self._prices)
-        settlement = conclude({self.tree: tallies}, only=changing)
+        settlement = settlement_of({self.tree: tallies}, only=changing)
         settlement.withdrawn_claims, self._open_claims = self._open_claims, self._new_among(still_open.claims)
         settlement.claims = final_claims | self._open_claims
         if changing is not None:
@@ -83,58 +80,44 @@ class GrowingTrace:
         return {held: claim for held, claim in claims.items() if held[0] not in self._known}
 
     def _changing_tasks(self) -> set[TaskKey] | None:
-        """None for all. An open span may have left its last task for another, and a status report may name any."""
+        """Returns the tasks whose rows may change, or None for all, since a status report may name any task."""
         notable = self.tree.notable
         if self._last_open_tasks is None or any(fact.marker and fact.marker.report for fact in notable):
             return None
         waiting = [fact for fact in notable if fact.task_end and fact.task_end.open_calls]
+        # An open span may have left its last task for another.
         return self._last_open_tasks | set(map(self._final_calls.task_of, self._open + waiting))
 
 
-def _reaches_far(fact: Fact) -> bool:
-    """Whether the span can change a call that lies any time away."""
-    if fact.model_call and (fact.model_call.fetched or fact.model_call.stream_key or fact.model_call.running_total):
-        return True
-    return bool(fact.call_labels and (fact.call_labels.metric_key or fact.call_labels.deduplicated_from))
-
-
-def _services_of(facts: Iterable[Fact]) -> set[str | None]:
-    """Calls of two services merge without an overlap, since their clocks may differ."""
-    return {fact.origin.service for fact in facts if fact.role == "model"}
-
-
-# JOINED The calls of a growing trace that no other span can change, so that they are tallied only once.
-# JOINED
-# JOINED A call depends on the spans above and below it, on its place in its task's order, and on
-# JOINED the spans that it could merge
-# JOINED with. Those share its response id, or they overlap it in time, come from another producer,
-# JOINED and share a tool call's id or
-# JOINED may be of its task.
-
-
-_NO_TASK, _ANY_TASK = b"", None
-
-
 @dataclass
-class _Final:
+class _FinalSpans:
+    """Some final calls' spans, and how far in time they reach."""
+
     span_ids: set[bytes] = field(default_factory=set)
     until_ns: dict[Hashable, int] = field(default_factory=dict)
-    """By task, call id or a response id's hash: the time after which another call has to begin."""
+    """For each task, call id or response id's hash, the time after which any other call must begin."""
 
-    def extend(self, marks: Iterable[tuple[Hashable, int]]) -> None:
-        for name, at_ns in marks:
+    def extend(self, entries: Iterable[tuple[Hashable, int]]) -> None:
+        for name, at_ns in entries:
             if at_ns > self.until_ns.get(name, -1):
                 self.until_ns[name] = at_ns
 
 
-class FinalCalls:
+class _FinalCalls:
+    """Decides which calls no other span can change, so that they are tallied only once.
+
+    A call depends on the spans above and below it, on its place in its task's order, and on the spans that it could
+    merge with. Such a span shares its response id. Or it overlaps the call in time, comes from another producer, and
+    shares a tool call's id or may be of the same task.
+    """
+
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
-        self._final = _Final()
+        self._final = _FinalSpans()
         self._awaited: set[bytes] = set()
-        """Missing parents of the spans that are no longer open."""
+        """The ids of the missing parents of spans that are no longer open."""
         self._task_keys: dict[bytes, TaskKey] = {}
-        """Of open spans, until more arrive."""
+        """A cache of the open spans' tasks, valid until more spans arrive."""
         self._producers = _producers_of(tree.spans.values())
         roles = [role for role, _ in self._producers]
         self._merging_roles = {role for role in roles if roles.count(role) > 1}
@@ -144,12 +127,13 @@ class FinalCalls:
         self._count_uses(tree.spans.values())
 
     def admits(self, new: list[Fact]) -> bool:
-        """To be asked before the spans join the tree, and followed by `is_apart_from`."""
+        """False if a span is an awaited parent or has a new producer. Call this before the spans join the tree."""
         self._task_keys.clear()
         self._count_uses(new)
         return self._awaited.isdisjoint(fact.span_id for fact in new) and _producers_of(new) <= self._producers
 
     def is_apart_from(self, facts: list[Fact]) -> bool:
+        """True if these spans cannot change a final call. Call this after `admits`, once they are in the tree."""
         return self._is_apart(list(filter(self._is_involved, facts)), self._final)
 
     def task_of(self, fact: Fact) -> TaskKey:
@@ -158,15 +142,15 @@ class FinalCalls:
         return key
 
     def advance(self, facts: list[Fact], *, leave: int) -> tuple[list[Fact], list[Fact]]:
-        """Returns the calls that are now final, and the spans that remain open: the latest `leave` at least."""
+        """Returns the spans of the calls that are now final, and those that stay open: at least the latest `leave`."""
         if len(facts) <= leave:
             return [], facts
         facts = sorted(facts, key=lambda fact: fact.start_ns)
         horizon_ns = facts[-leave].start_ns
         involved = list(filter(self._is_involved, facts))
         finalising = list(self._candidates(involved, horizon_ns))
-        final = _Final({fact.span_id for fact in finalising})
-        final.extend(self._marks(finalising))
+        final = _FinalSpans({fact.span_id for fact in finalising})
+        final.extend(self._until_entries(finalising))
         provisional = {fact.span_id: fact for fact in involved if fact.span_id not in final.span_ids}
         fixed, awaited = self._ancestors(finalising)
         # No span that holds figures for its descendants may have them on both sides.
@@ -190,7 +174,7 @@ class FinalCalls:
                     self.reused_ids.add(id_hash(response_id))
 
     def _candidates(self, involved: list[Fact], horizon_ns: int) -> Iterator[Fact]:
-        """Each task's calls, up to its last quiet moment before the horizon."""
+        """Yields each task's calls, up to its last quiet moment before the horizon."""
         last_child_starts = {fact.parent_id: fact.start_ns for fact in involved}  # a step's tools begin after its end
         by_task: dict[TaskKey, list[Fact]] = defaultdict(list)
         for fact in involved:
@@ -203,15 +187,16 @@ class FinalCalls:
                 busy_until_ns = max(busy_until_ns, self._reach_ns(fact), last_child_starts.get(fact.span_id, 0))
             yield from of_task if busy_until_ns < horizon_ns else of_task[:cut]
 
-    def _is_apart(self, involved: Collection[Fact], final: _Final) -> bool:
+    def _is_apart(self, involved: Collection[Fact], final: _FinalSpans) -> bool:
         for fact in involved:
-            for name in self._rivals(fact):
+            for name in self._until_keys(fact):
                 if fact.start_ns <= final.until_ns.get(name, -1):
                     return False
         ancestors, _ = self._ancestors(involved)
         return final.span_ids.isdisjoint(ancestors)
 
-    def _marks(self, facts: list[Fact]) -> Iterator[tuple[Hashable, int]]:
+    def _until_entries(self, facts: list[Fact]) -> Iterator[tuple[Hashable, int]]:
+        """Yields the entries of `until_ns` that these spans call for."""
         for fact in facts:
             yield self.task_of(fact), self._reach_ns(fact)
             if fact.role in self._merging_roles:
@@ -219,10 +204,10 @@ class FinalCalls:
             if (fact.model_call or fact.role in self._merging_roles) and (call_id := call_id_of(fact)):
                 yield call_id, self._reach_ns(fact)
                 if fact.model_call:
-                    yield id_hash(call_id), fact.end_ns + skew_under(call_id, within_a_service=True)
+                    yield id_hash(call_id), fact.end_ns + max_skew_ns(call_id, within_a_service=True)
 
-    def _rivals(self, fact: Fact) -> list[Hashable]:
-        """The names of the marks that a span has to begin after."""
+    def _until_keys(self, fact: Fact) -> list[Hashable]:
+        """Returns the keys of `until_ns` whose times this span must begin after."""
         task = self.task_of(fact)
         names: list[Hashable] = [task]
         if fact.role in self._merging_roles:
@@ -246,7 +231,7 @@ class FinalCalls:
         return fact.model_call is not None or fact.tool_call is not None or bool(fact.replies or fact.signs)
 
     def _ancestors(self, facts: Iterable[Fact]) -> tuple[set[bytes], set[bytes]]:
-        """The ids of the spans with all their ancestors, and those of missing parents."""
+        """Returns the ids of these spans and all their ancestors, and the ids of the parents that are missing."""
         found: set[bytes] = set()
         missing, spans = set(), self._tree.spans
         for fact in facts:
@@ -257,6 +242,18 @@ class FinalCalls:
                     missing.add(span.parent_id)
                 span = spans.get(span.parent_id)
         return found, missing
+
+
+def _reaches_far(fact: Fact) -> bool:
+    """Whether the span can change a call that lies any time away."""
+    if fact.model_call and (fact.model_call.fetched or fact.model_call.stream_key or fact.model_call.running_total):
+        return True
+    return bool(fact.call_labels and (fact.call_labels.metric_key or fact.call_labels.deduplicated_from))
+
+
+def _services_of(facts: Iterable[Fact]) -> set[str | None]:
+    """Returns the services with model spans. Their clocks may differ, so their calls can merge without an overlap."""
+    return {fact.origin.service for fact in facts if fact.role == "model"}
 
 
 def _producers_of(facts: Iterable[Fact]) -> set[tuple[str, Producer]]:

@@ -30,7 +30,7 @@ from spanledger.ledger.facts import Fact, Labels, MessageRef, Origin, StatusRepo
 
 PSEUDONYM_PREFIX, PSEUDONYM_DIGITS = "erased-", 24
 KEY_BYTES = 32
-SHORTEST_NAME = 3  # a shorter one would be found in other labels by chance
+_MIN_NAME_CHARS = 3  # a shorter one would be found in other labels by chance
 
 _PSEUDONYM = re.compile(f"{PSEUDONYM_PREFIX}[0-9a-f]{{{PSEUDONYM_DIGITS}}}")
 _RANDOM_TASK_ID = re.compile("[0-9a-f]{16}")  # as `task()` makes them
@@ -41,33 +41,36 @@ SpanKey = tuple[bytes, int]
 """A span's id and its start, which tell it from the others of its trace."""
 
 
-def span_key(fact: Fact) -> SpanKey:
-    return fact.span_id[:8], fact.start_ns
+@dataclass(frozen=True)
+class Erasure:
+    """What identifies the person who is erased, beyond the labels of the chosen tasks."""
+
+    tags: Container[tuple[str, str]]
+    """The tags that the person was found by."""
+    ended: Container[str]
+    """The ids of sessions and runs that hold no other task. They are renamed in every span."""
+    shared: Container[str]
+    """The ids of sessions that hold other tasks. They stay, with their metric keys, or counts would change."""
+
+    def is_personal(self, tag: str, value: str, folded_names: Container[str]) -> bool:
+        return (tag, value) in self.tags or mentions(value, folded_names)
 
 
-def is_pseudonym(name: str | None) -> bool:
-    return bool(name and _PSEUDONYM.fullmatch(name))
+@dataclass(frozen=True)
+class Choice:
+    """The tasks, spans and runs that a redaction applies to."""
 
-
-def folded(names: Iterable[str | None]) -> set[str]:
-    return {name.casefold() for name in names if name}
-
-
-def mentions(text: str, names: Container[str]) -> bool:
-    """True if one of the `folded` names stands in the text as whole words, as `ann` does in `chat-Ann-1`."""
-    text = text.casefold()
-    edges = [0, *(word.end() for word in _WORD.finditer(text))]
-    parts = (text[start:end] for at, start in enumerate(edges) for end in edges[at + 1 : at + _MAX_WORDS_IN_NAME])
-    return any(len(part) >= SHORTEST_NAME and part in names for part in (text, *parts))
-
-
-def messages_of(fact: Fact) -> list[MessageRef]:
-    refs = (*fact.model_call.prompt, fact.model_call.answer) if fact.model_call else ()
-    return [ref for ref in (*refs, fact.tool_call and fact.tool_call.result) if ref]
+    tasks: Mapping[str, bool]
+    """Whether each task that has a row is chosen, by its id."""
+    holds: Callable[[Fact, Place], bool] = lambda fact, place: False
+    """Says whether a span that belongs to no row is chosen."""
+    runs: Container[str] = ()
+    """The ids of the runs that lose their error message, since it may be that of a chosen task."""
+    erasure: Erasure | None = None
 
 
 class Pseudonyms:
-    """Equal values get equal pseudonyms, and a pseudonym stays as it is. Without the key, they are random."""
+    """Gives equal values equal pseudonyms, and leaves a pseudonym as it is. Without the key, they look random."""
 
     def __init__(self, key: bytes | None = None) -> None:
         self._key = key or os.urandom(KEY_BYTES)
@@ -86,7 +89,7 @@ class Pseudonyms:
         return self.names[value]
 
     def number(self, digest: int) -> int:
-        """For a hash, which could confirm a guess. Real ones are positive, and these are negative."""
+        """Returns the pseudonym of a hash, which could confirm a guess. Real hashes are positive, these negative."""
         if digest < 0:
             return digest
         return self.numbers.get(digest) or self.numbers.setdefault(digest, ~int.from_bytes(self._hash(str(digest), 7)))
@@ -95,40 +98,8 @@ class Pseudonyms:
         return blake2b(text.encode(errors="surrogatepass"), key=self._key, digest_size=size).digest()
 
 
-@dataclass(frozen=True)
-class Erasure:
-    tags: Container[tuple[str, str]]
-    """Those that the person was found by."""
-    ended: Container[str]
-    """The ids of sessions and runs that hold no other task. They are renamed in every span."""
-    shared: Container[str]
-    """The ids of sessions that hold other tasks. They stay, with their metric keys, or counts would change."""
-
-    def is_personal(self, tag: str, value: str, folded_names: Container[str]) -> bool:
-        return (tag, value) in self.tags or mentions(value, folded_names)
-
-
-@dataclass(frozen=True)
-class Choice:
-    tasks: Mapping[str, bool]
-    """Whether each task that has a row is chosen, by its id."""
-    holds: Callable[[Fact, Place], bool] = lambda fact, place: False
-    """Whether a span is chosen that belongs to no row."""
-    runs: Container[str] = ()
-    """They lose their error message, which may be that of a chosen task."""
-    erasure: Erasure | None = None
-
-
-def _makes_a_task(fact: Fact) -> bool:
-    return fact.role in ("model", "tool") or bool(fact.task_end or (fact.role == "agent" and fact.failure))
-
-
-def _run_of(span: FiledSpan) -> str:
-    return run_id_of(span.fact.origin, span.place.labels, span.place.session_id, span.fact.trace_id)
-
-
 class Redaction:
-    """Of some related traces, with the calls that they hold together."""
+    """Redacts the chosen spans of some related traces. `calls` are the calls that those traces hold together."""
 
     def __init__(
         self, trees: Iterable[Tree], calls: Sequence[CountedCall], choice: Choice, pseudonyms: Pseudonyms
@@ -137,11 +108,11 @@ class Redaction:
         self._erasure = choice.erasure or Erasure((), (), ())
         self._spans = {tree.trace_id: spans_of(tree) for tree in trees}
         self._own: set[int] = set()
-        """The spans of chosen tasks, by `id`."""
+        """The `id()` of each span of a chosen task."""
         self._repeating: set[int] = set()
-        """Spans of other tasks that repeat a chosen call. They lose only their text."""
+        """The `id()` of each span of another task that repeats a chosen call. These lose only their text."""
         self._names: dict[str | bytes | tuple[str, str | None], set[str]] = defaultdict(set)
-        """What can name the person, by task id, by trace id and by session."""
+        """The names that can identify the person, by task id, by trace id and by session."""
         self._folded = cache(lambda holder: folded(self._names[holder]))
         self.task_ids: dict[str, str] = {}
         """The new id of each task whose id changes."""
@@ -154,11 +125,11 @@ class Redaction:
         self._shared_keys = {one.metric_key for place, one in keyed if one and place.session_id in self._erasure.shared}
 
     def of_trace(self, trace_id: bytes) -> tuple[list[Fact], set[SpanKey]]:
-        """Its facts as they are to be stored, and which of them are now redacted."""
+        """Returns the trace's facts as they are to be stored, and the keys of those that are now redacted."""
         spans = self._spans[trace_id]
         redacted = {span_id for span_id, span in spans.items() if id(span.fact) in self._own}
         repeats_error = self._ancestors_that_repeat_errors(spans, redacted)
-        if redacted:  # so are the spans around the task, such as a web request, which has no row to show it
+        if redacted:  # spans around the task, such as a web request's, are redacted too, since no row stands for them
             redacted |= {span_id for span_id, span in spans.items() if self._surrounds(span)}
         facts = []
         for span_id, span in spans.items():
@@ -209,7 +180,7 @@ class Redaction:
         return _run_of(span) in self._choice.runs or self._choice.holds(span.fact, span.place)
 
     def _ancestors_that_repeat_errors(self, spans: dict[bytes, FiledSpan], own: set[bytes]) -> set[bytes]:
-        """An exception that leaves a task also fails the task around it."""
+        """Returns the other spans that quote a redacted error. An exception also fails the task around its own."""
         found = set()
         for span_id in own:
             fact, seen = spans[span_id].fact, {span_id}
@@ -235,7 +206,7 @@ class Redaction:
                     self._names[holder].update(filter(None, named))
 
     def _rename_tasks(self) -> None:
-        """A status report belongs to the first task of its session that bears the name which it gives."""
+        """Gives the chosen tasks their new ids. A status report follows the first task of its session with its name."""
         for span in sorted(self._all(), key=lambda span: span.fact.start_ns):
             if isinstance(span.key, str):
                 declared, task_id = span.key, span.task_id
@@ -247,7 +218,7 @@ class Redaction:
                 self._reported_as.setdefault((span.place.session_id, span.task_id), span.task_id)
 
     def _declared_id(self, declared: str, task_id: str) -> str:
-        """A random one names nobody. It stays, so that the task's late spans still find it."""
+        """Returns a declared task id's pseudonym. A random id names nobody and stays, so that late spans find it."""
         is_random = _RANDOM_TASK_ID.fullmatch(declared) and declared not in self._names[task_id]
         return declared if is_random else self._pseudonyms.name(declared)
 
@@ -262,7 +233,7 @@ class Redaction:
             fact.tool_call = replace(fact.tool_call, result=hidden(fact.tool_call.result))
 
     def _rename_filing(self, fact: Fact, span: FiledSpan) -> None:
-        """What must change in the spans of any task."""
+        """Renames the sessions, runs and reported tasks that must change in every span, chosen or not."""
         ended, pseudonyms = self._erasure.ended, self._pseudonyms
 
         def renamed(one: str | None) -> str | None:
@@ -283,7 +254,7 @@ class Redaction:
         fact.origin.filed_run_id = renamed(origin.filed_run_id)
 
     def _without_person(self, report: StatusReport, session_id: str | None) -> StatusReport:
-        """A report may come in a trace of its own, so its session says whom it may name."""
+        """Replaces the person's names in a report. It may come in a trace of its own, so they are its session's."""
         names = self._folded(("session", session_id))
         given = {field: getattr(report, field) for field in ("execution_id", "name", "tool_status", "agent_status")}
         naming = {field: value for field, value in given.items() if value and mentions(value, names)}
@@ -325,40 +296,20 @@ class Redaction:
             fact.task_end = replace(fact.task_end, skip_reason=None)
 
     def _origin(self, origin: Origin, run_id: str | None, tags: Tags) -> Origin:
-        """`resource` is a hash that covers these two."""
+        """Returns the origin with this run and these tags. `resource` is a hash of them, so it changes with them."""
         is_same = (run_id, tags) == (origin.run_id, origin.tags)
         resource = origin.resource if is_same else self._pseudonyms.number(origin.resource)
         return replace(origin, run_id=run_id, tags=tags, resource=resource)
 
 
-def _remove_errors(fact: Fact) -> None:
-    if fact.failure and fact.failure.message:
-        failure = with_message(fact.failure, None)
-        fact.failure = replace(failure, code=failure.code or "")  # empty, so that it still counts as the reason given
-    if fact.marker:
-        fact.marker = replace(fact.marker, error_message=None)
-
-
-def _write_out_inherited_labels(fact: Fact, inherited: Labels) -> None:
-    """Where a chosen span meets another, so that renaming the one does not rename the other."""
-    labels = replace(
-        fact.labels or NO_LABELS,
-        subject=inherited.subject,
-        subject_id=inherited.subject_id,
-        user=inherited.user,
-        tags=inherited.tags,
-    )
-    fact.labels = None if labels == NO_LABELS else labels
-
-
 def keep_redacted(earlier: list[Fact], others: list[Fact], pseudonyms: Pseudonyms) -> tuple[list[Fact], set[SpanKey]]:
-    """Redact the repeats of `earlier` redacted spans, and their tasks' late spans. It returns as `of_trace` does."""
+    """Redacts repeats of the `earlier` redacted spans, and their tasks' late spans. Returns what `of_trace` does."""
     by_id: dict[bytes, list[Fact]] = defaultdict(list)
     for fact in earlier:
         by_id[fact.span_id].append(fact)
 
     def as_redacted(copy: Fact) -> Fact:
-        """A repeat can still file its span under another run."""
+        """Returns the redacted span that this one repeats, if any. A repeat can still file it under another run."""
         for fact in by_id.get(copy.span_id, ()):
             if abs(fact.start_ns - copy.start_ns) <= ROUNDING_NS:
                 if copy.origin.filed_at_ns <= fact.origin.filed_at_ns:
@@ -378,8 +329,62 @@ def keep_redacted(earlier: list[Fact], others: list[Fact], pseudonyms: Pseudonym
     return without_repeats(facts), redacted
 
 
+def span_key(fact: Fact) -> SpanKey:
+    return fact.span_id[:8], fact.start_ns
+
+
+def is_pseudonym(name: str | None) -> bool:
+    return bool(name and _PSEUDONYM.fullmatch(name))
+
+
+def folded(names: Iterable[str | None]) -> set[str]:
+    """Returns the names in the form that `mentions` needs."""
+    return {name.casefold() for name in names if name}
+
+
+def mentions(text: str, names: Container[str]) -> bool:
+    """True if one of the `folded` names stands in the text as whole words, as `ann` does in `chat-Ann-1`."""
+    text = text.casefold()
+    edges = [0, *(word.end() for word in _WORD.finditer(text))]
+    parts = (text[start:end] for at, start in enumerate(edges) for end in edges[at + 1 : at + _MAX_WORDS_IN_NAME])
+    return any(len(part) >= _MIN_NAME_CHARS and part in names for part in (text, *parts))
+
+
+def messages_of(fact: Fact) -> list[MessageRef]:
+    refs = (*fact.model_call.prompt, fact.model_call.answer) if fact.model_call else ()
+    return [ref for ref in (*refs, fact.tool_call and fact.tool_call.result) if ref]
+
+
+def _makes_a_task(fact: Fact) -> bool:
+    return fact.role in ("model", "tool") or bool(fact.task_end or (fact.role == "agent" and fact.failure))
+
+
+def _run_of(span: FiledSpan) -> str:
+    return run_id_of(span.fact.origin, span.place.labels, span.place.session_id, span.fact.trace_id)
+
+
+def _remove_errors(fact: Fact) -> None:
+    if fact.failure and fact.failure.message:
+        failure = with_message(fact.failure, None)
+        fact.failure = replace(failure, code=failure.code or "")  # empty, so that it still counts as the reason given
+    if fact.marker:
+        fact.marker = replace(fact.marker, error_message=None)
+
+
+def _write_out_inherited_labels(fact: Fact, inherited: Labels) -> None:
+    """Copies inherited labels onto a span, so that renaming it or its parent does not rename the other."""
+    labels = replace(
+        fact.labels or NO_LABELS,
+        subject=inherited.subject,
+        subject_id=inherited.subject_id,
+        user=inherited.user,
+        tags=inherited.tags,
+    )
+    fact.labels = None if labels == NO_LABELS else labels
+
+
 def _in_renamed_tasks(facts: list[Fact], redacted: set[SpanKey]) -> list[Fact]:
-    """Late spans bear their task's former id. A span that only copies that id is of the same task as its parent."""
+    """Gives late spans their task's new id. A span that only copies a task id is of the same task as its parent."""
     tree, renamed = Tree(facts), {}
     for child in tree.spans.values():
         if (parent := tree.parent(child)) and child.task_end is None:
@@ -397,7 +402,7 @@ def _in_renamed_tasks(facts: list[Fact], redacted: set[SpanKey]) -> list[Fact]:
 def _late_choice(
     spans: Iterable[FiledSpan], redacted: set[SpanKey], pseudonyms: Pseudonyms, was_erased: bool
 ) -> Choice:
-    """The tasks that were erased, or else those that only lost their text. Late spans take on the task's pseudonyms."""
+    """Chooses the erased tasks, or else the redacted ones, that have late spans. Those get the task's pseudonyms."""
     earlier: dict[str, list[Fact]] = defaultdict(list)
     late: dict[str, list[Fact]] = defaultdict(list)
     tasks: dict[str, bool] = {}
@@ -406,7 +411,7 @@ def _late_choice(
         (earlier if is_redacted else late)[task_id].append(fact)
         if _makes_a_task(fact):
             tasks[task_id] = tasks.get(task_id, False) or is_redacted
-    if tasks and all(tasks.values()):  # then the spans around these tasks are theirs
+    if tasks and all(tasks.values()):  # with every task redacted, the spans around them go too
         of_trace = [fact for facts in earlier.values() for fact in facts]
         for task_id in late.keys() - tasks.keys():
             if not any(fact.labels and fact.labels.task_id for fact in late[task_id]):
@@ -416,11 +421,14 @@ def _late_choice(
         known = {field: name for fact in earlier[task_id] for field, name in _names_in(fact) if is_pseudonym(name)}
         tasks[task_id] = bool(late[task_id]) and bool(known) == was_erased
         digests = {
-            _slot(ref): ref.digest for fact in earlier[task_id] if fact.model_call for ref in fact.model_call.prompt
+            _message_key(ref): ref.digest
+            for fact in earlier[task_id]
+            if fact.model_call
+            for ref in fact.model_call.prompt
         }
         for fact in late[task_id] if tasks[task_id] else ():
-            for ref in fact.model_call.prompt if fact.model_call else ():  # or its history would become steps again
-                if ref.digest and (digest := digests.get(_slot(ref))):
+            for ref in fact.model_call.prompt if fact.model_call else ():  # else history would become steps again
+                if ref.digest and (digest := digests.get(_message_key(ref))):
                     pseudonyms.numbers.setdefault(ref.digest, digest)
             for (kind, tag), name in _names_in(fact):
                 if name and (pseudonym := known.get((kind, tag))):
@@ -431,12 +439,13 @@ def _late_choice(
     return Choice(tasks, erasure=Erasure(tags, sessions, others) if was_erased else None)
 
 
-def _slot(ref: MessageRef) -> tuple[object, ...]:
+def _message_key(ref: MessageRef) -> tuple[object, ...]:
+    """Identifies a message without its digest, which redaction has changed."""
     return ref.role, ref.position, ref.tool_call_id, ref.chars
 
 
 def _names_in(fact: Fact) -> Iterator[tuple[tuple[str, str], str | None]]:
-    """Each with its kind, and a tag with its name too."""
+    """Yields each name in a fact, keyed by its kind and, for a tag's value, by the tag."""
     labels = fact.labels or NO_LABELS
     yield ("session", ""), fact.session_id
     yield ("run", ""), labels.run_id or fact.origin.run_id

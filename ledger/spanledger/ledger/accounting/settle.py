@@ -5,8 +5,8 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 from spanledger.ledger.accounting.calls.claims import Claims
-from spanledger.ledger.accounting.calls.counting import Counted, Part, calls_in
-from spanledger.ledger.accounting.tasks.subagents import ReportedSubagent, combine, records_from_reports
+from spanledger.ledger.accounting.calls.counting import CountedCalls, TraceSpans, calls_in
+from spanledger.ledger.accounting.tasks.subagents import ReportedSubagent, combine_subagents, records_from_reports
 from spanledger.ledger.accounting.tasks.tally import Tally
 from spanledger.ledger.accounting.tasks.task import Replay, SettledTask, replays_of, tasks_of
 from spanledger.ledger.accounting.trace import TaskKey, Tree, run_id_of, task_key, time_order
@@ -20,47 +20,48 @@ Tallies = dict[TaskKey, Tally]
 class Settlement:
     tasks: list[SettledTask] = field(default_factory=list)
     run_events: list[tuple[str, Fact]] = field(default_factory=list)
-    """A run's starts and ends, and the dropped spans that belong to none of its tasks."""
+    """Each run's id with a marker: its start, its end, or dropped spans that belong to none of its tasks."""
     reported_subagents: list[ReportedSubagent] = field(default_factory=list)
     reported_without_task: list[ReportedSubagent] = field(default_factory=list)
-    """Those whose task is not among these traces."""
+    """The reported sub-agents whose task is not among these traces."""
     replays: list[Replay] = field(default_factory=list)
     changes_only: dict[bytes, set[str]] = field(default_factory=dict)
     """For a trace that was settled in part, the ids of the tasks concerned. Its other rows stand."""
     claims: Claims = field(default_factory=dict)
     withdrawn_claims: Claims = field(default_factory=dict)
-    """Of a trace that was settled in part. Its other claims stand."""
+    """The claims that a trace which was settled in part no longer makes. Its other claims stand."""
 
 
 def settle(
     traces: Iterable[Iterable[Fact]],
     prices: PriceBook,
-    held_elsewhere: Container[int] = (),
+    known_elsewhere: Container[int] = (),
     are_connected: bool = False,
 ) -> Settlement:
     """Settle a trace together with the traces that may hold the same calls.
 
-    `held_elsewhere` are the claims' keys that some other trace holds first. With `are_connected`, the caller has
-    found the traces to be one group by the rules of `candidates`.
+    `known_elsewhere` is what other traces show, as in `calls_in`. With `are_connected`, the caller has found the
+    traces to be one group by the rules of `candidates`.
     """
     trees = [Tree(facts) for facts in traces]
     tallies: dict[Tree, Tallies] = {tree: {} for tree in trees}
     counted = tally_calls(
-        [(tree, tree.spans.values()) for tree in trees], prices, tallies, held_elsewhere, are_connected
+        [(tree, tree.spans.values()) for tree in trees], prices, tallies, known_elsewhere, are_connected
     )
-    settlement = conclude(tallies)
+    settlement = settlement_of(tallies)
     settlement.claims = counted.claims
     return settlement
 
 
 def tally_calls(
-    parts: list[Part],
+    parts: list[TraceSpans],
     prices: PriceBook,
     tallies: dict[Tree, Tallies],
-    held_elsewhere: Container[int],
+    known_elsewhere: Container[int],
     are_connected: bool = False,
-) -> Counted:
-    counted = calls_in(parts, prices, held_elsewhere, are_connected)
+) -> CountedCalls:
+    """Counts the calls in these spans, and adds each to its task's entry in `tallies`."""
+    counted = calls_in(parts, prices, known_elsewhere, are_connected)
     place, tally = None, None
     for call in counted.calls:
         if tally is None or call.place is not place:  # siblings share their place
@@ -76,7 +77,8 @@ def tally_calls(
     return counted
 
 
-def conclude(tallies: dict[Tree, Tallies], *, only: set[TaskKey] | None = None) -> Settlement:
+def settlement_of(tallies: dict[Tree, Tallies], *, only: set[TaskKey] | None = None) -> Settlement:
+    """Turns the tallies into rows, for all tasks or `only` some."""
     settlement = Settlement()
     all_markers = []
     for tree in sorted(tallies, key=lambda tree: tree.trace_id):
@@ -97,7 +99,7 @@ def conclude(tallies: dict[Tree, Tallies], *, only: set[TaskKey] | None = None) 
 
 
 def _attach_reported(settlement: Settlement, reports: list[ReportedSubagent]) -> None:
-    """A status report names its task by the ledger's id or by the declared one."""
+    """Adds reported sub-agents to their tasks. A report names its task by the ledger's id or by the declared one."""
     settlement.reported_subagents = reports
     named: dict[tuple[str | None, str | None], SettledTask] = {}
     for task in sorted(settlement.tasks, key=lambda task: (task.started_ns, task.task_id)):
@@ -111,4 +113,4 @@ def _attach_reported(settlement: Settlement, reports: list[ReportedSubagent]) ->
         elif (reported.session_id, reported.task_id) not in replayed:
             settlement.reported_without_task.append(reported)
     for task in settlement.tasks:
-        task.set_subagents(combine(task.subagents, [one.record for one in by_task[task.task_id]]))
+        task.set_subagents(combine_subagents(task.subagents, [one.record for one in by_task[task.task_id]]))

@@ -1,4 +1,4 @@
-"""Which spans must go with some tasks, so that nothing of them can surface elsewhere."""
+"""Finding the spans that must be deleted or redacted with some tasks, so that nothing of them surfaces elsewhere."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import cache, partial
@@ -6,13 +6,15 @@ from typing import NamedTuple
 
 from spanledger.ledger.accounting.calls.call import CountedCall
 from spanledger.ledger.accounting.calls.claims import claim_key
-from spanledger.ledger.accounting.settle import Settlement, Tallies, conclude, tally_calls
+from spanledger.ledger.accounting.settle import Settlement, Tallies, settlement_of, tally_calls
 from spanledger.ledger.accounting.trace import Place, TaskKey, Tree, task_id_of, task_key
 from spanledger.ledger.facts import Fact
 from spanledger.ledger.pricing.book import PriceBook
 
 
 class FiledSpan(NamedTuple):
+    """A span with the task that it belongs to."""
+
     fact: Fact
     place: Place
     key: TaskKey
@@ -28,7 +30,7 @@ def spans_of(tree: Tree) -> dict[bytes, FiledSpan]:
 
 
 def with_replays(calls: Sequence[CountedCall], is_chosen: Callable[[CountedCall], bool]) -> set[CountedCall]:
-    """The chosen calls, and the clones of those."""
+    """Returns the chosen calls and their clones."""
     chosen = set(filter(is_chosen, calls))
     originals = {claim_key(call) for call in chosen if call.status != "clone"} - {None}
     return chosen | {call for call in calls if call.status == "clone" and claim_key(call) in originals}
@@ -37,17 +39,19 @@ def with_replays(calls: Sequence[CountedCall], is_chosen: Callable[[CountedCall]
 def spans_behind(
     traces: list[list[Fact]],
     prices: PriceBook,
-    held_elsewhere: Container[int],
+    known_elsewhere: Container[int],
     *,
     task_ids: set[str],
     run_ids: set[str],
     reports_before_ns: int | None,
 ) -> set[tuple[bytes, bytes, int]]:
-    """The trace id, span id and start of each: the tasks' own spans, their duplicates, replays and status
-    reports, and the runs' markers."""
+    """Returns the trace id, span id and start of each span to delete.
+
+    They are the tasks' own spans, their duplicates, replays and status reports, and the runs' markers.
+    """
     tallies: dict[Tree, Tallies] = {Tree(facts): {} for facts in traces}
-    calls = tally_calls([(tree, tree.spans.values()) for tree in tallies], prices, tallies, held_elsewhere).calls
-    settlement, spans = conclude(tallies), {tree: spans_of(tree) for tree in tallies}
+    calls = tally_calls([(tree, tree.spans.values()) for tree in tallies], prices, tallies, known_elsewhere).calls
+    settlement, spans = settlement_of(tallies), {tree: spans_of(tree) for tree in tallies}
     doomed_calls = with_replays(calls, lambda call: spans[call.tree][call.fact.span_id].task_id in task_ids)
     doomed = [sighting.fact for call in doomed_calls for sighting in call.sightings]
     doomed += [fact for run_id, fact in settlement.run_events if run_id in run_ids]
@@ -70,7 +74,7 @@ def spans_behind(
 
 
 def _brings_a_row(fact: Fact) -> bool:
-    """An ancestor of what stays is kept for its labels, unless it would bring back a deleted task's row."""
+    """True if the span would bring back a deleted task's row, so that it cannot be kept even for its labels."""
     declares_usage = fact.signs or (fact.role != "model" and fact.model_call)
     return bool(fact.task_end or declares_usage or (fact.role == "agent" and fact.failure))
 

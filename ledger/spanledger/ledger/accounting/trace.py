@@ -1,4 +1,7 @@
-"""One trace's spans, and what each inherits from its ancestors."""
+"""One trace as a tree: each span once, what it inherits from its ancestors, and the task and run that it belongs to.
+
+Spans that share their ids are either one span sent twice, or two spans of a process that seeded `random`.
+"""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -11,19 +14,22 @@ from msgspec.structs import replace
 from spanledger.ledger.facts import Fact, Labels, Origin
 from spanledger.ledger.text import hex_digest
 
-# JOINED One trace's spans, and what each inherits from its ancestors.
-
-
 NO_LABELS = Labels()
+
+TaskKey = str | bytes
+"""A task's declared id. Calls under no task span have b"", or their root's id where the trace id was used again."""
+
+CLOCK_SLACK_NS = 2_000_000  # JavaScript rounds start times to the millisecond
+ROUNDING_NS = 2_000  # Jaeger, Grafana and the console exporter round times to about a microsecond
 
 
 class Place(Struct, gc=False):
-    """Where a span stands. Each span named here is the nearest of its kind."""
+    """What a span inherits from its ancestors. Each span named here is the nearest of its kind."""
 
     top: Fact
     """The outermost ancestor that has arrived."""
     parent_missing: bool
-    """A parent is missing that could change whose work this is."""
+    """True if a parent is missing that could change whose work this is."""
     labels: Labels = NO_LABELS
     session_id: str | None = None
     agent: str | None = None
@@ -31,19 +37,20 @@ class Place(Struct, gc=False):
     agent_span: Fact | None = None
     tool_span: Fact | None = None
     model_span: Fact | None = None
-    """Only up to the nearest tool: a call under a tool is a call of its own."""
+    """The search stops at a tool's span, since a call under a tool is a call of its own."""
     subagent: Fact | None = None
     """The outermost agent under a tool."""
     awaits_subagent: bool = False
-    declaring: Fact | None = None
-    replying: Fact | None = None
-    with_signs: Fact | None = None
+    total_span: Fact | None = None
+    """A span that is no model call but declares a total."""
+    reply_span: Fact | None = None
+    sign_span: Fact | None = None
     depth: int = 0
 
 
 class Tree:
     def __init__(self, facts: Iterable[Fact]) -> None:
-        """The facts of one trace, in any order and with any repeats."""
+        """Takes the facts of one trace, in any order and with any repeats."""
         given = list(facts)
         self.spans = {fact.span_id: fact for fact in given}
         self.reuses_ids = False
@@ -51,7 +58,7 @@ class Tree:
             given = without_repeats(given)
             if len(self.spans) < len(given):
                 self.reuses_ids = True
-                given = with_unique_ids(given)
+                given = _with_unique_ids(given)
             self.spans = {fact.span_id: fact for fact in given}
         self.trace_id = given[0].trace_id
         self.notable = _notable(given)
@@ -67,7 +74,7 @@ class Tree:
             self._below.pop(fact.span_id, None)
 
     def above(self, fact: Fact) -> Place:
-        """The place that a span's ancestors give it."""
+        """Returns the place that a span's ancestors give it."""
         if (place := self._below.get(fact.parent_id)) is not None and fact.span_id not in self._tops:
             return place
         if (parent := self.parent(fact)) is None:
@@ -76,17 +83,17 @@ class Tree:
         return Place(fact, parent_missing=True) if fact.span_id in self._tops else place
 
     def at(self, fact: Fact) -> Place:
-        """The same, with the span's own labels applied."""
+        """Returns the span's place with its own labels applied."""
         if (place := self._below.get(fact.parent_id)) is None or self._tops:
             place = self.above(fact)
         in_other_node = fact.node and fact.node != place.node
         if fact.labels or fact.agent or fact.session_id or fact.role == "agent" or fact.task_end or in_other_node:
             place = replace(place)
-            _apply(fact, place)
+            _apply_labels(fact, place)
         return place
 
     def below(self, fact: Fact) -> Place:
-        """The place of a span's children. Iterative, since a chain can be 10,000 spans deep."""
+        """Returns the place of a span's children. It does not recurse, since a chain can be 10,000 spans deep."""
         if (known := self._below.get(fact.span_id)) is not None:
             return known
         path, seen = [fact], {fact.span_id}
@@ -99,18 +106,18 @@ class Tree:
             seen.add(parent.span_id)
         for span in reversed(path):
             place = self._below[span.span_id] = replace(self.above(span))
-            _apply(span, place)
+            _apply_labels(span, place)
             place.depth += 1
             if span.role == "tool":
                 place.tool_span, place.model_span, place.awaits_subagent = span, None, True
             elif span.role == "model":
                 place.model_span = span
             elif span.model_call:
-                place.declaring = span
+                place.total_span = span
             if span.replies:
-                place.replying = span
+                place.reply_span = span
             if span.signs:
-                place.with_signs = span
+                place.sign_span = span
         return place
 
     def parent(self, fact: Fact) -> Fact | None:
@@ -118,35 +125,12 @@ class Tree:
 
 
 def time_order(fact: Fact) -> tuple[int, int, bytes, bytes]:
-    """Earliest first, and of those the outermost."""
+    """A sort key that puts the earliest span first, and of two that start together the outer one."""
     return fact.start_ns, -fact.end_ns, fact.span_id, fact.trace_id
 
 
-def _notable(facts: list[Fact]) -> list[Fact]:
-    return [one for one in facts if one.role in ("agent", "marker") or one.task_end or one.interrupted or one.watched]
-
-
-def _apply(fact: Fact, place: Place) -> None:
-    if fact.labels and fact.labels != place.labels:
-        if fact.labels.task_id not in (None, place.labels.task_id) and place.labels.task_id:
-            place.agent_span = None
-            place.labels = replace(place.labels, task_id=None, subject=None, subject_id=None, in_subagent=False)
-        place.labels = merged(fact.labels, place.labels)
-    place.session_id = place.session_id or fact.session_id  # the outermost wins
-    place.agent = fact.agent or place.agent
-    place.node = fact.node or place.node
-    if fact.role == "agent":
-        place.agent_span = fact
-        if fact.task_end or not (fact.labels and fact.labels.task_id):  # else a task's span is yet to come
-            place.parent_missing = False
-        if place.awaits_subagent and not (
-            fact.task_end and fact.task_end.is_workflow and fact.labels and fact.labels.subject
-        ):
-            place.subagent, place.awaits_subagent = fact, False
-
-
-def merged(first: Labels, second: Labels) -> Labels:
-    """The first's labels, and the second's where it has none."""
+def merged_labels(first: Labels, second: Labels) -> Labels:
+    """Returns the first's labels, with the second's where it has none."""
     return Labels(
         first.run_id or second.run_id,
         first.task_id or second.task_id,
@@ -157,13 +141,6 @@ def merged(first: Labels, second: Labels) -> Labels:
         first.in_subagent or second.in_subagent,
         first.user or second.user,
     )
-
-
-# JOINED The task and the run that a span belongs to.
-
-
-TaskKey = str | bytes
-"""The declared task id. Calls under no task span have b"", or their root's id where the trace id was used again."""
 
 
 def task_key(tree: Tree, place: Place) -> TaskKey:
@@ -178,19 +155,35 @@ def run_id_of(origin: Origin, labels: Labels, session_id: str | None, trace_id: 
     return origin.filed_run_id or labels.run_id or origin.run_id or session_id or trace_id.hex()
 
 
-# JOINED Spans that share their ids: either one span sent twice, or two spans of a process that seeded `random`.
-
-
-CLOCK_SLACK_NS = 2_000_000  # JavaScript rounds start times to the millisecond
-ROUNDING_NS = 2_000  # Jaeger, Grafana and the console exporter round times to about a microsecond
-
-
 def without_repeats(facts: Iterable[Fact]) -> list[Fact]:
-    """One fact for each span of a trace. Where copies differ, the fullest wins, whichever came first."""
+    """Returns one fact for each span of a trace. Where copies differ, the fullest wins, whichever came first."""
     by_id: dict[bytes, list[Fact]] = defaultdict(list)
     for fact in facts:
         by_id[fact.span_id].append(fact)
-    return [_best_of(copies) for same_id in by_id.values() for copies in _by_start(same_id)]
+    return [_fullest_copy(copies) for same_id in by_id.values() for copies in _by_start(same_id)]
+
+
+def _notable(facts: list[Fact]) -> list[Fact]:
+    return [one for one in facts if one.role in ("agent", "marker") or one.task_end or one.interrupted or one.watched]
+
+
+def _apply_labels(fact: Fact, place: Place) -> None:
+    if fact.labels and fact.labels != place.labels:
+        if fact.labels.task_id not in (None, place.labels.task_id) and place.labels.task_id:
+            place.agent_span = None
+            place.labels = replace(place.labels, task_id=None, subject=None, subject_id=None, in_subagent=False)
+        place.labels = merged_labels(fact.labels, place.labels)
+    place.session_id = place.session_id or fact.session_id  # the outermost wins
+    place.agent = fact.agent or place.agent
+    place.node = fact.node or place.node
+    if fact.role == "agent":
+        place.agent_span = fact
+        if fact.task_end or not (fact.labels and fact.labels.task_id):  # else a task's span is yet to come
+            place.parent_missing = False
+        if place.awaits_subagent and not (
+            fact.task_end and fact.task_end.is_workflow and fact.labels and fact.labels.subject
+        ):
+            place.subagent, place.awaits_subagent = fact, False
 
 
 def _by_start(same_id: list[Fact]) -> list[list[Fact]]:
@@ -202,8 +195,8 @@ def _by_start(same_id: list[Fact]) -> list[list[Fact]]:
     return groups
 
 
-def _best_of(copies: list[Fact]) -> Fact:
-    """It goes under the run that the latest `import --run` named."""
+def _fullest_copy(copies: list[Fact]) -> Fact:
+    """Returns the fullest copy of a span, filed under the run that the latest `import --run` named."""
     if all(fact == copies[0] for fact in copies[1:]):
         return copies[0]
     best = max(copies, key=_fullness)
@@ -214,7 +207,7 @@ def _best_of(copies: list[Fact]) -> Fact:
 
 
 def _fullness(fact: Fact) -> tuple[object, ...]:
-    """An import may correct its own marker. A console's copy lacks the scope's version, and even the span's end."""
+    """Ranks a span's copies. An import may correct its own marker, and a console's copy may lack a version or end."""
     origin, encoded = fact.origin, msgspec.msgpack.encode(_filed(fact, None, 0))
     correction = origin.filed_at_ns if fact.marker else 0
     ended, versioned = fact.end_ns > fact.start_ns, bool(origin.scope_version)
@@ -222,11 +215,11 @@ def _fullness(fact: Fact) -> tuple[object, ...]:
 
 
 def _filed(fact: Fact, run_id: str | None, at_ns: int) -> Fact:
-    origin = msgspec.structs.replace(fact.origin, filed_run_id=run_id, filed_at_ns=at_ns)
-    return msgspec.structs.replace(fact, origin=origin)
+    origin = replace(fact.origin, filed_run_id=run_id, filed_at_ns=at_ns)
+    return replace(fact, origin=origin)
 
 
-def with_unique_ids(facts: list[Fact]) -> list[Fact]:
+def _with_unique_ids(facts: list[Fact]) -> list[Fact]:
     """Lengthen each later use of a span id by its start time. A child belongs to the last use before it began."""
     starts: dict[bytes, list[int]] = defaultdict(list)
     for fact in sorted(facts, key=lambda fact: fact.start_ns):
@@ -237,8 +230,6 @@ def with_unique_ids(facts: list[Fact]) -> list[Fact]:
         return span_id + starts[span_id][use].to_bytes(8) if use > 0 else span_id
 
     return [
-        msgspec.structs.replace(
-            fact, span_id=unique(fact.span_id, fact.start_ns), parent_id=unique(fact.parent_id, fact.start_ns)
-        )
+        replace(fact, span_id=unique(fact.span_id, fact.start_ns), parent_id=unique(fact.parent_id, fact.start_ns))
         for fact in facts
     ]

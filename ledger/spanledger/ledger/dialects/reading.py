@@ -86,7 +86,7 @@ class Batch:
         return fact
 
     def _reject(self, span: SpanData, reason: str) -> None:
-        """Leave a gap with the span's run or trace. The gap's ids come from the span, so a resend adds none."""
+        """Records a gap in the span's run or trace. The gap's ids come from the span, so a resend adds no other."""
         self.rejected += 1
         self.rejection = self.rejection or reason
         if names.MARKER in span.attributes:
@@ -106,7 +106,7 @@ class Batch:
 
 
 def _bare_fact(span: SpanData) -> Fact:
-    """The span's ids, times and links, which need no reader."""
+    """Returns a fact with the span's ids, times and links, which need no reader."""
     if len(span.trace_id) != 16 or len(span.span_id) != 8 or span.trace_id == _NO_TRACE or span.span_id == _NO_SPAN:
         raise NoIdentity("a span needs a trace id of 16 bytes and a span id of 8, neither all zeros")
     parent_id = b"" if span.parent_id == _NO_SPAN else span.parent_id

@@ -50,7 +50,7 @@ class NumberReader(msgspec.Struct, gc=False):
 
 
 def positive(value: object) -> float | None:
-    """A number above zero, also where it was sent as text."""
+    """Returns a number above zero, even one that was sent as text, and None for anything else."""
     if type(value) is int:
         return value if 0 < value < 2**63 else None
     if not value:
@@ -67,7 +67,7 @@ def flag(value: object) -> bool | None:
 
 
 def parsed(value: Any) -> Any:
-    """The structure in an attribute that holds JSON or nested values. None for JSON that was cut off."""
+    """Returns the structure in an attribute that holds JSON or nested values, or None for JSON that was cut off."""
     if not isinstance(value, str):
         return value
     try:
@@ -85,7 +85,7 @@ def parsed_or_text(value: Any) -> Any:
 
 
 def parsed_repr(value: Any) -> Any:
-    """As `parsed`, for producers that may write a dictionary with Python's `str`."""
+    """Works like `parsed`, and also reads a dictionary that a producer wrote with Python's `str`."""
     if (structure := parsed(value)) is not None or not isinstance(value, str) or len(value) > MAX_REPR_CHARS:
         return structure
     try:
@@ -115,7 +115,7 @@ def first_of(fields: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
 
 
 def is_mapping(value: Any) -> bool:
-    """`isinstance` with an abstract class is slow, and these few types are nearly all that we meet."""
+    """A quick `isinstance(value, Mapping)`. That is slow, and a few plain types are nearly all that we meet."""
     return (kind := type(value)) is dict or (kind not in _PLAIN_TYPES and isinstance(value, Mapping))
 
 

@@ -1,4 +1,4 @@
-"""One model's prices on some terms: over time, and by the size of the call."""
+"""The price of a call: by the user's own entries, else the seller's stated charge, else genai-prices' list."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,17 +27,31 @@ from spanledger.ledger.pricing.terms import (
     tier_context,
 )
 
-# JOINED One model's prices on some terms: over time, and by the size of the call.
-
-
-SizeBands = list[tuple[int, Rates]]  # each applies above that many input tokens; largest first
+SizeBands = list[tuple[int, Rates]]
+"""Rates, each with the count of input tokens above which it applies. The largest count comes first."""
 
 _MOSTLY_MEDIA = re.compile(r"audio|realtime|live|transcribe|sonic|image|banana|omni")
 _ALWAYS_SEARCHES = re.compile(r"search-(preview|api)")
 _ONE_KIND_OF_OUTPUT = re.compile(r"tts|^gpt-image")
 
+_BILLED_BY_GROUNDED_PROMPT = re.compile(r"gemini-[12]\.")
+
+
+class Priced(Struct, gc=False):
+    cost_nanos: int
+    input_cost_nanos: int | None
+    cache_saving_nanos: int
+    rates: Rates
+    by_name: bool = False
+    """True if only the model's name matched, so that this may be another seller's price."""
+    assumptions: tuple[str, ...] = ()
+    is_stated: bool = False
+    """True if the cost is the charge that the seller stated."""
+
 
 class Tariff:
+    """One model's rates on some terms: over time, and by the size of the call."""
+
     def __init__(
         self,
         source: Listing | Rates,
@@ -47,7 +61,7 @@ class Tariff:
         *,
         discount_pct: Decimal | None = None,
     ) -> None:
-        """`entries` are the user's own that led here."""
+        """`entries` are those of the user's own prices that led to this tariff."""
         self._source, self._terms, self.assumed, self._discount_pct = source, terms, tuple(assumed), discount_pct
         self.entries = entries
         self.is_named = any(entry.covers.model for entry in entries)
@@ -70,7 +84,7 @@ class Tariff:
         return self._by_minute(start_ns // 60_000_000_000)
 
     def assumptions(self, rates: Rates, usage: Usage) -> tuple[str, ...]:
-        """What had to be assumed to price this usage, in words for the user."""
+        """Returns what had to be assumed to price this usage, in words for the user."""
         if usage.units or usage.cache_write or self._needs_split or self._always_searches:
             return (*self.assumed, *self._assumed_of_usage(rates, usage))
         return self.assumed
@@ -103,7 +117,7 @@ class Tariff:
                 yield f"that no cached token was {name}"
 
     def _lacks_media_rate(self, rates: Rates, unit: str) -> bool:
-        """Pictures in a prompt cost what text does, and so does Gemini's audio unless it is listed."""
+        """True if a unit needs a rate that is missing. Pictures in a prompt, and Gemini's audio, default to text's."""
         if rates.is_free or unit.replace("_tokens", "_mtok") in rates.names:
             return False
         if unit == "input_audio_tokens":
@@ -134,7 +148,7 @@ class Tariff:
         starts = {tier.start for price in listed.values() if isinstance(price, TieredPrices) for tier in price.tiers}
 
         def rates(start: int) -> Rates:
-            applied = {name: _above(start, price) for name, price in listed.items()}
+            applied = {name: _price_above(start, price) for name, price in listed.items()}
             details: dict[str, Any] = {"above_input_tokens": None if start < 0 else start}
             if has_us_premium(listing, self._terms):
                 applied |= {name: usd * US_INFERENCE for name, usd in applied.items() if name.endswith("_mtok")}
@@ -147,29 +161,6 @@ class Tariff:
             return Rates(applied, {**description, **details})
 
         return [(start, rates(start)) for start in sorted({-1, *starts}, reverse=True)]
-
-
-def _above(start: int, price: Decimal | TieredPrices) -> Decimal:
-    if not isinstance(price, TieredPrices):
-        return price
-    passed = [tier for tier in price.tiers if tier.start <= start]
-    return max(passed, key=lambda tier: tier.start).price if passed else price.base
-
-
-# JOINED The price of a call: by the user's own entries, else the seller's stated charge, else genai-prices' list.
-
-
-_BILLED_BY_GROUNDED_PROMPT = re.compile(r"gemini-[12]\.")
-
-
-class Priced(Struct, gc=False):
-    cost_nanos: int
-    input_cost_nanos: int | None
-    cache_saving_nanos: int
-    rates: Rates
-    by_name: bool = False
-    assumptions: tuple[str, ...] = ()
-    is_stated: bool = False
 
 
 class PriceBook:
@@ -192,7 +183,7 @@ class PriceBook:
         return self._tariff_in(terms, self.entries.period_of(start_ns))
 
     def price(self, terms: CallTerms, usage: Usage, start_ns: int, charge_nanos: int | None = None) -> Priced | None:
-        """None where nothing gives a price."""
+        """Returns the price of this usage, or None if nothing gives one."""
         tariff, priced = self.tariff(terms, start_ns), None
         if usage.units:
             usage = _as_billed(usage, terms)
@@ -211,11 +202,11 @@ class PriceBook:
     def _tariff(self, terms: CallTerms, period: date) -> Tariff | None:
         seller = self.seller_name(terms.provider, terms.host)
         given = [model.lower() for model in (terms.response_model, terms.request_model) if model]
-        listing, assumed = _listed(given, terms)
+        listing, assumed = _listing_of(given, terms)
         own = self.entries.covering(given, seller, listing, terms, period)
         alias = next((entry for entry in own if entry.same_as or entry.rates is not None), None)
         if alias and (real := alias.same_as):
-            listing, assumed = _listed_as(real, seller, terms)
+            listing, assumed = _listing_as(real, seller, terms)
             of_real = self.entries.covering([real], seller, listing, terms, period)
             discounts = [entry for entry in own if entry.covers.model and entry.discount_pct is not None]
             own = [*discounts, *(entry for entry in of_real if not entry.same_as)]
@@ -234,13 +225,20 @@ class PriceBook:
         return Tariff(listing, terms, assumed, applied, discount_pct=entry.discount_pct if entry else None)
 
     def _seller_name(self, spelling: str | None, host: str | None) -> str | None:
-        """One name for each seller, so that reports do not split by spelling."""
+        """Returns one name for each seller, so that reports do not split by spelling."""
         provider = seller_at(host) or find_provider(spelling)
         return provider.id if provider else spelling and spelling.lower()
 
 
-def _listed(given: list[str], terms: CallTerms) -> tuple[Listing | None, list[str]]:
-    """With what has to be assumed to use it."""
+def _price_above(start: int, price: Decimal | TieredPrices) -> Decimal:
+    if not isinstance(price, TieredPrices):
+        return price
+    passed = [tier for tier in price.tiers if tier.start <= start]
+    return max(passed, key=lambda tier: tier.start).price if passed else price.base
+
+
+def _listing_of(given: list[str], terms: CallTerms) -> tuple[Listing | None, list[str]]:
+    """Returns the listing of the first name that has one, and what has to be assumed to use it."""
     host = seller_at(terms.host)
     listings = [find_listing(host.id if host else terms.provider, name) for name in given]
     if not (listing := next(filter(None, listings), None)):
@@ -254,8 +252,8 @@ def _listed(given: list[str], terms: CallTerms) -> tuple[Listing | None, list[st
     return listing, assumed
 
 
-def _listed_as(model: str, seller: str | None, terms: CallTerms) -> tuple[Listing | None, list[str]]:
-    """The user has said which price applies, so only the tier and the region can be a guess."""
+def _listing_as(model: str, seller: str | None, terms: CallTerms) -> tuple[Listing | None, list[str]]:
+    """Returns the listing of the model that the user named. Only the tier and the region can then be assumed."""
     if not (found := find_listing(None if "/" in model else seller, model)):
         return None, []
     listing = Listing(found.provider, found.model, by_name=False)
@@ -271,7 +269,7 @@ def _own_rates(entry: OwnPrice, model: str) -> Rates:
 
 
 def _assumed_of_own(entry: OwnPrice, terms: CallTerms) -> list[str]:
-    """A host's own rates are those of its region."""
+    """Returns the tier and region that an entry's rates are assumed to cover. A host's rates are its region's."""
     covers = entry.covers
     special = (None if covers.tier else terms.special_tier, None if covers.host else terms.special_region)
     return [f"the price file's plain rate of {covers.model} for {one}" for one in special if one and entry.rates]
@@ -286,7 +284,7 @@ def _is_profile_of(asked: Listing, answered: Listing) -> bool:
 
 
 def _as_billed(usage: Usage, terms: CallTerms) -> Usage:
-    """Before Gemini 3, a prompt that searched is billed once, however many queries it made."""
+    """Counts a prompt's searches as one before Gemini 3, which is billed once however many queries it made."""
     units, model = usage.units or {}, terms.response_model or terms.request_model or ""
     if units.get("web_searches", 0) > 1 and _BILLED_BY_GROUNDED_PROMPT.search(model):
         return replace(usage, units={**units, "web_searches": 1})

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from spanledger.ledger.errors import BadInput, NotFound
 from spanledger.ledger.pricing.own_prices import Coverage, OwnPrice
-from spanledger.ledger.pricing.price_file import Fields, Naming, coverage_of, entry_of, fields_of
+from spanledger.ledger.pricing.price_file import EntryFields, KeySpelling, coverage_of, entry_of, fields_of
 from spanledger.ledger.pricing.rates import RATE_NAMES
 
 
@@ -23,7 +23,7 @@ def changes_between(before: Iterable[OwnPrice], after: Iterable[OwnPrice]) -> li
 
 
 def first_day_of(changes: Iterable[PriceChange]) -> date | None:
-    """None if a change reaches back without limit."""
+    """Returns the first day that the changes affect, or None if one reaches back without limit."""
     first = min((change.covers.since or date.min for change in changes), default=date.min)
     return None if first == date.min else first
 
@@ -32,8 +32,8 @@ def merged(stored: Iterable[OwnPrice], given: Iterable[OwnPrice]) -> list[OwnPri
     return list({entry.covers: entry for entry in (*stored, *given)}.values())
 
 
-def with_fields(stored: Sequence[OwnPrice], fields: Fields, named: Naming) -> list[OwnPrice]:
-    """The entry of the same coverage keeps those of its fields that can stand beside the new ones."""
+def with_fields(stored: Sequence[OwnPrice], fields: EntryFields, named: KeySpelling) -> list[OwnPrice]:
+    """Sets an entry's fields. A stored entry of the same coverage keeps those that can stand beside the new ones."""
     covers = coverage_of(fields, named)
     old = next((fields_of(entry) for entry in stored if entry.covers == covers), {})
     fitting = () if fields.get("free") else RATE_NAMES if fields.keys() & RATE_NAMES else ("same_as", "discount")
@@ -41,7 +41,7 @@ def with_fields(stored: Sequence[OwnPrice], fields: Fields, named: Naming) -> li
 
 
 def without(stored: Sequence[OwnPrice], wanted: Coverage, *, every_match: bool) -> list[OwnPrice]:
-    """An entry matches if it has all that `wanted` names."""
+    """Removes the entry, or with `every_match` each entry, that has all that `wanted` names."""
     matches = [
         entry for entry in stored if all(part in (None, own) for part, own in zip(wanted, entry.covers, strict=True))
     ]
@@ -57,7 +57,7 @@ def without(stored: Sequence[OwnPrice], wanted: Coverage, *, every_match: bool) 
 
 
 def outranking(entry: OwnPrice, stored: Iterable[OwnPrice]) -> list[OwnPrice]:
-    """Those that take some of its calls. One that only names a real model takes none from a discount."""
+    """Returns the entries that take some of this one's calls. One with only `same_as` takes none from a discount."""
     return [
         other
         for other in stored

@@ -1,4 +1,4 @@
-"""One of the user's own prices: the calls that it covers, and what they cost."""
+"""The user's own prices: the calls that each entry covers, what they cost, and finding the entries for a call."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -12,14 +12,14 @@ from spanledger.ledger.model_names import model_name
 from spanledger.ledger.pricing.catalogue import Listing, find_provider
 from spanledger.ledger.pricing.terms import CallTerms
 
-# JOINED One of the user's own prices: the calls that it covers, and what they cost.
-
-
 STANDARD_TIER = "standard"
+
+_NS_PER_DAY = 86_400 * 10**9
+_EPOCH = date(1970, 1, 1)
 
 
 class Coverage(NamedTuple):
-    """Names are in lower case, and None covers all. Days are in UTC, and `until` is not included."""
+    """The calls that an entry is for. None covers all. Names are lower case, days UTC, and `until` is excluded."""
 
     model: str | None = None
     provider: str | None = None
@@ -34,7 +34,7 @@ class Coverage(NamedTuple):
 
     @property
     def rank(self) -> tuple[int, ...]:
-        """Where several entries cover a call, the lowest applies."""
+        """The order of precedence. Where several entries cover a call, the lowest applies."""
         unsaid = (part is None for part in (self.model, self.tier, self.host, self.provider))
         return (*unsaid, -(self.since or date.min).toordinal(), (self.until or date.max).toordinal())
 
@@ -55,11 +55,11 @@ class Coverage(NamedTuple):
 
 @dataclass(frozen=True)
 class OwnPrice:
-    """It has either rates, or a discount, a real model or both."""
+    """One of the user's entries. It has rates, or else a discount, a model to be priced as, or both."""
 
     covers: Coverage
     rates: Mapping[str, Decimal] | None = field(default=None, hash=False)
-    """A free model's are empty."""
+    """The rates are empty for a free model."""
     discount_pct: Decimal | None = None
     same_as: str | None = None
 
@@ -74,36 +74,6 @@ class OwnPrice:
         return f"{self.covers}: {self.price}"
 
 
-def rates_in_words(rates: Mapping[str, Decimal] | Mapping[str, float]) -> str:
-    of_tokens = [
-        f"${plain(usd)} {name.removesuffix('_mtok').replace('_', ' ')}"
-        for name, usd in rates.items()
-        if name.endswith("_mtok")
-    ]
-    others = [f"${plain(usd)} {_unit(name)}" for name, usd in rates.items() if not name.endswith("_mtok")]
-    return "; ".join([f"{', '.join(of_tokens)} per million tokens", *others] if of_tokens else others) or "free"
-
-
-def _unit(rate: str) -> str:
-    return f"per thousand {rate.removesuffix('_kcount').replace('_', ' ')}" if rate.endswith("_kcount") else rate
-
-
-def plain(number: float | Decimal) -> str:
-    """With no exponent and no trailing zeros."""
-    return f"{Decimal(f'{float(number):.10g}'):f}"
-
-
-def _printable(name: str) -> str:
-    return name if name.isprintable() else ascii(name)
-
-
-# JOINED Finding the user's entries that cover a call.
-
-
-_NS_PER_DAY = 86_400 * 10**9
-_EPOCH = date(1970, 1, 1)
-
-
 class OwnPrices:
     def __init__(self, entries: Sequence[OwnPrice]) -> None:
         self._by_model: dict[str | None, list[OwnPrice]] = defaultdict(list)
@@ -114,11 +84,11 @@ class OwnPrices:
         self._changes_ns = [(day - _EPOCH).days * _NS_PER_DAY for day in self._first_days[1:]]
 
     def period_of(self, time_ns: int) -> date:
-        """The first day of the stretch around a time in which no entry begins or ends."""
+        """Returns the first day of the stretch around a time in which no entry begins or ends."""
         return self._first_days[bisect_right(self._changes_ns, time_ns)]
 
     def naming(self, models: Iterable[str]) -> list[OwnPrice]:
-        """Whatever else they are limited to. Those of the fullest spelling come first."""
+        """Returns the entries for these models, whatever else they are limited to. The fullest spelling comes first."""
         unprefixed = (name for model in models for _, name in model_name(model).routes)
         spellings = (one for name in unprefixed for one in (name, model_name(name).alias))
         return [entry for name in dict.fromkeys(spellings) for entry in self._by_model.get(name, ())]
@@ -126,7 +96,7 @@ class OwnPrices:
     def covering(
         self, models: Iterable[str], seller: str | None, listing: Listing | None, terms: CallTerms, day: date
     ) -> list[OwnPrice]:
-        """The one that takes precedence comes first."""
+        """Returns the entries that cover a call, in order of precedence."""
         vendor = _vendor(seller, listing)
         found = [entry for entry in self.naming(models) if entry.covers.provider in (None, seller, vendor)]
         for entry in self._by_model.get(None, ()):
@@ -136,8 +106,31 @@ class OwnPrices:
         return sorted(found, key=lambda entry: entry.covers.rank)
 
 
+def rates_in_words(rates: Mapping[str, Decimal] | Mapping[str, float]) -> str:
+    of_tokens = [
+        f"${plain(usd)} {name.removesuffix('_mtok').replace('_', ' ')}"
+        for name, usd in rates.items()
+        if name.endswith("_mtok")
+    ]
+    others = [f"${plain(usd)} {_unit(name)}" for name, usd in rates.items() if not name.endswith("_mtok")]
+    return "; ".join([f"{', '.join(of_tokens)} per million tokens", *others] if of_tokens else others) or "free"
+
+
+def plain(number: float | Decimal) -> str:
+    """Formats a number with no exponent and no trailing zeros."""
+    return f"{Decimal(f'{float(number):.10g}'):f}"
+
+
+def _unit(rate: str) -> str:
+    return f"per thousand {rate.removesuffix('_kcount').replace('_', ' ')}" if rate.endswith("_kcount") else rate
+
+
+def _printable(name: str) -> str:
+    return name if name.isprintable() else ascii(name)
+
+
 def _vendor(seller: str | None, listing: Listing | None) -> str | None:
-    """Whose list prices the call. Any compatible client says that it calls OpenAI."""
+    """Returns the provider whose list prices the call. Any OpenAI-compatible client says that it calls OpenAI."""
     return listing.provider.id if listing and (seller == "openai" or not find_provider(seller)) else seller
 
 

@@ -1,4 +1,7 @@
-"""An entry's fields as users write them, checked once for the price file and the terminal."""
+"""Reading and writing the user's own prices in TOML, the form in which a file holds them and the ledger stores them.
+
+An entry's fields are checked here once, whether they come from a file or from the terminal.
+"""
 
 import re
 import tomllib
@@ -20,134 +23,31 @@ from spanledger.ledger.pricing.rates import RATE_NAMES
 from spanledger.ledger.pricing.terms import CallTerms
 from spanledger.ledger.text import storable
 
-# JOINED An entry's fields as users write them, checked once for the price file and the terminal.
-
-
-MAX_RATE = 1_000_000
+_MAX_RATE = 1_000_000
 COVERAGE_KEYS = ("model", "provider", "host", "tier", "from", "until")
-OTHER_KEYS = ("free", "discount", "same_as")
+_OTHER_KEYS = ("free", "discount", "same_as")
 
-Fields = Mapping[str, Any]
-Naming = Callable[[str], str]
-"""How the user spelt a key, for messages."""
+EntryFields = Mapping[str, Any]
+"""An entry's keys and values as the user wrote them."""
+KeySpelling = Callable[[str], str]
+"""Returns a key as the user spelt it, for error messages."""
 
 _PERCENTAGE = re.compile(r"(\d{1,3}(?:\.\d{1,20})?) ?(%?)")
 
-
-def entry_of(fields: Fields, named: Naming) -> OwnPrice:
-    for key in fields:
-        if key not in (*COVERAGE_KEYS, *OTHER_KEYS, *RATE_NAMES):
-            known = ", ".join((*COVERAGE_KEYS, *OTHER_KEYS, *RATE_NAMES))
-            raise BadInput(f"{named(key)} is not a known key. Use one of {known}")
-    covers, same_as = coverage_of(fields, named), _name(fields, "same_as", named)
-    discount = _discount(fields["discount"], named) if "discount" in fields else None
-    rates = rates_of({key: value for key, value in fields.items() if key == "free" or key in RATE_NAMES}, named)
-    if rates is not None and (same_as or discount is not None):
-        raise BadInput(f"{named('same_as' if same_as else 'discount')} cannot stand beside rates. Keep one of the two")
-    if rates is None and not same_as and discount is None:
-        raise BadInput(f"{named('input_mtok')} is missing. An entry needs rates, a discount or a real model")
-    if covers.model is None and (rates or same_as):
-        raise BadInput(f"{named('model')} is missing. Without one, an entry can only be a discount, or free")
-    if covers.model is None and not (covers.provider or covers.host):
-        raise BadInput(f"{named('provider')} is missing. An entry names a model, a provider or a host")
-    return OwnPrice(covers, rates, discount, same_as)
-
-
-def coverage_of(fields: Fields, named: Naming) -> Coverage:
-    model, provider, host, tier = (_name(fields, key, named) for key in COVERAGE_KEYS[:4])
-    since, until = (_day(fields, key, named) for key in COVERAGE_KEYS[4:])
-    if since and until and until <= since:
-        raise BadInput(f"{named('until')} must be after {since}, since that day itself is not included")
-    seller = find_provider(provider)
-    tier = tier and (CallTerms(None, None, tier=tier).special_tier or STANDARD_TIER)
-    return Coverage(model, seller.id if seller else provider, host and _host(host, named), tier, since, until)
-
-
-def rates_of(fields: Fields, named: Naming) -> dict[str, Decimal] | None:
-    """Empty for a free model, and None if the fields give no price."""
-    for name, value in fields.items():
-        if name == "free":
-            if not isinstance(value, bool):
-                raise BadInput(f"{named(name)} must be true or false")
-        elif type(value) not in (int, Decimal) or not Decimal(value).is_finite() or not 0 <= value <= MAX_RATE:
-            unit = " per million tokens" if "_mtok" in name else ""
-            raise BadInput(f"{named(name)} must be a number from 0 to {MAX_RATE:,} without quotes, in dollars{unit}")
-    rates = {name: Decimal(fields[name]) for name in RATE_NAMES if name in fields}
-    if fields.get("free"):
-        if rates:
-            raise BadInput(f"{named('free')} is set, so the model can have no rates")
-        return rates
-    # A speech model, say, is billed by no token.
-    for name in ("input_mtok", "output_mtok") if any(one.endswith("_mtok") for one in rates) else ():
-        if name not in rates:
-            raise BadInput(f"{named(name)} is missing. Write 0 if it costs nothing")
-    return rates or None
-
-
-def fields_of(entry: OwnPrice) -> dict[str, Any]:
-    """What `entry_of` reads."""
-    fields = {
-        **dict(zip(COVERAGE_KEYS, entry.covers, strict=True)),
-        "same_as": entry.same_as,
-        "discount": None if entry.discount_pct is None else f"{entry.discount_pct:f}%",
-        "free": entry.rates == {} or None,
-        **(entry.rates or {}),
-    }
-    return {key: value for key, value in fields.items() if value is not None}
-
-
-def _name(fields: Fields, key: str, named: Naming) -> str | None:
-    if (value := fields.get(key)) is None:
-        return None
-    if not isinstance(value, str) or not value.strip():
-        raise BadInput(f"{named(key)} must be a name, in quotes if it stands in a file")
-    return storable(value).strip().lower()
-
-
-def _day(fields: Fields, key: str, named: Naming) -> date | None:
-    value = fields.get(key)
-    if isinstance(value, str):
-        with suppress(ValueError):
-            value = date.fromisoformat(value.strip())
-    if value is None or type(value) is date:
-        return value
-    raise BadInput(f"{named(key)} must be a day such as 2026-12-25, with no time")
-
-
-def _host(address: str, named: Naming) -> str:
-    """Spans are held against the name alone, with no port or path."""
-    with suppress(ValueError):
-        if (name := urlsplit(address if "//" in address else f"//{address}").hostname) and "*" not in name:
-            return f"[{name}]" if ":" in name else name
-    raise BadInput(f"{named('host')} must be one host's name, such as llm.example.com")
-
-
-def _discount(value: object, named: Naming) -> Decimal:
-    found = _PERCENTAGE.fullmatch(str(value).strip())
-    if not found or (percent := Decimal(found[1])) > 100:
-        raise BadInput(f'{named("discount")} must be a percentage from 0 to 100, such as "15%"')
-    if 0 < percent < 1 and not found[2]:
-        raise BadInput(f"{named('discount')} could mean {percent}% or {percent.scaleb(2):f}%. Write it with its % sign")
-    return percent
-
-
-# JOINED The user's own prices in TOML, as a file holds them and as the ledger stores them.
-
-
-MAX_FILE_BYTES = 1024 * 1024
+_MAX_FILE_BYTES = 1024 * 1024
 
 
 @dataclass(frozen=True)
 class PriceFile:
     text: str = ""
     entries: tuple[OwnPrice, ...] = ()
-    """No two have the same coverage."""
+    """No two entries have the same coverage."""
 
 
 def read_price_file(path: str | PathLike[str]) -> PriceFile:
     try:
         with open(path, encoding="utf-8-sig") as file:
-            return parse_price_file(_within_limit(file.read(MAX_FILE_BYTES + 1), "it is"))
+            return parse_price_file(_within_limit(file.read(_MAX_FILE_BYTES + 1), "it is"))
     except UnicodeDecodeError:
         raise BadInput(f"Price file {path}: it is not UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:
@@ -166,7 +66,7 @@ def parse_price_file(text: str) -> PriceFile:
     for key in document.keys() - {"prices", "models", "aliases"}:
         raise BadInput(f'unknown key `{key}`. The file holds the tables [[prices]], [models."<name>"] and [aliases]')
     entries: dict[Coverage, OwnPrice] = {}
-    for entry in (*_models(document), *_aliases(document), *_prices(document)):
+    for entry in (*_model_tables(document), *_aliases(document), *_price_tables(document)):
         if entries.setdefault(entry.covers, entry) is not entry:
             raise BadInput(f"{entry.covers} appears twice. Keep one of the two. Names ignore case")
     return PriceFile(text, tuple(entries.values()))
@@ -175,6 +75,103 @@ def parse_price_file(text: str) -> PriceFile:
 def price_file_of(entries: Iterable[OwnPrice]) -> PriceFile:
     text = "\n".join(map(_table_of, entries))
     return parse_price_file(_within_limit(text, "The prices would be"))
+
+
+def entry_of(fields: EntryFields, named: KeySpelling) -> OwnPrice:
+    for key in fields:
+        if key not in (*COVERAGE_KEYS, *_OTHER_KEYS, *RATE_NAMES):
+            known = ", ".join((*COVERAGE_KEYS, *_OTHER_KEYS, *RATE_NAMES))
+            raise BadInput(f"{named(key)} is not a known key. Use one of {known}")
+    covers, same_as = coverage_of(fields, named), _name(fields, "same_as", named)
+    discount = _discount(fields["discount"], named) if "discount" in fields else None
+    rates = _rates_of({key: value for key, value in fields.items() if key == "free" or key in RATE_NAMES}, named)
+    if rates is not None and (same_as or discount is not None):
+        raise BadInput(f"{named('same_as' if same_as else 'discount')} cannot stand beside rates. Keep one of the two")
+    if rates is None and not same_as and discount is None:
+        raise BadInput(f"{named('input_mtok')} is missing. An entry needs rates, a discount or a real model")
+    if covers.model is None and (rates or same_as):
+        raise BadInput(f"{named('model')} is missing. Without one, an entry can only be a discount, or free")
+    if covers.model is None and not (covers.provider or covers.host):
+        raise BadInput(f"{named('provider')} is missing. An entry names a model, a provider or a host")
+    return OwnPrice(covers, rates, discount, same_as)
+
+
+def coverage_of(fields: EntryFields, named: KeySpelling) -> Coverage:
+    model, provider, host, tier = (_name(fields, key, named) for key in COVERAGE_KEYS[:4])
+    since, until = (_day(fields, key, named) for key in COVERAGE_KEYS[4:])
+    if since and until and until <= since:
+        raise BadInput(f"{named('until')} must be after {since}, since that day itself is not included")
+    seller = find_provider(provider)
+    tier = tier and (CallTerms(None, None, tier=tier).special_tier or STANDARD_TIER)
+    return Coverage(model, seller.id if seller else provider, host and _host(host, named), tier, since, until)
+
+
+def fields_of(entry: OwnPrice) -> dict[str, Any]:
+    """Returns the fields from which `entry_of` makes this entry."""
+    fields = {
+        **dict(zip(COVERAGE_KEYS, entry.covers, strict=True)),
+        "same_as": entry.same_as,
+        "discount": None if entry.discount_pct is None else f"{entry.discount_pct:f}%",
+        "free": entry.rates == {} or None,
+        **(entry.rates or {}),
+    }
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _rates_of(fields: EntryFields, named: KeySpelling) -> dict[str, Decimal] | None:
+    """Returns the rates in the fields: empty for a free model, and None if they give no price."""
+    for name, value in fields.items():
+        if name == "free":
+            if not isinstance(value, bool):
+                raise BadInput(f"{named(name)} must be true or false")
+        elif type(value) not in (int, Decimal) or not Decimal(value).is_finite() or not 0 <= value <= _MAX_RATE:
+            unit = " per million tokens" if "_mtok" in name else ""
+            raise BadInput(f"{named(name)} must be a number from 0 to {_MAX_RATE:,} without quotes, in dollars{unit}")
+    rates = {name: Decimal(fields[name]) for name in RATE_NAMES if name in fields}
+    if fields.get("free"):
+        if rates:
+            raise BadInput(f"{named('free')} is set, so the model can have no rates")
+        return rates
+    # A speech model, say, is billed by no token.
+    for name in ("input_mtok", "output_mtok") if any(one.endswith("_mtok") for one in rates) else ():
+        if name not in rates:
+            raise BadInput(f"{named(name)} is missing. Write 0 if it costs nothing")
+    return rates or None
+
+
+def _name(fields: EntryFields, key: str, named: KeySpelling) -> str | None:
+    if (value := fields.get(key)) is None:
+        return None
+    if not isinstance(value, str) or not value.strip():
+        raise BadInput(f"{named(key)} must be a name, in quotes if it stands in a file")
+    return storable(value).strip().lower()
+
+
+def _day(fields: EntryFields, key: str, named: KeySpelling) -> date | None:
+    value = fields.get(key)
+    if isinstance(value, str):
+        with suppress(ValueError):
+            value = date.fromisoformat(value.strip())
+    if value is None or type(value) is date:
+        return value
+    raise BadInput(f"{named(key)} must be a day such as 2026-12-25, with no time")
+
+
+def _host(address: str, named: KeySpelling) -> str:
+    """Returns the host's name alone, since spans are compared without a port or a path."""
+    with suppress(ValueError):
+        if (name := urlsplit(address if "//" in address else f"//{address}").hostname) and "*" not in name:
+            return f"[{name}]" if ":" in name else name
+    raise BadInput(f"{named('host')} must be one host's name, such as llm.example.com")
+
+
+def _discount(value: object, named: KeySpelling) -> Decimal:
+    found = _PERCENTAGE.fullmatch(str(value).strip())
+    if not found or (percent := Decimal(found[1])) > 100:
+        raise BadInput(f'{named("discount")} must be a percentage from 0 to 100, such as "15%"')
+    if 0 < percent < 1 and not found[2]:
+        raise BadInput(f"{named('discount')} could mean {percent}% or {percent.scaleb(2):f}%. Write it with its % sign")
+    return percent
 
 
 def _table_of(entry: OwnPrice) -> str:
@@ -186,12 +183,12 @@ def _table_of(entry: OwnPrice) -> str:
 
 
 def _within_limit(text: str, subject: str) -> str:
-    if len(text.encode()) > MAX_FILE_BYTES:
+    if len(text.encode()) > _MAX_FILE_BYTES:
         raise BadInput(f"{subject} larger than 1 MiB")
     return text
 
 
-def _prices(document: dict[str, Any]) -> Iterator[OwnPrice]:
+def _price_tables(document: dict[str, Any]) -> Iterator[OwnPrice]:
     tables = document.get("prices", [])
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise BadInput("each entry of `prices` must begin with [[prices]], in double brackets")
@@ -202,22 +199,22 @@ def _prices(document: dict[str, Any]) -> Iterator[OwnPrice]:
             raise BadInput(f"in [[prices]] number {number}, {error}") from None
 
 
-def _models(document: dict[str, Any]) -> Iterator[OwnPrice]:
+def _model_tables(document: dict[str, Any]) -> Iterator[OwnPrice]:
     for name, table in _section(document, "models"):
-        yield OwnPrice(Coverage(name), _rates(f'models."{name}"', table))
+        yield OwnPrice(Coverage(name), _rates_in_table(f'models."{name}"', table))
 
 
-def _rates(place: str, table: Any) -> dict[str, Decimal]:
+def _rates_in_table(place: str, table: Any) -> dict[str, Decimal]:
     if not isinstance(table, dict):
         raise BadInput(f"{place} must be a table of rates")
     for key, value in table.items():
         if isinstance(value, dict):
             raise BadInput(f'{place}.{key} is a table. Quote a model name that holds a dot: [models."gpt-4.1"]')
-        if key != "free" and key in (*COVERAGE_KEYS, *OTHER_KEYS):
+        if key != "free" and key in (*COVERAGE_KEYS, *_OTHER_KEYS):
             raise BadInput(f"{place}.{key} needs an entry that begins with [[prices]] and has the key `model`")
         if key != "free" and key not in RATE_NAMES:
             raise BadInput(f"{place}.{key} is not a known key. Use free or one of {', '.join(RATE_NAMES)}")
-    if (rates := rates_of(table, lambda key: f"{place}.{key}")) is None:
+    if (rates := _rates_of(table, lambda key: f"{place}.{key}")) is None:
         raise BadInput(f"{place}.input_mtok is missing. Write 0 if it costs nothing")
     return rates
 

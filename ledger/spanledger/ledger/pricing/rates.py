@@ -1,4 +1,4 @@
-"""The units that are billed beside plain tokens, under genai-prices' names."""
+"""The units that are billed, under genai-prices' names, and applying one set of rates in integer arithmetic."""
 
 import json
 from collections.abc import Mapping
@@ -11,20 +11,17 @@ from spanledger.ledger.facts import Usage
 from spanledger.ledger.text import int_digest
 from spanledger.ledger.usage_arithmetic import TOOL_PROMPT
 
-# JOINED The units that are billed beside plain tokens, under genai-prices' names.
-
-
 MODALITIES = ("audio", "image", "video")
 
-SEPARATE_UNITS = {
+_SEPARATE_UNITS = {
     name: (str(unit["price_key"]), int(unit["per"]))
     for name, unit in unit_data.items()
     if "token" not in name and name != "requests"
 }
-"""Those that are no part of the tokens, each with the name of its rate and the count that the rate is for."""
+"""The units that are not tokens, each with the name of its rate and the count that the rate is for."""
 
 MAIN_RATES = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok")
-TOKEN_RATES = (
+_TOKEN_RATES = (
     *MAIN_RATES,
     "cache_write_1h_mtok",
     "output_reasoning_mtok",
@@ -32,22 +29,14 @@ TOKEN_RATES = (
     *(f"{side}_{modality}_mtok" for modality in MODALITIES for side in ("input", "output")),
     *(f"cache_{modality}_read_mtok" for modality in MODALITIES),
 )
-RATE_NAMES = (*TOKEN_RATES, *(rate for rate, _ in SEPARATE_UNITS.values()), "requests_kcount")
+RATE_NAMES = (*_TOKEN_RATES, *(rate for rate, _ in _SEPARATE_UNITS.values()), "requests_kcount")
 ROUTER_FEE = "router_input_mtok"
-
-
-# JOINED One price entry, resolved once and then applied in integer arithmetic.
-
 
 _SCALE = 10**18  # some rates have 18 decimals
 _HALF = _SCALE // 2
 
-Charge = tuple[int, int, int]
-"""Nano-dollars: the cost, its share for input, and how much more it would be with no cache (writes cost extra)."""
-
-
-def _scaled(usd: Decimal, per: int) -> int:
-    return int(usd * _SCALE) * 10**9 // per
+_CostParts = tuple[int, int, int]
+"""In nano-dollars: the cost, its share for input, and what the cache saved, which writes can make negative."""
 
 
 class Rates:
@@ -68,7 +57,7 @@ class Rates:
         self._request = _scaled(rates.get("requests_kcount", Decimal(0)), 1000)
         # What each unit costs on top of the plain tokens.
         self._on_top = {
-            unit: _scaled(rates[name], per) for unit, (name, per) in SEPARATE_UNITS.items() if name in rates
+            unit: _scaled(rates[name], per) for unit, (name, per) in _SEPARATE_UNITS.items() if name in rates
         }
         self._on_top["output_citation_tokens"] = rate("output_citation_mtok", self._output) - self._output
         self._on_top[TOOL_PROMPT] = 0
@@ -92,7 +81,7 @@ class Rates:
     def depends_on(self, unit: str) -> bool:
         return bool(self._on_top.get(unit))
 
-    def charge(self, usage: Usage) -> Charge:
+    def charge(self, usage: Usage) -> _CostParts:
         read, written, reasoning = usage.cache_read or 0, usage.cache_write or 0, usage.reasoning or 0
         saving = read * (self._input - self._read)
         if written:
@@ -113,3 +102,7 @@ class Rates:
             for_input // _SCALE if for_input > 0 else 0,
             (saving + _HALF) // _SCALE if saving else 0,
         )
+
+
+def _scaled(usd: Decimal, per: int) -> int:
+    return int(usd * _SCALE) * 10**9 // per

@@ -24,7 +24,7 @@ _REGIONAL_PREMIUM = re.compile(r"claude-[a-z]+-(4-[5-9]|[5-9])|gpt-(5\.[4-9]|[6-
 
 
 class CallTerms(NamedTuple):
-    """As a span gives them. They are a cache key."""
+    """The terms of a call's price, as its span gives them. They serve as a cache key."""
 
     provider: str | None
     response_model: str | None
@@ -49,7 +49,7 @@ class CallTerms(NamedTuple):
 
 
 def tier_context(listing: Listing, tier: str | None) -> dict[str, str] | None:
-    """genai-prices' context for a tier, or None where the seller's list does not have that tier."""
+    """Returns genai-prices' context for a tier, or None where the seller's list does not have that tier."""
     if tier is None:
         return None
     # A host that borrows the maker's entry does not offer the maker's tiers, but for batches at half price.
@@ -66,6 +66,7 @@ def has_us_premium(listing: Listing, terms: CallTerms) -> bool:
 
 
 def assumed_of_terms(listing: Listing, terms: CallTerms, *, host_is_known: bool) -> list[str]:
+    """Returns what has to be assumed to apply a listing on these terms, in words for the user."""
     seller, model = listing.provider.id, listing.model.id
     names = " ".join(filter(None, (terms.response_model, terms.request_model))).lower()
     assumed = []
@@ -95,6 +96,6 @@ def assumed_of_tier(tier: str | None, model: str) -> str:
 
 
 def _region_of_host(host: str | None, model: str) -> str | None:
-    """OpenAI's and Vertex's regional endpoints charge more for newer models."""
+    """Returns the region of an OpenAI or Vertex endpoint, if the model is a newer one that costs more there."""
     found = _REGIONAL_HOST.match(host or "")
     return found[1] or found[2] if found and _REGIONAL_PREMIUM.search(model) else None

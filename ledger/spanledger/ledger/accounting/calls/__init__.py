@@ -1,1 +1,1 @@
-"""Second stage: from spans to priced calls. `counting.calls_in` is the entry point."""
+"""From a trace's spans to priced calls. `counting.calls_in` is the entry point."""

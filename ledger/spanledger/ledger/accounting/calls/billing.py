@@ -1,4 +1,4 @@
-"""A model call's tokens, its price and its gaps."""
+"""A model call's tokens, its price and its gaps. The budgets share `price_call`, so they agree with the ledger."""
 
 from collections.abc import Iterable
 from functools import lru_cache
@@ -6,19 +6,35 @@ from functools import lru_cache
 from msgspec import Struct
 
 from spanledger.ledger.accounting.calls.call import BilledPass, CountedCall
-from spanledger.ledger.accounting.calls.sightings import request_in, usage_of
-from spanledger.ledger.accounting.calls.unread_usage import keys_in_scope
+from spanledger.ledger.accounting.calls.sightings import meter_sighting_in, usage_of
+from spanledger.ledger.accounting.calls.usage_checks import keys_in_scope
 from spanledger.ledger.diagnosis import was_cut_off
 from spanledger.ledger.facts import ExtraPass, ModelCallFact, Usage
 from spanledger.ledger.figures import total
 from spanledger.ledger.pricing.book import PriceBook, Priced
 from spanledger.ledger.pricing.terms import CallTerms
-from spanledger.ledger.usage_arithmetic import added, restatements
-
-# JOINED A model call's tokens, its price and its gaps.
-
+from spanledger.ledger.usage_arithmetic import restatements, sum_usage
 
 _NO_FINISH = (None, "error", "unknown", "other")
+
+_terms_of = lru_cache(maxsize=1024)(CallTerms)  # a cache lookup is quicker than building the tuple
+
+
+class PriceBreakdown(Struct, gc=False):
+    """The price of a call's answer and of each of its passes. None stands for an unknown price."""
+
+    answer: Priced | None
+    passes: list[tuple[ExtraPass, Priced | None]]
+    """Each pass has its own model's rates, and is held against a long-context threshold by itself."""
+
+    @property
+    def is_stated(self) -> bool:
+        """True if the seller stated the charge. That covers the passes, which then have no price of their own."""
+        return self.answer is not None and self.answer.is_stated
+
+    @property
+    def parts(self) -> list[Priced | None]:
+        return [self.answer] if self.is_stated else [self.answer, *(priced for _, priced in self.passes)]
 
 
 def bill(call: CountedCall, prices: PriceBook, *, has_tools_below: bool) -> None:
@@ -38,14 +54,14 @@ def bill(call: CountedCall, prices: PriceBook, *, has_tools_below: bool) -> None
         _price(call, model_call, prices)
     finished = usage.input and usage.output and model_call.finish_reason not in _NO_FINISH
     if call.failure and finished and model_call.may_be_billed is None:
-        call.status, call.failure = "answered", None  # whatever went wrong in the caller afterwards
+        call.status, call.failure = "answered", None  # the error came in the caller, after the answer
     if call.failure:
         started = bool(usage.input or usage.output) or _first_item_came(call, model_call)
         known = model_call.may_be_billed
         if (started or was_cut_off(call.failure)) if known is None else known:
             call.status = "cut_off"
             call.flag("cut_off_calls")
-    elif not _is_whole(usage, call, model_call) or (model_call.partial_if_tools_below and has_tools_below):
+    elif not _is_complete(usage, call, model_call) or (model_call.partial_if_tools_below and has_tools_below):
         call.flag("calls_without_usage")
     if model_call.may_be_replayed and not usage.cache_read:
         call.flag("possible_duplicates", f"calls of scope {call.fact.origin.scope} that a cache may have answered")
@@ -53,7 +69,29 @@ def bill(call: CountedCall, prices: PriceBook, *, has_tools_below: bool) -> None
         _flag_unread(call, model_call.unread)
 
 
-def _is_whole(usage: Usage, call: CountedCall, model_call: ModelCallFact) -> bool:
+def price_call(
+    model_call: ModelCallFact, prices: PriceBook, start_ns: int, other_names: Iterable[str] = ()
+) -> PriceBreakdown:
+    """Prices a call and its passes. `other_names` are what the call's other spans call its model."""
+    terms = _terms_of(
+        model_call.provider,
+        model_call.response_model,
+        model_call.request_model,
+        model_call.service_tier,
+        model_call.host,
+        model_call.region,
+    )
+    if other_names:
+        terms = _with_best_name(terms, model_call, prices, start_ns, other_names)
+    call = PriceBreakdown(prices.price(terms, usage_of(model_call), start_ns, model_call.charge_nanos), [])
+    for extra in model_call.passes or ():
+        own = terms._replace(response_model=extra.model, request_model=None) if extra.model else terms
+        call.passes.append((extra, None if call.is_stated else prices.price(own, extra.usage, start_ns)))
+    return call
+
+
+def _is_complete(usage: Usage, call: CountedCall, model_call: ModelCallFact) -> bool:
+    """True if the usage has every count that the price needs, and none contradicts another."""
     if call.rates and not call.rates.counts_tokens and not call.rates.is_free:  # billed by the character or second
         return any(map(call.rates.depends_on, usage.units or ())) or "requests_kcount" in call.rates.names
     if not usage.input:
@@ -67,7 +105,7 @@ def _is_whole(usage: Usage, call: CountedCall, model_call: ModelCallFact) -> boo
 
 
 def _price(call: CountedCall, model_call: ModelCallFact, prices: PriceBook) -> None:
-    names = _names_beside_the_meters(call) if len(call.sightings) > 1 else ()
+    names = _names_if_metered(call) if len(call.sightings) > 1 else ()
     usage, whole = call.usage, price_call(model_call, prices, call.fact.start_ns, names)
     if priced := whole.answer:
         call.rates, call.cost_nanos = priced.rates, priced.cost_nanos
@@ -83,8 +121,8 @@ def _price(call: CountedCall, model_call: ModelCallFact, prices: PriceBook) -> N
         _add_pass(call, extra, its_price, in_the_charge=whole.is_stated)
 
 
-def _names_beside_the_meters(call: CountedCall) -> list[str]:
-    if not request_in(call.sightings):
+def _names_if_metered(call: CountedCall) -> list[str]:
+    if not meter_sighting_in(call.sightings):
         return []
     models = (one.model_call for one in call.sightings if one.model_call)
     return [name for model_call in models for name in (model_call.response_model, model_call.request_model) if name]
@@ -100,7 +138,7 @@ def _add_pass(call: CountedCall, extra: ExtraPass, priced: Priced | None, *, in_
         if priced and extra.usage.cache_read is None and call.usage.cache_read:
             call.flag("calls_at_assumed_rate", f"that a {extra.kind} pass read nothing from the cache")
     call.passes += (BilledPass(extra.kind, extra.model or call.model_name, extra.usage, cost_nanos),)
-    call.usage = added([call.usage, extra.usage])
+    call.usage = sum_usage([call.usage, extra.usage])
 
 
 def _flag_price(call: CountedCall, priced: Priced | None) -> None:
@@ -114,10 +152,10 @@ def _flag_price(call: CountedCall, priced: Priced | None) -> None:
 
 
 def _flag_unread(call: CountedCall, unread: dict[str, float]) -> None:
-    """Another span of the call may have read what one left."""
+    """Flags the counts that one span left unread, unless another span of the call has read them."""
     model_call = call.model_call
     assert model_call is not None
-    usages = (call.usage, model_call.raw_usage or model_call.usage, *(one.usage for one in call.passes))
+    usages = (call.usage, usage_of(model_call), *(one.usage for one in call.passes))
     known = set().union(*map(restatements, usages))
     news = {key for key, count in unread.items() if count not in known}
     for sighting in call.sightings:
@@ -135,52 +173,10 @@ def _first_item_came(call: CountedCall, model_call: ModelCallFact) -> bool:
     return call.labels.first_item_ms is not None or model_call.ttft_ms is not None or model_call.response_id is not None
 
 
-# JOINED The price of a model call and of each of its passes. The ledger and the budgets share it.
-
-
-_terms_of = lru_cache(maxsize=1024)(CallTerms)  # finding one is quicker than making it
-
-
-class PricedCall(Struct, gc=False):
-    answer: Priced | None
-    passes: list[tuple[ExtraPass, Priced | None]]
-    """Each has its own model's rates, and is held against a long-context threshold by itself."""
-
-    @property
-    def is_stated(self) -> bool:
-        """The seller's charge then covers the passes, and they have no price of their own."""
-        return self.answer is not None and self.answer.is_stated
-
-    @property
-    def parts(self) -> list[Priced | None]:
-        return [self.answer] if self.is_stated else [self.answer, *(priced for _, priced in self.passes)]
-
-
-def price_call(
-    model_call: ModelCallFact, prices: PriceBook, start_ns: int, other_names: Iterable[str] = ()
-) -> PricedCall:
-    """`other_names` are what the call's other spans call its model."""
-    terms = _terms_of(
-        model_call.provider,
-        model_call.response_model,
-        model_call.request_model,
-        model_call.service_tier,
-        model_call.host,
-        model_call.region,
-    )
-    if other_names:
-        terms = _renamed(terms, model_call, prices, start_ns, other_names)
-    call = PricedCall(prices.price(terms, usage_of(model_call), start_ns, model_call.charge_nanos), [])
-    for extra in model_call.passes or ():
-        own = terms._replace(response_model=extra.model, request_model=None) if extra.model else terms
-        call.passes.append((extra, None if call.is_stated else prices.price(own, extra.usage, start_ns)))
-    return call
-
-
-def _renamed(
+def _with_best_name(
     terms: CallTerms, model_call: ModelCallFact, prices: PriceBook, start_ns: int, other_names: Iterable[str]
 ) -> CallTerms:
-    """The application's name for a model counts where the price file has it, or the provider's name has no price."""
+    """Takes the application's name for a model where the price file has it, or the provider's name has no price."""
     for name in other_names:
         if name in (model_call.response_model, model_call.request_model):
             continue

@@ -1,4 +1,4 @@
-"""One call from the spans that describe it: the best of their fields, and its outcome."""
+"""Making one call from the sightings that describe it: the best of their fields, and its outcome."""
 
 from itertools import compress
 from operator import is_not
@@ -11,7 +11,7 @@ from spanledger.ledger.accounting.calls.sightings import (
     Sighting,
     has_figures,
     is_metered,
-    request_in,
+    meter_sighting_in,
     restates,
     usage_of,
 )
@@ -22,12 +22,12 @@ from spanledger.ledger.pricing.catalogue import find_provider, seller_at
 from spanledger.ledger.pricing.rates import Rates
 from spanledger.ledger.usage_arithmetic import COUNT_FIELDS, usage_by_field
 
-S = TypeVar("S", bound=Struct)
+_S = TypeVar("_S", bound=Struct)
 CallStatus = Literal["answered", "failed", "cut_off", "cache_hit", "clone"]
 
 DEFAULT_AGENT = "chat_agent"
 NO_CALL_LABELS = CallLabels()
-NOTHING = usage_by_field(lambda name: 0 if name in USAGE_COLUMNS.values() else None)
+_NO_USAGE = usage_by_field(lambda name: 0 if name in USAGE_COLUMNS.values() else None)
 
 
 class BilledPass(Struct, gc=False):
@@ -50,13 +50,13 @@ class CountedCall(Struct, gc=False, eq=False):
     model_call: ModelCallFact | None
     tool_call: ToolCallFact | None
     usage: Usage
-    """What is billed: nothing for a tool, a cache hit or a clone."""
+    """The billed usage, which is nothing for a tool, a cache hit or a clone."""
     node: str | None
     prompt_trace: bytes
     result_trace: bytes
-    """Message texts are stored under the trace of the span that carried them."""
+    """The traces under which the call's messages are stored: those of the spans that carried them."""
     is_further_request: bool
-    """A retry or an extra request within another call, which has its time and stands for it in the conversation."""
+    """True for a retry or an extra request within another call. The outer call has the time and the round."""
     provider: str | None = None
     model_name: str | None = None
     cost_nanos: int | None = 0
@@ -64,15 +64,15 @@ class CountedCall(Struct, gc=False, eq=False):
     cache_saving_nanos: int = 0
     rates: Rates | None = None
     flags: int = 0
-    """The gaps and caveats that it counts towards, as `FLAG_BITS`."""
+    """The gaps and caveats that the call counts towards, as `FLAG_BITS`."""
     findings: tuple[tuple[str, str], ...] = ()
-    """For some of its flags, the details in words."""
+    """Pairs of a flag's name and its details in words, for the flags that have any."""
     passes: tuple[BilledPass, ...] = ()
-    """They are in its usage and its cost."""
+    """The extra passes, which are included in `usage` and `cost_nanos`."""
     subagent: Fact | None = None
     user: str | None = None
     tag_set: int = 0
-    """Whose spend it is, once it is tallied."""
+    """`user` and `tag_set` say whose spend this is. `Tally.add` sets them."""
 
     def flag(self, name: str, *details: str) -> None:
         self.flags |= FLAG_BITS[name]
@@ -107,7 +107,7 @@ def call_from(group: list[Sighting]) -> CountedCall:
         fact.failure,
         model_call,
         fact.tool_call,
-        NOTHING,
+        _NO_USAGE,
         place.node,
         fact.trace_id,
         fact.trace_id,
@@ -116,8 +116,8 @@ def call_from(group: list[Sighting]) -> CountedCall:
 
 
 def _merged_call(group: list[Sighting]) -> CountedCall:
-    request = request_in(group)
-    group.sort(key=lambda sighting: _standing(sighting, request))
+    request = meter_sighting_in(group)
+    group.sort(key=lambda sighting: _placing_order(sighting, request))
     call = call_from(group[:1])
     call.sightings = group
     failures, labels, finished = [], [], False
@@ -132,11 +132,11 @@ def _merged_call(group: list[Sighting]) -> CountedCall:
             finished = True  # the provider finished its answer, whatever went wrong in the caller afterwards
     if request:
         finished = not request.fact.failure
-    call.labels = _best_of(labels[::-1]) if labels else NO_CALL_LABELS
-    call.failure = _best_of(failures[::-1]) if failures and not finished else None
+    call.labels = _coalesced(labels[::-1]) if labels else NO_CALL_LABELS
+    call.failure = _coalesced(failures[::-1]) if failures and not finished else None
     call.status = "failed" if call.failure else "answered"
     if call.tool_call:
-        call.tool_call = _best_of([sighting.fact.tool_call for sighting in group if sighting.fact.tool_call])
+        call.tool_call = _coalesced([sighting.fact.tool_call for sighting in group if sighting.fact.tool_call])
         carriers = (one for one in group if one.fact.tool_call and one.fact.tool_call.result)
         call.result_trace = next(carriers, group[0]).fact.trace_id
     else:
@@ -146,8 +146,8 @@ def _merged_call(group: list[Sighting]) -> CountedCall:
     return call
 
 
-def _standing(sighting: Sighting, request: Sighting | None) -> tuple[Any, ...]:
-    """The span with a place in the agent's tree goes first: in a task, not alone in its trace, outermost."""
+def _placing_order(sighting: Sighting, request: Sighting | None) -> tuple[Any, ...]:
+    """Orders sightings by their claim to place the call: in a task, not alone in its trace, outermost."""
     fact = sighting.fact
     return (
         sighting.place.labels.task_id is None,
@@ -162,8 +162,8 @@ def _is_filed(sighting: Sighting) -> bool:
     return bool(sighting.place.labels.run_id or sighting.place.session_id)
 
 
-def _trust(model_call: ModelCallFact, fact: Fact) -> tuple[Any, ...]:
-    """The meter's span, the provider SDK's, then a raw response, then the span nearest to the request."""
+def _trust_order(model_call: ModelCallFact, fact: Fact) -> tuple[Any, ...]:
+    """Orders sightings by trust: the meter's, the provider SDK's, a raw response, then the nearest to the request."""
     return *_grade(model_call), -fact.start_ns, fact.end_ns, fact.span_id
 
 
@@ -174,7 +174,7 @@ def _grade(model_call: ModelCallFact) -> tuple[bool, int]:
 
 
 def _put_the_fuller_first(models: list[ModelCallFact]) -> None:
-    """A gateway is nearest to the request, but may leave out the cache, or add in a pass that has its own price."""
+    """Overrules a gateway, which is nearest to the request but may leave out the cache or add in a priced pass."""
     for index, model_call in enumerate(models[1:], 1):
         first, own = usage_of(models[0]), usage_of(model_call)
         differs = (first.input, first.output or 0) != (own.input, own.output or 0)
@@ -184,11 +184,11 @@ def _put_the_fuller_first(models: list[ModelCallFact]) -> None:
 
 def _merge_models(call: CountedCall, group: list[Sighting]) -> None:
     by_standing = [(one.model_call, one.fact) for one in group if one.model_call]
-    models = [model_call for model_call, _ in sorted(by_standing, key=lambda pair: _trust(*pair))]
+    models = [model_call for model_call, _ in sorted(by_standing, key=lambda pair: _trust_order(*pair))]
     _put_the_fuller_first(models)
     usages = [usage_of(model_call) for model_call in models]
-    call.model_call = best = _best_of(models)
-    best.raw_usage, best.usage = None, _best_of(usages)
+    call.model_call = best = _coalesced(models)
+    best.raw_usage, best.usage = None, _coalesced(usages)
     for usage in usages[1:]:  # some producers write a 0 that they never measured
         for part in ("cache_read", "cache_write", "reasoning"):
             if getattr(best.usage, part) == 0:
@@ -247,13 +247,13 @@ def _prefer_the_meter(call: CountedCall, request: Sighting) -> None:
 
 
 def _prefer_the_last_hop(best: ModelCallFact, models: list[ModelCallFact]) -> None:
-    """A client names the gateway that it called. The gateway's own span names the seller."""
+    """Takes the host that is a seller's. A client names the gateway that it called, and the gateway the seller."""
     if len(hosts := [model_call.host for model_call in models if model_call.host]) > 1:
         best.host = next(filter(seller_at, hosts), best.host)
 
 
-def _best_of(structs: list[S]) -> S:
-    """Each field from the first that has it."""
+def _coalesced(structs: list[_S]) -> _S:
+    """Returns a struct with each field from the first of these that has it."""
     best = replace(structs[0])
     for later in structs[1:]:
         for name in compress(best.__struct_fields__, map(is_not, astuple(best), astuple(later))):

@@ -1,7 +1,7 @@
-"""Which traces may hold spans of one call. `merge` and `flag_lookalikes` judge only traces that are connected here.
+"""Finding the traces that may hold spans of one call. `merge.py` judges only traces that are connected here.
 
-`settle` and the store both connect traces with these functions, so the store cannot miss what `settle` would find.
-A needless pair only costs time, but pairs form chains, and a whole chain is settled together. So they are kept rare.
+`settle` and the store both connect traces with these functions, so the store cannot miss what `settle` would find. A
+needless pair only costs time, but pairs form chains, and a whole chain is settled together. So they are kept rare.
 """
 
 from collections import defaultdict
@@ -17,21 +17,21 @@ from spanledger.ledger.accounting.calls.sightings import (
     LONGEST_SKEW_NS,
     NEARLY_AT_ONCE_NS,
     call_id_of,
-    is_long,
-    readings_of,
+    count_variants,
+    is_long_id,
     usage_of,
 )
 from spanledger.ledger.facts import Fact, ModelCallFact, Usage
 from spanledger.ledger.text import int_digest, real_id
 
 REUSE_SEEN_WITHIN_NS = LONGEST_SKEW_NS * 6 // 5
-"""More than the skew, or a cached answer that is asked for every five minutes would chain all its traces."""
+"""The period exceeds the skew, or a cached answer asked for every five minutes would chain all its traces."""
 _EARLIER_HOLDERS = 16
 _UNKNOWN = Usage()
-_START = attrgetter("start_ns", "end_ns")
+_BY_TIME = attrgetter("start_ns", "end_ns")
 
 Pair = tuple[int, int]
-Key = tuple[str | int | None, ...]
+_MatchKey = tuple[str | int | None, ...]
 
 
 class CallWindow(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False):
@@ -42,23 +42,40 @@ class CallWindow(Struct, array_like=True, omit_defaults=True, frozen=True, gc=Fa
     end_ns: int
     producer: int
     id: int
-    """0 where it has none."""
+    """The hash of the response id or tool call id, or 0 if there is none."""
     is_vague: bool = True
-    """Its counts cannot be compared whole, so they do not tell it from another call."""
+    """True if the counts cannot be compared whole, so that they do not tell this call from another."""
     resource: int = 0
-    """0 for a tool."""
+    """A hash of a model span's resource. A tool's window has 0."""
     service: int = 0
     input: int | None = None
     readings: tuple[int, ...] = ()
+    """A hash of each pair of counts that another producer may state for this call."""
     has_long_id: bool = False
     is_root: bool = False
     is_linked: bool = False
-    """It links to another trace. Its times are then stretched, since that trace may have another clock."""
+    """True if the span links to another trace. The times are then stretched, since that may have another clock."""
 
 
-def needs_clues(window: CallWindow) -> bool:
-    """True for a model call whose id does not suffice to find its other spans, even if nobody reuses it."""
-    return window.resource > 0 and (window.is_vague or window.is_linked or not window.has_long_id)
+class CandidatePairs(NamedTuple):
+    pairs: set[Pair]
+    """Enough pairs of traces to connect them, each with the smaller number first."""
+    trusting: set[tuple[int, int]]
+    """Each trace that would lose a pair if an id turned out to be reused, with the hash of that id."""
+    reusing: set[CallWindow]
+    """The windows whose producer gives their id to other calls too."""
+
+
+def connected_traces(traces: Sequence[Iterable[Fact]], known_elsewhere: Container[int]) -> list[set[int]]:
+    """Returns the indexes of the traces, in the groups that are judged together."""
+    windows = [window for index, facts in enumerate(traces) for window in windows_of(index, facts)]
+    pairs = [(index, index) for index in range(len(traces))]
+    parts = defaultdict(list)
+    for index, facts in enumerate(traces):
+        for key in part_keys(facts):
+            parts[key].append(index)
+    pairs += [(index, parts[-key][0]) for key, some in parts.items() if -key in parts for index in some]
+    return groups_of([*pairs, *search(windows, known_elsewhere).pairs])
 
 
 def windows_of(trace: int, facts: Iterable[Fact]) -> list[CallWindow]:
@@ -77,12 +94,94 @@ def windows_of(trace: int, facts: Iterable[Fact]) -> list[CallWindow]:
             windows.append(CallWindow(trace, fact.start_ns, fact.end_ns, producer, id_hash(call_id)))
     # The meter's span needs no window where its parent says the same, so it adds no second producer to a ledger.
     for fact, model_call in enclosed:
-        if (parent := counted.get(fact.parent_id)) is None or _statement(parent) != _statement(model_call):
+        if (parent := counted.get(fact.parent_id)) is None or _id_and_counts(parent) != _id_and_counts(model_call):
             windows.append(_model_window(trace, fact, model_call))
     return windows
 
 
-def _statement(model_call: ModelCallFact) -> tuple[object, ...]:
+def search(windows: list[CallWindow], known_elsewhere: Container[int] = ()) -> CandidatePairs:
+    """Pairs traces that may hold spans of one call. `known_elsewhere` may hold the `reuse_key` of any window."""
+    holders, found, pairs = defaultdict(list), CandidatePairs(set(), set(), set()), list[Pair]()
+    for window in windows:
+        if window.id and window.resource:
+            holders[window.id].append(window)
+    for some in filter(_in_several_traces, holders.values()):
+        some = sorted(set(some), key=_BY_TIME)
+        if reusing := {*_reusing(some), *[window for window in some if reuse_key(window) in known_elsewhere]}:
+            found.reusing.update(reusing)
+            some = [window for window in some if window not in reusing]
+        for one, other in _pairs_by_id(some):
+            pairs.append((one.trace, other.trace))
+            if one.producer == other.producer or _apart_ns(one, other) > 0 or not _share_counts(one, other):
+                found.trusting.update([(one.trace, one.id), (other.trace, one.id)])
+    pairs += _pairs_by_time(windows, {window.id for window in found.reusing})
+    found.pairs.update(pair if pair[0] < pair[1] else (pair[1], pair[0]) for pair in pairs)
+    return found
+
+
+def part_keys(facts: Iterable[Fact]) -> Iterator[int]:
+    """Yields a key for a request without usage, and its negative for a span that reports the usage, however late."""
+    for fact in facts:
+        if (model_call := fact.model_call) is None:
+            continue
+        if model_call.stream_key and not fact.parent_id:
+            yield model_call.stream_key
+        awaits_usage = model_call.usage.input is None and not model_call.raw_usage and not fact.failure
+        if (model_call.fetched or awaits_usage) and (response_id := call_id_of(fact)):
+            yield int_digest(repr(("response", None, response_id))) * (-1 if model_call.fetched else 1)
+
+
+def groups_of(pairs: Iterable[Pair]) -> list[set[int]]:
+    """Returns the connected components of a graph with these edges."""
+    group_of: dict[int, set[int]] = {}
+    for one, other in pairs:
+        small, large = group_of.setdefault(one, {one}), group_of.setdefault(other, {other})
+        if len(small) > len(large):
+            small, large = large, small
+        if small is not large:
+            large |= small
+            group_of.update(dict.fromkeys(small, large))
+    return list({id(group): group for group in group_of.values()}.values())
+
+
+def id_hash(call_id: str) -> int:
+    return crc32(call_id.encode())
+
+
+def reuse_key(window: CallWindow) -> int:
+    """Returns the key that records that this span's id is reused, which traces that are not at hand may show."""
+    return hash((window.id, window.producer, window.start_ns))
+
+
+def needs_clues(window: CallWindow) -> bool:
+    """True for a model call whose id does not suffice to find its other spans, even if nobody reuses it."""
+    return window.resource > 0 and (window.is_vague or window.is_linked or not window.has_long_id)
+
+
+def clues_of(windows: Iterable[CallWindow], *, sought: bool = False) -> set[int]:
+    """Returns the *clues*: numbers for the store's index. Of two calls paired by time, each holds one the other seeks.
+
+    A vague window holds the negative of its id and resource too, and that is what all the others seek.
+    """
+    clues: list[int] = []
+    sign = -1 if sought else 1
+    for window in windows:
+        if window.resource:
+            clues += *window.readings, sign * window.id, sign * window.resource
+            if window.is_vague:
+                clues += -sign * window.id, -sign * window.resource
+        else:
+            clues.append(window.id)
+    return set(filter(None, clues))
+
+
+def with_any_clue(windows: list[CallWindow], clues: set[int]) -> list[CallWindow]:
+    """Returns the windows that hold or seek one of these clues."""
+    plain = set(map(abs, clues))
+    return [one for one in windows if one.id in plain or one.resource in plain or not plain.isdisjoint(one.readings)]
+
+
+def _id_and_counts(model_call: ModelCallFact) -> tuple[object, ...]:
     return (
         model_call.response_id,
         model_call.partial and not model_call.raw_usage,
@@ -93,13 +192,13 @@ def _statement(model_call: ModelCallFact) -> tuple[object, ...]:
 
 def _model_window(trace: int, fact: Fact, model_call: ModelCallFact) -> CallWindow:
     origin, response_id = fact.origin, real_id(model_call.response_id) or ""
-    start_ns, end_ns, has_long_id = fact.start_ns, fact.end_ns, is_long(response_id)
+    start_ns, end_ns, has_long_id = fact.start_ns, fact.end_ns, is_long_id(response_id)
     if fact.linked_traces:
         start_ns, end_ns = max(start_ns - LONGEST_SKEW_NS, 0), end_ns + LONGEST_SKEW_NS
     usage = model_call.raw_usage or (_UNKNOWN if model_call.partial else model_call.usage)
     readings = []
     if usage.input is not None:
-        readings = [int(input * 65_599 + output) & 0x7FFFFFFF for input, output in readings_of(model_call)]
+        readings = [int(input * 65_599 + output) & 0x7FFFFFFF for input, output in count_variants(model_call)]
         if response_id and not has_long_id:  # the id cannot find a stream whose first event was counted twice
             readings += [reading + 1 for reading in readings]
     producer, service = _hashes(origin.scope, origin.service)
@@ -120,50 +219,13 @@ def _model_window(trace: int, fact: Fact, model_call: ModelCallFact) -> CallWind
     )
 
 
-def id_hash(call_id: str) -> int:
-    return crc32(call_id.encode())
-
-
 @lru_cache(maxsize=1024)
 def _hashes(scope: str, service: str | None) -> tuple[int, int]:
     return crc32(f"{scope}\0{service}".encode()), crc32(f"{service}".encode())
 
 
-class Found(NamedTuple):
-    pairs: set[Pair]
-    """Enough to connect the traces, each with the smaller number first."""
-    trusting: set[tuple[int, int]]
-    """Each trace that would lose a pair if an id turned out to be reused, with the hash of that id."""
-    reusing: set[CallWindow]
-
-
-def search(windows: list[CallWindow], known_elsewhere: Container[int] = ()) -> Found:
-    """See `reuse_key` for what may be known."""
-    holders, found, pairs = defaultdict(list), Found(set(), set(), set()), list[Pair]()
-    for window in windows:
-        if window.id and window.resource:
-            holders[window.id].append(window)
-    for some in filter(_in_several_traces, holders.values()):
-        some = sorted(set(some), key=_START)
-        if reusing := {*_reusing(some), *[window for window in some if reuse_key(window) in known_elsewhere]}:
-            found.reusing.update(reusing)
-            some = [window for window in some if window not in reusing]
-        for one, other in _pairs_by_id(some):
-            pairs.append((one.trace, other.trace))
-            if one.producer == other.producer or _apart_ns(one, other) > 0 or not _share_a_reading(one, other):
-                found.trusting.update([(one.trace, one.id), (other.trace, one.id)])
-    pairs += _pairs_by_time(windows, {window.id for window in found.reusing})
-    found.pairs.update(pair if pair[0] < pair[1] else (pair[1], pair[0]) for pair in pairs)
-    return found
-
-
-def reuse_key(window: CallWindow) -> int:
-    """Stands for the knowledge that this span's id is reused, which traces that are not at hand may give."""
-    return hash((window.id, window.producer, window.start_ns))
-
-
 def _reusing(holders: list[CallWindow]) -> Iterator[CallWindow]:
-    """Those whose producer gives the id to other calls too. A client and its own gateway give it twice, at once."""
+    """Yields the windows whose producer reuses their id. A client and its own gateway may give it twice, at once."""
     by_producer = defaultdict(list)
     for window in holders:
         by_producer[window.producer].append(window)
@@ -176,24 +238,24 @@ def _reusing(holders: list[CallWindow]) -> Iterator[CallWindow]:
 
 
 def _pairs_by_id(holders: list[CallWindow]) -> Iterator[tuple[CallWindow, CallWindow]]:
-    """An id that is not reused is enough, on any two clocks. A short one may recur by chance, so it needs counts."""
+    """Pairs the holders of an id that is not reused, on any clocks. A short id may recur, so it needs counts too."""
     for index, later in enumerate(holders):
         for earlier in holders[max(index - _EARLIER_HOLDERS, 0) : index]:
-            is_telling = later.has_long_id or _share_a_reading(earlier, later)
+            is_telling = later.has_long_id or _share_counts(earlier, later)
             if is_telling and earlier.trace != later.trace and _apart_ns(earlier, later) <= LONGEST_SKEW_NS:
                 yield earlier, later
 
 
 def _pairs_by_time(windows: list[CallWindow], reused_ids: set[int]) -> Iterator[Pair]:
-    """Spans of different producers that are alike, and are under way at about one time."""
-    seekers: dict[Key, list[CallWindow]] = defaultdict(list)
+    """Pairs spans of different producers that are alike, and are under way at about one time."""
+    seekers: dict[_MatchKey, list[CallWindow]] = defaultdict(list)
     for window in windows:
         if needs_clues(window) or window.id in reused_ids or not window.resource:
             for key in _keys_sought(window):
                 seekers[key].append(window)
     if not seekers:
         return
-    holders: dict[Key, list[CallWindow]] = defaultdict(list)
+    holders: dict[_MatchKey, list[CallWindow]] = defaultdict(list)
     with_vague = any(window.is_vague for window in windows)
     for window in windows:
         for key in _keys_held(window, with_vague):
@@ -206,7 +268,7 @@ def _pairs_by_time(windows: list[CallWindow], reused_ids: set[int]) -> Iterator[
                 yield from _sweep(seekers[key], some, attrgetter("service"), NEARLY_AT_ONCE_NS)
 
 
-def _keys_held(window: CallWindow, with_vague: bool) -> Iterator[Key]:
+def _keys_held(window: CallWindow, with_vague: bool) -> Iterator[_MatchKey]:
     for reading in window.readings:
         yield "counts", reading, 0
         if window.id:
@@ -216,8 +278,8 @@ def _keys_held(window: CallWindow, with_vague: bool) -> Iterator[Key]:
         yield "resource", window.resource, window.is_root, bool(window.id), input
 
 
-def _keys_sought(window: CallWindow) -> Iterator[Key]:
-    """Two different ids tell two calls apart, unless one trace links to the other."""
+def _keys_sought(window: CallWindow) -> Iterator[_MatchKey]:
+    """Yields the keys that a like span would hold. Different ids tell calls apart, unless one trace links the other."""
     for reading in window.readings:
         yield "counts", reading, 0 if window.is_linked else window.id
     if window.is_vague and window.id:
@@ -226,29 +288,6 @@ def _keys_sought(window: CallWindow) -> Iterator[Key]:
         for is_root in {True, not window.is_root}:
             for has_id in {False, not window.id}:
                 yield "resource", window.resource, is_root, has_id, window.input
-
-
-def clues_of(windows: Iterable[CallWindow], *, sought: bool = False) -> set[int]:
-    """Numbers for an index. Where two calls are paired by time, each holds one that the other seeks.
-
-    A vague window holds the negative of its id and resource too, and that is what all the others seek.
-    """
-    clues: list[int] = []
-    sign = -1 if sought else 1
-    for window in windows:
-        if window.resource:
-            clues += *window.readings, sign * window.id, sign * window.resource
-            if window.is_vague:
-                clues += -sign * window.id, -sign * window.resource
-        else:
-            clues.append(window.id)
-    return set(filter(None, clues))
-
-
-def with_any_clue(windows: list[CallWindow], clues: set[int]) -> list[CallWindow]:
-    """Those that hold or seek one."""
-    plain = set(map(abs, clues))
-    return [one for one in windows if one.id in plain or one.resource in plain or not plain.isdisjoint(one.readings)]
 
 
 def _sweep(
@@ -268,47 +307,11 @@ def _sweep(
         running.setdefault((side, seeks), []).append(window)
 
 
-def part_keys(facts: Iterable[Fact]) -> Iterator[int]:
-    """A request without usage, and the span that reports it at any later time, have a key and its negative."""
-    for fact in facts:
-        if (model_call := fact.model_call) is None:
-            continue
-        if model_call.stream_key and not fact.parent_id:
-            yield model_call.stream_key
-        awaits_usage = model_call.usage.input is None and not model_call.raw_usage and not fact.failure
-        if (model_call.fetched or awaits_usage) and (response_id := call_id_of(fact)):
-            yield int_digest(repr(("response", None, response_id))) * (-1 if model_call.fetched else 1)
-
-
-def connected(traces: Sequence[Iterable[Fact]], known_elsewhere: Container[int]) -> list[set[int]]:
-    """The positions of the traces, in the groups that are judged together."""
-    windows = [window for index, facts in enumerate(traces) for window in windows_of(index, facts)]
-    pairs = [(index, index) for index in range(len(traces))]
-    parts = defaultdict(list)
-    for index, facts in enumerate(traces):
-        for key in part_keys(facts):
-            parts[key].append(index)
-    pairs += [(index, parts[-key][0]) for key, some in parts.items() if -key in parts for index in some]
-    return groups_of([*pairs, *search(windows, known_elsewhere).pairs])
-
-
-def groups_of(pairs: Iterable[Pair]) -> list[set[int]]:
-    group_of: dict[int, set[int]] = {}
-    for one, other in pairs:
-        small, large = group_of.setdefault(one, {one}), group_of.setdefault(other, {other})
-        if len(small) > len(large):
-            small, large = large, small
-        if small is not large:
-            large |= small
-            group_of.update(dict.fromkeys(small, large))
-    return list({id(group): group for group in group_of.values()}.values())
-
-
 def _in_several_traces(windows: list[CallWindow]) -> bool:
     return len(windows) > 1 and len({window.trace for window in windows}) > 1
 
 
-def _share_a_reading(one: CallWindow, other: CallWindow) -> bool:
+def _share_counts(one: CallWindow, other: CallWindow) -> bool:
     return not set(one.readings).isdisjoint(other.readings)
 
 

@@ -14,11 +14,11 @@ from spanledger.ledger.model_names import model_name
 from spanledger.ledger.text import int_digest
 
 LAST_RESORT = 2**62
-"""Added to the rank of a call that failed, and of a fetch."""
+"""The amount added to the rank of a failed call or a fetch, so that any other call comes before it."""
 
 
 class Claim(NamedTuple):
-    """The smallest is the first."""
+    """A call's claim to be the original. Of the claims to one key, the smallest wins."""
 
     rank: int
     tie_break: int
@@ -26,13 +26,13 @@ class Claim(NamedTuple):
 
 
 Claims = dict[tuple[int, bytes], Claim]
-"""By key and trace id: that trace's best claim."""
+"""Each trace's best claim to a key, by key and trace id."""
 
 
-def mark_repeats(calls: list[CountedCall], held_elsewhere: Container[int]) -> Claims:
-    """Rule 7: a metric key is one call, the earliest that was answered. A repeated response only may be one.
+def mark_repeats(calls: list[CountedCall], known_elsewhere: Container[int]) -> Claims:
+    """Marks the repeats among calls in time order, and returns their claims (rule 7).
 
-    The calls are in time order.
+    A metric key is one call, the earliest that was answered. A repeated response is only a possible duplicate.
     """
     claims: Claims = {}
     rivals: dict[Any, list[tuple[Claim, CountedCall]]] = {}
@@ -47,7 +47,7 @@ def mark_repeats(calls: list[CountedCall], held_elsewhere: Container[int]) -> Cl
             if isinstance(key, int) and claim < claims.setdefault((key, trace_id), claim):
                 claims[key, trace_id] = claim
     for key, holders in rivals.items():
-        if key in held_elsewhere:
+        if key in known_elsewhere:
             original = None
         else:
             original = holders[0][1] if len(holders) == 1 else min(holders, key=lambda holder: holder[0])[1]
@@ -63,7 +63,7 @@ def mark_repeats(calls: list[CountedCall], held_elsewhere: Container[int]) -> Cl
 
 
 def mark_requests_of_clones(calls: list[CountedCall]) -> None:
-    """A clone's retries are part of the replay."""
+    """Marks the retries within a clone as clones too."""
     if clones := {id(one.fact) for call in calls if call.status == "clone" for one in call.sightings}:
         for call in calls:
             if call.is_further_request and id(call.place.model_span) in clones:
@@ -71,7 +71,7 @@ def mark_requests_of_clones(calls: list[CountedCall]) -> None:
 
 
 def claim_key(call: CountedCall) -> Any:
-    """A number where calls in other traces can hold it too. That of a response is negative."""
+    """Returns the key that a call claims, or None. Other traces can hold only a number. A response's is negative."""
     if metric_key := call.labels.metric_key:
         if session_id := call.place.session_id:
             return int_digest(repr(("metric", session_id, metric_key, call.model_call is None)))

@@ -1,4 +1,4 @@
-"""The calls that some spans describe, each once and with its price."""
+"""Finding the calls that some spans describe, each once and with its price. `calls_in` runs the package's steps."""
 
 from collections import defaultdict
 from collections.abc import Container, Iterable
@@ -6,40 +6,53 @@ from typing import NamedTuple
 
 from spanledger.ledger.accounting.calls.billing import bill
 from spanledger.ledger.accounting.calls.call import CountedCall, call_from
-from spanledger.ledger.accounting.calls.candidates import connected
+from spanledger.ledger.accounting.calls.candidates import connected_traces
 from spanledger.ledger.accounting.calls.claims import Claims, mark_repeats, mark_requests_of_clones
-from spanledger.ledger.accounting.calls.declared_totals import Excess, check_declared_totals, check_wrapping_calls
 from spanledger.ledger.accounting.calls.merge import flag_lookalikes, merge
 from spanledger.ledger.accounting.calls.sightings import sightings_in
-from spanledger.ledger.accounting.calls.unread_usage import unexplained
+from spanledger.ledger.accounting.calls.usage_checks import (
+    UnaccountedTokens,
+    check_declared_totals,
+    check_wrapping_calls,
+    unexplained_signs,
+)
 from spanledger.ledger.accounting.trace import Tree, time_order
 from spanledger.ledger.facts import Fact
 from spanledger.ledger.pricing.book import PriceBook
 
-# JOINED The calls that some spans describe, each once and with its price.
-
-
-Part = tuple[Tree, Iterable[Fact]]
+TraceSpans = tuple[Tree, Iterable[Fact]]
 """A trace, and those of its spans that are to be counted."""
 
 
-class Counted(NamedTuple):
+class CountedCalls(NamedTuple):
     calls: list[CountedCall]
-    excesses: list[tuple[Tree, Excess]]
+    excesses: list[tuple[Tree, UnaccountedTokens]]
     unread: list[tuple[Tree, Fact, str]]
     """Spans that show usage which no call explains, with their scope and keys in words."""
     claims: Claims
     trusts_ids: bool
-    """The result rests on an id that no producer is seen to reuse, so a span at any other time could change it."""
+    """True if the result rests on an id that is not seen to be reused, so that a span at any time could change it."""
 
 
-def calls_in(parts: list[Part], prices: PriceBook, known_elsewhere: Container[int], are_connected: bool) -> Counted:
-    """`known_elsewhere` is what other spans show: the keys that they claim first, and the ids that they reuse."""
+class _MergedCalls(NamedTuple):
+    calls: list[CountedCall]
+    by_tree: dict[Tree, list[CountedCall]]
+    excesses: list[tuple[Tree, UnaccountedTokens]]
+    trusted_ids: set[str]
+
+
+def calls_in(
+    parts: list[TraceSpans], prices: PriceBook, known_elsewhere: Container[int], are_connected: bool
+) -> CountedCalls:
+    """Merges, checks and prices the calls in these spans.
+
+    `known_elsewhere` is what other spans show: the keys that they claim first, and the ids that they reuse.
+    """
     groups = [parts]
     if len(parts) > 1 and not are_connected:
-        together = connected([facts for _, facts in parts], known_elsewhere)
+        together = connected_traces([facts for _, facts in parts], known_elsewhere)
         groups = [[parts[index] for index in sorted(indices)] for indices in together]
-    judged = [_merged(group, known_elsewhere) for group in groups]
+    judged = [_merge_and_check(group, known_elsewhere) for group in groups]
     calls = [call for one in judged for call in one.calls]
     if len(judged) > 1:
         calls.sort(key=_call_order)
@@ -50,18 +63,13 @@ def calls_in(parts: list[Part], prices: PriceBook, known_elsewhere: Container[in
         flag_lookalikes(one.calls, one.trusted_ids)
         _bill_all(one.calls, prices)
         excesses += one.excesses
-        unread += [(tree, *found) for tree, facts in group for found in unexplained(tree, facts, one.by_tree[tree])]
-    return Counted(calls, excesses, unread, claims, any(one.trusted_ids for one in judged))
+        unread += [
+            (tree, *found) for tree, facts in group for found in unexplained_signs(tree, facts, one.by_tree[tree])
+        ]
+    return CountedCalls(calls, excesses, unread, claims, any(one.trusted_ids for one in judged))
 
 
-class _Merged(NamedTuple):
-    calls: list[CountedCall]
-    by_tree: dict[Tree, list[CountedCall]]
-    excesses: list[tuple[Tree, Excess]]
-    trusted_ids: set[str]
-
-
-def _merged(parts: list[Part], reused_ids: Container[int]) -> _Merged:
+def _merge_and_check(parts: list[TraceSpans], reused_ids: Container[int]) -> _MergedCalls:
     sightings = [sighting for tree, facts in parts for sighting in sightings_in(tree, facts)]
     groups, trusted_ids = merge(sightings, reused_ids)
     calls = list(map(call_from, groups))
@@ -76,10 +84,10 @@ def _merged(parts: list[Part], reused_ids: Container[int]) -> _Merged:
     for tree, facts in parts:
         remote_calls, excess = check_declared_totals(tree, facts, by_tree[tree])
         by_tree[tree] += remote_calls
-        assign_to_subagents(tree, facts, by_tree[tree])
+        _assign_to_subagents(tree, facts, by_tree[tree])
         calls += remote_calls
         excesses += [(tree, one) for one in excess]
-    return _Merged(sorted(calls, key=_call_order), by_tree, excesses, trusted_ids)
+    return _MergedCalls(sorted(calls, key=_call_order), by_tree, excesses, trusted_ids)
 
 
 def _call_order(call: CountedCall) -> tuple[int, int, bytes, bytes]:
@@ -96,19 +104,12 @@ def _bill_all(calls: list[CountedCall], prices: PriceBook) -> None:
             bill(call, prices, has_tools_below=has_tools_below)
 
 
-# JOINED Which calls are a sub-agent's: those of an agent that runs under a tool.
-
-
-def delegations(tree: Tree, facts: Iterable[Fact]) -> list[Fact]:
-    agents = [fact for fact in facts if fact.role == "agent" and tree.above(fact).tool_span]
-    return sorted((agent for agent in agents if tree.at(agent).subagent is agent), key=time_order)
-
-
-def assign_to_subagents(tree: Tree, facts: Iterable[Fact], calls: list[CountedCall]) -> None:
+def _assign_to_subagents(tree: Tree, facts: Iterable[Fact], calls: list[CountedCall]) -> None:
+    """Gives each call that is a sub-agent's its `subagent`: the span of an agent that runs under a tool."""
     if not (below_tools := [call for call in calls if call.place.tool_span]):
         return
     under_tool: dict[bytes, list[Fact]] = defaultdict(list)
-    for agent in delegations(tree, facts):
+    for agent in _subagent_spans(tree, facts):
         if tool := tree.above(agent).tool_span:
             under_tool[tool.span_id].append(agent)
     for call in below_tools:
@@ -120,3 +121,8 @@ def assign_to_subagents(tree: Tree, facts: Iterable[Fact], calls: list[CountedCa
                 running = [one for one in under_tool.get(tool.span_id, ()) if one.start_ns <= start <= one.end_ns]
                 named = [one for one in running if one.agent == call.agent]
                 call.subagent = next(iter(named or running), call.subagent)
+
+
+def _subagent_spans(tree: Tree, facts: Iterable[Fact]) -> list[Fact]:
+    agents = [fact for fact in facts if fact.role == "agent" and tree.above(fact).tool_span]
+    return sorted((agent for agent in agents if tree.at(agent).subagent is agent), key=time_order)

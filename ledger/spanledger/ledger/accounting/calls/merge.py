@@ -1,4 +1,7 @@
-"""Which sightings describe one call (rule 4). In doubt they stay apart: a real call must never be lost."""
+"""Deciding which sightings describe one call (rule 4).
+
+In doubt they stay apart, since a real call must never be lost. `flag_lookalikes` then flags the doubtful ones.
+"""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator
@@ -16,6 +19,7 @@ from spanledger.ledger.accounting.calls.sightings import (
     are_linked,
     are_near,
     contains,
+    count_variants,
     counts_agree,
     counts_conflict,
     counts_of,
@@ -23,30 +27,49 @@ from spanledger.ledger.accounting.calls.sightings import (
     id_of,
     ids_conflict,
     in_two_tasks,
-    is_long,
+    is_long_id,
     is_request_of,
     kinds_conflict,
+    max_skew_ns,
+    meter_sighting_in,
     names_conflict,
     names_of,
     producer_of,
-    readings_of,
-    request_in,
     share_an_id,
-    skew_under,
 )
 from spanledger.ledger.accounting.trace import time_order
 
-# JOINED Which sightings describe one call (rule 4). In doubt they stay apart: a real call must never be lost.
+_SameCall = list[Sighting]
+"""The sightings of one call."""
 
-
-Group = list[Sighting]
-
-MAX_RIVALS = 64
+_MAX_RIVALS = 64
 MOST_SPANS_OF_A_CALL = 2
-"""From one producer: a client's, and that of its own gateway."""
+"""One producer can have two spans of a call: a client's, and that of its own gateway."""
 
 
-def merge(sightings: list[Sighting], reused_ids: Container[int]) -> tuple[list[Group], set[str]]:
+class _Partition:
+    """A partition of sightings into calls, whose groups can be joined."""
+
+    def __init__(self, groups: list[_SameCall]) -> None:
+        self._of = {sighting: group for group in groups for sighting in group}
+
+    def of(self, sighting: Sighting) -> _SameCall:
+        return self._of[sighting]
+
+    def join(self, one: Sighting, other: Sighting) -> None:
+        small, large = self._of[one], self._of[other]
+        if len(small) > len(large):
+            small, large = large, small
+        if small is not large:
+            large += small
+            for sighting in small:
+                self._of[sighting] = large
+
+    def all(self) -> list[_SameCall]:
+        return list({id(group): group for group in self._of.values()}.values())
+
+
+def merge(sightings: list[Sighting], reused_ids: Container[int]) -> tuple[list[_SameCall], set[str]]:
     """Returns the calls, and the response ids that were taken to be one call's because no reuse of them is seen."""
     if _are_all_apart(sightings):
         groups = [[sighting] for sighting in sightings]
@@ -62,8 +85,29 @@ def merge(sightings: list[Sighting], reused_ids: Container[int]) -> tuple[list[G
     return _merge_by_id_alone(groups, reused_ids) if len(dict(ids)) < len(set(ids)) else (groups, set())
 
 
+def flag_lookalikes(calls: list[CountedCall], trusted_ids: set[str]) -> None:
+    """Flags the later of two calls that look like one. The calls are in time order, and `trusted_ids` are `merge`'s."""
+    counted = [
+        call for call in calls if call.model_call and call.status == "answered" and not call.model_call.cache_hit
+    ]
+    if not trusted_ids and have_one_producer([call.sightings[0] for call in counted]):
+        return  # that producer tells each call from the others
+    earlier: dict[Hashable, list[CountedCall]] = defaultdict(list)
+    for call in counted:
+        keys: set[Hashable] = {own for one in call.sightings if (own := id_of(one)) in trusted_ids}
+        keys.update(*(count_variants(one.model_call) for one in call.sightings if one.model_call and counts_of(one)))
+        rivals = (other for key in keys for other in earlier[key][-_MAX_RIVALS:])
+        if scopes := sorted({other.fact.origin.scope for other in rivals if _look_alike(other, call, trusted_ids)}):
+            own = call.fact.origin.scope
+            call.flag(
+                "possible_duplicates", f"calls of scope {own} at the same time as like calls of scope {scopes[0]}"
+            )
+        for key in keys:
+            earlier[key].append(call)
+
+
 def _are_all_apart(sightings: list[Sighting]) -> bool:
-    """As in most traces: one producer, and no model span that is in another or is a part of another."""
+    """True in most traces: they have one producer, and no model span that is in another or is a part of another."""
     parts = [
         one
         for one in sightings
@@ -72,12 +116,13 @@ def _are_all_apart(sightings: list[Sighting]) -> bool:
     return not parts and have_one_producer(sightings)
 
 
-def _merge_kind(sightings: list[Sighting]) -> list[Group]:
+def _merge_kind(sightings: list[Sighting]) -> list[_SameCall]:
+    """Merges sightings of one kind: all of models, or all of tools."""
     if _are_all_apart(sightings):
         return [[sighting] for sighting in sightings]
     producers = len(_producers(sightings))
     sightings.sort(key=lambda sighting: time_order(sighting.fact))
-    groups = _Groups([[sighting] for sighting in sightings])
+    groups = _Partition([[sighting] for sighting in sightings])
     # The strongest evidence goes first, so that weaker evidence cannot take a partner from it.
     _merge_pairings(groups, sightings)
     _merge_nested(groups, sightings)
@@ -98,28 +143,8 @@ def _merge_kind(sightings: list[Sighting]) -> list[Group]:
     return groups.all()
 
 
-class _Groups:
-    def __init__(self, groups: list[Group]) -> None:
-        self._of = {sighting: group for group in groups for sighting in group}
-
-    def of(self, sighting: Sighting) -> Group:
-        return self._of[sighting]
-
-    def join(self, one: Sighting, other: Sighting) -> None:
-        small, large = self._of[one], self._of[other]
-        if len(small) > len(large):
-            small, large = large, small
-        if small is not large:
-            large += small
-            for sighting in small:
-                self._of[sighting] = large
-
-    def all(self) -> list[Group]:
-        return list({id(group): group for group in self._of.values()}.values())
-
-
-def _merge_pairings(groups: _Groups, sightings: list[Sighting]) -> None:
-    """Where a span does not enclose its request, the meter puts a span beneath it that names the request's."""
+def _merge_pairings(groups: _Partition, sightings: list[Sighting]) -> None:
+    """Joins each of the meter's pairing spans to the request that it names, which its parent does not enclose."""
     if pairings := [(one, one.model_call.same_as) for one in sightings if one.model_call and one.model_call.same_as]:
         by_span_id = {one.fact.span_id.hex(): one for one in sightings}
         for pairing, span_id in pairings:
@@ -127,8 +152,8 @@ def _merge_pairings(groups: _Groups, sightings: list[Sighting]) -> None:
                 groups.join(pairing, request)
 
 
-def _merge_nested(groups: _Groups, sightings: list[Sighting]) -> None:
-    """A span takes one of those nested in it. Any others are further requests, or merge on other evidence."""
+def _merge_nested(groups: _Partition, sightings: list[Sighting]) -> None:
+    """Joins each span to one of those nested in it. Any others are further requests, or merge on other evidence."""
     by_span = {(sighting.fact.trace_id, sighting.fact.span_id): sighting for sighting in sightings}
     nested: dict[Sighting, list[Sighting]] = defaultdict(list)
     for inner in sightings:
@@ -149,9 +174,9 @@ def _merge_nested(groups: _Groups, sightings: list[Sighting]) -> None:
             groups.join(outer, min(doubts, key=doubts.__getitem__))
 
 
-def _doubts_if_nested(outer: Sighting, inner: Sighting, group: Group) -> tuple[bool, ...] | None:
-    """None where the two are not one call."""
-    request = request_in(group)
+def _doubts_if_nested(outer: Sighting, inner: Sighting, group: _SameCall) -> tuple[bool, ...] | None:
+    """Returns a key that sorts the likeliest inner span first, or None if the two are not one call."""
+    request = meter_sighting_in(group)
     if request is None or request.fact.origin.service != outer.fact.origin.service:
         return (*_doubts(outer, inner), True) if _same_by_nesting(outer, inner) else None
     if not is_request_of(outer, request):
@@ -161,8 +186,8 @@ def _doubts_if_nested(outer: Sighting, inner: Sighting, group: Group) -> tuple[b
     return not shares_its_id, False, names_conflict(outer, request), not counts_agree(outer, request), False
 
 
-def _merge_parts(groups: _Groups, sightings: list[Sighting]) -> None:
-    """A fetch belongs to the request that it fetches, and a stream's end to the span that opened it."""
+def _merge_parts(groups: _Partition, sightings: list[Sighting]) -> None:
+    """Joins a fetch to the request that it fetches, and a stream's end to the span that opened it."""
     by_id: dict[str, Sighting] = {}
     open_streams: dict[int, deque[Sighting]] = defaultdict(deque)
     for sighting in sorted(sightings, key=lambda one: bool(one.model_call and one.model_call.fetched)):
@@ -178,8 +203,8 @@ def _merge_parts(groups: _Groups, sightings: list[Sighting]) -> None:
             groups.join(open_streams[-model_call.stream_key].popleft(), sighting)
 
 
-def _merge_across_services(groups: _Groups, sightings: list[Sighting]) -> None:
-    """A caller and a gateway have a clock each, so equal counts with an id or a link must do without an overlap."""
+def _merge_across_services(groups: _Partition, sightings: list[Sighting]) -> None:
+    """Joins spans with equal counts and an id or a link. They need not overlap, since a gateway has its own clock."""
     alike: dict[tuple[Hashable, str | bytes], list[Sighting]] = defaultdict(list)
     for sighting in sightings:
         if counts := counts_of(sighting):
@@ -192,10 +217,10 @@ def _merge_across_services(groups: _Groups, sightings: list[Sighting]) -> None:
         if isinstance(shared, str) and len(rivals) > len(_producers(rivals)):
             continue
         for index, later in enumerate(rivals):
-            for earlier in reversed(rivals[max(index - MAX_RIVALS, 0) : index]):
+            for earlier in reversed(rivals[max(index - _MAX_RIVALS, 0) : index]):
                 apart = earlier.fact.origin.service != later.fact.origin.service
                 near = later.fact.start_ns - earlier.fact.end_ns <= LONGEST_SKEW_NS
-                by_id = isinstance(shared, str) and apart and (is_long(shared) or not in_two_tasks(earlier, later))
+                by_id = isinstance(shared, str) and apart and (is_long_id(shared) or not in_two_tasks(earlier, later))
                 if (
                     (are_linked(earlier, later) or by_id)
                     and near
@@ -206,9 +231,9 @@ def _merge_across_services(groups: _Groups, sightings: list[Sighting]) -> None:
                     break
 
 
-def _merge_by_id_alone(calls: list[Group], reused_ids: Container[int]) -> tuple[list[Group], set[str]]:
-    """An id that no producer reuses finds a gateway on any clock, and one that reports as its client's producer."""
-    holders: dict[str, list[tuple[Sighting, Group]]] = defaultdict(list)
+def _merge_by_id_alone(calls: list[_SameCall], reused_ids: Container[int]) -> tuple[list[_SameCall], set[str]]:
+    """Joins spans by an id that is not reused. This finds a gateway on any clock, even under its client's producer."""
+    holders: dict[str, list[tuple[Sighting, _SameCall]]] = defaultdict(list)
     for group in calls:
         for one in group:
             if one.model_call and one.model_call.response_id:
@@ -220,16 +245,16 @@ def _merge_by_id_alone(calls: list[Group], reused_ids: Container[int]) -> tuple[
     }
     if not (trusted := {response_id: held for response_id, held in doubtful.items() if not _show_reuse(held)}):
         return calls, set()
-    groups = _Groups(calls)
+    groups = _Partition(calls)
     for response_id, held in trusted.items():
-        for earlier, later in combinations(held[:MAX_RIVALS], 2):
-            if _same_by_id_alone(earlier, later, is_long(response_id)):
+        for earlier, later in combinations(held[:_MAX_RIVALS], 2):
+            if _same_by_id_alone(earlier, later, is_long_id(response_id)):
                 groups.join(earlier, later)
     return groups.all(), set(trusted)
 
 
 def _show_reuse(holders: list[Sighting]) -> bool:
-    """One producer has the id on more spans than a client and its own gateway, or on two that are plainly two calls."""
+    """True if a producer has the id on more spans than one call can have, or on two that are plainly two calls."""
     by_producer = defaultdict(list)
     for one in holders:
         by_producer[producer_of(one.fact)].append(one)
@@ -251,11 +276,11 @@ def _same_by_id_alone(earlier: Sighting, later: Sighting, has_long_id: bool) -> 
 
 
 def _merge_overlapping(
-    groups: _Groups,
+    groups: _Partition,
     sightings: list[Sighting],
     *,
     key: Callable[[Sighting], Hashable | None],
-    fits: Callable[[Sighting, Sighting, Group, Group], bool],
+    fits: Callable[[Sighting, Sighting, _SameCall, _SameCall], bool],
 ) -> None:
     """Sweep through time. Each span takes the tightest fit among those under way, which pairs off the most."""
     alike: dict[Any, list[Sighting]] = defaultdict(list)
@@ -270,11 +295,11 @@ def _merge_overlapping(
                 if _producers_differ(groups.of(earlier), groups.of(later))
                 and fits(earlier, later, groups.of(earlier), groups.of(later))
             ]:
-                groups.join(min(candidates, key=partial(_misfit, later)) if candidates[1:] else candidates[0], later)
+                groups.join(min(candidates, key=partial(_fit_order, later)) if candidates[1:] else candidates[0], later)
 
 
 def _under_way(sightings: list[Sighting]) -> Iterator[tuple[Sighting, list[Sighting]]]:
-    """Each span in time order, with the spans of other producers that began before it and have not ended."""
+    """Yields each span in time order, with the spans of other producers that began before it and have not ended."""
     running: dict[Producer, list[Sighting]] = defaultdict(list)
     for sighting in sightings:
         producer, now = producer_of(sighting.fact), sighting.fact.start_ns
@@ -303,7 +328,7 @@ def _same_by_nesting(outer: Sighting, inner: Sighting) -> bool:
     return sum(conflicts) < 2 or counts_of(outer) == counts_of(inner) is not None
 
 
-def _same_by_id(earlier: Sighting, later: Sighting, _: Group, __: Group) -> bool:
+def _same_by_id(earlier: Sighting, later: Sighting, _: _SameCall, __: _SameCall) -> bool:
     overlap = later.fact.start_ns < earlier.fact.end_ns or later.fact.end_ns == earlier.fact.end_ns
     if not earlier.model_call:
         return overlap and not names_conflict(earlier, later)
@@ -316,13 +341,13 @@ def _same_by_id(earlier: Sighting, later: Sighting, _: Group, __: Group) -> bool
 
 
 def _differ_by_a_first_event(one: Sighting, other: Sighting) -> bool:
-    """Producers miscount a stream's output by adding its first event's token."""
+    """True if the outputs differ by 1, as when a producer adds a stream's first event to its final count."""
     ones, others = counts_of(one), counts_of(other)
     nested = contains(one.fact, other.fact) or contains(other.fact, one.fact)
     return bool(nested and ones and others and ones[0] == others[0] and abs(ones[1] - others[1]) == 1)
 
 
-def _same_by_containment(earlier: Sighting, later: Sighting, ones: Group, others: Group) -> bool:
+def _same_by_containment(earlier: Sighting, later: Sighting, ones: _SameCall, others: _SameCall) -> bool:
     if not _could_wrap(earlier, later) and not _could_wrap(later, earlier):
         return False
     same_setting = names_of(earlier) & names_of(later) and earlier.fact.origin.service == later.fact.origin.service
@@ -348,7 +373,7 @@ def _could_wrap(outer: Sighting, inner: Sighting) -> bool:
 
 
 def _is_failed_attempt(outer: Sighting, inner: Sighting) -> bool:
-    """A request that failed inside a step that succeeded was retried."""
+    """True if the inner request failed within a call that succeeded, and so was retried."""
     if not outer.model_call or not inner.fact.failure or outer.fact.failure:
         return False
     return not share_an_id(outer, inner)
@@ -363,7 +388,7 @@ def _doubts(outer: Sighting, inner: Sighting) -> tuple[bool, ...]:
     )
 
 
-def _misfit(later: Sighting, earlier: Sighting) -> tuple[Any, ...]:
+def _fit_order(later: Sighting, earlier: Sighting) -> tuple[Any, ...]:
     one, other = earlier.fact, later.fact
     return (
         *_doubts(earlier, later),
@@ -375,36 +400,12 @@ def _misfit(later: Sighting, earlier: Sighting) -> tuple[Any, ...]:
     )
 
 
-def _producers_differ(ones: Group, others: Group) -> bool:
+def _producers_differ(ones: _SameCall, others: _SameCall) -> bool:
     return ones is not others and _producers(ones).isdisjoint(_producers(others))
 
 
 def _producers(group: Iterable[Sighting]) -> set[Producer]:
     return {producer_of(sighting.fact) for sighting in group}
-
-
-# JOINED Calls that look like one, where the evidence did not suffice to merge them.
-
-
-def flag_lookalikes(calls: list[CountedCall], trusted_ids: set[str]) -> None:
-    """The calls are in time order, and the later of two is flagged. `trusted_ids` are those that `merge` returned."""
-    counted = [
-        call for call in calls if call.model_call and call.status == "answered" and not call.model_call.cache_hit
-    ]
-    if not trusted_ids and have_one_producer([call.sightings[0] for call in counted]):
-        return  # that producer tells each call from the others
-    earlier: dict[Hashable, list[CountedCall]] = defaultdict(list)
-    for call in counted:
-        keys: set[Hashable] = {own for one in call.sightings if (own := id_of(one)) in trusted_ids}
-        keys.update(*(readings_of(one.model_call) for one in call.sightings if one.model_call and counts_of(one)))
-        rivals = (other for key in keys for other in earlier[key][-MAX_RIVALS:])
-        if scopes := sorted({other.fact.origin.scope for other in rivals if _look_alike(other, call, trusted_ids)}):
-            own = call.fact.origin.scope
-            call.flag(
-                "possible_duplicates", f"calls of scope {own} at the same time as like calls of scope {scopes[0]}"
-            )
-        for key in keys:
-            earlier[key].append(call)
 
 
 def _look_alike(earlier: CountedCall, later: CountedCall, trusted_ids: set[str]) -> bool:
@@ -415,18 +416,18 @@ def _look_alike(earlier: CountedCall, later: CountedCall, trusted_ids: set[str])
 
 
 def _alike_by_id(one: Sighting, other: Sighting) -> bool:
-    """Under a long id, other counts are one call miscounted, and another name may be a gateway's route."""
+    """Judges two spans with one id. Under a long id, counts may be miscounted, or a name be a gateway's route."""
     response_id, has_other_name = id_of(one) or "", names_conflict(one, other)
-    if is_long(response_id):
+    if is_long_id(response_id):
         is_alike = counts_agree(one, other) or not has_other_name
     else:
         is_alike = _have_like_counts(one, other) and not has_other_name
     within_a_service = one.fact.origin.service == other.fact.origin.service
-    return is_alike and are_near(one, other, skew_under(response_id, within_a_service=within_a_service))
+    return is_alike and are_near(one, other, max_skew_ns(response_id, within_a_service=within_a_service))
 
 
 def _alike_by_counts(one: Sighting, other: Sighting) -> bool:
-    """Services have a clock each. Within one, the calls must overlap."""
+    """True for like counts at about one time. Within a service, which has one clock, the calls must overlap."""
     slack_ns = 0
     if one.fact.origin.service != other.fact.origin.service:
         slack_ns = LONGEST_SKEW_NS if one.tree is other.tree or are_linked(one, other) else NEARLY_AT_ONCE_NS

@@ -1,4 +1,8 @@
-"""A sighting is one span's account of a call. Several may describe the same call."""
+"""Sightings: making them from spans, and what two of them have in common or contradict.
+
+A sighting is one span's account of a call, and several may describe the same call. The meter reads the provider's own
+answer, so no other span of the call can contradict the meter's sighting.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -13,13 +17,16 @@ from spanledger.ledger.facts import RANK_METER, RANK_RAW_RESPONSE, Fact, ModelCa
 from spanledger.ledger.model_names import identities_of
 from spanledger.ledger.pricing.catalogue import is_listed
 from spanledger.ledger.text import real_id
-from spanledger.ledger.usage_arithmetic import inputs_of, outputs_of, usage_by_field, with_passes
-
-# JOINED A sighting is one span's account of a call. Several may describe the same call.
-
+from spanledger.ledger.usage_arithmetic import input_variants, output_variants, usage_by_field, with_passes
 
 Producer = tuple[str, str | None]
 """A scope in a service. It reports a call once, unless it nests spans or also serves as its own gateway."""
+
+LONGEST_SKEW_NS = 300 * 10**9
+"""How far two clocks may differ, where an id, a link or a common trace ties their spans together."""
+NEARLY_AT_ONCE_NS = 5 * 10**9
+"""How far two clocks may differ, where only the counts tie their spans together."""
+_LONG_ID_CHARS = 20
 
 
 class Sighting(Struct, gc=False, eq=False):
@@ -27,10 +34,31 @@ class Sighting(Struct, gc=False, eq=False):
     place: Place
     tree: Tree
     model_call: ModelCallFact | None
-    """The fact's, completed from an ancestor where the producer leaves the response there."""
+    """The fact's model call, completed from an ancestor where the producer leaves the response there."""
+
+
+def sightings_in(tree: Tree, facts: Iterable[Fact]) -> list[Sighting]:
+    sightings = [
+        Sighting(fact, tree.at(fact), tree, fact.model_call) for fact in facts if fact.role in ("model", "tool")
+    ]
+    waiting: dict[bytes, list[Sighting]] = defaultdict(list)
+    has_running_totals = False
+    for sighting in sightings:
+        if model_call := sighting.model_call:
+            if real_id(model_call.response_id) != model_call.response_id:
+                sighting.model_call = replace(model_call, response_id=None)
+            has_running_totals |= model_call.running_total
+            if model_call.reply_in_ancestor and sighting.place.reply_span:
+                waiting[sighting.place.reply_span.span_id].append(sighting)
+    for span_id, group in waiting.items():
+        _share_replies(tree.spans[span_id].replies, group)
+    if has_running_totals:
+        _undo_running_totals(tree, sightings)
+    return sightings
 
 
 def usage_of(model_call: ModelCallFact) -> Usage:
+    """Returns the provider's own counts if the span has them, and else those of its attributes."""
     return model_call.raw_usage or model_call.usage
 
 
@@ -52,28 +80,179 @@ def call_id_of(fact: Fact) -> str | None:
     )
 
 
-def sightings_in(tree: Tree, facts: Iterable[Fact]) -> list[Sighting]:
-    sightings = [
-        Sighting(fact, tree.at(fact), tree, fact.model_call) for fact in facts if fact.role in ("model", "tool")
-    ]
-    waiting: dict[bytes, list[Sighting]] = defaultdict(list)
-    has_running_totals = False
-    for sighting in sightings:
-        if model_call := sighting.model_call:
-            if real_id(model_call.response_id) != model_call.response_id:
-                sighting.model_call = replace(model_call, response_id=None)
-            has_running_totals |= model_call.running_total
-            if model_call.reply_in_ancestor and sighting.place.replying:
-                waiting[sighting.place.replying.span_id].append(sighting)
-    for span_id, group in waiting.items():
-        _share_replies(tree.spans[span_id].replies, group)
-    if has_running_totals:
-        _undo_running_totals(tree, sightings)
-    return sightings
+def id_of(sighting: Sighting) -> str | None:
+    return sighting.model_call.response_id if sighting.model_call else call_id_of(sighting.fact)
+
+
+def names_of(sighting: Sighting) -> frozenset[str]:
+    if sighting.model_call:
+        return model_names(sighting.model_call)
+    return frozenset([sighting.fact.tool_call.name] if sighting.fact.tool_call and sighting.fact.tool_call.name else [])
+
+
+def model_names(model_call: ModelCallFact) -> frozenset[str]:
+    return identities_of(model_call.request_model, model_call.response_model)
+
+
+def counts_of(sighting: Sighting) -> tuple[int, int] | None:
+    """Returns the input and output, or None unless the span has both in full."""
+    model_call = sighting.model_call
+    if model_call is None or (model_call.partial and not model_call.raw_usage) or sighting.fact.failure:
+        return None
+    usage = usage_of(model_call)
+    return None if usage.input is None or usage.output is None else (usage.input, usage.output)
+
+
+def count_variants(model_call: ModelCallFact) -> set[tuple[float, float]]:
+    """Returns each input and output that a producer may state, if it leaves out cache or reasoning, or adds passes."""
+    own = usage_of(model_call)
+    readings = set(product(input_variants(own), output_variants(own)))
+    if model_call.passes:
+        whole = with_passes(own, model_call.passes)
+        readings.update(product(input_variants(whole), output_variants(whole)))
+    return readings
+
+
+def has_figures(model_call: ModelCallFact) -> bool:
+    usage = usage_of(model_call)
+    return bool(usage.input or usage.output or usage.units) or model_call.charge_nanos is not None
+
+
+def is_metered(sighting: Sighting) -> bool:
+    return sighting.model_call is not None and sighting.model_call.rank == RANK_METER
+
+
+def meter_sighting_in(group: list[Sighting]) -> Sighting | None:
+    """Returns the meter's fullest sighting, if any. A background response has one for its request and each fetch."""
+    metered = list(filter(is_metered, group))
+    return max(metered, key=_fullness) if len(metered) > 1 else metered[0] if metered else None
+
+
+def is_long_id(response_id: str) -> bool:
+    """True for an id that is too long to recur by chance. A short one, such as Ollama's `chatcmpl-123`, does recur."""
+    return len(response_id) >= _LONG_ID_CHARS
+
+
+def max_skew_ns(response_id: str, *, within_a_service: bool) -> int:
+    """How far apart in time two spans may be, and still be taken for one call because they share this id."""
+    return LONGEST_SKEW_NS if is_long_id(response_id) or not within_a_service else 0
+
+
+def contains(outer: Fact, inner: Fact) -> bool:
+    overlap = inner.start_ns < outer.end_ns and outer.start_ns < inner.end_ns
+    if not overlap or inner.start_ns < outer.start_ns - CLOCK_SLACK_NS:
+        return False
+    # A client's span can outlive a cancelled caller's, until its stream is closed.
+    return inner.end_ns <= outer.end_ns + CLOCK_SLACK_NS or bool(outer.failure and not outer.failure.http_status)
+
+
+def are_near(one: Sighting, other: Sighting, slack_ns: int = 0) -> bool:
+    """True if the spans overlap, or are less than `slack_ns` apart."""
+    return one.fact.start_ns < other.fact.end_ns + slack_ns and other.fact.start_ns < one.fact.end_ns + slack_ns
+
+
+def are_linked(one: Sighting, other: Sighting) -> bool:
+    """True if either links to the other's trace, as a gateway does that starts a trace of its own."""
+    return any(
+        target.fact.trace_id in (*source.fact.linked_traces, *source.place.top.linked_traces)
+        for source, target in ((one, other), (other, one))
+    )
+
+
+def in_two_tasks(one: Sighting, other: Sighting) -> bool:
+    """True if the application has declared the two to be the work of different tasks."""
+    return len({(side.fact.trace_id, task) for side in (one, other) if (task := side.place.labels.task_id)}) == 2
+
+
+def share_an_id(one: Sighting, other: Sighting) -> bool:
+    return (own := id_of(one)) is not None and own == id_of(other)
+
+
+def ids_conflict(one: Sighting, other: Sighting) -> bool:
+    return len({id_of(one), id_of(other)} - {None}) == 2
+
+
+def kinds_conflict(one: Sighting, other: Sighting) -> bool:
+    labels, others = one.fact.call_labels, other.fact.call_labels
+    return bool(labels and others and labels.call_kind != others.call_kind)
+
+
+def names_conflict(one: Sighting, other: Sighting) -> bool:
+    ones, others = names_of(one), names_of(other)
+    return bool(ones and others) and ones.isdisjoint(others)
+
+
+def counts_conflict(one: Sighting, other: Sighting) -> bool:
+    if not one.model_call or not other.model_call:
+        return False
+    if (ones := counts_of(one)) and (others := counts_of(other)):
+        higher = one.model_call if ones > others else other.model_call
+        return ones != others and not (ones[0] == others[0] and higher.output_may_be_high)
+    inputs = {
+        usage_of(model_call).input
+        for model_call in (one.model_call, other.model_call)
+        if model_call.raw_usage or not model_call.partial
+    }
+    return len(inputs - {None}) == 2
+
+
+def counts_agree(one: Sighting, other: Sighting) -> bool:
+    if not counts_conflict(one, other):
+        return True
+    assert one.model_call is not None
+    assert other.model_call is not None
+    return figures_agree(one.model_call, other.model_call)
+
+
+def figures_agree(one: ModelCallFact, other: ModelCallFact) -> bool:
+    return restates(one, other) or restates(other, one)
+
+
+def restates(plainer: ModelCallFact, fuller: ModelCallFact) -> bool:
+    """True if the plainer call's counts are one of the ways to state the fuller call's."""
+    stated = usage_of(plainer)
+    return (stated.input, stated.output or 0) in count_variants(fuller)
+
+
+def is_request_of(outer: Sighting, request: Sighting) -> bool:
+    """True if a request that the meter saw within a model span is that span's own call."""
+    assert outer.model_call is not None
+    assert request.model_call is not None
+    # The meter saw that the span above was open. Their times say less, since the clock may have been stepped.
+    is_too_late = not request.model_call.enclosed and request.fact.start_ns > outer.fact.end_ns
+    if is_too_late or is_other_work(outer.model_call, request.model_call):
+        return False
+    if not request.fact.failure or outer.fact.failure:
+        return True
+    # A caller may leave a stream and think nothing of it. After a refusal, its answer came from elsewhere.
+    return request.model_call.ttft_ms is not None or request.model_call.response_id is not None
+
+
+def is_other_work(outer: ModelCallFact, request: ModelCallFact) -> bool:
+    """Whether a request made during a model call is not that call's own, as a look-up in an embedding index is not."""
+    if outer.response_id and outer.response_id == request.response_id:
+        return False
+    if not model_names(outer).isdisjoint(model_names(request)):
+        return False
+    if outer.embedding != request.embedding:
+        return True
+    return (
+        has_figures(request)
+        and has_figures(outer)
+        and not figures_agree(outer, request)
+        and names_a_rival(outer, request)
+    )
+
+
+def names_a_rival(other: ModelCallFact, request: ModelCallFact) -> bool:
+    """True if `other` names a different, listed model. An unlisted name may be the application's own for any model."""
+    theirs, ours = model_names(other), model_names(request)
+    given = filter(None, (other.response_model, other.request_model))
+    return bool(ours) and theirs.isdisjoint(ours) and any(map(is_listed, given))
 
 
 def _undo_running_totals(tree: Tree, sightings: list[Sighting]) -> None:
-    """Each call of a tool loop reports the usage so far, so its own is what it adds to the call before it."""
+    """Reduces each call of a tool loop, which reports the usage so far, to what it adds to the call before it."""
     last: dict[bytes, tuple[ModelCallFact, Usage]] = {}
     for sighting in sorted(sightings, key=lambda sighting: time_order(sighting.fact)):
         if not (model_call := sighting.model_call) or not model_call.running_total:
@@ -109,7 +288,7 @@ def _share_replies(replies: tuple[Reply, ...], sightings: list[Sighting]) -> Non
         if sighting.fact.failure:
             continue
         for index, reply in enumerate(unclaimed):
-            if _answers(reply, model_call):
+            if _is_reply_to(reply, model_call):
                 del unclaimed[index]
                 sighting.model_call = model_call = copy(model_call)
                 model_call.raw_usage = reply.usage
@@ -124,195 +303,13 @@ def _share_replies(replies: tuple[Reply, ...], sightings: list[Sighting]) -> Non
                 break
 
 
-def _answers(reply: Reply, model_call: ModelCallFact) -> bool:
+def _is_reply_to(reply: Reply, model_call: ModelCallFact) -> bool:
     if model_call.response_id and (reply.cache_hit or real_id(reply.response_id) not in (None, model_call.response_id)):
         return False
     usage = model_call.usage
     return usage.input is not None and (reply.usage.input, reply.usage.output or 0) == (usage.input, usage.output or 0)
 
 
-# JOINED What two sightings have in common, and where they contradict each other.
-
-
-LONGEST_SKEW_NS = 300 * 10**9
-"""Between two clocks, where an id, a link or a common trace ties their spans together."""
-NEARLY_AT_ONCE_NS = 5 * 10**9
-"""Between two clocks, where nothing but the counts does."""
-_LONG_ID_CHARS = 20
-
-
-def contains(outer: Fact, inner: Fact) -> bool:
-    overlap = inner.start_ns < outer.end_ns and outer.start_ns < inner.end_ns
-    if not overlap or inner.start_ns < outer.start_ns - CLOCK_SLACK_NS:
-        return False
-    # A client's span can outlive a cancelled caller's, until its stream is closed.
-    return inner.end_ns <= outer.end_ns + CLOCK_SLACK_NS or bool(outer.failure and not outer.failure.http_status)
-
-
-def are_near(one: Sighting, other: Sighting, slack_ns: int = 0) -> bool:
-    """Without slack, they must overlap."""
-    return one.fact.start_ns < other.fact.end_ns + slack_ns and other.fact.start_ns < one.fact.end_ns + slack_ns
-
-
-def is_long(response_id: str) -> bool:
-    """True for an id that is too long to recur by chance, as Ollama's `chatcmpl-123` does."""
-    return len(response_id) >= _LONG_ID_CHARS
-
-
-def skew_under(response_id: str, *, within_a_service: bool) -> int:
-    """How far apart in time two spans may be, and still be taken for one call because they share this id."""
-    return LONGEST_SKEW_NS if is_long(response_id) or not within_a_service else 0
-
-
-def id_of(sighting: Sighting) -> str | None:
-    return sighting.model_call.response_id if sighting.model_call else call_id_of(sighting.fact)
-
-
-def share_an_id(one: Sighting, other: Sighting) -> bool:
-    return (own := id_of(one)) is not None and own == id_of(other)
-
-
-def kinds_conflict(one: Sighting, other: Sighting) -> bool:
-    labels, others = one.fact.call_labels, other.fact.call_labels
-    return bool(labels and others and labels.call_kind != others.call_kind)
-
-
-def ids_conflict(one: Sighting, other: Sighting) -> bool:
-    return len({id_of(one), id_of(other)} - {None}) == 2
-
-
-def in_two_tasks(one: Sighting, other: Sighting) -> bool:
-    """The application has declared each of them to be another task's work."""
-    return len({(side.fact.trace_id, task) for side in (one, other) if (task := side.place.labels.task_id)}) == 2
-
-
-def counts_of(sighting: Sighting) -> tuple[int, int] | None:
-    """Input and output, where the span has both in full."""
-    model_call = sighting.model_call
-    if model_call is None or (model_call.partial and not model_call.raw_usage) or sighting.fact.failure:
-        return None
-    usage = usage_of(model_call)
-    return None if usage.input is None or usage.output is None else (usage.input, usage.output)
-
-
-def counts_conflict(one: Sighting, other: Sighting) -> bool:
-    if not one.model_call or not other.model_call:
-        return False
-    if (ones := counts_of(one)) and (others := counts_of(other)):
-        higher = one.model_call if ones > others else other.model_call
-        return ones != others and not (ones[0] == others[0] and higher.output_may_be_high)
-    inputs = {
-        usage_of(model_call).input
-        for model_call in (one.model_call, other.model_call)
-        if model_call.raw_usage or not model_call.partial
-    }
-    return len(inputs - {None}) == 2
-
-
-def names_of(sighting: Sighting) -> frozenset[str]:
-    if sighting.model_call:
-        return model_names(sighting.model_call)
-    return frozenset([sighting.fact.tool_call.name] if sighting.fact.tool_call and sighting.fact.tool_call.name else [])
-
-
-def model_names(model_call: ModelCallFact) -> frozenset[str]:
-    return identities_of(model_call.request_model, model_call.response_model)
-
-
-def names_conflict(one: Sighting, other: Sighting) -> bool:
-    ones, others = names_of(one), names_of(other)
-    return bool(ones and others) and ones.isdisjoint(others)
-
-
-def counts_agree(one: Sighting, other: Sighting) -> bool:
-    if not counts_conflict(one, other):
-        return True
-    assert one.model_call is not None
-    assert other.model_call is not None
-    return figures_agree(one.model_call, other.model_call)
-
-
-def figures_agree(one: ModelCallFact, other: ModelCallFact) -> bool:
-    return restates(one, other) or restates(other, one)
-
-
-def restates(plainer: ModelCallFact, fuller: ModelCallFact) -> bool:
-    stated = usage_of(plainer)
-    return (stated.input, stated.output or 0) in readings_of(fuller)
-
-
-def readings_of(model_call: ModelCallFact) -> set[tuple[float, float]]:
-    """The counts that another producer may state, if it leaves out the cache or the reasoning, or adds passes."""
-    own = usage_of(model_call)
-    readings = set(product(inputs_of(own), outputs_of(own)))
-    if model_call.passes:
-        whole = with_passes(own, model_call.passes)
-        readings.update(product(inputs_of(whole), outputs_of(whole)))
-    return readings
-
-
-def are_linked(one: Sighting, other: Sighting) -> bool:
-    """A gateway may start a trace of its own, with a link to its caller's."""
-    return any(
-        target.fact.trace_id in (*source.fact.linked_traces, *source.place.top.linked_traces)
-        for source, target in ((one, other), (other, one))
-    )
-
-
-# JOINED The meter's sightings. It read the provider's own answer, so other spans of the call cannot contradict it.
-
-
-def is_metered(sighting: Sighting) -> bool:
-    return sighting.model_call is not None and sighting.model_call.rank == RANK_METER
-
-
-def request_in(group: list[Sighting]) -> Sighting | None:
-    """The meter's sighting that tells most: a background response has one for its request and one for each fetch."""
-    metered = list(filter(is_metered, group))
-    return max(metered, key=_telling) if len(metered) > 1 else metered[0] if metered else None
-
-
-def _telling(sighting: Sighting) -> tuple[bool, bool, int, bytes]:
+def _fullness(sighting: Sighting) -> tuple[bool, bool, int, bytes]:
     assert sighting.model_call is not None
     return not sighting.fact.failure, has_figures(sighting.model_call), sighting.fact.start_ns, sighting.fact.span_id
-
-
-def has_figures(model_call: ModelCallFact) -> bool:
-    usage = usage_of(model_call)
-    return bool(usage.input or usage.output or usage.units) or model_call.charge_nanos is not None
-
-
-def is_other_work(outer: ModelCallFact, request: ModelCallFact) -> bool:
-    """Whether a request made during a model call is not that call's own, as a look-up in an embedding index is not."""
-    if outer.response_id and outer.response_id == request.response_id:
-        return False
-    if not model_names(outer).isdisjoint(model_names(request)):
-        return False
-    if outer.embedding != request.embedding:
-        return True
-    return (
-        has_figures(request)
-        and has_figures(outer)
-        and not figures_agree(outer, request)
-        and names_a_rival(outer, request)
-    )
-
-
-def names_a_rival(other: ModelCallFact, request: ModelCallFact) -> bool:
-    """A name that no price list has may be the application's own for any model."""
-    theirs, ours = model_names(other), model_names(request)
-    given = filter(None, (other.response_model, other.request_model))
-    return bool(ours) and theirs.isdisjoint(ours) and any(map(is_listed, given))
-
-
-def is_request_of(outer: Sighting, request: Sighting) -> bool:
-    assert outer.model_call is not None
-    assert request.model_call is not None
-    # The meter saw that the span above was open. Their times say less, since the clock may have been stepped.
-    is_too_late = not request.model_call.enclosed and request.fact.start_ns > outer.fact.end_ns
-    if is_too_late or is_other_work(outer.model_call, request.model_call):
-        return False
-    if not request.fact.failure or outer.fact.failure:
-        return True
-    # A caller may leave a stream and think nothing of it. After a refusal, its answer came from elsewhere.
-    return request.model_call.ttft_ms is not None or request.model_call.response_id is not None

@@ -1,1 +1,1 @@
-"""Third stage: from calls to usage rows."""
+"""From priced calls to usage rows. A `Tally` adds up a task's calls, and `task.tasks_of` makes the rows."""

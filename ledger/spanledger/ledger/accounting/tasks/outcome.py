@@ -34,7 +34,7 @@ def status_after(failure: Failure | None) -> str:
 def outcome_of(
     own_spans: list[Fact], *, agent_failure: Failure | None, call_failure: Failure | None, interrupted: bool
 ) -> TaskOutcome:
-    """`own_spans` are the task's outermost spans: one, but for a trace with several entry points."""
+    """Judges a task by `own_spans`, its outermost spans. It has one, unless its trace has several entry points."""
     last = max(own_spans, key=lambda span: (span.end_ns, span.span_id))
     declared = last.task_end or _NO_TASK_END
     failure = last.failure
@@ -61,5 +61,5 @@ def outcome_of(
 
 
 def _tells_why(failure: Failure) -> bool:
-    """A server's span has only its status code for a type. A message that was removed leaves a `code`."""
+    """True if the failure gives a reason. A status code as its type does not, but a removed message's `code` does."""
     return bool(failure.message or failure.code is not None or (failure.type and not failure.type.isdigit()))

@@ -27,10 +27,11 @@ class Transcript:
         self.first_index = 0
         self._seen: set[tuple[int | None, int, str | None]] = set()
         self._recent_tools: list[SettledStep] = []
-        """A tool's span may lack its result, which the next request then holds."""
+        """The tool steps that may yet change. A tool's span may lack its result, which the next request holds."""
         self._requested: tuple[tuple[str | None, str | None], ...] = ()
 
     def forget_steps(self) -> None:
+        """Drops the steps that have been written and can no longer change."""
         changeable = {id(step) for step in self._recent_tools}
         final = next((at for at, step in enumerate(self.steps) if id(step) in changeable), len(self.steps))
         self.first_index += final
@@ -84,7 +85,7 @@ class Transcript:
         del self._recent_tools[:-_KEPT_TOOLS]
 
     def _add_results(self, call: CountedCall, results: list[MessageRef]) -> None:
-        """A result in a request completes its tool's step. Where tools have no spans, it is the step."""
+        """Completes each tool's step with its result in a request. Where tools have no spans, that is the step."""
         by_id = {step.tool_call_id: step for step in self._recent_tools if step.tool_call_id}
         without_id = [step for step in self._recent_tools if not step.tool_call_id]
         claimed = set()
@@ -92,7 +93,7 @@ class Transcript:
             step = by_id.pop(message.tool_call_id or "", None)
             if step is None:
                 candidates = without_id if message.tool_call_id else self._recent_tools
-                step = _likeliest(message, [one for one in candidates if id(one) not in claimed])
+                step = _likeliest_step(message, [one for one in candidates if id(one) not in claimed])
             if step is None:
                 name = message.name or dict(self._requested).get(message.tool_call_id)
                 self.steps.append(
@@ -108,6 +109,6 @@ class Transcript:
         self._recent_tools = [step for step in self._recent_tools if id(step) not in claimed]
 
 
-def _likeliest(message: MessageRef, steps: list[SettledStep]) -> SettledStep | None:
+def _likeliest_step(message: MessageRef, steps: list[SettledStep]) -> SettledStep | None:
     named = [step for step in steps if message.name in (None, step.name)]
     return next((step for step in named if step.digest == message.digest), named[0] if named else None)

@@ -11,12 +11,12 @@ from spanledger.ledger.accounting.trace import Tree, time_order
 from spanledger.ledger.facts import Fact
 from spanledger.ledger.sums import Sums
 
-TERMINAL_TOOL_STATUSES = ("complete", "completed", "success", "error", "failed", "cancelled")
+_TERMINAL_TOOL_STATUSES = ("complete", "completed", "success", "error", "failed", "cancelled")
 _REPORTED_FIELDS = ("name", "model", "total_tokens", "tool_use_count", "duration_ms", "agent_status")
 
 
 class SettledSubagent(Struct, gc=False):
-    """Field names are column names."""
+    """One sub-agent's row. The field names are column names."""
 
     tool_call_id: str | None
     execution_id: str | None = None
@@ -33,7 +33,7 @@ class SettledSubagent(Struct, gc=False):
 
 
 class ReportedSubagent(Struct, gc=False):
-    """One record, with the first status report that named it."""
+    """A sub-agent's record, with the first status report that named it."""
 
     first: Fact
     session_id: str
@@ -41,7 +41,7 @@ class ReportedSubagent(Struct, gc=False):
     record: SettledSubagent
 
 
-def record_of(tree: Tree, agent: Fact, tally: Tally) -> SettledSubagent:
+def record_from_span(tree: Tree, agent: Fact, tally: Tally) -> SettledSubagent:
     span = tree.above(agent).tool_span
     assert span is not None
     totals = tally.by_subagent.get(agent.span_id, Sums())
@@ -72,7 +72,7 @@ def records_from_reports(facts: Iterable[Fact]) -> list[ReportedSubagent]:
             fact, fact.session_id, report.task_id, SettledSubagent(report.tool_call_id, report.execution_id)
         )
         record = records.setdefault(key, fresh).record
-        terminal = (report.tool_status or "").lower() in TERMINAL_TOOL_STATUSES
+        terminal = (report.tool_status or "").lower() in _TERMINAL_TOOL_STATUSES
         stale = record.settled_ns is not None and report.tool_status is not None and not terminal
         for name in _REPORTED_FIELDS:
             if (value := getattr(report, name)) is not None:
@@ -85,8 +85,8 @@ def records_from_reports(facts: Iterable[Fact]) -> list[ReportedSubagent]:
     return list(records.values())
 
 
-def combine(seen: list[SettledSubagent], reported: list[SettledSubagent]) -> list[SettledSubagent]:
-    """A delegation that both spans and status reports show is one record. Counted calls win over reported figures."""
+def combine_subagents(seen: list[SettledSubagent], reported: list[SettledSubagent]) -> list[SettledSubagent]:
+    """Makes one record of a delegation that both spans and status reports show. Counted calls win over reports."""
     records = list(seen)
     unclaimed: dict[str | None, list[SettledSubagent]] = defaultdict(list)
     for record in seen:

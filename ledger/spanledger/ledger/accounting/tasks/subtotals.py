@@ -18,14 +18,14 @@ _USAGE_COLUMNS = tuple(USAGE_COLUMNS.items())
 _CALL_FLAG_BITS = tuple((name, FLAG_BITS[name]) for name in CALL_FLAGS)
 
 _Name = str | None
-Kind = Literal["model", "other", "task"]
-"""Requests to a model; tool calls and other spans; or the task itself, where it has nothing else to be found by."""
+SubtotalKind = Literal["model", "other", "task"]
+"""What a subtotal counts: model requests, tool calls and other spans, or a task with nothing else to be found by."""
 
 
-class Split(Struct, frozen=True, gc=False):
+class SubtotalKey(Struct, frozen=True, gc=False):
     """What the calls of one subtotal share."""
 
-    kind: Kind
+    kind: SubtotalKind
     provider: str | None
     model: str | None
     agent: str | None
@@ -33,34 +33,34 @@ class Split(Struct, frozen=True, gc=False):
     service: str | None
     environment: str | None
     user: str | None
-    """None stands for the task's."""
+    """None stands for the task's user."""
     tag_set: int
     minute: int
 
 
 class Subtotal(Struct, gc=False):
-    split: Split
+    split: SubtotalKey
     started_ns: int
-    """That of its first call."""
+    """The start of the subtotal's first call."""
     sums: Sums
 
 
-Cell = tuple[int, str | None, str | None, str | None, str | None, Kind]
-"""What sums by day keep apart: day, provider, model, service, environment and kind."""
+Cell = tuple[int, str | None, str | None, str | None, str | None, SubtotalKind]
+"""The key of the sums by day: day, provider, model, service, environment and kind."""
 
 
 class Subtotals:
     def __init__(self) -> None:
-        self.recent: dict[Split, Subtotal] = {}
+        self.recent: dict[SubtotalKey, Subtotal] = {}
         self.first_index = 0
-        """That of the first recent one. Those before it are final, and their rows stand."""
+        """The index of the first recent subtotal. Those before it are final, and their rows stand."""
         self._final: list[Subtotal] = []
         self._final_by_cell: dict[Cell, Sums] = {}
 
     def of(
         self,
         fact: Fact,
-        kind: Kind,
+        kind: SubtotalKind,
         provider: _Name,
         model: _Name,
         agent: _Name,
@@ -68,22 +68,24 @@ class Subtotals:
         user: _Name,
         tag_set: int,
     ) -> Sums:
-        """The sums that this span counts towards."""
+        """Returns the sums that this span counts towards."""
         origin, minute = fact.origin, fact.start_ns // NS_PER_MINUTE
-        split = Split(kind, provider, model, agent, node, origin.service, origin.environment, user, tag_set, minute)
+        split = SubtotalKey(
+            kind, provider, model, agent, node, origin.service, origin.environment, user, tag_set, minute
+        )
         if (subtotal := self.recent.get(split)) is None:
             subtotal = self.recent[split] = Subtotal(split, fact.start_ns, Sums())
         return subtotal.sums
 
     def by_cell(self) -> list[tuple[Cell, Sums]]:
-        """All of them, in the order of their first calls. A cell may come more than once."""
+        """Returns all subtotals, in the order of their first calls. A key may come more than once."""
         return [*self._final_by_cell.items(), *[(_cell_of(one), one.sums) for one in self.recent.values()]]
 
     def total(self) -> Sums:
         return add_up([*self._final_by_cell.values(), *[one.sums for one in self.recent.values()]])
 
     def finalise(self) -> None:
-        """No call will be added that begins before the last one, so only the last minute can still change."""
+        """Makes all but the last minute final, since no call will be added that begins before the last one."""
         last_minute = max((split.minute for split in self.recent), default=0)
         for split in list(takewhile(lambda split: split.minute < last_minute, self.recent)):
             self._final.append(subtotal := self.recent.pop(split))
@@ -92,12 +94,12 @@ class Subtotals:
         self.first_index = len(self._final)
 
     def reopen(self) -> None:
-        """For a change at any time. Only on a copy."""
+        """Makes every subtotal recent again, so that any may change. Call this only on a copy."""
         self.recent = {one.split: _copied(one) for one in self._final} | self.recent
         self._final, self._final_by_cell, self.first_index = [], {}, 0
 
     def copied(self) -> Self:
-        """The copy shares what is final."""
+        """Returns a copy, which shares the final subtotals with this one."""
         other = copy(self)
         other.recent = {split: _copied(one) for split, one in self.recent.items()}
         return other
@@ -121,7 +123,7 @@ def add_model_call(sums: Sums, call: CountedCall) -> None:
 
 
 def move_pass(billed: BilledPass, source: Sums, target: Sums) -> None:
-    """Spend belongs to the model that did the work, though its call is counted at the source."""
+    """Moves a pass's spend to the model that did the work. The call itself stays counted in `source`."""
     amounts = [(column, getattr(billed.usage, field)) for column, field in _USAGE_COLUMNS]
     for column, amount in (*amounts, ("cost_nanos", billed.cost_nanos)):
         if amount is not None:

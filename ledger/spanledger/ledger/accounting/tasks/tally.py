@@ -1,4 +1,4 @@
-"""Round statistics: one record for each model call that the conversation waited for."""
+"""Adding up a task's calls, one by one in time order, into its steps, subtotals, rounds, users and tags."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -10,21 +10,24 @@ from msgspec.structs import replace
 
 from spanledger.ledger.accounting.calls.call import DEFAULT_AGENT, CountedCall
 from spanledger.ledger.accounting.tasks.steps import Transcript
-from spanledger.ledger.accounting.tasks.subtotals import Kind, Subtotals, add_model_call, move_pass
-from spanledger.ledger.accounting.trace import NO_LABELS, Place, merged
+from spanledger.ledger.accounting.tasks.subtotals import SubtotalKind, Subtotals, add_model_call, move_pass
+from spanledger.ledger.accounting.trace import NO_LABELS, Place, merged_labels
 from spanledger.ledger.facts import Fact, Failure, Labels, Origin, Tags
 from spanledger.ledger.figures import total
 from spanledger.ledger.sums import Sums
 
-# JOINED Round statistics: one record for each model call that the conversation waited for.
-
-
 _TOOL_FINISH_REASONS = ("tool_calls", "tool_call", "tool-calls", "tool_use", "function_call")
+
+_T = TypeVar("_T")
+
+_MAX_DETAILS = 5  # for each flag of a task
 
 
 class Round(Struct, gc=False):
+    """The statistics of one model call that the conversation waited for."""
+
     span_ids: tuple[str, ...]
-    """In the order in which they end, and so arrive."""
+    """The call's spans, in the order in which they end, and so arrive."""
     started_ns: int
     ttft_ms: int | None
     elapsed_ms: int
@@ -35,111 +38,13 @@ class Round(Struct, gc=False):
     had_event: bool
 
 
-def is_fallback(call: CountedCall) -> bool:
-    return call.model_call is not None and call.labels.call_kind == "argument_fallback"
-
-
-def is_round(call: CountedCall) -> bool:
-    if call.model_call is None or call.model_call.embedding or call.labels.call_kind == "embedding":
-        return False
-    return not (is_fallback(call) or call.subagent or call.place.labels.in_subagent or call.is_further_request)
-
-
-def round_of(call: CountedCall, is_followed_by_tool: bool) -> Round:
-    model_call, labels, usage = call.model_call, call.labels, call.usage
-    assert model_call is not None
-    by_end = sorted((one.fact for one in call.sightings), key=lambda fact: (fact.end_ns, fact.span_id))
-    asked = (
-        model_call.asked_for_tools
-        or model_call.finish_reason in _TOOL_FINISH_REASONS
-        or labels.event_id
-        or labels.event_name
-    )
-    # A foreign span has one time to first token at most, which then stands for both.
-    has_both_times = labels.first_item_ms is not None or labels.first_text_ms is not None
-    had_event = bool(asked) or (is_followed_by_tool and not call.failure)
-    return Round(
-        span_ids=tuple(f"{fact.trace_id.hex()}/{fact.span_id.hex()}" for fact in by_end),
-        started_ns=call.fact.start_ns,
-        ttft_ms=labels.first_text_ms if has_both_times else model_call.ttft_ms,
-        elapsed_ms=call.elapsed_ms,
-        prompt_tokens=usage.input,
-        completion_tokens=usage.output,
-        total_tokens=total(usage.input, usage.output),
-        cached_tokens=usage.cache_read,
-        had_event=had_event if labels.had_event is None else labels.had_event,
-    )
-
-
-# JOINED Whose spend it is. A call's own user and tags decide, and its task's stand in for those that it lacks.
-
-
-def labels_of(call: CountedCall) -> Labels:
-    """Any of the application's spans for a call may name its payer. A gateway's labels are the gateway's own."""
-    labels = call.place.labels
-    if len(call.sightings) == 1:
-        return labels
-    for one in reversed(call.sightings):
-        if (own := one.fact.labels) and own != labels and one.fact.origin.service == call.fact.origin.service:
-            labels = merged(Labels(tags=own.tags, user=own.user), labels)
-    return labels
-
-
-class Payers:
-    """The users and the sets of tags among a task's calls."""
-
-    def __init__(self) -> None:
-        self._users: set[str] = set()
-        self._numbers: dict[tuple[Tags, Tags], int] = {}
-        """By the tags of the span and of its resource. Rows refer to a set by number, so that it can yet change."""
-
-    def note(self, labels: Labels, origin: Origin) -> int:
-        """Returns the number of the span's set of tags."""
-        if labels.user:
-            self._users.add(labels.user)
-        return self._numbers.setdefault((labels.tags, origin.tags), len(self._numbers))
-
-    def of_task(self, labels: Labels, declared: Labels, origin: Origin) -> tuple[Labels, list[Tags]]:
-        """The task's labels, and the whole of each set of tags. One of the sets is the task's.
-
-        A task has what its own span declares. Beyond that, it has what its calls name, unless they disagree.
-        """
-        implied = _overlaid(origin.tags, _undisputed(tags for tags, _ in self._numbers))
-        own = _overlaid(implied, declared.tags)
-        sets = [_overlaid(implied, of_resource, declared.tags, tags) for tags, of_resource in self._numbers]
-        user = declared.user or (next(iter(self._users)) if len(self._users) == 1 else None)
-        return replace(labels, tags=own, user=user), sets if own in sets else [*sets, own]
-
-
-def _undisputed(sets: Iterable[Tags]) -> Tags:
-    values: dict[str, str | None] = {}
-    for tags in sets:
-        for name, value in tags:
-            if values.setdefault(name, value) != value:
-                values[name] = None
-    return tuple((name, value) for name, value in values.items() if value is not None)
-
-
-def _overlaid(*layers: Tags) -> Tags:
-    """A later layer's value wins."""
-    return tuple(sorted(dict(sum(layers, ())).items())) if any(layers) else ()
-
-
-# JOINED A task's calls, added one by one in time order.
-
-
-T = TypeVar("T")
-
-MAX_FINDINGS = 5  # for each flag of a task
-
-
 class Tally:
     def __init__(self) -> None:
         self.calls: list[CountedCall] = []
         self.first_index = 0
         self.transcript = Transcript()
         self.subtotals = Subtotals()
-        self.payers = Payers()
+        self.payers = _Payers()
         self.by_subagent: dict[bytes, Sums] = defaultdict(Sums)
         self.subagent_models: dict[bytes, str] = {}
         self.round_calls: list[CountedCall] = []
@@ -187,7 +92,7 @@ class Tally:
         """Learn where the task is filed from one of its spans. The first to say wins."""
         self._last_place = place
         if place.labels != self.labels:
-            self.labels = merged(self.labels, place.labels)
+            self.labels = merged_labels(self.labels, place.labels)
         self.session_id = self.session_id or place.session_id
         if self.origin is None:
             self.origin, self.first_start_ns = fact.origin, fact.start_ns
@@ -199,7 +104,7 @@ class Tally:
         self.calls.append(call)
         if call.place is not self._last_place:
             self.note(call.fact, call.place)
-        labels = labels_of(call)
+        labels = _labels_of(call)
         call.user, call.tag_set = labels.user, self.payers.note(labels, call.fact.origin)
         if call.status == "clone":
             self.clones += 1
@@ -223,19 +128,19 @@ class Tally:
         self.note(fact, place)
         self.unread_spans += 1
         self.subtotal_of_span(fact, place).unread_usage += 1
-        self._find("unread_usage", details)
+        self._keep_details("unread_usage", details)
 
-    def subtotal_of_span(self, fact: Fact, place: Place, kind: Kind = "other") -> Sums:
-        """For a span that is no call, so that spend by day or by service shows its gaps."""
+    def subtotal_of_span(self, fact: Fact, place: Place, kind: SubtotalKind = "other") -> Sums:
+        """Returns the sums for a span that is no call, so that spend by day or by service shows its gaps."""
         agent = None if kind == "task" else place.agent or DEFAULT_AGENT
         tag_set = self.payers.note(place.labels, fact.origin)
         return self.subtotals.of(fact, kind, None, None, agent, place.node, place.labels.user, tag_set)
 
     def rounds(self) -> list[Round]:
-        return [round_of(call, index in self.rounds_with_tools) for index, call in enumerate(self.round_calls)]
+        return [_round_of(call, index in self.rounds_with_tools) for index, call in enumerate(self.round_calls)]
 
     def _add_model_call(self, call: CountedCall) -> None:
-        if is_round(call):
+        if _is_round(call):
             self.round_calls.append(call)
         if call.status == "cache_hit":
             self._subtotal(call, "other").cost_nanos = 0
@@ -244,8 +149,8 @@ class Tally:
         for one in call.passes:
             if one.model_name != call.model_name:
                 move_pass(one, sums, self._subtotal(call, "model", call.provider, one.model_name))
-        for finding in call.findings:
-            self._find(*finding)
+        for flag, details in call.findings:
+            self._keep_details(flag, details)
         if call.labels.call_kind:
             self.fallbacks += is_fallback(call)
         self.elapsed_ms += 0 if call.is_further_request else call.elapsed_ms
@@ -254,17 +159,106 @@ class Tally:
             if call.model_name:
                 self.subagent_models.setdefault(call.subagent.span_id, call.model_name)
 
-    def _subtotal(self, call: CountedCall, kind: Kind, provider: str | None = None, model: str | None = None) -> Sums:
+    def _subtotal(
+        self, call: CountedCall, kind: SubtotalKind, provider: str | None = None, model: str | None = None
+    ) -> Sums:
         return self.subtotals.of(call.fact, kind, provider, model, call.agent, call.node, call.user, call.tag_set)
 
-    def _find(self, flag: str, details: str) -> None:
-        """Which are kept does not depend on the order in which they come."""
+    def _keep_details(self, flag: str, details: str) -> None:
+        """Keeps a flag's details. Beyond the limit, the last in sorted order go, so arrival order does not matter."""
         self.findings.add((flag, details))
-        if len(of_flag := [one for one in self.findings if one[0] == flag]) > MAX_FINDINGS:
+        if len(of_flag := [one for one in self.findings if one[0] == flag]) > _MAX_DETAILS:
             self.findings.remove(max(of_flag))
 
 
-def _with_own_collections(original: T) -> T:
+class _Payers:
+    """Whose spend a task's calls are. A call's own user and tags decide, and its task's stand in for any it lacks."""
+
+    def __init__(self) -> None:
+        self._users: set[str] = set()
+        self._numbers: dict[tuple[Tags, Tags], int] = {}
+        """A number for each pair of a span's and a resource's tags. Rows hold the number, so a set can yet change."""
+
+    def note(self, labels: Labels, origin: Origin) -> int:
+        """Records a span's user and tags, and returns the number of its set of tags."""
+        if labels.user:
+            self._users.add(labels.user)
+        return self._numbers.setdefault((labels.tags, origin.tags), len(self._numbers))
+
+    def of_task(self, labels: Labels, declared: Labels, origin: Origin) -> tuple[Labels, list[Tags]]:
+        """Returns the task's labels, and each set of tags in full. One of the sets is the task's.
+
+        A task has what its own span declares. Beyond that, it has what its calls name, unless they disagree.
+        """
+        implied = _overlaid(origin.tags, _undisputed(tags for tags, _ in self._numbers))
+        own = _overlaid(implied, declared.tags)
+        sets = [_overlaid(implied, of_resource, declared.tags, tags) for tags, of_resource in self._numbers]
+        user = declared.user or (next(iter(self._users)) if len(self._users) == 1 else None)
+        return replace(labels, tags=own, user=user), sets if own in sets else [*sets, own]
+
+
+def is_fallback(call: CountedCall) -> bool:
+    return call.model_call is not None and call.labels.call_kind == "argument_fallback"
+
+
+def _is_round(call: CountedCall) -> bool:
+    if call.model_call is None or call.model_call.embedding or call.labels.call_kind == "embedding":
+        return False
+    return not (is_fallback(call) or call.subagent or call.place.labels.in_subagent or call.is_further_request)
+
+
+def _round_of(call: CountedCall, is_followed_by_tool: bool) -> Round:
+    model_call, labels, usage = call.model_call, call.labels, call.usage
+    assert model_call is not None
+    by_end = sorted((one.fact for one in call.sightings), key=lambda fact: (fact.end_ns, fact.span_id))
+    asked = (
+        model_call.asked_for_tools
+        or model_call.finish_reason in _TOOL_FINISH_REASONS
+        or labels.event_id
+        or labels.event_name
+    )
+    # A foreign span has one time to first token at most, which then stands for both.
+    has_both_times = labels.first_item_ms is not None or labels.first_text_ms is not None
+    had_event = bool(asked) or (is_followed_by_tool and not call.failure)
+    return Round(
+        span_ids=tuple(f"{fact.trace_id.hex()}/{fact.span_id.hex()}" for fact in by_end),
+        started_ns=call.fact.start_ns,
+        ttft_ms=labels.first_text_ms if has_both_times else model_call.ttft_ms,
+        elapsed_ms=call.elapsed_ms,
+        prompt_tokens=usage.input,
+        completion_tokens=usage.output,
+        total_tokens=total(usage.input, usage.output),
+        cached_tokens=usage.cache_read,
+        had_event=had_event if labels.had_event is None else labels.had_event,
+    )
+
+
+def _labels_of(call: CountedCall) -> Labels:
+    """Returns a call's labels. Any of the application's spans may give its user and tags, but a gateway's may not."""
+    labels = call.place.labels
+    if len(call.sightings) == 1:
+        return labels
+    for one in reversed(call.sightings):
+        if (own := one.fact.labels) and own != labels and one.fact.origin.service == call.fact.origin.service:
+            labels = merged_labels(Labels(tags=own.tags, user=own.user), labels)
+    return labels
+
+
+def _undisputed(sets: Iterable[Tags]) -> Tags:
+    values: dict[str, str | None] = {}
+    for tags in sets:
+        for name, value in tags:
+            if values.setdefault(name, value) != value:
+                values[name] = None
+    return tuple((name, value) for name, value in values.items() if value is not None)
+
+
+def _overlaid(*layers: Tags) -> Tags:
+    """Merges sets of tags. A later layer's value wins."""
+    return tuple(sorted(dict(sum(layers, ())).items())) if any(layers) else ()
+
+
+def _with_own_collections(original: _T) -> _T:
     other = copy(original)
     vars(other).update((name, copy(one)) for name, one in vars(original).items() if isinstance(one, list | set | dict))
     return other

@@ -5,14 +5,14 @@ from collections import defaultdict
 from msgspec import Struct, field
 
 from spanledger.ledger.accounting.tasks.outcome import TaskOutcome, outcome_of
-from spanledger.ledger.accounting.tasks.subagents import SettledSubagent, record_of
+from spanledger.ledger.accounting.tasks.subagents import SettledSubagent, record_from_span
 from spanledger.ledger.accounting.tasks.tally import Round, Tally
 from spanledger.ledger.accounting.trace import (
     NO_LABELS,
     Place,
     TaskKey,
     Tree,
-    merged,
+    merged_labels,
     run_id_of,
     task_id_of,
     task_key,
@@ -36,12 +36,12 @@ class SettledTask(Struct, gc=False):
     tally: Tally
     totals: Sums
     tag_sets: list[Tags]
-    """Those of its calls and its own, by number."""
+    """The sets of tags of the task's calls and of the task itself, indexed by `tag_set`."""
     nested: bool
-    """Its wall time is already in that of another task of its session."""
+    """True if the task's wall time is already in that of another task of its session."""
     subagents: list[SettledSubagent]
     rounds: list[Round]
-    """From its tally's `first_round` on."""
+    """The task's rounds, from `tally.first_round` on."""
 
     def set_subagents(self, records: list[SettledSubagent]) -> None:
         self.subagents = records
@@ -51,7 +51,7 @@ class SettledTask(Struct, gc=False):
 
     @property
     def last_started_ns(self) -> int:
-        """When the last of it began: a call, a span that left a gap, or the task itself."""
+        """The latest start of the task itself, of one of its calls, or of a span that left a gap."""
         of_subtotals = (one.started_ns for one in self.tally.subtotals.recent.values())
         return max([self.started_ns, *of_subtotals, *(call.fact.start_ns for call in self.tally.calls)])
 
@@ -69,14 +69,14 @@ class Replay(Struct, gc=False):
     """A turn made only of clones, which gives no row."""
 
     names: tuple[str, str | None]
-    """The id that its row would have, and the declared one."""
+    """The task id that the turn's row would have, and the declared one."""
     run_id: str
     session_id: str | None
     started_ns: int
 
 
-class _Evidence(Struct, gc=False):
-    """A task's notable spans, in time order."""
+class _OutcomeSpans(Struct, gc=False):
+    """The spans that decide a task's outcome, in time order."""
 
     own: list[Fact] = field(default_factory=list)
     agents: list[Fact] = field(default_factory=list)
@@ -89,9 +89,9 @@ class _Evidence(Struct, gc=False):
 def tasks_of(
     tree: Tree, tallies: dict[TaskKey, Tally], only: set[TaskKey] | None
 ) -> tuple[list[SettledTask], list[Fact]]:
-    """The trace's rows, or only some, and the markers of dropped spans that belong to none of them."""
+    """Returns the trace's rows, or `only` some, and the markers of dropped spans that belong to none of them."""
     wanted = tree.notable if only is None else [one for one in tree.notable if task_key(tree, tree.at(one)) in only]
-    evidence = _gather(tree, wanted)
+    evidence = _outcome_spans(tree, wanted)
     tasks, unplaced = [], []
     for key in sorted(tallies.keys() | evidence.keys(), key=repr):
         tally, found = tallies.get(key) or Tally(), evidence[key]
@@ -117,8 +117,8 @@ def replays_of(tree: Tree, tallies: dict[TaskKey, Tally]) -> list[Replay]:
     ]
 
 
-def _gather(tree: Tree, notable: list[Fact]) -> dict[TaskKey, _Evidence]:
-    evidence: dict[TaskKey, _Evidence] = defaultdict(_Evidence)
+def _outcome_spans(tree: Tree, notable: list[Fact]) -> dict[TaskKey, _OutcomeSpans]:
+    evidence: dict[TaskKey, _OutcomeSpans] = defaultdict(_OutcomeSpans)
     for fact in sorted(notable, key=time_order):
         above, place = tree.above(fact), tree.at(fact)
         found = evidence[task_key(tree, place)]
@@ -137,19 +137,19 @@ def _gather(tree: Tree, notable: list[Fact]) -> dict[TaskKey, _Evidence]:
 
 
 def _opens_task(fact: Fact, above: Place, place: Place) -> bool:
-    """The outermost span with a task's id. If it is no workflow span, only once we know that nothing lies above it."""
+    """True for the outermost span with a task's id. Any but a workflow span must be known to have nothing above it."""
     if fact.task_end is None or place.labels.task_id in (None, above.labels.task_id):
         return False
     return fact.task_end.is_workflow or above.top is not fact or not above.parent_missing
 
 
-def _task(tree: Tree, key: TaskKey, tally: Tally, found: _Evidence) -> SettledTask:
+def _task(tree: Tree, key: TaskKey, tally: Tally, found: _OutcomeSpans) -> SettledTask:
     own = [span for span in found.own if span.task_end and span.task_end.is_workflow] or found.own
     labels, session_id, origin = tally.labels, tally.session_id, tally.origin
     missing = tally.missing_parents
     if own:
         place = tree.at(own[0])
-        labels, session_id, origin = merged(place.labels, labels), place.session_id or session_id, own[0].origin
+        labels, session_id, origin = merged_labels(place.labels, labels), place.session_id or session_id, own[0].origin
     elif origin is None:
         place = tree.at(found.agents[0])
         labels, session_id, origin = place.labels, place.session_id, found.agents[0].origin
@@ -209,6 +209,6 @@ def _task(tree: Tree, key: TaskKey, tally: Tally, found: _Evidence) -> SettledTa
         totals=totals,
         tag_sets=tag_sets,
         nested=bool(outer and outer.labels.task_id and outer.session_id == session_id),
-        subagents=[record_of(tree, agent, tally) for agent in found.subagents],
+        subagents=[record_from_span(tree, agent, tally) for agent in found.subagents],
         rounds=tally.rounds() if session_id or found.watched else [],
     )

@@ -11,17 +11,18 @@ from spanledger.ledger.dialects.payloads.vocabulary import Strength, meaning_of,
 from spanledger.ledger.dialects.values import MAX_COUNT, is_mapping, mapping, mappings, parsed, positive
 from spanledger.ledger.facts import Usage
 from spanledger.ledger.text import storable
-from spanledger.ledger.usage_arithmetic import TOOL_PROMPT, add_unit, restatements
+from spanledger.ledger.usage_arithmetic import COUNT_FIELDS, TOOL_PROMPT, add_unit, restatements
 
 MAX_COUNTS = 32
 MAX_KEY_CHARS = 128
+MAX_DEPTH = 32
 
 CountsByKey = dict[str, float]
 
-MAX_DEPTH = 32
-
 _SHORTEST_OBJECT = len('{"in":1}')
 _WHOLE = ("input", "output", "total")
+_PARTS = tuple(name for name in COUNT_FIELDS if name not in _WHOLE)
+_NO_UNIT = (*_WHOLE, "tool_prompt", "other")
 _UNITS = ("input_characters", "audio_seconds", "web_searches")
 _TEXT_WORDS = word_set(
     "input inputs prompt prompts request message messages content text args arguments parameters params instructions"
@@ -63,18 +64,18 @@ def may_hold_usage(key: str, value: Any) -> bool:
 
 
 def usage_objects(key: str, value: Any) -> list[CountsByKey]:
-    """Each object's counts, by their path within it."""
+    """Returns the counts of each usage object in a value, by their path within the object."""
     name = key.rpartition(".")[2] if names_usage(key) else ""
-    return [counts for counts in _objects(name, value, 0) if is_usage(counts)]
+    return [counts for counts in _objects(name, value, 0) if _is_usage(counts)]
 
 
-def is_usage(counts: CountsByKey) -> bool:
+def _is_usage(counts: CountsByKey) -> bool:
     meanings = filter(None, map(meaning_of, counts))
     return any(one.kind in (*_WHOLE, *_UNITS) and one.strength > Strength.BARE for one in meanings)
 
 
 def counts_in(name: str, value: Any, depth: int = 0) -> CountsByKey:
-    """All that a usage object counts, its details included."""
+    """Returns all that a usage object counts, its details included."""
     counts: CountsByKey = {}
     for key, item in mapping(value).items() if depth < MAX_DEPTH else ():
         if item:
@@ -100,7 +101,7 @@ def _objects(name: str, value: Any, depth: int) -> Iterator[CountsByKey]:
     elif is_mapping(value):
         prefix = name if names_usage(name) else ""
         own = [key for key, item in value.items() if item and type(item) not in (dict, list) and positive(item)]
-        if own and is_usage({f"{prefix}.{key}" if prefix else str(key): 1 for key in own}):
+        if own and _is_usage({f"{prefix}.{key}" if prefix else str(key): 1 for key in own}):
             yield counts_in(prefix, value)
             # Anthropic's other iterations are billed, and are not in the counts above them.
             yield from (
@@ -116,7 +117,7 @@ def _objects(name: str, value: Any, depth: int) -> Iterator[CountsByKey]:
 
 
 def _since_the_last_question(items: list[Any] | tuple[Any, ...]) -> Any:
-    """The items after the last human message. Usage before it is that of earlier turns, in other traces."""
+    """Returns the items after the last human message. Usage before it is that of earlier turns, in other traces."""
     for index in reversed(range(len(items))):
         fields = mapping(mapping(items[index]).get("kwargs", items[index]))
         if (fields.get("role") or fields.get("type")) in ("user", "human"):
@@ -125,6 +126,7 @@ def _since_the_last_question(items: list[Any] | tuple[Any, ...]) -> Any:
 
 
 def _in_repr(name: str, text: str) -> Iterator[CountsByKey]:
+    """Yields the usage objects in a repr, or in JSON that was cut off."""
     counts: CountsByKey = {}
     path = [name if names_usage(name) else ""]
     for piece in _PIECE.finditer(text):
@@ -143,17 +145,13 @@ def _in_repr(name: str, text: str) -> Iterator[CountsByKey]:
 
 
 def bounded(counts: CountsByKey) -> CountsByKey:
-    """The largest counts, few and short enough to store."""
+    """Returns the largest counts, few enough and with keys short enough to store."""
     largest = sorted(counts.items(), key=lambda item: -item[1])[:MAX_COUNTS]
     return {short_key(key): count for key, count in sorted(largest)}
 
 
 def short_key(text: str) -> str:
     return storable(text[:MAX_KEY_CHARS])
-
-
-_PARTS = ("cache_read", "cache_write", "cache_write_1h", "reasoning")
-_NO_UNIT = ("input", "output", "total", "tool_prompt", "other")
 
 
 def take_counts(usage: Usage, counts: CountsByKey, *, input_leaves_out_cache: bool = False) -> CountsByKey:
@@ -174,14 +172,14 @@ def take_counts(usage: Usage, counts: CountsByKey, *, input_leaves_out_cache: bo
         usage.cache_write = max(usage.cache_write or 0, short_lived + (usage.cache_write_1h or 0))
         if usage.cache_write_1h is None and short_lived == usage.cache_write:
             usage.cache_write_1h = 0
-    make_inclusive(usage, int(found.get("total", 0)), int(found.get("tool_prompt", 0)), input_leaves_out_cache)
+    _make_inclusive(usage, int(found.get("total", 0)), int(found.get("tool_prompt", 0)), input_leaves_out_cache)
     if (tool_prompt := found.get("tool_prompt", 0)) <= (usage.input or 0):
         add_unit(usage, TOOL_PROMPT, tool_prompt)
     return not_restating(usage, counts)
 
 
 def not_restating(usage: Usage, counts: CountsByKey) -> CountsByKey:
-    """The counts that neither repeat a figure of `usage` nor are a part of one."""
+    """Returns the counts that neither repeat a figure of `usage` nor are a part of one."""
     plain = (usage.input, usage.output, usage.cache_read, usage.reasoning, (usage.input or 0) + (usage.output or 0))
     if all(count in plain for count in counts.values()):
         return {}
@@ -189,20 +187,21 @@ def not_restating(usage: Usage, counts: CountsByKey) -> CountsByKey:
     return {
         key: count
         for key, count in counts.items()
-        if count not in known and (meaning := meaning_of(key)) and _is_news(meaning.kind, count, usage)
+        if count not in known and (meaning := meaning_of(key)) and _is_unexplained(meaning.kind, count, usage)
     }
 
 
-def _is_news(kind: str, count: float, usage: Usage) -> bool:
+def _is_unexplained(kind: str, count: float, usage: Usage) -> bool:
     if kind in ("total", "tool_prompt", "input", "output"):
-        # Less than was read is a part of it. A producer's tool-use prompt is in the input where that is the larger.
+        # A count below the one that was read is a part of it.
+        # A producer's tool-use prompt is in the input where that is the larger.
         whole = {"total": (usage.input or 0) + (usage.output or 0), "output": usage.output}.get(kind, usage.input)
         return count > (whole or 0) or (kind in ("input", "output") and bool(whole))
     return kind not in ("part", "loose", "text", "cache_write_5m")
 
 
-def make_inclusive(usage: Usage, total: int = 0, tool_prompt: int = 0, input_leaves_out_cache: bool = False) -> None:
-    """Add the parts that lie beside the input and output: because they exceed them, or because the total says so."""
+def _make_inclusive(usage: Usage, total: int = 0, tool_prompt: int = 0, input_leaves_out_cache: bool = False) -> None:
+    """Adds cache, reasoning and tool prompts to the input or output, if their size or the total shows them left out."""
     cached, reasoning = (usage.cache_read or 0) + (usage.cache_write or 0), usage.reasoning or 0
     if usage.input is not None and cached and (input_leaves_out_cache or cached > usage.input):
         usage.input, cached = usage.input + cached, 0

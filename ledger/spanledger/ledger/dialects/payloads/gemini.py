@@ -22,7 +22,7 @@ def may_think(model_name: str | None) -> bool:
 
 
 def add_thoughts(call: ModelCallFact, *, has_total: bool = False, reports_thoughts: bool = False) -> None:
-    """For a producer whose output is Gemini's count of the answer alone. A total shows by itself what is missing."""
+    """Adds thoughts to an output that is Gemini's count of the answer alone. A total itself shows what is missing."""
     usage = call.usage
     if usage.output is None or not may_think(call.response_model or call.request_model):
         return

@@ -10,20 +10,20 @@ from spanledger.ledger.facts import Reply
 from spanledger.ledger.spans import Message, StepRole
 from spanledger.ledger.text import label
 
-Fields = Mapping[str, Any]
+MessageFields = Mapping[str, Any]
 
 
-def fields_of(serialised: Any) -> Fields:
-    """A message's fields, out of the wrapper that `dumpd` or `message_to_dict` puts around them."""
+def fields_of(serialised: Any) -> MessageFields:
+    """Returns a message's fields, without the wrapper that `dumpd` or `message_to_dict` puts around them."""
     outer = mapping(serialised)
     return mapping(outer.get("kwargs") or outer.get("data") or outer)
 
 
-def role_of(fields: Fields) -> StepRole:
+def role_of(fields: MessageFields) -> StepRole:
     return step_role(str(fields.get("role") or fields.get("type")).removesuffix("MessageChunk"))
 
 
-def read_message(fields: Fields) -> list[Message]:
+def read_message(fields: MessageFields) -> list[Message]:
     role = role_of(fields)
     if role == "tool":
         call_id, name = label(fields.get("tool_call_id")), label(fields.get("name"))
@@ -38,8 +38,8 @@ def read_request(serialised: Any) -> list[Message]:
     return new_messages([fields_of(message) for message in mappings(serialised)], role_of, read_message)
 
 
-def read_reply(fields: Fields, numbers: NumberReader, llm_output: Any = None) -> Reply:
-    """What an AI message says of the call that produced it."""
+def read_reply(fields: MessageFields, numbers: NumberReader, llm_output: Any = None) -> Reply:
+    """Returns what an AI message says of the call that produced it."""
     stated = mapping(fields.get("usage_metadata"))
     metadata = {**mapping(llm_output), **mapping(fields.get("response_metadata"))}
     # LangChain's own usage lacks much of the provider's, which the metadata may still hold.
@@ -48,7 +48,7 @@ def read_reply(fields: Fields, numbers: NumberReader, llm_output: Any = None) ->
     if (reply.usage.input, reply.usage.output) != (usage.input, usage.output):
         reply.unread = None
         if (usage.input or 0) > (reply.usage.input or 0) > 0:
-            reply.passes = None  # they may be in it
+            reply.passes = None  # LangChain's usage may include them
     if reply.usage.units:
         usage.units = (usage.units or {}) | reply.usage.units
     usage.by_modality = reply.usage.by_modality
@@ -64,6 +64,6 @@ def holds_messages(value: Any) -> bool:
     return isinstance(value, str) and ("usage_metadata" in value or "response_metadata" in value)
 
 
-def first_generation(result: Any) -> Fields:
-    """The message in a serialised `LLMResult`."""
+def first_generation(result: Any) -> MessageFields:
+    """Returns the first message in a serialised `LLMResult`."""
     return fields_of(dig(result, "generations", 0, 0, "message"))

@@ -33,7 +33,7 @@ def step_role(role: object) -> StepRole:
 def new_messages(
     history: Sequence[T], role_of: Callable[[T], StepRole], read: Callable[[T], Iterable[Message]]
 ) -> list[Message]:
-    """A request's leading system messages and all after its last answer. The history between is never read."""
+    """Reads a request's leading system messages and all after its last answer. The history between is never read."""
     head = 0
     while head < len(history) and role_of(history[head]) == "system":
         head += 1
@@ -49,7 +49,7 @@ def new_messages(
 
 
 def as_text(value: Any) -> str | None:
-    """A tool's result as text, whatever its type."""
+    """Returns a tool's result as text, whatever its type."""
     if value is None or isinstance(value, str):
         return value
     parts = mappings(value)
@@ -96,7 +96,7 @@ def from_parts(role: StepRole, content: Any) -> list[Message]:
 
 
 def typed_part(part: Mapping[str, Any], types: Mapping[str, str], id_key: str = "id") -> Mapping[str, Any] | None:
-    """A part as `from_parts` reads it, for producers that give its type as a key: `{"toolUse": {...}}`."""
+    """Rewrites a part whose type is its key, as in `{"toolUse": {...}}`, into the form that `from_parts` reads."""
     for key, kind in types.items():
         if body := mapping(part.get(key)):
             return {**body, "type": kind, "id": body.get(id_key)}
@@ -104,14 +104,14 @@ def typed_part(part: Mapping[str, Any], types: Mapping[str, str], id_key: str = 
 
 
 def _only_text(parts: Any) -> str | None:
-    """Most messages are one part of text, which needs none of the sorting."""
+    """Returns the text of a message that is one part of text. Most are, and need no sorting of parts."""
     if type(parts) is list and len(parts) == 1 and type(part := parts[0]) is dict and part.get("type") == "text":
         return text if type(text := part.get("content", part.get("text"))) is str else None
     return None
 
 
 def read_message(message: Mapping[str, Any]) -> list[Message]:
-    """A `{role, parts}` or `{role, content}` message."""
+    """Reads a `{role, parts}` or `{role, content}` message."""
     messages = from_parts(step_role(message.get("role")), message.get("parts", message.get("content")))
     if "tool_call_id" not in message and "tool_calls" not in message:
         return messages

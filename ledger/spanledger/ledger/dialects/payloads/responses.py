@@ -19,9 +19,9 @@ from spanledger.ledger.facts import ExtraPass, Reply, Usage
 from spanledger.ledger.figures import total
 from spanledger.ledger.pricing.rates import MODALITIES
 from spanledger.ledger.text import label
-from spanledger.ledger.usage_arithmetic import add_unit, added
+from spanledger.ledger.usage_arithmetic import add_unit, sum_usage
 
-Raw = Mapping[str, Any]
+RawUsage = Mapping[str, Any]
 
 MAX_PASSES = 64
 MAX_CHARGE_USD = 1_000_000
@@ -30,7 +30,7 @@ _XAI_TICKS_PER_USD = 10**10
 
 
 def read_response(body: Mapping[str, Any], numbers: NumberReader) -> Reply:
-    """In the shape of OpenAI's, Anthropic's, Gemini's or Bedrock's API, as sent or as their SDKs dump it."""
+    """Reads a response of OpenAI's, Anthropic's, Gemini's or Bedrock's API, as sent or as their SDKs dump it."""
     raw = mapping(first_of(body, ("usage", "usageMetadata", "usage_metadata")) or dig(body, "x_groq", "usage"))
     raw = mapping(raw.get("billed_units") or dig(body, "meta", "billed_units")) or raw  # Cohere's
     usage, unread = read_usage(raw, numbers)
@@ -53,8 +53,8 @@ def read_response(body: Mapping[str, Any], numbers: NumberReader) -> Reply:
     return reply
 
 
-def listed_passes(attribute: Any, usage_of: Callable[[Raw], Usage]) -> tuple[ExtraPass, ...]:
-    """From a JSON list, each of whose items has a `kind`, a `model` and its counts."""
+def listed_passes(attribute: Any, usage_of: Callable[[RawUsage], Usage]) -> tuple[ExtraPass, ...]:
+    """Reads passes from a JSON list, each of whose items has a `kind`, a `model` and its counts."""
     items = mappings(parsed(attribute))[:MAX_PASSES]
     return tuple(ExtraPass(label(one.get("kind")) or "pass", usage_of(one), label(one.get("model"))) for one in items)
 
@@ -71,7 +71,7 @@ def _finish_reason(body: Mapping[str, Any]) -> Any:
     return first_of(first, ("finish_reason", "finishReason", "stop_reason", "stopReason"))
 
 
-def _tier(body: Mapping[str, Any], raw: Raw) -> Any:
+def _tier(body: Mapping[str, Any], raw: RawUsage) -> Any:
     if raw.get("speed") == "fast":
         return "fast"
     tier = first_of(raw, ("service_tier", "serviceTier", "trafficType", "traffic_type"))
@@ -80,8 +80,8 @@ def _tier(body: Mapping[str, Any], raw: Raw) -> Any:
     return tier or body.get("service_tier") or dig(body, "serviceTier", "type")
 
 
-def _charge(raw: Raw) -> int | None:
-    """Proxies write their own estimate under `cost` too, so it counts only in the sellers' own shapes."""
+def _charge(raw: RawUsage) -> int | None:
+    """Returns the seller's stated charge. Proxies write an estimate under `cost` too, so only sellers' forms count."""
     cost = raw.get("cost")
     if is_mapping(cost):  # Perplexity
         return nanos_of(dig(cost, "total_cost"))
@@ -94,8 +94,8 @@ def _charge(raw: Raw) -> int | None:
     return None if upstream is None else fee + upstream
 
 
-def _read_passes(reply: Reply, raw: Raw, numbers: NumberReader) -> None:
-    """Anthropic's top-level counts cover only the iterations of the model that answered."""
+def _read_passes(reply: Reply, raw: RawUsage, numbers: NumberReader) -> None:
+    """Reads Anthropic's `iterations`. The top-level counts cover only those of the model that answered."""
     entries = mappings(raw.get("iterations"))
     answered_by = next((one.get("model") for one in entries if one.get("type") == "fallback_message"), None)
     answering: list[Usage] = []
@@ -113,12 +113,12 @@ def _read_passes(reply: Reply, raw: Raw, numbers: NumberReader) -> None:
     if passes:
         reply.passes = tuple(passes)
         if answering and "prompt_tokens" in raw:  # LiteLLM has added them all up
-            units, reply.usage = reply.usage.units, added(answering)
+            units, reply.usage = reply.usage.units, sum_usage(answering)
             reply.usage.units = units
     reply.model = label(answered_by) or reply.model
 
 
-def _read_provider_tools(reply: Reply, body: Mapping[str, Any], raw: Raw, numbers: NumberReader) -> None:
+def _read_provider_tools(reply: Reply, body: Mapping[str, Any], raw: RawUsage, numbers: NumberReader) -> None:
     usage, stated = reply.usage, mapping(body.get("tool_usage"))
     units = [unit for part in mappings(first_of(body, ("output", "content"))) if (unit := unit_of_part(part))]
     if "web_search" in stated or "web_search_requests" in mapping(raw.get("server_tool_use")):
@@ -169,7 +169,7 @@ _INTERACTION_NAMES = {
 }
 
 
-def read_usage(raw: Raw, numbers: NumberReader) -> tuple[Usage, CountsByKey]:
+def read_usage(raw: RawUsage, numbers: NumberReader) -> tuple[Usage, CountsByKey]:
     """Reads any provider's usage object, whose keys tell the provider. Also returns the counts that we do not know."""
     if not raw:
         return Usage(), {}
@@ -188,7 +188,7 @@ def read_usage(raw: Raw, numbers: NumberReader) -> tuple[Usage, CountsByKey]:
     return usage, take_counts(usage, counts_in("usage", raw), input_leaves_out_cache=exclusive)
 
 
-def _anthropic(raw: Raw, numbers: NumberReader) -> Usage:
+def _anthropic(raw: RawUsage, numbers: NumberReader) -> Usage:
     return Usage(
         input=numbers.count(raw.get("input_tokens")),
         output=numbers.count(raw.get("output_tokens")),
@@ -199,8 +199,8 @@ def _anthropic(raw: Raw, numbers: NumberReader) -> Usage:
     )
 
 
-def _openai(raw: Raw, numbers: NumberReader) -> Usage:
-    """Of Chat Completions, Responses, Images or Realtime, and of the hosts that imitate them."""
+def _openai(raw: RawUsage, numbers: NumberReader) -> Usage:
+    """Reads the usage of Chat Completions, Responses, Images or Realtime, and of the hosts that imitate them."""
     asked, answered = ("prompt", "completion") if "prompt_tokens" in raw else ("input", "output")
     details = mapping(raw.get(f"{asked}_tokens_details"))
     return Usage(
@@ -212,7 +212,7 @@ def _openai(raw: Raw, numbers: NumberReader) -> Usage:
     )
 
 
-def _bedrock(raw: Raw, numbers: NumberReader) -> Usage:
+def _bedrock(raw: RawUsage, numbers: NumberReader) -> Usage:
     usage = Usage(
         input=numbers.count(raw.get("inputTokens")),
         output=numbers.count(raw.get("outputTokens")),
@@ -226,8 +226,8 @@ def _bedrock(raw: Raw, numbers: NumberReader) -> Usage:
     return usage
 
 
-def _gemini(raw: Raw, numbers: NumberReader) -> Usage:
-    """Gemini's output leaves out thoughts, and it omits counts of zero. Keys are in camel or snake case."""
+def _gemini(raw: RawUsage, numbers: NumberReader) -> Usage:
+    """Reads Gemini's usage, in camel or snake case. Its output leaves out thoughts, and it omits counts of zero."""
     counts = {str(key).replace("_", "").lower().removesuffix("tokencount"): value for key, value in raw.items()}
     prompt, thoughts = numbers.count(counts.get("prompt")), numbers.count(counts.get("thoughts"))
     usage = Usage(
@@ -247,21 +247,21 @@ def _gemini(raw: Raw, numbers: NumberReader) -> Usage:
     return usage
 
 
-def _interaction_as_gemini(raw: Raw) -> Raw:
-    """Gemini's Interactions API has the same figures under other names."""
+def _interaction_as_gemini(raw: RawUsage) -> RawUsage:
+    """Renames the counts of Gemini's Interactions API, which has the same figures under other names."""
     renamed = {_INTERACTION_NAMES.get(key, key): value for key, value in raw.items() if key != "initial_input_tokens"}
     for key in [key for key in renamed if key.endswith("TokensDetails")]:
         renamed[key] = [{**one, "tokenCount": one.get("tokens")} for one in mappings(renamed[key])]
     return renamed
 
 
-def langchain_tier(raw: Raw) -> str | None:
+def langchain_tier(raw: RawUsage) -> str | None:
     details = mapping(raw.get("input_token_details"))
     return next((tier for tier in _LANGCHAIN_TIERS if tier in details), None)
 
 
-def langchain_usage(raw: Raw, numbers: NumberReader) -> Usage:
-    """A message's `usage_metadata`. Where writes are split by lifetime, `cache_creation` is a false 0."""
+def langchain_usage(raw: RawUsage, numbers: NumberReader) -> Usage:
+    """Reads a message's `usage_metadata`. Where writes are split by lifetime, `cache_creation` is a false 0."""
     tier = langchain_tier(raw)
     details = {side: mapping(raw.get(f"{side}_token_details")) for side in ("input", "output")}
 
@@ -318,7 +318,7 @@ _PROVIDERS_IDS = ("srvtoolu_", "ws_", "fs_", "ci_", "ig_")
 
 
 def unit_of_part(part: Mapping[str, Any]) -> str | None:
-    """The unit that a part of an answer is billed in, if it is such a tool's call."""
+    """Returns the unit that a part of an answer is billed in, if it is a call of a tool that the provider ran."""
     kind = part.get("type")
     if kind in _RESPONSE_ITEMS:
         return _unit(kind, part)
@@ -330,7 +330,7 @@ def unit_of_part(part: Mapping[str, Any]) -> str | None:
 
 
 def unit_of_request(call_id: str | None, name: str | None, arguments: Any) -> str | None:
-    """The unit of a provider's tool that a producer wrote as an ordinary tool call. Only its id tells it apart."""
+    """Returns the unit of a provider's tool that a producer wrote as an ordinary tool call. Only its id shows that."""
     return _unit(name, mapping(arguments)) if call_id and call_id.startswith(_PROVIDERS_IDS) else None
 
 
@@ -342,7 +342,7 @@ def _unit(name: object, call: Mapping[str, Any]) -> str | None:
 
 
 def add_provider_tools(usage: Usage, units: Sequence[str]) -> None:
-    """Counts the tools' calls, unless the provider states a count. That leaves out the calls that it did not bill."""
+    """Counts the tools' calls, unless the provider states its own count, which leaves out unbilled calls."""
     for unit, count in Counter(units).items() if units else ():
         if unit not in (usage.units or ()):
             add_unit(usage, unit, count)

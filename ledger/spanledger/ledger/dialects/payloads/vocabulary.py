@@ -36,7 +36,7 @@ _FILLER = (
 )
 _KNOWN = _FILLER | _INPUT | _OUTPUT | _CACHE | _WRITE | _REASONING | _MODALITIES | _LIFETIMES | {"text"}
 
-# Settings, limits, rates, credentials, and tokens of other kinds.
+# These words rule a key out. They name settings, limits, rates, credentials, and tokens of other kinds.
 _NO_USAGE = word_set(
     "max maximum min minimum limit limits budget remaining reset rate ratelimit ratelimiter limiter bucket quota"
     " available capacity left window threshold allowed allowance reserved requested granted refill balance"
@@ -66,16 +66,18 @@ _COUNTS_OF_CALLS = word_set("requests calls steps turns iterations retries")
 
 
 class Strength(IntEnum):
+    """How strongly a key suggests that its number is a model's usage."""
+
     VAGUE = -1
-    """It could be the usage of anything."""
+    """The key could name the usage of anything."""
     BARE = 0
-    """Only the word "tokens"."""
+    """The key says only "tokens"."""
     AMOUNT = 1
-    """Tokens that were used."""
+    """The key names tokens that were used."""
     CLEAR = 2
-    """Input, output or a part of them."""
+    """The key names input, output or a part of them."""
     AI = 3
-    """Under a name that only models have."""
+    """The key has a word that only models have."""
 
 
 class Meaning(NamedTuple):
@@ -96,7 +98,7 @@ def is_ai(key: str) -> bool:
 
 @lru_cache(maxsize=8192)
 def meaning_of(key: str) -> Meaning | None:
-    """None where a number under this key is no sign of usage."""
+    """Returns what a number under this key counts, or None if it is no sign of usage."""
     words = set(words_of(key))
     if not words.isdisjoint(_NO_USAGE) or key.startswith(("gen_ai.request.", "llm.request.")) or "count_tokens" in key:
         return None
@@ -145,7 +147,7 @@ def _separate_unit(words: set[str], *, in_usage: bool) -> str | None:
 
 
 def _last_words(key: str) -> list[str]:
-    """Without the producer's own prefix: all after "usage", or else from the first segment with a word that we know."""
+    """Returns a key's words without the producer's prefix: all after "usage", or else from the first known segment."""
     words = words_of(key)
     if "usage" in words[:-1]:
         return list(words[len(words) - words[::-1].index("usage") :])

@@ -18,7 +18,7 @@ class Botocore(Reader):
         return True
 
     def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
-        if not str(span.attributes.get("rpc.method")).startswith("Converse"):  # it reads the cache only there
+        if not str(span.attributes.get("rpc.method")).startswith("Converse"):  # only Converse has cache figures
             call.blind_to_cache_reads = call.blind_to_cache_writes = True
 
 

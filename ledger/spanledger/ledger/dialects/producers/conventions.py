@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from spanledger.ledger import attributes as names
 from spanledger.ledger.dialects.payloads.messages import from_parts, read_request
 from spanledger.ledger.dialects.values import NumberReader, dig, first_of, flag, mappings, parsed
-from spanledger.ledger.facts import ModelCallFact, Reply, Role, Sign, ToolCallFact, Usage
+from spanledger.ledger.facts import ModelCallFact, Reply, Role, ToolCallFact, Usage, UsageSign
 from spanledger.ledger.spans import Content, Message, SpanData
 from spanledger.ledger.text import label, real_id
 from spanledger.ledger.usage_arithmetic import COUNT_FIELDS
@@ -49,7 +49,7 @@ PLAIN_KEYS = frozenset(
         *("gen_ai.tool.name", "gen_ai.tool.call.id", "gen_ai.tool.type", "gen_ai.tool.call.result"),
     )
 )
-"""Their values are never searched for usage."""
+"""The values of these keys are never searched for usage."""
 
 
 def usage_names(*suffixes: str) -> tuple[str, ...]:
@@ -57,6 +57,8 @@ def usage_names(*suffixes: str) -> tuple[str, ...]:
 
 
 class Reader:
+    """Reads one producer's spans. Each count of `Usage` needs a `<count>_names` here, listing its attributes."""
+
     # Each tuple lists aliases of one figure, never parts to add.
     input_names: ClassVar[tuple[str, ...]] = (
         *usage_names("input_tokens", "prompt_tokens"),
@@ -78,7 +80,7 @@ class Reader:
     )
     reasoning_names: ClassVar[tuple[str, ...]] = usage_names("reasoning.output_tokens", "reasoning_tokens")
     cache_write_1h_names: ClassVar[tuple[str, ...]] = (names.CACHE_WRITE_1H_TOKENS,)
-    # Of each of these, the first that has a value wins.
+    # In each of the next three, the first attribute that has a value wins.
     session_names: ClassVar[tuple[str, ...]] = ("gen_ai.conversation.id", "session.id")
     tool_names: ClassVar[tuple[str, ...]] = ("gen_ai.tool.name",)
     tool_call_id_names: ClassVar[tuple[str, ...]] = ("gen_ai.tool.call.id",)
@@ -88,20 +90,19 @@ class Reader:
     """True where an absent cache figure means that there was none."""
     totals_leave_out_subagents: ClassVar[bool] = False
     estimates_cost: ClassVar[bool] = False
-    """The cost on its spans is its own estimate, even where the seller states a charge."""
+    """True if the cost on the spans is the producer's own estimate, even where the seller states a charge."""
     estimates_tokens: ClassVar[bool] = False
-    """It counts tokens itself where the provider sends none."""
+    """True if the producer counts tokens itself where the provider sends none."""
     kind_name: ClassVar[str | None] = None
-    """The attribute in which it says what each span is."""
+    """The attribute in which the producer says what each span is."""
     other_names: ClassVar[tuple[str, ...]] = ()
-    """Further attributes that it reads, or knows to say nothing new. They are no signs of usage."""
+    """Further attributes that this reader reads, or knows to say nothing new. They are no signs of usage."""
     other_prefixes: ClassVar[tuple[str, ...]] = ()
-    """As `other_names`, for all attributes whose keys have one of these prefixes."""
+    """Attributes whose keys have one of these prefixes are treated like `other_names`."""
 
     def __init__(self) -> None:
         self.usage_keys = frozenset((*self.input_names, *self.output_names))
-        parts = (*self.cache_read_names, *self.cache_write_names, *self.cache_write_1h_names, *self.reasoning_names)
-        self._usage_names = self.usage_keys | {*parts}
+        self._usage_names = frozenset(key for field in COUNT_FIELDS for key in getattr(self, f"{field}_names"))
         self.taken_keys = self._usage_names | {*self.other_names}
         self._figures_under = lru_cache(maxsize=256)(self._in_order)
 
@@ -127,11 +128,11 @@ class Reader:
         return span.attributes.get(OPERATION) in _FREE_OPERATIONS
 
     def states_its_kind(self, span: SpanData) -> bool:
-        """For a span that is no model call: whether it says so, and is not merely one that we do not recognise."""
+        """Whether a span that is no model call says so, and is not merely one that we do not recognise."""
         return self.kind_name in span.attributes or span.attributes.get(OPERATION) in _STEP_OPERATIONS
 
-    def stated_signs(self, span: SpanData) -> tuple[Sign, ...]:
-        """For a span that is no model call: spend that it says it could not count."""
+    def stated_signs(self, span: SpanData) -> tuple[UsageSign, ...]:
+        """Returns the spend that a span which is no model call says it could not count."""
         return ()
 
     def repeats_its_calls(self, span: SpanData, value: Any) -> bool:
@@ -145,7 +146,7 @@ class Reader:
         """Adds the reasoning tokens to the output, for a producer that is known to leave them out of it."""
 
     def response(self, span: SpanData, numbers: NumberReader) -> Reply | None:
-        """The provider's own response or usage object, where a model call's span holds it."""
+        """Returns the provider's own response or usage object, where a model call's span holds it."""
         return None
 
     def agent(self, span: SpanData) -> object:
@@ -201,7 +202,7 @@ class Reader:
         """Correct and complete what the conventions' attributes say of a model call."""
 
     def declared_total(self, span: SpanData, numbers: NumberReader) -> ModelCallFact | None:
-        """The usage that an agent or chain span claims."""
+        """Returns the usage that an agent or chain span declares."""
         if not self.has_usage(span) or self.is_free(span):
             return None
         call = self.model_call(span, numbers)
@@ -209,7 +210,7 @@ class Reader:
         return call if call.usage.input or call.usage.output else None
 
     def replies(self, span: SpanData, numbers: NumberReader) -> tuple[Reply, ...]:
-        """Raw responses that an agent or chain span holds for the model calls beneath it."""
+        """Returns the raw responses that an agent or chain span holds for the model calls beneath it."""
         return ()
 
     def model_content(self, span: SpanData, call: ModelCallFact) -> Content:

@@ -64,7 +64,7 @@ _CLI_ROLES: dict[str, Role] = {"llm_call": "model", "tool_call": "tool", "agent_
 
 
 class GeminiCli(Reader):
-    """It has operations of its own, and writes messages in Gemini's form."""
+    """Gemini CLI has operations of its own, and writes messages in Gemini's form."""
 
     tool_call_id_names = (*Reader.tool_call_id_names, "gen_ai.tool.call_id")
     operation_roles = Reader.operation_roles | _CLI_ROLES
@@ -100,7 +100,7 @@ _GENKIT_ROLES: dict[str, Role] = {
 
 
 class Genkit(Reader):
-    """Its spans hold each action's input and output as JSON."""
+    """Genkit's spans hold each action's input and output as JSON."""
 
     kind_name = GENKIT_TYPE
 
@@ -114,8 +114,8 @@ class Genkit(Reader):
         plugin, _, name = str(span.attributes.get("genkit:name") or span.name).partition("/")
         call.provider, call.request_model = (label(plugin), label(name)) if name else (None, label(plugin))
         call.embedding = span.attributes.get(_SUBTYPE) == "embedder"
-        output = _output(span)
-        call.finish_reason = label(_answer(output).get("finishReason"))
+        output = _genkit_output(span)
+        call.finish_reason = label(_genkit_answer(output).get("finishReason"))
         stated = mapping(output.get("usage"))
         call.usage = Usage(
             input=numbers.count(stated.get("inputTokens")),
@@ -123,13 +123,13 @@ class Genkit(Reader):
             cache_read=numbers.count(stated.get("cachedContentTokens")),
             reasoning=numbers.count(stated.get("thoughtsTokens")),
         )
-        # Its counts of characters and files are its own, and nobody bills them.
+        # Genkit counts characters and files by itself, and nobody bills them.
         tokens = {key: value for key, value in stated.items() if "Tokens" in key} | {**mapping(stated.get("custom"))}
         counts = counts_in("usage", tokens)
         call.unread = take_counts(call.usage, counts, input_leaves_out_cache=plugin == "anthropic") or None
 
     def response(self, span: SpanData, numbers: NumberReader) -> Reply | None:
-        output = _output(span)
+        output = _genkit_output(span)
         for body in map(mapping, (output.get("raw"), output.get("custom"))):
             if body.get("usage") or body.get("usageMetadata"):
                 return read_response(body, numbers)
@@ -140,7 +140,7 @@ class Genkit(Reader):
 
     def model_content(self, span: SpanData, call: ModelCallFact) -> Content:
         prompt = read_request(dig(parsed(span.attributes.get("genkit:input")), "messages"), _genkit_message)
-        answer = mapping(_answer(_output(span)).get("message"))
+        answer = mapping(_genkit_answer(_genkit_output(span)).get("message"))
         return Content(prompt, _genkit_message({**answer, "role": "model"})[-1] if answer else None)
 
     def tool_call(self, span: SpanData) -> ToolCallFact:
@@ -150,11 +150,11 @@ class Genkit(Reader):
         return parsed_or_text(span.attributes.get(_OUTPUT))
 
 
-def _output(span: SpanData) -> Mapping[str, Any]:
+def _genkit_output(span: SpanData) -> Mapping[str, Any]:
     return mapping(parsed(span.attributes.get(_OUTPUT)))
 
 
-def _answer(output: Mapping[str, Any]) -> Mapping[str, Any]:
+def _genkit_answer(output: Mapping[str, Any]) -> Mapping[str, Any]:
     return mapping(dig(output, "candidates", 0)) or output
 
 

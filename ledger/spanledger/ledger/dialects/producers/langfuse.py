@@ -15,7 +15,7 @@ from spanledger.ledger.text import label
 
 TYPE = "langfuse.observation.type"
 
-_OWN = "langfuse.observation."
+_OBSERVATION = "langfuse.observation."
 _ROLES: dict[str, Role] = {"generation": "model", "embedding": "model", "tool": "tool", "agent": "agent"}
 
 
@@ -36,7 +36,7 @@ class Langfuse(Reader):
     def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
         from_the_wrapper = "openai" if span.name.startswith("OpenAI-") else None
         call.provider = call.provider or label(_metadata(span, "ls_provider")) or from_the_wrapper
-        call.response_model = label(span.attributes.get(f"{_OWN}model.name")) or call.response_model
+        call.response_model = label(span.attributes.get(f"{_OBSERVATION}model.name")) or call.response_model
         call.request_model = call.request_model or label(_metadata(span, "ls_model_name"))
         call.embedding = call.embedding or span.attributes.get(TYPE) == "embedding"
         call.service_tier = call.service_tier or label(dig(_json(span, "model.parameters"), "service_tier"))
@@ -58,7 +58,7 @@ class Langfuse(Reader):
             return super().model_content(span, call)
         # LangChain's handler lists the definitions of tools as messages.
         history = [one for one in mappings(dig(request, "messages") or request) if not mapping(one.get("content"))]
-        fields = mapping(answer) or {"content": answer or span.attributes.get(f"{_OWN}output")}
+        fields = mapping(answer) or {"content": answer or span.attributes.get(f"{_OBSERVATION}output")}
         return Content(read_request(history), read_message({**fields, "role": "assistant"})[-1])
 
     def tool_call(self, span: SpanData) -> ToolCallFact:
@@ -67,20 +67,20 @@ class Langfuse(Reader):
     def tool_result(self, span: SpanData) -> object:
         output = _json(span, "output")
         is_message = "tool_call_id" in mapping(output)
-        return output["content"] if is_message and "content" in output else span.attributes.get(f"{_OWN}output")
+        return output["content"] if is_message and "content" in output else span.attributes.get(f"{_OBSERVATION}output")
 
 
 def _json(span: SpanData, name: str) -> Any:
-    return parsed(span.attributes.get(_OWN + name))
+    return parsed(span.attributes.get(_OBSERVATION + name))
 
 
 def _metadata(span: SpanData, name: str) -> Any:
-    value = span.attributes.get(f"{_OWN}metadata.{name}")
+    value = span.attributes.get(f"{_OBSERVATION}metadata.{name}")
     return parsed(value) or value
 
 
 def _from_buckets(details: Mapping[str, Any], numbers: NumberReader) -> Reply:
-    """Langfuse's own form: `input` and `output` leave out every `input_*` and `output_*` beside them."""
+    """Reads Langfuse's own form, in which `input` and `output` leave out every `input_*` and `output_*` beside them."""
     counts = {f"usage.{key}": count for key, value in details.items() if (count := positive(value))}
     tier = next((tier for tier in ("priority", "flex") if f"input_{tier}" in details), None)
     usage = Usage(numbers.count(details.get("input")), numbers.count(details.get("output")))

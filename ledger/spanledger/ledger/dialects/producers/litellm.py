@@ -47,7 +47,7 @@ class LiteLlm(Reader):
 
     def declared_total(self, span: SpanData, numbers: NumberReader) -> ModelCallFact | None:
         if total := super().declared_total(span, numbers):
-            total.partial = _is_on_the_callers_span(span)  # which keeps the figures of only one of its calls
+            total.partial = _is_on_the_callers_span(span)  # that span keeps only one call's figures
         return total
 
     def response(self, span: SpanData, numbers: NumberReader) -> Reply | None:
@@ -63,5 +63,5 @@ class LiteLlm(Reader):
 
 
 def _is_on_the_callers_span(span: SpanData) -> bool:
-    """Inside an application's span, LiteLLM writes on that one and opens none of its own."""
+    """True if LiteLLM wrote on an application's span. Inside one, it opens no span of its own."""
     return not span.origin.scope.startswith("litellm") and span.origin.scope != "" and span.name != "litellm_request"

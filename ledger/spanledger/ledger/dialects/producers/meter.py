@@ -12,7 +12,7 @@ from spanledger.ledger.dialects.payloads.counts import bounded
 from spanledger.ledger.dialects.payloads.responses import listed_passes
 from spanledger.ledger.dialects.producers.conventions import Reader
 from spanledger.ledger.dialects.values import MAX_COUNT, NumberReader, flag, mapping, parsed, positive
-from spanledger.ledger.facts import RANK_METER, ModelCallFact, Role, Sign, Usage
+from spanledger.ledger.facts import RANK_METER, ModelCallFact, Role, Usage, UsageSign
 from spanledger.ledger.spans import SpanData
 from spanledger.ledger.text import label
 from spanledger.ledger.usage_arithmetic import usage_by_field
@@ -21,7 +21,7 @@ SCOPE = "spanledger.meter"
 PAIRING_SCOPE = "spanledger.meter.pairing"
 
 PREFIX = "spanledger.meter."
-"""Takes the place of `gen_ai.` where another span may report the same call, since other backends add those up."""
+"""The prefix replaces `gen_ai.` where another span may report the same call, since other backends add those up."""
 OUTCOME = f"{PREFIX}outcome"
 ENCLOSED = f"{PREFIX}enclosed"
 BY_MODALITY = f"{PREFIX}by_modality"
@@ -31,7 +31,7 @@ JOB = f"{PREFIX}job"
 SAME_AS = f"{PREFIX}same_as"
 
 WEBSOCKET = "a WebSocket to a model"
-"""Stands under `JOB`, since the meter sees a connection begin and never its usage, as with a batch."""
+"""The value of `JOB` for a WebSocket. As with a batch, the meter sees it begin and never sees its usage."""
 
 _CONVENTIONS = "gen_ai."
 
@@ -57,7 +57,7 @@ def under_own_names(attributes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def billing_attributes(call: ModelCallFact) -> dict[str, Any]:
-    """The parts of a call's bill that the conventions have no attributes for."""
+    """Returns attributes for the parts of a call's bill that the conventions have no names for."""
     usage = call.usage
     passes = [{"kind": one.kind, "model": one.model, **_fields_of(one.usage)} for one in call.passes or ()]
     return {
@@ -79,14 +79,14 @@ class Meter(Reader):
         return "other" if is_no_call else "model"
 
     def is_free(self, span: SpanData) -> bool:
-        return True  # which leaves the signs of a span that is no call to `stated_signs`
+        return True  # so that a span that is no call has only the signs of `stated_signs`
 
-    def stated_signs(self, span: SpanData) -> tuple[Sign, ...]:
+    def stated_signs(self, span: SpanData) -> tuple[UsageSign, ...]:
         if span.attributes.get(OUTCOME) != AttemptOutcome.JOB_SUBMITTED:
             return ()
         if span.attributes.get(JOB) == WEBSOCKET:
-            return (Sign("connection", {f"{WEBSOCKET}, whose messages the meter does not read": 0}),)
-        return (Sign("job", {f"{label(span.attributes.get(JOB))}, which is billed after it is submitted": 0}),)
+            return (UsageSign("connection", {f"{WEBSOCKET}, whose messages the meter does not read": 0}),)
+        return (UsageSign("job", {f"{label(span.attributes.get(JOB))}, which is billed after it is submitted": 0}),)
 
     def model_call(self, span: SpanData, numbers: NumberReader) -> ModelCallFact:
         get = span.attributes.get

@@ -7,7 +7,7 @@ from spanledger.ledger.spans import SpanData
 
 
 class AgentFramework(Reader):
-    """It reports the cache and the reasoning only under the latest conventions, so their absence proves nothing."""
+    """Agent Framework reports cache and reasoning only under the latest conventions, so absence proves nothing."""
 
     def add_thoughts(self, span: SpanData, call: ModelCallFact) -> None:
         if call.provider == "gcp.gemini":

@@ -12,7 +12,7 @@ class Official(Reader):
 
 
 class OpenAiV2(Reader):
-    """It follows the conventions, and leaves out the cache."""
+    """The OpenAI instrumentation follows the conventions, and leaves out the cache."""
 
 
 class GoogleGenAi(Official):
@@ -22,7 +22,7 @@ class GoogleGenAi(Official):
 
 
 class VertexAi(Reader):
-    """OpenLLMetry's instrumentor has the same scope, and states a total."""
+    """Also reads OpenLLMetry's Vertex AI instrumentor, which has the same scope and states a total."""
 
     def add_thoughts(self, span: SpanData, call: ModelCallFact) -> None:
         if call.usage.reasoning is None:

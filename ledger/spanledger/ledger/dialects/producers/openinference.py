@@ -69,9 +69,9 @@ class OpenInference(Reader):
 
     def model_content(self, span: SpanData, model_call: ModelCallFact) -> Content:
         history = indexed(span.attributes, "llm.input_messages.")
-        prompt = new_messages(history, lambda flat: step_role(flat.get("message.role")), _read)
+        prompt = new_messages(history, lambda flat: step_role(flat.get("message.role")), _read_message)
         # The Responses API gives each item of one answer as a message.
-        items = [item for flat in indexed(span.attributes, "llm.output_messages.") for item in _read(flat)]
+        items = [item for flat in indexed(span.attributes, "llm.output_messages.") for item in _read_message(flat)]
         text = "".join(item.text or "" for item in items)
         return Content(prompt, Message("ai", text, [call for item in items for call in item.tool_calls]))
 
@@ -86,7 +86,7 @@ class OpenInference(Reader):
         return message.get("content") if "tool_call_id" in message else output
 
 
-def _read(flat: dict[str, Any]) -> list[Message]:
+def _read_message(flat: dict[str, Any]) -> list[Message]:
     content = flat.get("message.content") or [
         {"type": part.get("message_content.type"), "text": part.get("message_content.text")}
         for part in indexed(flat, "message.contents.")
@@ -102,13 +102,13 @@ def _read(flat: dict[str, Any]) -> list[Message]:
     return [message]
 
 
-_SENDS = re.compile(r"^_?a?(stream_)?(chat|complete|predict|structured_predict)(_with_tools|_and_call)?$")
+_SENDING_METHOD = re.compile(r"^_?a?(stream_)?(chat|complete|predict|structured_predict)(_with_tools|_and_call)?$")
 
 
 class LlamaIndex(OpenInference):
     def role(self, span: SpanData) -> Role:
         role, method = super().role(span), span.name.rpartition(".")[2]
         # Every method of a model's class is marked as a call, even one that only prepares a request.
-        if span.attributes.get(SPAN_KIND) == "LLM" and not self.has_usage(span) and not _SENDS.search(method):
+        if span.attributes.get(SPAN_KIND) == "LLM" and not self.has_usage(span) and not _SENDING_METHOD.search(method):
             return "chain"
         return "agent" if role == "chain" and span.name.endswith(("Agent.run", "AgentWorkflow.run")) else role

@@ -12,7 +12,7 @@ class OpenLit(Reader):
     estimates_tokens = True
 
     def input_leaves_out_cache(self, span: SpanData) -> bool:
-        """It passes on each SDK's own input count."""
+        """OpenLIT passes on each SDK's own input count."""
         return span.origin.scope.endswith((".anthropic", ".bedrock"))
 
     def add_thoughts(self, span: SpanData, call: ModelCallFact) -> None:

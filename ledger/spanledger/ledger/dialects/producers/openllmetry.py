@@ -42,8 +42,8 @@ class OpenLlmetry(Reader):
         if not history and not answers:
             return super().model_content(span, call)
         call.finish_reason = call.finish_reason or label(dig(answers, -1, "finish_reason"))
-        prompt = read_request(history, _read)
-        return Content(prompt, _read({**answers[-1], "role": "assistant"})[-1] if answers else None)
+        prompt = read_request(history, _read_message)
+        return Content(prompt, _read_message({**answers[-1], "role": "assistant"})[-1] if answers else None)
 
 
 class OpenLlmetryAnthropic(OpenLlmetry):
@@ -52,7 +52,7 @@ class OpenLlmetryAnthropic(OpenLlmetry):
         call.output_may_be_high = True  # it adds a stream's first count to the final one
 
 
-def _read(flat: Attributes) -> list[Message]:
+def _read_message(flat: Attributes) -> list[Message]:
     content = flat.get("content")
     parts = mappings(parsed(content))
     messages = from_parts(step_role(flat.get("role")), parts if parts and "type" in parts[0] else content)
@@ -121,8 +121,8 @@ class OpenLlmetryLangChain(OpenLlmetry):
         return fields.get("content") if "tool_call_id" in fields else output
 
 
-def _ai_messages(output: Any) -> Iterator[langchain.Fields]:
-    """Every message with usage in a chain's output, in order, wherever the application put it."""
+def _ai_messages(output: Any) -> Iterator[langchain.MessageFields]:
+    """Yields every message with usage in a chain's output, in order, wherever the application put it."""
     pending = [output]
     while pending:
         value = pending.pop()

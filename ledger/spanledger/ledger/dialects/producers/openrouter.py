@@ -27,7 +27,7 @@ class OpenRouterBroadcast(Reader):
         return "chain" if self.is_free(span) else super().role(span)
 
     def is_free(self, span: SpanData) -> bool:
-        """Its attempts at each host, and the spans that group requests, look like calls."""
+        """True for OpenRouter's attempts at each host and the spans that group requests, which look like calls."""
         return span.attributes.get(_TYPE) not in (None, "generation")
 
     def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
@@ -38,7 +38,7 @@ class OpenRouterBroadcast(Reader):
             fee, rest = (nanos_of(_of_generation(span, name)) for name in ("usage", "byok_usage_inference"))
             call.charge_nanos = None if fee is None or rest is None else fee + rest
         elif not call.charge_nanos and not (call.request_model or "").endswith(":free"):
-            call.charge_nanos = None  # a key of the user's own, with the metadata off
+            call.charge_nanos = None  # the user may have their own key, with the metadata turned off
 
     def model_content(self, span: SpanData, call: ModelCallFact) -> Content:
         get = span.attributes.get

@@ -94,16 +94,16 @@ _BY_ATTRIBUTE: dict[str, Reader] = {
 }
 _TELLTALES = frozenset(_BY_ATTRIBUTE)
 _MODEL_KEYS = ("gen_ai.request.model", "gen_ai.response.model")
-_GENAI_SIGNS = _TELLTALES | _CONVENTION.usage_keys | {OPERATION, names.MARKER, *_MODEL_KEYS}
+_GENAI_KEYS = _TELLTALES | _CONVENTION.usage_keys | {OPERATION, names.MARKER, *_MODEL_KEYS}
 
 
 @lru_cache(maxsize=1024)
-def reader_of_scope(scope: str) -> Reader | None:
+def _reader_of_scope(scope: str) -> Reader | None:
     return next((reader for name, reader in _BY_SCOPE.items() if f"{scope}.".startswith(f"{name}.")), None)
 
 
 def reader_for(origin: Origin, attributes: Attributes) -> Reader:
-    if reader := reader_of_scope(origin.scope):
+    if reader := _reader_of_scope(origin.scope):
         return reader
     if not _TELLTALES.isdisjoint(attributes):
         return next(reader for name, reader in _BY_ATTRIBUTE.items() if name in attributes)
@@ -114,80 +114,82 @@ def reader_for(origin: Origin, attributes: Attributes) -> Reader:
 
 def is_genai(scope: str, attributes: Attributes) -> bool:
     """A quick test for span hooks: whether the ledger wants this span for its own sake."""
-    return reader_of_scope(scope) is not None or not _GENAI_SIGNS.isdisjoint(attributes)
+    return _reader_of_scope(scope) is not None or not _GENAI_KEYS.isdisjoint(attributes)
 
 
 _OPENINFERENCE, _PROVIDER = openinference.SPAN_KIND, "gen_ai.provider.name"
 
 
-class _Marks(NamedTuple):
+class _Signature(NamedTuple):
     """How to recognise the spans of one scope without that scope."""
 
     scope: str
     keys: tuple[str, ...] = ()
-    """The span has an attribute that begins with each of these. The provider's comes with its value."""
+    """The span has a key that begins with each of these. The provider's key is matched as `key=value`."""
     name: str = ""
-    """A pattern for the beginning of its name."""
+    """A pattern for the beginning of the span's name."""
     version: str = ""
     """The scope's version, where the reader depends on it."""
 
 
 # The first that fits decides. Wrappers come first, since they pass on the attributes of what they wrap.
-_MARKS = (
-    _Marks("openinference.instrumentation.google_adk", (_OPENINFERENCE, "gcp.vertex.agent.")),
-    _Marks("openinference.instrumentation.bedrock", (_OPENINFERENCE,), r"bedrock\."),
-    _Marks("openinference.instrumentation.litellm", (_OPENINFERENCE,), r"a?(completion|embedding)$"),
-    _Marks("openinference.instrumentation.openai", (_OPENINFERENCE,), r"((Chat)?Completion|Response|CreateEmbed\w+)$"),
-    _Marks("openinference.instrumentation.openai_agents", (_OPENINFERENCE,), r"(response|generation)$"),
-    _Marks("openinference.instrumentation.crewai", (_OPENINFERENCE, "crew_id")),
-    _Marks("openinference.instrumentation.claude_agent_sdk", (_OPENINFERENCE,), r"Claude(AgentSDK|SDKClient)\."),
-    _Marks("openinference.instrumentation.llama_index", (_OPENINFERENCE,), r"[A-Z]\w+\.\w+$"),
-    _Marks("openinference.instrumentation.langchain", (_OPENINFERENCE, "metadata"), r"(?!A?(sync)?Messages)"),
-    _Marks("langsmith", ("langsmith.span.kind",)),
-    _Marks("ai", ("ai.operationId",)),
-    _Marks("litellm", ("gen_ai.cost.",)),
-    _Marks("litellm", name=r"litellm_request$|raw_gen_ai_request$"),
-    _Marks("openinference.instrumentation", (_OPENINFERENCE,)),
-    _Marks("com.anthropic.sdk.python", name=r"anthropic\.(beta\.)?messages\."),
-    _Marks("com.anthropic.sdk.python", ("anthropic.usage.",)),
-    _Marks("com.anthropic.claude_code.tracing", name=r"claude_code\."),
-    _Marks("opentelemetry.instrumentation.anthropic", name=r"anthropic\.(chat|completion)$"),
-    _Marks("opentelemetry.instrumentation.openai.v1", name=r"openai\.(chat|completion|embeddings|response)$"),
-    _Marks("opentelemetry.instrumentation.langchain", ("traceloop.association.properties.ls_",)),
-    _Marks("opentelemetry.instrumentation.langchain", ("gen_ai.task.",)),
-    _Marks("opentelemetry.instrumentation.langchain", ("traceloop.",), r"(Azure)?Chat[A-Z]\w+\.chat$"),
-    _Marks("gcp.vertex.agent", ("gcp.vertex.agent.", "gen_ai.system\n"), version="1.x"),
-    _Marks("gcp.vertex.agent", ("gcp.vertex.agent.",)),
-    _Marks("pydantic-ai", ("pydantic_ai.",)),
-    _Marks("pydantic-ai", ("model_request_parameters",)),
-    _Marks("pydantic-ai", ("gen_ai.agent.call.id",)),
-    _Marks("strands.telemetry.tracer", ("gen_ai.event.start_time",)),
-    _Marks("gen_ai", ("gen_ai.client.operation.duration",)),
-    _Marks("langfuse-sdk", ("langfuse.observation.type",)),
-    _Marks("mlflow.tracing.provider", ("mlflow.spanType",)),
-    _Marks("genkit-tracer", ("genkit:",)),
-    _Marks("logfire.anthropic", ("logfire.msg", "request_data"), "Message with"),
-    _Marks("logfire.openai", ("logfire.msg", "request_data")),
-    _Marks("openlit.instrumentation.google_ai_studio", ("gen_ai.client.token.usage", f"{_PROVIDER}=gemini")),
-    _Marks("openlit.instrumentation", ("gen_ai.client.token.usage",)),
-    _Marks("agent_framework", ("agent_framework.",)),
-    _Marks("agent_framework", ("gen_ai.request.choice.count", f"{_PROVIDER}=gcp."), "chat "),
-    _Marks("semantic_kernel", ("gen_ai.system\n", "gen_ai.response.finish_reason\n"), "chat "),
-    _Marks("gemini-cli", ("gen_ai.agent.description",), r"(llm|tool|agent)_call$|schedule_tool_calls$"),
-    _Marks("opentelemetry.instrumentation.crewai", (f"{_PROVIDER}=crewai",)),
-    _Marks("opentelemetry.instrumentation.botocore.bedrock-runtime", ("aws.request_id", "gen_ai.")),
-    _Marks("opentelemetry.instrumentation.bedrock", (f"{_PROVIDER}=aws.bedrock", "gen_ai.usage.cache_creation")),
-    _Marks("opentelemetry.instrumentation.google_genai", ("gen_ai.operation.name",), "generate_content "),
+_SIGNATURES = (
+    _Signature("openinference.instrumentation.google_adk", (_OPENINFERENCE, "gcp.vertex.agent.")),
+    _Signature("openinference.instrumentation.bedrock", (_OPENINFERENCE,), r"bedrock\."),
+    _Signature("openinference.instrumentation.litellm", (_OPENINFERENCE,), r"a?(completion|embedding)$"),
+    _Signature(
+        "openinference.instrumentation.openai", (_OPENINFERENCE,), r"((Chat)?Completion|Response|CreateEmbed\w+)$"
+    ),
+    _Signature("openinference.instrumentation.openai_agents", (_OPENINFERENCE,), r"(response|generation)$"),
+    _Signature("openinference.instrumentation.crewai", (_OPENINFERENCE, "crew_id")),
+    _Signature("openinference.instrumentation.claude_agent_sdk", (_OPENINFERENCE,), r"Claude(AgentSDK|SDKClient)\."),
+    _Signature("openinference.instrumentation.llama_index", (_OPENINFERENCE,), r"[A-Z]\w+\.\w+$"),
+    _Signature("openinference.instrumentation.langchain", (_OPENINFERENCE, "metadata"), r"(?!A?(sync)?Messages)"),
+    _Signature("langsmith", ("langsmith.span.kind",)),
+    _Signature("ai", ("ai.operationId",)),
+    _Signature("litellm", ("gen_ai.cost.",)),
+    _Signature("litellm", name=r"litellm_request$|raw_gen_ai_request$"),
+    _Signature("openinference.instrumentation", (_OPENINFERENCE,)),
+    _Signature("com.anthropic.sdk.python", name=r"anthropic\.(beta\.)?messages\."),
+    _Signature("com.anthropic.sdk.python", ("anthropic.usage.",)),
+    _Signature("com.anthropic.claude_code.tracing", name=r"claude_code\."),
+    _Signature("opentelemetry.instrumentation.anthropic", name=r"anthropic\.(chat|completion)$"),
+    _Signature("opentelemetry.instrumentation.openai.v1", name=r"openai\.(chat|completion|embeddings|response)$"),
+    _Signature("opentelemetry.instrumentation.langchain", ("traceloop.association.properties.ls_",)),
+    _Signature("opentelemetry.instrumentation.langchain", ("gen_ai.task.",)),
+    _Signature("opentelemetry.instrumentation.langchain", ("traceloop.",), r"(Azure)?Chat[A-Z]\w+\.chat$"),
+    _Signature("gcp.vertex.agent", ("gcp.vertex.agent.", "gen_ai.system\n"), version="1.x"),
+    _Signature("gcp.vertex.agent", ("gcp.vertex.agent.",)),
+    _Signature("pydantic-ai", ("pydantic_ai.",)),
+    _Signature("pydantic-ai", ("model_request_parameters",)),
+    _Signature("pydantic-ai", ("gen_ai.agent.call.id",)),
+    _Signature("strands.telemetry.tracer", ("gen_ai.event.start_time",)),
+    _Signature("gen_ai", ("gen_ai.client.operation.duration",)),
+    _Signature("langfuse-sdk", ("langfuse.observation.type",)),
+    _Signature("mlflow.tracing.provider", ("mlflow.spanType",)),
+    _Signature("genkit-tracer", ("genkit:",)),
+    _Signature("logfire.anthropic", ("logfire.msg", "request_data"), "Message with"),
+    _Signature("logfire.openai", ("logfire.msg", "request_data")),
+    _Signature("openlit.instrumentation.google_ai_studio", ("gen_ai.client.token.usage", f"{_PROVIDER}=gemini")),
+    _Signature("openlit.instrumentation", ("gen_ai.client.token.usage",)),
+    _Signature("agent_framework", ("agent_framework.",)),
+    _Signature("agent_framework", ("gen_ai.request.choice.count", f"{_PROVIDER}=gcp."), "chat "),
+    _Signature("semantic_kernel", ("gen_ai.system\n", "gen_ai.response.finish_reason\n"), "chat "),
+    _Signature("gemini-cli", ("gen_ai.agent.description",), r"(llm|tool|agent)_call$|schedule_tool_calls$"),
+    _Signature("opentelemetry.instrumentation.crewai", (f"{_PROVIDER}=crewai",)),
+    _Signature("opentelemetry.instrumentation.botocore.bedrock-runtime", ("aws.request_id", "gen_ai.")),
+    _Signature("opentelemetry.instrumentation.bedrock", (f"{_PROVIDER}=aws.bedrock", "gen_ai.usage.cache_creation")),
+    _Signature("opentelemetry.instrumentation.google_genai", ("gen_ai.operation.name",), "generate_content "),
 )
-_TESTS = [(one, [f"\n{key}" for key in one.keys], re.compile(one.name).match) for one in _MARKS]
-_LEAVE_MARKS = tuple(one.scope for one in _MARKS)
+_TESTS = [(one, [f"\n{key}" for key in one.keys], re.compile(one.name).match) for one in _SIGNATURES]
+_SCOPES_WITH_SIGNATURES = tuple(one.scope for one in _SIGNATURES)
 
 
 def likely_scope(name: str, attributes: Attributes, hint: str = "") -> tuple[str, str]:
-    """The name and version of a span's lost scope, or empty. `hint` is the scope of another span of its service."""
+    """Returns the name and version of a span's lost scope, or empty ones. `hint` is another scope of its service."""
     keys = "\n".join(["", *attributes, f"{_PROVIDER}={attributes.get(_PROVIDER)}"])
-    for marks, prefixes, fits_name in _TESTS:
+    for signature, prefixes, fits_name in _TESTS:
         if all(prefix in keys for prefix in prefixes) and fits_name(name):
-            return marks.scope, marks.version
-    # Had the hinted producer described this model call, its marks would be there.
-    return "" if "gen_ai.request.model" in attributes and hint.startswith(_LEAVE_MARKS) else hint, ""
+            return signature.scope, signature.version
+    # Had the hinted producer described this model call, the span would have fitted its signature.
+    return "" if "gen_ai.request.model" in attributes and hint.startswith(_SCOPES_WITH_SIGNATURES) else hint, ""

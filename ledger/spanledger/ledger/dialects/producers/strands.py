@@ -28,10 +28,12 @@ class Strands(Reader):
         history = [event for event in span.events if event.name.endswith(".message")]
         if not history:
             return super().model_content(span, call)
-        prompt = new_messages(history, _role, lambda event: _read(_role(event), event.attributes.get("content")))
+        prompt = new_messages(
+            history, _role, lambda event: _read_message(_role(event), event.attributes.get("content"))
+        )
         choice = _choice(span)
         call.finish_reason = call.finish_reason or label(choice.get("finish_reason"))
-        return Content(prompt, _read("ai", choice["message"])[-1] if "message" in choice else None)
+        return Content(prompt, _read_message("ai", choice["message"])[-1] if "message" in choice else None)
 
     def tool_result(self, span: SpanData) -> object:
         result = _choice(span).get("message")
@@ -46,7 +48,7 @@ def _role(event: Event) -> StepRole:
     return step_role(dig(event.name.split("."), 1))
 
 
-def _read(role: StepRole, content: Any) -> list[Message]:
+def _read_message(role: StepRole, content: Any) -> list[Message]:
     blocks = mappings(parsed(content))
     return from_parts(role, [_typed(block) for block in blocks] if blocks else content)
 

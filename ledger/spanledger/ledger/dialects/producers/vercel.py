@@ -90,7 +90,7 @@ class Vercel(Vercel7):
 
 
 def _mend_version_5(call: ModelCallFact, *, streamed: bool) -> None:
-    """Version 5 passes the provider's counts through. Only streams have attributes for cache reads and reasoning."""
+    """Corrects version 5, which passes on the provider's counts, and has cache reads and reasoning only for streams."""
     usage, provider = call.usage, call.provider or ""
     if provider == "gateway" or "bedrock" in provider:  # these name the maker in the model's id
         provider = call.request_model or ""

@@ -27,7 +27,7 @@ from spanledger.ledger.facts import Fact, ModelCallFact, Reply, Usage
 from spanledger.ledger.pricing.catalogue import smallest_cached_prompt
 from spanledger.ledger.spans import Attributes, Content, Message, SpanData
 from spanledger.ledger.text import label
-from spanledger.ledger.usage_arithmetic import COUNT_FIELDS, inputs_of, outputs_of, with_passes
+from spanledger.ledger.usage_arithmetic import COUNT_FIELDS, input_variants, output_variants, with_passes
 
 MAX_UNITS = 32
 
@@ -125,13 +125,13 @@ def _is_exceeded_by_a_part(usage: Usage) -> bool:
 
 
 def _response_among(objects: list[tuple[str, CountsByKey]], attributes: Attributes, stated: Usage) -> Reply | None:
-    """The provider's response, under a key that no reader knows. Its counts must be the span's own."""
+    """Finds the provider's response under a key that no reader knows. Its counts must be the span's own."""
     for key in dict(objects):
         body = mapping(parsed(attributes.get(key)))
         reply = read_response(body, NumberReader())
         # Only in Anthropic's and Bedrock's own forms is an input sure to leave out the cache.
-        inputs = inputs_of(reply.usage) if "stop_reason" in body or "stopReason" in body else {reply.usage.input}
-        if stated.input and stated.input in inputs and stated.output in outputs_of(reply.usage):
+        inputs = input_variants(reply.usage) if "stop_reason" in body or "stopReason" in body else {reply.usage.input}
+        if stated.input and stated.input in inputs and stated.output in output_variants(reply.usage):
             return reply
     return None
 
@@ -144,8 +144,8 @@ def _adopt_if_its_own(call: ModelCallFact, reply: Reply) -> None:
     stated, raw = call.usage, reply.usage
     whole = with_passes(raw, reply.passes)
     if raw.input is not None and stated.input and stated.output:
-        same_input = stated.input in inputs_of(raw) | inputs_of(whole)
-        if not same_input and stated.output not in outputs_of(raw) | outputs_of(whole):
+        same_input = stated.input in input_variants(raw) | input_variants(whole)
+        if not same_input and stated.output not in output_variants(raw) | output_variants(whole):
             call.unread = {"the response's input tokens": raw.input}
             return
         if stated.input > (whole.input or 0):
@@ -178,7 +178,7 @@ def _keep_unread(
 
 @lru_cache(maxsize=256)
 def _host_of(address: str) -> str | None:
-    """Producers write a name, a name with a port, or a whole URL."""
+    """Returns the host in an address, which producers write as a name, a name with a port, or a whole URL."""
     try:
         return label(urlsplit(address if "//" in address else f"//{address}").hostname)
     except ValueError:
@@ -186,7 +186,7 @@ def _host_of(address: str) -> str | None:
 
 
 def _read_charge(call: ModelCallFact, attributes: Attributes) -> None:
-    """Only OpenRouter states what it charged. A cost of 0 is what producers write where they have none."""
+    """Reads the charge, which only OpenRouter states. A cost of 0 is what producers write where they have none."""
     if "openrouter" in f"{call.provider} {call.host}".lower():
         call.charge_nanos = next(filter(None, (nanos_of(attributes.get(name)) for name in COST_KEYS)), None)
 
@@ -220,7 +220,7 @@ def _exceeds_its_limit(call: ModelCallFact, attributes: Attributes) -> bool:
 
 
 def _read_terms(call: ModelCallFact, attributes: Attributes, keys: TermKeys) -> None:
-    """The tier, the region and a gateway's cache hit, under whichever keys the producer gives them."""
+    """Reads the tier, the region and a gateway's cache hit, under whichever keys the producer gives them."""
     for key, term in keys:
         value = str(attributes[key]).lower().rpartition(".")[2]  # an enum's member may come with its class
         if term == "inference geo":

@@ -73,11 +73,11 @@ class KeyProfile:
     """The keys that describe a model's answer, such as a finish reason."""
     terms: TermKeys
     is_blank: bool
-    """Nothing in it is read or searched, as in most web and database spans."""
+    """True if nothing in the span is read or searched, as in most web and database spans."""
     may_have_signs: bool
     has_request: bool
     has_declared: bool
-    """It has a `spanledger.*` attribute or `user.id`."""
+    """True if the span has a `spanledger.*` attribute or `user.id`."""
     has_node: bool
     has_host: bool
     has_cost: bool
@@ -85,7 +85,7 @@ class KeyProfile:
     is_database: bool
     is_web: bool
     has_other_tokens: bool
-    """Its keys speak of credentials or of a rate limit."""
+    """True if the keys speak of credentials or of a rate limit."""
 
 
 def profile_of(reader: Reader, attributes: Attributes) -> KeyProfile:
@@ -94,7 +94,7 @@ def profile_of(reader: Reader, attributes: Attributes) -> KeyProfile:
 
 
 def profile_without_reader(attributes: Attributes) -> KeyProfile:
-    """For attributes of which no reader takes any: those of an event, or of a span that no reader recognises."""
+    """Profiles attributes of which no reader takes any: those of an event, or of a span that no reader recognises."""
     return profile_of(_TAKES_NOTHING, attributes)
 
 
@@ -146,7 +146,7 @@ def _search(found: LeftOver, reader: Reader, span: SpanData, attributes: Attribu
 
 
 def _term_keys(spelt: dict[str, str]) -> TermKeys:
-    """The request's keys come last, since the answer says what applied."""
+    """Returns the keys that name a term of the price. The request's come last, since the answer says what applied."""
     named = [(key, found[1]) for key, words in spelt.items() if (found := _TERM.search(words))]
     named = [(key, term) for key, term in named if not _OF_THE_APPLICATION.search(spelt[key])]
     return tuple(sorted(named, key=lambda pair: "request" in words_of(pair[0])))

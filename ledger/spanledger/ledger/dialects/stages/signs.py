@@ -1,6 +1,6 @@
 """Stage 5: noting signs of usage on a span that is no model call, so that an unknown producer leaves a gap.
 
-`accounting/calls/unread_usage.py` later drops the signs that counted calls explain.
+`accounting/calls/usage_checks.py` later drops the signs that counted calls explain.
 """
 
 import re
@@ -19,7 +19,7 @@ from spanledger.ledger.dialects.payloads.vocabulary import Strength, is_ai, mean
 from spanledger.ledger.dialects.producers.conventions import MODEL_OPERATIONS, Reader
 from spanledger.ledger.dialects.stages.keys import KeyProfile, left_over, profile_without_reader
 from spanledger.ledger.dialects.values import positive
-from spanledger.ledger.facts import Fact, Sign
+from spanledger.ledger.facts import Fact, UsageSign
 from spanledger.ledger.spans import Attributes, SpanData
 
 MAX_OBJECTS = 16
@@ -62,7 +62,7 @@ def find_signs(fact: Fact, reader: Reader, span: SpanData, keys: KeyProfile) -> 
     fact.signs += reader.stated_signs(span)
 
 
-def _signs(fact: Fact, reader: Reader, span: SpanData, keys: KeyProfile) -> Iterator[Sign]:
+def _signs(fact: Fact, reader: Reader, span: SpanData, keys: KeyProfile) -> Iterator[UsageSign]:
     counts, objects = left_over(reader, span, keys)
     if fact.model_call:  # a declared total, whose counts have been dealt with
         counts = {}
@@ -79,13 +79,13 @@ def _signs(fact: Fact, reader: Reader, span: SpanData, keys: KeyProfile) -> Iter
         return
     may_be_a_call = fact.role != "agent" and not reader.states_its_kind(span)
     if marks := _marks(span, keys, may_be_a_call=may_be_a_call) if may_be_a_call or fact.role == "agent" else ():
-        yield Sign("marks", dict.fromkeys(map(short_key, marks[:MAX_LABELS]), 0))
+        yield UsageSign("marks", dict.fromkeys(map(short_key, marks[:MAX_LABELS]), 0))
     elif (
         may_be_a_call
         and span.dropped_attributes
         and (keys.is_ai or keys.has_request or _MODEL_SPAN_NAME.match(span.name))
     ):
-        yield Sign("dropped_attributes", {"dropped attributes": span.dropped_attributes})
+        yield UsageSign("dropped_attributes", {"dropped attributes": span.dropped_attributes})
 
 
 def _strength_needed(span: SpanData, keys: KeyProfile) -> Strength:
@@ -102,7 +102,7 @@ def _strength_needed(span: SpanData, keys: KeyProfile) -> Strength:
 
 
 def _marks(span: SpanData, keys: KeyProfile, *, may_be_a_call: bool) -> list[str]:
-    """A model's name under a key that only models have, or a known name beside a request or an answer."""
+    """Returns the keys that mark a model call: any that only models have, or a known model by a request or answer."""
     named = {key: value for key in keys.models if isinstance(value := span.attributes[key], str) and value}
     marks = [key for key in named if is_ai(key)]
     if may_be_a_call:
@@ -112,8 +112,8 @@ def _marks(span: SpanData, keys: KeyProfile, *, may_be_a_call: bool) -> list[str
     return marks
 
 
-def _sign(kind: str, counts: CountsByKey, attribute: str | None = None) -> Sign:
-    sign = Sign(kind, bounded(counts), attribute and short_key(attribute))  # type: ignore[arg-type]
+def _sign(kind: str, counts: CountsByKey, attribute: str | None = None) -> UsageSign:
+    sign = UsageSign(kind, bounded(counts), attribute and short_key(attribute))  # type: ignore[arg-type]
     for key, count in counts.items():
         if (meaning := meaning_of(key)) and meaning.kind in ("input", "output", "total"):
             setattr(sign, meaning.kind, max(count, getattr(sign, meaning.kind) or 0))

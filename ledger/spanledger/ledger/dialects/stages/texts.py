@@ -29,7 +29,7 @@ _ABOUT_THE_ERROR = re.compile(r"error|exception|status")
 
 
 class TextKeeper:
-    """The texts of one batch."""
+    """Collects the message texts of one batch, and leaves references to them in its facts."""
 
     def __init__(self, *, keep_content: bool) -> None:
         self.texts: dict[tuple[bytes, int], tuple[str | None, str | None]] = {}
@@ -39,7 +39,7 @@ class TextKeeper:
         self._around: dict[bytes, Surroundings] = {}
 
     def see(self, spans: Iterable[SpanData]) -> None:
-        """Call before the spans are read, since an error may repeat the text of any span of its trace."""
+        """Notes spans before they are read, since an error may repeat the text of any span of its trace."""
         if self._keep_content:
             return
         for span in spans:
@@ -76,7 +76,7 @@ class TextKeeper:
             ref.digest, text = _fingerprint(f"{text}\0{calls}"), None
         else:
             if text:
-                # A preview is masked before it is cut, since half a key is not known for one.
+                # A preview is masked before it is cut, since half a key would not be recognised.
                 is_preview = message.role == "tool"
                 text = storable(masked(text[: 2 * PREVIEW_CHARS])[:PREVIEW_CHARS] if is_preview else masked(text))
             ref.digest = int_digest(f"{text}\0{calls}")
@@ -100,7 +100,7 @@ class TextKeeper:
 
 
 def _texts_on(span: SpanData) -> Iterator[str]:
-    """All that may be message text, since no list of attributes would cover every producer."""
+    """Yields all that may be message text, since no list of attributes would cover every producer."""
     for attributes in (span.attributes, *(event.attributes for event in span.events)):
         for key, value in attributes.items():
             if isinstance(value, str | list | tuple | dict) and not _ABOUT_THE_ERROR.search(key):
@@ -119,7 +119,7 @@ def _fingerprint(text: str) -> int:
 
 
 def storable_arguments(value: Any, depth: int = 0) -> Any:
-    """A tool's arguments as JSON that both databases accept."""
+    """Returns a tool's arguments as JSON that both databases accept."""
     if isinstance(value, str):
         return storable(value)
     if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):

@@ -22,7 +22,7 @@ _STAGES = {
     "settling: loading the facts again": r"load_facts \(",
     "settling: the accounting rules and prices": r"accounting/(settle\.py|incremental\.py)",
     "settling: writing tasks, calls and steps": r"store/rows/",
-    "settling: sums": r"store/sums/",
+    "settling: sums": r"store/sums\.py",
     "settling: looking for duplicates in other traces": r"store/settle/(?!scheduler|settler|transaction)",
     "settling: commits, finding the traces to settle, and freeing objects": r"store/settle/",
     "HTTP, threads and the rest": "",

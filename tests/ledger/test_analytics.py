@@ -7,9 +7,8 @@ from contextlib import closing
 import pytest
 
 from spanledger.ledger import BadInput, Ledger, LedgerError
-from spanledger.ledger.store import Analytics, PruneSelection, Store
-from spanledger.ledger.store.analytics import analytics
-from spanledger.ledger.store.analytics.clickhouse import address_of
+from spanledger.ledger.store import Analytics, PruneSelection, Store, analytics
+from spanledger.ledger.store.clickhouse import address_of
 from tests.support.clickhouse import PASSWORD, ClickHouseFront
 from tests.support.spans import batch_of, chat, request, task
 from tests.support.spend import Traffic, check_answer

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from spanledger.ledger.store import PruneSelection
-from spanledger.ledger.store.facts.call_windows import call_index
+from spanledger.ledger.store.db.schema import call_index
 from spanledger.ledger.store.settle import transaction
 from tests.support.spans import SDK, agent, chat, task, tool
 

@@ -7,8 +7,7 @@ from spanledger.collector.otlp_protobuf import decode_protobuf
 from spanledger.ledger.dialects.reading import Batch
 from spanledger.ledger.store import PruneSelection, Store
 from spanledger.ledger.store.db import schema
-from spanledger.ledger.store.facts import chunks
-from spanledger.ledger.store.maintenance import paging
+from spanledger.ledger.store.facts import stored_traces
 from spanledger.ledger.store.maintenance.prune import expire_traces_without_genai
 from spanledger.ledger.store.settle import scheduler, transaction
 from tests.support import corpus
@@ -159,7 +158,7 @@ def test_neither_what_goes_whole_nor_what_stays_is_read(store, ledger, monkeypat
     for body in loads["old"][0] + loads["new"][0]:
         store.append(Batch().read(decode_protobuf(body)))
     store.catch_up()
-    monkeypatch.setattr(chunks, "unpack", lambda _: pytest.fail("facts were read"))
+    monkeypatch.setattr(stored_traces, "unpack", lambda _: pytest.fail("facts were read"))
     store.prune(PruneSelection(before_ns=20_001 * 86_400 * 10**9))
     assert tokens_by_run(ledger) == {"new": loads["new"][1].input_tokens + loads["new"][1].output_tokens}
 
@@ -174,7 +173,7 @@ def test_spans_that_wait_to_be_settled_are_pruned_by_what_they_hold(send, store,
 
 @pytest.mark.parametrize("selection", [{"run_id": "r"}, {"before_ns": 2**62}])
 def test_no_trace_is_lost_between_pages(send, store, monkeypatch, selection):
-    monkeypatch.setattr(paging, "_PAGE", 2)
+    monkeypatch.setattr("spanledger.ledger.store.maintenance.selection._PAGE", 2)
     send(*(chat(tokens=(count, 0)) for count in range(1, 6)), *(Span("GET /", 0, 5) for _ in range(4)))
     assert store.rebuild().traces == 5
     prune(store, **selection)
@@ -196,8 +195,8 @@ def test_of_traces_that_only_share_a_response_id_just_the_next_is_read(send, sto
     send(chat(id="always"), run="gone")
     send(*(chat(None, at, at + 10, id="always") for at in (100, 200, 300)), run="kept")
     store.catch_up()
-    read, plain = set(), chunks.unpack
-    monkeypatch.setattr(chunks, "unpack", lambda body: read.add(body) or plain(body))
+    read, plain = set(), stored_traces.unpack
+    monkeypatch.setattr(stored_traces, "unpack", lambda body: read.add(body) or plain(body))
     store.prune(PruneSelection("gone"))
     assert (tokens_by_run(ledger), len(read)) == ({"kept": 330}, 1)
     assert ledger.run_summary("kept").caveats.possible_duplicates == 2

@@ -6,7 +6,7 @@ from sqlalchemy import select
 from spanledger.ledger.facts import Fact, Origin
 from spanledger.ledger.store.db.schema import fact_chunks, messages
 from spanledger.ledger.store.db.statements import insert_rows, row_type, select_in, upsert_rows
-from spanledger.ledger.store.facts.chunks import UNREADABLE, pack, unpack
+from spanledger.ledger.store.facts.stored_traces import UNREADABLE, pack, unpack
 
 
 @pytest.mark.parametrize("count", [0, 1, 20])

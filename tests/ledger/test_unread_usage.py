@@ -9,7 +9,7 @@ import pytest
 from spanledger.ledger.accounting.settle import settle
 from spanledger.ledger.figures import GAPS
 from spanledger.ledger.pricing.book import PriceBook
-from spanledger.ledger.store.facts.chunks import find_traces, load_facts
+from spanledger.ledger.store.facts.stored_traces import find_traces, load_facts
 from spanledger.ledger.sums import add_up
 from tests.support import cases, corpus
 from tests.support.spans import Span, agent, batch_of, chat, request, task, tool

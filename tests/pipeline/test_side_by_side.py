@@ -103,7 +103,7 @@ def test_a_server_is_stuck_behind_a_frozen_one_although_it_settles_other_traces(
 
         with store.database.settling() if holds == "a trace" else store.database.summing(one_snapshot=True) as frozen:
             if holds == "a trace":
-                locks.Locks(frozen).wait_for([1])
+                locks.SettleLocks(frozen).wait_for([1])
             eventually(goes_on_and_is_stuck)
         store.catch_up()
         assert not store.is_stuck()
@@ -115,7 +115,7 @@ def test_the_locks_of_a_frozen_process_end(stores, monkeypatch):
     with pytest.raises(StoreUnavailable), ExitStack() as stack:  # noqa: PT012
         with monkeypatch.context() as patched:
             patched.setattr(database, "SILENCE_S", 0.3)
-            locks.Locks(stack.enter_context(frozen.database.settling())).wait_for([1])
+            locks.SettleLocks(stack.enter_context(frozen.database.settling())).wait_for([1])
         tokens = Ledger(other).run_summary("r").total_tokens
     assert tokens == 110
 

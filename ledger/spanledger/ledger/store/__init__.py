@@ -1,7 +1,7 @@
-"""The only place with SQL. It runs on SQLite and on PostgreSQL. Other packages import these names and nothing below."""
+"""The only package with SQL, for SQLite and PostgreSQL. Other packages import these names and nothing below them."""
 
-from spanledger.ledger.store.analytics.analytics import Analytics
-from spanledger.ledger.store.analytics.clickhouse import CopyUnavailable
+from spanledger.ledger.store.analytics import Analytics
+from spanledger.ledger.store.clickhouse import CopyUnavailable
 from spanledger.ledger.store.db.database import outlasting
 from spanledger.ledger.store.db.location import FilePath, Location, default_location, url_of
 from spanledger.ledger.store.maintenance.rebuild import Rebuilt
@@ -22,7 +22,6 @@ from spanledger.ledger.store.queries.reconciling import BilledCall
 from spanledger.ledger.store.queries.records import GroupSums, StatusSums
 from spanledger.ledger.store.queries.runs import RunEvent, RunRecord
 from spanledger.ledger.store.queries.sessions import RoundRecord, TurnPlace, TurnSums
-from spanledger.ledger.store.queries.snapshot import Snapshot
 from spanledger.ledger.store.queries.tasks import (
     CallRecord,
     FailedTask,
@@ -32,5 +31,5 @@ from spanledger.ledger.store.queries.tasks import (
     TaskRecord,
     ThreadCall,
 )
-from spanledger.ledger.store.store import Store, default_prices
+from spanledger.ledger.store.store import Snapshot, Store, default_prices
 from spanledger.ledger.store.sweeping import Swept, is_sweep_due, note_sweep_due, sweep

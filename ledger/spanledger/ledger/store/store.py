@@ -1,4 +1,4 @@
-"""The store's narrow interface: append facts, read settled rows, and a few chores."""
+"""The store's interface: append facts, read settled rows through a snapshot, and maintain the database."""
 
 import logging
 import os
@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import TypeVar
+
+from sqlalchemy import URL, Connection
 
 from spanledger.ledger.counters import LiveCounters
 from spanledger.ledger.dialects.reading import Batch
@@ -22,7 +24,12 @@ from spanledger.ledger.store.maintenance import prune, rebuild
 from spanledger.ledger.store.maintenance.rebuild import Rebuilt
 from spanledger.ledger.store.maintenance.selection import PruneExtent, PruneSelection, extent_of
 from spanledger.ledger.store.maintenance.stored_prices import StoredPrices
-from spanledger.ledger.store.queries.snapshot import Snapshot
+from spanledger.ledger.store.queries.findings import DimensionQueries, FindingQueries
+from spanledger.ledger.store.queries.questions import UsageQueries
+from spanledger.ledger.store.queries.reconciling import ReconcilingQueries
+from spanledger.ledger.store.queries.runs import RunGapQueries, RunQueries
+from spanledger.ledger.store.queries.sessions import RoundQueries, SessionQueries
+from spanledger.ledger.store.queries.tasks import CallQueries, TaskQueries
 from spanledger.ledger.store.settle.scheduler import SettleScheduler
 from spanledger.ledger.store.settle.settler import Settler
 
@@ -35,6 +42,23 @@ CHANGES_NAMED = 5
 PROBE_BYTES = 512 * 1024
 
 
+class Snapshot:
+    """All the queries, reading one consistent state of the database."""
+
+    def __init__(self, connection: Connection, location: URL) -> None:
+        self.location = location
+        self.runs = RunQueries(connection)
+        self.tasks = TaskQueries(connection)
+        self.calls = CallQueries(connection)
+        self.sessions = SessionQueries(connection)
+        self.usage = UsageQueries(connection)
+        self.run_gaps = RunGapQueries(connection)
+        self.dimensions = DimensionQueries(connection)
+        self.findings = FindingQueries(connection)
+        self.reconciling = ReconcilingQueries(connection)
+        self.rounds = RoundQueries(connection)
+
+
 class Store:
     def __init__(
         self,
@@ -44,9 +68,9 @@ class Store:
         lock_wait_s: float = LOCK_WAIT_S,
         own_traces_only: bool = False,
     ) -> None:
-        """Checks the settings. `open` is the first to touch the database.
+        """Checks the settings. The database is not touched until `open`.
 
-        With `own_traces_only` it settles what it stored itself, and leaves other processes' backlog to them.
+        With `own_traces_only` the store settles only what it stored itself, and leaves other processes their backlog.
         """
         self.database = Database(default_location() if location is None else location, lock_wait_s=lock_wait_s)
         self.counters = LiveCounters()
@@ -65,15 +89,15 @@ class Store:
 
     @property
     def name(self) -> str:
-        """For messages: never the password."""
+        """The database's name for messages. It never includes the password."""
         return self.database.name
 
     def prices(self) -> PriceBook:
-        """From memory: the stored prices as they were last loaded, and until then this process's price file."""
+        """The stored prices as they were last loaded, or until then this process's price file. It runs no query."""
         return self._settler.prices
 
     def reset_in_child(self) -> None:
-        """The parent keeps its counts, and settles its own traces."""
+        """Call after a fork. The parent keeps its counters, and settles the traces that it stored."""
         self.counters = self._settler.counters = LiveCounters()
         self._scheduler.forget_traces()
 
@@ -102,7 +126,7 @@ class Store:
             logger.warning(message, self.name, "".join(replaced[:CHANGES_NAMED]), more)
 
     def follow_replaced_file(self, *, create: bool) -> None:
-        """If the SQLite file was deleted or replaced, go on with the one at its path. Only writers make a new one."""
+        """If the SQLite file was deleted or replaced, opens the one at its path. Only writers pass `create`."""
         if self.database.let_go_of_replaced_file():
             self._scheduler.forget_traces()
             self.replacements += 1
@@ -115,7 +139,7 @@ class Store:
         return self.database.is_replaced()
 
     def append(self, batch: Batch) -> None:
-        """Durable on return and safe to repeat. Raises StoreUnavailable when a retry may help."""
+        """Stores a batch, durably on return. It is safe to repeat, and raises StoreUnavailable if a retry may help."""
         try:
             self.follow_replaced_file(create=True)
             intake.append(self.database, batch)
@@ -133,7 +157,7 @@ class Store:
         )
 
     def is_healthy(self) -> bool:
-        """After a refused write it tries one of its own, since a load balancer may have stopped sending any."""
+        """After a refused write this tries a write of its own, since a load balancer may have stopped sending any."""
         try:
             self.follow_replaced_file(create=True)
             self._scheduler.backlog()
@@ -152,22 +176,22 @@ class Store:
         return self._scheduler.is_stuck()
 
     def set_aside_count(self) -> int:
-        """Traces that could not be settled."""
+        """The number of traces that could not be settled."""
         with self.reading(settle_first=False) as snapshot:
             return snapshot.run_gaps.set_aside_count()
 
     def backlog(self) -> int:
-        """Spans that any process has stored and none has settled."""
+        """The number of spans that any process has stored and none has settled."""
         self.follow_replaced_file(create=False)
         return self._scheduler.backlog()
 
     def settle_backlog(self, *, unhurried: bool) -> bool:
-        """One attempt, for work in the background. False if it was `unhurried` and left some work for later."""
+        """Makes one attempt to settle, for background work. False if it was `unhurried` and left some for later."""
         self.follow_replaced_file(create=False)
         return self._scheduler.catch_up(unhurried=unhurried)
 
     def catch_up(self) -> None:
-        """Settle all that was stored before now."""
+        """Settles all that was stored before this call."""
         self.follow_replaced_file(create=False)
         for attempts_left in reversed(range(READ_ATTEMPTS)):
             try:
@@ -182,7 +206,7 @@ class Store:
 
     @contextmanager
     def reading(self, *, settle_first: bool = True) -> Iterator[Snapshot]:
-        """By default it reflects every span acknowledged before now."""
+        """Gives a snapshot that, by default, reflects every span acknowledged before this call."""
         if settle_first:
             self.catch_up()
         else:
@@ -191,7 +215,7 @@ class Store:
             yield Snapshot(connection, self.database.url)
 
     def streaming(self, read: Callable[[Snapshot], Iterator[T]]) -> Iterator[T]:
-        """Like `reading`, for a generator. One that held a snapshot from `reading` would hold up every fork."""
+        """Like `reading`, for a generator. A paused generator inside `reading` would hold up every fork."""
         self.catch_up()
         with (
             self.database.reading() as connection,
@@ -200,7 +224,7 @@ class Store:
             yield from items
 
     def open_to_prune(self) -> "Store":
-        """On a full disk, what little room there is must not go to settling."""
+        """Opens the ledger and settles it, unless the disk is full: then pruning needs what little room is left."""
         is_full = self._make_room()
         self.open(create=False)
         if not is_full:
@@ -215,8 +239,12 @@ class Store:
     def prune(
         self, selection: PruneSelection, *, content_only: bool = False, goes_on: Callable[[], bool] = lambda: True
     ) -> None:
-        """A trace that waits to be settled can lose a part only afterwards, which may need the room freed first."""
-        if selection.where and not content_only:  # their runs and outer tasks stay, and may repeat their errors
+        """Deletes the selected tasks, or only their content.
+
+        A dirty trace cannot be pruned in part, and settling it may need the room that pruning frees. So a ledger with a
+        backlog is pruned, settled and pruned again.
+        """
+        if selection.where and not content_only:  # the tasks' runs and outer tasks stay, and may quote their errors
             self.prune(selection, content_only=True, goes_on=goes_on)
         self._make_room()
         had_backlog = self.backlog()
@@ -232,14 +260,17 @@ class Store:
             outlasting(self.catch_up)
 
     def _make_room(self) -> bool:
-        """True on a full disk. The log is emptied at once: once it has grown into the room, it never could be."""
+        """Frees the reserve if the disk is full, and returns whether it is.
+
+        The log is emptied at once, since that would be impossible after it had grown into the freed room.
+        """
         path = self.database.path
         if is_full := bool(path and path.is_file() and sqlite_files.release_reserve_if_full(path)):
             self.database.checkpoint("RESTART")
         return is_full
 
     def do_chores(self) -> None:
-        """For a server, every few minutes."""
+        """Upkeep that a server runs every few minutes."""
         prune.expire_traces_without_genai(self.database)
         if self.database.path:
             sqlite_files.keep_reserve(self.database.path)

@@ -1,4 +1,4 @@
-"""After a removal: clearing what is left of the data in freed space, in SQLite's log and in the analytics copy."""
+"""Sweeping clears what a removal leaves behind in freed space, in SQLite's log and in the analytics copy."""
 
 import time
 from contextlib import suppress
@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from spanledger.ledger.errors import LedgerError, StoreBusy, StoreUnavailable
-from spanledger.ledger.store.analytics.analytics import Analytics, copies_filled, outdate_copies
+from spanledger.ledger.store.analytics import Analytics, copies_filled, outdate_copies
 from spanledger.ledger.store.db.database import Database, outlasting
 from spanledger.ledger.store.db.schema import metadata, settings
 from spanledger.ledger.store.db.settings import get_setting, put_setting
@@ -22,19 +22,19 @@ _IS_DUE = "sweep_is_due"
 
 @dataclass
 class Swept:
-    """What may still hold the removed data."""
+    """The result of a sweep, which says where the removed data may still be."""
 
     failures: list[str] = field(default_factory=list)
-    """Why the sweep is unfinished. Another one may finish it."""
+    """Why the sweep is unfinished. Another sweep may finish it."""
     lacks_room: bool = False
-    """SQLite's file could not be rewritten. What was removed just now was overwritten where it stood."""
+    """The disk had no room to rewrite SQLite's file. The latest removal was still overwritten in place."""
     awaits_copy: bool = False
-    """The ledger has had an analytics copy, which was not named."""
+    """The ledger has had an analytics copy, but the caller did not give its address."""
     upgrade_copies: list[Path] = field(default_factory=list)
 
 
 def note_sweep_due(store: Store) -> None:
-    """Before a removal, so that the next command can finish what an interrupted one began. A full disk may refuse."""
+    """Call before a removal, so that the next command can finish an interrupted one. A full disk may refuse it."""
     with suppress(StoreUnavailable), store.database.writing() as connection:
         put_setting(connection, _IS_DUE, 1)
 
@@ -45,7 +45,7 @@ def is_sweep_due(store: Store) -> bool:
 
 
 def sweep(store: Store, analytics: Analytics | None) -> Swept:
-    """Each step is tried, even if an earlier one failed."""
+    """Runs every step of the sweep, even if an earlier one failed."""
     database = store.database
     swept = Swept(upgrade_copies=database.upgrade_copies())
     steps = (
@@ -75,7 +75,7 @@ def _note_swept(database: Database) -> None:
 
 
 def _vacuum_sqlite(database: Database, swept: Swept) -> None:
-    """Only a rewrite reaches all that earlier changes left in free pages, and in the free parts of pages."""
+    """Rewrites the file, since nothing else reaches all that earlier changes left in free pages and parts of pages."""
 
     def vacuum() -> None:
         assert database.path
@@ -100,7 +100,7 @@ def _vacuum_sqlite(database: Database, swept: Swept) -> None:
 
 
 def _vacuum_postgres(database: Database, swept: Swept) -> None:
-    """ANALYZE renews the planner's sample of each column. VACUUM FULL would stop all readers and writers."""
+    """ANALYZE replaces the planner's sample of each column. VACUUM FULL would stop all readers and writers."""
     with database.connected() as connection:
         connection.exec_driver_sql(f"VACUUM (ANALYZE) {', '.join(metadata.tables)}")
 
@@ -111,8 +111,8 @@ def _replace_copy(database: Database, analytics: Analytics | None, swept: Swept)
             return copies_filled(connection)
 
     if analytics is None:
-        ever, since = copies()
-        swept.awaits_copy = ever and not since
+        ever_filled, is_current = copies()
+        swept.awaits_copy = ever_filled and not is_current
         return
     try:
         analytics.fill()

@@ -1,1 +1,1 @@
-"""Where the database is, how to connect to it, and what tables it has."""
+"""The database itself: where it is, connections and transactions, its tables and their migrations."""

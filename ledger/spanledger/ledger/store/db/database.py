@@ -1,8 +1,9 @@
-"""No connection may cross a fork: SQLite's locks would not follow it, and a socket would be shared.
+"""Connections and transactions: their locks, what their failures mean, and how they stay safe across a fork.
 
-A child can let go of a socket whatever its parent was doing, so a fork never waits for PostgreSQL. SQLite keeps its
-locks in the process's memory, and a child can clear those only if no thread was in the middle of using them. So a fork
-waits for work that SQLite is doing, and for nothing else: waiting for a lock and pausing an export are not work.
+No connection may cross a fork: SQLite's locks would not follow it, and a socket would be shared. A child can abandon a
+socket whatever its parent was doing, so a fork never waits for PostgreSQL. SQLite keeps its locks in the process's
+memory, and a child can clear those only if no thread was in the middle of using them. So a fork waits while SQLite is
+working, but not for a thread that is waiting for a lock or has paused an export.
 """
 
 import logging
@@ -16,7 +17,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Engine, create_engine, event, exc
 
@@ -26,121 +27,23 @@ from spanledger.ledger.store.db.location import NEEDS_EXTRA, Location, describe,
 from spanledger.ledger.store.db.schema import REVISION, VERSION_TABLE
 from spanledger.ledger.store.db.sqlite_files import SqliteFile
 
-# JOINED No connection may cross a fork: SQLite's locks would not follow it, and a socket would be shared.
-# JOINED
-# JOINED A child can let go of a socket whatever its parent was doing, so a fork never waits for
-# JOINED PostgreSQL. SQLite keeps its
-# JOINED locks in the process's memory, and a child can clear those only if no thread was in the
-# JOINED middle of using them. So a fork
-# JOINED waits for work that SQLite is doing, and for nothing else: waiting for a lock and pausing
-# JOINED an export are not work.
-
-
-FORK_WAIT_S = 10.0
-
-
-class Pooled(Protocol):
-    def close(self) -> None: ...
-    def reset_in_child(self) -> None: ...
-
-
-class Work:
-    """One use of a connection. It can be left and entered again, on any thread."""
-
-    def __init__(self, sqlite_path: Path | None) -> None:
-        self.path, self.thread, self.began = sqlite_path, 0, 0.0
-
-    def __enter__(self) -> "Work":
-        if self.path:
-            gate.enter(self)
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        if self.path:
-            gate.leave(self)
-
-
-class _Gate:
-    def __init__(self) -> None:
-        self.members: weakref.WeakSet[Pooled] = weakref.WeakSet()
-        self.forked_at_work: set[Path | None] = set()
-        """The files whose locks this process inherited in an unknown state. To use one could damage it."""
-        self._reset()
-
-    def _reset(self) -> None:
-        self._changed = threading.Condition()
-        self._at_work: set[Work] = set()
-        self._forking: set[int] = set()
-
-    def enter(self, work: Work) -> None:
-        work.thread = threading.get_ident()
-        with self._changed:
-            # A thread that the fork waits for, or that is itself forking, must not wait for the fork.
-            if self._forking and work.thread not in {*self._forking, *(other.thread for other in self._at_work)}:
-                self._changed.wait_for(lambda: not self._forking)
-            work.began = time.monotonic()
-            self._at_work.add(work)
-
-    def leave(self, work: Work) -> None:
-        with self._changed:
-            self._at_work.discard(work)
-            if self._forking:
-                self._changed.notify_all()
-
-    def before_fork(self) -> None:
-        with self._changed:
-            self._forking.add(threading.get_ident())
-            while (left_s := self._patience_left_s()) > 0:
-                self._changed.wait(left_s)
-        for member in list(self.members):
-            member.close()
-
-    def _patience_left_s(self) -> float:
-        """It runs from the start of the work, so that a disk that hangs holds up one fork and not each."""
-        starts = [work.began for work in self._at_work if work.thread != threading.get_ident()]
-        return max(starts) + FORK_WAIT_S - time.monotonic() if starts else 0
-
-    def in_parent(self) -> None:
-        with self._changed:
-            self._forking.discard(threading.get_ident())
-            self._changed.notify_all()
-
-    def in_child(self) -> None:
-        self.forked_at_work.update(work.path for work in self._at_work)
-        self._reset()
-        for member in list(self.members):
-            member.reset_in_child()
-
-
-def let_go_of_socket(descriptor: int) -> None:
-    """In a child, with no word to the server. The number stays taken, since the driver may still close it."""
-    nothing = os.open(os.devnull, os.O_RDWR)
-    os.dup2(nothing, descriptor, inheritable=False)
-    os.close(nothing)
-
-
-gate = _Gate()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=gate.before_fork, after_in_parent=gate.in_parent, after_in_child=gate.in_child)
-
-
-# JOINED Connections and transactions, and what their failures mean.
-
-
 T = TypeVar("T")
 
+logger = logging.getLogger("spanledger")
+
+FORK_WAIT_S = 10.0
 LOCK_WAIT_S = 5.0
 SILENCE_S = 300.0  # then PostgreSQL ends a write, so that a frozen or vanished process does not keep its locks
 _FIRST_POLL_S, _LONGEST_POLL_S = 0.001, 0.02
-# SQLite has no queue for its lock. So after a turn of writing we leave a gap that every poll must fall into.
+# SQLite has no queue for its lock. After a turn of writing we pause for longer than any other process polls.
 _TURN_S, _GAP_S = 0.5, 0.025
-_SETTLE_LOCK, _PRICE_LOCK = 0x73706C67, 0x73706C70  # any numbers that are ours
-_BESIDE_SETTLERS = f"SELECT pg_advisory_xact_lock_shared({_SETTLE_LOCK})"
+_SETTLE_LOCK, _PRICE_LOCK = 0x73706C67, 0x73706C70  # arbitrary keys for our advisory locks
+_SHARE_SETTLE_LOCK = f"SELECT pg_advisory_xact_lock_shared({_SETTLE_LOCK})"
 
 # A settler only looks up keys. Until a growing table is analysed, the planner would read all of it for many keys.
-_BY_KEYS = "SET LOCAL enable_seqscan = off; SET LOCAL jit = off"
+_PREFER_INDEXES = "SET LOCAL enable_seqscan = off; SET LOCAL jit = off"
 # A bitmap scan sorts a whole run for one page of it, and visits every dead entry of an index until the next vacuum.
-_IN_INDEX_ORDER = "SET LOCAL enable_bitmapscan = off"
+_NO_BITMAP_SCANS = "SET LOCAL enable_bitmapscan = off"
 PAGE_BYTES = 8192
 _CACHED_STATEMENTS = 256  # one round of storing, settling and summing uses more than the default of 128
 _BUSY = re.compile(r"database (table )?is locked|lock timeout|deadlock detected")
@@ -149,9 +52,13 @@ _WRONG_SETTING = re.compile(
     r'(database|role) ".*" does not exist|authentication failed|no password supplied|invalid conn'
 )
 
+PATIENCE_S = 600.0  # longer than PostgreSQL lets a frozen process keep its locks
+NOTICE_AFTER_S = 4.0
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 1.0
+
 
 class DataRefused(BadInput):
-    """The database works, and will not take a certain value."""
+    """The database works, but refuses a particular value."""
 
 
 class Database:
@@ -163,14 +70,14 @@ class Database:
         self._one_writer = threading.Lock()  # fairer and quicker than SQLite's polling for its own lock
         self._turn_began = self._last_wrote = 0.0
         self.is_prepared = False
-        """Whether it was found in this release's format. From then on, transactions check that it still is."""
+        """True once the ledger was found in this release's format. Transactions then check that it still is."""
         self._file = SqliteFile(self.path) if self.path else None
-        self._in_use: dict[Connection, tuple[Work, Any]] = {}
-        """With the driver's own connection."""
+        self._in_use: dict[Connection, tuple[_ConnectionUse, Any]] = {}
+        """The connections that are checked out, each with its use and the driver's own connection."""
         self.narrow_codec: str | None = None
         """Python's name for the database's encoding, if that cannot hold all text. Known once it is opened."""
         self._engine = self._create_engine()
-        gate.members.add(self)
+        _fork_gate.databases.add(self)
 
     def _create_engine(self) -> Engine:
         # The drivers' implicit transactions are off, since we choose how each one begins.
@@ -191,21 +98,21 @@ class Database:
             raise BadInput(NEEDS_EXTRA) from None
 
     def reading(self) -> AbstractContextManager[Connection]:
-        """One snapshot for all of a report's queries."""
-        begin = "BEGIN" if self.path else f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {_IN_INDEX_ORDER}"
-        return self._in_own_format(self._transaction(begin))
+        """A read-only transaction, so that all of a report's queries see one snapshot."""
+        begin = "BEGIN" if self.path else f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {_NO_BITMAP_SCANS}"
+        return self._checking_format(self._transaction(begin))
 
     def writing(self, *, isolation: str = "READ COMMITTED", lock: str = "") -> AbstractContextManager[Connection]:
-        """The arguments are for PostgreSQL. SQLite has one writer at a time."""
-        return self._in_own_format(self._writing(isolation, lock))
+        """A write transaction. The arguments apply only to PostgreSQL, since SQLite has one writer at a time."""
+        return self._checking_format(self._writing(isolation, lock))
 
     def appending(self) -> AbstractContextManager[Connection]:
-        """For facts alone. Every later format takes them, so an upgrade by another process loses no span."""
+        """A transaction for intake. It skips the format check, so that another process's upgrade loses no span."""
         return self._writing("READ COMMITTED", "")
 
     @contextmanager
-    def _in_own_format(self, transaction: AbstractContextManager[Connection]) -> Iterator[Connection]:
-        """In a later format, this process would write rows that lack something, and read them without their gaps."""
+    def _checking_format(self, transaction: AbstractContextManager[Connection]) -> Iterator[Connection]:
+        """Refuses a later format, in which this process would write incomplete rows and overlook gaps."""
         with transaction as connection:
             if self.is_prepared and (found := format_of(connection)) != REVISION:
                 raise StoreUnavailable(
@@ -236,7 +143,7 @@ class Database:
 
     @contextmanager
     def _holding_sqlite_lock(self) -> Iterator[Connection]:
-        """We do the waiting. Inside SQLite it would hold up a fork, and every greenlet of a gevent server."""
+        """Polls for the write lock. Waiting inside SQLite would hold up a fork, and every greenlet under gevent."""
         self._give_way()
         deadline, pause_s = time.monotonic() + self._lock_wait_s, _FIRST_POLL_S
         while True:
@@ -274,24 +181,27 @@ class Database:
             time.sleep(max(self._last_wrote + _GAP_S - time.monotonic(), 0))
 
     def settling(self) -> AbstractContextManager[Connection]:
-        """A change to derived rows, side by side with others of its kind."""
-        return self.writing(lock=f"{_BY_KEYS}; {_BESIDE_SETTLERS}")
+        """A transaction that changes derived rows. On PostgreSQL, several can run side by side."""
+        return self.writing(lock=f"{_PREFER_INDEXES}; {_SHARE_SETTLE_LOCK}")
 
     def changing_prices(self) -> AbstractContextManager[Connection]:
-        """One process at a time. A settler that is at work keeps the prices that it read, as if it had come first."""
-        return self.writing(lock=f"{_BESIDE_SETTLERS}; SELECT pg_advisory_xact_lock({_PRICE_LOCK})")
+        """A transaction that one process has at a time. A settler that is under way keeps the prices that it read."""
+        return self.writing(lock=f"{_SHARE_SETTLE_LOCK}; SELECT pg_advisory_xact_lock({_PRICE_LOCK})")
 
     def exclusive(self) -> AbstractContextManager[Connection]:
-        """A change of the format, which no settler in any process may overlap."""
+        """A transaction that no settler in any process may overlap, for changing the format."""
         return self.writing(lock=f"SELECT pg_advisory_xact_lock({_SETTLE_LOCK})")
 
     def summing(self, *, one_snapshot: bool) -> AbstractContextManager[Connection]:
-        """One process at a time, beside the settlers. Unlike an advisory lock, a table's comes before the snapshot."""
+        """A transaction that one process has at a time, while settlers go on.
+
+        It locks a table because PostgreSQL takes that lock before the snapshot, and an advisory lock only after.
+        """
         isolation = "REPEATABLE READ" if one_snapshot else "READ COMMITTED"
         return self.writing(isolation=isolation, lock=f"LOCK TABLE {VERSION_TABLE} IN EXCLUSIVE MODE")
 
     def checkpoint(self, mode: str) -> None:
-        """Move SQLite's log into its file, if there is room and no reader is in the way."""
+        """Moves SQLite's log into its file, if there is room and no reader is in the way."""
         if self.path:
             with suppress(StoreUnavailable), self.connected() as connection:
                 connection.exec_driver_sql(f"PRAGMA wal_checkpoint({mode})")
@@ -300,20 +210,20 @@ class Database:
         """The copies that migrations left beside a SQLite ledger. They keep all that it held at the time."""
         return sqlite_files.upgrade_copies(self.path) if self.path else []
 
-    def fitted(self, text: str) -> str:
-        """With escapes for the characters that the database cannot hold."""
+    def storable(self, text: str) -> str:
+        """Escapes the characters that the database's encoding cannot hold."""
         codec = self.narrow_codec
         return text.encode(codec, "backslashreplace").decode(codec) if codec else text
 
     @contextmanager
     def connected(self) -> Iterator[Connection]:
-        """Outside any transaction."""
+        """Gives a connection outside any transaction, and turns the driver's errors into the ledger's."""
         try:
-            with Work(self.path) as work:
+            with _ConnectionUse(self.path) as use:
                 self._check_file()
                 pool = self._engine.pool
                 with self._engine.connect() as connection:
-                    self._in_use[connection] = work, connection.connection.driver_connection
+                    self._in_use[connection] = use, connection.connection.driver_connection
                     try:
                         if self._file:
                             self._file.note_opened()
@@ -327,20 +237,20 @@ class Database:
                         raise
                     finally:
                         self._in_use.pop(connection, None)
-                        if pool is not self._engine.pool:  # which was closed, and would keep this one open unseen
+                        if pool is not self._engine.pool:  # a disposed pool would keep this connection open
                             connection.invalidate()
         except (exc.DBAPIError, exc.TimeoutError, self._engine.dialect.loaded_dbapi.Error) as error:
-            raise self._explained(error) from error
+            raise self._as_ledger_error(error) from error
 
     def pausing(self, connection: Connection, items: Iterator[T]) -> Generator[T]:
-        """For a read that the caller draws out for as long as it likes. The process may fork between items."""
-        work = self._in_use[connection][0]
+        """Yields the items of a read that the caller may draw out, and lets the process fork between them."""
+        use = self._in_use[connection][0]
         for item in items:
-            work.__exit__()
+            use.__exit__()
             try:
                 yield item
             finally:
-                work.__enter__()
+                use.__enter__()
 
     @contextmanager
     def _transaction(self, begin: str) -> Iterator[Connection]:
@@ -350,7 +260,7 @@ class Database:
             connection.exec_driver_sql("COMMIT")
 
     def _check_file(self) -> None:
-        if self.path in gate.forked_at_work:
+        if self.path in _fork_gate.unsafe_files:
             raise StoreUnavailable(f"{self.name} is unavailable: this process was forked while its parent used it.")
         if self.is_replaced():
             raise StoreUnavailable(f"{self.name} is unavailable: the file was deleted or replaced.")
@@ -360,10 +270,10 @@ class Database:
         return self._file is not None and self._file.is_replaced()
 
     def let_go_of_replaced_file(self) -> bool:
-        """True for the one caller that did so. The next use opens whatever is at the path."""
+        """Closes a replaced file, so that the next use opens what is at its path. True for the caller that did so."""
         if not self._file or not self._file.is_replaced():
             return False
-        with Work(self.path), self._file.taking_turns():
+        with _ConnectionUse(self.path), self._file.taking_turns():
             if not self._file.is_replaced():
                 return False
             pool: Any = self._engine.pool
@@ -375,7 +285,7 @@ class Database:
             self._file.forget(log_is_ours=log_is_ours)
         return True
 
-    def _explained(self, error: Exception) -> LedgerError:
+    def _as_ledger_error(self, error: Exception) -> LedgerError:
         original, driver = getattr(error, "orig", error), self._engine.dialect.loaded_dbapi
         cause = str(original).strip().partition("\n")[0]
         is_past_a_limit = (getattr(original, "sqlstate", None) or "").startswith("54")
@@ -388,7 +298,7 @@ class Database:
         return (StoreBusy if _BUSY.search(cause) else StoreUnavailable)(f"{self.name} is unavailable: {cause}")
 
     def close(self) -> None:
-        """Close idle connections. The next use opens new ones."""
+        """Closes the idle connections. The next use opens new ones."""
         self._engine.dispose()
 
     def reset_in_child(self) -> None:
@@ -398,42 +308,25 @@ class Database:
             self._engine.dispose(close=False)
         else:  # a thread that was connecting holds the old engine's locks
             self._engine = self._create_engine()
-        if self.path in gate.forked_at_work:
+        if self.path in _fork_gate.unsafe_files:
             return
         for _, driver in inherited.values():
             if self.path:
-                driver.close()  # a paused read, whose locks SQLite would take for this process's own
+                driver.close()  # SQLite would mistake a paused read's locks for this process's own
             elif not driver.closed:
-                let_go_of_socket(driver.fileno())
+                _abandon_socket(driver.fileno())
 
 
 def format_of(connection: Connection) -> str | None:
     return connection.exec_driver_sql(f"SELECT version_num FROM {VERSION_TABLE}").scalar()
 
 
-def _configure_sqlite(path: Path, connection: sqlite3.Connection, _: object) -> None:
-    log_pages = max(sqlite_files.longest_log_bytes(path) // PAGE_BYTES, 1)
-    of_log = (f"wal_autocheckpoint = {log_pages}", f"journal_size_limit = {sqlite_files.LOG_BYTES}")
-    for pragma in ("synchronous = FULL", "cache_size = -16000", *of_log):
-        connection.execute(f"PRAGMA {pragma}")
-
-
-# JOINED Waiting for a busy database for much longer than one lock wait.
-
-
-logger = logging.getLogger("spanledger")
-
-PATIENCE_S = 600.0  # longer than PostgreSQL lets a frozen process keep its locks
-NOTICE_AFTER_S = 4.0
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 1.0
-
-
 def outlasting(job: Callable[[], T], patience_s: float = PATIENCE_S) -> T:
-    """Runs the job, and again while the database is busy. The job must be safe to repeat.
+    """Runs the job, and retries while the database is busy. The job must be safe to repeat.
 
-    One long wait would hold up all who queue behind it. They have their turn in the pauses between short ones.
+    One long wait for a lock would hold up all who queue behind it. Short waits give them a turn in between.
     """
-    began, pause_s, has_said_so = time.monotonic(), _FIRST_PAUSE_S, False
+    began, pause_s, has_warned = time.monotonic(), _FIRST_PAUSE_S, False
     while True:
         try:
             return job()
@@ -441,8 +334,99 @@ def outlasting(job: Callable[[], T], patience_s: float = PATIENCE_S) -> T:
             waited_s = time.monotonic() - began
             if waited_s >= patience_s:
                 raise
-            if waited_s >= NOTICE_AFTER_S and not has_said_so:
+            if waited_s >= NOTICE_AFTER_S and not has_warned:
                 logger.warning("Waiting up to %.0f seconds for a busy database (%s).", patience_s, error)
-                has_said_so = True
+                has_warned = True
         time.sleep(pause_s)
         pause_s = min(pause_s * 2, _LONGEST_PAUSE_S)
+
+
+def _configure_sqlite(path: Path, connection: sqlite3.Connection, _: object) -> None:
+    log_pages = max(sqlite_files.longest_log_bytes(path) // PAGE_BYTES, 1)
+    log_limits = (f"wal_autocheckpoint = {log_pages}", f"journal_size_limit = {sqlite_files.LOG_BYTES}")
+    for pragma in ("synchronous = FULL", "cache_size = -16000", *log_limits):
+        connection.execute(f"PRAGMA {pragma}")
+
+
+class _ConnectionUse:
+    """One use of a connection. A fork waits while a use of SQLite is entered. Any thread can leave and re-enter it."""
+
+    def __init__(self, sqlite_path: Path | None) -> None:
+        self.path, self.thread, self.began = sqlite_path, 0, 0.0
+
+    def __enter__(self) -> "_ConnectionUse":
+        if self.path:
+            _fork_gate.enter(self)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        if self.path:
+            _fork_gate.leave(self)
+
+
+class _ForkGate:
+    """Makes a fork wait for the uses of SQLite that are under way, and makes new uses wait for the fork."""
+
+    def __init__(self) -> None:
+        self.databases: weakref.WeakSet[Database] = weakref.WeakSet()
+        self.unsafe_files: set[Path | None] = set()
+        """The files whose locks this process inherited in an unknown state. Using one could damage it."""
+        self._reset()
+
+    def _reset(self) -> None:
+        self._changed = threading.Condition()
+        self._active: set[_ConnectionUse] = set()
+        self._forking: set[int] = set()
+
+    def enter(self, use: _ConnectionUse) -> None:
+        use.thread = threading.get_ident()
+        with self._changed:
+            # A thread that the fork waits for, or that is itself forking, must not wait for the fork.
+            if self._forking and use.thread not in {*self._forking, *(other.thread for other in self._active)}:
+                self._changed.wait_for(lambda: not self._forking)
+            use.began = time.monotonic()
+            self._active.add(use)
+
+    def leave(self, use: _ConnectionUse) -> None:
+        with self._changed:
+            self._active.discard(use)
+            if self._forking:
+                self._changed.notify_all()
+
+    def before_fork(self) -> None:
+        with self._changed:
+            self._forking.add(threading.get_ident())
+            while (left_s := self._patience_left_s()) > 0:
+                self._changed.wait(left_s)
+        for database in list(self.databases):
+            database.close()
+
+    def _patience_left_s(self) -> float:
+        """The wait counts from the start of the use, so that a hung disk delays one fork and not every fork."""
+        starts = [use.began for use in self._active if use.thread != threading.get_ident()]
+        return max(starts) + FORK_WAIT_S - time.monotonic() if starts else 0
+
+    def in_parent(self) -> None:
+        with self._changed:
+            self._forking.discard(threading.get_ident())
+            self._changed.notify_all()
+
+    def in_child(self) -> None:
+        self.unsafe_files.update(use.path for use in self._active)
+        self._reset()
+        for database in list(self.databases):
+            database.reset_in_child()
+
+
+def _abandon_socket(descriptor: int) -> None:
+    """Drops a child's socket without telling the server. Its number stays taken, as the driver may still close it."""
+    nothing = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nothing, descriptor, inheritable=False)
+    os.close(nothing)
+
+
+_fork_gate = _ForkGate()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_fork_gate.before_fork, after_in_parent=_fork_gate.in_parent, after_in_child=_fork_gate.in_child
+    )

@@ -1,4 +1,4 @@
-"""Which database a setting names. No message here quotes the setting, since any part of it may be a password."""
+"""Parsing the database's path or URL. No error quotes the setting, since any part of it may be a password."""
 
 import os
 import re
@@ -40,7 +40,7 @@ def url_of(location: Location) -> URL:
         raise BadInput(_UNREADABLE)
     backend = url.get_backend_name()
     if backend in ("postgresql", "postgres"):
-        # Where it stands among the options, printing the URL would show it.
+        # A password among the options is moved, since printing the URL would show it there.
         password = url.normalized_query.get("password", (url.password,))[-1]
         return url.set(drivername="postgresql+psycopg", password=password).difference_update_query(["password"])
     if backend != "sqlite":
@@ -51,7 +51,7 @@ def url_of(location: Location) -> URL:
 
 
 def describe(url: URL) -> str:
-    """For messages: never the password."""
+    """The database's name for messages. It never includes the password."""
     if url.get_backend_name() == "sqlite":
         return str(url.database)
     place = {name: url.query[name] for name in ("host", "port", "service") if name in url.query}

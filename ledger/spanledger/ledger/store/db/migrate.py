@@ -1,4 +1,4 @@
-"""Opening a database: check that it is ours, and bring it to the current format."""
+"""Opening a database: checking that it can hold a ledger, and migrating it to the current format."""
 
 import codecs
 import logging
@@ -14,22 +14,22 @@ from spanledger.ledger.store.db import sqlite_files
 from spanledger.ledger.store.db.database import PAGE_BYTES, Database, format_of
 from spanledger.ledger.store.db.schema import REVISION, VERSION_TABLE, traces
 
-# JOINED Opening a database: check that it is ours, and bring it to the current format.
-
-
 logger = logging.getLogger("spanledger")
 
 _SCRIPTS = Path(__file__).parent / "migrations"
-_ALEMBIC = threading.Lock()  # it keeps the migration under way in module globals
+_ALEMBIC_LOCK = threading.Lock()  # Alembic keeps the migration under way in module globals
+
+_OLDEST_SQLITE = (3, 35)  # for RETURNING
+_FULL_ENCODINGS = ("UTF8", "SQL_ASCII")  # SQL_ASCII stores bytes as they come
 
 
 def prepare(database: Database, *, create: bool) -> None:
-    """Safe when several processes do it at once."""
-    check_sqlite(database, create=create)
+    """Checks the database, and creates or upgrades its tables. Several processes may do so at once."""
+    _check_sqlite(database, create=create)
     database.is_prepared = False
     with database.reading() as connection:
         revision = _revision(connection, database)
-        check_encoding(connection, database, is_new=create and revision is None)
+        _check_encoding(connection, database, is_new=create and revision is None)
     if revision is None and not create:
         raise BadInput(f"{database.name} holds no spanledger ledger.")
     if revision != REVISION:
@@ -49,14 +49,14 @@ def upgrade(database: Database, target: str = REVISION) -> None:
     _configure_file(database)
     copy = None
     try:
-        with database.exclusive() as connection, _ALEMBIC:
+        with database.exclusive() as connection, _ALEMBIC_LOCK:
             if (revision := _revision(connection, database)) == target:
                 return
             if revision:
                 if not database.path:  # so that no sums or spans are being written in the old format
                     connection.exec_driver_sql(f"LOCK TABLE {VERSION_TABLE}, {traces.name} IN EXCLUSIVE MODE")
                 logger.warning("Upgrading %s from format %s to %s. Writers wait.", database.name, revision, target)
-                copy = _copy(database, revision)
+                copy = _back_up(database, revision)
             config = Config(attributes={"connection": connection})
             config.set_main_option("script_location", str(_SCRIPTS).replace("%", "%%"))
             run_migrations(config, target)
@@ -71,8 +71,8 @@ def upgrade(database: Database, target: str = REVISION) -> None:
         logger.warning("A copy from before is at %s. It keeps all message text, so delete it once all is well.", kept)
 
 
-def _copy(database: Database, revision: str) -> Path | None:
-    """Of a SQLite ledger whose write lock the caller holds. The upgrade goes on even if none can be made."""
+def _back_up(database: Database, revision: str) -> Path | None:
+    """Copies a SQLite ledger whose write lock the caller holds. If that fails, it warns and the upgrade goes on."""
     if not database.path:
         return None
     copy, obstacle = None, "there is no room for one"
@@ -84,7 +84,7 @@ def _copy(database: Database, revision: str) -> Path | None:
                 copy = sqlite_files.begin_copy(database.path, revision)
                 connection.exec_driver_sql("VACUUM INTO ?", (str(copy),))
                 with copy.open("r+b") as file:
-                    os.fsync(file.fileno())  # which older versions of SQLite leave out
+                    os.fsync(file.fileno())  # older versions of SQLite do not sync the copy
                 return copy
     except (OSError, BadInput, StoreUnavailable) as error:
         obstacle = f"making one failed ({error})"
@@ -111,36 +111,13 @@ def _revision(connection: Connection, database: Database) -> str | None:
     return revision
 
 
-# JOINED Whether a database can hold a ledger at all.
-
-
-OLDEST_SQLITE = (3, 35)  # for RETURNING
-_HOLD_ALL_TEXT = ("UTF8", "SQL_ASCII")  # the second stores bytes as they come
-
-
-def check_sqlite(database: Database, *, create: bool) -> None:
+def _check_sqlite(database: Database, *, create: bool) -> None:
     if database.path is None:
         return
-    if sqlite3.sqlite_version_info < OLDEST_SQLITE:
-        has, needs = (".".join(map(str, version)) for version in (sqlite3.sqlite_version_info, OLDEST_SQLITE))
+    if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+        has, needs = (".".join(map(str, version)) for version in (sqlite3.sqlite_version_info, _OLDEST_SQLITE))
         raise BadInput(f"This Python has SQLite {has}, and the ledger needs {needs}. Use a newer one, or PostgreSQL.")
     _check_path(database.path, create=create)
-
-
-def check_encoding(connection: Connection, database: Database, *, is_new: bool) -> None:
-    if database.path or database.narrow_codec:
-        return
-    encoding = str(connection.exec_driver_sql("SHOW server_encoding").scalar())
-    if encoding in _HOLD_ALL_TEXT:
-        return
-    problem = f"{database.name} has the encoding {encoding}, which cannot hold all text."
-    if is_new:
-        raise BadInput(f"{problem} Use one made with CREATE DATABASE name ENCODING 'UTF8' TEMPLATE template0.")
-    logger.warning("%s Traces with other characters in their names are set aside. Move it to a UTF8 database.", problem)
-    try:
-        database.narrow_codec = codecs.lookup(encoding.replace("WIN", "cp")).name
-    except LookupError:
-        database.narrow_codec = "ascii"
 
 
 def _check_path(path: Path, *, create: bool) -> None:
@@ -155,3 +132,19 @@ def _check_path(path: Path, *, create: bool) -> None:
             raise BadInput(f"The database cannot be created, since there is no folder {path.parent}.")
     except OSError as error:
         raise BadInput(f"{path} cannot be opened: {error.strerror}.") from None
+
+
+def _check_encoding(connection: Connection, database: Database, *, is_new: bool) -> None:
+    if database.path or database.narrow_codec:
+        return
+    encoding = str(connection.exec_driver_sql("SHOW server_encoding").scalar())
+    if encoding in _FULL_ENCODINGS:
+        return
+    problem = f"{database.name} has the encoding {encoding}, which cannot hold all text."
+    if is_new:
+        raise BadInput(f"{problem} Use one made with CREATE DATABASE name ENCODING 'UTF8' TEMPLATE template0.")
+    logger.warning("%s Traces with other characters in their names are set aside. Move it to a UTF8 database.", problem)
+    try:
+        database.narrow_codec = codecs.lookup(encoding.replace("WIN", "cp")).name
+    except LookupError:
+        database.narrow_codec = "ascii"

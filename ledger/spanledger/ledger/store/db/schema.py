@@ -37,7 +37,7 @@ def _texts(*names: str) -> list[Column[Any]]:
 
 
 def _tag_set() -> Column[Any]:
-    """Which of its task's sets of `tags` a row has."""
+    """The column that says which of its task's sets of `tags` a row has."""
     return Column("tag_set", Integer, nullable=False, server_default="0")
 
 
@@ -52,7 +52,8 @@ def _index(table: Table, *columns: str, where: str | None = None, unique: bool =
 
 settings = _table("settings", _key("name", Text), _required("body", Text))
 
-# A trace is dirty while it has received more spans than it has settled. `received` is thus the mark's version.
+# A trace's version is the number of spans that it has `received`. It is dirty while it is `settled` to an earlier one.
+# It is `relevant` once it has a GenAI span. A column named `trace` or `task` holds an `id` from `traces` or `tasks`.
 IS_DIRTY = "received > settled AND relevant = 1"
 # Intake notes a trace's filing and call windows, and then `noted_ns` is `touched_ns`. A process of another format
 # moves only `touched_ns`, so its spans are noted later and their trace is settled again. NULL asks only for the noting.
@@ -69,7 +70,7 @@ traces = _table(
     Column("has_lost_claims", Integer),
     Column("is_set_aside", Integer),
     Column("awaits_root", Integer),
-    # When it began and where a span of it was filed, for when it has no row or its facts cannot be read.
+    # These stand in for a trace that has no derived rows, or whose facts cannot be read.
     Column("started_ns", BigInteger),
     *_texts("run_id", "session_id"),
     Column("noted_ns", BigInteger, server_default="0"),
@@ -84,6 +85,7 @@ _index(traces, "noted_ns", "id", where=IS_UNNOTED)
 fact_chunks = _table("fact_chunks", _key("trace"), _key("received"), _required("body", LargeBinary))
 messages = _table("messages", _key("trace"), _key("digest"), *_texts("content", "tool_calls"))
 
+# Read by nothing. Processes of formats before 0007 write to it whenever they store spans, so it has to exist.
 call_windows = _table(
     "call_windows",
     _required("slot"),
@@ -94,6 +96,17 @@ call_windows = _table(
 _index(call_windows, "slot", "scope")
 _index(call_windows, "trace")
 
+# Finds the traces that may hold the same call. `facts/call_index.py` describes a row.
+call_index = _table(
+    "call_index",
+    Column("id", _ROW_ID, primary_key=True),
+    *map(_required, ("slot", "producer", "block", "needs_clues")),
+    *(_required(name, LargeBinary) for name in ("response_ids", "tool_ids", "clues", "body")),
+)
+_index(call_index, "slot", "producer")
+_index(call_index, "block")
+
+# A trace is settled together with every trace that `offers` a key which it `wants`.
 links = _table("trace_links", _key("trace"), _key("offers"), _required("wants"), sqlite_with_rowid=False)
 _index(links, "offers")
 
@@ -115,13 +128,14 @@ tasks = _table(
     _required("run_id", Text),
     _required("status", Text),
     _required("started_ns"),
-    # The sum of its subtotals. `total_tokens` and `cost_nanos` are as `Sums.stated` gives them, for sorting and views.
+    # The figures add up the subtotals. `total_tokens` and `cost_nanos` come from `Sums.stated`, for sorting and views.
     *_numbers("ended_ns", "duration_ms", "total_tokens", *FIGURES),
     *_texts("session_id", "subject_id", "subject_path", "model_provider", "model_name"),
     *_texts("error_type", "error_message", "diagnostic_code", "skip_reason"),
     *_numbers("nested", "call_count", "elapsed_ms"),
     Column("fallback_count", BigInteger, server_default="0"),
     *_texts("tool_invocation_mode", "user_id", "service", "environment"),
+    # A hash of the set of cells (a day and the `DAILY_KEYS`) that the task has spend in. See `_daily_sums`.
     Column("shape", BigInteger),
     _tag_set(),
 )
@@ -141,7 +155,7 @@ calls = _table(
     _required("status", Text),
     _required("started_ns"),
     _required("elapsed_ms"),
-    _required("lacks", Integer),
+    _required("lacks", Integer),  # the call's gaps and caveats, as `FLAG_BITS`
     *_texts("name", "provider", "request_id", "finish_reason"),
     *_numbers(
         *UNKNOWN_UNLESS_REPORTED, "cache_write_1h_tokens", "price_entry", "input_cost_nanos", "result_chars", "thread"
@@ -151,7 +165,7 @@ calls = _table(
     *_texts("agent", "call_kind", "metric_key", "event_id", "event_name"),
     *_numbers("used_fallback", "ttft_ms"),
     *_texts("details", "node"),
-    # NULL stands for the task's, and empty for none.
+    # NULL stands for the task's value, and the empty string for no value.
     *_texts("service", "environment", "user_id"),
     _tag_set(),
     sqlite_with_rowid=False,
@@ -168,7 +182,7 @@ steps = _table(
     sqlite_with_rowid=False,
 )
 
-# Every task has at least one. A `user_id` of NULL stands for the task's.
+# A task's spend, split by the dimensions of its calls. Every task has a row. A NULL `user_id` stands for the task's.
 subtotals = _table(
     "subtotals",
     _key("task"),
@@ -202,14 +216,14 @@ flags = _table(
     sqlite_with_rowid=False,
 )
 
-# The particulars behind a task's flags, for advice.
+# What advice quotes about a task's flags. `particulars` holds one detail of a flag, such as an unpriced model's name.
 findings = _table(
     "findings", _required("task"), _required("run_id", Text), _required("flag", Text), _required("particulars", Text)
 )
 _index(findings, "task")
 _index(findings, "run_id", "flag")
 
-# Which sums are out of date. Each transaction that changes usage rows adds one.
+# Marks that say which sums are out of date. Each transaction that changes usage rows adds one.
 stale_sums = _table("stale_sums", Column("id", _ROW_ID, primary_key=True), _required("body", LargeBinary))
 
 # Sums are kept by blocks of task ids, so a change recomputes its block, not its run or its day. `version` grows in the
@@ -235,7 +249,7 @@ _index(flag_blocks, "run_id")
 
 
 def _lines(*keys: str) -> list[Column[Any]]:
-    """As `sums.lines` describes them."""
+    """The columns of a table of lines, which `sums.py` describes."""
     return [*_texts(*keys, "flag"), *_sums("count", *FIGURES)]
 
 
@@ -247,7 +261,11 @@ DAILY_KEYS = ("kind", "provider", "model", "model_family", "service", "environme
 
 
 def _daily_sums() -> list[Column[Any]]:
-    """`started_ns` is the start of the day. A task's count and its own flags stand in each cell of its shape."""
+    """The columns of the sums by day. `started_ns` is the start of the day.
+
+    A task is counted, with its own flags, in every cell that it has spend in. Tasks of one `shape` fill the same cells,
+    so a query counts each task once by taking the count from a single cell of each shape.
+    """
     return [_required("started_ns"), _required("shape"), *_lines(*DAILY_KEYS)]
 
 
@@ -268,7 +286,7 @@ run_events = _table(
     _required("dropped_spans"),
     Column("session_id", Text),
 )
-# Such an event has the trace's id as its `execution_id`, and the cause as its `error_message`.
+# The kind of event for a trace that was set aside. `execution_id` is the trace's id, and `error_message` the cause.
 SET_ASIDE = "unsettled"
 IS_SET_ASIDE = f"kind = '{SET_ASIDE}'"
 _index(run_events, "kind", "trace", where=IS_SET_ASIDE)
@@ -281,7 +299,7 @@ _index(runs, "started_ns")
 sessions = _table("sessions", _key("session_id", Text), _required("last_turn_ns"), *_texts("tool_invocation_mode"))
 _index(sessions, "last_turn_ns")
 
-# A feed of changes: `seq` grows with each. `session_id` is empty for a round outside any session.
+# Rounds are also a feed of changes, ordered by `seq`. `session_id` is empty for a round outside any session.
 NOT_IN_FEED = 0
 rounds = _table(
     "rounds",
@@ -312,3 +330,7 @@ subagents = _table(
 )
 _index(subagents, "trace")
 _index(subagents, "session_id")
+
+# The tables whose rows are deleted with their `task`, and with their `trace`. `call_index` has rows of many traces.
+TASK_TABLES = (calls, steps, subtotals, flags, tags, findings)
+TRACE_TABLES = (tasks, run_events, subagents, rounds, links, claims, fact_chunks, messages)

@@ -1,4 +1,4 @@
-"""Values that all processes on one ledger share."""
+"""The `settings` table: named values that all processes on one ledger share."""
 
 from sqlalchemy import Connection, select
 

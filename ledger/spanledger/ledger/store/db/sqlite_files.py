@@ -1,4 +1,7 @@
-"""Noticing that a SQLite file was deleted or replaced. SQLite itself goes on writing to the file that it opened."""
+"""A SQLite ledger's files on disk: noticing a replaced file, file modes, the reserve, and the copies from upgrades.
+
+SQLite gives its own files the ledger's mode. We add a reserve of spare room and the copies, and set their modes here.
+"""
 
 import glob
 import os
@@ -12,13 +15,19 @@ from itertools import chain, count
 from pathlib import Path
 from typing import BinaryIO
 
-# JOINED Noticing that a SQLite file was deleted or replaced. SQLite itself goes on writing to the file that it opened.
-
-
 _Identity = tuple[int, int]
+
+RESERVE_BYTES = 16 * 2**20
+LOG_BYTES = 6 * 2**20
+SCARCE_BYTES = 2**30
+_OWNER_ONLY = 0o600
+
+_creating = threading.Lock()
 
 
 class SqliteFile:
+    """Notices that the file was deleted or replaced. SQLite itself would go on writing to the file that it opened."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._opened: _Identity | None = None
@@ -38,7 +47,7 @@ class SqliteFile:
         return self._log is not None and _identity(self._beside("-wal")) == self._log
 
     def forget(self, *, log_is_ours: bool) -> None:
-        """SQLite finds its log by name, and would apply the old file's log to the new file."""
+        """Deletes the old file's log too, since SQLite finds a log by name and would apply it to the new file."""
         if log_is_ours or _identity(self._path) is None:
             for suffix in ("-shm", "-wal"):
                 with suppress(OSError):
@@ -47,7 +56,7 @@ class SqliteFile:
 
     @contextmanager
     def taking_turns(self) -> Iterator[None]:
-        """With all other threads and processes, so that none removes the log that another has just begun."""
+        """Locks out other threads and processes, so that none removes a log that another has just begun."""
         with ExitStack() as stack:
             if sys.platform != "win32":
                 import fcntl
@@ -59,8 +68,73 @@ class SqliteFile:
             yield
 
     def _beside(self, suffix: str) -> Path:
-        """SQLite follows symbolic links."""
+        """The path of one of SQLite's own files. SQLite follows symbolic links to place them."""
         return Path(os.path.realpath(self._path) + suffix)
+
+
+def create_if_missing(ledger: Path) -> None:
+    """Call before connecting, since SQLite would create a file that others can read. Failures are left to SQLite."""
+    # Closing a file drops all of the process's locks on it, so no other thread may have connected by then.
+    with _creating, suppress(OSError), _created(ledger.resolve(), _OWNER_ONLY):
+        pass
+
+
+def restrict_to_ledgers_mode(ledger: Path) -> None:
+    """Narrows the modes of the files beside the ledger. An earlier release or a chmod may have left them wider."""
+    sqlite_own = [Path(f"{ledger.resolve()}{suffix}") for suffix in ("-wal", "-shm", "-journal")]
+    for file in (*sqlite_own, _reserve_of(ledger), *upgrade_copies(ledger)):
+        with suppress(OSError):
+            if (mode := _mode_of(file)) & ~(allowed := _mode_of(ledger) | stat.S_IRWXU):
+                file.chmod(mode & allowed)
+
+
+def keep_reserve(ledger: Path) -> None:
+    """Sets room aside once the disk is nearly full. Even deleting needs room, so `prune` frees it on a full disk."""
+    with suppress(OSError):
+        if (free := shutil.disk_usage(ledger.parent).free) < SCARCE_BYTES:
+            with _created(_reserve_of(ledger), _OWNER_ONLY) as file:
+                file.write(os.urandom(min(RESERVE_BYTES, free // 3)))  # random, so that no disk compresses it
+
+
+def release_reserve_if_full(ledger: Path) -> bool:
+    with suppress(OSError):
+        if shutil.disk_usage(ledger.parent).free < RESERVE_BYTES:
+            _reserve_of(ledger).unlink(missing_ok=True)
+            return True
+    return False
+
+
+def longest_log_bytes(ledger: Path) -> int:
+    """How long SQLite's log may grow. The reserve must cover all that the log has yet to move into the file."""
+    with suppress(OSError):
+        return min(LOG_BYTES, shutil.disk_usage(ledger.parent).free // 16)
+    return LOG_BYTES
+
+
+def upgrade_copies(ledger: Path) -> list[Path]:
+    file = ledger.resolve()
+    return sorted(file.parent.glob(f"{glob.escape(file.name)}.format-*"))
+
+
+def has_room_for_copy(ledger: Path, size: int) -> bool:
+    """Asks for twice the size, since the upgrade itself may need as much again for SQLite's log."""
+    return shutil.disk_usage(ledger.resolve().parent).free > 2 * size + RESERVE_BYTES
+
+
+def begin_copy(ledger: Path, revision: str) -> Path:
+    """Creates the empty file for a copy. Every attempt uses one name, so killed attempts leave only one file."""
+    unfinished = Path(f"{ledger.resolve()}.format-{revision}.partial")
+    unfinished.unlink(missing_ok=True)
+    with _created(unfinished, _OWNER_ONLY):
+        return unfinished
+
+
+def keep_copy(unfinished: Path) -> Path:
+    """Gives a finished copy a free name. An earlier copy stays, as it may be of another ledger that had this path."""
+    names = map(unfinished.with_suffix, chain([""], (f".{number}" for number in count(2))))
+    with suppress(OSError):
+        return unfinished.rename(next(name for name in names if not name.exists()))
+    return unfinished
 
 
 def _identity(path: Path) -> _Identity | None:
@@ -69,36 +143,6 @@ def _identity(path: Path) -> _Identity | None:
     except OSError:
         return None
     return found.st_dev, found.st_ino
-
-
-# JOINED The files beside a SQLite ledger, and who may read them and it.
-# JOINED
-# JOINED SQLite gives its own files the ledger's mode. Ours are a reserve of spare room, and the
-# JOINED copies that upgrades leave.
-
-
-RESERVE_BYTES = 16 * 2**20
-LOG_BYTES = 6 * 2**20
-SCARCE_BYTES = 2**30
-OWNER_ONLY = 0o600
-
-_creating = threading.Lock()
-
-
-def create_if_missing(ledger: Path) -> None:
-    """Before each connection, since SQLite would create a file that others can read. It reports any failure itself."""
-    # Closing a file drops all of the process's locks on it, so no other thread may have connected by then.
-    with _creating, suppress(OSError), _created(ledger.resolve(), OWNER_ONLY):
-        pass
-
-
-def restrict_to_ledgers_mode(ledger: Path) -> None:
-    """An earlier release may have made these files, or the owner may have closed the ledger since."""
-    of_sqlite = [Path(f"{ledger.resolve()}{suffix}") for suffix in ("-wal", "-shm", "-journal")]
-    for file in (*of_sqlite, _reserve_of(ledger), *upgrade_copies(ledger)):
-        with suppress(OSError):
-            if (mode := _mode_of(file)) & ~(allowed := _mode_of(ledger) | stat.S_IRWXU):
-                file.chmod(mode & allowed)
 
 
 @contextmanager
@@ -113,54 +157,5 @@ def _mode_of(file: Path) -> int:
     return stat.S_IMODE(file.stat().st_mode)
 
 
-def keep_reserve(ledger: Path) -> None:
-    """Even deleting needs room, so `prune` gives this up on a full disk. It is made once the disk is nearly full."""
-    with suppress(OSError):
-        if (free := shutil.disk_usage(ledger.parent).free) < SCARCE_BYTES:
-            with _created(_reserve_of(ledger), OWNER_ONLY) as file:
-                file.write(os.urandom(min(RESERVE_BYTES, free // 3)))  # which no disk can compress
-
-
-def longest_log_bytes(ledger: Path) -> int:
-    """The reserve must cover all that SQLite's log has yet to move into the file."""
-    with suppress(OSError):
-        return min(LOG_BYTES, shutil.disk_usage(ledger.parent).free // 16)
-    return LOG_BYTES
-
-
-def release_reserve_if_full(ledger: Path) -> bool:
-    with suppress(OSError):
-        if shutil.disk_usage(ledger.parent).free < RESERVE_BYTES:
-            _reserve_of(ledger).unlink(missing_ok=True)
-            return True
-    return False
-
-
 def _reserve_of(ledger: Path) -> Path:
     return ledger.with_name(f"{ledger.name}-reserve")
-
-
-def upgrade_copies(ledger: Path) -> list[Path]:
-    file = ledger.resolve()
-    return sorted(file.parent.glob(f"{glob.escape(file.name)}.format-*"))
-
-
-def has_room_for_copy(ledger: Path, size: int) -> bool:
-    """The upgrade itself may need as much again for SQLite's log."""
-    return shutil.disk_usage(ledger.resolve().parent).free > 2 * size + RESERVE_BYTES
-
-
-def begin_copy(ledger: Path, revision: str) -> Path:
-    """An empty file. Each attempt at an upgrade uses the same name, so attempts that are killed leave only one."""
-    unfinished = Path(f"{ledger.resolve()}.format-{revision}.partial")
-    unfinished.unlink(missing_ok=True)
-    with _created(unfinished, OWNER_ONLY):
-        return unfinished
-
-
-def keep_copy(unfinished: Path) -> Path:
-    """It never replaces an earlier copy, which may be of another ledger that had this path."""
-    names = map(unfinished.with_suffix, chain([""], (f".{number}" for number in count(2))))
-    with suppress(OSError):
-        return unfinished.rename(next(name for name in names if not name.exists()))
-    return unfinished

@@ -1,4 +1,4 @@
-"""Many rows at a time, without SQLAlchemy's work for each."""
+"""SQL that works alike on both databases: bulk statements without SQLAlchemy's cost per row, and a few expressions."""
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -31,9 +31,6 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 
-# JOINED Many rows at a time, without SQLAlchemy's work for each.
-
-
 T = TypeVar("T")
 
 _Columns = dict[str, list[Any]]
@@ -42,6 +39,9 @@ _KEYS_PER_QUERY, _NUMBERS_PER_QUERY = 2_000, 20_000
 _VALUE = literal_column("value", BigInteger)
 _ROWS_PER_STATEMENT = (64, 8, 1)  # few sizes, so that each statement is compiled once
 _NULL = float("nan")  # SQLite stores it as NULL
+
+# Constants are written out, since PostgreSQL cannot match a selected expression with a grouped one through parameters.
+ZERO: ColumnElement[int] = literal_column("0")
 
 
 def batches(items: Iterable[T], size: int = _KEYS_PER_QUERY) -> Iterator[list[T]]:
@@ -52,18 +52,18 @@ def batches(items: Iterable[T], size: int = _KEYS_PER_QUERY) -> Iterator[list[T]
 
 @cache
 def row_type(table: Table) -> Any:
-    """A class whose keyword arguments are the table's columns. One that is left out is NULL."""
+    """A struct class whose keyword arguments are the table's columns. A column that is left out is NULL."""
     names = [sys.intern(str(column.name)) for column in table.c]  # msgspec matches interned keywords much faster
     return defstruct(table.name, [(name, Any, None) for name in names], kw_only=True, gc=False)
 
 
 def insert_rows(connection: Connection, table: Table, rows: Sequence[Struct], *, if_new: bool = False) -> None:
-    """The rows are of the table's `row_type`."""
+    """Inserts rows of the table's `row_type`. With `if_new`, a row whose key is taken is skipped."""
     upsert_rows(connection, table, rows, "ON CONFLICT DO NOTHING" if if_new else "")
 
 
 def upsert_rows(connection: Connection, table: Table, rows: Sequence[Struct], clauses: str) -> list[Any]:
-    """Inserts them in order, with `ON CONFLICT` and `RETURNING` clauses that call a stored row `known`."""
+    """Inserts the rows in order. `clauses` holds `ON CONFLICT` and `RETURNING`, and calls the stored row `known`."""
     if not rows:
         return []
     flat, width = list(chain.from_iterable(map(astuple, rows))), len(table.c)
@@ -127,7 +127,7 @@ def delete_in(connection: Connection, column: Column[Any], keys: Iterable[Any]) 
 
 
 def among(connection: Connection, column: Column[Any], keys: Iterable[Any]) -> Iterator[ColumnElement[bool]]:
-    """Conditions that together select these keys. Many numbers go as one value, since each parameter costs time."""
+    """Yields conditions that together select these keys. Integers go as one parameter, since each costs time."""
     listed = list(keys)
     if listed and not isinstance(listed[0], int):
         yield from map(column.in_, batches(listed))
@@ -142,13 +142,6 @@ def among(connection: Connection, column: Column[Any], keys: Iterable[Any]) -> I
             yield column.between(batch[0], batch[-1]) & (column == any_(array))
 
 
-# JOINED SQL that both databases must evaluate alike.
-
-
-# Constants are written out, since PostgreSQL cannot match a selected expression with a grouped one through parameters.
-ZERO: ColumnElement[int] = literal_column("0")
-
-
 def summed(column: ColumnElement[Any]) -> ColumnElement[Any]:
     """Money is summed as a double, which cannot overflow and is exact to the nano-dollar up to $9 million."""
     if str(column.key).endswith("_nanos"):
@@ -161,7 +154,7 @@ def rounded_down(time_ns: ColumnElement[Any], period_ns: int) -> ColumnElement[i
 
 
 class MonthStart(FunctionElement[int]):
-    """Of a time in nanoseconds, in UTC."""
+    """The start of the UTC month that a time falls in. Both are in nanoseconds."""
 
     type = BigInteger()
     inherit_cache = True

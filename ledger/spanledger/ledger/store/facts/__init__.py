@@ -1,1 +1,1 @@
-"""What was received: storing facts, and loading them again."""
+"""What was received: storing facts and message text, indexing their calls, and loading them again."""

@@ -1,4 +1,4 @@
-"""Storing facts. Durable on return, and safe to repeat."""
+"""Intake: storing a batch of facts in one transaction. It is durable on return, and safe to repeat."""
 
 import time
 from collections import defaultdict
@@ -13,16 +13,16 @@ from spanledger.ledger.facts import Fact
 from spanledger.ledger.store.db.database import Database, format_of
 from spanledger.ledger.store.db.schema import REVISION, fact_chunks, messages, traces
 from spanledger.ledger.store.db.statements import among, insert_rows, row_type, select_in, upsert_rows
-from spanledger.ledger.store.facts.call_windows import replace_windows, store_windows
-from spanledger.ledger.store.facts.chunks import (
+from spanledger.ledger.store.facts.call_index import replace_windows, store_windows
+from spanledger.ledger.store.facts.stored_traces import (
     ChunkRow,
+    MessageRow,
+    filing_of,
     find_traces,
     load_readable,
     pack,
 )
-from spanledger.ledger.store.facts.filing import filing_of
 
-_MessageRow = row_type(messages)
 _TraceRow = row_type(traces)
 _MARK_DIRTY = """
     ON CONFLICT (trace_id) DO UPDATE SET
@@ -50,25 +50,25 @@ def append(database: Database, batch: Batch) -> None:
         by_trace[fact.trace_id].append(fact)
     if not by_trace:
         return
-    fitted, now_ns = database.fitted, time.time_ns()
+    storable, now_ns = database.storable, time.time_ns()
     bodies = {trace_id: pack(facts) for trace_id, facts in by_trace.items()}
     # Rows are locked in the order of their ids, so writers cannot deadlock.
-    arrivals = [_arrival(by_trace[trace_id], now_ns, fitted) for trace_id in sorted(by_trace)]
+    arrivals = [_trace_row(by_trace[trace_id], now_ns, storable) for trace_id in sorted(by_trace)]
     with database.appending() as connection:
-        marks = sorted(upsert_rows(connection, traces, arrivals, _MARK_DIRTY), key=itemgetter(1))
-        chunks = [ChunkRow(trace=key, received=received, body=bodies[trace_id]) for trace_id, key, received in marks]
+        versions = sorted(upsert_rows(connection, traces, arrivals, _MARK_DIRTY), key=itemgetter(1))
+        chunks = [ChunkRow(trace=key, received=received, body=bodies[trace_id]) for trace_id, key, received in versions]
         insert_rows(connection, fact_chunks, chunks)
-        keys = {trace_id: key for trace_id, key, _ in marks}
-        if format_of(connection) != REVISION:  # a later format may note more, so its own processes do so again
+        keys = {trace_id: key for trace_id, key, _ in versions}
+        if format_of(connection) != REVISION:  # a later format may note more, so its processes note these again
             for some in among(connection, traces.c.id, keys.values()):
                 connection.execute(traces.update().where(some).values(noted_ns=0))
-        store_windows(connection, [(key, received, by_trace[trace_id]) for trace_id, key, received in marks])
+        store_windows(connection, [(key, received, by_trace[trace_id]) for trace_id, key, received in versions])
         texts = [
-            _MessageRow(
+            MessageRow(
                 trace=keys[trace_id],
                 digest=digest,
-                content=content and fitted(content),
-                tool_calls=tool_calls and fitted(tool_calls),
+                content=content and storable(content),
+                tool_calls=tool_calls and storable(tool_calls),
             )
             for (trace_id, digest), (content, tool_calls) in batch.texts.items()
             if trace_id in keys
@@ -77,7 +77,7 @@ def append(database: Database, batch: Batch) -> None:
 
 
 def note_late(database: Database, connection: Connection, keys: Collection[int]) -> None:
-    """Note what `append` does, for traces that a process of another format stored to. The caller holds them."""
+    """Notes what `append` would have, for traces that a process of another format stored to. The caller locks them."""
     # Read before the facts, so that a trace which receives more meanwhile stays unnoted.
     known = select_in(connection, select(traces), traces.c.id, keys)
     readable, _ = load_readable(connection, find_traces(connection, keys))  # the settler sets the damaged ones aside
@@ -87,7 +87,7 @@ def note_late(database: Database, connection: Connection, keys: Collection[int])
     for row in sorted(known, key=lambda row: row.trace_id):  # the order in which `append` locks them
         started_ns, run_id, session_id = row.started_ns or row.touched_ns, row.run_id, row.session_id
         if (trace := loaded.get(row.id)) and (facts := trace.old + trace.new):
-            arrival = _arrival(facts, row.touched_ns, database.fitted)
+            arrival = _trace_row(facts, row.touched_ns, database.storable)
             started_ns, run_id, session_id = arrival.started_ns, arrival.run_id, arrival.session_id
         noted = {"noted_ns": row.touched_ns, "started_ns": started_ns, "run_id": run_id, "session_id": session_id}
         notes.append({"key": row.id, **noted})
@@ -95,7 +95,7 @@ def note_late(database: Database, connection: Connection, keys: Collection[int])
         connection.execute(_NOTE_LATE, notes)
 
 
-def _arrival(facts: list[Fact], now_ns: int, fitted: Callable[[str], str]) -> Any:
+def _trace_row(facts: list[Fact], now_ns: int, storable: Callable[[str], str]) -> Any:
     relevant, awaits_root, started_ns = 0, 1, facts[0].start_ns
     for fact in facts:
         if fact.role != "other" or fact.task_end or fact.signs:
@@ -114,6 +114,6 @@ def _arrival(facts: list[Fact], now_ns: int, fitted: Callable[[str], str]) -> An
         noted_ns=now_ns,
         started_ns=started_ns,
         awaits_root=awaits_root,
-        run_id=run_id and fitted(run_id),
-        session_id=session_id and fitted(session_id),
+        run_id=run_id and storable(run_id),
+        session_id=session_id and storable(session_id),
     )

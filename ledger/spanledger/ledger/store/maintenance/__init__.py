@@ -1,1 +1,1 @@
-"""Pruning, rebuilding, and changing the stored prices."""
+"""Pruning, erasing, rebuilding, and changing the stored prices."""

@@ -1,4 +1,7 @@
-"""Pruning in short transactions, beside intake and on a disk that may be full."""
+"""Pruning: deleting traces or some of their spans, in short transactions, beside intake and on a disk that may be full.
+
+Derived rows alone tell the traces that go whole from those that lose a part. `redacting` removes only content.
+"""
 
 import os
 import time
@@ -16,40 +19,38 @@ from spanledger.ledger.accounting.spans_of_tasks import spans_behind
 from spanledger.ledger.errors import StoreBusy, StoreUnavailable
 from spanledger.ledger.store.db import schema
 from spanledger.ledger.store.db.database import Database, outlasting
-from spanledger.ledger.store.db.schema import HAS_NO_GENAI, SET_ASIDE, messages, run_events, settings, tasks, traces
+from spanledger.ledger.store.db.schema import HAS_NO_GENAI, SET_ASIDE, run_events, settings, tasks, traces
 from spanledger.ledger.store.db.settings import get_setting, put_setting
 from spanledger.ledger.store.db.statements import batches, delete_in, select_in
-from spanledger.ledger.store.facts.call_windows import delete_windows
-from spanledger.ledger.store.facts.chunks import (
+from spanledger.ledger.store.facts.call_index import delete_windows
+from spanledger.ledger.store.facts.stored_traces import (
     DamagedFacts,
     StoredTrace,
     find_traces,
+    forget_lost_filing,
     keep_only_messages,
     load_facts,
     load_readable,
     replace_facts,
 )
-from spanledger.ledger.store.facts.filing import forget_lost_filing
-from spanledger.ledger.store.maintenance.paging import Pages, pages_where
 from spanledger.ledger.store.maintenance.redacting import redact
 from spanledger.ledger.store.maintenance.selection import (
+    FilterMatches,
     PruneSelection,
-    Survey,
+    TracePages,
     advance_versions,
-    candidates,
+    candidate_traces,
     lock_against_intake,
+    pages_where,
 )
-from spanledger.ledger.store.settle import claims, related_traces
+from spanledger.ledger.store.settle import related_traces
 from spanledger.ledger.store.settle.scheduler import in_transactions
 from spanledger.ledger.store.settle.settler import Settler
 from spanledger.ledger.store.settle.transaction import SettleTransaction
-from spanledger.ledger.store.sums import refresh
-
-# JOINED Pruning in short transactions, beside intake and on a disk that may be full.
-
+from spanledger.ledger.store.sums import mark_stale
 
 WITHOUT_GENAI_LIFETIME_S = 24 * 3600
-ATTEMPTS = 14  # enough to halve any portion down to one trace
+_ATTEMPTS = 14  # enough to halve any portion down to one trace
 _ERASURE_KEY = "erasure_key"
 
 _Job = Callable[[list[int], SettleTransaction], None]
@@ -59,16 +60,16 @@ def prune(
     database: Database, settler: Settler, selection: PruneSelection, content_only: bool, goes_on: Callable[[], bool]
 ) -> None:
     with database.reading() as connection:
-        survey = Survey(connection, selection)
-    pages = candidates(database, survey)
-    job: _Job = partial(delete, selection)
+        matches = FilterMatches(connection, selection)
+    pages = candidate_traces(database, matches)
+    job: _Job = partial(_delete_selected, selection)
     if content_only:
-        job = partial(redact, survey, _erasure_key(database) if selection.erases else os.urandom(KEY_BYTES))
+        job = partial(redact, matches, _erasure_key(database) if selection.erases else os.urandom(KEY_BYTES))
         pages = chain(pages, _without_genai(database, selection.traces))
     for versions in chain.from_iterable(map(in_transactions, pages)):
         if not goes_on():
             return
-        _work_through(database, list(versions), partial(_attempt, settler, job))
+        _remove_in_portions(database, list(versions), partial(_run_job, settler, job))
     if not content_only:
         _delete_without_genai(database, selection.traces)
     if selection.erases:
@@ -78,21 +79,21 @@ def prune(
 
 
 def expire_traces_without_genai(database: Database, *, lifetime_s: float = WITHOUT_GENAI_LIFETIME_S) -> None:
-    """Delete the traces that have shown no GenAI span in all that time."""
+    """Deletes the traces that have no GenAI span and have received nothing for `lifetime_s`."""
     _delete_without_genai(database, traces.c.touched_ns < time.time_ns() - int(lifetime_s * 1e9))
 
 
 def _erasure_key(database: Database) -> bytes:
-    """It is stored until the erasure ends, so that one which is interrupted goes on with the same pseudonyms."""
+    """The key for pseudonyms. It is stored until the erasure ends, so an interrupted one goes on with the same key."""
     with database.writing() as connection:
         put_setting(connection, _ERASURE_KEY, fresh := os.urandom(KEY_BYTES).hex(), if_new=True)
         return bytes.fromhex(get_setting(connection, _ERASURE_KEY) or fresh)
 
 
-def _attempt(settler: Settler, job: _Job, keys: list[int]) -> None:
-    def run(work: SettleTransaction) -> None:
-        _overwrite_freed_space(work.connection)
-        job(keys, work)
+def _run_job(settler: Settler, job: _Job, keys: list[int]) -> None:
+    def run(txn: SettleTransaction) -> None:
+        _overwrite_freed_space(txn.connection)
+        job(keys, txn)
 
     while True:
         try:
@@ -107,18 +108,18 @@ def _delete_without_genai(database: Database, condition: ColumnElement[bool]) ->
     def delete_if_still_so(keys: list[int]) -> None:
         with database.writing() as connection:
             _overwrite_freed_space(connection)
-            delete_traces(connection, [row.id for row in select_in(connection, query, traces.c.id, keys)])
+            _delete_traces(connection, [row.id for row in select_in(connection, query, traces.c.id, keys)])
 
     for keys in batches(row.id for page in _without_genai(database, condition) for row in page):
-        _work_through(database, keys, delete_if_still_so)
+        _remove_in_portions(database, keys, delete_if_still_so)
 
 
-def _without_genai(database: Database, condition: ColumnElement[bool]) -> Pages:
+def _without_genai(database: Database, condition: ColumnElement[bool]) -> TracePages:
     return pages_where(database.reading, text(HAS_NO_GENAI), condition, by="touched_ns")
 
 
-def _work_through(database: Database, keys: list[int], remove: Callable[[list[int]], None]) -> None:
-    """Removing takes room in SQLite's log. Where there is little, it goes in smaller portions."""
+def _remove_in_portions(database: Database, keys: list[int], remove: Callable[[list[int]], None]) -> None:
+    """Removing takes room in SQLite's log, so this halves the portion each time that the disk refuses it."""
     size, failures = len(keys), 0
     while keys:
         try:
@@ -126,7 +127,7 @@ def _work_through(database: Database, keys: list[int], remove: Callable[[list[in
             keys, failures = keys[size:], 0
         except StoreUnavailable as error:
             failures += 1
-            if failures == ATTEMPTS or isinstance(error, StoreBusy) or not database.path:
+            if failures == _ATTEMPTS or isinstance(error, StoreBusy) or not database.path:
                 raise
             database.checkpoint("RESTART")
             size = max(size // 2, 1)
@@ -137,47 +138,40 @@ def _overwrite_freed_space(connection: Connection) -> None:
         connection.exec_driver_sql("PRAGMA secure_delete = ON")
 
 
-# JOINED Deleting traces, or some of their spans. Rows alone tell the traces that go whole from those that lose a part.
+def _delete_selected(selection: PruneSelection, keys: list[int], txn: SettleTransaction) -> None:
+    whole, in_part, claimed = _plan_deletion(txn, keys, selection)
+    _delete_traces(txn.connection, whole)
+    left = _delete_in_part(txn, in_part, selection) if in_part else []
+    txn.settle(left + [trace for trace in _new_first_holders(txn, claimed) if trace.key not in in_part])
 
 
-_OF_TASK = (schema.calls, schema.steps, schema.subtotals, schema.flags, schema.tags, schema.findings)
-_OF_TRACE = (tasks, run_events, schema.subagents, schema.rounds, schema.links, schema.claims)
-
-
-def delete(selection: PruneSelection, keys: list[int], work: SettleTransaction) -> None:
-    whole, in_part, claimed = _sort_out(work, keys, selection)
-    delete_traces(work.connection, whole)
-    left = _delete_in_part(work, in_part, selection) if in_part else []
-    work.settle(left + [trace for trace in _heirs_of(work, claimed) if trace.key not in in_part])
-
-
-def delete_traces(connection: Connection, keys: Collection[int]) -> None:
-    """Whole, and without reading their facts."""
+def _delete_traces(connection: Connection, keys: Collection[int]) -> None:
+    """Deletes whole traces, without reading their facts."""
     gone = select_in(connection, select(tasks.c.id, tasks.c.run_id, tasks.c.session_id), tasks.c.trace, keys)
     events = select_in(connection, select(run_events.c.run_id), run_events.c.trace, keys)
     task_keys, in_order = sorted(row.id for row in gone), sorted(keys)
-    for table in _OF_TASK:
+    for table in schema.TASK_TABLES:
         delete_in(connection, table.c.task, task_keys)
-    for table in (*_OF_TRACE, schema.fact_chunks, messages):
+    for table in schema.TRACE_TABLES:
         delete_in(connection, table.c.trace, in_order)
     delete_windows(connection, keys)
     delete_in(connection, traces.c.id, in_order)
     if gone or events:
         run_ids, session_ids = {row.run_id for row in gone + events}, {row.session_id for row in gone}
-        refresh.mark(connection, task_keys, run_ids=run_ids, session_ids=session_ids - {None})
+        mark_stale(connection, task_keys, run_ids=run_ids, session_ids=session_ids - {None})
 
 
-def _delete_in_part(work: SettleTransaction, group: set[int], selection: PruneSelection) -> list[StoredTrace]:
-    """The spans behind the selected rows go. Returns what is left of the traces, which must be settled again."""
-    connection = work.connection
+def _delete_in_part(txn: SettleTransaction, group: set[int], selection: PruneSelection) -> list[StoredTrace]:
+    """Deletes the spans behind the selected rows. Returns what is left of the traces, which must be settled again."""
+    connection = txn.connection
     stored = [trace for trace in find_traces(connection, group) if not trace.is_set_aside]
     load_facts(connection, stored)
-    first_holders = claims.first_holders(connection, claims.keys_claimed_by(connection, group))
+    first_holders = related_traces.first_holders(connection, related_traces.keys_claimed_by(connection, group))
     doomed_tasks = select_in(connection, select(tasks.c.task_id).where(selection.tasks), tasks.c.trace, group)
     doomed_runs = select_in(connection, select(run_events.c.run_id).where(selection.events), run_events.c.trace, group)
     doomed = spans_behind(
         [trace.old + trace.new for trace in stored],
-        work.prices,
+        txn.prices,
         {key for key, holder in first_holders.items() if holder not in group},
         task_ids={row.task_id for row in doomed_tasks},
         run_ids={row.run_id for row in doomed_runs},
@@ -197,39 +191,39 @@ def _delete_in_part(work: SettleTransaction, group: set[int], selection: PruneSe
     replace_facts(connection, changed)
     keep_only_messages(connection, by_key := {trace.key: trace.old for trace in changed})
     forget_lost_filing(connection, by_key)
-    delete_traces(connection, {trace.key for trace in stored} - {trace.key for trace in left})
+    _delete_traces(connection, {trace.key for trace in stored} - {trace.key for trace in left})
     return left
 
 
-def _heirs_of(work: SettleTransaction, keys: set[int]) -> list[StoredTrace]:
-    """The traces that have become the first to hold these keys. It locks them."""
-    holders = set(claims.first_holders(work.connection, keys).values())
-    heirs = [trace.key for trace in find_traces(work.connection, holders) if trace.has_lost_claims]
-    work.locks.require(heirs)
-    return [trace for trace in find_traces(work.connection, heirs) if not trace.is_set_aside]
+def _new_first_holders(txn: SettleTransaction, keys: set[int]) -> list[StoredTrace]:
+    """Locks and returns the traces that had lost a claim and are now the first to hold one of these keys."""
+    holders = set(related_traces.first_holders(txn.connection, keys).values())
+    heirs = [trace.key for trace in find_traces(txn.connection, holders) if trace.has_lost_claims]
+    txn.locks.require(heirs)
+    return [trace for trace in find_traces(txn.connection, heirs) if not trace.is_set_aside]
 
 
-def _sort_out(
-    work: SettleTransaction, keys: list[int], selection: PruneSelection
+def _plan_deletion(
+    txn: SettleTransaction, keys: list[int], selection: PruneSelection
 ) -> tuple[set[int], set[int], set[int]]:
-    """The traces that go whole, those that lose a part with all their relations, and the keys that they may give up.
+    """Returns the traces that go whole, those that lose a part with all their relations, and the keys they claim.
 
-    It locks all that it returns. Related traces share their fate, so that no duplicate or replay can surface.
+    It locks all that it returns. Related traces are handled together, so that no duplicate or replay can surface.
     """
-    connection, reached, pairs = work.connection, set(keys), set[tuple[int, int]]()
-    judged, with_selected_rows, selected, claimed = set[int](), set[int](), set[int](), set[int]()
+    connection, reached, pairs = txn.connection, set(keys), set[tuple[int, int]]()
+    classified, with_selected_rows, selected, claimed = set[int](), set[int](), set[int](), set[int]()
     while reached:  # a trace that replays one call may hold the original of the next
-        more_with_rows, more_selected = _judge(work, reached, selection)
-        judged |= reached
+        more_with_rows, more_selected = _classify(txn, reached, selection)
+        classified |= reached
         with_selected_rows |= more_with_rows
         selected |= more_selected
         losing = more_with_rows | more_selected
-        claimed |= (more_claimed := claims.keys_claimed_by(connection, losing))
-        work.locks.hold_keys(more_claimed)
-        replays = claims.replays(connection, losing, more_claimed)
+        claimed |= (more_claimed := related_traces.keys_claimed_by(connection, losing))
+        txn.locks.hold_keys(more_claimed)
+        replays = related_traces.replays(connection, losing, more_claimed)
         pairs |= replays | related_traces.all_linked_pairs(connection, losing.union(*replays))
-        reached = set().union(*pairs) - judged
-        work.locks.require(reached)
+        reached = set().union(*pairs) - classified
+        txn.locks.require(reached)
 
     whole, in_part = selected.difference(*pairs), (with_selected_rows - selected).difference(*pairs)
     for group in groups_of(pairs):
@@ -237,16 +231,16 @@ def _sort_out(
             whole |= group
         elif group & with_selected_rows:
             in_part |= group
-    # Nothing could be taken out of these.
+    # A trace that is set aside cannot lose only a part.
     whole |= {trace.key for trace in find_traces(connection, in_part & selected) if trace.is_set_aside}
     return whole, in_part, claimed
 
 
-def _judge(work: SettleTransaction, keys: Collection[int], selection: PruneSelection) -> tuple[set[int], set[int]]:
-    """The traces that have a selected row, and those that hold nothing else."""
-    connection = work.connection
+def _classify(txn: SettleTransaction, keys: Collection[int], selection: PruneSelection) -> tuple[set[int], set[int]]:
+    """Returns the traces that have a selected row, and the traces that hold nothing but what is selected."""
+    connection = txn.connection
     selected = lock_against_intake(connection, keys, selection)
-    with_selected_rows, with_other_rows = _by_rows(connection, keys, selection)
+    with_selected_rows, with_other_rows = _classify_by_rows(connection, keys, selection)
     if selection.where:
         without_rows = find_traces(connection, set(keys) - with_selected_rows - with_other_rows)
         readable, _ = load_readable(connection, without_rows)
@@ -256,14 +250,17 @@ def _judge(work: SettleTransaction, keys: Collection[int], selection: PruneSelec
         if trace.is_set_aside:
             if _has_other_spans(connection, trace, selection):
                 selected.remove(trace.key)
-        elif trace.settled < trace.received and not _new_spans_are_selected(work, trace, selection):
+        elif trace.settled < trace.received and not _new_spans_are_selected(txn, trace, selection):
             selected.remove(trace.key)
     return with_selected_rows, selected
 
 
-def _by_rows(connection: Connection, keys: Collection[int], selection: PruneSelection) -> tuple[set[int], set[int]]:
+def _classify_by_rows(
+    connection: Connection, keys: Collection[int], selection: PruneSelection
+) -> tuple[set[int], set[int]]:
+    """Returns the traces that have a selected row, and the traces that have any other row."""
     selected, others = set(), set()
-    is_of_run = run_events.c.kind != SET_ASIDE if selection.where else true()  # filters say nothing of the others
+    is_of_run = run_events.c.kind != SET_ASIDE if selection.where else true()  # filters cannot judge set-aside events
     for table, is_selected, counts in ((tasks, selection.tasks, true()), (run_events, selection.events, is_of_run)):
         query = select(table.c.trace, func.count(), func.count(case((is_selected, 1))))
         query = query.where(counts).group_by(table.c.trace)
@@ -276,7 +273,7 @@ def _by_rows(connection: Connection, keys: Collection[int], selection: PruneSele
 
 
 def _has_other_spans(connection: Connection, trace: StoredTrace, selection: PruneSelection) -> bool:
-    """The rows of a trace that is set aside do not tell."""
+    """True if a set-aside trace has spans outside the selection. Its rows are out of date, so its facts are read."""
     if not (selection.where or selection.before_ns is not None) or not load_readable(connection, [trace])[0]:
         return False
     if selection.where:
@@ -284,12 +281,12 @@ def _has_other_spans(connection: Connection, trace: StoredTrace, selection: Prun
     return any(fact.start_ns >= (selection.before_ns or 0) for fact in trace.old + trace.new)
 
 
-def _new_spans_are_selected(work: SettleTransaction, trace: StoredTrace, selection: PruneSelection) -> bool:
-    """On a full disk, a trace cannot be settled first."""
+def _new_spans_are_selected(txn: SettleTransaction, trace: StoredTrace, selection: PruneSelection) -> bool:
+    """True if all of a dirty trace is selected. It is settled in memory, since a full disk cannot store the result."""
     with suppress(DamagedFacts):
-        load_facts(work.connection, [trace])
-    result = settle([trace.old + trace.new] if trace.old or trace.new else [], work.prices)
-    if selection.where:  # which need rows
+        load_facts(txn.connection, [trace])
+    result = settle([trace.old + trace.new] if trace.old or trace.new else [], txn.prices)
+    if selection.where:  # filters can judge only stored rows
         return not (result.tasks or result.run_events)
     events_go = selection.before_ns is None and all(selection.run_id == run_id for run_id, _ in result.run_events)
     tasks_go = all(selection.holds(task.run_id, task.last_started_ns) for task in result.tasks)

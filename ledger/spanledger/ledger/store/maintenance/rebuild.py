@@ -8,30 +8,30 @@ from sqlalchemy import ColumnElement, Connection, func, select
 
 from spanledger.ledger.store.db.database import Database, outlasting
 from spanledger.ledger.store.db.schema import calls, subtotals, tasks, traces
-from spanledger.ledger.store.maintenance.paging import pages_where
+from spanledger.ledger.store.maintenance.selection import pages_where
 from spanledger.ledger.store.queries.records import groups_from
 from spanledger.ledger.store.settle.scheduler import in_transactions
 from spanledger.ledger.store.settle.settler import Settler
-from spanledger.ledger.store.sums.lines import SUBTOTALS_OF_TASKS, added_up, lines_of
+from spanledger.ledger.store.sums import SUBTOTALS_OF_TASKS, added_up, lines_of
 from spanledger.ledger.sums import Sums
 
 SumsByModel = dict[tuple[str | None, str | None], Sums]
-"""By provider and model."""
+"""Sums keyed by provider and model."""
 
 
 class Rebuilt(NamedTuple):
     traces: int
     before: SumsByModel
-    """Of those traces alone, so that spans which arrive meanwhile do not pass for a change."""
+    """The sums of the rebuilt traces alone, so that spans which arrive meanwhile do not pass for a change."""
     after: SumsByModel
 
 
 def rebuild(
     database: Database, settler: Settler, progress: Callable[[int, int], None], since_ns: int | None
 ) -> Rebuilt:
-    """It works in short transactions, so the ledger stays in use and whole meanwhile."""
+    """Settles stored traces afresh in short transactions, so that the ledger stays usable and complete meanwhile."""
     with database.reading() as connection:
-        chosen = _chosen(connection, since_ns)
+        chosen = _conditions_on_traces(connection, since_ns)
         total = connection.scalar(select(func.count()).select_from(traces).where(*chosen)) or 0
         before = _sums(connection, chosen)
     done = 0
@@ -45,8 +45,8 @@ def rebuild(
         return Rebuilt(done, before, _sums(connection, chosen))
 
 
-def _chosen(connection: Connection, since_ns: int | None) -> list[ColumnElement[bool]]:
-    """The traces that are stored by now. With a time, only those with a model call that began then or later."""
+def _conditions_on_traces(connection: Connection, since_ns: int | None) -> list[ColumnElement[bool]]:
+    """Selects the traces stored so far. With `since_ns`, only those with a model call that began then or later."""
     if since_ns is None:
         return [traces.c.relevant == 1, traces.c.id <= (connection.scalar(select(func.max(traces.c.id))) or 0)]
     own = tasks.alias()

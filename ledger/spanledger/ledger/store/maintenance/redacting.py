@@ -1,4 +1,4 @@
-"""The prices that stored calls already have. Removing text must move no dollar, even if prices have changed since."""
+"""Removing text, error messages and names from stored traces, which are then settled again to the same figures."""
 
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -34,27 +34,28 @@ from spanledger.ledger.store.db.schema import (
     traces,
 )
 from spanledger.ledger.store.db.statements import among, delete_in, insert_rows, row_type, select_in
-from spanledger.ledger.store.facts.chunks import (
+from spanledger.ledger.store.facts.stored_traces import (
     StoredTrace,
     delete_messages,
     fill_in_sizes,
     find_traces,
     keep_only_messages,
     load_readable,
+    runs_named_by,
     store_redacted,
 )
-from spanledger.ledger.store.facts.filing import runs_named_by
-from spanledger.ledger.store.maintenance.selection import WAS_ERASED, Survey, advance_versions, lock_against_intake
-from spanledger.ledger.store.settle import claims, related_traces
+from spanledger.ledger.store.maintenance.selection import (
+    WAS_ERASED,
+    FilterMatches,
+    advance_versions,
+    lock_against_intake,
+)
+from spanledger.ledger.store.settle import related_traces
 from spanledger.ledger.store.settle.transaction import SettleTransaction
-from spanledger.ledger.store.sums import refresh
+from spanledger.ledger.store.sums import mark_stale
 
-# JOINED The prices that stored calls already have. Removing text must move no dollar, even if
-# JOINED prices have changed since.
-
-
-_Key = tuple[int, str | None, int, int]
-"""A call's or a pass's start, model, and tokens of input and output."""
+_PriceKey = tuple[int, str | None, int, int]
+"""Identifies a call or a pass by its start, its model, and its input and output tokens."""
 
 _MODEL_CALLS = (
     select(calls, price_entries.c.entry)
@@ -62,16 +63,250 @@ _MODEL_CALLS = (
     .where(calls.c.is_tool == 0)
 )
 
+_TASKS = select(*tasks.c["id", "task_id", "trace", "run_id", "session_id", "user_id", "subject_path", "subject_id"])
+_FILED_UNDER = (tasks.c.session_id, tasks.c.run_id, run_events.c.run_id, subagents.c.session_id)
 
-class KeptPrices(PriceBook):
-    """Any other call is priced as usual. So are calls that look the same but had different prices."""
+
+def redact(matches: FilterMatches, pseudonym_key: bytes, keys: list[int], txn: SettleTransaction) -> None:
+    """Redacts these traces, and in the same transaction all others that must change for the figures to stay."""
+    _RedactionBatch(matches, Pseudonyms(pseudonym_key), txn).redact(set(keys))
+
+
+class _RedactionBatch:
+    def __init__(self, matches: FilterMatches, pseudonyms: Pseudonyms, txn: SettleTransaction) -> None:
+        self._selection, self._matches, self._pseudonyms = matches.selection, matches, pseudonyms
+        self._txn, self._connection = txn, txn.connection
+        self._readable: list[StoredTrace] = []
+        self._damaged: list[StoredTrace] = []
+        self._rows: list[Any] = []
+        self._selected_by_note: set[int] = set()
+        self._links: set[tuple[int, int]] = set()
+        self._filings: set[str] = set()
+        """The ids of the sessions that the traces name, and of their rows' runs."""
+        self._ended: set[str] = set()
+        """The sessions among `_filings` that get a pseudonym."""
+
+    def redact(self, keys: set[int]) -> None:
+        self._gather(keys)
+        self._txn.prices = _KeptPrices(self._connection, [row.id for row in self._rows], self._txn.prices)
+        erasure = self._erasure() if self._selection.erases else None
+        chosen = {row.task_id: bool(row.is_selected) or row.session_id in self._ended for row in self._rows}
+        fill_in_sizes(self._connection, {trace.key: trace.old + trace.new for trace in self._readable})
+        trees = {trace.key: Tree(trace.old + trace.new) for trace in self._readable}
+        choice = Choice(chosen, self._selection.holds_span, self._matches.runs, erasure)
+        redaction = Redaction(trees.values(), self._calls(trees), choice, self._pseudonyms)
+
+        changed, unchanged = [], {}
+        for trace in self._readable:
+            facts, redacted = redaction.of_trace(trace.trace_id)
+            if trace.pseudonyms or facts != trace.old + trace.new:
+                self._pseudonyms.numbers |= trace.pseudonyms.numbers if trace.pseudonyms else {}
+                trace.old, trace.new, trace.pseudonyms = facts, [], self._pseudonyms
+                trace.redacted |= redacted
+                changed.append(trace)
+            elif redacted:
+                unchanged[trace.key] = facts
+        keep_only_messages(self._connection, unchanged)  # a repeat that was dropped may have left text behind
+        set_aside = {trace.key for trace in self._readable + self._damaged if trace.is_set_aside}
+        set_aside_rows = [row for row in self._rows if row.trace in set_aside and chosen[row.task_id]]
+        emptied = self._empty_damaged({row.trace for row in set_aside_rows}, chosen)
+        if not (changed := changed + emptied):
+            return
+        advance_versions(self._connection, changed)
+        store_redacted(self._connection, changed)
+        self._redact_rows(set_aside_rows, set_aside & {trace.key for trace in changed}, erasure)
+        if erasure:
+            self._rename_carried_over(redaction.task_ids, erasure)
+        again = [trace for trace in (self._readable if erasure else changed) if not trace.is_set_aside]
+        for trace in again:
+            trace.start_afresh()
+        self._txn.settle(again)
+
+    def _gather(self, pending: set[int]) -> None:
+        """Locks and loads the traces, with the others that must be redacted at the same time.
+
+        Duplicates and replays hold the same text, and a session's turns must take on its pseudonym together.
+        """
+        connection, txn, members = self._connection, self._txn, set[int]()
+        while pending:
+            follows_replays = self._selection.erases or not members
+            members |= pending
+            txn.locks.require(pending)
+            self._selected_by_note |= lock_against_intake(connection, pending, self._selection)
+            if dirty := [one for one in find_traces(connection, pending) if one.settled < one.received]:
+                # A separate object, since `txn` would remember their facts as they are now.
+                SettleTransaction(connection, txn.locks, txn.prices, {}).settle(
+                    [trace for trace in dirty if not trace.is_set_aside]
+                )
+            readable, damaged = load_readable(connection, find_traces(connection, pending))
+            self._readable, self._damaged = self._readable + readable, self._damaged + damaged
+            judged = _TASKS.add_columns(self._selection.tasks.label("is_selected"), WAS_ERASED.label("was_erased"))
+            self._rows += (rows := select_in(connection, judged, tasks.c.trace, pending))
+
+            self._links |= (pairs := related_traces.linked_pairs(connection, pending))
+            if follows_replays and (losing := {row.trace for row in rows if row.is_selected}):
+                pairs = pairs | related_traces.replays(
+                    connection, losing, related_traces.keys_claimed_by(connection, losing)
+                )
+            named = {fact.session_id for trace in readable for fact in trace.old + trace.new}
+            named |= {one for row in rows for one in (row.session_id, row.run_id)}
+            named |= {one for row in self._events(pending) for one in (row.session_id, row.run_id)}
+            self._filings.update(filter(None, named))
+            ended = self._own_sessions(readable, rows, named) - self._ended if self._selection.erases else set()
+            self._ended |= ended
+            pending = (set().union(*pairs) | self._traces_filed_under(ended)) - members
+        for trace in self._damaged:
+            trace.is_set_aside = 1
+
+    def _own_sessions(self, readable: list[StoredTrace], rows: list[Any], named: set[Any]) -> set[str]:
+        """Returns the `named` sessions with no other task. It adds those that the search missed for lack of a row."""
+        found, with_rows = {row.session_id for row in rows if row.is_selected}, {row.trace for row in rows}
+        for trace in readable:
+            if trace.is_set_aside or trace.key not in with_rows:
+                found |= self._selection.sessions_in(trace).held
+        self._matches.add_sessions(self._connection, found)
+        return named & self._matches.own_sessions
+
+    def _events(self, keys: Iterable[int]) -> list[Any]:
+        query = select(*run_events.c["trace", "run_id", "session_id"])
+        return select_in(self._connection, query, run_events.c.trace, keys)
+
+    def _traces_filed_under(self, ids: set[str]) -> set[int]:
+        found = {key for one in ids for key in self._matches.noted_in.get(one, ())}
+        for column in _FILED_UNDER:
+            found.update(row.trace for row in select_in(self._connection, select(column.table.c.trace), column, ids))
+        return found
+
+    def _erasure(self) -> Erasure:
+        others = [row for row in self._rows if not (row.is_selected or row.was_erased)]
+        self._ended -= {one for row in others for one in (row.session_id, row.run_id)}  # these came after the search
+        of_rows, with_rows = {row.session_id for row in self._rows}, {row.trace for row in self._rows}
+        for trace in self._readable:
+            if trace.is_set_aside and trace.key not in with_rows:  # it may hold a turn of someone else
+                held, not_held = self._selection.sessions_in(trace)
+                of_rows |= not_held - held
+                self._ended -= not_held - held
+        # A session inside another, or of a web request, is shared only if some task has it.
+        elsewhere = select(tasks.c.session_id).distinct()
+        in_use = select_in(self._connection, elsewhere, tasks.c.session_id, self._filings - of_rows)
+        shared = of_rows.union(row.session_id for row in in_use) - self._ended
+        runs = self._filings.union(*(runs_named_by(trace.old + trace.new) for trace in self._readable))
+        ended = self._ended | (runs & self._matches.own_runs)
+        return Erasure(self._selection.matched_tags, ended, {one for one in shared if one and not is_pseudonym(one)})
+
+    def _calls(self, trees: dict[int, Tree]) -> list[CountedCall]:
+        """Counts the calls of each group of linked traces. A set-aside trace may fail again, and is then left out."""
+        set_aside = {trace.key for trace in self._readable if trace.is_set_aside}
+
+        def among_traces(keys: set[int]) -> list[CountedCall]:
+            parts = [(trees[key], trees[key].spans.values()) for key in sorted(keys & trees.keys())]
+            return calls_in([*parts], self._txn.prices, (), are_connected=False).calls
+
+        found = []
+        for group in groups_of(self._links | {(key, key) for key in trees}):
+            if group & set_aside:
+                with suppress(Exception):
+                    found += among_traces(group)
+                    continue
+            found += among_traces(group - set_aside)
+        return found
+
+    def _empty_damaged(self, with_chosen_tasks: set[int], chosen: dict[str, bool]) -> list[StoredTrace]:
+        """Deletes the selected facts that cannot be read or redacted. Their trace stays set aside, with its rows."""
+        connection, keys = self._connection, {trace.key for trace in self._damaged}
+        doomed = keys & (with_chosen_tasks | self._selected_by_note)
+        events = self._events(keys - {row.trace for row in self._rows})
+        doomed |= {row.trace for row in events if self._matches.holds_filing(row, self._ended)}
+        staying = [row.id for row in self._rows if doomed and not chosen[row.task_id]]
+        needed = select_in(connection, select(steps.c.trace, steps.c.digest), steps.c.task, staying)
+        delete_messages(connection, doomed, keep={(key, digest) for key, digest in needed})
+        delete_in(connection, schema.fact_chunks.c.trace, doomed)
+        return [trace for trace in self._damaged if trace.key in doomed]
+
+    def _rename_carried_over(self, task_ids: dict[str, str], erasure: Erasure) -> None:
+        """Renames the rows from which settling carries over tasks' keys, rounds' ids and sessions' modes."""
+        connection, names = self._connection, self._pseudonyms.names
+        keys = [trace.key for trace in self._readable + self._damaged]
+        renamed = {one: names[one] for one in self._filings if one in names and one not in erasure.shared}
+        _rename(connection, [tasks.c.task_id], [row.id for row in self._rows], task_ids.get)
+        _rename(connection, [rounds.c.task_id, subagents.c.task_id], keys, task_ids.get)
+        _rename(connection, [rounds.c.session_id], keys, renamed.get)
+        known = select_in(connection, select(sessions), sessions.c.session_id, self._ended & renamed.keys())
+        rows = [row_type(sessions)(**{**row._asdict(), "session_id": renamed[row.session_id]}) for row in known]
+        insert_rows(connection, sessions, rows, if_new=True)
+        # Links are hashes of sessions and task names, which settling makes anew.
+        delete_in(connection, schema.links.c.trace, keys)
+        related_traces.link_pairs(connection, self._links)
+
+    def _redact_rows(self, set_aside_rows: list[Any], set_aside: set[int], erasure: Erasure | None) -> None:
+        """Changes the rows of set-aside traces in place, since they cannot be derived again."""
+        connection, keys, name = self._connection, [row.id for row in set_aside_rows], self._pseudonyms.name
+        _clear(connection, [tasks.c.error_message, calls.c.error_message, steps.c.digest], keys)
+        _clear(connection, [run_events.c.error_message], set_aside, run_events.c.kind != schema.SET_ASIDE)
+        if not (erasure and set_aside):
+            return
+
+        def filing(one: str) -> str | None:
+            return name(one) if one in erasure.ended else None
+
+        _clear(connection, [tasks.c.skip_reason], keys)
+        of_calls = (*calls.c["metric_key", "event_id", "user_id"], schema.subtotals.c.user_id)
+        _rename(connection, [*tasks.c["user_id", "subject_path", "subject_id"], *of_calls], keys, name)
+        of_person = {one for row in set_aside_rows for one in (row.user_id, row.subject_path, row.subject_id)}
+        of_person |= {row.session_id for row in set_aside_rows if row.session_id in erasure.ended}
+        names = folded(of_person | self._selection.matched_names)
+        for key, _, tag, value in select_in(connection, select(tags), tags.c.task, keys):
+            if erasure.is_personal(tag, value, names):
+                is_this = (tags.c.task == key, tags.c.name == tag, tags.c.value == value)
+                connection.execute(tags.update().where(*is_this).values(value=name(value)))
+        runs = {row.run_id for row in set_aside_rows + self._events(set_aside)}
+        _rename(connection, [*tasks.c["run_id", "session_id"], schema.findings.c.run_id], keys, filing)
+        of_traces = [*run_events.c["run_id", "session_id"], *traces.c["run_id", "session_id"], subagents.c.session_id]
+        _rename(connection, of_traces, set_aside, filing)
+        # The claims of metric keys are hashes of the session.
+        ended = {row.trace for row in set_aside_rows if row.session_id in erasure.ended}
+        for some in among(connection, schema.claims.c.trace, ended):
+            connection.execute(schema.claims.delete().where(some, schema.claims.c.key >= 0))
+        session_ids = {row.session_id for row in set_aside_rows if row.session_id}
+        run_ids, session_ids = (ids | {filing(one) or one for one in ids} for ids in (runs, session_ids))
+        mark_stale(connection, keys, run_ids=run_ids, session_ids=session_ids)
+
+
+def _owner_column(column: Column[Any]) -> Column[Any]:
+    """The column of the same table that holds the key of a row's task, or failing that of its trace."""
+    return next(column.table.c[name] for name in ("id", "task", "trace") if name in column.table.c)
+
+
+def _clear(connection: Connection, columns: list[Column[Any]], owners: Collection[int], *conditions: Any) -> None:
+    for column in columns:
+        for some in among(connection, _owner_column(column), owners):
+            connection.execute(column.table.update().where(some, *conditions).values({column: None}))
+
+
+def _rename(
+    connection: Connection, columns: list[Column[Any]], owners: Collection[int], new: Callable[[str], Any]
+) -> None:
+    """Replaces each value in the owners' rows with `new(value)`, unless that is None."""
+    for column in columns:
+        owner = _owner_column(column)
+        found = select_in(connection, select(owner, column).where(column.is_not(None)).distinct(), owner, owners)
+        if changes := [{"owner": key, "old": old, "new": value} for key, old in found if (value := new(old))]:
+            update = column.table.update().where(owner == bindparam("owner"), column == bindparam("old"))
+            connection.execute(update.values({column: bindparam("new")}), changes)
+
+
+class _KeptPrices(PriceBook):
+    """Gives stored calls the prices that they have, since removing text must move no dollar even if prices changed.
+
+    Any other call is priced as usual. So are calls that look the same but had different prices.
+    """
 
     def __init__(self, connection: Connection, task_keys: Collection[int], usual: PriceBook) -> None:
         super().__init__(usual.own)
-        self._kept: dict[_Key, Priced | None] = {}
+        self._kept: dict[_PriceKey, Priced | None] = {}
         ambiguous = set()
         for row in select_in(connection, _MODEL_CALLS, calls.c.task, task_keys):
-            for key, priced in _parts_of(row):
+            for key, priced in _stored_prices_of(row):
                 if self._kept.setdefault(key, priced) != priced:
                     ambiguous.add(key)
         for key in ambiguous:
@@ -87,8 +322,8 @@ class KeptPrices(PriceBook):
         return replace(kept, cache_saving_nanos=saving)
 
 
-def _parts_of(row: Any) -> Iterator[tuple[_Key, Priced | None]]:
-    """A row has the sum of an answer and its passes. A pass's rates are not stored, so only its cost is kept."""
+def _stored_prices_of(row: Any) -> Iterator[tuple[_PriceKey, Priced | None]]:
+    """Splits a call's row into its answer and its passes. A pass's rates are not stored, so only its cost is kept."""
     details = json.loads(row.details or "{}")
     tokens_in, tokens_out, cost = row.input_tokens or 0, row.output_tokens or 0, row.cost_nanos or 0
     rates, is_stated = _rates_of(row.entry) if row.entry else (None, False)
@@ -106,237 +341,7 @@ def _parts_of(row: Any) -> Iterator[tuple[_Key, Priced | None]]:
 
 @lru_cache(maxsize=1024)
 def _rates_of(entry: str) -> tuple[Rates, bool]:
-    """With whether they stand for a charge that the seller stated."""
+    """Returns a price entry's rates, and whether they stand for a charge that the seller stated."""
     description = json.loads(entry)
     rates = {name: Decimal(str(usd)) for name, usd in description.pop("rates").items()}
     return Rates(rates, description), description["source"] == "seller"
-
-
-# JOINED Removing text, error messages and names from stored traces, which are then settled again to the same figures.
-
-
-_TASKS = select(*tasks.c["id", "task_id", "trace", "run_id", "session_id", "user_id", "subject_path", "subject_id"])
-_FILED_UNDER = (tasks.c.session_id, tasks.c.run_id, run_events.c.run_id, subagents.c.session_id)
-
-
-def redact(survey: Survey, key: bytes, keys: list[int], work: SettleTransaction) -> None:
-    """These traces, and in the same transaction all that must change with them for the figures to stay."""
-    _Portion(survey, Pseudonyms(key), work).redact(set(keys))
-
-
-class _Portion:
-    def __init__(self, survey: Survey, pseudonyms: Pseudonyms, work: SettleTransaction) -> None:
-        self._selection, self._survey, self._pseudonyms = survey.selection, survey, pseudonyms
-        self._work, self._connection = work, work.connection
-        self._readable: list[StoredTrace] = []
-        self._damaged: list[StoredTrace] = []
-        self._rows: list[Any] = []
-        self._selected_by_note: set[int] = set()
-        self._links: set[tuple[int, int]] = set()
-        self._filings: set[str] = set()
-        """The ids of the sessions that the traces name, and of their rows' runs."""
-        self._ended: set[str] = set()
-        """Those of the sessions that get a pseudonym."""
-
-    def redact(self, keys: set[int]) -> None:
-        self._gather(keys)
-        self._work.prices = KeptPrices(self._connection, [row.id for row in self._rows], self._work.prices)
-        erasure = self._erasure() if self._selection.erases else None
-        chosen = {row.task_id: bool(row.is_selected) or row.session_id in self._ended for row in self._rows}
-        fill_in_sizes(self._connection, {trace.key: trace.old + trace.new for trace in self._readable})
-        trees = {trace.key: Tree(trace.old + trace.new) for trace in self._readable}
-        choice = Choice(chosen, self._selection.holds_span, self._survey.runs, erasure)
-        redaction = Redaction(trees.values(), self._calls(trees), choice, self._pseudonyms)
-
-        changed, unchanged = [], {}
-        for trace in self._readable:
-            facts, redacted = redaction.of_trace(trace.trace_id)
-            if trace.pseudonyms or facts != trace.old + trace.new:
-                self._pseudonyms.numbers |= trace.pseudonyms.numbers if trace.pseudonyms else {}
-                trace.old, trace.new, trace.pseudonyms = facts, [], self._pseudonyms
-                trace.redacted |= redacted
-                changed.append(trace)
-            elif redacted:
-                unchanged[trace.key] = facts
-        keep_only_messages(self._connection, unchanged)  # a repeat that was dropped may have left text behind
-        set_aside = {trace.key for trace in self._readable + self._damaged if trace.is_set_aside}
-        stuck = [row for row in self._rows if row.trace in set_aside and chosen[row.task_id]]
-        emptied = self._empty_damaged({row.trace for row in stuck}, chosen)
-        if not (changed := changed + emptied):
-            return
-        advance_versions(self._connection, changed)
-        store_redacted(self._connection, changed)
-        self._redact_rows(stuck, set_aside & {trace.key for trace in changed}, erasure)
-        if erasure:
-            self._carry_over(redaction.task_ids, erasure)
-        again = [trace for trace in (self._readable if erasure else changed) if not trace.is_set_aside]
-        for trace in again:
-            trace.start_afresh()
-        self._work.settle(again)
-
-    def _gather(self, pending: set[int]) -> None:
-        """Duplicates and replays hold the same text. A session's turns must take on its pseudonym together."""
-        connection, work, members = self._connection, self._work, set[int]()
-        while pending:
-            follows_replays = self._selection.erases or not members
-            members |= pending
-            work.locks.require(pending)
-            self._selected_by_note |= lock_against_intake(connection, pending, self._selection)
-            if dirty := [one for one in find_traces(connection, pending) if one.settled < one.received]:
-                # Apart from `work`, which would remember their facts as they are now.
-                SettleTransaction(connection, work.locks, work.prices, {}).settle(
-                    [trace for trace in dirty if not trace.is_set_aside]
-                )
-            readable, damaged = load_readable(connection, find_traces(connection, pending))
-            self._readable, self._damaged = self._readable + readable, self._damaged + damaged
-            judged = _TASKS.add_columns(self._selection.tasks.label("is_selected"), WAS_ERASED.label("was_erased"))
-            self._rows += (rows := select_in(connection, judged, tasks.c.trace, pending))
-
-            self._links |= (pairs := related_traces.linked_pairs(connection, pending))
-            if follows_replays and (losing := {row.trace for row in rows if row.is_selected}):
-                pairs = pairs | claims.replays(connection, losing, claims.keys_claimed_by(connection, losing))
-            named = {fact.session_id for trace in readable for fact in trace.old + trace.new}
-            named |= {one for row in rows for one in (row.session_id, row.run_id)}
-            named |= {one for row in self._events(pending) for one in (row.session_id, row.run_id)}
-            self._filings.update(filter(None, named))
-            ended = self._own_sessions(readable, rows, named) - self._ended if self._selection.erases else set()
-            self._ended |= ended
-            pending = (set().union(*pairs) | self._traces_filed_under(ended)) - members
-        for trace in self._damaged:
-            trace.is_set_aside = 1
-
-    def _own_sessions(self, readable: list[StoredTrace], rows: list[Any], named: set[Any]) -> set[str]:
-        """The survey does not know those whose turns had no row yet."""
-        found, with_rows = {row.session_id for row in rows if row.is_selected}, {row.trace for row in rows}
-        for trace in readable:
-            if trace.is_set_aside or trace.key not in with_rows:
-                found |= self._selection.sessions_in(trace).held
-        self._survey.add_sessions(self._connection, found)
-        return named & self._survey.own_sessions
-
-    def _events(self, keys: Iterable[int]) -> list[Any]:
-        query = select(*run_events.c["trace", "run_id", "session_id"])
-        return select_in(self._connection, query, run_events.c.trace, keys)
-
-    def _traces_filed_under(self, ids: set[str]) -> set[int]:
-        found = {key for one in ids for key in self._survey.noted_in.get(one, ())}
-        for column in _FILED_UNDER:
-            found.update(row.trace for row in select_in(self._connection, select(column.table.c.trace), column, ids))
-        return found
-
-    def _erasure(self) -> Erasure:
-        others = [row for row in self._rows if not (row.is_selected or row.was_erased)]
-        self._ended -= {one for row in others for one in (row.session_id, row.run_id)}  # they came after the survey
-        of_rows, with_rows = {row.session_id for row in self._rows}, {row.trace for row in self._rows}
-        for trace in self._readable:
-            if trace.is_set_aside and trace.key not in with_rows:  # it may hold a turn of someone else
-                held, not_held = self._selection.sessions_in(trace)
-                of_rows |= not_held - held
-                self._ended -= not_held - held
-        # A session inside another, or of a web request, is shared only if some task has it.
-        elsewhere = select(tasks.c.session_id).distinct()
-        in_use = select_in(self._connection, elsewhere, tasks.c.session_id, self._filings - of_rows)
-        shared = of_rows.union(row.session_id for row in in_use) - self._ended
-        runs = self._filings.union(*(runs_named_by(trace.old + trace.new) for trace in self._readable))
-        ended = self._ended | (runs & self._survey.own_runs)
-        return Erasure(self._selection.matched_tags, ended, {one for one in shared if one and not is_pseudonym(one)})
-
-    def _calls(self, trees: dict[int, Tree]) -> list[CountedCall]:
-        """Of each group of linked traces. What set a trace aside may fail here too, and then it is left out."""
-        set_aside = {trace.key for trace in self._readable if trace.is_set_aside}
-
-        def among_traces(keys: set[int]) -> list[CountedCall]:
-            parts = [(trees[key], trees[key].spans.values()) for key in sorted(keys & trees.keys())]
-            return calls_in([*parts], self._work.prices, (), are_connected=False).calls
-
-        found = []
-        for group in groups_of(self._links | {(key, key) for key in trees}):
-            if group & set_aside:
-                with suppress(Exception):
-                    found += among_traces(group)
-                    continue
-            found += among_traces(group - set_aside)
-        return found
-
-    def _empty_damaged(self, with_chosen_tasks: set[int], chosen: dict[str, bool]) -> list[StoredTrace]:
-        """Facts that cannot be read cannot be redacted, so they go. The trace stays set aside, with its rows."""
-        connection, keys = self._connection, {trace.key for trace in self._damaged}
-        doomed = keys & (with_chosen_tasks | self._selected_by_note)
-        events = self._events(keys - {row.trace for row in self._rows})
-        doomed |= {row.trace for row in events if self._survey.holds_filing(row, self._ended)}
-        staying = [row.id for row in self._rows if doomed and not chosen[row.task_id]]
-        needed = select_in(connection, select(steps.c.trace, steps.c.digest), steps.c.task, staying)
-        delete_messages(connection, doomed, keep={(key, digest) for key, digest in needed})
-        delete_in(connection, schema.fact_chunks.c.trace, doomed)
-        return [trace for trace in self._damaged if trace.key in doomed]
-
-    def _carry_over(self, task_ids: dict[str, str], erasure: Erasure) -> None:
-        """What settling takes from the rows that are there: tasks' keys, rounds' ids and sessions' modes."""
-        connection, names = self._connection, self._pseudonyms.names
-        keys = [trace.key for trace in self._readable + self._damaged]
-        renamed = {one: names[one] for one in self._filings if one in names and one not in erasure.shared}
-        _rename(connection, [tasks.c.task_id], [row.id for row in self._rows], task_ids.get)
-        _rename(connection, [rounds.c.task_id, subagents.c.task_id], keys, task_ids.get)
-        _rename(connection, [rounds.c.session_id], keys, renamed.get)
-        known = select_in(connection, select(sessions), sessions.c.session_id, self._ended & renamed.keys())
-        rows = [row_type(sessions)(**{**row._asdict(), "session_id": renamed[row.session_id]}) for row in known]
-        insert_rows(connection, sessions, rows, if_new=True)
-        # Links are hashes of sessions and task names, which settling makes anew.
-        delete_in(connection, schema.links.c.trace, keys)
-        related_traces.link_pairs(connection, self._links)
-
-    def _redact_rows(self, stuck: list[Any], set_aside: set[int], erasure: Erasure | None) -> None:
-        """The rows of a trace that is set aside cannot be derived again, so they are changed where they stand."""
-        connection, keys, name = self._connection, [row.id for row in stuck], self._pseudonyms.name
-        _clear(connection, [tasks.c.error_message, calls.c.error_message, steps.c.digest], keys)
-        _clear(connection, [run_events.c.error_message], set_aside, run_events.c.kind != schema.SET_ASIDE)
-        if not (erasure and set_aside):
-            return
-
-        def filing(one: str) -> str | None:
-            return name(one) if one in erasure.ended else None
-
-        _clear(connection, [tasks.c.skip_reason], keys)
-        of_calls = (*calls.c["metric_key", "event_id", "user_id"], schema.subtotals.c.user_id)
-        _rename(connection, [*tasks.c["user_id", "subject_path", "subject_id"], *of_calls], keys, name)
-        of_person = {one for row in stuck for one in (row.user_id, row.subject_path, row.subject_id)}
-        of_person |= {row.session_id for row in stuck if row.session_id in erasure.ended}
-        names = folded(of_person | self._selection.matched_names)
-        for key, _, tag, value in select_in(connection, select(tags), tags.c.task, keys):
-            if erasure.is_personal(tag, value, names):
-                is_this = (tags.c.task == key, tags.c.name == tag, tags.c.value == value)
-                connection.execute(tags.update().where(*is_this).values(value=name(value)))
-        runs = {row.run_id for row in stuck + self._events(set_aside)}
-        _rename(connection, [*tasks.c["run_id", "session_id"], schema.findings.c.run_id], keys, filing)
-        of_traces = [*run_events.c["run_id", "session_id"], *traces.c["run_id", "session_id"], subagents.c.session_id]
-        _rename(connection, of_traces, set_aside, filing)
-        # The claims of metric keys are hashes of the session.
-        ended = {row.trace for row in stuck if row.session_id in erasure.ended}
-        for some in among(connection, schema.claims.c.trace, ended):
-            connection.execute(schema.claims.delete().where(some, schema.claims.c.key >= 0))
-        session_ids = {row.session_id for row in stuck if row.session_id}
-        run_ids, session_ids = (ids | {filing(one) or one for one in ids} for ids in (runs, session_ids))
-        refresh.mark(connection, keys, run_ids=run_ids, session_ids=session_ids)
-
-
-def _owner(column: Column[Any]) -> Column[Any]:
-    """The key of the task that its row belongs to, or else that of the trace."""
-    return next(column.table.c[name] for name in ("id", "task", "trace") if name in column.table.c)
-
-
-def _clear(connection: Connection, columns: list[Column[Any]], owners: Collection[int], *conditions: Any) -> None:
-    for column in columns:
-        for some in among(connection, _owner(column), owners):
-            connection.execute(column.table.update().where(some, *conditions).values({column: None}))
-
-
-def _rename(
-    connection: Connection, columns: list[Column[Any]], owners: Collection[int], new: Callable[[str], Any]
-) -> None:
-    """A value stays if `new` gives None for it."""
-    for column in columns:
-        owner = _owner(column)
-        found = select_in(connection, select(owner, column).where(column.is_not(None)).distinct(), owner, owners)
-        if changes := [{"owner": key, "old": old, "new": value} for key, old in found if (value := new(old))]:
-            update = column.table.update().where(owner == bindparam("owner"), column == bindparam("old"))
-            connection.execute(update.values({column: bindparam("new")}), changes)

@@ -1,8 +1,8 @@
-"""What a prune or an erasure selects, and how much that is."""
+"""What a prune or an erasure selects, how much that is, and paging through any number of traces in little memory."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
@@ -10,20 +10,19 @@ from typing import Any, NamedTuple
 
 from msgspec import field
 from msgspec.structs import replace
-from sqlalchemy import ColumnElement, Connection, and_, false, func, or_, select, text, true, union
+from sqlalchemy import ColumnElement, Connection, and_, false, func, or_, select, text, true, tuple_, union
 
 from spanledger.ledger.accounting.redaction import PSEUDONYM_DIGITS, PSEUDONYM_PREFIX, folded, is_pseudonym, mentions
 from spanledger.ledger.accounting.trace import Place, Tree, run_id_of
 from spanledger.ledger.facts import Fact
 from spanledger.ledger.store.db.database import Database
 from spanledger.ledger.store.db.schema import HAS_GENAI, SET_ASIDE, calls, run_events, subtotals, tasks, traces
-from spanledger.ledger.store.db.statements import among, select_in, summed
-from spanledger.ledger.store.facts.chunks import StoredTrace, find_traces, load_readable
-from spanledger.ledger.store.maintenance.paging import Pages, pages_of, pages_where
+from spanledger.ledger.store.db.statements import among, batches, select_in, summed
+from spanledger.ledger.store.facts.stored_traces import StoredTrace, find_traces, load_readable
 from spanledger.ledger.store.queries.questions import TAG, Filter, Question, task_matches
 from spanledger.ledger.store.queries.records import Record, flagged_records
 from spanledger.ledger.store.settle.scheduler import in_transactions
-from spanledger.ledger.store.sums.lines import flags_by, sums_by
+from spanledger.ledger.store.sums import flags_by, sums_by
 from spanledger.ledger.sums import Sums
 
 _HAS_NO_TASK, _HAS_NO_EVENT = (
@@ -31,9 +30,16 @@ _HAS_NO_TASK, _HAS_NO_EVENT = (
 )
 WAS_ERASED = func.coalesce(tasks.c.user_id, "").like(PSEUDONYM_PREFIX + "_" * PSEUDONYM_DIGITS)
 
+_BeginRead = Callable[[], AbstractContextManager[Connection]]
+TracePages = Iterator[list[Any]]
+"""Pages of rows from `traces`. A page can be given to `in_transactions`."""
 
-class _Sessions(NamedTuple):
-    """Of the spans that a selection holds, and of the other spans. None stands for spans in no session."""
+_PAGE = 5_000
+_TRACES = select(*traces.c["id", "received", "is_set_aside", "run_id", "session_id", "started_ns", "touched_ns"])
+
+
+class _SessionsOfSpans(NamedTuple):
+    """The sessions of a trace's selected spans, and those of its other spans. None stands for no session."""
 
     held: set[str | None]
     others: set[str | None]
@@ -41,20 +47,20 @@ class _Sessions(NamedTuple):
 
 @dataclass(frozen=True)
 class PruneSelection:
-    """The tasks of one run, whose calls all began before a time, and that match some filters. Each is optional."""
+    """Selects the tasks of one run, whose calls all began before a time, and that match filters. Each is optional."""
 
     run_id: str | None = None
     before_ns: int | None = None
     where: tuple[Filter, ...] = ()
     erases: bool = False
-    """Where only their content goes, the names of their person go too."""
+    """When only the tasks' content is removed, also replace the names of their person with pseudonyms."""
 
     def holds(self, run_id: str, started_ns: int) -> bool:
-        """The filters aside."""
+        """True if the run and the time are selected. It does not check the filters."""
         return self.run_id in (None, run_id) and (self.before_ns is None or started_ns < self.before_ns)
 
     def holds_span(self, fact: Fact, place: Place) -> bool:
-        """For a span that belongs to no task."""
+        """True if a span that belongs to no task is selected."""
         origin, labels = fact.origin, place.labels
         run_id = run_id_of(origin, labels, place.session_id, fact.trace_id)
         if not self.holds(run_id, fact.start_ns):
@@ -64,9 +70,9 @@ class PruneSelection:
         own = {"session": place.session_id, "user": labels.user}
         return self.admits({**values, **own, "service": origin.service, "environment": origin.environment})
 
-    def sessions_in(self, trace: StoredTrace) -> _Sessions:
-        """By the labels of its spans, for when its rows cannot tell."""
-        tree, found = Tree(trace.old + trace.new), _Sessions(set(), set())
+    def sessions_in(self, trace: StoredTrace) -> _SessionsOfSpans:
+        """Sorts a trace's sessions by the labels of its spans, for when its rows cannot tell."""
+        tree, found = Tree(trace.old + trace.new), _SessionsOfSpans(set(), set())
         for fact in tree.spans.values():
             place = tree.at(fact)
             (found.held if self.holds_span(fact, place) else found.others).add(place.session_id)
@@ -83,18 +89,18 @@ class PruneSelection:
 
     @cached_property
     def matched_names(self) -> set[str]:
-        """The users and the tags' values that it asks for. A single call may have them, and not its task."""
+        """The users and tag values that the filters ask for. A single call may have one that its task lacks."""
         by_payer = (one for one in self.where if one.dimension == "user" or one.dimension.startswith(TAG))
         return {str(value) for one in by_payer for value in one.allowed - {None}}
 
     @cached_property
     def tasks(self) -> ColumnElement[bool]:
-        matches = task_matches(Question(filters=self.where)) if self.where else true()
-        return and_(self._of_run(tasks.c.run_id), self._has_only_early_spend, matches)
+        passes_filters = task_matches(Question(filters=self.where)) if self.where else true()
+        return and_(self._of_run(tasks.c.run_id), self._has_only_early_spend, passes_filters)
 
     @property
     def events(self) -> ColumnElement[bool]:
-        """A run keeps its start, end and dropped spans while it keeps a task. Filters select no run as a whole."""
+        """Selects run events. A run keeps them while it keeps a task, and filters never select a whole run."""
         if self.where:
             return false()
         of_run = self._of_run(run_events.c.run_id)
@@ -108,14 +114,14 @@ class PruneSelection:
 
     @property
     def traces(self) -> ColumnElement[bool]:
-        """By what was noted on arrival. That does not suffice for filters, which need a trace's spans read."""
+        """Selects traces by what was noted on arrival. Filters select none here, since they need the spans."""
         if self.where:
             return false()
         return self._of_run(func.coalesce(traces.c.run_id, traces.c.session_id)) & self._is_early(traces.c.started_ns)
 
     @property
     def _has_only_early_spend(self) -> ColumnElement[bool]:
-        """A subtotal has only the time of its first call, and a gap may have a subtotal and no call."""
+        """Checks both tables: a subtotal has only its first call's time, and a gap may have a subtotal and no call."""
         if self.before_ns is None:
             return true()
         later = (
@@ -131,23 +137,23 @@ class PruneSelection:
         return true() if self.before_ns is None else column < self.before_ns
 
 
-class Survey:
-    """Where the tasks are that filters select, and what else is theirs."""
+class FilterMatches:
+    """The traces, runs and sessions that a selection's filters lead to. It is empty if there are no filters."""
 
     def __init__(self, connection: Connection, selection: PruneSelection) -> None:
         self.selection = selection
         self.traces: list[int] = []
-        """First those with no selected task, since only the tasks lead to them. Then the rest, session by session."""
+        """The traces to visit: first those with no selected task, since only tasks lead to them, then by session."""
         self.without_tasks: list[int] = []
         self.unreadable = 0
-        """Damaged traces, of which nobody can tell whether they hold something selected."""
+        """The number of damaged traces that may or may not hold something selected."""
         self.runs: set[str] = set()
         self.own_sessions, self.shared_sessions = set[str](), set[str]()
-        """For an erasure: those that hold no other task, and those that do."""
+        """The sessions of an erasure that hold no other task, and those that do."""
         self.own_runs, self.shared_runs = set[str](), set[str]()
-        """The same for the runs whose id names the person."""
+        """The runs of an erasure whose id names the person: those that hold no other task, and those that do."""
         self.noted_in: dict[str, list[int]] = defaultdict(list)
-        """For an erasure: the traces that no task leads to, by the sessions that it may rename."""
+        """Maps each session that an erasure may rename to its traces that no task leads to."""
         if selection.where:
             self._search(connection)
 
@@ -157,7 +163,7 @@ class Survey:
         self.own_sessions |= unknown - self.shared_sessions
 
     def holds_filing(self, row: Any, own_sessions: set[str]) -> bool:
-        """By a `run_id` and a `session_id` alone, which is all that is known of a damaged trace."""
+        """True if a row's `run_id` or `session_id` selects it. They are all that is known of a damaged trace."""
         filing = {"run": row.run_id, "session": row.session_id}
         is_own = row.run_id in self.own_runs or not own_sessions.isdisjoint(filing.values())
         return is_own or (bool(self.selection.where) and self.selection.admits(filing))
@@ -185,7 +191,7 @@ class Survey:
         self.traces = list(dict.fromkeys(in_order))
 
     def _with_other_tasks(self, connection: Connection, ids: set[str]) -> set[str]:
-        """Of these ids, of sessions or of runs. A task that was erased before has no claim to its session's id."""
+        """Returns the session or run ids that an unselected task has. An erased task has no claim to its session's."""
         found: set[str] = set()
         for column, counts in (
             (tasks.c.session_id, ~WAS_ERASED),
@@ -196,7 +202,7 @@ class Survey:
         return found
 
     def _search_without_tasks(self, connection: Connection, known: set[int]) -> None:
-        """Web requests, replays and traces that are set aside have no row that filters could match."""
+        """Reads the spans of web requests, replays and set-aside traces, which have no row for filters to match."""
         pages = partial(pages_where, lambda: nullcontext(connection), _HAS_NO_TASK | (traces.c.is_set_aside == 1))
         sessions = set(self.own_sessions)
         for page in pages():
@@ -215,6 +221,8 @@ class Survey:
 
 
 class PruneExtent(Record):
+    """How much a selection holds."""
+
     task_count: int
     call_count: int
     sums: Sums
@@ -222,7 +230,7 @@ class PruneExtent(Record):
     first_run_ids: list[str] = field(default_factory=list)
     traces_without_rows: int = 0
     shared_sessions: int = 0
-    """These and the `shared_runs` keep their ids in an erasure, since they hold other tasks too."""
+    """The sessions that keep their ids in an erasure, since they hold other tasks. So do the `shared_runs`."""
     shared_runs: int = 0
     unreadable_traces: int = 0
 
@@ -239,24 +247,24 @@ def extent_of(connection: Connection, selection: PruneSelection, runs_named: int
     sums = sums_by().add_columns(func.coalesce(summed(tasks.c.call_count), 0).label("call_count"))
     rows, raised = (connection.execute(query.where(selection.tasks)).all() for query in (sums, flags_by()))
     ids = union(select(tasks.c.run_id).where(selection.tasks), select(run_events.c.run_id).where(selection.events))
-    run_ids, survey = ids.subquery(), Survey(connection, selection)
+    run_ids, matches = ids.subquery(), FilterMatches(connection, selection)
     without_rows = select(func.count()).select_from(traces).where(selection.traces, _HAS_NO_TASK, _HAS_NO_EVENT)
     return replace(
         flagged_records(PruneExtent, rows, raised)[0],
         run_count=connection.scalar(select(func.count()).select_from(run_ids)),
         first_run_ids=connection.scalars(select(run_ids).order_by(run_ids.c.run_id).limit(runs_named)).all(),
-        traces_without_rows=connection.scalar(without_rows) or len(survey.without_tasks),
-        shared_sessions=len(survey.shared_sessions),
-        shared_runs=len(survey.shared_runs),
-        unreadable_traces=survey.unreadable,
+        traces_without_rows=connection.scalar(without_rows) or len(matches.without_tasks),
+        shared_sessions=len(matches.shared_sessions),
+        shared_runs=len(matches.shared_runs),
+        unreadable_traces=matches.unreadable,
     )
 
 
-def candidates(database: Database, survey: Survey) -> Pages:
-    """Every trace that may hold something selected. Without filters, only those with GenAI spans."""
-    selection = survey.selection
+def candidate_traces(database: Database, matches: FilterMatches) -> TracePages:
+    """Pages through every trace that may hold something selected. Without filters, only those with GenAI spans."""
+    selection = matches.selection
     if selection.where:
-        return pages_of(database.reading, survey.traces)
+        return _pages_of(database.reading, matches.traces)
     if selection.run_id is None:
         return pages_where(database.reading, text(HAS_GENAI), selection.traces, by="started_ns")
     found = union(
@@ -265,17 +273,38 @@ def candidates(database: Database, survey: Survey) -> Pages:
         select(traces.c.id).where(text(HAS_GENAI), selection.traces),
     )
     with database.reading() as connection:
-        return pages_of(database.reading, sorted(connection.scalars(found)))
+        return _pages_of(database.reading, sorted(connection.scalars(found)))
+
+
+def pages_where(reading: _BeginRead, *conditions: Any, by: str | None = None) -> TracePages:
+    """Pages through the traces that meet the conditions. `by` names the first column of the index that serves them."""
+    order = traces.c[by, "id"] if by else traces.c["id",]
+    query, after = _TRACES.where(*conditions).order_by(*order).limit(_PAGE), [-1] * len(order)
+    while True:
+        with reading() as connection:
+            page = list(connection.execute(query.where(tuple_(*order) > tuple(after))))
+        yield page
+        if len(page) < _PAGE:
+            return
+        after = [getattr(page[-1], column.name) for column in order]
+
+
+def _pages_of(reading: _BeginRead, keys: Iterable[int]) -> TracePages:
+    """Pages through the traces with these keys, in the order given."""
+    for some in batches(keys, _PAGE):
+        with reading() as connection:
+            rows = {row.id: row for row in select_in(connection, _TRACES, traces.c.id, some)}
+        yield [rows[key] for key in some if key in rows]
 
 
 def lock_against_intake(connection: Connection, keys: Collection[int], selection: PruneSelection) -> set[int]:
-    """No writer can add to these traces any more. Returns those that are selected by what was noted of them."""
+    """Stops writers from adding to these traces. Returns those that are selected by what was noted on arrival."""
     noted = select(traces.c.id, selection.traces.label("is_selected")).order_by(traces.c.trace_id).with_for_update()
     return {row.id for row in select_in(connection, noted, traces.c.id, keys) if row.is_selected}
 
 
 def advance_versions(connection: Connection, changed: list[StoredTrace]) -> None:
-    """So that no process goes on from what it remembers of these traces."""
+    """Gives the traces new versions, so that no process builds on what it remembers of them."""
     for trace in changed:
         trace.received += 1
     for some in among(connection, traces.c.id, [trace.key for trace in changed]):

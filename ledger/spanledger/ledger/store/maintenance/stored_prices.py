@@ -22,19 +22,19 @@ class StoredPrices:
             return parse_price_file(get_setting(connection, PRICE_FILE))
 
     def check_before_creating(self, edit: Edit) -> bool:
-        """So that a mistake leaves no file behind. True if there is no SQLite file yet."""
+        """Tries the edit if there is no SQLite file yet, so that a mistake creates none. True if there is none."""
         if is_new := self._database.path is not None and not self._database.path.exists():
             _edited(PriceFile(), edit)
         return is_new
 
     def change(self, edit: Edit, patience_s: float = PATIENCE_S) -> list[PriceChange]:
-        """It takes no lock if nothing changes, as when a process starts again with the same file."""
+        """Applies the edit. It takes no lock if nothing changes, as when a process restarts with the same file."""
         if not _edited(self.current(), edit)[1]:
             return []
         return outlasting(partial(self._write, edit), patience_s)
 
     def _write(self, edit: Edit) -> list[PriceChange]:
-        """In one transaction, so that two changes at once both hold."""
+        """Reads and writes in one transaction, so that two changes at once both take effect."""
         with self._database.changing_prices() as connection:
             after, changes = _edited(parse_price_file(get_setting(connection, PRICE_FILE)), edit)
             if changes:

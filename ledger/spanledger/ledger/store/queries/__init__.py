@@ -1,1 +1,1 @@
-"""Reading settled rows: typed arguments in, named records out."""
+"""Reading settled rows. Each class of queries is an attribute of `Snapshot`, and returns `Record`s."""

@@ -1,4 +1,4 @@
-"""What advice and hints look up: the particulars behind flags, what has arrived, and the dimensions' values."""
+"""What advice and hints look up: the details behind flags, what has arrived, and the values of dimensions."""
 
 from contextlib import suppress
 from typing import Any
@@ -8,40 +8,40 @@ from sqlalchemy import ColumnElement, Select, and_, func, select, text, true, un
 from spanledger.ledger.facts import Origin
 from spanledger.ledger.store.db import schema
 from spanledger.ledger.store.db.schema import days, findings, run_events, subtotals, tags, tasks
-from spanledger.ledger.store.facts.chunks import UNREADABLE, unpack
+from spanledger.ledger.store.facts.stored_traces import UNREADABLE, unpack
 from spanledger.ledger.store.queries.questions import OF_TASK, TAG, Question, near_in_time, task_matches
 from spanledger.ledger.store.queries.records import Queries
 
-_LOOKED_AT = 2_000
+_MAX_ROWS_READ = 2_000
 
 
 class FindingQueries(Queries):
-    """Particulars come distinct and in order, and are those of one flag."""
+    """Each method that takes a flag returns that flag's details, distinct and sorted."""
 
     def of_run(self, run_id: str, flag: str, limit: int) -> list[str]:
-        return self._some(flag, limit, findings.c.run_id == run_id, run_events.c.run_id == run_id)
+        return self._details(flag, limit, findings.c.run_id == run_id, run_events.c.run_id == run_id)
 
     def of_task(self, key: int, flag: str, limit: int) -> list[str]:
         of_trace = run_events.c.trace.in_(select(tasks.c.trace).where(tasks.c.id == key))
-        return self._some(flag, limit, findings.c.task == key, of_trace)
+        return self._details(flag, limit, findings.c.task == key, of_trace)
 
     def of_session(self, session_id: str, flag: str, limit: int) -> list[str]:
         of_turns = findings.c.task.in_(select(tasks.c.id).where(tasks.c.session_id == session_id))
-        return self._some(flag, limit, of_turns, run_events.c.session_id == session_id)
+        return self._details(flag, limit, of_turns, run_events.c.session_id == session_id)
 
     def matching(self, question: Question, flag: str, limit: int) -> list[str]:
         has_spend = select(tasks.c.id).where(tasks.c.id == findings.c.task, task_matches(question)).exists()
         near = near_in_time(self._connection, question.window, findings.c.task)
-        return self._some(flag, limit, and_(has_spend, *near), true())
+        return self._details(flag, limit, and_(has_spend, *near), true())
 
     def first_unpriced_day_ns(self) -> int | None:
-        """In the whole ledger."""
+        """The first day with an unpriced call, in the whole ledger."""
         query = select(func.min(days.c.started_ns)).where(days.c.flag == "unpriced_calls")
         first: int | None = self._connection.scalar(query)
         return first
 
     def span_count(self) -> int:
-        """All that were received, whether or not they gave a row. Repeats included."""
+        """The number of spans received, including repeats and those that gave no row."""
         return int(self._connection.scalar(select(func.sum(schema.traces.c.received))) or 0)
 
     def latest_origins(self, chunks: int) -> list[Origin]:
@@ -52,30 +52,30 @@ class FindingQueries(Queries):
                 origins += (fact.origin for fact in unpack(body))
         return origins
 
-    def _some(
+    def _details(
         self, flag: str, limit: int, of_findings: ColumnElement[bool], of_events: ColumnElement[bool]
     ) -> list[str]:
-        """They are examples, so a flag on a million tasks must not make its advice slow."""
+        """Reads only a sample, since details are examples and a flag on a million tasks must not slow its advice."""
         query = select(findings.c.particulars).where(of_findings, findings.c.flag == flag)
         if flag == "unsettled_traces":
             query = select(run_events.c.execution_id + ": " + run_events.c.error_message).where(
                 text(schema.IS_SET_ASIDE), of_events
             )
-        return sorted(set(self._connection.scalars(query.limit(_LOOKED_AT))))[:limit]
+        return sorted(set(self._connection.scalars(query.limit(_MAX_ROWS_READ))))[:limit]
 
 
 class DimensionQueries(Queries):
     """The tags and the values that the ledger holds."""
 
     def tags(self, limit: int) -> list[str]:
-        """As dimensions, the commonest first."""
+        """Returns the names of tags as dimensions (`tag:NAME`), the commonest first."""
         return [f"{TAG}{name}" for name in self._commonest(select(tags.c.name.label("value")), limit)[0]]
 
     def has_any(self, dimension: str) -> bool:
         return self._connection.scalar(_values(dimension).limit(1)) is not None
 
     def among(self, dimension: str, wanted: set[str]) -> set[str]:
-        """Those of the values that exist. It stops reading once it has seen them all."""
+        """Returns the `wanted` values that exist. It stops reading once it has seen them all."""
         values, found = _values(dimension), set[str]()
         while missing := wanted - found:
             if (one := self._connection.scalar(values.where(values.selected_columns[0].in_(missing)).limit(1))) is None:
@@ -84,7 +84,7 @@ class DimensionQueries(Queries):
         return found
 
     def values(self, dimension: str, limit: int) -> tuple[list[str], int]:
-        """The commonest, and how many there are."""
+        """Returns the dimension's commonest values, and how many different ones it has."""
         return self._commonest(_values(dimension), limit)
 
     def _commonest(self, values: Select[Any], limit: int) -> tuple[list[str], int]:

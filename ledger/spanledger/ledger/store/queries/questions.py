@@ -1,4 +1,7 @@
-"""A question about spend, and the SQL that picks what it asks about."""
+"""A question about spend, the SQL that selects what it asks about, and its answer in any grouping.
+
+The answer comes from the sums by day where they suffice, and otherwise from each task's subtotals.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -12,10 +15,7 @@ from spanledger.ledger.figures import FIGURES, TASK_FLAGS
 from spanledger.ledger.store.db.schema import BLOCK_SIZE, DAILY_KEYS, calls, days, subtotals, tags, tasks
 from spanledger.ledger.store.db.statements import ZERO, MonthStart, rounded_down, summed
 from spanledger.ledger.store.queries.records import GroupSums, Queries, groups_from
-from spanledger.ledger.store.sums.lines import SUBTOTALS_OF_TASKS, added_up, grouped, lines_of
-
-# JOINED A question about spend, and the SQL that picks what it asks about.
-
+from spanledger.ledger.store.sums import SUBTOTALS_OF_TASKS, added_up, grouped, lines_of
 
 TAG = "tag:"
 PERIODS = ("hour", "day", "month")
@@ -23,12 +23,14 @@ OF_MODEL = ("model", "model_family", "provider")
 OF_CALL = (*OF_MODEL, "agent", "node", "service", "environment")
 OF_TASK = {"run": tasks.c.run_id, "session": tasks.c.session_id, "status": tasks.c.status}
 DIMENSIONS = (*PERIODS, *OF_CALL, "run", "session", "user", "status")
-"""And `tag:NAME`."""
+"""What a user can group and filter by, besides `tag:NAME`."""
 KIND = "kind"
 """A dimension for reports and not for users: the `Kind` of a subtotal."""
 
 GroupKey = str | int | None
 """A dimension's value. A period's is its start, in nanoseconds."""
+
+_IN_DAILY_SUMS = {"day", "month", *DAILY_KEYS}
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class TimeRange:
 
 @dataclass(frozen=True)
 class Filter:
-    """The value is among `allowed`, where any are given, and not among `excluded`."""
+    """Keeps the spend whose value for a dimension is among `allowed`, if any are given, and not among `excluded`."""
 
     dimension: str
     allowed: frozenset[GroupKey] = frozenset()
@@ -56,7 +58,7 @@ class Filter:
 class Question:
     dimensions: tuple[str, ...] = ()
     filters: tuple[Filter, ...] = ()
-    """All must hold. One about the model leaves out tool calls."""
+    """All of them must hold. A filter on the model or the provider leaves out tool calls."""
     window: TimeRange = field(default_factory=TimeRange)
 
     @property
@@ -69,13 +71,66 @@ class Question:
         return replace(self, dimensions=dimensions)
 
 
-class Spend:
-    """Rows of spend, joined with the tasks and the tags that a question needs. Every way to a total picks by this."""
+class UsageQueries(Queries):
+    def groups(self, question: Question) -> list[GroupSums]:
+        """Returns the groups in no order. A task and its own gaps count once in each group that it has spend in."""
+        window, whole_days = question.window, _whole_days(question.window)
+        if whole_days is None or not question.names <= _IN_DAILY_SUMS:
+            parts = self._lines_of_tasks(question)
+        else:
+            parts = [_lines_of_days(replace(question, window=whole_days))]
+            edges = [TimeRange(window.since_ns, whole_days.since_ns), TimeRange(whole_days.until_ns, window.until_ns)]
+            if edges := [edge for edge in edges if edge.since_ns != edge.until_ns]:
+                parts += self._lines_of_partial_days(question, whole_days, edges)
+        return groups_from(self._connection.execute(added_up(parts)))
+
+    def task_keys_near(self, window: TimeRange) -> range | None:
+        return task_keys_near(self._connection, window)
+
+    def _lines_of_tasks(self, question: Question) -> list[Select[Any]]:
+        spend, near = SpendSource(question), near_in_time(self._connection, question.window, subtotals.c.task)
+        return lines_of(spend.source, spend.keys(), [*spend.conditions(), *near])
+
+    def _lines_of_partial_days(
+        self, question: Question, whole_days: TimeRange, edges: list[TimeRange]
+    ) -> list[Select[Any]]:
+        """The lines that the partial days at the window's edges add to the whole days between them."""
+        spend, other = SpendSource(question), subtotals.alias()
+        at_edges = [
+            select(other.c.task).where(
+                *within(edge, None, other.c.started_ns), *near_in_time(self._connection, edge, other.c.task)
+            )
+            for edge in edges
+        ]
+        conditions = [*spend.conditions(), tasks.c.id.in_(union_all(*at_edges))]
+        is_summed = and_(*within(whole_days, None, subtotals.c.started_ns))
+        return lines_of(spend.source, spend.keys(), conditions, counted_elsewhere=is_summed)
+
+
+def _lines_of_days(question: Question) -> Select[Any]:
+    """Reads the sums by day. All cells of one `shape` hold the same tasks, so per-task counts come from just one."""
+    spend = SpendSource(question, days, days)
+    is_once_a_task = days.c.flag.is_(None) | days.c.flag.in_(TASK_FLAGS)
+    count = case((is_once_a_task, func.max(days.c.count)), else_=func.sum(days.c.count)).label("count")
+    columns = (days.c.flag, count, *(summed(days.c[name]) for name in FIGURES))
+    return grouped(days, spend.keys(), spend.conditions(), *columns).group_by(days.c.shape, days.c.flag)
+
+
+def _whole_days(window: TimeRange) -> TimeRange | None:
+    since_ns = window.since_ns and window.since_ns + -window.since_ns % NS_PER_DAY
+    until_ns = window.until_ns and window.until_ns - window.until_ns % NS_PER_DAY
+    if (since_ns or 0) >= (2**63 if until_ns is None else until_ns):
+        return None
+    return TimeRange(since_ns, until_ns)
+
+
+class SpendSource:
+    """Rows of spend, joined with the tasks and tags that a question needs. Every total selects its rows with this."""
 
     def __init__(
         self, question: Question, rows: FromClause = subtotals, joined: FromClause = SUBTOTALS_OF_TASKS
     ) -> None:
-        """`joined` already holds the rows and their tasks."""
+        """`rows` is the table of spend, and `joined` is that table joined with its tasks."""
         self.question, self.rows, self.source = question, rows, joined
         self._tags: dict[str, ColumnElement[Any]] = {}
         for name in sorted(name for name in question.names if name.startswith(TAG)):
@@ -115,21 +170,8 @@ class Spend:
         return self.rows.c.kind == "model"
 
 
-def task_matches(question: Question) -> ColumnElement[bool]:
-    """The same test as `matching_tasks`, for one row of a query on the tasks."""
-    spend = Spend(question.by(), joined=subtotals)
-    of_task = select(ZERO).select_from(spend.source).where(subtotals.c.task == tasks.c.id, *spend.conditions())
-    return of_task.correlate(tasks).exists()
-
-
-def matching_tasks(question: Question) -> Select[Any]:
-    """The keys of the tasks that have any spend that matches."""
-    spend = Spend(question.by())
-    return select(tasks.c.id).select_from(spend.source).where(*spend.conditions()).group_by(tasks.c.id).correlate(None)
-
-
-class CallSpend(Spend):
-    """Single calls, under the names that filters use."""
+class CallSource(SpendSource):
+    """Single calls as the rows of spend, with each dimension mapped to their columns."""
 
     def __init__(self, question: Question) -> None:
         super().__init__(question.by(), calls, calls.outerjoin(tasks, tasks.c.id == calls.c.task))
@@ -148,9 +190,22 @@ class CallSpend(Spend):
         return calls.c.is_tool == 0
 
     def query(self, connection: Connection, *columns: Any) -> Select[Any]:
-        """Of those that match. Clones never do."""
+        """Selects these columns of the matching calls. A clone never matches."""
         near = near_in_time(connection, self.question.window, calls.c.task)
         return select(*columns).select_from(self.source).where(calls.c.status != "clone", *self.conditions(), *near)
+
+
+def task_matches(question: Question) -> ColumnElement[bool]:
+    """The test of `matching_tasks`, as a condition on one row of a query on `tasks`."""
+    spend = SpendSource(question.by(), joined=subtotals)
+    of_task = select(ZERO).select_from(spend.source).where(subtotals.c.task == tasks.c.id, *spend.conditions())
+    return of_task.correlate(tasks).exists()
+
+
+def matching_tasks(question: Question) -> Select[Any]:
+    """Selects the keys of the tasks that have any matching spend."""
+    spend = SpendSource(question.by())
+    return select(tasks.c.id).select_from(spend.source).where(*spend.conditions()).group_by(tasks.c.id).correlate(None)
 
 
 def within(window: TimeRange, run_column: Any, time_column: Any) -> list[ColumnElement[bool]]:
@@ -160,7 +215,7 @@ def within(window: TimeRange, run_column: Any, time_column: Any) -> list[ColumnE
 
 
 def _among(key: ColumnElement[Any], values: Iterable[GroupKey]) -> ColumnElement[bool]:
-    """Never NULL, so that it can be negated."""
+    """True if the key is one of the values. The result is never NULL, so it can be negated."""
     known = [value for value in values if value is not None]
     return or_(
         and_(key.is_not(None), key.in_(known)) if known else false(), key.is_(None) if None in values else false()
@@ -173,67 +228,13 @@ def near_in_time(connection: Connection, window: TimeRange, task_key: ColumnElem
 
 
 def task_keys_near(connection: Connection, window: TimeRange) -> range | None:
-    """Tasks are numbered as they arrive, so the sums by day can stand in for an index on time. None stands for all."""
+    """Returns a range of keys that includes every task with spend in the window, or None if it has no bounds.
+
+    Tasks are numbered as they arrive, so the sums by day can stand in for an index on time.
+    """
     if window.since_ns is None and window.until_ns is None:
         return None
     whole_days = TimeRange(window.since_ns and window.since_ns - window.since_ns % NS_PER_DAY, window.until_ns)
     query = select(func.min(days.c.first_block), func.max(days.c.last_block))
     first, last = connection.execute(query.where(*within(whole_days, None, days.c.started_ns))).one()
     return range(0) if first is None else range(first * BLOCK_SIZE, (last + 1) * BLOCK_SIZE)
-
-
-# JOINED Spend in any grouping: from the sums by day where they suffice, and else from each task's subtotals.
-
-
-_IN_DAILY_SUMS = {"day", "month", *DAILY_KEYS}
-
-
-class UsageQueries(Queries):
-    def groups(self, question: Question) -> list[GroupSums]:
-        """In no order. A task, and its own gaps, count once for each group that it has spend in."""
-        window, whole_days = question.window, _whole_days(question.window)
-        if whole_days is None or not question.names <= _IN_DAILY_SUMS:
-            parts = self._lines_of_tasks(question)
-        else:
-            parts = [_lines_of_days(replace(question, window=whole_days))]
-            edges = [TimeRange(window.since_ns, whole_days.since_ns), TimeRange(whole_days.until_ns, window.until_ns)]
-            if edges := [edge for edge in edges if edge.since_ns != edge.until_ns]:
-                parts += self._lines_beyond(question, whole_days, edges)
-        return groups_from(self._connection.execute(added_up(parts)))
-
-    def task_keys_near(self, window: TimeRange) -> range | None:
-        return task_keys_near(self._connection, window)
-
-    def _lines_of_tasks(self, question: Question) -> list[Select[Any]]:
-        spend, near = Spend(question), near_in_time(self._connection, question.window, subtotals.c.task)
-        return lines_of(spend.source, spend.keys(), [*spend.conditions(), *near])
-
-    def _lines_beyond(self, question: Question, whole_days: TimeRange, edges: list[TimeRange]) -> list[Select[Any]]:
-        """What parts of days add to the whole days between them."""
-        spend, other = Spend(question), subtotals.alias()
-        at_edges = [
-            select(other.c.task).where(
-                *within(edge, None, other.c.started_ns), *near_in_time(self._connection, edge, other.c.task)
-            )
-            for edge in edges
-        ]
-        conditions = [*spend.conditions(), tasks.c.id.in_(union_all(*at_edges))]
-        is_summed = and_(*within(whole_days, None, subtotals.c.started_ns))
-        return lines_of(spend.source, spend.keys(), conditions, counted_elsewhere=is_summed)
-
-
-def _lines_of_days(question: Question) -> Select[Any]:
-    """Each cell of a shape holds the same tasks, so what counts once for a task is taken from one of them."""
-    spend = Spend(question, days, days)
-    is_once_a_task = days.c.flag.is_(None) | days.c.flag.in_(TASK_FLAGS)
-    count = case((is_once_a_task, func.max(days.c.count)), else_=func.sum(days.c.count)).label("count")
-    columns = (days.c.flag, count, *(summed(days.c[name]) for name in FIGURES))
-    return grouped(days, spend.keys(), spend.conditions(), *columns).group_by(days.c.shape, days.c.flag)
-
-
-def _whole_days(window: TimeRange) -> TimeRange | None:
-    since_ns = window.since_ns and window.since_ns + -window.since_ns % NS_PER_DAY
-    until_ns = window.until_ns and window.until_ns - window.until_ns % NS_PER_DAY
-    if (since_ns or 0) >= (2**63 if until_ns is None else until_ns):
-        return None
-    return TimeRange(since_ns, until_ns)

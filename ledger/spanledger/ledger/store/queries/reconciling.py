@@ -1,4 +1,4 @@
-"""What holding the ledger against a bill needs beyond the sums by day: single calls, gaps by run, and rates."""
+"""What reconciling with a bill needs beyond the sums by day: single calls, gaps by run, and the rates used."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,9 +9,9 @@ from spanledger.ledger.accounting.tasks.subtotals import NS_PER_DAY
 from spanledger.ledger.figures import FLAG_BITS, gaps_hiding
 from spanledger.ledger.store.db.schema import calls, flags, price_entries, subtotals, tasks
 from spanledger.ledger.store.db.statements import rounded_down
-from spanledger.ledger.store.queries.questions import CallSpend, Question, Spend, near_in_time
+from spanledger.ledger.store.queries.questions import CallSource, Question, SpendSource, near_in_time
 from spanledger.ledger.store.queries.records import Queries, Record
-from spanledger.ledger.store.sums.lines import flags_of
+from spanledger.ledger.store.sums import flags_of
 
 _DAY = rounded_down(calls.c.started_ns, NS_PER_DAY)
 _COLUMNS = {**tasks.c, **calls.c, "model": calls.c.name}
@@ -30,7 +30,7 @@ class BilledCall(Record):
     cache_write_tokens: int | None
     cost_nanos: int | None
     details: str | None
-    """JSON."""
+    """The call's units, passes and assumptions, as JSON."""
     price_entry: int | None
 
 
@@ -45,7 +45,7 @@ class RunDayGaps(Record):
     run_id: str
     provider: str | None
     model: str | None
-    """With no provider either, the gaps may be of any model."""
+    """If this and the provider are both None, the gaps may be of any model."""
     sums: dict[str, int]
 
 
@@ -58,7 +58,7 @@ class PriceUsed(Record):
 
 class ReconcilingQueries(Queries):
     def calls_with_fees(self, question: Question) -> Iterator[BilledCall]:
-        """For searches, or for code that the provider ran."""
+        """Yields the calls that paid for searches, or for code that the provider ran."""
         details = calls.c.details
         return self._calls(question, details.like('%_searches"%') | details.like('%"code_executions"%'))
 
@@ -66,11 +66,11 @@ class ReconcilingQueries(Queries):
         return self._calls(question, (NS_PER_DAY - calls.c.started_ns % NS_PER_DAY) // 10**6 < calls.c.elapsed_ms)
 
     def calls_through_openrouter(self, question: Question) -> Iterator[BilledCall]:
-        """A client that takes it for OpenAI still gets its ids."""
+        """Also matches by response id, since a client may have taken OpenRouter for OpenAI."""
         return self._calls(question, (calls.c.provider == "openrouter") | calls.c.request_id.like("gen-%"))
 
     def possible_duplicates(self, question: Question, limit: int) -> list[DuplicateCall]:
-        """The first of each day and model."""
+        """Returns the first `limit` calls with that flag for each day and model."""
         group, order = (calls.c.provider, calls.c.name, _DAY), (calls.c.started_ns, calls.c.span_id)
         place = func.row_number().over(partition_by=group, order_by=order).label("place")
         is_flagged = calls.c.lacks.op("&")(FLAG_BITS["possible_duplicates"]) != 0
@@ -79,8 +79,8 @@ class ReconcilingQueries(Queries):
         return [DuplicateCall(*row[:-1]) for row in rows]
 
     def gaps_by_run(self, question: Question) -> Iterator[RunDayGaps]:
-        """Those that hide tokens. A group may come more than once."""
-        spend, near = Spend(question), near_in_time(self._connection, question.window, subtotals.c.task)
+        """Yields the gaps that hide tokens. One run, day and model may come more than once."""
+        spend, near = SpendSource(question), near_in_time(self._connection, question.window, subtotals.c.task)
         keys = {name: spend.key(name) for name in ("day", "run")}
         keys |= {
             name: case((flags.c.position == subtotals.c.position, subtotals.c[name])) for name in ("provider", "model")
@@ -91,13 +91,13 @@ class ReconcilingQueries(Queries):
             yield RunDayGaps(day_ns, run_id, provider, model, {flag: count})
 
     def prices_used(self, question: Question) -> list[PriceUsed]:
-        """The most used first."""
+        """Returns the price entries of each day and model, the most used first."""
         keys = (_DAY, calls.c.provider, calls.c.name, calls.c.price_entry)
         query = self._of_calls(question, *keys).where(calls.c.price_entry.is_not(None)).group_by(*keys)
         return [PriceUsed(*row) for row in self._connection.execute(query.order_by(func.count().desc()))]
 
     def price_entry(self, key: int) -> str:
-        """JSON."""
+        """Returns the entry as JSON."""
         return str(self._connection.scalar(select(price_entries.c.entry).where(price_entries.c.id == key)))
 
     def _calls(self, question: Question, condition: ColumnElement[bool]) -> Iterator[BilledCall]:
@@ -106,8 +106,8 @@ class ReconcilingQueries(Queries):
             yield from (BilledCall(*row) for row in rows)
 
     def _of_calls(self, question: Question, *columns: ColumnElement[Any]) -> Any:
-        """Of the requests that reached a provider."""
-        query = CallSpend(question).query(self._connection, *columns)
+        """Selects these columns of the matching requests that reached a provider."""
+        query = CallSource(question).query(self._connection, *columns)
         return query.where(calls.c.is_tool == 0, calls.c.status != "cache_hit")
 
 

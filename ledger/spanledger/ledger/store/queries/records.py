@@ -1,4 +1,4 @@
-"""From rows to records. A field is filled from the column of its name; `sums` from those of the figures."""
+"""Turning result rows into records. A field is filled from the column of its name, and `sums` from the figures."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from operator import itemgetter
@@ -23,11 +23,11 @@ class Record(Struct, gc=False):
     pass
 
 
-R = TypeVar("R", bound=Record)
+_R = TypeVar("_R", bound=Record)
 
 
-def records(kind: type[R], rows: Sequence[Any]) -> list[R]:
-    """A field that has no column keeps its default, so it must come last."""
+def records(kind: type[_R], rows: Sequence[Any]) -> list[_R]:
+    """Makes a record of each row. A field that has no column keeps its default, so it must come last."""
     if not rows:
         return []
     at = {name: index for index, name in enumerate((*rows[0]._fields, "sums"))}
@@ -39,13 +39,13 @@ def records(kind: type[R], rows: Sequence[Any]) -> list[R]:
 
 
 def raise_flags(sums: Mapping[tuple[Any, ...], Sums], rows: Iterable[Sequence[Any]]) -> None:
-    """The rows are those of `flags_by`, for the same keys."""
+    """Sets the counts of flags on `sums`, from the rows of `flags_by` for the same keys."""
     for *keys, flag, count in rows:
         setattr(sums[tuple(keys)], flag, count)
 
 
-def flagged_records(kind: type[R], rows: Sequence[Any], raised: Sequence[Any]) -> list[R]:
-    """The rows are those of `sums_by`, and `raised` those of `flags_by` for the same keys."""
+def flagged_records(kind: type[_R], rows: Sequence[Any], raised: Sequence[Any]) -> list[_R]:
+    """Makes records from the `rows` of `sums_by`, with the flags that `flags_by` gave for the same keys in `raised`."""
     found: list[Any] = records(kind, rows)
     if raised:
         key_count = len(raised[0]) - 2
@@ -54,14 +54,14 @@ def flagged_records(kind: type[R], rows: Sequence[Any], raised: Sequence[Any]) -
 
 
 class StatusSums(Record):
-    """The tasks of one run or session that have one status."""
+    """The sums of the tasks in one run or session that have one status."""
 
     owner: str
     """The run's or the session's id."""
     status: str
     task_count: int
     timed_count: int
-    """Tasks whose duration is known."""
+    """The number of tasks whose duration is known."""
     duration_ms: int | None
     started_ns: int
     ended_ns: int | None
@@ -70,13 +70,13 @@ class StatusSums(Record):
 
 class GroupSums(Record):
     keys: tuple[Any, ...]
-    """One for each of the question's dimensions."""
+    """The group's value for each of the question's dimensions."""
     task_count: int
     sums: Sums
 
 
 def groups_from(lines: Iterable[Sequence[Any]]) -> list[GroupSums]:
-    """There is one line for each group and flag."""
+    """Makes groups from the lines that `sums.py` describes. There must be one line for each group and flag."""
     groups, raised = {}, []
     for line in map(tuple, lines):
         (*keys, flag, count), figures = line[: -len(FIGURES)], line[-len(FIGURES) :]

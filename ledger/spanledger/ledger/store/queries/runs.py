@@ -1,4 +1,4 @@
-"""Runs: how they stand, their sums by status and by model, and their own gaps."""
+"""Reading runs: their status, their sums by status and by model, and the gaps that belong to a whole run."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -22,7 +22,7 @@ from spanledger.ledger.store.queries.records import (
     groups_from,
     records,
 )
-from spanledger.ledger.store.sums.lines import regrouped
+from spanledger.ledger.store.sums import regrouped
 
 _RUN_ID = run_events.c.run_id
 _END = run_events.alias()
@@ -34,7 +34,7 @@ _IS_OPEN_START = _IS_START & ~(
     .exists()
 )
 _HAS_TASKS = select(tasks.c.id).where(tasks.c.run_id == _RUN_ID).exists()
-_COUNTS = {
+_GAP_COUNTS = {
     "open_runs": select(func.count(_RUN_ID.distinct())).where(_IS_OPEN_START),
     "dropped_spans": select(summed(run_events.c.dropped_spans)).where(run_events.c.dropped_spans > 0),
     "unsettled_traces": select(func.count(run_events.c.trace.distinct())).where(text(schema.IS_SET_ASIDE)),
@@ -44,10 +44,10 @@ _BAD_ENDS = {"failed": "failed", "cancelled": "cancelled"}
 _ENDINGS = {"completed": "completed", **_BAD_ENDS, "interrupted": "interrupted"}
 
 
-# How a run stands, as columns for a row of `runs`, so that the database can search and page by what reports show.
+# A run's status is computed in SQL, for a row of `runs`, so that the database can search and page by what reports show.
 # Several processes may each open the same run, at once or as a second attempt.
 def _first(table: FromClause, column: Any, *conditions: ColumnElement[bool], order: Sequence[Any] = ()) -> Any:
-    """Among the run's rows. For an EXISTS, PostgreSQL may read the whole table."""
+    """A subquery for the first of the run's rows that match. With EXISTS, PostgreSQL may read the whole table."""
     query = select(column).where(table.c.run_id == runs.c.run_id, *conditions).correlate_except(table)
     return query.order_by(*order).limit(1).scalar_subquery()
 
@@ -60,14 +60,14 @@ def _rank(status: ColumnElement[str], names: Collection[str]) -> ColumnElement[i
     return case({name: rank for rank, name in enumerate(names)}, value=status, else_=len(names))
 
 
-def _by_tasks(verdicts: dict[str, str], without_tasks: str) -> ColumnElement[str]:
+def _status_from_tasks(verdicts: dict[str, str], without_tasks: str) -> ColumnElement[str]:
     """The verdict for the first of these statuses that any task has. Tasks that were all skipped count as completed."""
     verdict = case(verdicts, value=run_blocks.c.status, else_="completed")
     return func.coalesce(_first(run_blocks, verdict, order=[_rank(run_blocks.c.status, verdicts)]), without_tasks)
 
 
 def _of_worst_end(column: ColumnElement[Any]) -> Any:
-    """Among the ends of the last attempt, if that has any."""
+    """A column of the run's worst end event. It prefers the ends of the last attempt, if that has any."""
     start = run_events.alias()
     is_later = (start.c.run_id == run_events.c.run_id) & (start.c.at_ns > run_events.c.at_ns)
     is_superseded = select(start.c.kind).where(start.c.kind == "run_start", is_later).correlate(run_events).exists()
@@ -77,18 +77,18 @@ def _of_worst_end(column: ColumnElement[Any]) -> Any:
 
 def _status(if_ended_well: Any) -> ColumnElement[str]:
     as_ended = _of_worst_end(case(_BAD_ENDS, value=run_events.c.status, else_=if_ended_well))
-    unmarked = _by_tasks({"open": "incomplete", **_ENDINGS}, without_tasks="incomplete")
+    unmarked = _status_from_tasks({"open": "incomplete", **_ENDINGS}, without_tasks="incomplete")
     return case((_has(run_events, _IS_OPEN_START), "open"), else_=func.coalesce(as_ended, unmarked))
 
 
 def _kind() -> ColumnElement[str]:
-    """Work that names no run is filed under its session or its trace. The first task tells, however many follow."""
+    """A run is a chat if its first task named no run, and so was filed under its session or its trace."""
     is_unnamed = (tasks.c.session_id == tasks.c.run_id) | (tasks.c.trace_id == tasks.c.run_id)
     first_is_unnamed = _first(tasks, case((is_unnamed, 1)), order=IN_ORDER) == 1
     return case((_has(run_events, _IS_START), "batch"), (first_is_unnamed, "chat"), else_="batch")
 
 
-_OUTCOME, _RUN_KIND = _status(_by_tasks(_ENDINGS, without_tasks="completed")), _kind()
+_OUTCOME, _RUN_KIND = _status(_status_from_tasks(_ENDINGS, without_tasks="completed")), _kind()
 _HAS_FAILURES = _has(run_blocks, run_blocks.c.status == "failed") | _has(run_events, run_events.c.status == "failed")
 _NEWEST_FIRST = select(runs.c.run_id).order_by(runs.c.started_ns.desc(), runs.c.run_id.desc())
 _RUNS = select(
@@ -138,7 +138,7 @@ class RunQueries(Queries):
         return list(self._connection.scalars(_NEWEST_FIRST.where(*conditions).limit(limit).offset(offset)))
 
     def latest(self, present_ns: int) -> str | None:
-        """One that is dated in the future comes last, or a single wrong clock would make it the latest for good."""
+        """The newest run. One dated in the future comes last, or a wrong clock would make it the latest for good."""
         so_far = _NEWEST_FIRST.where(runs.c.started_ns < present_ns)
         found: str | None = self._connection.scalar(so_far.limit(1))
         return found or self._connection.scalar(_NEWEST_FIRST.limit(1))
@@ -148,7 +148,7 @@ class RunQueries(Queries):
         return list(self._connection.scalars(query.limit(limit)))
 
     def with_ids(self, run_ids: Sequence[str]) -> list[RunRecord]:
-        """In that order."""
+        """Returns the runs that exist, in the order of the ids."""
         found = {
             run.run_id: run for run in records(RunRecord, self._connection.execute(_RUNS, {"run_ids": run_ids}).all())
         }
@@ -159,17 +159,17 @@ class RunQueries(Queries):
         return flagged_records(StatusSums, rows, select_in(self._connection, _FLAGS, flag_blocks.c.run_id, run_ids))
 
     def by_model(self, run_id: str) -> list[GroupSums]:
-        """The keys are the provider and the model."""
+        """Returns the run's sums, keyed by provider and model."""
         return groups_from(self._connection.execute(_BY_MODEL.where(schema.model_blocks.c.run_id == run_id)))
 
     def of_traces(self, trace_ids: Iterable[bytes]) -> dict[str, int]:
-        """The runs with tasks in these traces, each with the start of the first."""
+        """Maps each run that has tasks in these traces to the start of the first such task."""
         query = select(tasks.c.run_id, func.min(tasks.c.started_ns)).join(traces, traces.c.id == tasks.c.trace)
         rows = select_in(self._connection, query.group_by(tasks.c.run_id), traces.c.trace_id, trace_ids)
         return dict(sorted(map(tuple, rows), reverse=True))
 
     def named_gaps(self) -> list[RunEvent]:
-        """Dropped spans whose marker says what they were dropped from."""
+        """Returns the events for dropped spans whose marker says what they were dropped from."""
         query = select(run_events).where(run_events.c.dropped_spans > 0, run_events.c.execution_id.is_not(None))
         return records(RunEvent, self._connection.execute(query).all())
 
@@ -178,10 +178,10 @@ class RunGapQueries(Queries):
     """The gaps that belong to a run and to none of its tasks."""
 
     def of_runs(self, run_ids: Sequence[str]) -> dict[str, Counter[str]]:
-        return self._by_run(**dict.fromkeys(_COUNTS, _RUN_ID.in_(run_ids)))
+        return self._by_run(**dict.fromkeys(_GAP_COUNTS, _RUN_ID.in_(run_ids)))
 
     def matching(self, question: Question) -> dict[str, Counter[str]]:
-        """By run. A gap counts unless what is known of its run rules it out."""
+        """Returns the gaps by run. A gap counts unless what is known of its run rules it out."""
         window = question.window
         in_window = and_(true(), *within(window, _RUN_ID, run_events.c.at_ns))
         asks_of_tasks = any(one.dimension not in ("run", *PERIODS) for one in question.filters)
@@ -197,7 +197,7 @@ class RunGapQueries(Queries):
         return {run_id: found for run_id, found in gaps.items() if all(one.admits(run_id) for one in of_runs)}
 
     def set_aside_count(self) -> int:
-        return self._connection.scalar(_COUNTS["unsettled_traces"]) or 0
+        return self._connection.scalar(_GAP_COUNTS["unsettled_traces"]) or 0
 
     def set_aside_by_session(self, session_ids: Sequence[str]) -> Counter[str]:
         return Counter(
@@ -212,7 +212,7 @@ class RunGapQueries(Queries):
         return first_ns
 
     def _by_run(self, **conditions: ColumnElement[bool]) -> dict[str, Counter[str]]:
-        """Each gap is counted among the events that meet its condition."""
+        """Counts each named gap by run, among the events that meet its condition."""
         gaps: dict[str, Counter[str]] = defaultdict(Counter)
         for gap, condition in conditions.items():
             for run_id, count in self._counts(gap, _RUN_ID, condition).items():
@@ -220,7 +220,7 @@ class RunGapQueries(Queries):
         return gaps
 
     def _counts(self, gap: str, owner: ColumnElement[Any], condition: ColumnElement[bool]) -> dict[str, int]:
-        query = _COUNTS[gap].add_columns(owner).where(condition).group_by(owner)
+        query = _GAP_COUNTS[gap].add_columns(owner).where(condition).group_by(owner)
         return {one: count for count, one in self._connection.execute(query)}
 
     def _has_spend(self, question: Question) -> ColumnElement[bool]:

@@ -1,4 +1,4 @@
-"""Sessions, summed from their turns, and their rounds."""
+"""Reading sessions, which are summed from their turns, and their rounds."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from spanledger.ledger.store.db.schema import NOT_IN_FEED, flags, rounds, sessio
 from spanledger.ledger.store.db.settings import LAST_ROUND_SEQ, get_setting
 from spanledger.ledger.store.db.statements import select_in, summed
 from spanledger.ledger.store.queries.records import IN_ORDER, Queries, Record, StatusSums, flagged_records, records
-from spanledger.ledger.store.sums.lines import CONCERNS_SUBTOTAL, SUBTOTALS_OF_TASKS, flags_by, sums_by
+from spanledger.ledger.store.sums import CONCERNS_SUBTOTAL, SUBTOTALS_OF_TASKS, flags_by, sums_by
 
 _BY_STATUS = (
     sums_by(tasks.c.session_id.label("owner"), tasks.c.status)
@@ -36,7 +36,7 @@ class TurnSums(StatusSums):
 
 
 class TurnPlace(Record):
-    """What it takes to number a session's task."""
+    """The fields of a session's task that give it its turn number."""
 
     id: int
     task_id: str
@@ -75,7 +75,7 @@ class SessionQueries(Queries):
         return flagged_records(TurnSums, rows, select_in(self._connection, _FLAGS, tasks.c.session_id, session_ids))
 
     def places(self, session_id: str) -> list[TurnPlace]:
-        """Of all its tasks, in time order."""
+        """Returns all the session's tasks, in time order."""
         query = select(*(tasks.c[name] for name in TurnPlace.__struct_fields__)).where(tasks.c.session_id == session_id)
         return [TurnPlace(*row) for row in self._connection.execute(query.order_by(*IN_ORDER))]
 
@@ -104,7 +104,7 @@ class RoundQueries(Queries):
         return list(set(self._connection.scalars(select(rounds.c.session_id).where(rounds.c.seq > cursor))))
 
     def changed(self, session_id: str | None, cursor: int | None) -> list[RoundRecord]:
-        """Without a cursor: the rounds so far. Without a session: those of every task."""
+        """Returns the rounds changed since the cursor, or without one all so far. A session of None means any."""
         conditions: list[ColumnElement[bool]] = [rounds.c.seq > (cursor or NOT_IN_FEED)]
         if cursor is None:
             conditions.append(rounds.c.retracted == 0)

@@ -12,18 +12,18 @@ from spanledger.ledger.figures import FIGURES
 from spanledger.ledger.store.db import schema
 from spanledger.ledger.store.db.schema import calls, flags, messages, runs, steps, subagents, tags, tasks
 from spanledger.ledger.store.db.statements import batches, select_in
-from spanledger.ledger.store.queries.questions import CallSpend, Question, matching_tasks
+from spanledger.ledger.store.queries.questions import CallSource, Question, matching_tasks
 from spanledger.ledger.store.queries.records import IN_ORDER, Queries, Record, flagged_records, raise_flags, records
-from spanledger.ledger.store.sums.lines import flags_by, sums_by
+from spanledger.ledger.store.sums import flags_by, sums_by
 from spanledger.ledger.sums import Sums
 
-_TASKS_PER_PORTION = 200
+_TASKS_PER_PORTION, _CALLS_PER_PORTION, _FAILURES_PER_PORTION = 200, 1_000, 2_000
 _SET_ASIDE = select(schema.run_events.c.trace).where(text(schema.IS_SET_ASIDE))
 _FLAGS = flags_by(tasks.c.id)
 _OWN_TAGS = select(tasks.c.id, tags.c.name, tags.c.value).join(
     tags, (tags.c.task == tasks.c.id) & (tags.c.tag_set == tasks.c.tag_set)
 )
-# The `usage_rows` view gives these two in SQL.
+# The `usage_rows` view states these two again, as its `complete` and `steps`.
 _HAS_A_GAP = tasks.c.trace.in_(_SET_ASIDE) | (
     select(flags.c.task).where(flags.c.task == tasks.c.id, flags.c.is_gap == 1).correlate(tasks).exists()
 )
@@ -42,28 +42,25 @@ _STEPS = (
     .order_by(steps.c.task, steps.c.step_index)
 )
 
-_FAILURES_PER_PORTION = 2_000
-
 _SUBJECT = [func.max(column).label(column.name) for column in tasks.c["subject_id", "subject_path"]]
 
-_CALLS_PER_PORTION = 1_000
 _IS_COUNTED = calls.c.status != "clone"
-_COLUMNS = (
+_CALL_COLUMNS = (
     calls,
     *tasks.c["task_id", "trace_id", "run_id", "session_id"],
-    CallSpend(Question()).key("user").label("user"),
+    CallSource(Question()).key("user").label("user"),
     select(schema.price_entries.c.entry).where(schema.price_entries.c.id == calls.c.price_entry).label("price"),
 )
-_CALLS = select(*_COLUMNS).join_from(tasks, calls, calls.c.task == tasks.c.id)
+_CALLS = select(*_CALL_COLUMNS).join_from(tasks, calls, calls.c.task == tasks.c.id)
 
 
 class RowChoice(NamedTuple):
-    """What every list of usage rows can be asked for."""
+    """The paging, order and options that every list of usage rows takes."""
 
     limit: int
     offset: int
     largest_first: str | None
-    """A column."""
+    """The name of a column to sort by, descending."""
     with_steps: bool
     complete: bool | None
 
@@ -77,7 +74,7 @@ class StepRecord(Record):
     chars: int | None
     content: str | None
     tool_calls: str | None
-    """JSON."""
+    """The tools that the message asked for, as JSON."""
     input_tokens: int | None
     output_tokens: int | None
     cached_input_tokens: int | None
@@ -152,19 +149,17 @@ class CallRecord(Record):
     elapsed_ms: int
     ttft_ms: int | None
     lacks: int
-    """`FLAG_BITS`."""
+    """The call's gaps and caveats, as `FLAG_BITS`."""
     name: str | None
-    """Of the model or the tool."""
+    """The model's name, or the tool's."""
     provider: str | None
     request_id: str | None
     """The response's id, or the tool call's."""
     cache_write_1h_tokens: int | None
     merged_spans: str | None
-    """JSON."""
+    """This field, `details` and `price` hold JSON."""
     details: str | None
-    """JSON."""
     price: str | None
-    """JSON."""
     error_type: str | None
     error_message: str | None
     agent: str | None
@@ -207,12 +202,12 @@ def _raise_flags_of_tasks(connection: Connection, by_key: dict[int, Sums]) -> No
         by_key[key].unsettled_traces = 1
 
 
-def _as_complete_as(complete: bool | None) -> list[ColumnElement[bool]]:
+def _completeness_conditions(complete: bool | None) -> list[ColumnElement[bool]]:
     return [] if complete is None else [~_HAS_A_GAP if complete else _HAS_A_GAP]
 
 
 def _matching(question: Question, complete: bool | None) -> Select[Any]:
-    return matching_tasks(question).where(*_as_complete_as(complete))
+    return matching_tasks(question).where(*_completeness_conditions(complete))
 
 
 class TaskQueries(Queries):
@@ -221,7 +216,7 @@ class TaskQueries(Queries):
 
     def of_run(self, run_id: str, rows: RowChoice, subject_prefix: str | None, status: str | None) -> list[TaskRecord]:
         # Sorting ids alone is much quicker than sorting whole rows.
-        chosen = select(tasks.c.id).where(tasks.c.run_id == run_id, *_as_complete_as(rows.complete))
+        chosen = select(tasks.c.id).where(tasks.c.run_id == run_id, *_completeness_conditions(rows.complete))
         if subject_prefix:
             # Not LIKE, which has wildcards, and ignores case in SQLite.
             chosen = chosen.where(func.substr(tasks.c.subject_path, 1, len(subject_prefix)) == subject_prefix)
@@ -246,7 +241,7 @@ class TaskQueries(Queries):
         return self._read(query.limit(limit).offset(offset))
 
     def keys_matching(self, question: Question) -> Iterator[list[int]]:
-        """In portions, so that reading their rows takes flat memory."""
+        """Yields the tasks' keys in portions, so that reading their rows takes constant memory."""
         keys = self._connection.scalars(matching_tasks(question).order_by(tasks.c.id)).all()
         return batches(keys, _TASKS_PER_PORTION)
 
@@ -254,7 +249,7 @@ class TaskQueries(Queries):
         return self._read(select(tasks).where(tasks.c.id.in_(keys)).order_by(tasks.c.id), with_steps=with_steps)
 
     def failed(self, run_id: str | None) -> Iterator[FailedTask]:
-        """In the order in which they began."""
+        """Yields the failed tasks in the order in which they began."""
         columns = [tasks.c[name] for name in (*FailedTask.__struct_fields__, *FIGURES) if name in tasks.c]
         run_start = select(runs.c.started_ns).where(runs.c.run_id == tasks.c.run_id).scalar_subquery()
         query = select(*columns, run_start.label("run_started_ns")).where(tasks.c.status == "failed")
@@ -266,11 +261,11 @@ class TaskQueries(Queries):
             yield from found
 
     def subjects_of_run(self, run_id: str) -> list[SubjectSums]:
-        """The tasks without a subject come as one."""
+        """Returns the sums for each subject. The tasks without a subject form one group."""
         return self._subjects(tasks.c.run_id == run_id, tasks.c.subject_id)
 
     def subjects_of_turns(self, session_id: str) -> list[SubjectSums]:
-        """One for each turn, in order."""
+        """Returns the subject and the sums of each turn, in order."""
         return self._subjects(tasks.c.session_id == session_id, *IN_ORDER)
 
     def _subjects(self, condition: ColumnElement[bool], *keys: ColumnElement[Any]) -> list[SubjectSums]:
@@ -294,19 +289,19 @@ class TaskQueries(Queries):
 
 class CallQueries(Queries):
     def of_task(self, task: TaskRecord) -> Iterator[CallRecord]:
-        """Clones included."""
+        """Yields the task's calls in order, including clones."""
         return self._read(_CALLS.where(tasks.c.id == task.id).order_by(calls.c.call_index))
 
     def matching(self, question: Question) -> Iterator[CallRecord]:
-        """Those that `usage` adds up. A few tasks are read at a time, so that memory stays flat."""
-        spend = CallSpend(question)
+        """Yields the calls that `usage` adds up. It reads a few tasks at a time, so that memory stays constant."""
+        spend = CallSource(question)
         keys = self._connection.scalars(spend.query(self._connection, calls.c.task).distinct().order_by(calls.c.task))
-        query = spend.query(self._connection, *_COLUMNS).order_by(calls.c.task, calls.c.call_index)
+        query = spend.query(self._connection, *_CALL_COLUMNS).order_by(calls.c.task, calls.c.call_index)
         for some in batches(keys.all(), _TASKS_PER_PORTION):
             yield from self._read(query.where(calls.c.task.in_(some)))
 
     def of_session(self, session_id: str, limit: int, offset: int) -> Iterator[CallRecord]:
-        """The turns' own counts say which of them hold the page, so no other call is read."""
+        """Yields a page of calls. The turns' counts say which turns hold the page, so no other call is read."""
         counts = select(tasks.c.id, tasks.c.call_count).where(tasks.c.session_id == session_id, tasks.c.call_count > 0)
         keys, skipped, reached = [], 0, 0
         for key, count in self._connection.execute(counts.order_by(*IN_ORDER).limit(offset + limit)).all():
@@ -319,7 +314,7 @@ class CallQueries(Queries):
         return self._read(query.limit(limit).offset(offset - skipped))
 
     def in_threads(self, run_id: str) -> Iterator[ThreadCall]:
-        """Task by task, and each task's in order."""
+        """Yields the run's calls task by task, and each task's in order."""
         query = select(*(calls.c[name] for name in ThreadCall.__struct_fields__))
         query = query.where(calls.c.task.in_(select(tasks.c.id).where(tasks.c.run_id == run_id)), _IS_COUNTED)
         return (ThreadCall(*row) for row in self._connection.execute(query.order_by(calls.c.task, calls.c.call_index)))
@@ -328,7 +323,7 @@ class CallQueries(Queries):
         return self._subagents(subagents.c.trace == task.trace, subagents.c.task_id == task.task_id)
 
     def subagents_of_turns(self, session_id: str, task_ids: list[str]) -> list[SubagentRecord]:
-        """With those of the session whose turn has not arrived."""
+        """Returns the sub-agents of these turns, and those of the session whose turn has not arrived."""
         has_turn = select(tasks.c.id).where(tasks.c.task_id == subagents.c.task_id).exists()
         return self._subagents(subagents.c.session_id == session_id, subagents.c.task_id.in_(task_ids) | ~has_turn)
 

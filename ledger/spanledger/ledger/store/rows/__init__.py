@@ -1,1 +1,1 @@
-"""Writing settled rows and their sums."""
+"""Turning settled tasks into table rows, and writing those."""

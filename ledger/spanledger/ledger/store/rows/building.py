@@ -1,4 +1,4 @@
-"""Settled tasks and calls as table rows."""
+"""Turning settled tasks and calls into table rows. Nothing here touches the database."""
 
 import json
 from functools import lru_cache
@@ -21,8 +21,8 @@ from spanledger.ledger.store.db.statements import row_type
 from spanledger.ledger.sums import Sums
 from spanledger.ledger.text import hex_digest, int_digest
 
-Row = Any
-"""Of a `row_type`."""
+TableRow = Any
+"""An instance of some table's `row_type`."""
 
 _TaskRow, _CallRow, _StepRow = row_type(schema.tasks), row_type(schema.calls), row_type(schema.steps)
 _SubtotalRow, _FlagRow, _TagRow = row_type(schema.subtotals), row_type(schema.flags), row_type(schema.tags)
@@ -33,7 +33,7 @@ _WITHOUT_PARENT = FLAG_BITS["calls_without_parent"]
 _MAX_NANOS = 2**63 - 1
 
 
-def task_row(key: int, trace: int, task: SettledTask) -> Row:
+def task_row(key: int, trace: int, task: SettledTask) -> TableRow:
     labels, tally = task.labels, task.tally
     provider, model = task.main_model
     stated, figures = task.totals.stated(), _figures(task.totals)
@@ -60,7 +60,7 @@ def task_row(key: int, trace: int, task: SettledTask) -> Row:
         user_id=labels.user,
         service=task.origin.service,
         environment=task.origin.environment,
-        shape=_shape_of(frozenset([cell for cell, _ in tally.subtotals.by_cell()])),
+        shape=_hash_of_cells(frozenset([cell for cell, _ in tally.subtotals.by_cell()])),
         tag_set=task.tag_sets.index(labels.tags),
         **asdict(task.outcome),
         **figures,
@@ -75,8 +75,8 @@ def _figures(sums: Sums) -> dict[str, Any]:
     return figures
 
 
-def call_row(task_key: int, index: int, call: CountedCall, task: SettledTask) -> Row:
-    fact, labels, of_task = call.fact, call.labels, task.origin
+def call_row(task_key: int, index: int, call: CountedCall, task: SettledTask) -> TableRow:
+    fact, labels, task_origin = call.fact, call.labels, task.origin
     row = _CallRow(
         task=task_key,
         call_index=index,
@@ -91,9 +91,9 @@ def call_row(task_key: int, index: int, call: CountedCall, task: SettledTask) ->
         user_id=call.user,
         tag_set=call.tag_set,
     )
-    if fact.origin.service != of_task.service:
+    if fact.origin.service != task_origin.service:
         row.service = fact.origin.service or ""
-    if fact.origin.environment != of_task.environment:
+    if fact.origin.environment != task_origin.environment:
         row.environment = fact.origin.environment or ""
     if call.model_call:
         _fill_model_call(row, call, call.model_call)
@@ -120,7 +120,7 @@ def call_row(task_key: int, index: int, call: CountedCall, task: SettledTask) ->
     return row
 
 
-def _fill_model_call(row: Row, call: CountedCall, model_call: ModelCallFact) -> None:
+def _fill_model_call(row: TableRow, call: CountedCall, model_call: ModelCallFact) -> None:
     row.name, row.provider = call.model_name, call.provider
     row.request_id, row.finish_reason = model_call.response_id, model_call.finish_reason
     for column, field in _USAGE_COLUMNS:
@@ -138,7 +138,7 @@ def _fill_model_call(row: Row, call: CountedCall, model_call: ModelCallFact) -> 
 
 
 def _details(call: CountedCall) -> dict[str, Any]:
-    """Fields of the public model that few calls have."""
+    """The fields of the public model that few calls have, which share one JSON column."""
     passes = [
         {
             "kind": one.kind,
@@ -149,7 +149,7 @@ def _details(call: CountedCall) -> dict[str, Any]:
         }
         for one in call.passes
     ]
-    assumptions = [particulars for flag, particulars in call.findings if flag == "calls_at_assumed_rate"]
+    assumptions = [detail for flag, detail in call.findings if flag == "calls_at_assumed_rate"]
     fields = {"units": call.usage.units, "passes": passes, "assumptions": assumptions}
     return {name: value for name, value in fields.items() if value}
 
@@ -158,7 +158,7 @@ def _span(fact: Fact) -> dict[str, str]:
     return {"trace_id": fact.trace_id.hex(), "span_id": fact.span_id[:8].hex(), "scope": fact.origin.scope}
 
 
-def step_rows(key: int, task: SettledTask, traces: dict[bytes, int]) -> list[Row]:
+def step_rows(key: int, task: SettledTask, traces: dict[bytes, int]) -> list[TableRow]:
     transcript = task.tally.transcript
     return [
         _StepRow(
@@ -177,12 +177,12 @@ def step_rows(key: int, task: SettledTask, traces: dict[bytes, int]) -> list[Row
 
 
 @lru_cache(maxsize=4096)
-def _shape_of(cells: frozenset[Cell]) -> int:
-    """Tasks of one shape have spend in the same cells, so sums by day can count each of them once in any grouping."""
+def _hash_of_cells(cells: frozenset[Cell]) -> int:
+    """The value of `tasks.shape`, which lets the sums by day count each task once in any grouping."""
     return int_digest(repr(sorted(map(repr, cells))))
 
 
-def subtotal_rows(key: int, task: SettledTask) -> list[Row]:
+def subtotal_rows(key: int, task: SettledTask) -> list[TableRow]:
     subtotals = task.tally.subtotals
     return [
         _SubtotalRow(
@@ -205,11 +205,11 @@ def subtotal_rows(key: int, task: SettledTask) -> list[Row]:
     ]
 
 
-def flag_rows(key: int, task: SettledTask) -> list[Row]:
-    if not (of_task := task.totals.flags()):
+def flag_rows(key: int, task: SettledTask) -> list[TableRow]:
+    if not (task_flags := task.totals.flags()):
         return []
     subtotals = task.tally.subtotals
-    raised = [(schema.WHOLE_TASK, name, count) for name, count in of_task.items() if name in TASK_FLAGS]
+    raised = [(schema.WHOLE_TASK, name, count) for name, count in task_flags.items() if name in TASK_FLAGS]
     for position, subtotal in enumerate(subtotals.recent.values(), subtotals.first_index):
         raised += [(position, name, count) for name, count in subtotal.sums.flags().items()]
     return [
@@ -218,14 +218,12 @@ def flag_rows(key: int, task: SettledTask) -> list[Row]:
     ]
 
 
-def finding_rows(key: int, task: SettledTask) -> list[Row]:
+def finding_rows(key: int, task: SettledTask) -> list[TableRow]:
     found = sorted(task.tally.findings)
-    return [
-        _FindingRow(task=key, run_id=task.run_id, flag=flag, particulars=particulars) for flag, particulars in found
-    ]
+    return [_FindingRow(task=key, run_id=task.run_id, flag=flag, particulars=detail) for flag, detail in found]
 
 
-def tag_rows(key: int, task: SettledTask) -> list[Row]:
+def tag_rows(key: int, task: SettledTask) -> list[TableRow]:
     return [
         _TagRow(task=key, tag_set=number, name=name, value=value)
         for number, tags in enumerate(task.tag_sets)
@@ -233,13 +231,13 @@ def tag_rows(key: int, task: SettledTask) -> list[Row]:
     ]
 
 
-def subagent_row(trace: int, task_id: str, position: int, session_id: str | None, record: SettledSubagent) -> Row:
+def subagent_row(trace: int, task_id: str, position: int, session_id: str | None, record: SettledSubagent) -> TableRow:
     row = _SubagentRow(trace=trace, task_id=task_id, position=position, session_id=session_id, **asdict(record))
     row.calls_seen = int(record.calls_seen)
     return row
 
 
-def run_event_row(trace: int, run_id: str, fact: Fact) -> Row:
+def run_event_row(trace: int, run_id: str, fact: Fact) -> TableRow:
     marker = fact.marker
     assert marker is not None
     return _RunEventRow(
@@ -254,7 +252,7 @@ def run_event_row(trace: int, run_id: str, fact: Fact) -> Row:
     )
 
 
-def price_rows(tasks: list[SettledTask]) -> list[Row]:
+def price_rows(tasks: list[SettledTask]) -> list[TableRow]:
     used = {call.rates for task in tasks for call in task.tally.calls}
     entries = {rates.entry_id: rates.entry for rates in used if rates}
-    return [_PriceRow(id=key, entry=entries[key]) for key in sorted(entries)]  # in one order, against deadlocks
+    return [_PriceRow(id=key, entry=entries[key]) for key in sorted(entries)]  # sorted to avoid deadlocks

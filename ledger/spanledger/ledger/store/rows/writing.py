@@ -28,14 +28,19 @@ from spanledger.ledger.store.db.schema import (
 )
 from spanledger.ledger.store.db.statements import batches, delete_in, insert_rows, row_type, select_in
 from spanledger.ledger.store.rows import building
-from spanledger.ledger.store.sums import refresh
+from spanledger.ledger.store.sums import mark_stale
 from spanledger.ledger.text import hex_digest
 
-# JOINED Replacing the derived rows of some traces with what they have now settled to.
+_RoundKey = tuple[str, str]  # session id and round id
+_RoundRow = row_type(rounds)
+_WITH_FINAL_ROWS = (calls, steps, subtotals, flags)  # a growing trace replaces only its provisional rows in these
+_DELETE_ROUND = rounds.delete().where(
+    rounds.c.session_id == bindparam("session"), rounds.c.round_id == bindparam("round")
+)
 
 
 def write_results(connection: Connection, keys: dict[bytes, int], settlements: list[Settlement]) -> int:
-    """`keys` names every trace whose rows are replaced. Returns the number of new conflicts over a session's mode."""
+    """Replaces the rows of every trace in `keys`. Returns the number of new conflicts over a session's mode."""
     settled = [task for settlement in settlements for task in settlement.tasks]
     in_part = {keys[trace_id]: ids for one in settlements for trace_id, ids in one.changes_only.items()}
     in_full = [key for key in keys.values() if key not in in_part]
@@ -53,8 +58,8 @@ def write_results(connection: Connection, keys: dict[bytes, int], settlements: l
 
     task_keys = {task_id: row.id for task_id, row in before.items()}
     unseen = [task.task_id for task in settled if task.task_id not in task_keys]
-    task_keys.update(zip(unseen, _new_keys(connection, len(unseen), task_keys.values()), strict=True))
-    new: dict[Table, list[building.Row]] = defaultdict(list)
+    task_keys.update(zip(unseen, _new_task_keys(connection, len(unseen), task_keys.values()), strict=True))
+    new: dict[Table, list[building.TableRow]] = defaultdict(list)
     for task in settled:
         _add_task(new, task_keys[task.task_id], task, keys)
     events = [event for settlement in settlements for event in settlement.run_events]
@@ -68,9 +73,9 @@ def write_results(connection: Connection, keys: dict[bytes, int], settlements: l
         insert_rows(connection, table, table_rows)
     insert_rows(connection, schema.price_entries, building.price_rows(settled), if_new=True)
 
-    update_rounds(connection, keys, settled, in_part)
+    _update_rounds(connection, keys, settled, in_part)
     changed = (*before.values(), *settled)
-    refresh.mark(
+    mark_stale(
         connection,
         task_keys.values(),
         run_ids={one.run_id for one in (*changed, *events_before)} | dict(events).keys(),
@@ -80,7 +85,7 @@ def write_results(connection: Connection, keys: dict[bytes, int], settlements: l
 
 
 def _mode_conflicts(connection: Connection, settled: list[SettledTask], before: dict[str, Any]) -> int:
-    """How many turns newly declare another mode than their session's first."""
+    """Counts the turns that newly declare a tool invocation mode other than their session's first."""
     turns = [task for task in settled if task.session_id and task.labels.tool_invocation_mode]
     query = select(sessions.c.session_id, sessions.c.tool_invocation_mode)
     found = select_in(connection, query, sessions.c.session_id, {turn.session_id for turn in turns})
@@ -93,7 +98,7 @@ def _mode_conflicts(connection: Connection, settled: list[SettledTask], before: 
     return conflicts
 
 
-def _new_keys(connection: Connection, count: int, taken: Iterable[int]) -> Iterable[int]:
+def _new_task_keys(connection: Connection, count: int, taken: Iterable[int]) -> Iterable[int]:
     if connection.dialect.name == "sqlite":
         last = max([connection.scalar(select(func.max(tasks.c.id))) or 0, *taken])
         return range(last + 1, last + 1 + count)
@@ -101,19 +106,17 @@ def _new_keys(connection: Connection, count: int, taken: Iterable[int]) -> Itera
 
 
 def _clear_tasks(connection: Connection, before: dict[str, Any], settled: list[SettledTask]) -> None:
-    whole = {row.id for row in before.values()}
-    for column in (tasks.c.id, tags.c.task, findings.c.task):
-        delete_in(connection, column, whole)
-    for task in settled:
-        if task.tally.first_index and task.task_id in before:  # a growing trace keeps its final rows
-            key = before[task.task_id].id
-            whole.remove(key)
-            _clear_what_may_change(connection, key, task.tally)
-    for column in (calls.c.task, steps.c.task, subtotals.c.task, flags.c.task):
-        delete_in(connection, column, whole)
+    replaced = {row.id for row in before.values()}
+    delete_in(connection, tasks.c.id, replaced)
+    growing = {before[one.task_id].id: one.tally for one in settled if one.tally.first_index and one.task_id in before}
+    for key, tally in growing.items():
+        _clear_provisional_rows(connection, key, tally)
+    whole = replaced - growing.keys()
+    for table in schema.TASK_TABLES:
+        delete_in(connection, table.c.task, whole if table in _WITH_FINAL_ROWS else replaced)
 
 
-def _clear_what_may_change(connection: Connection, key: int, tally: Tally) -> None:
+def _clear_provisional_rows(connection: Connection, key: int, tally: Tally) -> None:
     for table, may_change in (
         (calls, calls.c.call_index >= tally.first_index),
         (steps, steps.c.step_index >= tally.transcript.first_index),
@@ -124,7 +127,7 @@ def _clear_what_may_change(connection: Connection, key: int, tally: Tally) -> No
         connection.execute(table.delete().where(table.c.task == key, may_change))
 
 
-def _add_task(new: dict[Table, list[building.Row]], key: int, task: SettledTask, traces: dict[bytes, int]) -> None:
+def _add_task(new: dict[Table, list[building.TableRow]], key: int, task: SettledTask, traces: dict[bytes, int]) -> None:
     tally, trace = task.tally, traces[task.trace_id]
     new[tasks].append(building.task_row(key, trace, task))
     new[calls] += [
@@ -141,28 +144,22 @@ def _add_task(new: dict[Table, list[building.Row]], key: int, task: SettledTask,
     ]
 
 
-# JOINED Rounds as a feed of changes, which any process can follow. A change joins the feed when
-# JOINED the sums are refreshed.
-
-
-_Key = tuple[str, str]  # session id and round id
-_RoundRow = row_type(rounds)
-_DELETE = rounds.delete().where(rounds.c.session_id == bindparam("session"), rounds.c.round_id == bindparam("round"))
-
-
-def update_rounds(
+def _update_rounds(
     connection: Connection, traces: dict[bytes, int], tasks: list[SettledTask], in_part: dict[int, set[str]]
 ) -> None:
-    """A round keeps its id while any of its spans stays, so a correction replaces what a listener has."""
+    """Writes the rounds that changed. They join the feed, which any process can follow, when the sums are refreshed.
+
+    A round keeps its id while any of its spans stays, so that a correction replaces what a listener has.
+    """
     stored = select_in(connection, select(rounds), rounds.c.trace, set(traces.values()) - in_part.keys())
-    stored += _not_final(connection, tasks, in_part)
-    before: dict[_Key, Any] = {(row.session_id, row.round_id): _RoundRow(**row._asdict()) for row in stored}
+    stored += _provisional_rounds(connection, tasks, in_part)
+    before: dict[_RoundKey, Any] = {(row.session_id, row.round_id): _RoundRow(**row._asdict()) for row in stored}
     for row in before.values():
         row.seq = NOT_IN_FEED  # so that equal rounds compare equal
     live_last = sorted(stored, key=lambda row: not row.retracted)
     ids = {(row.session_id, span): row.round_id for row in live_last for span in row.span_ids.split()}
 
-    after: dict[_Key, Any] = {}
+    after: dict[_RoundKey, Any] = {}
     for task in tasks:
         session = task.session_id or ""
         for index, one in enumerate(task.rounds, task.tally.first_round + 1):
@@ -183,11 +180,11 @@ def update_rounds(
     changes = {key: row for key, row in (retracted | after).items() if before.get(key) != row}
     # A growing trace may have retracted a round of this id long ago.
     if replaced := [key for key, row in changes.items() if key in before or row.trace in in_part]:
-        connection.execute(_DELETE, [{"session": session, "round": round_id} for session, round_id in replaced])
+        connection.execute(_DELETE_ROUND, [{"session": session, "round": round_id} for session, round_id in replaced])
     insert_rows(connection, rounds, list(changes.values()))
 
 
-def _not_final(connection: Connection, tasks: list[SettledTask], in_part: dict[int, set[str]]) -> list[Any]:
+def _provisional_rounds(connection: Connection, tasks: list[SettledTask], in_part: dict[int, set[str]]) -> list[Any]:
     final_rounds = {task.task_id: task.tally.first_round for task in tasks if task.tally.first_round}
     found = []
     for trace, task_ids in in_part.items():

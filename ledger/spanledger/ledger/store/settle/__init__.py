@@ -1,1 +1,1 @@
-"""Which traces are dirty, who settles them and when."""
+"""Settling dirty traces: `scheduler` decides when, `settler` retries and sets aside, `transaction` does the work."""

@@ -1,4 +1,4 @@
-"""What lets settlers work side by side on PostgreSQL. SQLite has one writer at a time, so there it does nothing.
+"""The locks that let settlers work side by side on PostgreSQL. SQLite has one writer at a time, and needs none.
 
 A settler locks the traces that it works on. It waits for traces only before it holds any other lock, and in one order,
 so waiting for them cannot deadlock. Intake takes none of these locks.
@@ -10,24 +10,24 @@ from sqlalchemy import Connection
 
 from spanledger.ledger.store.db.schema import key_locks
 
-_TRACES_PER_LOCK = 128  # those that arrive together are settled together
+_TRACES_PER_LOCK = 128  # traces that arrive together are settled together
 _LOCKS = 1_024  # PostgreSQL has room for a few thousand
-_OURS = 0x73706C74  # any number that other users of advisory locks are unlikely to pick
-_TRY = f"SELECT one FROM unnest(%b::int[]) AS one WHERE pg_try_advisory_xact_lock({_OURS}, one)"
-_WAIT = f"SELECT pg_advisory_xact_lock({_OURS}, one) FROM unnest(%b::int[]) AS one"
+_LOCK_CLASS = 0x73706C74  # any number that other users of advisory locks are unlikely to pick
+_TRY = f"SELECT one FROM unnest(%b::int[]) AS one WHERE pg_try_advisory_xact_lock({_LOCK_CLASS}, one)"
+_WAIT = f"SELECT pg_advisory_xact_lock({_LOCK_CLASS}, one) FROM unnest(%b::int[]) AS one"
 _HOLD_KEYS = f"INSERT INTO {key_locks.name} SELECT * FROM unnest(%b::bigint[])"
 _CLEAR_KEYS = f"DELETE FROM {key_locks.name} WHERE key = ANY(%b::bigint[])"
 
 
-class Contended(Exception):
-    """Another settler holds these traces. Roll back, and wait for them first."""
+class LockContended(Exception):
+    """Another settler holds these traces. The caller must roll back, and wait for them before it tries again."""
 
     def __init__(self, keys: set[int]) -> None:
         self.keys = keys
 
 
-class Locks:
-    """Those of one transaction."""
+class SettleLocks:
+    """The locks of one transaction, which are released when it ends."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -40,7 +40,7 @@ class Locks:
             self._held |= wanted
 
     def try_for(self, traces: Collection[int]) -> set[int]:
-        """Returns those that another settler holds."""
+        """Locks the traces that are free, and returns the ones that another settler holds."""
         if not self._needed or not (wanted := set(map(_lock_of, traces)) - self._held):
             return set()
         self._held.update(self._connection.exec_driver_sql(_TRY, (sorted(wanted),)).scalars())
@@ -48,7 +48,7 @@ class Locks:
 
     def require(self, traces: Collection[int]) -> None:
         if busy := self.try_for(traces):
-            raise Contended(busy)
+            raise LockContended(busy)
 
     def hold_keys(self, keys: Collection[int]) -> None:
         """Two settlers that write links or claims under one key take turns, so the second sees the first's.

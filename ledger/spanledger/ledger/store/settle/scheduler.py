@@ -1,4 +1,4 @@
-"""When dirty traces are settled and sums refreshed: before every read, and between reads as time allows."""
+"""Deciding when to settle dirty traces and refresh the sums: before every read, and between reads as time allows."""
 
 import math
 import threading
@@ -13,8 +13,8 @@ from spanledger.ledger.errors import StoreBusy
 from spanledger.ledger.store.db.database import Database
 from spanledger.ledger.store.db.schema import IS_DIRTY, IS_UNNOTED, traces
 from spanledger.ledger.store.db.statements import select_in
-from spanledger.ledger.store.settle.settler import REST_PER_WORK, Settler, Versions
-from spanledger.ledger.store.sums.refresh import advance_round_feed, refresh_sums, what_is_stale
+from spanledger.ledger.store.settle.settler import REST_PER_WORK, Settler, TraceVersions
+from spanledger.ledger.store.sums import advance_round_feed, refresh_sums, what_is_stale
 
 SPANS_PER_TRANSACTION = 8_500
 ROOT_WAIT_S = 5.0  # unless a reader asks, a trace waits this long for its root, so that most are settled only once
@@ -25,8 +25,8 @@ _COLUMNS = (traces.c.id, traces.c.received, traces.c.settled, traces.c.awaits_ro
 _DIRTY = select(*_COLUMNS).where(text(IS_DIRTY)).order_by(traces.c.id)
 # The order and the limit keep the planner on the index, which is nearly always empty.
 _UNNOTED = select(*_COLUMNS).where(text(IS_UNNOTED)).order_by(traces.c.noted_ns, traces.c.id).limit(UNNOTED_AT_ONCE)
-# With no condition on dirt, which would lead the planner through every other process's backlog.
-_STATE: Any = select(
+# This has no WHERE on `IS_DIRTY`, which would lead the planner through every other process's backlog.
+_STATES: Any = select(
     *_COLUMNS,
     traces.c.trace_id,
     literal_column(f"({IS_DIRTY})").label("is_dirty"),
@@ -35,8 +35,8 @@ _STATE: Any = select(
 _BACKLOG = select(func.sum(traces.c.received - traces.c.settled)).where(text(IS_DIRTY))
 
 
-class _State(Struct, gc=False):
-    """A trace's row. Its fields are far quicker to reach than those of SQLAlchemy's."""
+class _TraceState(Struct, gc=False):
+    """A row of `traces`. A struct's fields are far quicker to read than those of SQLAlchemy's rows."""
 
     id: int
     received: int
@@ -55,12 +55,12 @@ class SettleScheduler:
 
     def forget_traces(self) -> None:
         self._settler.forget_traces()
-        self._own: dict[bytes, object] = {}
+        self._own_traces: dict[bytes, object] = {}
         """The traces that this process has stored to and may not have settled, each with a token of that commit."""
         self._own_lock = threading.Lock()
         self._awaited_until: dict[int, float] = {}
-        self._awaiting: dict[int, int | None] = {}
-        """Traces that are whole, each with a related one that is still arriving."""
+        self._blocked_by: dict[int, int | None] = {}
+        """Maps each complete trace that was put off to a related trace that is still arriving."""
         self._sums_rest_until = 0.0
         self._trying_since: float | None = None
         self._failing_since: float | None = None
@@ -71,7 +71,7 @@ class SettleScheduler:
     def note_stored(self, trace_ids: Iterable[bytes]) -> None:
         if self._own_traces_only:
             with self._own_lock:
-                self._own.update(dict.fromkeys(trace_ids, object()))
+                self._own_traces.update(dict.fromkeys(trace_ids, object()))
 
     def backlog(self) -> int:
         with self._database.reading() as connection:
@@ -84,7 +84,7 @@ class SettleScheduler:
         return any(since and time.monotonic() - since > STUCK_AFTER_S for since in waits)
 
     def catch_up(self, *, unhurried: bool = False) -> bool:
-        """Settle all that was stored before this call. False if it was `unhurried` and left what is cheaper later."""
+        """Settles all that was stored before this call. False if it was `unhurried` and left what is cheaper later."""
         self._trying_since = self._trying_since or time.monotonic()
         try:
             finished = self._catch_up(unhurried)
@@ -96,23 +96,23 @@ class SettleScheduler:
         return finished
 
     def _catch_up(self, unhurried: bool) -> bool:
-        own = self._own.copy()
-        unnoted, dirty, stale = self._what_waits(own)
+        own = self._own_traces.copy()
+        unnoted, dirty, stale = self._pending_work(own)
         if unnoted:
             self._note_late(unnoted)
-            _, dirty, stale = self._what_waits(own)
+            _, dirty, stale = self._pending_work(own)
         due = self._due_now(dirty) if unhurried else dirty
         held = self._settle(due, unhurried)
         self._note_held(dirty, held)
         left = held | {row.id for row in dirty} - {row.id for row in due}
         if own:
-            self._cross_off(own, but={row.trace_id for row in dirty if row.id in left})
+            self._forget_settled(own, but={row.trace_id for row in dirty if row.id in left})
         self._summing_since = self._summing_since or time.monotonic()
         has_sums = self._refresh(unhurried) if due or stale else True
         self._summing_since = None
         return has_sums and not left
 
-    def _note_late(self, unnoted: list[_State]) -> None:
+    def _note_late(self, unnoted: list[_TraceState]) -> None:
         while unnoted:
             for versions in in_transactions(unnoted):
                 self._settler.note_late(versions)
@@ -121,34 +121,37 @@ class SettleScheduler:
             with self._database.reading() as connection:
                 unnoted = _states(connection.execute(_UNNOTED).all())
 
-    def _note_held(self, dirty: list[_State], held: set[int]) -> None:
+    def _note_held(self, dirty: list[_TraceState], held: set[int]) -> None:
         now, before = time.monotonic(), self._held_since
-        states = ((row.id, row.settled) for row in dirty if row.id in held and row.id not in self._awaiting)
+        states = ((row.id, row.settled) for row in dirty if row.id in held and row.id not in self._blocked_by)
         self._held_since = {state: before.get(state, now) for state in states}
 
-    def _what_waits(self, own: Collection[bytes]) -> tuple[list[_State], list[_State], bool]:
-        """Unnoted traces, dirty ones and stale sums. In one snapshot, since other settlers turn each into the next."""
+    def _pending_work(self, own: Collection[bytes]) -> tuple[list[_TraceState], list[_TraceState], bool]:
+        """Returns the unnoted traces, the dirty ones, and whether any sums are stale.
+
+        They are read in one snapshot, since other settlers turn each kind into the next.
+        """
         with self._database.reading() as connection:
             if self._own_traces_only:
-                rows = _states(sorted(select_in(connection, _STATE, traces.c.trace_id, own)))
+                rows = _states(sorted(select_in(connection, _STATES, traces.c.trace_id, own)))
                 unnoted, dirty = [row for row in rows if row.is_unnoted], [row for row in rows if row.is_dirty]
             else:
                 unnoted, dirty = _states(connection.execute(_UNNOTED).all()), _states(connection.execute(_DIRTY).all())
             return unnoted, dirty, any(what_is_stale(connection))
 
-    def _due_now(self, dirty: list[_State]) -> list[_State]:
+    def _due_now(self, dirty: list[_TraceState]) -> list[_TraceState]:
         now, settler = time.monotonic(), self._settler
         resting = settler.resting_until = {key: at for key, at in list(settler.resting_until.items()) if at > now}
         awaited = {row.id: self._awaited_until.get(row.id, now + ROOT_WAIT_S) for row in dirty if row.awaits_root}
         self._awaited_until = {key: at for key, at in awaited.items() if at > now}
-        self._awaiting = {
-            row.id: other for row in dirty if (other := self._awaiting.get(row.id)) in self._awaited_until
+        self._blocked_by = {
+            row.id: other for row in dirty if (other := self._blocked_by.get(row.id)) in self._awaited_until
         }
-        waiting = {*resting, *self._awaited_until, *self._awaiting}
+        waiting = {*resting, *self._awaited_until, *self._blocked_by}
         return [row for row in dirty if row.id not in waiting]
 
-    def _settle(self, due: list[_State], unhurried: bool) -> set[int]:
-        """First all that no other settler holds. Returns those that are left to the others."""
+    def _settle(self, due: list[_TraceState], unhurried: bool) -> set[int]:
+        """Settles the traces, beginning with those that no other settler holds. Returns the ones left for later."""
         held: set[int] = set()
         arriving = set(self._awaited_until if unhurried else ())
         must_wait = {row.id for row in due if row.is_set_aside}
@@ -157,7 +160,7 @@ class SettleScheduler:
             held |= held_now
             for group in put_off:
                 if awaited := group & arriving:
-                    self._awaiting.update(dict.fromkeys(group, min(awaited)))
+                    self._blocked_by.update(dict.fromkeys(group, min(awaited)))
                     held |= group
                 else:
                     must_wait |= group
@@ -168,7 +171,7 @@ class SettleScheduler:
         return held if unhurried else set()
 
     def _refresh(self, unhurried: bool) -> bool:
-        """One process refreshes the sums at a time, so they rest too, and each refresh covers more."""
+        """Refreshes the sums. Only one process can at a time, so an unhurried one rests and then covers more."""
         with self._database.reading() as connection:
             last_mark, rounds_wait = what_is_stale(connection)
         if rounds_wait:
@@ -181,23 +184,23 @@ class SettleScheduler:
         self._sums_rest_until = time.monotonic() + min(took_s * REST_PER_WORK, ROOT_WAIT_S)
         return True
 
-    def _cross_off(self, settled: dict[bytes, object], *, but: set[bytes]) -> None:
+    def _forget_settled(self, settled: dict[bytes, object], *, but: set[bytes]) -> None:
         with self._own_lock:
             for trace_id, commit in settled.items():
-                if trace_id not in but and self._own.get(trace_id) is commit:
-                    del self._own[trace_id]
+                if trace_id not in but and self._own_traces.get(trace_id) is commit:
+                    del self._own_traces[trace_id]
 
 
-def _states(rows: Iterable[Any]) -> list[_State]:
-    return [_State(*row) for row in rows]
+def _states(rows: Iterable[Any]) -> list[_TraceState]:
+    return [_TraceState(*row) for row in rows]
 
 
-def in_transactions(rows: Iterable[Any]) -> Iterator[Versions]:
-    """In portions that hold their locks briefly. A trace that was set aside goes alone, since it may fail again."""
+def in_transactions(rows: Iterable[Any]) -> Iterator[TraceVersions]:
+    """Splits traces into portions that hold their locks briefly. A set-aside trace goes alone, as it may fail again."""
     rows = list(rows)
     total = sum(row.received for row in rows if not row.is_set_aside)
-    portion = total / max(math.ceil(total / SPANS_PER_TRANSACTION), 1)  # a small rest would cost a search of its own
-    versions: Versions = {}
+    portion = total / max(math.ceil(total / SPANS_PER_TRANSACTION), 1)  # even, since each costs a search
+    versions: TraceVersions = {}
     spans = 0
     for row in rows:
         if row.is_set_aside:

@@ -1,4 +1,4 @@
-"""Getting given traces settled, whoever else is at work and whichever of them is faulty."""
+"""Running the transactions that settle given traces: retrying when another settler holds one, and isolating faults."""
 
 import logging
 import time
@@ -18,23 +18,31 @@ from spanledger.ledger.store.db.database import Database, DataRefused
 from spanledger.ledger.store.db.schema import SET_ASIDE, run_events, tasks, traces
 from spanledger.ledger.store.db.settings import PRICE_FILE, get_setting
 from spanledger.ledger.store.db.statements import insert_rows, row_type
-from spanledger.ledger.store.facts.chunks import DamagedFacts, StoredTrace, find_traces, load_facts, mark_settled
-from spanledger.ledger.store.facts.filing import filing_of
 from spanledger.ledger.store.facts.intake import note_late
-from spanledger.ledger.store.settle.locks import Contended, Locks
+from spanledger.ledger.store.facts.stored_traces import (
+    DamagedFacts,
+    StoredTrace,
+    filing_of,
+    find_traces,
+    load_facts,
+    mark_settled,
+)
+from spanledger.ledger.store.settle.locks import LockContended, SettleLocks
 from spanledger.ledger.store.settle.transaction import GrowingTraces, SettleTransaction
-from spanledger.ledger.store.sums import refresh
-
-# JOINED Getting given traces settled, whoever else is at work and whichever of them is faulty.
-
+from spanledger.ledger.store.sums import mark_stale
 
 T = TypeVar("T")
 
-MAX_REMEMBERED_SPANS = 50_000  # beside those of the latest long trace
+logger = logging.getLogger("spanledger")
+
+MAX_REMEMBERED_SPANS = 50_000  # in growing traces, not counting the latest
 REST_PER_WORK = 10  # unless a reader asks, a long trace rests this many times as long as it took
 
-Versions = dict[int, int]
-"""Traces by key, each with the version that it is to reach."""
+TraceVersions = dict[int, int]
+"""Maps the keys of traces to the versions that they are to be settled to."""
+
+_MAX_CAUSE_CHARS = 300
+_EventRow = row_type(run_events)
 
 
 class Settler:
@@ -53,25 +61,25 @@ class Settler:
             self._current_prices(connection)
 
     def note_late(self, keys: Collection[int]) -> None:
-        """In a transaction of its own, since every settler must see a trace's call windows before it is settled."""
-        with self._transaction(waiting_for=keys) as work:
-            note_late(self._database, work.connection, keys)
+        """Uses a transaction of its own, since every settler must see a trace's call windows before it is settled."""
+        with self._transaction(waiting_for=keys) as txn:
+            note_late(self._database, txn.connection, keys)
 
-    def settle_unless_held(self, versions: Versions, arriving: Collection[int]) -> tuple[set[int], list[set[int]]]:
-        """Waits for no trace. Returns those that other settlers hold, and the groups that were put off."""
+    def settle_unless_held(self, versions: TraceVersions, arriving: Collection[int]) -> tuple[set[int], list[set[int]]]:
+        """Settles without waiting for any trace. Returns those that other settlers hold, and the groups put off."""
         try:
-            with self._transaction() as work:
-                held = work.locks.try_for(versions)
-                due = _due(work.connection, versions, versions.keys() - held, afresh=False)
-                work.settle(due, may_put_off=True, arriving=arriving)
+            with self._transaction() as txn:
+                held = txn.locks.try_for(versions)
+                due = _find_due(txn.connection, versions, versions.keys() - held, afresh=False)
+                txn.settle(due, may_put_off=True, arriving=arriving)
         except Exception as error:
-            if not isinstance(error, Contended) and not _is_a_traces_fault(error):
+            if not isinstance(error, LockContended) and not _is_caused_by_trace(error):
                 raise
             return set(), [{key} for key in versions]
-        return held, work.put_off
+        return held, txn.put_off
 
-    def settle(self, versions: Versions, *, afresh: bool = False) -> None:
-        """Waits its turn. A trace that fails is found by halving, and set aside."""
+    def settle(self, versions: TraceVersions, *, afresh: bool = False) -> None:
+        """Settles the traces, waiting for their locks. A trace that fails is found by bisection, and set aside."""
         portions, damaged = [versions], set[int]()
         while portions:
             if not (portion := {key: version for key, version in portions.pop().items() if key not in damaged}):
@@ -79,7 +87,7 @@ class Settler:
             try:
                 self.holding(portion, partial(_settle_due, portion, afresh))
             except Exception as error:
-                if not _is_a_traces_fault(error):
+                if not _is_caused_by_trace(error):
                     raise
                 if isinstance(error, DamagedFacts) and error.trace not in damaged:
                     damaged.add(error.trace)
@@ -91,32 +99,32 @@ class Settler:
                 portions += dict(items[len(items) // 2 :]), dict(items[: len(items) // 2])
 
     def set_aside(self, key: int, error: Exception) -> None:
-        with self._transaction(waiting_for=[key]) as work:
-            for trace in find_traces(work.connection, [key]):
-                set_aside(self._database, work.connection, trace, error)
+        with self._transaction(waiting_for=[key]) as txn:
+            for trace in find_traces(txn.connection, [key]):
+                _set_aside(self._database, txn.connection, trace, error)
 
     def holding(self, traces: Collection[int], job: Callable[[SettleTransaction], T]) -> T:
-        """Runs the job in a transaction that holds these traces, and again if it needs others that were held."""
+        """Runs the job in a transaction that locks these traces. If the job needs more locks, it is run again."""
         needed = set(traces)
         while True:
             try:
-                with self._transaction(waiting_for=needed) as work:
-                    return job(work)
-            except Contended as contended:
+                with self._transaction(waiting_for=needed) as txn:
+                    return job(txn)
+            except LockContended as contended:
                 needed |= contended.keys
 
     @contextmanager
     def _transaction(self, waiting_for: Collection[int] = ()) -> Iterator[SettleTransaction]:
         with self._database.settling() as connection:
-            locks = Locks(connection)
+            locks = SettleLocks(connection)
             locks.wait_for(waiting_for)
             began = time.monotonic()
-            work = SettleTransaction(connection, locks, self._current_prices(connection), self._growing)
-            yield work
-        self.counters.add(anomalous_value=work.mode_conflicts)
+            txn = SettleTransaction(connection, locks, self._current_prices(connection), self._growing)
+            yield txn
+        self.counters.add(anomalous_value=txn.mode_conflicts)
         now = self.committed_at = time.monotonic()
-        self.resting_until.update(dict.fromkeys(work.long_traces, now + (now - began) * REST_PER_WORK))
-        self._remember(work.grown)
+        self.resting_until.update(dict.fromkeys(txn.long_traces, now + (now - began) * REST_PER_WORK))
+        self._remember(txn.grown)
 
     def _current_prices(self, connection: Connection) -> PriceBook:
         """The price file lives in the database, so that every process prices alike."""
@@ -125,7 +133,7 @@ class Settler:
         return self.prices
 
     def _remember(self, grown: GrowingTraces) -> None:
-        """Only after the commit, since the next incremental step builds on the rows that this one wrote."""
+        """Keeps growing traces in memory. Call it after the commit, since their next step builds on these rows."""
         self._growing.update(grown)
         spans = 0
         for key, (version, _) in reversed(list(self._growing.items())):
@@ -134,11 +142,13 @@ class Settler:
             spans += version
 
 
-def _settle_due(versions: Versions, afresh: bool, work: SettleTransaction) -> None:
-    work.settle(_due(work.connection, versions, versions, afresh))
+def _settle_due(versions: TraceVersions, afresh: bool, txn: SettleTransaction) -> None:
+    txn.settle(_find_due(txn.connection, versions, versions, afresh))
 
 
-def _due(connection: Connection, versions: Versions, keys: Collection[int], afresh: bool) -> list[StoredTrace]:
+def _find_due(
+    connection: Connection, versions: TraceVersions, keys: Collection[int], afresh: bool
+) -> list[StoredTrace]:
     due = [trace for trace in find_traces(connection, keys) if afresh or trace.settled < versions[trace.key]]
     for trace in due:
         if afresh or trace.is_set_aside:
@@ -146,32 +156,23 @@ def _due(connection: Connection, versions: Versions, keys: Collection[int], afre
     return due
 
 
-def _is_a_traces_fault(error: Exception) -> bool:
-    """And not the database's, which would fail for any trace, or the machine's."""
+def _is_caused_by_trace(error: Exception) -> bool:
+    """True if a trace caused the error. An outage would fail any trace, so none is set aside for that."""
     return isinstance(error, DataRefused) or not isinstance(error, LedgerError | MemoryError | OSError | ImportError)
 
 
-# JOINED A trace that cannot be settled keeps its facts and its rows, and leaves a gap on each run
-# JOINED that it may belong to.
-
-
-logger = logging.getLogger("spanledger")
-
-_MAX_CAUSE_CHARS = 300
-_EventRow = row_type(run_events)
-
-
-def set_aside(database: Database, connection: Connection, trace: StoredTrace, error: Exception) -> None:
+def _set_aside(database: Database, connection: Connection, trace: StoredTrace, error: Exception) -> None:
+    """Marks a trace that cannot be settled. It keeps its facts and rows, and each run that it may be in gets a gap."""
     is_expected = isinstance(error, LedgerError | DamagedFacts)
     # Any reader sees the cause, and an error that we did not foresee may quote what the trace holds.
-    told = str(error) if is_expected else f"{type(error).__name__}: {without_values(str(error), Surroundings())}"
-    cause = told[:_MAX_CAUSE_CHARS].encode("ascii", "backslashreplace").decode().replace("\\u2026", "...")
+    message = str(error) if is_expected else f"{type(error).__name__}: {without_values(str(error), Surroundings())}"
+    cause = message[:_MAX_CAUSE_CHARS].encode("ascii", "backslashreplace").decode().replace("\\u2026", "...")
     if not trace.is_set_aside:
         logger.error("Set trace %s aside: %s", trace.trace_id.hex(), cause, exc_info=None if is_expected else error)
     own = connection.execute(select(traces).where(traces.c.id == trace.key)).one()
-    places = {
-        (database.fitted(run_id), session_id and database.fitted(session_id))
-        for run_id, session_id in _places(connection, trace, (own.run_id, own.session_id))
+    filings = {
+        (database.storable(run_id), session_id and database.storable(session_id))
+        for run_id, session_id in _filings(connection, trace, (own.run_id, own.session_id))
     }
     at_ns = own.touched_ns if own.started_ns is None else own.started_ns
     rows = [
@@ -185,18 +186,18 @@ def set_aside(database: Database, connection: Connection, trace: StoredTrace, er
             error_message=cause.replace("\0", ""),
             dropped_spans=0,
         )
-        for run_id, session_id in places
+        for run_id, session_id in filings
     ]
     connection.execute(run_events.delete().where(run_events.c.trace == trace.key, run_events.c.kind == SET_ASIDE))
     insert_rows(connection, run_events, rows)
-    refresh.mark(connection, (), run_ids={run_id for run_id, _ in places}, session_ids=set())
+    mark_stale(connection, (), run_ids={run_id for run_id, _ in filings}, session_ids=set())
     mark_settled(connection, [trace], is_set_aside=True)
 
 
-def _places(
+def _filings(
     connection: Connection, trace: StoredTrace, noted: tuple[str | None, str | None]
 ) -> set[tuple[str, str | None]]:
-    """Runs and sessions: those of its rows, those that its facts name, and the one noted when it arrived."""
+    """Returns the pairs of run and session that a trace may belong to, by its rows, its facts and its noted filing."""
     named = {noted}
     for table in (tasks, run_events):
         query = select(table.c.run_id, table.c.session_id).where(table.c.trace == trace.key).distinct()
@@ -206,10 +207,10 @@ def _places(
         named.update(filing_of([fact]) for fact in trace.old + trace.new)
     # A span that names no run inherits one, where its trace has any.
     runs = {run_id for run_id, _ in named if run_id}
-    places = {
+    filings = {
         (one, session_id)
         for run_id, session_id in named
         for one in ([run_id] if run_id else [min(runs)] if runs else [session_id])
         if one
     }
-    return places or {(trace.trace_id.hex(), None)}
+    return filings or {(trace.trace_id.hex(), None)}

@@ -11,23 +11,28 @@ from spanledger.ledger.accounting.incremental import PROVISIONAL_SPANS, GrowingT
 from spanledger.ledger.accounting.settle import Settlement, settle
 from spanledger.ledger.accounting.trace import without_repeats
 from spanledger.ledger.pricing.book import PriceBook
-from spanledger.ledger.store.facts import call_windows
-from spanledger.ledger.store.facts.chunks import StoredTrace, find_traces, load_facts, mark_settled, replace_facts
+from spanledger.ledger.store.facts.call_index import replace_windows
+from spanledger.ledger.store.facts.stored_traces import (
+    StoredTrace,
+    find_traces,
+    load_facts,
+    mark_settled,
+    replace_facts,
+)
 from spanledger.ledger.store.rows.writing import write_results
 from spanledger.ledger.store.settle import related_traces
-from spanledger.ledger.store.settle.claims import ClaimChanges
-from spanledger.ledger.store.settle.locks import Contended, Locks
-from spanledger.ledger.store.settle.related_traces import LikelyDuplicates
+from spanledger.ledger.store.settle.locks import LockContended, SettleLocks
+from spanledger.ledger.store.settle.related_traces import ClaimChanges, LikelyDuplicates
 
 LONG_TRACE_SPANS = 1_000
-CAUTION = 4  # a trace that had calls made final too early leaves this many times as much provisional from then on
+_PROVISIONAL_GROWTH = 4  # if calls were made final too early, this many times as many spans stay provisional
 
 GrowingTraces = dict[int, tuple[int, GrowingTrace]]
 """Long traces by key, each with the version at which this process settled it."""
 
 
 @dataclass(eq=False)
-class _Group:
+class _TraceGroup:
     """Traces that are settled together."""
 
     traces: list[StoredTrace]
@@ -35,26 +40,28 @@ class _Group:
 
 
 class SettleTransaction:
-    def __init__(self, connection: Connection, locks: Locks, prices: PriceBook, remembered: GrowingTraces) -> None:
+    def __init__(
+        self, connection: Connection, locks: SettleLocks, prices: PriceBook, remembered: GrowingTraces
+    ) -> None:
         self.connection, self.locks, self.prices, self._remembered = connection, locks, prices, remembered
         self.grown: GrowingTraces = {}
         self.long_traces: list[int] = []
         self.mode_conflicts = 0
         self.put_off: list[set[int]] = []
-        """Groups that were left as they are, because a part of them is out of reach."""
-        self._out_of_reach: set[int] = set()
+        """The groups that were left unsettled, because another settler holds a part or a part is still arriving."""
+        self._unavailable: set[int] = set()
         self._loaded: dict[int, StoredTrace] = {}
-        self._alike = LikelyDuplicates()
-        self._groups: dict[int, _Group] = {}
+        self._duplicates = LikelyDuplicates()
+        self._groups: dict[int, _TraceGroup] = {}
         self._pairs: set[tuple[int, int]] = set()
         self._repeating: set[int] = set()
 
     def settle(self, wanted: list[StoredTrace], *, may_put_off: bool = False, arriving: Iterable[int] = ()) -> None:
-        """These traces, which the caller holds, all that they are linked with, and all whose claims they change.
+        """Settles these traces, which the caller has locked, with all that they link to or whose claims they change.
 
         With `may_put_off`, a group is left for later if another settler holds a part, or a part is still `arriving`.
         """
-        self._out_of_reach.update(arriving)
+        self._unavailable.update(arriving)
         claims = ClaimChanges(self.connection, self.locks)
         while wanted:
             fresh = self._settle_with_related(wanted, may_put_off)
@@ -68,12 +75,12 @@ class SettleTransaction:
                 - self._groups.keys()
             )
             self.locks.require(displaced)
-            wanted, may_put_off = self._find_usable(displaced), False
+            wanted, may_put_off = self._find_not_set_aside(displaced), False
             for trace in wanted:
                 self._remembered.pop(trace.key, None)
         if not (groups := list(dict.fromkeys(self._groups.values()))):
             return
-        losers = self._yield_lost_claims(groups, claims) if claims.first_now else set()
+        losers = self._resettle_lost_claims(groups, claims) if claims.first_now else set()
         settled = [trace for group in groups for trace in group.traces]
         keys_by_id = {trace.trace_id: trace.key for trace in settled}
         self.mode_conflicts += write_results(self.connection, keys_by_id, [group.result for group in groups])
@@ -81,18 +88,18 @@ class SettleTransaction:
         mark_settled(self.connection, settled, with_lost_claims=losers)
         self.long_traces += [trace.key for trace in settled if trace.received >= LONG_TRACE_SPANS]
 
-    def _find_usable(self, keys: Collection[int]) -> list[StoredTrace]:
+    def _find_not_set_aside(self, keys: Collection[int]) -> list[StoredTrace]:
         return [trace for trace in find_traces(self.connection, keys) if not trace.is_set_aside]
 
-    def _settle_with_related(self, wanted: list[StoredTrace], may_put_off: bool) -> list[_Group]:
-        """A trace's result can show further links, so this goes round until it shows none."""
+    def _settle_with_related(self, wanted: list[StoredTrace], may_put_off: bool) -> list[_TraceGroup]:
+        """Settles the traces in their groups. A result can show further links, so this repeats until none does."""
         fresh: set[int] = set()
         while wanted:
             keys = self._load_with_related(wanted)
             together = [members for members in groups_of(self._pairs) if members & keys]
             links: set[related_traces.Link] = set()
             for members in [*({key} for key in sorted(keys.difference(*together))), *together]:
-                if members & self._out_of_reach:
+                if members & self._unavailable:
                     self._put_off(members, may_put_off)
                 else:
                     group = self._settle_together(sorted(members & self._loaded.keys()))
@@ -105,8 +112,10 @@ class SettleTransaction:
             self._pairs |= apart
             wanted = [self._loaded[key] for key in sorted(set().union(*apart) & self._groups.keys())]
         groups = self._groups
-        related_traces.link_pairs(self.connection, [pair for pair in self._alike.pairs if groups.keys() >= set(pair)])
-        related_traces.note_trust(self.connection, [one for one in self._alike.trusting if one[0] in groups])
+        related_traces.link_pairs(
+            self.connection, [pair for pair in self._duplicates.pairs if groups.keys() >= set(pair)]
+        )
+        related_traces.note_trust(self.connection, [one for one in self._duplicates.trusting if one[0] in groups])
         return list(dict.fromkeys(groups[key] for key in sorted(fresh) if key in groups))
 
     def _load_with_related(self, wanted: list[StoredTrace]) -> set[int]:
@@ -115,14 +124,14 @@ class SettleTransaction:
             keys.update(trace.key for trace in wanted)
             unseen = [trace for trace in wanted if trace.key not in self._loaded]
             self._load(unseen)
-            mistaken = self._alike.search(self.connection, unseen)
+            mistaken = self._duplicates.search(self.connection, unseen)
             self.locks.require(doubted := {key for key, _ in mistaken})
             related_traces.withdraw_trust(self.connection, mistaken)
             linked = related_traces.linked_pairs(self.connection, [trace.key for trace in unseen])
-            self._pairs |= self._alike.pairs | linked
-            related = doubted.union(*self._pairs) - self._loaded.keys() - self._out_of_reach
-            self._out_of_reach |= self.locks.try_for(related)
-            wanted = self._find_usable(related - self._out_of_reach)
+            self._pairs |= self._duplicates.pairs | linked
+            related = doubted.union(*self._pairs) - self._loaded.keys() - self._unavailable
+            self._unavailable |= self.locks.try_for(related)
+            wanted = self._find_not_set_aside(related - self._unavailable)
         return keys
 
     def _load(self, traces: list[StoredTrace]) -> None:
@@ -135,30 +144,30 @@ class SettleTransaction:
             else:
                 whole.append(trace)
         load_facts(self.connection, whole)
-        call_windows.replace_windows(self.connection, [trace for trace in whole if trace.is_afresh])
+        replace_windows(self.connection, [trace for trace in whole if trace.is_afresh])
         self._loaded.update((trace.key, trace) for trace in traces)
 
-    def _put_off(self, members: set[int], may: bool) -> None:
-        if not may:
-            raise Contended(members)
+    def _put_off(self, members: set[int], is_allowed: bool) -> None:
+        if not is_allowed:
+            raise LockContended(members)
         self.put_off.append(members)
         for key in members:
             self._groups.pop(key, None)
             self.grown.pop(key, None)
 
-    def _settle_together(self, keys: list[int]) -> _Group:
+    def _settle_together(self, keys: list[int]) -> _TraceGroup:
         traces = [self._loaded[key] for key in keys]
         is_first_try_alone = len(keys) == 1 and keys[0] not in self._groups
-        group = _Group(traces, self._settle_alone(traces[0]) if is_first_try_alone else self._settle_whole(traces))
+        group = _TraceGroup(traces, self._settle_alone(traces[0]) if is_first_try_alone else self._settle_whole(traces))
         self._groups.update(dict.fromkeys(keys, group))
         self._repeating.update(trace.key for trace in traces if _repeats_a_span_id(trace))
         return group
 
     def _settle_whole(self, traces: list[StoredTrace], lost: Collection[int] = ()) -> Settlement:
-        """`lost` are the keys of their claims that other traces hold first."""
+        """Settles the traces from all their facts. `lost` has the keys of claims that other traces hold first."""
         self._forget_growth(traces)
-        known_elsewhere = ChainMap(self._alike.reused, dict.fromkeys(lost)) if lost else self._alike.reused
-        are_connected = self._alike.connects(trace.key for trace in traces)
+        known_elsewhere = ChainMap(self._duplicates.reused, dict.fromkeys(lost)) if lost else self._duplicates.reused
+        are_connected = self._duplicates.connects(trace.key for trace in traces)
         return settle([trace.old + trace.new for trace in traces], self.prices, known_elsewhere, are_connected)
 
     def _forget_growth(self, traces: list[StoredTrace]) -> None:
@@ -167,8 +176,8 @@ class SettleTransaction:
             if not trace.is_whole:
                 load_facts(self.connection, [trace])
 
-    def _yield_lost_claims(self, groups: list[_Group], claims: ClaimChanges) -> set[int]:
-        """Settle again the groups that claim a key which another trace holds first. Returns their traces."""
+    def _resettle_lost_claims(self, groups: list[_TraceGroup], claims: ClaimChanges) -> set[int]:
+        """Settles again the groups that claim a key which another trace holds first. Returns their traces."""
         held_before: dict[int, list[int]] = defaultdict(list)
         for key, holder in claims.first_before.items():
             held_before[holder].append(key)
@@ -189,7 +198,7 @@ class SettleTransaction:
             _, growing = self.grown[trace.key]
             if growing.add(trace.new):
                 return growing.settle()
-            provisional = min(growing.provisional * CAUTION, trace.received)
+            provisional = min(growing.provisional * _PROVISIONAL_GROWTH, trace.received)
         self._forget_growth([trace])
         facts = trace.old + trace.new
         # A trace whose root has just come has most likely ended, so it is not worth remembering.
@@ -200,7 +209,7 @@ class SettleTransaction:
         return growing.settle()
 
     def _drop_repeats(self, settled: list[StoredTrace]) -> None:
-        """So that sending everything again takes no more disk."""
+        """Deletes repeated spans from the stored facts, so that sending everything again takes no more disk."""
         shorter = []
         for trace in settled:
             facts = trace.old + trace.new
@@ -208,7 +217,7 @@ class SettleTransaction:
                 trace.old, trace.new = kept, []
                 shorter.append(trace)
         replace_facts(self.connection, shorter)
-        call_windows.replace_windows(self.connection, shorter)
+        replace_windows(self.connection, shorter)
 
 
 def _repeats_a_span_id(trace: StoredTrace) -> bool:

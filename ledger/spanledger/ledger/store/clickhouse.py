@@ -1,4 +1,8 @@
-"""Talking to ClickHouse: which one a setting names, and what its failures mean."""
+"""The ClickHouse side of the analytics copy: its address, its client, its tables, and questions in its SQL.
+
+A task is one row, with its subtotals in arrays, and each key in a block that no task has is a tombstone. Writing a
+block therefore replaces all that it held, without reading it first, so repeats and concurrent writers do no harm.
+"""
 
 import logging
 import os
@@ -33,22 +37,73 @@ from spanledger.ledger.store.queries.records import GroupSums
 from spanledger.ledger.sums import Sums
 from spanledger.ledger.text import hex_digest
 
-# JOINED Talking to ClickHouse: which one a setting names, and what its failures mean.
-
-
-_FORMS = "It looks like clickhouse://user@host:8123/name, with ?secure=true for TLS, or like chdb:FOLDER."
+_URL_HELP = "It looks like clickhouse://user@host:8123/name, with ?secure=true for TLS, or like chdb:FOLDER."
 _SECURE = {"": False, "secure=false": False, "secure=true": True}
 
-QUICK_S, PATIENT_S = 3, 60
+_QUICK_S, _PATIENT_S = 3, 60
 _MAX_CAUSE_CHARS = 300
 _INSERT_SETTINGS = {"async_insert": 0, "input_format_null_as_default": 1}
 _JSON = msgspec.json.Encoder()
 
+_TASKS, _SHIPMENTS = "spanledger_tasks", "spanledger_shipments"
+
+# Partitions go by key. If they went by month, a task would change its partition when an earlier span arrived,
+# and leave its old row behind.
+_TASKS_PER_PARTITION = 2**22
+_NAME = "LowCardinality(String)"
+_FLAGS = f"Map({_NAME}, Int64)"
+
+_SUBTOTAL_COLUMNS = {
+    "started_ns": "Int64",
+    **dict.fromkeys((KIND, *OF_CALL), _NAME),
+    "user": "String",
+    **{name: "Nullable(Int64)" if name in UNKNOWN_UNLESS_REPORTED else "Int64" for name in FIGURES},
+    "tags": f"Map({_NAME}, String)",
+    "flags": _FLAGS,
+}
+COLUMNS = {
+    "task": "UInt64 CODEC(Delta, LZ4)",
+    "version": "UInt64",
+    "is_deleted": "UInt8",
+    **{name: _NAME if name == "status" else "String" for name in OF_TASK},
+    "flags": _FLAGS,
+    **{f"spend.{name}": f"Array({kind})" for name, kind in _SUBTOTAL_COLUMNS.items()},
+}
+"""The columns of the copy's table of tasks. An empty string stands for no value."""
+
+_TASKS_DEFINITION = f"""({", ".join(f"`{name}` {kind}" for name, kind in COLUMNS.items())})
+    ENGINE = ReplacingMergeTree(version, is_deleted)
+    PARTITION BY intDiv(task, {_TASKS_PER_PARTITION}) ORDER BY task
+    SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_age_to_force_merge_seconds = 86400"""
+
+_SHIPMENT_COLUMNS = ("copy_id", "version", "whole_at_ns")
+_SHIPMENTS_DEFINITION = """(
+        copy_id String, version SimpleAggregateFunction(max, UInt64), whole_at_ns SimpleAggregateFunction(max, Int64)
+    ) ENGINE = AggregatingMergeTree ORDER BY copy_id"""
+
+_FORMAT = hex_digest(repr(COLUMNS))[:12]
+"""A hash of the columns, so that a release does not use a copy that lacks one of its figures."""
+
+FILL_AFRESH = "Run `spanledger analytics fill --fresh` to replace it."
+
+_PERIOD_STARTS = {
+    "hour": f"started_ns - started_ns % {60 * NS_PER_MINUTE}",
+    "day": f"started_ns - started_ns % {NS_PER_DAY}",
+    "month": "toInt64(toUnixTimestamp64Second(toDateTime64(formatDateTime("
+    "fromUnixTimestamp64Nano(started_ns, 'UTC'), '%Y-%m-01'), 0, 'UTC'))) * 1000000000",
+}
+# The default of 1 MB holds so few of these wide rows that the work for each portion would add a third.
+_QUERY_SETTINGS = "preferred_block_size_bytes = 32000000, do_not_merge_across_partitions_select_final = 1"
+
+
+class CopyUnavailable(LedgerError):
+    """The copy cannot be reached or cannot be trusted. The ledger still has every answer."""
+
 
 @dataclass(frozen=True)
-class Address:
+class ClickHouseAddress:
     name: str
-    """For messages: never the password."""
+    """The address for messages. It never includes the password."""
     database: str
     client_options: dict[str, Any] = field(repr=False)
 
@@ -57,31 +112,31 @@ class Address:
         return "path" in self.client_options
 
 
-def address_of(url: str) -> Address:
+def address_of(url: str) -> ClickHouseAddress:
     scheme, _, rest = url.strip().partition(":")
     if scheme not in ("chdb", "clickhouse"):
-        raise BadInput(f"The analytics URL cannot be read. {_FORMS}")
+        raise BadInput(f"The analytics URL cannot be read. {_URL_HELP}")
     address = _folder(rest.removeprefix("//")) if scheme == "chdb" else _server(url.strip())
     if not (find_spec("clickhouse_connect") and (scheme == "clickhouse" or find_spec("chdb"))):
         raise BadInput(f"{address.name} needs spanledger's `{scheme}` extra, which is not installed.")
     return address
 
 
-def _folder(given: str) -> Address:
+def _folder(given: str) -> ClickHouseAddress:
     path = str(Path(given).expanduser().absolute())
     if not given or "?" in path:  # chdb takes what follows for options
         raise BadInput("chdb needs a folder whose path has no question mark, as in chdb:analytics.")
-    return Address(f"chdb:{path}", "spanledger", {"interface": "chdb", "path": path})
+    return ClickHouseAddress(f"chdb:{path}", "spanledger", {"interface": "chdb", "path": path})
 
 
-def _server(url: str) -> Address:
+def _server(url: str) -> ClickHouseAddress:
     try:
         parts = urlsplit(url)
         port, database = parts.port, unquote(parts.path).strip("/") or "default"
         if not parts.hostname or parts.query not in _SECURE or parts.fragment:
             raise ValueError
     except ValueError:
-        raise BadInput(f"The analytics URL cannot be read. {_FORMS}") from None
+        raise BadInput(f"The analytics URL cannot be read. {_URL_HELP}") from None
     if not re.fullmatch(r"[\w-]+", database, re.ASCII):
         raise BadInput("The name of the ClickHouse database can have only letters, digits, - and _.")
     is_secure = _SECURE[parts.query] or (not parts.query and port in (443, 8443))
@@ -96,32 +151,28 @@ def _server(url: str) -> Address:
         "username": unquote(parts.username or "default"),
         "password": unquote(parts.password or "") or os.environ.get("CLICKHOUSE_PASSWORD", ""),
     }
-    return Address(f"clickhouse://{host}:{port}/{database}", database, options)
-
-
-class CopyUnavailable(LedgerError):
-    """The copy cannot be reached or cannot be trusted. The record still has every answer."""
+    return ClickHouseAddress(f"clickhouse://{host}:{port}/{database}", database, options)
 
 
 class ClickHouse:
-    """Connects when it is first used. Threads may share it."""
+    """A client that connects when it is first used, and raises CopyUnavailable on any failure. Threads may share it."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: ClickHouseAddress) -> None:
         self.address = address
         self._clients: dict[int, Any] = {}
         self._connecting = threading.Lock()
 
-    def rows(self, query: str, parameters: Mapping[str, Any] | None = None, *, wait_s: int = PATIENT_S) -> list[Any]:
+    def rows(self, query: str, parameters: Mapping[str, Any] | None = None, *, wait_s: int = _PATIENT_S) -> list[Any]:
         with self._client(wait_s) as client:
             return list(client.query(query, parameters=parameters).result_rows)
 
     def run(self, statement: str) -> None:
-        with self._client(PATIENT_S) as client:
+        with self._client(_PATIENT_S) as client:
             client.command(statement)
 
     def insert(self, table: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
-        """Stored on return."""
-        with self._client(PATIENT_S) as client:
+        """Inserts the rows, which are stored on return."""
+        with self._client(_PATIENT_S) as client:
             client.raw_insert(table, columns, _JSON.encode_lines(rows), _INSERT_SETTINGS, "JSONCompactEachRow")
 
     def close(self) -> None:
@@ -144,111 +195,64 @@ class ClickHouse:
         logging.getLogger("clickhouse_connect").setLevel(logging.CRITICAL)  # it logs each failure that it also raises
         options = self.address.client_options
         if not self.address.is_in_process:
-            timeouts = {"connect_timeout": QUICK_S, "send_receive_timeout": wait_s, "query_retries": 0}
+            timeouts = {"connect_timeout": _QUICK_S, "send_receive_timeout": wait_s, "query_retries": 0}
             options = {**options, **timeouts, "autogenerate_session_id": False, "client_name": "spanledger"}
             return self._clients.setdefault(wait_s, clickhouse_connect.get_client(**options))
         with self._connecting:
             return self._clients.setdefault(wait_s, clickhouse_connect.get_client(**options))
 
 
-# JOINED The copy's side: its tables, what they hold, and how far it has come.
-# JOINED
-# JOINED A task is one row, with its subtotals in arrays, and each number in a block that no task
-# JOINED has is a tombstone. Writing a
-# JOINED block therefore replaces all that it held, without reading it first, so repeats and
-# JOINED writers side by side do no harm.
-
-
-TASKS, SHIPMENTS = "spanledger_tasks", "spanledger_shipments"
-
-# By month, a task would change its partition when an earlier span arrives, and leave its old row behind.
-_TASKS_PER_PARTITION = 2**22
-_NAME = "LowCardinality(String)"
-_FLAGS = f"Map({_NAME}, Int64)"
-
-OF_SUBTOTALS = {
-    "started_ns": "Int64",
-    **dict.fromkeys((KIND, *OF_CALL), _NAME),
-    "user": "String",
-    **{name: "Nullable(Int64)" if name in UNKNOWN_UNLESS_REPORTED else "Int64" for name in FIGURES},
-    "tags": f"Map({_NAME}, String)",
-    "flags": _FLAGS,
-}
-COLUMNS = {
-    "task": "UInt64 CODEC(Delta, LZ4)",
-    "version": "UInt64",
-    "is_deleted": "UInt8",
-    **{name: _NAME if name == "status" else "String" for name in OF_TASK},
-    "flags": _FLAGS,
-    **{f"spend.{name}": f"Array({kind})" for name, kind in OF_SUBTOTALS.items()},
-}
-"""An empty text stands for none."""
-
-TASKS_DEFINITION = f"""({", ".join(f"`{name}` {kind}" for name, kind in COLUMNS.items())})
-    ENGINE = ReplacingMergeTree(version, is_deleted)
-    PARTITION BY intDiv(task, {_TASKS_PER_PARTITION}) ORDER BY task
-    SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_age_to_force_merge_seconds = 86400"""
-
-SHIPMENT_COLUMNS = ("copy_id", "version", "whole_at_ns")
-SHIPMENTS_DEFINITION = """(
-        copy_id String, version SimpleAggregateFunction(max, UInt64), whole_at_ns SimpleAggregateFunction(max, Int64)
-    ) ENGINE = AggregatingMergeTree ORDER BY copy_id"""
-
-FORMAT = hex_digest(repr(COLUMNS))[:12]
-"""Changes with the columns, so that a release does not use a copy that lacks one of its figures."""
-
-FILL_AFRESH = "Run `spanledger analytics fill --fresh` to replace it."
-
-
 @dataclass(frozen=True)
-class Position:
+class Watermark:
+    """How far a copy has been filled."""
+
     copy_id: str
-    """New whenever the table of tasks is."""
+    """A new id is made whenever the table of tasks is created."""
     version: int = 0
-    """It holds every block whose version in the record is at most this."""
+    """The copy holds every block whose version in the ledger is at most this."""
     whole_at_ns: int = 0
-    """It holds all that was settled by then. 0 until it has been filled once."""
+    """The copy holds all that was settled by this time. It is 0 until the copy has been filled once."""
 
 
-class Copy:
+class CopyTables:
     def __init__(self, clickhouse: ClickHouse) -> None:
         self._clickhouse, self._database = clickhouse, clickhouse.address.database
         self.name = clickhouse.address.name
-        self.tasks_table, self._shipments = (f"`{self._database}`.{name}" for name in (TASKS, SHIPMENTS))
+        self.tasks_table, self._shipments = (f"`{self._database}`.{name}" for name in (_TASKS, _SHIPMENTS))
 
-    def position(self) -> Position | None:
-        """None if its tables do not exist."""
+    def watermark(self) -> Watermark | None:
+        """Returns None if the copy's tables do not exist."""
         query = "SELECT name, comment FROM system.tables WHERE database = {db:String} AND name LIKE 'spanledger%'"
-        comments = dict(self._clickhouse.rows(query, {"db": self._database}, wait_s=QUICK_S))
-        if not comments.keys() >= {TASKS, SHIPMENTS}:
+        comments = dict(self._clickhouse.rows(query, {"db": self._database}, wait_s=_QUICK_S))
+        if not comments.keys() >= {_TASKS, _SHIPMENTS}:
             return None
-        its_format, _, copy_id = comments[TASKS].partition(" ")
-        if its_format != FORMAT:
+        its_format, _, copy_id = comments[_TASKS].partition(" ")
+        if its_format != _FORMAT:
             raise CopyUnavailable(f"{self.name} was filled by another release of spanledger. {FILL_AFRESH}")
         query = f"SELECT max(version), max(whole_at_ns) FROM {self._shipments} WHERE copy_id = {{id:String}}"
-        return Position(copy_id, *self._clickhouse.rows(query, {"id": copy_id}, wait_s=QUICK_S)[0])
+        return Watermark(copy_id, *self._clickhouse.rows(query, {"id": copy_id}, wait_s=_QUICK_S)[0])
 
-    def create(self, generation: str) -> Position:
+    def create(self, generation: str) -> Watermark:
         run, databases = self._clickhouse.run, self._clickhouse.rows("SELECT name FROM system.databases")
         if (self._database,) not in databases:  # a user may be allowed to create tables only
             run(f"CREATE DATABASE IF NOT EXISTS `{self._database}`")
-        run(f"CREATE TABLE IF NOT EXISTS {self._shipments} {SHIPMENTS_DEFINITION}")
-        comment = f"{FORMAT} {generation}{uuid4().hex}"
-        run(f"CREATE TABLE IF NOT EXISTS {self.tasks_table} {TASKS_DEFINITION} COMMENT '{comment}'")
-        if (position := self.position()) is None:
+        run(f"CREATE TABLE IF NOT EXISTS {self._shipments} {_SHIPMENTS_DEFINITION}")
+        comment = f"{_FORMAT} {generation}{uuid4().hex}"
+        run(f"CREATE TABLE IF NOT EXISTS {self.tasks_table} {_TASKS_DEFINITION} COMMENT '{comment}'")
+        if (watermark := self.watermark()) is None:
             raise CopyUnavailable(f"{self.name} lost its tables while they were being made.")
-        return position
+        return watermark
 
     def drop(self) -> None:
         for table in (self.tasks_table, self._shipments):
             self._clickhouse.run(f"DROP TABLE IF EXISTS {table} SYNC")
 
-    def write(self, rows: Sequence[Sequence[Any]], reached: Position) -> None:
-        """The position moves only once the rows are stored, so a failure in between makes a repeat and no loss."""
+    def write(self, rows: Sequence[Sequence[Any]], reached: Watermark) -> None:
+        """The watermark moves only once the rows are stored, so a failure in between makes a repeat and no loss."""
         if rows:
             self._clickhouse.insert(self.tasks_table, list(COLUMNS), rows)
         shipment = (reached.copy_id, reached.version, reached.whole_at_ns)
-        self._clickhouse.insert(self._shipments, SHIPMENT_COLUMNS, [shipment])
+        self._clickhouse.insert(self._shipments, _SHIPMENT_COLUMNS, [shipment])
 
     def tasks_among(self, keys: range) -> list[Sequence[Any]]:
         columns = ", ".join(f"`{name}`" for name in COLUMNS)
@@ -260,22 +264,9 @@ class Copy:
         return {block for (block,) in self._clickhouse.rows(query)}
 
 
-# JOINED A question about spend, in ClickHouse's SQL. It means what `queries.usage` means.
-
-
-_PERIOD_STARTS = {
-    "hour": f"started_ns - started_ns % {60 * NS_PER_MINUTE}",
-    "day": f"started_ns - started_ns % {NS_PER_DAY}",
-    "month": "toInt64(toUnixTimestamp64Second(toDateTime64(formatDateTime("
-    "fromUnixTimestamp64Nano(started_ns, 'UTC'), '%Y-%m-01'), 0, 'UTC'))) * 1000000000",
-}
-# The default of 1 MB holds so few of these wide rows that the work for each portion would add a third.
-_SETTINGS = "preferred_block_size_bytes = 32000000, do_not_merge_across_partitions_select_final = 1"
-
-
 def groups(clickhouse: ClickHouse, table: str, question: Question, task_keys: range | None) -> list[GroupSums]:
-    """`task_keys` holds every task with spend in the question's period."""
-    query = _Query(question)
+    """Gives the same answer as `UsageQueries.groups`. `task_keys` includes every task with spend in the window."""
+    query = _QueryBuilder(question)
     found = []
     for row in clickhouse.rows(query.text(table, task_keys), query.parameters):
         *keys, task_count, flags_of_tasks, flags_of_calls = row[: -len(FIGURES)]
@@ -285,8 +276,8 @@ def groups(clickhouse: ClickHouse, table: str, question: Question, task_keys: ra
     return found
 
 
-class _Query:
-    """Users' text goes into `parameters`, and never into the query."""
+class _QueryBuilder:
+    """Writes a question in ClickHouse's SQL. Users' text goes into `parameters`, and never into the query."""
 
     def __init__(self, question: Question) -> None:
         self._question = question
@@ -313,7 +304,7 @@ class _Query:
             )
             ARRAY JOIN {", ".join(unrolled)}
             {"WHERE matches" if matches else ""} {f"GROUP BY {', '.join(keys)}" if keys else ""}
-            SETTINGS {_SETTINGS}"""
+            SETTINGS {_QUERY_SETTINGS}"""
 
     def _conditions_on_task(self, task_keys: range | None) -> list[str]:
         filters, run_id = self._question.filters, self._question.window.run_id
@@ -341,7 +332,7 @@ class _Query:
         return f"`spend.{column}`" if column == dimension else _for_each_subtotal(self._value(dimension), [column])
 
     def _value(self, dimension: str) -> str:
-        """That of one subtotal."""
+        """The expression for one subtotal's value of the dimension."""
         if dimension.startswith(TAG):
             return f"tags[{self._bound(dimension.removeprefix(TAG), 'String')}]"
         return _PERIOD_STARTS.get(dimension, dimension)
@@ -363,7 +354,7 @@ def _column_of(dimension: str) -> str:
 
 
 def _sum(name: str) -> str:
-    """Money is summed as a double, as in the record."""
+    """Money is summed as a double, as in the ledger."""
     return f"sum(toFloat64(one_{name}))" if name.endswith("_nanos") else f"sum(one_{name})"
 
 

@@ -1,6 +1,8 @@
-"""Facts on disk: one chunk for each trace in each commit.
+"""Loading and rewriting what is stored of a trace: its facts, its message text and its filing.
 
-A trace's redacted spans lie in a chunk of their own. That is how their repeats, and their tasks' late spans, are known.
+Facts lie in chunks, one for each trace in each commit. A trace's redacted spans have a chunk of their own, which is how
+their repeats and their tasks' late spans are recognised. A trace's filing is the run and the session that its spans
+name. It is noted on arrival, in case the trace never gives a usage row.
 """
 
 import json
@@ -14,28 +16,28 @@ import msgspec
 import zstandard
 from sqlalchemy import Connection, bindparam, func, select
 
-from spanledger.ledger.accounting.redaction import Pseudonyms, SpanKey, keep_redacted, messages_of, span_key
+from spanledger.ledger.accounting.redaction import (
+    Pseudonyms,
+    SpanKey,
+    is_pseudonym,
+    keep_redacted,
+    messages_of,
+    span_key,
+)
 from spanledger.ledger.facts import Fact
 from spanledger.ledger.store.db.schema import fact_chunks, messages, traces
 from spanledger.ledger.store.db.statements import delete_in, insert_rows, row_type, select_in
-from spanledger.ledger.store.facts.filing import forget_lost_filing
 
-# JOINED Facts on disk: one chunk for each trace in each commit.
-# JOINED
-# JOINED A trace's redacted spans lie in a chunk of their own. That is how their repeats, and their
-# JOINED tasks' late spans, are known.
-
-
-ChunkRow = row_type(fact_chunks)
-REDACTED = -1
-"""In the place of a version, on the chunk of redacted spans."""
+ChunkRow, MessageRow = row_type(fact_chunks), row_type(messages)
+_REDACTED = -1
+"""The `received` of the chunk that holds a trace's redacted spans."""
 
 _SHORT_BYTES = 512
 _FRAME_HEADER = zstandard.FRAME_HEADER  # no MessagePack array begins so
-_CRC_OF_INTACT = 0x2144DF1C  # that of any bytes which end in their own
+_CRC_OF_INTACT = 0x2144DF1C  # the CRC-32 of any bytes that end in their own CRC-32
 _DECODER = msgspec.msgpack.Decoder(list[Fact])
 _TRACES = select(*traces.c["id", "trace_id", "received", "settled", "has_lost_claims", "is_set_aside"])
-_WITH_REDACTED = select(fact_chunks.c.trace).where(fact_chunks.c.received == REDACTED)
+_WITH_REDACTED = select(fact_chunks.c.trace).where(fact_chunks.c.received == _REDACTED)
 _MARK_IN_SQLITE = f"UPDATE {traces.name} SET settled = ?, has_lost_claims = ?, is_set_aside = ? WHERE id = ?"
 _LOCK_IN_POSTGRES = f"SELECT FROM {traces.name} WHERE id = ANY(%b::bigint[]) ORDER BY trace_id FOR NO KEY UPDATE"
 _MARK_IN_POSTGRES = f"""
@@ -43,6 +45,10 @@ _MARK_IN_POSTGRES = f"""
     FROM unnest(%b::bigint[], %b::int[], %b::int[], %b::bigint[]) AS done (version, lost, aside, key)
     WHERE id = done.key
 """
+
+UNREADABLE = (zstandard.ZstdError, ValueError, TypeError, MemoryError, msgspec.DecodeError)
+
+_DELETE_MESSAGE = messages.delete().where(messages.c.trace == bindparam("key"), messages.c.digest == bindparam("hash"))
 
 
 class _Codecs(threading.local):
@@ -55,13 +61,40 @@ class _Codecs(threading.local):
 codecs = _Codecs()
 
 
+class DamagedFacts(Exception):
+    def __init__(self, trace: int, cause: object) -> None:
+        super().__init__(f"its stored spans are damaged ({cause})")
+        self.trace = trace
+
+
+class StoredTrace(msgspec.Struct, gc=False, eq=False):
+    """A row of `traces`, with its facts once `load_facts` has run."""
+
+    key: int
+    trace_id: bytes
+    received: int
+    settled: int
+    has_lost_claims: int | None
+    is_set_aside: int | None
+    old: list[Fact] = []
+    new: list[Fact] = []
+    """The facts received since the trace was last settled. `old` has the earlier ones."""
+    is_whole: bool = False
+    """True if `old` was loaded too."""
+    is_afresh: bool = False
+    redacted: set[SpanKey] = set()
+    pseudonyms: Pseudonyms | None = None
+    """Set while some facts are redacted in memory with these pseudonyms, but not yet in the database."""
+
+    def start_afresh(self) -> None:
+        """Makes the next settling trust nothing that was derived from the facts."""
+        self.settled, self.is_afresh = 0, True
+
+
 def pack(facts: list[Fact]) -> bytes:
-    """A Zstandard frame, or if that would save next to nothing, the MessagePack itself and its CRC-32."""
+    """Encodes facts as a Zstandard frame. If that would save next to nothing, it is plain MessagePack and a CRC-32."""
     plain = msgspec.msgpack.encode(facts)
     return codecs.compress(plain) if len(plain) > _SHORT_BYTES else plain + crc32(plain).to_bytes(4, "little")
-
-
-UNREADABLE = (zstandard.ZstdError, ValueError, TypeError, MemoryError, msgspec.DecodeError)
 
 
 def unpack(body: bytes) -> list[Fact]:
@@ -76,63 +109,17 @@ def _has_checksum(body: bytes) -> bool:
     return not body.startswith(_FRAME_HEADER) or zstandard.get_frame_parameters(body).has_checksum
 
 
-class DamagedFacts(Exception):
-    def __init__(self, trace: int, cause: object) -> None:
-        super().__init__(f"its stored spans are damaged ({cause})")
-        self.trace = trace
-
-
-class StoredTrace(msgspec.Struct, gc=False, eq=False):
-    key: int
-    trace_id: bytes
-    received: int
-    settled: int
-    has_lost_claims: int | None
-    is_set_aside: int | None
-    old: list[Fact] = []
-    new: list[Fact] = []
-    """Received since the trace was last settled."""
-    is_whole: bool = False
-    """`old` was loaded too."""
-    is_afresh: bool = False
-    redacted: set[SpanKey] = set()
-    pseudonyms: Pseudonyms | None = None
-    """Set while it holds facts that were redacted with these, and are not stored like that yet."""
-
-    def start_afresh(self) -> None:
-        """Trust nothing that was derived from its facts."""
-        self.settled, self.is_afresh = 0, True
-
-
 def find_traces(connection: Connection, keys: Iterable[int]) -> list[StoredTrace]:
     return [StoredTrace(*row) for row in select_in(connection, _TRACES, traces.c.id, keys)]
 
 
-def mark_settled(
-    connection: Connection,
-    done: list[StoredTrace],
-    *,
-    with_lost_claims: Container[int] = (),
-    is_set_aside: bool = False,
-) -> None:
-    """A trace that has received more in the meantime stays dirty. Rows are locked in the order that intake uses."""
-    rows = [(trace.received, int(trace.key in with_lost_claims), int(is_set_aside), trace.key) for trace in done]
-    if connection.dialect.name == "sqlite":
-        connection.exec_driver_sql(_MARK_IN_SQLITE, rows)
-    else:
-        columns = tuple(map(list, zip(*rows, strict=True)))
-        connection.exec_driver_sql(_LOCK_IN_POSTGRES, columns[-1:])
-        connection.exec_driver_sql(_MARK_IN_POSTGRES, columns)
-    store_redacted(connection, done)
-
-
 def load_facts(connection: Connection, stored: list[StoredTrace], *, only_new: bool = False) -> None:
-    """Up to each trace's `received`. Chunks that other writers have added since wait for the next time."""
+    """Loads each trace's facts up to its `received`. Chunks that were added since then wait for the next time."""
     by_key = {trace.key: trace for trace in stored}
     query = select(fact_chunks)
     if only_new and stored:
         if select_in(connection, _WITH_REDACTED, fact_chunks.c.trace, by_key):
-            only_new = False  # since the old spans tell what is to become of the new
+            only_new = False  # the old spans decide which of the new ones must be redacted
         else:
             query = query.where(fact_chunks.c.received > min(trace.settled for trace in stored))
     for trace in stored:
@@ -147,7 +134,7 @@ def load_facts(connection: Connection, stored: list[StoredTrace], *, only_new: b
             facts = unpack(body)
         except UNREADABLE as error:
             raise DamagedFacts(key, error) from error
-        if received == REDACTED:
+        if received == _REDACTED:
             redacted[key] = facts
         else:
             (trace.new if received > trace.settled else trace.old).extend(facts)
@@ -161,7 +148,7 @@ def load_facts(connection: Connection, stored: list[StoredTrace], *, only_new: b
 
 
 def load_readable(connection: Connection, stored: list[StoredTrace]) -> tuple[list[StoredTrace], list[StoredTrace]]:
-    """The traces whose facts were loaded, and the damaged ones."""
+    """Loads what it can, and returns the readable traces and the damaged ones."""
     with suppress(DamagedFacts):
         load_facts(connection, stored)
         return stored, []
@@ -186,8 +173,26 @@ def _add_redacted(trace: StoredTrace, redacted: list[Fact]) -> None:
         (trace.new if fact.span_id in arrived or not trace.settled else trace.old).append(fact)
 
 
+def mark_settled(
+    connection: Connection,
+    done: list[StoredTrace],
+    *,
+    with_lost_claims: Container[int] = (),
+    is_set_aside: bool = False,
+) -> None:
+    """Marks the loaded versions as settled, so a trace that has received more stays dirty. Locks in intake's order."""
+    rows = [(trace.received, int(trace.key in with_lost_claims), int(is_set_aside), trace.key) for trace in done]
+    if connection.dialect.name == "sqlite":
+        connection.exec_driver_sql(_MARK_IN_SQLITE, rows)
+    else:
+        columns = tuple(map(list, zip(*rows, strict=True)))
+        connection.exec_driver_sql(_LOCK_IN_POSTGRES, columns[-1:])
+        connection.exec_driver_sql(_MARK_IN_POSTGRES, columns)
+    store_redacted(connection, done)
+
+
 def replace_facts(connection: Connection, changed: list[StoredTrace]) -> None:
-    """With the fewer that the traces now hold. An empty chunk stands for the rest, or they would pass for lost."""
+    """Stores the facts that the traces now hold. An empty chunk stands for removed ones, or they would seem lost."""
     if not changed:
         return
     stale = (fact_chunks.c.trace == bindparam("key"), fact_chunks.c.received <= bindparam("version"))
@@ -199,20 +204,20 @@ def replace_facts(connection: Connection, changed: list[StoredTrace]) -> None:
         facts = trace.old + trace.new
         chunks: dict[int, list[Fact]] = {trace.received - len(facts): []}
         for fact in facts:
-            chunks.setdefault(REDACTED if span_key(fact) in trace.redacted else trace.received, []).append(fact)
+            chunks.setdefault(_REDACTED if span_key(fact) in trace.redacted else trace.received, []).append(fact)
         rows += [ChunkRow(trace=trace.key, received=version, body=pack(some)) for version, some in chunks.items()]
     insert_rows(connection, fact_chunks, rows)
 
 
 def store_redacted(connection: Connection, stored: list[StoredTrace]) -> None:
-    """Store the facts that were redacted in memory, and remove what only they needed. The caller locks the rows."""
+    """Stores the facts that were redacted in memory, and deletes text that is now unused. The caller locks the rows."""
     if not (changed := [trace for trace in stored if trace.pseudonyms]):
         return
     replace_facts(connection, changed)
     facts = {trace.key: trace.old + trace.new for trace in changed}
     versions = {trace.key: trace.received for trace in changed}
     for key, received, body in select_in(connection, select(fact_chunks), fact_chunks.c.trace, facts):
-        if received > versions[key]:  # it came after the trace was loaded, and may be another task's
+        if received > versions[key]:  # this chunk came after the trace was loaded, and may be another task's
             with suppress(*UNREADABLE):
                 facts[key] += unpack(body)
     keep_only_messages(connection, facts, {trace.key: trace.pseudonyms for trace in changed if trace.pseudonyms})
@@ -221,15 +226,8 @@ def store_redacted(connection: Connection, stored: list[StoredTrace]) -> None:
         trace.pseudonyms = None
 
 
-# JOINED Removing the message text that no span needs any more.
-
-
-_Row = row_type(messages)
-_DELETE_ONE = messages.delete().where(messages.c.trace == bindparam("key"), messages.c.digest == bindparam("hash"))
-
-
 def fill_in_sizes(connection: Connection, facts: Mapping[int, list[Fact]]) -> None:
-    """Earlier releases noted only a tool result's size, so that of any other message would go with its text."""
+    """Copies messages' sizes into the facts before the text goes. Earlier releases noted only tool results' sizes."""
     refs = [(key, ref) for key, some in facts.items() for fact in some for ref in messages_of(fact) if not ref.chars]
     query = select(messages.c.trace, messages.c.digest, func.length(messages.c.content))
     found = select_in(connection, query, messages.c.trace, {key for key, _ in refs})
@@ -241,13 +239,13 @@ def fill_in_sizes(connection: Connection, facts: Mapping[int, list[Fact]]) -> No
 def keep_only_messages(
     connection: Connection, facts: Mapping[int, list[Fact]], pseudonyms: Mapping[int, Pseudonyms] | None = None
 ) -> None:
-    """Those of these facts, by trace. A message that was redacted keeps the names of the tools that it asked for."""
+    """Deletes the messages that each trace's facts do not refer to. A redacted one keeps the names of its tools."""
     needed = {(key, ref.digest) for key, some in facts.items() for fact in some for ref in messages_of(fact)}
-    asking = select(*messages.c["trace", "digest", "tool_calls"]).where(messages.c.tool_calls.is_not(None))
+    with_tool_calls = select(*messages.c["trace", "digest", "tool_calls"]).where(messages.c.tool_calls.is_not(None))
     redacted = [
-        _Row(trace=key, digest=hidden, tool_calls=_without_arguments(tool_calls))
+        MessageRow(trace=key, digest=hidden, tool_calls=_without_arguments(tool_calls))
         for key, digest, tool_calls in (
-            select_in(connection, asking, messages.c.trace, pseudonyms) if pseudonyms else ()
+            select_in(connection, with_tool_calls, messages.c.trace, pseudonyms) if pseudonyms else ()
         )
         if pseudonyms and (hidden := pseudonyms[key].numbers.get(digest)) and (key, hidden) in needed
     ]
@@ -256,17 +254,47 @@ def keep_only_messages(
 
 
 def delete_messages(connection: Connection, keys: Collection[int], *, keep: set[tuple[int, int]]) -> None:
-    """Those of these traces. `keep` has traces and digests."""
+    """Deletes the messages of these traces, except the pairs of trace and digest in `keep`."""
     stored = select_in(connection, select(messages.c.trace, messages.c.digest), messages.c.trace, keys)
     shared = {key for key, digest in stored if (key, digest) in keep}
     delete_in(connection, messages.c.trace, sorted({key for key, _ in stored} - shared))
     if single := [
         {"key": key, "hash": digest} for key, digest in stored if key in shared and (key, digest) not in keep
     ]:
-        connection.execute(_DELETE_ONE, single)
+        connection.execute(_DELETE_MESSAGE, single)
 
 
 def _without_arguments(tool_calls: str) -> str:
     # A database of a narrow encoding holds escapes that are no JSON.
     calls = json.loads(re.sub(r"\\(.)", lambda found: found[0] if found[1] in '"\\/bfnrtu' else "?", tool_calls))
     return json.dumps([{"id": call.get("id"), "name": call.get("name"), "arguments": None} for call in calls])
+
+
+def filing_of(facts: list[Fact]) -> tuple[str | None, str | None]:
+    """Returns the last run and the last session that the facts name. One trace can hold several of each."""
+    run_id = session_id = None
+    for fact in facts:
+        run_id = fact.origin.filed_run_id or (fact.labels and fact.labels.run_id) or run_id or fact.origin.run_id
+        session_id = fact.session_id or session_id
+    return run_id, session_id
+
+
+def runs_named_by(facts: list[Fact]) -> set[str]:
+    runs = {fact.labels.run_id for fact in facts if fact.labels}
+    runs |= {one for fact in facts for one in (fact.origin.run_id, fact.origin.filed_run_id)}
+    return {one for one in runs if one}
+
+
+def forget_lost_filing(connection: Connection, facts: Mapping[int, list[Fact]]) -> None:
+    """Replaces a noted run or session that the trace's facts no longer name with their pseudonym, or with NULL."""
+    changes = []
+    for key, *noted in select_in(connection, select(*traces.c["id", "run_id", "session_id"]), traces.c.id, facts):
+        named = (runs_named_by(facts[key]), {fact.session_id for fact in facts[key] if fact.session_id})
+        kept = [
+            one if one is None or one in names else next(filter(is_pseudonym, names), None)
+            for one, names in zip(noted, named, strict=True)
+        ]
+        if kept != noted:
+            changes.append({"key": key, "run_id": kept[0], "session_id": kept[1]})
+    if changes:
+        connection.execute(traces.update().where(traces.c.id == bindparam("key")), changes)

@@ -91,7 +91,7 @@ def test_listening_beyond_loopback_needs_a_token_or_consent(host, monkeypatch):
         Access.from_environment(host=host, no_auth=False)
     assert Access.from_environment(host=host, no_auth=True).trusts_host("ledger.example")
     monkeypatch.setenv("SPANLEDGER_INGEST_TOKEN", "sender")
-    assert not Access.from_environment(host=host, no_auth=False).reading(None)
+    assert not Access.from_environment(host=host, no_auth=False).level_by_header(None)
 
 
 def test_the_figures_token_reads_every_figure_and_no_text(guarded):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from spanledger.api.reconciling import MAX_BODY_BYTES
+from spanledger.api.routes import MAX_BODY_BYTES
 from tests.support.billing import anthropic_exports as anthropic
 from tests.support.billing.recorded import SONNET, bill_of, billed, span_of
 from tests.support.spans import request

@@ -5,18 +5,18 @@ from collections import Counter
 
 import pytest
 
-from spanledger.api import operations
-from spanledger.api.operations import SpendMetrics
+from spanledger.api import monitoring
+from spanledger.api.monitoring import SpendMetrics
 from spanledger.ledger.store import PruneSelection
 from tests.support.spans import chat, run_marker, task, tool
 from tests.support.spend import minutes_ago
 
 
 @pytest.fixture
-def scrape(store, monkeypatch):
-    monkeypatch.setattr(operations, "PATIENCE_S", 60)
-    monkeypatch.setattr(operations, "SLOW_S", 60)
-    metrics = SpendMetrics(store)
+def scrape(store, ledger, monkeypatch):
+    monkeypatch.setattr(monitoring, "PATIENCE_S", 60)
+    monkeypatch.setattr(monitoring, "SLOW_S", 60)
+    metrics = SpendMetrics(store, ledger)
 
     def summed(name, *by):
         found = Counter()
@@ -79,9 +79,9 @@ def test_a_scrape_gets_the_last_figures_while_the_database_is_locked(store, send
     assert scrape("cost_usd") == {"": 3}
     send(call(4))
     with store.database.exclusive():
-        monkeypatch.setattr(operations, "PATIENCE_S", 0.05)
+        monkeypatch.setattr(monitoring, "PATIENCE_S", 0.05)
         time.sleep(0.1)
         assert scrape("cost_usd") == {"": 3}
         assert scrape("spend_age_seconds")[""] > 0.1
-    monkeypatch.setattr(operations, "PATIENCE_S", 60)
+    monkeypatch.setattr(monitoring, "PATIENCE_S", 60)
     assert scrape("cost_usd") == {"": 6}

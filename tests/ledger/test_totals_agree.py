@@ -9,7 +9,7 @@ from decimal import Decimal
 
 import pytest
 
-from spanledger.api.operations import SpendMetrics
+from spanledger.api.monitoring import SpendMetrics
 from spanledger.ledger import Ledger
 from spanledger.ledger.reports.questions import question_of
 from spanledger.ledger.reports.usage import timeline
@@ -128,8 +128,8 @@ def test_the_views(sent):
 
 def test_the_metrics(sent, monkeypatch):
     store, _, calls = sent
-    monkeypatch.setattr("spanledger.api.operations.PATIENCE_S", 60)
-    samples = {family.name: family.samples for family in SpendMetrics(store).collect()}
+    monkeypatch.setattr("spanledger.api.monitoring.PATIENCE_S", 60)
+    samples = {family.name: family.samples for family in SpendMetrics(store, Ledger(store)).collect()}
     gaps = Counter()
     for sample in samples["spanledger_gaps"]:
         gaps[sample.labels["gap"]] += sample.value

@@ -21,13 +21,14 @@ from spanledger.ledger.errors import BadInput
 from spanledger.ledger.models import figures_only
 from spanledger.ledger.reports.parameters import is_loopback
 
-Reading = Literal["all", "figures"]
+ReadLevel = Literal["all", "figures"]
+"""What a reader may see: everything, or figures without users' text."""
 
-_VARIABLES = ("SPANLEDGER_TOKEN", "SPANLEDGER_INGEST_TOKEN", "SPANLEDGER_FIGURES_TOKEN")
+_TOKEN_VARIABLES = ("SPANLEDGER_TOKEN", "SPANLEDGER_INGEST_TOKEN", "SPANLEDGER_FIGURES_TOKEN")
 
 INGEST_PATHS = ("/v1/traces", "/v1/traces/")
 
-Refusal = Callable[[Request, int, str, dict[str, str]], Response]
+RefusalBuilder = Callable[[Request, int, str, dict[str, str]], Response]
 
 SIGN_OUT_PATH = "/sign-out"
 MAX_FORM_BYTES = 4096
@@ -35,6 +36,8 @@ MAX_FORM_BYTES = 4096
 
 @dataclass(frozen=True)
 class Access:
+    """The server's tokens, and what each allows."""
+
     token: str | None = None
     ingest_token: str | None = None
     figures_token: str | None = None
@@ -43,8 +46,8 @@ class Access:
 
     @classmethod
     def from_environment(cls, *, host: str, no_auth: bool) -> "Access":
-        tokens = {name: os.environ.get(name, "").strip() or None for name in _VARIABLES}
-        for one, other in combinations(_VARIABLES, 2):
+        tokens = {name: os.environ.get(name, "").strip() or None for name in _TOKEN_VARIABLES}
+        for one, other in combinations(_TOKEN_VARIABLES, 2):
             if tokens[one] and tokens[one] == tokens[other]:
                 raise BadInput(f"{other} must differ from {one}, or it would allow more than it should.")
         if not (any(tokens.values()) or no_auth or is_loopback(host)):
@@ -66,22 +69,22 @@ class Access:
         """A browser has one set of cookies for all the ports of a host, so each server needs a name of its own."""
         return f"spanledger-{_digest(self.token or self.figures_token, f'cookie name {host.lower()}')[:12]}"
 
-    def reading_by_token(self, given: str | None) -> Reading | None:
+    def level_by_token(self, given: str | None) -> ReadLevel | None:
         return "all" if _same(given, self.token) else "figures" if _same(given, self.figures_token) else None
 
-    def reading_by_cookie(self, given: str) -> Reading | None:
+    def level_by_cookie(self, given: str) -> ReadLevel | None:
         tokens = (token for token in (self.token, self.figures_token) if token and _same(given, _cookie_for(token)))
-        return self.reading_by_token(next(tokens, None))
+        return self.level_by_token(next(tokens, None))
 
-    def reading(self, authorization: str | None) -> Reading | None:
-        return "all" if self.is_open else self.reading_by_token(_bearer(authorization))
+    def level_by_header(self, authorization: str | None) -> ReadLevel | None:
+        return "all" if self.is_open else self.level_by_token(_bearer(authorization))
 
     def may_send(self, authorization: str | None) -> bool:
         given = _bearer(authorization)
         return self.is_open or _same(given, self.token) or _same(given, self.ingest_token)
 
     def trusts_host(self, host_header: str) -> bool:
-        """A foreign page can point its own name at 127.0.0.1, but cannot make the browser send a loopback name."""
+        """Stops DNS rebinding: a foreign page can point its name at 127.0.0.1, but cannot send a loopback Host."""
         if not self.is_open or self.any_host:
             return True
         try:
@@ -117,24 +120,27 @@ def plain_refusal(_: Request, status: int, message: str, headers: dict[str, str]
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, access: Access, ingest_refusal: Refusal) -> None:
+    """Middleware that refuses a request before any route sees it, and handles signing in and out."""
+
+    def __init__(self, app: ASGIApp, access: Access, ingest_refusal: RefusalBuilder) -> None:
         """`ingest_refusal` words a refusal as OTLP requires."""
         self._app, self._access, self._ingest_refusal = app, access, ingest_refusal
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["type"] != "lifespan" and scope["path"] != "/health":
-            app = await self._refusal(scope, receive) or app
-        before = figures_only.set(scope["type"] != "lifespan" and self._reading(HTTPConnection(scope)) != "all")
+            app = await self._intercept(scope, receive) or app
+        before = figures_only.set(scope["type"] != "lifespan" and self._level(HTTPConnection(scope)) != "all")
         try:
             await app(scope, receive, send)
         finally:
             figures_only.reset(before)
 
-    def _reading(self, connection: HTTPConnection) -> Reading | None:
-        return self._access.reading(_authorization(connection)) or _signed_in_for(self._access, connection)
+    def _level(self, connection: HTTPConnection) -> ReadLevel | None:
+        return self._access.level_by_header(_authorization(connection)) or _level_by_cookies(self._access, connection)
 
-    async def _refusal(self, scope: Scope, receive: Receive) -> ASGIApp | None:
+    async def _intercept(self, scope: Scope, receive: Receive) -> ASGIApp | None:
+        """The response to give in place of the route's, or None to let the request through."""
         problem = self._problem(HTTPConnection(scope))
         if scope["type"] == "websocket":
             return WebSocketClose(1008) if problem else None
@@ -146,7 +152,7 @@ class Guard:
         if may_sign_in and is_post and path == SIGN_OUT_PATH:
             return _sign_out(self._access, request)
         if problem is None:
-            request.state.is_signed_in = bool(_signed_in_for(self._access, request))
+            request.state.is_signed_in = bool(_level_by_cookies(self._access, request))
             return None
         status, message = problem
         headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
@@ -160,6 +166,7 @@ class Guard:
         return plain_refusal(request, status, message, headers)
 
     def _problem(self, connection: HTTPConnection) -> tuple[int, str] | None:
+        """The status and the message with which to refuse the connection, if it must be refused."""
         access, headers = self._access, connection.headers
         host, authorization = headers.get("host", ""), _authorization(connection)
         if not access.trusts_host(host):
@@ -167,8 +174,8 @@ class Guard:
         if connection.scope["path"] in INGEST_PATHS:
             allowed = by_token = access.may_send(authorization)
         else:
-            by_token = bool(access.reading(authorization))
-            allowed = bool(self._reading(connection))
+            by_token = bool(access.level_by_header(authorization))
+            allowed = bool(self._level(connection))
         if _is_foreign(headers, any_port=not access.is_open) and (access.is_open or not by_token):
             return (
                 403,
@@ -192,7 +199,7 @@ def _authorization(connection: HTTPConnection) -> str | None:
 def _is_foreign(headers: Headers, *, any_port: bool) -> bool:
     """Whether a browser sends this for another site's page. Such a page can set none of these headers.
 
-    `any_port` is for proxies that leave the port out. Where a cookie decides, the host's other ports get it anyway.
+    `any_port` is for proxies that leave the port out. Browsers send a cookie to every port of its host anyway.
     """
     if "origin" not in headers or headers.get("sec-fetch-site") == "same-origin":
         return False
@@ -204,15 +211,15 @@ def _is_foreign(headers: Headers, *, any_port: bool) -> bool:
     return origin not in hosts and not (any_port and origin.rpartition(":")[0] in hosts)
 
 
-def _signed_in_for(access: Access, connection: HTTPConnection) -> Reading | None:
-    """Ledgers under different paths of one host each have their own cookie, and a browser may send several."""
+def _level_by_cookies(access: Access, connection: HTTPConnection) -> ReadLevel | None:
+    """Tries every cookie of our name, since ledgers under different paths of one host each set their own."""
     pairs = (pair.strip().partition("=") for line in connection.headers.getlist("cookie") for pair in line.split(";"))
     cookies = (value for name, _, value in pairs if name == _cookie_name(access, connection))
-    return next(filter(None, map(access.reading_by_cookie, cookies)), None)
+    return next(filter(None, map(access.level_by_cookie, cookies)), None)
 
 
 def _sign_in_form(request: Request, problem: str = "") -> Response:
-    """Whatever address it stands in for, it posts to the page's own, since that decides the cookie's path."""
+    """The form always posts to the page's own address, because that decides the cookie's path."""
     form = (PAGE / "sign-in.html").read_text(encoding="utf-8").replace("<!-- problem -->", problem)
     if (path := request.scope["path"]) != "/":
         wanted = f"{quote(path[1:])}?{request.url.query}".removesuffix("?")
@@ -228,7 +235,7 @@ async def _sign_in(access: Access, request: Request) -> Response:
             if len(form := form + chunk) > MAX_FORM_BYTES:
                 return _sign_in_form(request, "That is too long for a token.")
     token = parse_qs(form.decode(errors="replace")).get("token", [""])[0].strip()
-    if not access.reading_by_token(token):
+    if not access.level_by_token(token):
         return _sign_in_form(request, "That is not this server's token.")
     wanted = request.query_params.get("next") or f"?{request.url.query}".removesuffix("?")
     response = RedirectResponse(f"./{wanted}", 303)  # relative, so it cannot name another host

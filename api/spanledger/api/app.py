@@ -1,4 +1,4 @@
-"""The web application."""
+"""Builds the web application from its routes, and turns the ledger's errors into responses."""
 
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -10,8 +10,8 @@ from starlette.requests import HTTPConnection
 from starlette.responses import JSONResponse
 from starlette.routing import BaseRoute
 
-from spanledger.api import file_summaries, operations, questions, reconciling, rounds, routes, site
-from spanledger.api.access import Access, Guard, Refusal, plain_refusal
+from spanledger.api import monitoring, rounds, routes, site
+from spanledger.api.access import Access, Guard, RefusalBuilder, plain_refusal
 from spanledger.api.parameters import refuse_unknown_parameters
 from spanledger.ledger import BadInput, Ledger, LedgerError, NotFound
 from spanledger.ledger.store import Analytics, Store
@@ -25,8 +25,9 @@ def create_app(
     *,
     analytics: Analytics | None = None,
     ingest: Sequence[BaseRoute] = (),
-    ingest_refusal: Refusal = plain_refusal,
+    ingest_refusal: RefusalBuilder = plain_refusal,
 ) -> FastAPI:
+    """`store` and `analytics` are only for monitoring. `ingest` has the OTLP routes, which the collector makes."""
     app = FastAPI(
         title="spanledger",
         version=version("spanledger"),
@@ -40,10 +41,11 @@ def create_app(
         dependencies=[Depends(refuse_unknown_parameters)],
         exception_handlers={LedgerError: _ledger_problem, RequestValidationError: _bad_parameter},
     )
-    app.state.store, app.state.ledger, app.state.feed_watcher = store, ledger, rounds.FeedWatcher(store)
-    app.state.spend_metrics, app.state.analytics = operations.SpendMetrics(store), analytics
+    app.state.store, app.state.ledger, app.state.feed_watcher = store, ledger, rounds.FeedWatcher(ledger)
+    app.state.spend_metrics, app.state.analytics = monitoring.SpendMetrics(store, ledger), analytics
+    app.state.reconciling = 0  # requests under way
     app.router.routes.extend(ingest)  # plain routes, with no dependencies: no query parameter can cost a span
-    for module in (questions, reconciling, routes, file_summaries, rounds, operations, site):
+    for module in (routes, rounds, monitoring, site):
         app.include_router(module.router)
     app.add_middleware(Guard, access=access, ingest_refusal=ingest_refusal)
     return app

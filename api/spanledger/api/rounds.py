@@ -8,10 +8,9 @@ from contextlib import contextmanager, suppress
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
-from spanledger.api.parameters import TheStore
+from spanledger.api.parameters import TheLedger
+from spanledger.ledger import Ledger
 from spanledger.ledger.errors import LedgerError
-from spanledger.ledger.reports.sessions import RoundChanges, round_changes
-from spanledger.ledger.store import Store
 from spanledger.ledger.text import label
 
 logger = logging.getLogger("spanledger")
@@ -23,16 +22,16 @@ router = APIRouter()
 
 
 class FeedWatcher:
-    """One look at the feed for all clients. It wakes only those whose session has changed."""
+    """Polls the feed once for all clients, and wakes only those whose session has changed."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
         self._waiting: dict[str, set[asyncio.Event]] = defaultdict(set)
         self._task: asyncio.Task[None] | None = None
 
     @contextmanager
     def watching(self, session_id: str) -> Iterator[asyncio.Event]:
-        """The event is set whenever the session may have changed."""
+        """Yields an event that is set whenever the session may have changed."""
         self._waiting[session_id].add(changed := asyncio.Event())
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._watch())
@@ -47,7 +46,7 @@ class FeedWatcher:
         cursor = None
         while self._waiting:
             try:
-                cursor, sessions = await asyncio.to_thread(self._look_up, cursor)
+                cursor, sessions = await asyncio.to_thread(self._ledger.changed_sessions, cursor)
             except Exception as error:  # an outage only delays the next message
                 if not isinstance(error, LedgerError):
                     logger.exception("Could not look for new rounds")
@@ -58,22 +57,14 @@ class FeedWatcher:
                     changed.set()
             await asyncio.sleep(POLL_INTERVAL_S)
 
-    def _look_up(self, cursor: int | None) -> tuple[int, list[str] | None]:
-        """The newest position, and the sessions that have changed since `cursor`. Without one, any may have."""
-        with self._store.reading() as snapshot:
-            latest = snapshot.rounds.latest_cursor()
-            if cursor is None:
-                return latest, None
-            return latest, [] if latest == cursor else snapshot.rounds.changed_sessions(cursor)
-
 
 @router.websocket("/api/sessions/{session_id:text}/rounds")
-async def rounds(websocket: WebSocket, store: TheStore, session_id: str, token: str | None = None) -> None:
+async def rounds(websocket: WebSocket, ledger: TheLedger, session_id: str, token: str | None = None) -> None:
     """Sends a session's rounds, and waits for a session that has not begun. `Guard` has checked the `token`."""
     await websocket.accept()
     work = [
-        asyncio.create_task(_follow(websocket, store, label(session_id) or "")),
-        asyncio.create_task(_left(websocket)),
+        asyncio.create_task(_follow(websocket, ledger, label(session_id) or "")),
+        asyncio.create_task(_until_disconnected(websocket)),
     ]
     try:
         done, _ = await asyncio.wait(work, return_when=asyncio.FIRST_COMPLETED)
@@ -85,18 +76,14 @@ async def rounds(websocket: WebSocket, store: TheStore, session_id: str, token: 
             task.result()
 
 
-async def _follow(websocket: WebSocket, store: Store, session_id: str) -> None:
-    def changes_since(cursor: int | None) -> RoundChanges:
-        with store.reading() as snapshot:
-            return round_changes(snapshot, session_id, cursor)
-
+async def _follow(websocket: WebSocket, ledger: Ledger, session_id: str) -> None:
     watcher: FeedWatcher = websocket.app.state.feed_watcher
     cursor = None
     with watcher.watching(session_id) as changed:
         while True:
             changed.clear()
             try:
-                changes = await asyncio.to_thread(changes_since, cursor)
+                changes = await asyncio.to_thread(ledger.round_changes, session_id, cursor)
             except LedgerError:
                 await asyncio.sleep(RETRY_S)
                 continue
@@ -106,6 +93,6 @@ async def _follow(websocket: WebSocket, store: Store, session_id: str) -> None:
             await changed.wait()
 
 
-async def _left(websocket: WebSocket) -> None:
+async def _until_disconnected(websocket: WebSocket) -> None:
     while (await websocket.receive())["type"] != "websocket.disconnect":
         pass

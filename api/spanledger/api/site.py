@@ -1,7 +1,5 @@
 """The page's files and its own data. Every address is relative, so that it holds under a proxy's path prefix."""
 
-from contextlib import suppress
-from functools import partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Annotated
@@ -11,15 +9,11 @@ from fastapi import APIRouter, HTTPException, Query, Request
 from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.responses import FileResponse, HTMLResponse, RedirectResponse
 
-from spanledger.api.parameters import Limit, Offset, TheStore, takes_any_query
+from spanledger.api.parameters import PageLimit, PageOffset, TheLedger, takes_any_query
 from spanledger.ledger.figures import gaps_hiding
-from spanledger.ledger.reports.advice import arrivals_hint
-from spanledger.ledger.reports.parameters import Paging, period_of
-from spanledger.ledger.reports.questions import question_of
-from spanledger.ledger.reports.sessions import SessionView, session_view
-from spanledger.ledger.reports.usage import Measure, Timeline, timeline
-from spanledger.ledger.store import CopyUnavailable
-from spanledger.ledger.text import label
+from spanledger.ledger.reports.parameters import Paging
+from spanledger.ledger.reports.sessions import SessionView
+from spanledger.ledger.reports.usage import Measure, Timeline
 
 PAGE = Path(__file__).parent / "page"
 
@@ -57,47 +51,42 @@ def asset(version: str, name: str) -> FileResponse:
 
 
 def _version() -> str:
+    """A digest of the page's files."""
     files = sorted(file for file in PAGE.iterdir() if file.suffix in _TYPES)
     return sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
 
 
-# These routes change with the page, and are no part of the public API.
+# The routes under /api/_page change with the page, and are no part of the public API.
 @router.get("/api/_page/arrivals")
-def arrivals(store: TheStore) -> dict[str, str | None]:
-    with store.reading() as snapshot:
-        return {"hint": None if snapshot.runs.newest(1) else arrivals_hint(snapshot)}
+def arrivals(ledger: TheLedger) -> dict[str, str | None]:
+    return {"hint": ledger.arrivals_hint()}
 
 
 @router.get("/api/_page/timeline")
 def spend_over_time(
-    request: Request,
-    store: TheStore,
+    ledger: TheLedger,
     group_by: Annotated[list[str], Query()],
     where: Annotated[list[str] | None, Query()] = None,
     since: str | None = None,
     until: str | None = None,
     measure: Measure = "cost",
 ) -> Timeline:
-    """From the engine that `/api/usage` would use."""
-    period = period_of(since, until)
-    analytics = request.app.state.analytics
-    can_ask_copy = analytics and analytics.ready_to_answer() is not None
-    with store.reading() as snapshot:
-        question = question_of(snapshot, group_by=group_by, where=where, period=period)
-        if can_ask_copy:
-            with suppress(CopyUnavailable):
-                return timeline(partial(analytics.groups, snapshot), question, measure)
-        return timeline(snapshot.usage.groups, question, measure)
+    return ledger.timeline(group_by, where=where, since=since, until=until, measure=measure)
 
 
 @router.get("/api/_page/session")
 def session(
-    store: TheStore, id: str, limit: Limit, round_limit: Limit, turns: Offset, calls: Offset, rounds: Offset
+    ledger: TheLedger,
+    id: str,
+    limit: PageLimit,
+    round_limit: PageLimit,
+    turns: PageOffset,
+    calls: PageOffset,
+    rounds: PageOffset,
 ) -> SessionView:
     """`turns`, `calls` and `rounds` are offsets."""
     pages = {"turns": Paging(limit, turns), "calls": Paging(limit, calls), "rounds": Paging(round_limit, rounds)}
-    with store.reading() as snapshot:
-        return session_view(snapshot, label(id) or "", **pages)
+    return ledger.session_view(id, **pages)
 
 
 @router.get("/docs")
@@ -109,6 +98,6 @@ def docs() -> HTMLResponse:
 @router.get("/{path:path}/")
 @takes_any_query
 def without_final_slash(request: Request, path: str) -> RedirectResponse:
-    """Starlette's own redirect names the whole address, as this server sees it."""
+    """Redirects relatively. Starlette's own redirect names the address as this server sees it, without the prefix."""
     address = f"../{quote(path.rpartition('/')[2])}?{request.url.query}"
     return RedirectResponse(address.removesuffix("?"))

@@ -1,24 +1,47 @@
-"""The reading side. An answer reflects all spans that were stored before it was asked for, unless it states a lag."""
+"""`Ledger`, through which programs, the API and the commands read.
+
+Each method checks its parameters, opens one snapshot of the store and hands it to a function of `reports/`.
+"""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 from spanledger.ledger import models
 from spanledger.ledger.errors import BadInput
+from spanledger.ledger.pricing.price_file import PriceFile
 from spanledger.ledger.reconciling.limits import File
 from spanledger.ledger.reports import compare, failures, runs, sessions, tasks, tools, usage
-from spanledger.ledger.reports.advice import Commands
-from spanledger.ledger.reports.parameters import Moment, Paging, dollars, percentage, period_of
-from spanledger.ledger.reports.questions import OneOrMore, dimension_list, question_of
-from spanledger.ledger.store import Analytics, CopyUnavailable, Location, Snapshot, Store
+from spanledger.ledger.reports.advice import Commands, arrivals_hint
+from spanledger.ledger.reports.parameters import Moment, Paging, Period, dollars, percentage, period_of
+from spanledger.ledger.reports.questions import OneOrMore, dimension_list, hints_for, question_of
+from spanledger.ledger.reports.sessions import RoundChanges, SessionView
+from spanledger.ledger.reports.usage import GroupQuery, Measure, SpendSeries, Timeline
+from spanledger.ledger.store import (
+    Analytics,
+    CopyUnavailable,
+    Filter,
+    Location,
+    PruneExtent,
+    PruneSelection,
+    Question,
+    Snapshot,
+    Store,
+)
 from spanledger.ledger.text import label
+
+_Answer = TypeVar("_Answer")
 
 
 class Ledger:
-    """Raises NotFound for an unknown id, BadInput for a bad parameter and StoreUnavailable for an outage."""
+    """Reads a ledger. An answer reflects all spans that were stored before it was asked for, unless it states a lag.
+
+    Methods raise NotFound for an unknown id, BadInput for a bad parameter and StoreUnavailable for an outage.
+    Those from `runs` to `export` are public. The rest serve spanledger's own page, server and commands, and may
+    change in any release.
+    """
 
     def __init__(
         self,
@@ -51,7 +74,7 @@ class Ledger:
 
     @cached_property
     def _analytics(self) -> Analytics | None:
-        """Made late, so that a program that never asks `usage` does not need the client."""
+        """The copy is opened on first use, so that a program that never asks `usage` needs no ClickHouse client."""
         setting = self._analytics_setting or None
         return Analytics(self._store, setting) if isinstance(setting, str) else setting
 
@@ -64,13 +87,13 @@ class Ledger:
         status: models.RunStatus | None = None,
         kind: models.RunKind | None = None,
     ) -> models.RunPage:
-        """Newest first. `search` is a part of the id, and `status` is held against each run's `outcome`."""
+        """The runs, newest first. `search` is a part of the id, and `status` filters by `outcome`."""
         page = Paging(limit, offset)
         with self._store.reading() as snapshot:
             return runs.run_page(snapshot, page, search=search, status=status, kind=kind)
 
     def run_summary(self, run_id: str | None = None) -> models.RunSummary:
-        """Of the latest run by default."""
+        """A run's totals, its cost by model and advice on its gaps. The default is the latest run."""
         with self._store.reading() as snapshot:
             return runs.run_summary(snapshot, runs.resolve_run(snapshot, _optional_id(run_id)))
 
@@ -93,29 +116,30 @@ class Ledger:
             return tasks.usage_page(snapshot, chosen, rows, self._viewer, subject_path_prefix, status)
 
     def task(self, task_id: str) -> models.TaskDetail:
+        """One usage row with its steps, calls and sub-agents."""
         with self._store.reading() as snapshot:
             return tasks.task_detail(snapshot, _id(task_id), self._viewer)
 
     def sessions(self, *, limit: int = 100, offset: int = 0) -> models.SessionPage:
-        """The most recently active first."""
+        """The sessions, the most recently active first."""
         with self._store.reading() as snapshot:
             return sessions.session_page(snapshot, Paging(limit, offset))
 
     def session_usage(self, session_id: str, *, limit: int = 100, offset: int = 0) -> models.SessionUsage:
-        """`limit` and `offset` apply to both `calls` and `turns`. The session's totals are always whole."""
+        """A session's totals, with one page of its turns and one of its calls."""
         with self._store.reading() as snapshot:
             return sessions.session_usage(snapshot, _id(session_id), self._viewer, Paging(limit, offset))
 
     def failures(
         self, run_id: str | None = None, *, reason: str | None = None, limit: int = 100, offset: int = 0
     ) -> models.FailureReport:
-        """Of all runs by default. `reason` is a `reason_id`, and keeps only its tasks. Paging is of the tasks."""
+        """Why tasks failed, in one run or in all. `reason` is a `reason_id`. `limit` and `offset` page the tasks."""
         with self._store.reading() as snapshot:
             chosen = _run_if_named(snapshot, run_id)
             return failures.failure_report(snapshot, chosen, _optional_id(reason), self._viewer, Paging(limit, offset))
 
     def tools(self, run_id: str | None = None) -> models.ToolReport:
-        """Of the latest run by default."""
+        """Each tool's calls in a run, and what its results cost. The default is the latest run."""
         with self._store.reading() as snapshot:
             return tools.tool_report(snapshot, runs.resolve_run(snapshot, _optional_id(run_id)))
 
@@ -129,18 +153,11 @@ class Ledger:
         run_id: str | None = None,
         top: int | None = None,
     ) -> models.UsageReport:
-        """As in `usage(["tag:customer", "model"], where="environment=production", since="7d")`."""
+        """Spend by group, as in `usage(["tag:customer", "model"], where="environment=production", since="7d")`."""
         period = period_of(since, until)
-        lag_s = self._analytics.ready_to_answer() if self._analytics else None
-        with self._store.reading() as snapshot:
-            chosen = _run_if_named(snapshot, run_id)
-            question = question_of(snapshot, group_by=group_by, where=where, period=period, run_id=chosen)
-            report = partial(usage.usage_report, snapshot, question, top=top, period=period)
-            if self._analytics and lag_s is not None:
-                with suppress(CopyUnavailable):
-                    found = report(partial(self._analytics.groups, snapshot))
-                    return found.model_copy(update={"engine": "clickhouse", "lag_seconds": lag_s})
-            return report(snapshot.usage.groups)
+        report = partial(usage.usage_report, top=top, period=period)
+        found, lag_s = self._answer(report, group_by, where, period, run_id)
+        return found if lag_s is None else found.model_copy(update={"engine": "clickhouse", "lag_seconds": lag_s})
 
     def tasks(
         self,
@@ -178,9 +195,9 @@ class Ledger:
         allow_incomplete: bool = False,
         top: int = 20,
     ) -> models.Comparison:
-        """`a` is the baseline. `max_increase` (a percentage) and `max_cost` (dollars) make a gate for `b`.
+        """Compares the run or session `b` with the baseline `a`.
 
-        `top` is the length of each list of subjects.
+        `max_increase` (a percentage) and `max_cost` (dollars) make a gate for `b`. `top` cuts each list of subjects.
         """
         increase = percentage(max_increase, "The largest increase")
         limits = compare.GateLimits(dollars(max_cost, "The largest cost"), allow_incomplete, increase)
@@ -201,11 +218,11 @@ class Ledger:
         key: OneOrMore = None,
         tolerance: float | str = "1%",
     ) -> models.Reconciliation:
-        """Hold the ledger against a provider's exports: each a path, or a pair of a name and the bytes.
+        """Compares the ledger with a provider's exports. Each is a path, or a pair of a name and the bytes.
 
         `where` narrows the ledger, and `project`, `workspace` and `key` the exports. `tolerance` is a percentage.
         """
-        from spanledger.ledger.reconciling import reconciliation  # which the agent's process need not load
+        from spanledger.ledger.reconciling import reconciliation  # here, so that an agent need not load it
 
         tolerance_pct = percentage(tolerance, "The tolerance") or 0.0
         owners = {"project": project, "workspace": workspace, "key": key}
@@ -237,9 +254,79 @@ class Ledger:
 
         yield from self._store.streaming(records)
 
+    # Not public: for the page.
+
+    def arrivals_hint(self) -> str | None:
+        """Why there are no runs although spans have arrived. None if there are runs, or no spans."""
+        with self._store.reading() as snapshot:
+            return None if snapshot.runs.newest(1) else arrivals_hint(snapshot)
+
+    def timeline(
+        self, group_by: OneOrMore, *, where: OneOrMore, since: str | None, until: str | None, measure: Measure
+    ) -> Timeline:
+        def chart(_: Snapshot, question: Question, groups_of: GroupQuery) -> Timeline:
+            return usage.timeline(groups_of, question, measure)
+
+        return self._answer(chart, group_by, where, period_of(since, until))[0]
+
+    def session_view(self, session_id: str, *, turns: Paging, calls: Paging, rounds: Paging) -> SessionView:
+        with self._store.reading() as snapshot:
+            return sessions.session_view(snapshot, _id(session_id), turns=turns, calls=calls, rounds=rounds)
+
+    # Not public: for the WebSocket and /metrics.
+
+    def changed_sessions(self, cursor: int | None) -> tuple[int, list[str] | None]:
+        with self._store.reading() as snapshot:
+            return sessions.changed_sessions(snapshot, cursor)
+
+    def round_changes(self, session_id: str, cursor: int | None) -> RoundChanges:
+        with self._store.reading() as snapshot:
+            return sessions.round_changes(snapshot, _id(session_id), cursor)
+
+    def spend_series(self) -> tuple[SpendSeries, SpendSeries]:
+        """The spend of all time and that of the last hour. It does not wait for new spans to be settled."""
+        with self._store.reading(settle_first=False) as snapshot:
+            return usage.all_spend(snapshot), usage.last_hour_of_spend(snapshot)
+
+    # Not public: for `prices`, `prune` and `erase`. None of these settles first, since a full disk would refuse that.
+
+    def own_prices(self) -> PriceFile:
+        return self._store.stored_prices.current()
+
+    def removal_filters(self, where: OneOrMore) -> tuple[tuple[Filter, ...], list[str]]:
+        """The checked filters, and hints about them. These suggest no value, since it may be about to be erased."""
+        with self._store.reading(settle_first=False) as snapshot:
+            question = question_of(snapshot, where=where)
+            return question.filters, hints_for(snapshot, question, suggest=False)
+
+    def removal_extent(self, selection: PruneSelection, runs_named: int) -> PruneExtent:
+        return self._store.prune_extent(selection, runs_named)
+
+    def require_run(self, run_id: str) -> None:
+        with self._store.reading(settle_first=False) as snapshot:
+            runs.resolve_run(snapshot, _id(run_id))
+
+    def _answer(
+        self,
+        report: Callable[[Snapshot, Question, GroupQuery], _Answer],
+        group_by: OneOrMore,
+        where: OneOrMore,
+        period: Period,
+        run_id: str | None = None,
+    ) -> tuple[_Answer, float | None]:
+        """Answers from the copy in ClickHouse, with its lag in seconds. If that cannot, the store does, with None."""
+        lag_s = self._analytics.ready_to_answer() if self._analytics else None
+        with self._store.reading() as snapshot:
+            chosen = _run_if_named(snapshot, run_id)
+            question = question_of(snapshot, group_by=group_by, where=where, period=period, run_id=chosen)
+            if self._analytics and lag_s is not None:
+                with suppress(CopyUnavailable):
+                    return report(snapshot, question, partial(self._analytics.groups, snapshot)), lag_s
+            return report(snapshot, question, snapshot.usage.groups), None
+
 
 def _id(given: str) -> str:
-    """As it was stored."""
+    """An id in the form in which it was stored."""
     return label(str(given)) or ""
 
 

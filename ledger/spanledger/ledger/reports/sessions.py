@@ -184,6 +184,14 @@ def round_changes(snapshot: Snapshot, session_id: str | None, cursor: int | None
     return RoundChanges(latest, list(map(_message_of, changed)), [one.trace_id for one in changed])
 
 
+def changed_sessions(snapshot: Snapshot, cursor: int | None) -> tuple[int, list[str] | None]:
+    """The newest cursor, and the sessions whose rounds have changed since `cursor`. None means that any may have."""
+    latest = snapshot.rounds.latest_cursor()
+    if cursor is None:
+        return latest, None
+    return latest, [] if latest == cursor else snapshot.rounds.changed_sessions(cursor)
+
+
 def _message_of(one: RoundRecord) -> dict[str, Any]:
     if one.retracted:
         return {"type": "round_retracted", "task_id": one.task_id, "round_id": one.round_id}

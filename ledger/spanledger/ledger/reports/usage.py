@@ -21,7 +21,7 @@ MAX_GROUPS = 1_000
 MAX_TOP = 100_000
 _OF_AGENT = ("agent", "node")
 
-Engine = Callable[[Question], list[GroupSums]]
+GroupQuery = Callable[[Question], list[GroupSums]]
 
 MAX_SERIES = 7
 MAX_BARS = 400
@@ -30,12 +30,12 @@ _NS_PER_HOUR = 3_600 * 10**9
 
 Measure = Literal["cost", "tokens"]
 
-MAX_METERED_SERIES = 100
+MAX_MONITORED_SERIES = 100
 MAX_LABEL_CHARS = 120
 
 
 def usage_report(
-    snapshot: Snapshot, question: Question, groups_of: Engine, *, top: int | None, period: Period
+    snapshot: Snapshot, question: Question, groups_of: GroupQuery, *, top: int | None, period: Period
 ) -> UsageReport:
     if top is not None and not (isinstance(top, int) and 1 <= top <= MAX_TOP):
         raise BadInput(f"top must be from 1 to {MAX_TOP:,}, not {top!r}.")
@@ -65,7 +65,7 @@ def usage_report(
     )
 
 
-def _coarser(groups: list[GroupSums], groups_of: Engine, question: Question) -> dict[tuple[GroupKey, ...], Sums]:
+def _coarser(groups: list[GroupSums], groups_of: GroupQuery, question: Question) -> dict[tuple[GroupKey, ...], Sums]:
     """The groups' sums by their first keys, which are all that the question names."""
     if len(groups) > 1 and any(getattr(group.sums, name) for group in groups for name in TASK_FLAGS):
         groups = groups_of(question)  # a task's own gaps stand in each of its groups, so those do not add up
@@ -103,7 +103,7 @@ def _item(group: GroupSums, dimensions: tuple[str, ...], of_runs: Mapping[GroupK
     }
 
 
-def _gaps_that_may_match(groups_of: Engine, question: Question, matching: Sums) -> Iterator[Sums]:
+def _gaps_that_may_match(groups_of: GroupQuery, question: Question, matching: Sums) -> Iterator[Sums]:
     """Those that the filters leave out only because it is not known which model, agent or node they concern."""
     of_model = [one for one in question.filters if one.dimension in OF_MODEL]
     if of_model or any(one.dimension in _OF_AGENT and not one.admits(None) for one in question.filters):
@@ -138,7 +138,7 @@ class Timeline(PublicModel):
     """There were more periods before the first."""
 
 
-def timeline(groups_of: Engine, question: Question, measure: Measure) -> Timeline:
+def timeline(groups_of: GroupQuery, question: Question, measure: Measure) -> Timeline:
     """Along the question's finest period, or one that suits its length. Its first other dimension is stacked."""
     stacked = [name for name in question.dimensions if name not in PERIODS][:1]
     asked = next((name for name in PERIODS if name in question.dimensions), None)
@@ -228,7 +228,7 @@ OTHERS = SeriesLabels("(other)", "(other)", "(other)")
 
 
 @dataclass(frozen=True)
-class MeteredSpend:
+class SpendSeries:
     """For a monitoring system: a bounded number of series, which add up to the ledger's totals."""
 
     series: dict[SeriesLabels, Sums]
@@ -236,12 +236,12 @@ class MeteredSpend:
     """For the gaps of tasks and runs. They have no labels, under which one task could count several times."""
 
 
-def all_spend(snapshot: Snapshot) -> MeteredSpend:
+def all_spend(snapshot: Snapshot) -> SpendSeries:
     question = Question()
     return _spend(snapshot, question, [group.sums for group in snapshot.usage.groups(question)])
 
 
-def last_hour_of_spend(snapshot: Snapshot) -> MeteredSpend:
+def last_hour_of_spend(snapshot: Snapshot) -> SpendSeries:
     """An open task's own gaps are left out, since the spans that are still to come may close them."""
     question = question_of(snapshot, period=period_of("1h", None))
     by_status = snapshot.usage.groups(question.by("status"))
@@ -249,12 +249,12 @@ def last_hour_of_spend(snapshot: Snapshot) -> MeteredSpend:
     return _spend(snapshot, question, parts)
 
 
-def _spend(snapshot: Snapshot, question: Question, of_tasks: list[Sums]) -> MeteredSpend:
+def _spend(snapshot: Snapshot, question: Question, of_tasks: list[Sums]) -> SpendSeries:
     of_runs = [Sums(**gaps) for gaps in snapshot.run_gaps.matching(question).values()]
     groups = snapshot.usage.groups(question.by(*SeriesLabels._fields))
     groups.sort(key=lambda one: (-(one.sums.cost_nanos or 0), -one.sums.llm_step_count, str(one.keys)))
     parts: dict[SeriesLabels, list[Sums]] = defaultdict(list)
     for rank, group in enumerate(groups):
         labels = SeriesLabels(*(str(key or "")[:MAX_LABEL_CHARS] for key in group.keys))
-        parts[labels if rank < MAX_METERED_SERIES else OTHERS].append(group.sums)
-    return MeteredSpend({labels: add_up(sums).stated() for labels, sums in parts.items()}, add_up(of_tasks + of_runs))
+        parts[labels if rank < MAX_MONITORED_SERIES else OTHERS].append(group.sums)
+    return SpendSeries({labels: add_up(sums).stated() for labels, sums in parts.items()}, add_up(of_tasks + of_runs))

@@ -1,4 +1,4 @@
-"""What monitoring reads: readiness, this process's counters, and the ledger's spend."""
+"""`/health` and `/metrics`. The process's own state comes from the `Store`, and the spend from the `Ledger`."""
 
 import logging
 import threading
@@ -14,45 +14,45 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from pydantic import BaseModel
 
-from spanledger.api.parameters import TheStore, takes_any_query
-from spanledger.ledger.errors import LedgerError
+from spanledger.api.parameters import takes_any_query
+from spanledger.ledger import Ledger, LedgerError
 from spanledger.ledger.figures import CALL_FLAGS, GAPS
 from spanledger.ledger.reports.totals import usd
-from spanledger.ledger.reports.usage import MeteredSpend, SeriesLabels, all_spend, last_hour_of_spend
+from spanledger.ledger.reports.usage import SeriesLabels, SpendSeries
 from spanledger.ledger.store import Analytics, Store
 
 logger = logging.getLogger("spanledger")
 
 PATIENCE_S = 3.0  # Prometheus gives up on a scrape after 10 s
 SLOW_S = 1.0
-REST_PER_WORK = 10
+REST_PER_WORK = 10  # after a slow read, the next one waits this many times as long as it took
 
 router = APIRouter()
 
-_HELP = {
+_COUNTER_HELP = {
     "attempted": "Spans offered to this process.",
     "persisted": "Spans committed, repeats included.",
     "skipped_no_identity": "Spans and sub-agent status reports without the ids to file them by.",
     "anomalous_value": "Negative, absurd or conflicting values that were set aside.",
-    "failed": "Spans that could not be stored. Their senders were told to retry.",
+    "failed": "Spans that were not stored: those whose senders were told to retry, and those that were dropped.",
     "dropped": "Spans that could not be read, and were given up.",
 }
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _SpendSample:
     at: float
-    in_all: MeteredSpend
-    in_last_hour: MeteredSpend
+    in_all: SpendSeries
+    in_last_hour: SpendSeries
 
 
 class SpendMetrics:
-    """Reads in a thread, so that a scrape still gets the server's counters while the database is slow or locked."""
+    """The gauges of spend. A thread reads them, so that a scrape gets its counters even while the database is slow."""
 
-    def __init__(self, store: Store) -> None:
-        self._store, self._lock = store, threading.Lock()
+    def __init__(self, store: Store, ledger: Ledger) -> None:
+        self._store, self._ledger, self._lock = store, ledger, threading.Lock()
         self._reader: threading.Thread | None = None
-        self._reading: _Reading | None = None
+        self._sample: _SpendSample | None = None
         self._resting_until = 0.0
 
     def collect(self) -> Iterator[Metric]:
@@ -62,10 +62,10 @@ class SpendMetrics:
                 self._reader.start()
         if self._reader:
             self._reader.join(PATIENCE_S)
-        if reading := self._reading:
-            yield from _gauges("spanledger", "in the ledger", reading.in_all)
-            yield from _gauges("spanledger_last_hour", "of the last hour", reading.in_last_hour)
-            age_s = time.monotonic() - reading.at
+        if sample := self._sample:
+            yield from _gauges("spanledger", "in the ledger", sample.in_all)
+            yield from _gauges("spanledger_last_hour", "of the last hour", sample.in_last_hour)
+            age_s = time.monotonic() - sample.at
             yield GaugeMetricFamily("spanledger_spend_age_seconds", "How long ago the spend was read.", value=age_s)
 
     def _read(self) -> None:
@@ -73,18 +73,17 @@ class SpendMetrics:
             self._store.settle_backlog(unhurried=False)
         began = time.monotonic()
         try:
-            with self._store.reading(settle_first=False) as snapshot:
-                self._reading = _Reading(began, all_spend(snapshot), last_hour_of_spend(snapshot))
+            self._sample = _SpendSample(began, *self._ledger.spend_series())
         except LedgerError as error:
             logger.warning("The spend could not be read for /metrics. %s", error)
-            self._reading = None
+            self._sample = None
             return
         if (took_s := time.monotonic() - began) > SLOW_S:
             self._resting_until = time.monotonic() + took_s * REST_PER_WORK
 
 
-def _gauges(prefix: str, period: str, spend: MeteredSpend) -> list[GaugeMetricFamily]:
-    """A counter would take each downward revision for a restart, and count the whole total again."""
+def _gauges(prefix: str, period: str, spend: SpendSeries) -> list[GaugeMetricFamily]:
+    """Spend is a gauge, because Prometheus would take a counter's downward revision for a restart."""
 
     def family(name: str, meaning: str, *more_labels: str) -> GaugeMetricFamily:
         return GaugeMetricFamily(
@@ -124,8 +123,9 @@ class Health(BaseModel):
 
 @router.get("/health", responses={503: {"model": Health}})
 @takes_any_query
-def health(store: TheStore, response: Response) -> Health:
-    """Whether the database answers and takes writes, and stored spans get settled. Needs no token."""
+def health(request: Request, response: Response) -> Health:
+    """Whether the database answers and takes writes, and stored spans get settled. It needs no token."""
+    store: Store = request.app.state.store
     health = Health(status="unavailable" if not store.is_healthy() else "stuck" if store.is_stuck() else "ok")
     response.status_code = 200 if health.status == "ok" else 503
     return health
@@ -133,7 +133,7 @@ def health(store: TheStore, response: Response) -> Health:
 
 @dataclass(frozen=True)
 class _Scrape:
-    """A collector, as `prometheus_client` takes it."""
+    """All the metrics of one scrape, as a collector for `prometheus_client`."""
 
     store: Store
     spend: SpendMetrics
@@ -145,7 +145,7 @@ class _Scrape:
         except LedgerError:
             backlog, set_aside, is_up = nan, nan, False
         counts = asdict(self.store.counters.snapshot(backlog=0))
-        for name, meaning in _HELP.items():
+        for name, meaning in _COUNTER_HELP.items():
             yield CounterMetricFamily(f"spanledger_{name}", meaning, value=counts[name])
         yield GaugeMetricFamily("spanledger_backlog", "Spans stored by any process and not yet settled.", value=backlog)
         yield GaugeMetricFamily("spanledger_unsettled_traces", "Traces that are set aside.", value=set_aside)
@@ -153,10 +153,10 @@ class _Scrape:
         if is_up:
             yield from self.spend.collect()
         if self.analytics:
-            yield from _of_analytics(self.analytics)
+            yield from _analytics_gauges(self.analytics)
 
 
-def _of_analytics(analytics: Analytics) -> Iterator[Metric]:
+def _analytics_gauges(analytics: Analytics) -> Iterator[Metric]:
     try:
         lag_s = analytics.lag_s()
     except LedgerError:
@@ -168,7 +168,8 @@ def _of_analytics(analytics: Analytics) -> Iterator[Metric]:
 
 @router.get("/metrics", response_class=Response)
 @takes_any_query
-def metrics(store: TheStore, request: Request) -> Response:
+def metrics(request: Request) -> Response:
     """This process's counters and the ledger's spend, in Prometheus format."""
-    scrape = _Scrape(store, request.app.state.spend_metrics, request.app.state.analytics)
+    state = request.app.state
+    scrape = _Scrape(state.store, state.spend_metrics, state.analytics)
     return Response(generate_latest(scrape), media_type="text/plain; version=0.0.4; charset=utf-8")

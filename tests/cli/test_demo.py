@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from spanledger.cli.demo.folder import Folder
+from spanledger.cli.demo_agent import Folder
 from spanledger.ledger import Ledger
 from tests.support.agents import assert_equals_bill, price_of
 from tests.support.provider import MockProvider, Reply, ToolCall, Usage

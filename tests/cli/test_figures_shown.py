@@ -2,7 +2,7 @@
 
 import pytest
 
-from spanledger.cli.output import terminal
+from spanledger.cli import terminal
 from spanledger.ledger.reports.wording import money
 from tests.support.spans import agent, chat, run_marker, task, tool
 
@@ -45,7 +45,7 @@ def test_an_unpriced_task_is_listed_however_many_priced_ones_there_are(send, cli
 def test_a_run_whose_tasks_all_failed_is_not_green(send, cli, monkeypatch):
     send(run_marker("run_start", 0), task(error="boom"), run_marker("run_end", 2000, status="completed"))
     styles = []
-    monkeypatch.setattr(terminal._out, "print", lambda text, **_: styles.append(getattr(text, "style", "")))
+    monkeypatch.setattr(terminal._console(), "print", lambda text, **_: styles.append(getattr(text, "style", "")))
     cli("report")
     assert "bold red" in styles
     assert "green" not in styles

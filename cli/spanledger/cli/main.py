@@ -1,28 +1,21 @@
-"""The entry point. Exit status: 0 fine, 1 a gate failed, 2 bad usage or input."""
+"""The entry point. The exit status is 0 for success, 1 if a gate or a check failed, and 2 for any other error."""
 
 import gc
 import io
 import sys
+from importlib import import_module
+from pkgutil import iter_modules
 from typing import Annotated
 
 import typer
 
-from spanledger.cli.commands import analytics, data, demo, prices, removing, reports
+from spanledger.cli import commands
+from spanledger.cli.commands import app
+from spanledger.cli.terminal import complain
+from spanledger.ledger import LedgerError
 
-# Plain help text, because Rich's takes longer to import than all the rest.
-app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-
-app.command()(demo.demo)
-app.command()(data.serve)
-app.command("import")(data.import_files)
-for command in (reports.report, reports.failures, reports.tools, reports.compare):
-    app.command()(command)
-for question in (reports.usage, reports.find, reports.task, reports.dimensions, reports.reconcile):
-    app.command()(question)
-app.add_typer(prices.app, name="prices")
-for chore in (data.export, removing.prune, removing.erase, data.rebuild):
-    app.command()(chore)
-app.add_typer(analytics.app, name="analytics")
+for _module in iter_modules(commands.__path__):
+    import_module(f"{commands.__name__}.{_module.name}")  # which registers its commands
 
 
 def _print_version(wanted: bool) -> None:
@@ -47,11 +40,6 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="spanledger")
-    except Exception as error:
-        from spanledger.cli.output.terminal import complain
-        from spanledger.ledger import LedgerError
-
-        if not isinstance(error, LedgerError):
-            raise
+    except LedgerError as error:
         complain(f"Error: {error}")
         sys.exit(2)

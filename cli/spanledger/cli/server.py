@@ -1,4 +1,4 @@
-"""One process with both receivers, the API and the page."""
+"""The process that `serve` runs: both OTLP receivers, the API and the page, and pruning by age."""
 
 import asyncio
 import gc
@@ -35,7 +35,7 @@ THREAD_SWITCH_S = 0.001
 
 
 class Retention:
-    """`serve --retain`: pruning, unattended, all that has passed an age."""
+    """The thread behind `serve --retain`, which keeps pruning all that is older than `age`."""
 
     def __init__(self, store: Store, age: str) -> None:
         # Months and minutes are both written with an m, and to mistake one for the other would be a disaster.
@@ -66,8 +66,8 @@ class Retention:
             self._stopping.wait(PRUNE_INTERVAL_S)
 
 
-class HttpConnection(HttpToolsProtocol):
-    """Closes itself if headers or a body stall, also after the request has been refused. uvicorn has no deadline."""
+class _ProtocolWithDeadline(HttpToolsProtocol):
+    """uvicorn's protocol with a deadline: it closes if headers or a body stall, even after a refusal."""
 
     _closing: asyncio.TimerHandle | None = None
 
@@ -122,7 +122,7 @@ def run_server(
     store.open(create=True)
     config = uvicorn.Config(
         create_app(store, ledger, access, analytics=analytics, ingest=otlp_routes(receiver), ingest_refusal=refusal),
-        http=HttpConnection,
+        http=_ProtocolWithDeadline,
         log_config=None,
         access_log=False,
         timeout_graceful_shutdown=DRAIN_S,

@@ -1,4 +1,4 @@
-"""`spanledger demo`."""
+"""`spanledger demo`, which runs the agent of `demo_agent`, and then reports and reconciles."""
 
 import math
 import os
@@ -9,11 +9,17 @@ from typing import Annotated
 
 import typer
 
-from spanledger.cli.commands import options as opt
+from spanledger.cli import options as opt
+from spanledger.cli.commands import command
+from spanledger.cli.commands.reconcile import show_reconciliation
+from spanledger.cli.commands.reports import show_run
+from spanledger.cli.terminal import complain, one_line, say, show
+from spanledger.ledger import BadInput, NotFound
 
 OWN_DB = "spanledger-demo.db"
 
 
+@command()
 def demo(
     folder: Annotated[
         Path | None, typer.Argument(metavar="[FOLDER]", help="By default a small sample.", show_default=False)
@@ -40,8 +46,6 @@ def demo(
     """Run an agent over a folder, then report and reconcile. Needs no key or network."""
     from importlib.util import find_spec
 
-    from spanledger.ledger import BadInput, NotFound
-
     if folder is not None and not folder.is_dir():
         raise BadInput(f"{folder} is not a folder." if folder.exists() else f"There is no folder {folder}.")
     if max_cost is not None and math.isnan(max_cost):
@@ -54,15 +58,13 @@ def demo(
     from langsmith import tracing_context
     from opentelemetry.sdk.trace import TracerProvider
 
-    from spanledger.cli.demo.job import Job
-    from spanledger.cli.output import reports, terminal
-    from spanledger.cli.output.reconciliation import show_reconciliation
+    from spanledger.cli.demo_agent import DemoRun
     from spanledger.instrumentation import instrument
     from spanledger.ledger.reports.advice import Commands
 
     # Whatever the environment names may be a real ledger or backend, where made-up spend would pass for real.
     stays_here, db = model is None and db is None, db or OWN_DB
-    job = Job(folder, model, base_url, timeout_s=timeout, max_cost=max_cost, concurrency=concurrency)
+    job = DemoRun(folder, model, base_url, timeout_s=timeout, max_cost=max_cost, concurrency=concurrency)
     with job, tracing_context(enabled=False if stays_here else None):
         provider = TracerProvider() if stays_here else None
         tracing = instrument(database=db, prices=prices, content=not no_content, tracer_provider=provider)
@@ -74,23 +76,23 @@ def demo(
     if not tracing.flush():
         raise BadInput("The run could not be stored in full. The warning above names the cause.")
     summary = tracing.ledger.run_summary(run_id)
-    terminal.show(summary, partial(reports.show_run, tracing.ledger), as_json=as_json)
+    show(summary, partial(show_run, tracing.ledger), as_json=as_json)
     if job.stopped and not as_json:
         others = f" and {len(job.stopped) - 1:,} more" if len(job.stopped) > 1 else ""
-        first = terminal.one_line(min(job.stopped), 200)
-        terminal.say(f"A budget of ${job.max_cost:g} a task stopped {first}{others}.")
+        first = one_line(min(job.stopped), 200)
+        say(f"A budget of ${job.max_cost:g} a task stopped {first}{others}.")
     if job.bill and earlier is None and not as_json and (exports := job.bill.exports()):
-        terminal.say()
-        terminal.say("The run against the scripted provider's own bill", "bold")
+        say()
+        say("The run against the scripted provider's own bill", "bold")
         show_reconciliation(tracing.ledger.reconcile(exports, where=f"run={summary.run_id}"))
     if model is None:
         notice = "These figures are simulated: a scripted provider on this machine answered, and nothing was billed."
         if stays_here and any(name.startswith(("OTEL_EXPORTER_", "OTEL_TRACES_EXPORTER")) for name in os.environ):
             notice += " They were not exported. With --db, they are."
-        (terminal.complain if as_json else terminal.say)(notice)
+        (complain if as_json else say)(notice)
     if not as_json:
         commands = Commands(db)
-        terminal.say()
+        say()
         if summary.failed_count:
-            terminal.say(f"To see why tasks failed, run:\n{commands.failures(summary.run_id)}")
-        terminal.say(f"To see this run on the page, run:\n{commands.serve()}")
+            say(f"To see why tasks failed, run:\n{commands.failures(summary.run_id)}")
+        say(f"To see this run on the page, run:\n{commands.serve()}")

@@ -1,6 +1,8 @@
-"""The commands that show and change the user's own prices."""
+"""`spanledger prices`, which shows prices and changes the user's own."""
 
+import json
 import sys
+from collections.abc import Sequence
 from contextlib import closing
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
@@ -8,67 +10,72 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from spanledger.cli.commands import options as opt
+from spanledger.cli import options as opt
+from spanledger.cli.commands import command, group
+from spanledger.cli.terminal import check_output, complain, facts, harmless, opened, say, table
+from spanledger.ledger import BadInput
+from spanledger.ledger.reports.wording import count
 
 if TYPE_CHECKING:
+    from spanledger.ledger.models import Price
     from spanledger.ledger.pricing.changes import PriceChange
+    from spanledger.ledger.pricing.own_prices import Coverage, OwnPrice
+    from spanledger.ledger.reports.quotes import Quote
     from spanledger.ledger.store import Edit
 
-app = typer.Typer(help="Show what models cost, and set the prices that you really pay.", no_args_is_help=True)
-
-ENTRIES_CHECKED = 50  # each is held against all the others
+ENTRIES_CHECKED = 50  # each is compared with all the others
 
 Model = Annotated[str | None, typer.Argument(metavar="[MODEL]", help="A model or deployment.", show_default=False)]
 Provider = Annotated[str | None, typer.Option(metavar="NAME", help="Calls to this seller, as in openai or azure.")]
 Host = Annotated[str | None, typer.Option(metavar="NAME", help="Calls to this host, as in llm.example.com.")]
 Tier = Annotated[str | None, typer.Option(metavar="NAME", help="Calls at this tier, as in standard or batch.")]
-From = Annotated[str | None, typer.Option("--from", metavar="DAY", help="Calls from this day (UTC) on.")]
-Until = Annotated[str | None, typer.Option(metavar="DAY", help="Calls up to, but not including, this day.")]
+FromDay = Annotated[str | None, typer.Option("--from", metavar="DAY", help="Calls from this day (UTC) on.")]
+UntilDay = Annotated[str | None, typer.Option(metavar="DAY", help="Calls up to, but not including, this day.")]
+
+prices_group = group("prices", "Show what models cost, and set the prices that you really pay.")
 
 
 def _rate(flag: str, of: str) -> Any:
     return typer.Option(flag, metavar="USD", help=f"Dollars per million {of}.")
 
 
-@app.command()
-def show(
+@command("show", of=prices_group)
+def show_prices(
     model: Model = None,
     provider: Provider = None,
     host: Host = None,
     tier: Tier = None,
     on: Annotated[str | None, typer.Option(metavar="DAY", help="The price on this day. By default now.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")] = False,
+    as_json: opt.AsJson = False,
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
     """Show a model's rates and their source, or list your own entries."""
-    from spanledger.cli.output.prices import show_entries, show_quote
-    from spanledger.cli.output.terminal import say
+    from spanledger.ledger import Ledger
     from spanledger.ledger.pricing.book import PriceBook
     from spanledger.ledger.pricing.price_file import PriceFile, coverage_of
     from spanledger.ledger.reports.advice import Commands, option_of
     from spanledger.ledger.reports.quotes import moment_on, quote
-    from spanledger.ledger.store import Store
 
     fields = _coverage(model, provider, host, tier, on)
     call = coverage_of(fields, lambda key: "--on" if key == "from" else option_of(key))
     stored = PriceFile()
     if db != opt.DEFAULT_DB or Path(db).exists():  # list prices need no ledger
-        with closing(Store(db).open(create=False)) as store:
-            stored = store.stored_prices.current()
+        with Ledger(db) as ledger:
+            stored = ledger.own_prices()
     day, call = call.since, call._replace(since=None)
     if call.model is None:
         entries = [one for one in stored.entries if one.covers.meets(call) and (not day or one.covers.holds_on(day))]
-        show_entries(entries, as_json=as_json)
+        _show_entries(entries, as_json=as_json)
         return
     found = quote(PriceBook(stored), call, moment_on(day))
-    show_quote(call, found, as_json=as_json)
+    _show_quote(call, found, as_json=as_json)
     if not found.prices:
         if not as_json:
             say(f"This command asks for its rates:\n{Commands(db).ask_for_rates(call.model)}")
         raise typer.Exit(1)
 
 
-@app.command("set")
+@command("set", of=prices_group)
 def set_entry(
     model: Model = None,
     input_usd: Annotated[str | None, _rate("--input", "input tokens")] = None,
@@ -85,15 +92,14 @@ def set_entry(
     provider: Provider = None,
     host: Host = None,
     tier: Tier = None,
-    since: From = None,
-    until: Until = None,
+    since: FromDay = None,
+    until: UntilDay = None,
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
     """Add or change one entry.
 
     It gives rates, a discount, or a deployment's real model. A rate that is the word USD is asked for.
     """
-    from spanledger.ledger import BadInput
     from spanledger.ledger.pricing.changes import with_fields
     from spanledger.ledger.pricing.rates import MAIN_RATES, RATE_NAMES
     from spanledger.ledger.reports.advice import option_of
@@ -111,30 +117,29 @@ def set_entry(
     _change(db, lambda stored: with_fields(stored, fields, option_of), create=True)
 
 
-@app.command()
+@command(of=prices_group)
 def remove(
     model: Model = None,
     provider: Provider = None,
     host: Host = None,
     tier: Tier = None,
-    since: From = None,
-    until: Until = None,
+    since: FromDay = None,
+    until: UntilDay = None,
     every_match: Annotated[bool, typer.Option("--all", help="Remove every entry that matches.")] = False,
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
     """Remove an entry. Name as much of it as tells it from the others."""
-    from spanledger.ledger import BadInput
     from spanledger.ledger.pricing.changes import without
     from spanledger.ledger.pricing.price_file import coverage_of
     from spanledger.ledger.reports.advice import option_of
 
-    wanted = coverage_of(_coverage(model, provider, host, tier, since, until), option_of)
-    if not any(wanted) and not every_match:
+    coverage = coverage_of(_coverage(model, provider, host, tier, since, until), option_of)
+    if not any(coverage) and not every_match:
         raise BadInput("Say what to remove: a model, --provider, --host or --all.")
-    _change(db, lambda stored: without(stored, wanted, every_match=every_match), create=False)
+    _change(db, lambda stored: without(stored, coverage, every_match=every_match), create=False)
 
 
-@app.command("import")
+@command("import", of=prices_group)
 def import_file(
     file: Annotated[str, typer.Argument(metavar="FILE", help="A price file (TOML).")],
     replace: Annotated[bool, typer.Option("--replace", help="Remove the entries that the file lacks.")] = False,
@@ -148,16 +153,14 @@ def import_file(
     _change(db, lambda stored: merged(() if replace else stored, given), create=True)
 
 
-@app.command()
+@command(of=prices_group)
 def export(output: opt.Output = None, db: opt.Db = opt.DEFAULT_DB) -> None:
     """Write the stored entries as a price file."""
-    from spanledger.cli.output.records import check_output, opened
-    from spanledger.cli.output.terminal import complain
-    from spanledger.ledger.store import Store
+    from spanledger.ledger import Ledger
 
     check_output(output, db)
-    with closing(Store(db).open(create=False)) as store:
-        prices = store.stored_prices.current()
+    with Ledger(db) as ledger:
+        prices = ledger.own_prices()
     if not prices.entries:
         complain("No prices of your own are stored.")
     with opened(output, "utf-8") as file:
@@ -165,8 +168,8 @@ def export(output: opt.Output = None, db: opt.Db = opt.DEFAULT_DB) -> None:
 
 
 def _change(db: str, edit: "Edit", *, create: bool) -> None:
-    from spanledger.cli.output.prices import show_changes
-    from spanledger.cli.output.terminal import complain, say
+    """Applies `edit` to the stored prices, and says what changed and what to do next."""
+    from spanledger.ledger import Ledger
     from spanledger.ledger.pricing.book import PriceBook
     from spanledger.ledger.pricing.changes import first_day_of
     from spanledger.ledger.reports.advice import Commands
@@ -174,11 +177,12 @@ def _change(db: str, edit: "Edit", *, create: bool) -> None:
     from spanledger.ledger.store import Store
 
     with closing(Store(db)) as store:
+        ledger = Ledger(store)
         is_new = create and store.stored_prices.check_before_creating(edit)
         store.open(create=create)
         changes = store.stored_prices.change(edit)
-        book = PriceBook(store.stored_prices.current())
-    show_changes(changes)
+        book = PriceBook(ledger.own_prices())
+    _show_changes(changes)
     for change in changes[:ENTRIES_CHECKED]:
         for caution in cautions(change.new, book) if change.new else ():
             complain(f"Note: {caution}")
@@ -194,7 +198,7 @@ def _change(db: str, edit: "Edit", *, create: bool) -> None:
 
 
 def _file_that_would_undo(changes: "list[PriceChange]") -> str | None:
-    from spanledger.ledger import BadInput
+    """The price file in $SPANLEDGER_PRICES, if it has another price for calls that these changes cover."""
     from spanledger.ledger.pricing.price_file import read_price_file
     from spanledger.ledger.store import default_prices
 
@@ -208,6 +212,7 @@ def _file_that_would_undo(changes: "list[PriceChange]") -> str | None:
 
 
 def _coverage(*values: str | None) -> dict[str, Any]:
+    """The given values under a price file's keys. They come in the order model, provider, host, tier, from, until."""
     from spanledger.ledger.pricing.price_file import COVERAGE_KEYS
     from spanledger.ledger.reports.parameters import named_day
 
@@ -220,7 +225,7 @@ def _given(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _dollars(text: str, key: str, model: str | None) -> Decimal | None:
-    from spanledger.ledger import BadInput
+    """Reads a rate, or asks for it. None if the user skips a cache rate."""
     from spanledger.ledger.reports.advice import ASK, option_of
 
     if text == ASK:
@@ -234,8 +239,6 @@ def _dollars(text: str, key: str, model: str | None) -> Decimal | None:
 
 
 def _ask(key: str, model: str | None) -> str:
-    from spanledger.cli.output.terminal import harmless
-    from spanledger.ledger import BadInput
     from spanledger.ledger.reports.advice import option_of
 
     what = f"per million {key.removesuffix('_mtok').replace('_', ' ')} tokens" if key.endswith("_mtok") else key
@@ -245,3 +248,71 @@ def _ask(key: str, model: str | None) -> str:
         advice = f"Write a number in place of USD in {option_of(key)} USD."
         raise BadInput(f"There was no answer, so nothing changed. {advice}")
     return answer.strip()
+
+
+def _show_entries(entries: "Sequence[OwnPrice]", *, as_json: bool) -> None:
+    from spanledger.ledger.pricing.price_file import fields_of
+
+    if as_json:
+        _print_json({"entries": list(map(fields_of, entries))})
+    elif entries:
+        _entry_table("Your own prices", entries)
+    else:
+        say("No prices of your own are stored. `spanledger prices show MODEL` gives a model's list price.")
+
+
+def _show_quote(call: "Coverage", found: "Quote", *, as_json: bool) -> None:
+    from spanledger.ledger.pricing.own_prices import rates_in_words
+    from spanledger.ledger.pricing.price_file import fields_of
+
+    if as_json:
+        _print_json(
+            {
+                "model": call.model,
+                "prices": [price.model_dump(mode="json") for price in found.prices],
+                "assumptions": found.assumptions,
+                "entries": list(map(fields_of, found.entries)),
+                "other_entries": list(map(fields_of, found.other_entries)),
+            }
+        )
+        return
+    say(f"{call}" if found.prices else f"There is no price for {call}.", "bold")
+    if found.prices:
+        facts(
+            *((_size(price), rates_in_words(price.rates)) for price in found.prices),
+            ("Source", _source(found.prices[0])),
+            *(("Your entry", str(entry)) for entry in found.entries),
+            *(("It assumes", assumption) for assumption in found.assumptions),
+        )
+    _entry_table("Your entries that do not apply on these terms", found.other_entries)
+
+
+def _show_changes(changes: "Sequence[PriceChange]") -> None:
+    for covers, old, new in changes:
+        if old and new:
+            say(f"Changed {covers}: {new.price} (it was {old.price}).")
+        else:
+            say(f"Added {new}." if new else f"Removed {old}.")
+    if not changes:
+        say("Nothing changed.")
+
+
+def _entry_table(title: str, entries: "Sequence[OwnPrice]") -> None:
+    table(title, ("Calls", "Price"), ((str(entry.covers), entry.price) for entry in entries))
+
+
+def _size(price: "Price") -> str:
+    return f"Above {count(price.above_input_tokens)} input tokens" if price.above_input_tokens else "Rates"
+
+
+def _source(price: "Price") -> str:
+    from spanledger.ledger.pricing.own_prices import plain
+
+    listed = f"{price.provider}'s list price of {price.model}"
+    if price.discount_pct:
+        return f"{price.source}: {plain(price.discount_pct)}% off {listed}"
+    return f"{price.source}: {listed if price.source == 'genai-prices' else 'your own rates'}"
+
+
+def _print_json(body: dict[str, Any]) -> None:
+    print(json.dumps(body, indent=2, default=lambda value: str(value) if hasattr(value, "year") else float(value)))

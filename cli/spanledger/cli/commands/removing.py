@@ -7,10 +7,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from spanledger.cli.commands import options as opt
+from spanledger.cli import options as opt
+from spanledger.cli.commands import command
+from spanledger.cli.terminal import complain, one_line, say
+from spanledger.ledger import BadInput, StoreUnavailable
+from spanledger.ledger.reports.wording import money, plural
 
 if TYPE_CHECKING:
-    from spanledger.ledger.store import Analytics, Filter, PruneSelection, Store
+    from spanledger.ledger import Ledger
+    from spanledger.ledger.store import Analytics, Filter, PruneExtent, PruneSelection, Store, Swept
 
 RUNS_NAMED = 20
 
@@ -18,6 +23,7 @@ Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only show what would go.")]
 
 
+@command()
 def prune(
     run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="The run to delete.", show_default=False)] = None,
     before: Annotated[
@@ -30,77 +36,70 @@ def prune(
     ] = False,
     yes: Yes = False,
     dry_run: DryRun = False,
-    analytics: opt.Analytics = None,
+    analytics: opt.AnalyticsUrl = None,
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
     """Delete a run, old or matching tasks, or only their text. For good."""
-    from spanledger.cli.output.maintenance import show_prune_plan
-    from spanledger.ledger import BadInput
     from spanledger.ledger.reports.parameters import cut_off, to_ns
-    from spanledger.ledger.reports.runs import resolve_run
     from spanledger.ledger.store import PruneSelection, is_sweep_due
     from spanledger.ledger.text import label
 
-    when = cut_off(before, "--before")
-    if run is None and when is None and not where and not content_only:
+    oldest = cut_off(before, "--before")
+    if run is None and oldest is None and not where and not content_only:
         raise BadInput("Say what to delete: a run, --before DATE, --where NAME=VALUE or --content-only.")
-    with _opened(db, analytics) as (store, copy):
+    with _opened(db, analytics) as (store, ledger, copy):
         run_id = None if run is None else label(run) or ""
-        selection = PruneSelection(run_id, to_ns(when) if when else None, _filters(store, where))
-        extent = store.prune_extent(selection, RUNS_NAMED)
+        selection = PruneSelection(run_id, to_ns(oldest) if oldest else None, _filters(ledger, where))
+        extent = ledger.removal_extent(selection, RUNS_NAMED)
         is_unfinished = is_sweep_due(store)
         if extent.is_empty and run is not None and not is_unfinished:
-            with store.reading(settle_first=False) as snapshot:
-                resolve_run(snapshot, run_id)
-        show_prune_plan(extent, content_only=content_only)
+            ledger.require_run(run)
+        _show_prune_plan(extent, content_only=content_only)
         if not dry_run and (not extent.is_empty or is_unfinished):
             _remove(store, copy, selection, content_only=content_only, yes=yes, is_empty=extent.is_empty)
 
 
+@command()
 def erase(
     where: opt.Where = None,
     yes: Yes = False,
     dry_run: DryRun = False,
-    analytics: opt.Analytics = None,
+    analytics: opt.AnalyticsUrl = None,
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
     """Erase a person's text and names, and keep the figures. For good."""
-    from spanledger.cli.output.maintenance import show_erase_plan
-    from spanledger.ledger import BadInput
     from spanledger.ledger.store import PruneSelection, is_sweep_due
 
     if not where:
         raise BadInput("Say whose data to erase, as in --where user=ann or --where tag:customer=acme.")
-    with _opened(db, analytics) as (store, copy):
-        selection = PruneSelection(where=_filters(store, where), erases=True)
+    with _opened(db, analytics) as (store, ledger, copy):
+        selection = PruneSelection(where=_filters(ledger, where), erases=True)
         if set().union(*(one.allowed for one in selection.where)) == {None}:  # as from `user=$ID` if that is not set
             raise BadInput("A filter with no value names nobody. It would match every task that lacks such a value.")
-        extent = store.prune_extent(selection, 0)
-        show_erase_plan(extent)
+        extent = ledger.removal_extent(selection, 0)
+        _show_erase_plan(extent)
         # Spans that came after an earlier erasure match nothing, and may yet have left traces in freed space.
         if not dry_run and (not extent.is_empty or yes or is_sweep_due(store)):
             _remove(store, copy, selection, content_only=True, yes=yes, is_empty=extent.is_empty)
 
 
 @contextmanager
-def _opened(db: str, analytics: str | None) -> Iterator[tuple["Store", "Analytics | None"]]:
+def _opened(db: str, analytics: str | None) -> "Iterator[tuple[Store, Ledger, Analytics | None]]":
+    from spanledger.ledger import Ledger
     from spanledger.ledger.store import Analytics, Store
 
     with ExitStack() as stack:
         store = stack.enter_context(closing(Store(db)))
         copy = stack.enter_context(closing(Analytics(store, analytics))) if analytics else None
-        yield store.open_to_prune(), copy
+        yield store.open_to_prune(), Ledger(store), copy
 
 
-def _filters(store: "Store", where: list[str] | None) -> tuple["Filter", ...]:
-    from spanledger.cli.output.terminal import complain
-    from spanledger.ledger.reports.questions import hints_for, question_of
+def _filters(ledger: "Ledger", where: list[str] | None) -> "tuple[Filter, ...]":
 
-    with store.reading(settle_first=False) as snapshot:
-        question = question_of(snapshot, where=where)
-        for hint in hints_for(snapshot, question, suggest=False):  # the nearest value may be about to be erased
-            complain(hint)
-    return question.filters
+    filters, hints = ledger.removal_filters(where)
+    for hint in hints:
+        complain(hint)
+    return filters
 
 
 def _remove(
@@ -112,9 +111,6 @@ def _remove(
     yes: bool,
     is_empty: bool,
 ) -> None:
-    from spanledger.cli.output.maintenance import show_what_remains
-    from spanledger.cli.output.terminal import say
-    from spanledger.ledger import StoreUnavailable
     from spanledger.ledger.store import note_sweep_due, sweep
 
     verb, done = ("Erase", "erased") if selection.erases else ("Delete", "deleted")
@@ -127,7 +123,7 @@ def _remove(
     if not is_empty:
         say(f"{done.capitalize()}.")
     swept = sweep(store, copy)
-    show_what_remains(swept, is_sqlite=store.database.path is not None)
+    _show_what_remains(swept, is_sqlite=store.database.path is not None)
     # To delete old tasks is the way to make room, and so has done its job.
     if (swept.lacks_room and (content_only or selection.where)) or (swept.failures and not swept.lacks_room):
         causes = " ".join(swept.failures) or "The disk lacks room."
@@ -135,9 +131,64 @@ def _remove(
 
 
 def _confirmed(question: str, done: str) -> bool:
-    from spanledger.ledger import BadInput
 
     print(f"{question} [y/N] ", end="", flush=True)
     if not (answer := sys.stdin.readline()):
         raise BadInput(f"There was no answer, so nothing was {done}. Pass --yes to go ahead without being asked.")
     return answer.strip().lower() in ("y", "yes")
+
+
+def _show_prune_plan(extent: "PruneExtent", *, content_only: bool) -> None:
+    opening = f"To delete: {'the message text and error messages of ' if content_only else ''}"
+    if extent.run_count:
+        say(f"{opening}{_tasks(extent)}, in {plural(extent.run_count, 'run')}:")
+        for run_id in extent.first_run_ids:
+            say(f"  {one_line(run_id)}")
+        if extent.run_count > len(extent.first_run_ids):
+            say(f"  and {extent.run_count - len(extent.first_run_ids):,} more")
+    _show_the_rest(opening, extent, "delete")
+
+
+def _show_erase_plan(extent: "PruneExtent") -> None:
+    """Prints only numbers, since the id of a run or a session may name the person."""
+    opening = "To erase: the message text, error messages and names of "
+    if extent.task_count:
+        say(f"{opening}{_tasks(extent)}, in {plural(extent.run_count, 'run')}. Their figures stay.")
+    for shared, kind in ((extent.shared_sessions, "session"), (extent.shared_runs, "run")):
+        if shared:
+            say(f"The id of {plural(shared, kind)} stays, because other tasks have it too.")
+    _show_the_rest(opening, extent, "erase")
+
+
+def _tasks(extent: "PruneExtent") -> str:
+    from spanledger.ledger.reports.totals import usd
+
+    cost = money(usd(extent.cost_nanos))
+    return f"{plural(extent.task_count, 'task')} with {plural(extent.call_count, 'call')} ({cost})"
+
+
+def _show_the_rest(opening: str, extent: "PruneExtent", verb: str) -> None:
+    if extent.traces_without_rows:
+        say(f"{opening}{plural(extent.traces_without_rows, 'trace')} with no task, such as web requests.")
+    if extent.is_empty:
+        say(f"Nothing matches, so there is nothing to {verb}.")
+    if extent.unreadable_traces:
+        traces = plural(extent.unreadable_traces, "damaged trace")
+        say(f"{traces} could not be searched. `spanledger prune RUN` deletes such a trace with its run.", "yellow")
+
+
+def _show_what_remains(swept: "Swept", *, is_sqlite: bool) -> None:
+    if swept.lacks_room:
+        say("The disk lacks room to rewrite the ledger's file, whose free space may hold earlier forms of this data.")
+    if not is_sqlite:
+        say(
+            "PostgreSQL keeps the old rows' bytes until it reuses their space or you run VACUUM FULL."
+            " Its write-ahead log, its replicas and your backups hold them too."
+        )
+    if swept.awaits_copy:
+        say(
+            "If this ledger still has a copy in ClickHouse, that holds the old names until it is next used."
+            " A server with --analytics replaces it at once, and so does `spanledger analytics fill`."
+        )
+    for copy in swept.upgrade_copies:
+        say(f"{copy} is a copy from an upgrade, and still holds all that the ledger held then. Delete it.", "yellow")

@@ -1,29 +1,57 @@
-"""The commands that only read: they ask the ledger, and show its answer."""
+"""`report`, `failures` and `tools`, which report on one run or session."""
 
 from functools import partial
-from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from spanledger.cli.commands import options as opt
+from spanledger.cli import options as opt
+from spanledger.cli.commands import command
+from spanledger.cli.commands.questions import task_table
+from spanledger.cli.terminal import end_with_gate, facts, one_line, part_shown, say, show, show_advice, table
+from spanledger.ledger import BadInput
+from spanledger.ledger.reports.wording import (
+    cost_and_tokens,
+    cost_of,
+    count,
+    duration,
+    money,
+    percent,
+    plural,
+    tokens_of,
+    when,
+)
 
-Format = Annotated[Literal["table", "json", "csv"], typer.Option("--format", help="--json is short for --format json.")]
+if TYPE_CHECKING:
+    from spanledger.ledger import Ledger
+    from spanledger.ledger.models import (
+        Aggregate,
+        FailureReason,
+        FailureReport,
+        RunSummary,
+        SessionUsage,
+        ToolReport,
+        Totals,
+        Turn,
+        UsageRow,
+    )
+
+TASKS_SHOWN = 10
 
 
+@command()
 def report(
     run: opt.LatestRun = None,
     session: Annotated[str | None, typer.Option(metavar="ID", help="Report on a session instead.")] = None,
     max_cost: opt.MaxCost = None,
     allow_incomplete: opt.AllowIncomplete = False,
-    limit: opt.Limit = 100,
-    offset: opt.Offset = 0,
+    limit: opt.PageSize = 100,
+    offset: opt.PageStart = 0,
     as_json: opt.AsJson = False,
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
     """What a run or a session cost, and what is missing from that."""
-    from spanledger.cli.output import comparison, reports, terminal
-    from spanledger.ledger import BadInput, Ledger
+    from spanledger.ledger import Ledger
     from spanledger.ledger.reports.compare import GateLimits, check_gate
     from spanledger.ledger.reports.parameters import dollars
 
@@ -33,201 +61,247 @@ def report(
     with Ledger(db) as ledger:
         if session is None:
             summary = ledger.run_summary(run)
-            terminal.show(summary, partial(reports.show_run, ledger), as_json=as_json)
+            show(summary, partial(show_run, ledger), as_json=as_json)
             gate = check_gate(summary.run_id, summary, limits)
         else:
             found = ledger.session_usage(session, limit=limit, offset=offset)
-            terminal.show(found, reports.show_session, as_json=as_json)
+            show(found, _show_session, as_json=as_json)
             gate = check_gate(session, found.session, limits)
-    comparison.end_with_gate(gate, has_body=as_json)
+    end_with_gate(gate, has_body=as_json)
 
 
+@command()
 def failures(
     run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="By default all.", show_default=False)] = None,
     reason: Annotated[
         str | None, typer.Option(metavar="ID", help="Only the tasks that failed for this reason.")
     ] = None,
-    limit: opt.Limit = 100,
-    offset: opt.Offset = 0,
+    limit: opt.PageSize = 100,
+    offset: opt.PageStart = 0,
     as_json: opt.AsJson = False,
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
     """Why tasks failed, and what the failures cost."""
-    from spanledger.cli.output import reports, terminal
     from spanledger.ledger import Ledger
 
     with Ledger(db) as ledger:
         found = ledger.failures(run, reason=reason, limit=limit, offset=offset)
-    terminal.show(found, reports.show_failures, as_json=as_json)
+    show(found, _show_failures, as_json=as_json)
 
 
+@command()
 def tools(run: opt.LatestRun = None, as_json: opt.AsJson = False, db: opt.Db = opt.DEFAULT_DB) -> None:
     """Each tool's calls, errors and latency, and what its results cost."""
-    from spanledger.cli.output import reports, terminal
     from spanledger.ledger import Ledger
 
     with Ledger(db) as ledger:
-        terminal.show(ledger.tools(run), reports.show_tools, as_json=as_json)
+        show(ledger.tools(run), _show_tools, as_json=as_json)
 
 
-def compare(
-    a: Annotated[str, typer.Argument(help="The baseline: a run or a session.")],
-    b: Annotated[str, typer.Argument(help="The one to judge.")],
-    sessions: Annotated[
-        bool, typer.Option("--sessions", help="The ids are sessions', even if runs share them.")
-    ] = False,
-    max_increase: Annotated[
-        str | None,
-        typer.Option(metavar="PERCENT", help="Exit with status 1 if the total cost rose by more, as in 10%."),
-    ] = None,
-    max_cost: opt.MaxCost = None,
-    allow_incomplete: opt.AllowIncomplete = False,
-    top: Annotated[int, typer.Option(metavar="N", help="How many changed, new and removed subjects to name.")] = 20,
-    as_markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a pull request.")] = False,
-    as_json: opt.AsJson = False,
-    db: opt.Db = opt.DEFAULT_DB,
-) -> None:
-    """Two runs or sessions side by side; with a limit, a gate for CI."""
-    from spanledger.cli.output import comparison, terminal
-    from spanledger.ledger import BadInput, Ledger
+def show_run(ledger: "Ledger", run: "RunSummary") -> None:
+    from spanledger.ledger.accounting.tasks.outcome import STATUSES
 
-    if as_json and as_markdown:
-        raise BadInput("Choose --json or --markdown, not both.")
-    with Ledger(db) as ledger:
-        found = ledger.compare(
-            a,
-            b,
-            kind="sessions" if sessions else None,
-            max_increase=max_increase,
-            max_cost=max_cost,
-            allow_incomplete=allow_incomplete,
-            top=top,
-        )
-    terminal.show(found, comparison.show_as_markdown if as_markdown else comparison.show_comparison, as_json=as_json)
-    comparison.end_with_gate(found.gate, has_body=as_json or as_markdown)
-
-
-def usage(
-    group_by: Annotated[
-        list[str],
-        typer.Option(
-            "--by",
-            metavar="NAME",
-            help="A dimension such as day, model or tag:customer. Can be repeated. `spanledger dimensions` lists them.",
+    remark = "" if run.outcome == run.status else " (it ran to its end, but no task succeeded)"
+    say(f"Run {one_line(run.run_id, 600)}: {run.outcome}{remark}", "bold red" if run.outcome == "failed" else "bold")
+    header = [("Began", f"{when(run.started_at)} UTC")]
+    header += [("Error", one_line(run.error_message))] if run.error_message else []
+    if not run.task_count:
+        facts(*header)
+        say("This run has no tasks.")
+        show_advice(run.advice, went_well=run.outcome == "completed")
+        return
+    statuses = ", ".join(f"{run[f'{name}_count']:,} {name}" for name in STATUSES if run[f"{name}_count"])
+    cost_each = cost_of(run, "avg_cost_per_task_usd")
+    average = f"{cost_each}, {tokens_of(run, 'avg_tokens_per_task')} tokens, {duration(run.avg_duration_ms)}"
+    facts(*header, ("Tasks", f"{run.task_count:,} ({statuses})"), *_total_facts(run), ("Per task", average))
+    table(
+        "Cost by model",
+        ("Model", "Provider", ">Calls", ">Input", ">Output", ">Cost"),
+        (
+            (
+                one_line(model.model_name) or "unknown",
+                one_line(model.model_provider) or "unknown",
+                count(model.llm_step_count) + _failed(model),
+                tokens_of(model, "total_input_tokens"),
+                tokens_of(model, "total_output_tokens"),
+                cost_of(model),
+            )
+            for model in run.models
         ),
-    ] = ["day"],  # noqa: B006
-    where: opt.Where = None,
-    since: opt.Since = None,
-    until: opt.Until = None,
-    run: opt.OnlyRun = None,
-    top: Annotated[int | None, typer.Option(metavar="N", help="Only the most expensive groups.")] = None,
-    max_cost: opt.MaxCost = None,
-    allow_incomplete: opt.AllowIncomplete = False,
-    output_format: Format = "table",
-    as_json: opt.AsJson = False,
-    analytics: opt.Analytics = None,
-    db: opt.Db = opt.DEFAULT_DB,
-) -> None:
-    """Spend over all runs, in any grouping; with a limit, a check for cron."""
-    from spanledger.cli.output import comparison, questions
-    from spanledger.ledger import Ledger
-    from spanledger.ledger.reports.compare import GateLimits, check_spend
-    from spanledger.ledger.reports.parameters import dollars
-    from spanledger.ledger.reports.usage import all_groups
-
-    limits, form = GateLimits(dollars(max_cost, "--max-cost"), allow_incomplete), "json" if as_json else output_format
-    with Ledger(db, analytics=analytics if max_cost is None else False) as ledger:  # a gate must not lag
-        ask = partial(ledger.usage, group_by, where=where, since=since, until=until, run_id=run)
-        found = all_groups(ask) if form == "csv" and top is None else ask(top=top)
-    questions.show_answer(found, form)
-    comparison.end_with_gate(check_spend(found, limits), has_body=form != "table")
+    )
+    _show_expensive_tasks(ledger, run)
+    show_advice(run.advice, went_well=run.outcome == "completed")
 
 
-def find(
-    where: opt.Where = None,
-    since: opt.Since = None,
-    until: opt.Until = None,
-    run: opt.OnlyRun = None,
-    sort: Annotated[
-        Literal["estimated_cost_usd", "total_tokens", "duration_ms"] | None,
-        typer.Option(help="Largest first. By default tasks come as they began."),
-    ] = None,
-    limit: opt.Limit = 100,
-    offset: opt.Offset = 0,
-    output_format: Format = "table",
-    as_json: opt.AsJson = False,
-    db: opt.Db = opt.DEFAULT_DB,
-) -> None:
-    """List the tasks behind any figure."""
-    from spanledger.cli.output.questions import show_answer
-    from spanledger.ledger import Ledger
-
-    with Ledger(db) as ledger:
-        found = ledger.tasks(where=where, since=since, until=until, run_id=run, sort=sort, limit=limit, offset=offset)
-    show_answer(found, "json" if as_json else output_format)
+def _show_expensive_tasks(ledger: "Ledger", run: "RunSummary") -> None:
+    tasks = partial(ledger.run_usage, run.run_id, steps=False)
+    has_cost = run.estimated_cost_usd is not None
+    expensive = tasks(limit=TASKS_SHOWN, sort="estimated_cost_usd" if has_cost else "total_tokens").items
+    _cost_table("Most expensive tasks", expensive)
+    if has_cost and not run.complete and run.task_count > TASKS_SHOWN:
+        # Tasks sort by what is known of their cost, so the most expensive of all may be an incomplete one.
+        incomplete = tasks(limit=TASKS_SHOWN + 1, sort="total_tokens", complete=False).items
+        cut = f": the {TASKS_SHOWN} with most tokens" if len(incomplete) > TASKS_SHOWN else ""
+        _cost_table(f"Tasks whose cost is incomplete{cut}", incomplete[:TASKS_SHOWN])
 
 
-def task(
-    task_id: Annotated[str, typer.Argument(metavar="ID", help="As `spanledger find` shows it.")],
-    as_json: opt.AsJson = False,
-    db: opt.Db = opt.DEFAULT_DB,
-) -> None:
-    """One task, with each of its calls."""
-    from spanledger.cli.output import questions, terminal
-    from spanledger.ledger import Ledger
-
-    with Ledger(db) as ledger:
-        terminal.show(ledger.task(task_id), questions.show_task, as_json=as_json)
+def _cost_table(title: str, rows: "list[UsageRow]") -> None:
+    headers = ("Subject", "Status", ">Steps", ">Tokens", ">Time", ">Cost")
+    task_table(title, headers, (row for row in rows if row.status != "skipped"))
 
 
-def dimensions(as_json: opt.AsJson = False, db: opt.Db = opt.DEFAULT_DB) -> None:
-    """What there is to group and filter by."""
-    from spanledger.cli.output import questions, terminal
-    from spanledger.ledger import Ledger
+def _total_facts(totals: "Aggregate") -> list[tuple[str, str]]:
+    cache = (("read from cache", totals.cached_input_tokens), ("written to it", totals.cache_write_tokens))
+    waste = cost_and_tokens(totals.wasted_cost_usd, totals.wasted_tokens, totals.wasted_gaps)
+    return [
+        ("Cost", cost_of(totals)),
+        ("Tokens", tokens_of(totals)),
+        ("  input", count(totals.total_input_tokens) + _parts(*cache)),
+        ("  output", count(totals.total_output_tokens) + _parts(("reasoning", totals.reasoning_tokens))),
+        ("Calls", f"{totals.llm_step_count:,} to models{_failed(totals)}, {totals.tool_call_count:,} to tools"),
+        ("Cache hits", f"{percent(totals.cache_hit_pct)} of input; saved {money(totals.cache_savings_usd)}"),
+        ("Wasted", f"{waste} on failed and cancelled tasks"),
+    ]
 
-    with Ledger(db) as ledger:
-        terminal.show(ledger.dimensions(), questions.show_dimensions, as_json=as_json)
+
+def _failed(totals: "Totals") -> str:
+    return f", {totals.failed_llm_step_count:,} failed" if totals.failed_llm_step_count else ""
 
 
-def reconcile(
-    files: Annotated[
-        list[Path] | None,
-        typer.Argument(metavar="[FILE]...", help="Usage and cost exports, as CSV or JSON.", show_default=False),
-    ] = None,
-    fetch: Annotated[
-        str | None,
-        typer.Option(metavar="PROVIDER", help="Ask openai, anthropic or openrouter, with an admin key. Needs --since."),
-    ] = None,
-    base_url: Annotated[str | None, typer.Option(metavar="URL", help="The address of that provider's API.")] = None,
-    since: opt.Since = None,
-    until: opt.Until = None,
-    where: opt.Where = None,
-    project: Annotated[list[str] | None, typer.Option(metavar="ID|NAME", help="Only this OpenAI project.")] = None,
-    workspace: Annotated[list[str] | None, typer.Option(metavar="ID|NAME", help="Only this workspace.")] = None,
-    key: Annotated[list[str] | None, typer.Option(metavar="ID|NAME", help="Only this API key's usage.")] = None,
-    tolerance: Annotated[str, typer.Option(metavar="PERCENT", help="How far a row may be off.")] = "1%",
-    every_row: Annotated[bool, typer.Option("--all", help="List the rows that agree too.")] = False,
-    as_json: opt.AsJson = False,
-    db: opt.Db = opt.DEFAULT_DB,
-) -> None:
-    """Hold the ledger against the provider's bill. Exit with status 1 if they differ."""
-    from spanledger.cli.output import terminal
-    from spanledger.cli.output.reconciliation import show_reconciliation
-    from spanledger.ledger import Ledger
+def _parts(*parts: tuple[str, int | None]) -> str:
+    known = [f"{tokens:,} {name}" for name, tokens in parts if tokens is not None]
+    return f" ({', '.join(known)})" if known else ""
 
-    with Ledger(db) as ledger:
-        found = ledger.reconcile(
-            files or [],
-            fetch=fetch,
-            base_url=base_url,
-            since=since,
-            until=until,
-            where=where,
-            project=project,
-            workspace=workspace,
-            key=key,
-            tolerance=tolerance,
-        )
-    terminal.show(found, partial(show_reconciliation, every_row=every_row), as_json=as_json)
-    if not found.agrees:
-        raise typer.Exit(1)
+
+def _show_session(usage: "SessionUsage") -> None:
+    session = usage.session
+    nested = f", with {plural(session.nested_count, 'nested task')}" if session.nested_count else ""
+    turns = sorted(usage.turns, key=lambda turn: (turn.turn_number, turn.nested))
+    numbers = {turn.task_id: str(turn.turn_number) for turn in turns}
+    order = {task_id: position for position, task_id in enumerate(numbers)}
+    say(f"Session {one_line(session.session_id, 600)}", "bold")
+    facts(
+        ("Mode", one_line(session.tool_invocation_mode) or "not declared"),
+        ("Turns", count(session.turn_count - session.nested_count) + nested),
+        *_total_facts(session),
+        ("Fallbacks", count(session.fallback_count)),
+        ("Wall time", duration(session.wall_time_ms)),
+        ("Model time", f"{duration(session.elapsed_ms)} (calls may overlap)"),
+    )
+    table(
+        f"Turns{part_shown(usage.offset, len(usage.turns), usage.turn_count)}",
+        (">#", "Status", ">Calls", ">Tools", ">Fallbacks", ">Tokens", ">Wall time", ">Cost"),
+        (
+            (
+                _number(turn),
+                "in progress" if turn.status == "open" else turn.status,
+                *map(count, (turn.call_count, turn.tool_call_count, turn.fallback_count)),
+                tokens_of(turn),
+                duration(turn.wall_time_ms),
+                cost_of(turn),
+            )
+            for turn in turns
+        ),
+    )
+    table(
+        f"Calls{part_shown(usage.offset, len(usage.calls), usage.call_count)}",
+        ("Agent", "Kind", "Model or tool", ">Tokens", ">Time", ">Cost"),
+        (
+            (
+                *map(one_line, (call.agent, call.call_kind, call.model_name or call.tool_name)),
+                count(call.total_tokens),
+                duration(call.tool_latency_ms if call.type == "tool" else call.elapsed_ms),
+                money(call.estimated_cost_usd),
+            )
+            for call in usage.calls
+        ),
+    )
+    table(
+        "Sub-agents",
+        (">Turn", "Name", "Tool call", "Status", ">Tokens", ">Time"),
+        (
+            (
+                numbers.get(one.task_id, "-"),
+                *map(one_line, (one.name, one.tool_call_id, one.tool_status)),
+                count(one.total_tokens),
+                duration(one.duration_ms),
+            )
+            for one in sorted(usage.subagents, key=lambda one: order.get(one.task_id, len(order)))
+        ),
+    )
+    show_advice(usage.advice)
+
+
+def _number(turn: "Turn") -> str:
+    return f"in {turn.turn_number}" if turn.nested else str(turn.turn_number)
+
+
+def _show_failures(report: "FailureReport") -> None:
+    if not report.runs:
+        say("Nothing failed.")
+        return
+    say(f"{plural(report.task_count, 'failed task')}, for {plural(report.reason_count, 'reason')}.", "bold")
+    table(
+        "Runs",
+        ("Run", "Status", ">Seen", ">OK", ">Failed", ">Cancelled", "Began (UTC)", "Error"),
+        (
+            (
+                one_line(run.run_id),
+                run.outcome,
+                *map(count, (run.seen_count, run.ok_count, run.failed_count, run.cancelled_count)),
+                when(run.started_at),
+                one_line(run.error_message),
+            )
+            for run in report.runs
+        ),
+    )
+    for reason in report.reasons:
+        _show_reason(reason)
+    if len(report.reasons) < report.reason_count:
+        say(f"\nThese are the {len(report.reasons):,} most common of {report.reason_count:,} reasons.")
+    if any(run.cancelled_count for run in report.runs):
+        say("\nCancelled tasks are not listed here, but the waste in a run's report includes them.")
+    _show_failed_tasks(report)
+
+
+def _show_reason(reason: "FailureReason") -> None:
+    examples = (f"{one_line(one.subject_path) or '-'} (task {one.task_id})" for one in reason.examples)
+    say()
+    say(f"{reason.count:,} x {one_line(reason.diagnostic_code)}", "bold")
+    facts(
+        ("  Error", ": ".join(filter(None, (one_line(reason.error_type), one_line(reason.message, 400))))),
+        ("  Wasted", cost_and_tokens(reason.wasted_cost_usd, reason.wasted_tokens, reason.gaps)),
+        ("  Examples", "\n".join(examples)),
+        ("  All its tasks", f"--reason {reason.reason_id}"),
+    )
+
+
+def _show_failed_tasks(report: "FailureReport") -> None:
+    if report.task_count and not report.tasks:
+        say(f"\nThere are no failed tasks at --offset {report.offset}.")
+    title = f"Failed tasks{part_shown(report.offset, len(report.tasks), report.task_count)}"
+    task_table(title, ("Run", "Subject", ">Task", "Code", ">Tokens", ">Cost"), report.tasks)
+
+
+def _show_tools(report: "ToolReport") -> None:
+    if not report.items:
+        say(f"The run {report.run_id!r} has no tool calls.")
+        return
+    table(
+        f"Tools of run {one_line(report.run_id)}",
+        ("Tool", ">Calls", ">Errors", ">Mean", ">p95", ">Added*", ">All sent*", ">Cost*"),
+        (
+            (
+                one_line(tool.name) or "unknown",
+                *map(count, (tool.call_count, tool.error_count)),
+                *map(duration, (tool.avg_latency_ms, tool.p95_latency_ms)),
+                *map(count, (tool.estimated_result_tokens, tool.estimated_input_tokens)),
+                money(tool.estimated_cost_usd),
+            )
+            for tool in report.items
+        ),
+    )
+    say()
+    say(f"* Input tokens due to the tool's results. {report.method}", "dim")
+    if not report.complete:
+        say("The run is incomplete; `spanledger report` says what is missing.", "yellow")

@@ -8,7 +8,7 @@ from typing import Any
 
 from spanledger.ledger.models import Call, TaskPage, Totals, UsageReport, UsageRow
 
-Row = list[Any]
+CsvRow = list[Any]
 
 # These keep their places, for those who read CSV by position. Any other field of the models follows them.
 _RELEASED_COLUMNS = {
@@ -28,7 +28,7 @@ _RELEASED_COLUMNS = {
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 
 
-def record_rows(records: Iterable[dict[str, Any]], what: str, *, steps: bool) -> Iterator[Row]:
+def record_rows(records: Iterable[dict[str, Any]], what: str, *, steps: bool) -> Iterator[CsvRow]:
     """Of tasks or calls. The first row holds the names."""
     fields = Call.model_fields if what == "calls" else UsageRow.model_fields
     named = dict.fromkeys([*_RELEASED_COLUMNS[what].split(), *fields])
@@ -37,7 +37,7 @@ def record_rows(records: Iterable[dict[str, Any]], what: str, *, steps: bool) ->
         yield [cell(record[name]) for name in columns]
 
 
-def answer_rows(answer: UsageReport | TaskPage) -> Iterator[Row]:
+def answer_rows(answer: UsageReport | TaskPage) -> Iterator[CsvRow]:
     items = answer.model_dump(mode="json")["items"]
     if isinstance(answer, TaskPage):
         yield from record_rows(items, "tasks", steps=any("steps" in item for item in items))
@@ -52,7 +52,7 @@ def answer_rows(answer: UsageReport | TaskPage) -> Iterator[Row]:
         yield [cell(value) for value in (*item["keys"].values(), *(item[name] for name in figures))]
 
 
-def as_csv(rows: Iterable[Row]) -> str:
+def as_csv(rows: Iterable[CsvRow]) -> str:
     text = io.StringIO()
     csv.writer(text).writerows(rows)
     return text.getvalue()

@@ -3,8 +3,10 @@
 from collections.abc import Iterable
 from datetime import datetime
 from decimal import ROUND_HALF_UP, Decimal, localcontext
+from typing import TYPE_CHECKING
 
-from spanledger.ledger.models import Gaps, Totals
+if TYPE_CHECKING:  # the commands import this module at start-up
+    from spanledger.ledger.models import Gaps, Totals
 
 UNKNOWN = "unknown"
 
@@ -54,14 +56,14 @@ def at_least(figure: str, *, complete: bool) -> str:
     return figure if complete or figure == UNKNOWN else f"≥ {figure}"
 
 
-def cost_of(totals: Totals, name: str = "estimated_cost_usd") -> str:
+def cost_of(totals: "Totals", name: str = "estimated_cost_usd") -> str:
     return at_least(money(totals[name]), complete=totals.complete)
 
 
-def tokens_of(totals: Totals, name: str = "total_tokens") -> str:
+def tokens_of(totals: "Totals", name: str = "total_tokens") -> str:
     return at_least(count(totals[name]), complete=not totals.gaps.hide("tokens"))
 
 
-def cost_and_tokens(usd: float | None, tokens: int | None, gaps: Gaps) -> str:
+def cost_and_tokens(usd: float | None, tokens: int | None, gaps: "Gaps") -> str:
     cost = at_least(money(usd), complete=not gaps.hide("cost"))
     return f"{cost} and {at_least(count(tokens), complete=not gaps.hide('tokens'))} tokens"

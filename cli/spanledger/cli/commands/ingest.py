@@ -1,13 +1,18 @@
-"""The commands that bring data in, take it out, or compute it again."""
+"""`serve` and `import`, which bring spans into the ledger."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
-from spanledger.cli.commands import options as opt
+from spanledger.cli import options as opt
+from spanledger.cli.commands import command
+from spanledger.cli.terminal import complain, progress_bar, say
+from spanledger.ledger import BadInput
+from spanledger.ledger.reports.wording import plural
 
 
+@command()
 def serve(
     host: Annotated[str, typer.Option(help="Beyond loopback it needs SPANLEDGER_TOKEN or --no-auth.")] = "127.0.0.1",
     port: Annotated[
@@ -26,7 +31,7 @@ def serve(
     tempo_datasource: Annotated[
         str | None, typer.Option(envvar="SPANLEDGER_TEMPO_DATASOURCE", metavar="UID", help="Link to Tempo in Grafana.")
     ] = None,
-    analytics: opt.Analytics = None,
+    analytics: opt.AnalyticsUrl = None,
     retain: Annotated[
         str | None,
         typer.Option(envvar="SPANLEDGER_RETAIN", metavar="AGE", help="Delete for good what is older, such as 90d."),
@@ -51,6 +56,7 @@ def serve(
     )
 
 
+@command("import")
 def import_files(
     files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Plain or gzip. - is standard input.")],
     run: Annotated[
@@ -68,10 +74,7 @@ def import_files(
     """
     import io
 
-    from spanledger.cli.output.terminal import complain, progress_bar, say
     from spanledger.collector.importer import Importer
-    from spanledger.ledger import BadInput
-    from spanledger.ledger.reports.wording import plural
     from spanledger.ledger.store import Store, outlasting
 
     for name in files:
@@ -98,52 +101,3 @@ def import_files(
         raise BadInput("Not all could be read. The rest is stored, and its runs show a gap.")
     if importer.problems:
         raise typer.Exit(2)
-
-
-def export(
-    what: Annotated[Literal["tasks", "calls"], typer.Argument()] = "tasks",
-    where: opt.Where = None,
-    run: opt.OnlyRun = None,
-    since: opt.Since = None,
-    until: opt.Until = None,
-    file_format: Annotated[
-        Literal["csv", "jsonl"] | None,
-        typer.Option("--format", help="By default csv, or jsonl for an output so named."),
-    ] = None,
-    steps: Annotated[bool, typer.Option("--steps", help="Include each task's messages.")] = False,
-    output: opt.Output = None,
-    db: opt.Db = opt.DEFAULT_DB,
-) -> None:
-    """Write tasks or calls as CSV or JSON Lines."""
-    from spanledger.cli.output.records import check_output, write_records
-    from spanledger.ledger import Ledger
-
-    check_output(output, db)
-    as_lines = file_format == "jsonl" or (
-        not file_format and output is not None and output.suffix in (".jsonl", ".ndjson")
-    )
-    with Ledger(db) as ledger:
-        records = ledger.export(what, where=where, run_id=run, since=since, until=until, steps=steps)
-        write_records(records, output, what=what, steps=steps, as_lines=as_lines)
-
-
-def rebuild(
-    since: Annotated[
-        str | None,
-        typer.Option(metavar="DATE", help="Only traces with a model call from this ISO date (UTC), or age such as 7d."),
-    ] = None,
-    prices: opt.Prices = None,
-    db: opt.Db = opt.DEFAULT_DB,
-) -> None:
-    """Settle and price stored spans again, and say how totals moved."""
-    from spanledger.cli.output.maintenance import show_rebuilt
-    from spanledger.cli.output.terminal import progress_of
-    from spanledger.ledger.reports.parameters import moment, to_ns
-    from spanledger.ledger.store import Store
-
-    start = moment(since, "--since")
-    store = Store(db, prices=prices).open(create=False)
-    with progress_of("Rebuilding") as progress:
-        rebuilt = store.rebuild(progress, since_ns=to_ns(start) if start else None)
-    store.close()
-    show_rebuilt(rebuilt, start)

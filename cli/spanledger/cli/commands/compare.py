@@ -1,18 +1,23 @@
-"""Comparisons and gates, for the terminal or as Markdown."""
+"""`spanledger compare`, for the terminal or as Markdown."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
-from spanledger.cli.output.terminal import complain, harmless, one_line, say, table
-from spanledger.ledger.models import Bound, Change, Comparison, Gate, Side, SpendChange
+from spanledger.cli import options as opt
+from spanledger.cli.commands import command
+from spanledger.cli.terminal import end_with_gate, harmless, one_line, say, show, table
+from spanledger.ledger import BadInput
 from spanledger.ledger.reports.wording import UNKNOWN, at_least, count, duration, money, percent, raised
 
-Format = Callable[[float | None], str]
+if TYPE_CHECKING:
+    from spanledger.ledger.models import Bound, Change, Comparison, Side, SpendChange
 
-_FIGURES: dict[str, tuple[str, Format]] = {
+_Formatter = Callable[[float | None], str]
+
+_FIGURES: dict[str, tuple[str, _Formatter]] = {
     "estimated_cost_usd": ("Cost", money),
     "total_tokens": ("Tokens", count),
     "total_input_tokens": ("  input", count),
@@ -38,7 +43,7 @@ _PARTS = {
     "removed": "Removed subjects",
     "without_subject": "Tasks without a subject",
 }
-_SIGNS: dict[Bound, str] = {"exact": "", "at_least": "≥ ", "at_most": "≤ "}
+_SIGNS: "dict[Bound, str]" = {"exact": "", "at_least": "≥ ", "at_most": "≤ "}
 _SPEND = (">A", ">B", ">Change", ">Tokens")
 
 
@@ -48,7 +53,44 @@ class _Table(NamedTuple):
     rows: list[tuple[str, ...]]
 
 
-def show_comparison(found: Comparison) -> None:
+@command()
+def compare(
+    a: Annotated[str, typer.Argument(help="The baseline: a run or a session.")],
+    b: Annotated[str, typer.Argument(help="The one to judge.")],
+    sessions: Annotated[
+        bool, typer.Option("--sessions", help="The ids are sessions', even if runs share them.")
+    ] = False,
+    max_increase: Annotated[
+        str | None,
+        typer.Option(metavar="PERCENT", help="Exit with status 1 if the total cost rose by more, as in 10%."),
+    ] = None,
+    max_cost: opt.MaxCost = None,
+    allow_incomplete: opt.AllowIncomplete = False,
+    top: Annotated[int, typer.Option(metavar="N", help="How many changed, new and removed subjects to name.")] = 20,
+    as_markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a pull request.")] = False,
+    as_json: opt.AsJson = False,
+    db: opt.Db = opt.DEFAULT_DB,
+) -> None:
+    """Two runs or sessions side by side; with a limit, a gate for CI."""
+    from spanledger.ledger import Ledger
+
+    if as_json and as_markdown:
+        raise BadInput("Choose --json or --markdown, not both.")
+    with Ledger(db) as ledger:
+        found = ledger.compare(
+            a,
+            b,
+            kind="sessions" if sessions else None,
+            max_increase=max_increase,
+            max_cost=max_cost,
+            allow_incomplete=allow_incomplete,
+            top=top,
+        )
+    show(found, _show_as_markdown if as_markdown else _show_comparison, as_json=as_json)
+    end_with_gate(found.gate, has_body=as_json or as_markdown)
+
+
+def _show_comparison(found: "Comparison") -> None:
     say(f"A: {_described(found.a, one_line(found.a.id, 600))}", "bold")
     say(f"B: {_described(found.b, one_line(found.b.id, 600))}", "bold")
     say(found.verdict)
@@ -59,23 +101,23 @@ def show_comparison(found: Comparison) -> None:
         say(f"Warning: {warning}", "yellow")
 
 
-def show_as_markdown(found: Comparison) -> None:
+def _show_as_markdown(found: "Comparison") -> None:
     ids = (found.a.id, found.b.id)
-    facts = [f"{name}: {_described(side, _code(side.id))}" for name, side in (("A", found.a), ("B", found.b))]
+    bullets = [f"{name}: {_described(side, _code(side.id))}" for name, side in (("A", found.a), ("B", found.b))]
     if found.gate:
-        facts += [f"**Gate failed:** {_quoting(reason, ids)}" for reason in found.gate.reasons]
-        facts += ["**Gate passed.**"] if found.gate.passed else []
-    facts += [f"**Warning:** {_quoting(warning, ids)}" for warning in found.warnings]
+        bullets += [f"**Gate failed:** {_quoting(reason, ids)}" for reason in found.gate.reasons]
+        bullets += ["**Gate passed.**"] if found.gate.passed else []
+    bullets += [f"**Warning:** {_quoting(warning, ids)}" for warning in found.warnings]
     tables = (_markdown_table(*one) for one in _tables(found, _code))
-    say("\n\n".join((f"### {found.verdict}", "\n".join(f"- {fact}" for fact in facts), *tables)))
+    say("\n\n".join((f"### {found.verdict}", "\n".join(f"- {bullet}" for bullet in bullets), *tables)))
 
 
-def _described(side: Side, name: str) -> str:
+def _described(side: "Side", name: str) -> str:
     return name if side.complete else f"{name} (incomplete; {raised(side.gaps)})"
 
 
-def _tables(found: Comparison, as_text: Callable[[str], str]) -> Iterator[_Table]:
-    """`as_text` makes users' text fit for the medium."""
+def _tables(found: "Comparison", as_text: Callable[[str], str]) -> Iterator[_Table]:
+    """The tables of a comparison. `as_text` makes users' text safe for the terminal or for Markdown."""
     yield _Table("Totals", ("", ">A", ">B", ">Change", ">%"), list(map(_figure_row, found.changes)))
     parts = [
         (
@@ -97,13 +139,13 @@ def _tables(found: Comparison, as_text: Callable[[str], str]) -> Iterator[_Table
             yield _Table(title + cut, ("Subject", *_SPEND), rows)
 
 
-def _figure_row(figure: Change) -> tuple[str, ...]:
+def _figure_row(figure: "Change") -> tuple[str, ...]:
     name, shown = _FIGURES[figure.name]
     relative = "" if figure.change_pct is None else _change(figure.change_pct, figure.bound, percent)
     return name, *_sides(figure.a, figure.b, figure.bound, shown), _change(figure.change, figure.bound, shown), relative
 
 
-def _spend_cells(spend: SpendChange) -> tuple[str, ...]:
+def _spend_cells(spend: "SpendChange") -> tuple[str, ...]:
     a, b = _sides(spend.a_cost_usd, spend.b_cost_usd, spend.cost_bound, money)
     return (
         a if spend.a_task_count else "-",
@@ -113,29 +155,17 @@ def _spend_cells(spend: SpendChange) -> tuple[str, ...]:
     )
 
 
-def _sides(a: float | None, b: float | None, bound: Bound, shown: Format) -> tuple[str, str]:
+def _sides(a: float | None, b: float | None, bound: "Bound", shown: _Formatter) -> tuple[str, str]:
     return (
         at_least(shown(a), complete=bound in ("exact", "at_least")),
         at_least(shown(b), complete=bound in ("exact", "at_most")),
     )
 
 
-def _change(value: float | None, bound: Bound, shown: Format) -> str:
+def _change(value: float | None, bound: "Bound", shown: _Formatter) -> str:
     if value is None or bound == "unknown":
         return UNKNOWN
     return f"{_SIGNS[bound]}{'+' if value > 0 else ''}{shown(value)}"
-
-
-def end_with_gate(gate: Gate | None, *, has_body: bool) -> None:
-    """Its verdict is the exit status. With JSON, CSV or Markdown, standard output holds that body alone."""
-    if gate is None:
-        return
-    for line in [f"Gate failed: {reason}" for reason in gate.reasons] or ["Gate passed."]:
-        if has_body:
-            complain(line)
-        else:
-            say(line, "green" if gate.passed else "bold red")
-    raise typer.Exit(0 if gate.passed else 1)
 
 
 def _code(text: str) -> str:
@@ -147,18 +177,18 @@ def _code(text: str) -> str:
 
 
 def _quoting(sentence: str, names: Iterable[str]) -> str:
-    """One of the ledger's sentences, which quote users' names as Python does."""
+    """Puts the `names` in one of the ledger's sentences, which quote them as Python does, in code spans."""
     by_quotation = {repr(name): name for name in names}
     return re.sub("|".join(map(re.escape, by_quotation)), lambda found: _code(by_quotation[found[0]]), sentence)
 
 
 def _markdown_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """A header that begins with > is that of a column of figures."""
+    """A header that begins with > marks a column of figures."""
     alignments = ["--:" if header.startswith(">") else ":--" for header in headers]
     lines = ([header.removeprefix(">") for header in headers], alignments, *rows)
     return "\n".join((f"**{title}**", "", *(f"| {' | '.join(map(_cell, line))} |" for line in lines)))
 
 
 def _cell(text: str) -> str:
-    """A pipe ends a cell even within a code span. Markdown would drop an indent of plain spaces."""
+    """Escapes pipes, which end a cell even within a code span, and keeps an indent, which Markdown would drop."""
     return re.sub("^  ", "&emsp;", text).replace("|", r"\|")

@@ -1,4 +1,4 @@
-"""A stand-in for OpenAI on loopback. It lists a folder, reads a file and answers, at four characters a token."""
+"""The demo's stand-in for OpenAI, on loopback. It lists a folder, reads a file and answers, at 4 characters a token."""
 
 import json
 import posixpath
@@ -20,10 +20,10 @@ REFUSE_MARK = "SIMULATE-RATE-LIMIT"
 LOOP_MARK = "SIMULATE-A-LOOP"
 """A file that begins with this is read again and again, until the task's budget stops that."""
 
-Json = dict[str, Any]
+_Json = dict[str, Any]
 
 
-class Bill:
+class ScriptedBill:
     """The provider's own record of what it charged, which it gives out as OpenAI's API would."""
 
     def __init__(self, model: str) -> None:
@@ -34,7 +34,7 @@ class Bill:
         self._charges.append((int(time.time()) // DAY_S * DAY_S, usage))
 
     def exports(self) -> list[tuple[str, bytes]]:
-        """Its usage and its costs, or nothing if it had no request."""
+        """The usage export and the cost export, each with a name. There are none before the first request."""
         days: dict[int, Counter[str]] = defaultdict(Counter)
         for day, usage in self._charges:
             cached = usage["prompt_tokens_details"]["cached_tokens"]
@@ -69,7 +69,7 @@ def _tokens(value: object) -> int:
     return len(json.dumps(value)) // 4 + 1
 
 
-def _next_message(messages: list[Json]) -> Json:
+def _next_message(messages: list[_Json]) -> _Json:
     path = next(one["content"] for one in messages if one["role"] == "user").removeprefix(REQUEST_PREFIX)
     results = [one["content"] for one in messages if one["role"] == "tool"]
     if len(results) == 2 and not results[1].startswith(LOOP_MARK):
@@ -84,7 +84,7 @@ def _next_message(messages: list[Json]) -> Json:
     }
 
 
-def _completion(request: Json) -> Json:
+def _completion(request: _Json) -> _Json:
     messages = request["messages"]
     message = _next_message(messages)
     prompt, reasoning = _tokens([request.get("tools"), messages]), 32
@@ -114,7 +114,7 @@ class _Handler(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         refused = str(request["messages"][-1]["content"]).startswith(REFUSE_MARK)
         error = {"error": {"message": "Rate limit reached (simulated).", "code": "rate_limit_exceeded"}}
-        answer: Json = error if refused else _completion(request)
+        answer: _Json = error if refused else _completion(request)
         if not refused:
             self.server.bill.charge(answer["usage"])
         body = json.dumps(answer).encode()
@@ -134,7 +134,7 @@ class ScriptedProvider(ThreadingHTTPServer):
     def __init__(self) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
-        self.bill = Bill(MODEL)
+        self.bill = ScriptedBill(MODEL)
 
     def __enter__(self) -> Self:
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
@@ -145,4 +145,4 @@ class ScriptedProvider(ThreadingHTTPServer):
         self.server_close()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        """A client that timed out has left, which is no news."""
+        """Prints nothing, since an error here only means that a client timed out and left."""

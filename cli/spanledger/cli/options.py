@@ -7,7 +7,7 @@ import typer
 
 Db = Annotated[str, typer.Option("--db", envvar="SPANLEDGER_DATABASE", metavar="PATH|URL", help="The ledger.")]
 DEFAULT_DB = "spanledger.db"
-Analytics = Annotated[
+AnalyticsUrl = Annotated[
     str | None,
     typer.Option(
         envvar="SPANLEDGER_ANALYTICS",
@@ -44,5 +44,5 @@ Where = Annotated[
 ]
 MaxCost = Annotated[str | None, typer.Option(metavar="USD", help="Exit with status 1 if the cost is higher.")]
 AllowIncomplete = Annotated[bool, typer.Option("--allow-incomplete", help="Let a gate pass although there are gaps.")]
-Limit = Annotated[int, typer.Option(metavar="N", help="The size of a page, from 1 to 500.")]
-Offset = Annotated[int, typer.Option(metavar="N", help="Where the page begins.")]
+PageSize = Annotated[int, typer.Option(metavar="N", help="The size of a page, from 1 to 500.")]
+PageStart = Annotated[int, typer.Option(metavar="N", help="Where the page begins.")]

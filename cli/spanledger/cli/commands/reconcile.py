@@ -1,12 +1,21 @@
-"""The ledger against a provider's bill."""
+"""`spanledger reconcile`, which compares the ledger with a provider's bill."""
 
 import math
 from collections import defaultdict
 from datetime import datetime, timedelta
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
-from spanledger.cli.output.terminal import facts, one_line, say, table
-from spanledger.ledger.models import AGREEING, ReconciledFigures, ReconciledRow, Reconciliation
+import typer
+
+from spanledger.cli import options as opt
+from spanledger.cli.commands import command
+from spanledger.cli.terminal import facts, one_line, say, show, table
 from spanledger.ledger.reports.wording import count, money, plural
+
+if TYPE_CHECKING:
+    from spanledger.ledger.models import ReconciledFigures, ReconciledRow, Reconciliation
 
 ROWS_LISTED = 60
 CAUSES_LISTED = 12
@@ -15,7 +24,52 @@ IDS_NAMED = 3
 FILES_LISTED = 8
 
 
-def show_reconciliation(found: Reconciliation, *, every_row: bool = False) -> None:
+@command()
+def reconcile(
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[FILE]...", help="Usage and cost exports, as CSV or JSON.", show_default=False),
+    ] = None,
+    fetch: Annotated[
+        str | None,
+        typer.Option(metavar="PROVIDER", help="Ask openai, anthropic or openrouter, with an admin key. Needs --since."),
+    ] = None,
+    base_url: Annotated[str | None, typer.Option(metavar="URL", help="The address of that provider's API.")] = None,
+    since: opt.Since = None,
+    until: opt.Until = None,
+    where: opt.Where = None,
+    project: Annotated[list[str] | None, typer.Option(metavar="ID|NAME", help="Only this OpenAI project.")] = None,
+    workspace: Annotated[list[str] | None, typer.Option(metavar="ID|NAME", help="Only this workspace.")] = None,
+    key: Annotated[list[str] | None, typer.Option(metavar="ID|NAME", help="Only this API key's usage.")] = None,
+    tolerance: Annotated[str, typer.Option(metavar="PERCENT", help="How far a row may be off.")] = "1%",
+    every_row: Annotated[bool, typer.Option("--all", help="List the rows that agree too.")] = False,
+    as_json: opt.AsJson = False,
+    db: opt.Db = opt.DEFAULT_DB,
+) -> None:
+    """Hold the ledger against the provider's bill. Exit with status 1 if they differ."""
+    from spanledger.ledger import Ledger
+
+    with Ledger(db) as ledger:
+        found = ledger.reconcile(
+            files or [],
+            fetch=fetch,
+            base_url=base_url,
+            since=since,
+            until=until,
+            where=where,
+            project=project,
+            workspace=workspace,
+            key=key,
+            tolerance=tolerance,
+        )
+    show(found, partial(show_reconciliation, every_row=every_row), as_json=as_json)
+    if not found.agrees:
+        raise typer.Exit(1)
+
+
+def show_reconciliation(found: "Reconciliation", *, every_row: bool = False) -> None:
+    from spanledger.ledger.models import AGREEING
+
     differing = [row for row in found.rows if row.verdict not in AGREEING]
     facts(*_headline(found))
     within = f"within {found.tolerance_pct:g}%"
@@ -46,7 +100,7 @@ def show_reconciliation(found: Reconciliation, *, every_row: bool = False) -> No
     _show_causes(differing)
 
 
-def _headline(found: Reconciliation) -> list[tuple[str, str]]:
+def _headline(found: "Reconciliation") -> list[tuple[str, str]]:
     if found.billed_usd is None:
         difference = count((found.billed_tokens or 0) - (found.ledger_tokens or 0))
         lines = [
@@ -66,18 +120,18 @@ def _headline(found: Reconciliation) -> list[tuple[str, str]]:
     return lines
 
 
-def _cells(row: ReconciledRow) -> tuple[str, ...]:
+def _cells(row: "ReconciledRow") -> tuple[str, ...]:
     figures = (row.billed, row.ledger)
     costs = ("-" if side.cost_usd is None else money(side.cost_usd) for side in figures)
     return (_day(row), row.provider, _name(row), *map(_tokens, figures), *costs, row.verdict)
 
 
-def _show_causes(rows: list[ReconciledRow]) -> None:
-    """Days that have one cause are told together, and the dearest cause first."""
+def _show_causes(rows: "list[ReconciledRow]") -> None:
+    """Explains the differences. Days with the same cause come together, and the most expensive cause first."""
     causes = defaultdict(list)
     for row in rows:
         causes[row.provider, _name(row), row.verdict, row.next_step, *row.commands].append(row)
-    ordered = sorted(causes.values(), key=lambda some: -sum(map(_size, some)))
+    ordered = sorted(causes.values(), key=lambda some: -sum(map(_difference_usd, some)))
     told = set()
     for some in ordered[:CAUSES_LISTED]:
         first = some[0]
@@ -90,15 +144,15 @@ def _show_causes(rows: list[ReconciledRow]) -> None:
             say(f"  And on {plural(len(some) - DAYS_EXPLAINED, 'more day')}.")
         if first.next_step:
             say(f"  {first.next_step}")
-        for command in first.commands if tuple(first.commands) not in told else ():
-            say(f"    {command}")
+        for line in first.commands if tuple(first.commands) not in told else ():
+            say(f"    {line}")
         told.add(tuple(first.commands))
     if len(ordered) > CAUSES_LISTED:
         say()
         say(f"--json explains the other {len(ordered) - CAUSES_LISTED:,} too.")
 
 
-def _show_evidence(row: ReconciledRow) -> None:
+def _show_evidence(row: "ReconciledRow") -> None:
     for run in row.runs[:IDS_NAMED]:
         say(f"    run {one_line(run.run_id)}: {', '.join(f'{name} {number:,}' for name, number in run.gaps.items())}")
     for call in row.possible_duplicates[:IDS_NAMED]:
@@ -112,19 +166,19 @@ def _show_evidence(row: ReconciledRow) -> None:
                 say(f"    {words}: {', '.join(map(one_line, ids[:IDS_NAMED]))}{', …' if ids[IDS_NAMED:] else ''}")
 
 
-def _size(row: ReconciledRow) -> float:
+def _difference_usd(row: "ReconciledRow") -> float:
     return 0.0 if row.billed.cost_usd is None else abs(row.billed.cost_usd - (row.ledger.cost_usd or 0))
 
 
-def _name(row: ReconciledRow) -> str:
+def _name(row: "ReconciledRow") -> str:
     return one_line(row.model or f"({row.charge})")
 
 
-def _tokens(figures: ReconciledFigures) -> str:
+def _tokens(figures: "ReconciledFigures") -> str:
     return "-" if figures.input_tokens is None else count(figures.input_tokens + (figures.output_tokens or 0))
 
 
-def _day(row: ReconciledRow) -> str:
+def _day(row: "ReconciledRow") -> str:
     return f"{_period(row.since, row.until)}{' (running)' if row.running else ''}"
 
 

@@ -1,0 +1,316 @@
+"""`usage`, `find`, `task`, `dimensions` and `export`, which answer questions about spend over all runs."""
+
+import csv
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from spanledger.cli import options as opt
+from spanledger.cli.commands import command
+from spanledger.cli.terminal import (
+    check_output,
+    complain,
+    end_with_gate,
+    facts,
+    harmless,
+    one_line,
+    opened,
+    part_shown,
+    say,
+    show,
+    show_advice,
+    table,
+)
+from spanledger.ledger.reports.wording import (
+    cost_of,
+    count,
+    duration,
+    money,
+    plural,
+    tokens_of,
+    when,
+)
+
+if TYPE_CHECKING:
+    from spanledger.ledger.models import Dimensions, TaskDetail, TaskPage, Totals, UsageReport, UsageRow
+    from spanledger.ledger.reports.spreadsheets import CsvRow
+
+VALUES_SHOWN = 5
+
+_COLUMNS: "dict[str, Callable[[UsageRow], str]]" = {
+    ">Task": lambda row: row.task_id,  # an id must stay on one line to be copied
+    "Began (UTC)": lambda row: when(row.created_at),
+    "Run": lambda row: one_line(row.run_id),
+    "Subject": lambda row: one_line(row.subject_path) or "-",
+    "Status": lambda row: row.status,
+    "Code": lambda row: one_line(row.diagnostic_code),
+    ">Steps": lambda row: count(row.llm_step_count),
+    ">Tokens": tokens_of,
+    ">Time": lambda row: duration(row.duration_ms),
+    ">Cost": cost_of,
+}
+
+AnswerFormat = Annotated[
+    Literal["table", "json", "csv"], typer.Option("--format", help="--json is short for --format json.")
+]
+
+
+@command()
+def usage(
+    group_by: Annotated[
+        list[str],
+        typer.Option(
+            "--by",
+            metavar="NAME",
+            help="A dimension such as day, model or tag:customer. Can be repeated. `spanledger dimensions` lists them.",
+        ),
+    ] = ["day"],  # noqa: B006
+    where: opt.Where = None,
+    since: opt.Since = None,
+    until: opt.Until = None,
+    run: opt.OnlyRun = None,
+    top: Annotated[int | None, typer.Option(metavar="N", help="Only the most expensive groups.")] = None,
+    max_cost: opt.MaxCost = None,
+    allow_incomplete: opt.AllowIncomplete = False,
+    output_format: AnswerFormat = "table",
+    as_json: opt.AsJson = False,
+    analytics: opt.AnalyticsUrl = None,
+    db: opt.Db = opt.DEFAULT_DB,
+) -> None:
+    """Spend over all runs, in any grouping; with a limit, a check for cron."""
+    from spanledger.ledger import Ledger
+    from spanledger.ledger.reports.compare import GateLimits, check_spend
+    from spanledger.ledger.reports.parameters import dollars
+    from spanledger.ledger.reports.usage import all_groups
+
+    limits, form = GateLimits(dollars(max_cost, "--max-cost"), allow_incomplete), "json" if as_json else output_format
+    with Ledger(db, analytics=analytics if max_cost is None else False) as ledger:  # a gate must not lag
+        ask = partial(ledger.usage, group_by, where=where, since=since, until=until, run_id=run)
+        found = all_groups(ask) if form == "csv" and top is None else ask(top=top)
+    _show_answer(found, form)
+    end_with_gate(check_spend(found, limits), has_body=form != "table")
+
+
+@command()
+def find(
+    where: opt.Where = None,
+    since: opt.Since = None,
+    until: opt.Until = None,
+    run: opt.OnlyRun = None,
+    sort: Annotated[
+        Literal["estimated_cost_usd", "total_tokens", "duration_ms"] | None,
+        typer.Option(help="Largest first. By default tasks come as they began."),
+    ] = None,
+    limit: opt.PageSize = 100,
+    offset: opt.PageStart = 0,
+    output_format: AnswerFormat = "table",
+    as_json: opt.AsJson = False,
+    db: opt.Db = opt.DEFAULT_DB,
+) -> None:
+    """List the tasks behind any figure."""
+    from spanledger.ledger import Ledger
+
+    with Ledger(db) as ledger:
+        found = ledger.tasks(where=where, since=since, until=until, run_id=run, sort=sort, limit=limit, offset=offset)
+    _show_answer(found, "json" if as_json else output_format)
+
+
+@command()
+def task(
+    task_id: Annotated[str, typer.Argument(metavar="ID", help="As `spanledger find` shows it.")],
+    as_json: opt.AsJson = False,
+    db: opt.Db = opt.DEFAULT_DB,
+) -> None:
+    """One task, with each of its calls."""
+    from spanledger.ledger import Ledger
+
+    with Ledger(db) as ledger:
+        show(ledger.task(task_id), _show_task, as_json=as_json)
+
+
+@command()
+def dimensions(as_json: opt.AsJson = False, db: opt.Db = opt.DEFAULT_DB) -> None:
+    """What there is to group and filter by."""
+    from spanledger.ledger import Ledger
+
+    with Ledger(db) as ledger:
+        show(ledger.dimensions(), _show_dimensions, as_json=as_json)
+
+
+@command()
+def export(
+    what: Annotated[Literal["tasks", "calls"], typer.Argument()] = "tasks",
+    where: opt.Where = None,
+    run: opt.OnlyRun = None,
+    since: opt.Since = None,
+    until: opt.Until = None,
+    file_format: Annotated[
+        Literal["csv", "jsonl"] | None,
+        typer.Option("--format", help="By default csv, or jsonl for an output so named."),
+    ] = None,
+    steps: Annotated[bool, typer.Option("--steps", help="Include each task's messages.")] = False,
+    output: opt.Output = None,
+    db: opt.Db = opt.DEFAULT_DB,
+) -> None:
+    """Write tasks or calls as CSV or JSON Lines."""
+    from spanledger.ledger import Ledger
+
+    check_output(output, db)
+    as_lines = file_format == "jsonl" or (
+        not file_format and output is not None and output.suffix in (".jsonl", ".ndjson")
+    )
+    with Ledger(db) as ledger:
+        records = ledger.export(what, where=where, run_id=run, since=since, until=until, steps=steps)
+        _write_records(records, output, what=what, steps=steps, as_lines=as_lines)
+
+
+def _show_answer(answer: "UsageReport | TaskPage", form: str) -> None:
+    """Prints an answer in the chosen format. Hints go to standard error, so that they are seen beside a file too."""
+    from spanledger.ledger.models import TaskPage, UsageReport
+    from spanledger.ledger.reports.spreadsheets import answer_rows
+
+    if form == "csv":
+        _write_csv(answer_rows(answer))
+        if isinstance(answer, TaskPage) and len(answer.items) < answer.task_count:
+            complain(f"These are {len(answer.items):,} of {answer.task_count:,} tasks. See --limit and --offset.")
+    elif isinstance(answer, TaskPage):
+        show(answer, _show_tasks, as_json=form == "json")
+    else:
+        show(answer, _show_usage, as_json=form == "json")
+    if isinstance(answer, UsageReport) and answer.lag_seconds:
+        complain(
+            f"ClickHouse gave this answer, which may lack the last {math.ceil(answer.lag_seconds):,} s of changes."
+        )
+    for hint in answer.hints:
+        complain(hint)
+
+
+def _show_usage(report: "UsageReport") -> None:
+    if not report.items:
+        say("There is no usage in this range.")
+        if report.advice:
+            show_advice(report.advice)
+        return
+    rows = [
+        (*(one_line(key) or "(none)" for key in group.keys.values()), count(group.task_count), *_figures(group))
+        for group in report.items
+    ]
+    cut = "" if len(rows) == report.group_count else f": {len(rows):,} of {report.group_count:,} groups"
+    names = [one_line(name) for name in report.dimensions]
+    table(
+        f"Usage by {', '.join(names)}{cut}",
+        (*names, ">Tasks", ">Calls", ">Input", ">Cached", ">Output", ">Cost"),
+        [*rows, ("Total", *[""] * len(names), *_figures(report.total))],
+    )
+    show_advice(report.advice)
+
+
+def _figures(totals: "Totals") -> tuple[str, ...]:
+    tokens = (tokens_of(totals, name) for name in ("total_input_tokens", "cached_input_tokens", "total_output_tokens"))
+    return (count(totals.llm_step_count), *tokens, cost_of(totals))
+
+
+def _show_dimensions(dimensions: "Dimensions") -> None:
+    table(
+        "Dimensions, for --by and --where",
+        ("Name", ">Values", "The commonest"),
+        (
+            (
+                one_line(one.name),
+                "" if one.value_count is None else count(one.value_count),
+                ", ".join(one_line(value, 40) for value in one.values[:VALUES_SHOWN]),
+            )
+            for one in dimensions.items
+        ),
+    )
+
+
+def task_table(title: str, headers: Sequence[str], rows: "Iterable[UsageRow]") -> None:
+    """Prints the columns that `headers` name. Without a Task column, a task that has no subject shows its id."""
+    cells = _COLUMNS if ">Task" in headers else _COLUMNS | {"Subject": _subject_or_id}
+    table(title, headers, ([cells[header](row) for header in headers] for row in rows))
+
+
+def _subject_or_id(row: "UsageRow") -> str:
+    return one_line(row.subject_path) or row.task_id
+
+
+def _show_tasks(page: "TaskPage") -> None:
+    tasks, part = plural(page.task_count, "task"), part_shown(page.offset, len(page.items), page.task_count)
+    if not page.items:
+        say(f"There is no such page: {tasks} in all." if page.task_count else "No task matches.")
+    headers = (">Task", "Began (UTC)", "Run", "Subject", "Status", ">Cost")
+    task_table(f"Tasks{part}" if part else tasks, headers, page.items)
+
+
+def _show_task(task: "TaskDetail") -> None:
+    say(f"Task {task.task_id}: {task.status}", "bold")
+    described = {
+        "Subject": task.subject_path,
+        "Run": task.run_id,
+        "Session": task.session_id,
+        "User": task.user,
+        "Service": task.service,
+        "Environment": task.environment,
+        "Tags": ", ".join(f"{name}={value}" for name, value in task.tags.items()),
+        "Error": ": ".join(filter(None, (task.error_type, task.error_message))),
+        "Skipped": task.skip_reason,
+        "Trace": task.trace_url or task.trace_id,
+    }
+    facts(
+        *((name, one_line(text, 2_000)) for name, text in described.items() if text),
+        ("Began", f"{when(task.created_at)} UTC"),
+        ("Took", duration(task.duration_ms)),
+        ("Tokens", f"{tokens_of(task, 'total_input_tokens')} in, {tokens_of(task, 'total_output_tokens')} out"),
+        ("Cost", cost_of(task)),
+    )
+    table(
+        "Calls",
+        (">#", "Model or tool", "Status", ">Input", ">Cached", ">Output", ">Time", ">Cost", "Lacks"),
+        (
+            (
+                str(call.call_index),
+                one_line(call.model_name or call.tool_name) or "unknown",
+                call.status,
+                *(
+                    count(tokens) if call.type == "model" else ""
+                    for tokens in (call.input_tokens, call.cached_input_tokens, call.output_tokens)
+                ),
+                duration(call.elapsed_ms if call.type == "model" else call.tool_latency_ms),
+                money(call.estimated_cost_usd) if call.type == "model" else "",
+                ", ".join(call.lacks),
+            )
+            for call in task.calls
+        ),
+    )
+    show_advice(task.advice)
+    for hint in task.hints:
+        say(hint)
+
+
+def _write_records(
+    records: Iterator[dict[str, Any]], output: Path | None, *, what: str, steps: bool, as_lines: bool
+) -> None:
+    # Reading the first record checks the parameters, which must happen before a file is overwritten.
+    from spanledger.ledger.reports.spreadsheets import record_rows
+
+    checked = chain(list(islice(records, 1)), records)
+    if not as_lines:
+        _write_csv(record_rows(checked, what, steps=steps), output)
+        return
+    with opened(output, "utf-8") as file:
+        file.writelines(f"{json.dumps(record)}\n" for record in checked)
+
+
+def _write_csv(rows: "Iterable[CsvRow]", output: Path | None = None) -> None:
+    # Excel reads a file as UTF-8 only if it has a byte order mark.
+    with opened(output, "utf-8-sig" if output else "utf-8") as file:
+        if file.isatty():
+            rows = ([harmless(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+        csv.writer(file).writerows(rows)

@@ -1,1 +1,0 @@
-"""The reference agent, which summarises each file of a folder."""

@@ -28,9 +28,18 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
-    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version and exit.", callback=_print_version)
+    ] = False,
 ) -> None:
-    """A usage and cost ledger for LLM agents, built from their OpenTelemetry spans."""
+    """A usage and cost ledger for LLM agents, built from their OpenTelemetry spans.
+
+    Examples:
+        spanledger demo
+        spanledger import traces.jsonl
+        spanledger usage --by model --since 7d
+        spanledger report --help
+    """
 
 
 def main() -> None:

@@ -1,28 +1,39 @@
-"""Options that several commands share."""
+"""The options and arguments that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-Db = Annotated[str, typer.Option("--db", envvar="SPANLEDGER_DATABASE", metavar="PATH|URL", help="The ledger.")]
+
+def argument(metavar: str) -> Any:
+    """A positional argument, which the command's docstring explains. typer's own list of them shows Python's types."""
+    return typer.Argument(metavar=metavar, hidden=True)
+
+
+Db = Annotated[
+    str,
+    typer.Option(
+        "--db", envvar="SPANLEDGER_DATABASE", metavar="PATH|URL", help="The ledger: a SQLite file or a PostgreSQL URL."
+    ),
+]
 DEFAULT_DB = "spanledger.db"
 AnalyticsUrl = Annotated[
     str | None,
     typer.Option(
         envvar="SPANLEDGER_ANALYTICS",
         metavar="URL",
-        help="A copy of the spend in ClickHouse: clickhouse://user@host:8123/name, or chdb:FOLDER.",
+        help="The ledger's copy in ClickHouse: clickhouse://user@host:8123/name, or chdb:FOLDER.",
     ),
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the API's body and nothing else.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
 Prices = Annotated[
     str | None,
     typer.Option(
-        envvar="SPANLEDGER_PRICES", metavar="FILE", help="A price file (TOML), whose entries join the stored prices."
+        envvar="SPANLEDGER_PRICES", metavar="FILE", help="First add this TOML file's prices to the stored ones."
     ),
 ]
-NoContent = Annotated[bool, typer.Option("--no-content", help="Keep figures only, and no message text.")]
+NoContent = Annotated[bool, typer.Option("--no-content", help="Store figures only, and no message text.")]
 MaxRequestMib = Annotated[
     int,
     typer.Option(
@@ -30,19 +41,31 @@ MaxRequestMib = Annotated[
         min=1,
         max=2047,
         metavar="N",
-        help="The largest OTLP request, decompressed.",
+        help="The largest OTLP request to accept, in MiB after decompression.",
     ),
 ]
-Output = Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="By default standard output.")]
-LatestRun = Annotated[str | None, typer.Argument(metavar="[RUN]", help="By default the latest.", show_default=False)]
+Output = Annotated[
+    Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write to this file instead of standard output.")
+]
+RunId = Annotated[str | None, argument("[RUN]")]
 OnlyRun = Annotated[str | None, typer.Option("--run", metavar="ID", help="Only this run.")]
-Since = Annotated[str | None, typer.Option(metavar="DATE", help="From this ISO date or time (UTC), or age such as 7d.")]
-Until = Annotated[str | None, typer.Option(metavar="DATE", help="Up to, but not including, this one.")]
+Since = Annotated[
+    str | None,
+    typer.Option(metavar="DATE", help="Start at this date or time (UTC), or this long ago, as in 2026-12-01 or 7d."),
+]
+Until = Annotated[str | None, typer.Option(metavar="DATE", help="Stop before this date, time or age.")]
 Where = Annotated[
     list[str] | None,
-    typer.Option(metavar="NAME=VALUE", help="A filter, as in tag:env=prod or status!=failed. Can be repeated."),
+    typer.Option(
+        metavar="NAME=VALUE", help="Only what matches, as in tag:env=prod or status!=failed. Can be repeated."
+    ),
 ]
-MaxCost = Annotated[str | None, typer.Option(metavar="USD", help="Exit with status 1 if the cost is higher.")]
-AllowIncomplete = Annotated[bool, typer.Option("--allow-incomplete", help="Let a gate pass although there are gaps.")]
-PageSize = Annotated[int, typer.Option(metavar="N", help="The size of a page, from 1 to 500.")]
-PageStart = Annotated[int, typer.Option(metavar="N", help="Where the page begins.")]
+MaxCost = Annotated[
+    str | None,
+    typer.Option(metavar="USD", help="Exit with status 1 if the cost is above this many dollars, or incomplete."),
+]
+AllowIncomplete = Annotated[
+    bool, typer.Option("--allow-incomplete", help="Let a limit pass although some spend may be missing.")
+]
+PageSize = Annotated[int, typer.Option(metavar="N", help="List at most this many rows, from 1 to 500.")]
+PageStart = Annotated[int, typer.Option(metavar="N", help="Skip this many rows first.")]

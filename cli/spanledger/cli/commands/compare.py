@@ -55,23 +55,31 @@ class _Table(NamedTuple):
 
 @command()
 def compare(
-    a: Annotated[str, typer.Argument(help="The baseline: a run or a session.")],
-    b: Annotated[str, typer.Argument(help="The one to judge.")],
+    a: Annotated[str, opt.argument("A")],
+    b: Annotated[str, opt.argument("B")],
     sessions: Annotated[
-        bool, typer.Option("--sessions", help="The ids are sessions', even if runs share them.")
+        bool, typer.Option("--sessions", help="Take A and B for sessions, even if there are runs with those ids.")
     ] = False,
     max_increase: Annotated[
         str | None,
-        typer.Option(metavar="PERCENT", help="Exit with status 1 if the total cost rose by more, as in 10%."),
+        typer.Option(metavar="PERCENT", help="Exit with status 1 if the cost rose by more than this, such as 10%."),
     ] = None,
     max_cost: opt.MaxCost = None,
     allow_incomplete: opt.AllowIncomplete = False,
-    top: Annotated[int, typer.Option(metavar="N", help="How many changed, new and removed subjects to name.")] = 20,
+    top: Annotated[int, typer.Option(metavar="N", help="How many changed, new and removed subjects to list.")] = 20,
     as_markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a pull request.")] = False,
     as_json: opt.AsJson = False,
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
-    """Two runs or sessions side by side; with a limit, a gate for CI."""
+    """Compare two runs or two sessions.
+
+    A is the id of the baseline, and B that of the run or session to judge. With --max-increase or --max-cost, the
+    command can fail a CI job if B costs too much.
+
+    Examples:
+        spanledger compare nightly-41 nightly-42
+        spanledger compare main-812 pr-97 --max-increase 10% --markdown
+    """
     from spanledger.ledger import Ledger
 
     if as_json and as_markdown:

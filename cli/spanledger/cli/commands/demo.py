@@ -21,29 +21,44 @@ OWN_DB = "spanledger-demo.db"
 
 @command()
 def demo(
-    folder: Annotated[
-        Path | None, typer.Argument(metavar="[FOLDER]", help="By default a small sample.", show_default=False)
-    ] = None,
+    folder: Annotated[Path | None, opt.argument("[FOLDER]")] = None,
     model: Annotated[
         str | None,
-        typer.Option(metavar="PROVIDER:NAME", help="A real model, such as openai:gpt-5-mini. It is sent your files."),
+        typer.Option(
+            metavar="PROVIDER:NAME", help="Use a real model, such as openai:gpt-5-mini. It is sent your files."
+        ),
     ] = None,
-    base_url: Annotated[str | None, typer.Option(metavar="URL", help="That provider's address.")] = None,
-    run: Annotated[str | None, typer.Option(metavar="ID", help="By default demo-<time>.")] = None,
-    timeout: Annotated[float, typer.Option(min=0.001, metavar="SECONDS", help="For each file.")] = 120,
+    base_url: Annotated[
+        str | None, typer.Option(metavar="URL", help="The address of the API that serves --model.")
+    ] = None,
+    run: Annotated[
+        str | None, typer.Option(metavar="ID", help="The run's id. By default one is made from the time.")
+    ] = None,
+    timeout: Annotated[float, typer.Option(min=0.001, metavar="SECONDS", help="The time limit for each file.")] = 120,
     max_cost: Annotated[
         float | None,
-        typer.Option(min=0, metavar="DOLLARS", help="A budget for each file. The sample has one of 0.005."),
+        typer.Option(min=0, metavar="USD", help="The budget for each file, in dollars. The sample's is 0.005."),
     ] = None,
-    concurrency: Annotated[int, typer.Option(min=1, max=64, metavar="N", help="Files at a time.")] = 4,
+    concurrency: Annotated[
+        int, typer.Option(min=1, max=64, metavar="N", help="How many files to work on at a time.")
+    ] = 4,
     prices: opt.Prices = None,
     no_content: opt.NoContent = False,
     as_json: opt.AsJson = False,
     db: Annotated[
-        str | None, typer.Option(metavar="PATH|URL", help=f"By default {OWN_DB}, whatever SPANLEDGER_DATABASE says.")
+        str | None,
+        typer.Option(metavar="PATH|URL", help=f"The ledger. By default {OWN_DB}, whatever SPANLEDGER_DATABASE says."),
     ] = None,
 ) -> None:
-    """Run an agent over a folder, then report and reconcile. Needs no key or network."""
+    """Run a sample agent, and report what it cost.
+
+    The agent summarises each file in FOLDER, or in a small built-in sample. Without --model, a scripted provider
+    answers, so it needs no key or network and nothing is billed.
+
+    Examples:
+        spanledger demo
+        spanledger demo ./src --model openai:gpt-5-mini
+    """
     from importlib.util import find_spec
 
     if folder is not None and not folder.is_dir():

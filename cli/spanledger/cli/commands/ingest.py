@@ -14,11 +14,21 @@ from spanledger.ledger.reports.wording import plural
 
 @command()
 def serve(
-    host: Annotated[str, typer.Option(help="Beyond loopback it needs SPANLEDGER_TOKEN or --no-auth.")] = "127.0.0.1",
+    host: Annotated[
+        str,
+        typer.Option(
+            metavar="ADDRESS", help="Where to listen. Beyond loopback, set SPANLEDGER_TOKEN or pass --no-auth."
+        ),
+    ] = "127.0.0.1",
     port: Annotated[
-        int, typer.Option(min=0, max=65535, help="OTLP/HTTP, the API and the page. 0 picks a free one.")
+        int,
+        typer.Option(
+            min=0, max=65535, metavar="N", help="The port for OTLP/HTTP, the API and the page. 0 picks a free one."
+        ),
     ] = 8318,
-    grpc_port: Annotated[int, typer.Option(min=0, max=65535, help="OTLP/gRPC. 0 picks a free one.")] = 8317,
+    grpc_port: Annotated[
+        int, typer.Option(min=0, max=65535, metavar="N", help="The port for OTLP/gRPC. 0 picks a free one.")
+    ] = 8317,
     no_auth: Annotated[
         bool, typer.Option("--no-auth", help="Allow listening beyond loopback without a token.")
     ] = False,
@@ -26,19 +36,38 @@ def serve(
     prices: opt.Prices = None,
     max_request_mib: opt.MaxRequestMib = 64,
     trace_viewer: Annotated[
-        str | None, typer.Option(envvar="SPANLEDGER_TRACE_VIEWER", metavar="URL", help="Jaeger's or Grafana's address.")
+        str | None,
+        typer.Option(
+            envvar="SPANLEDGER_TRACE_VIEWER",
+            metavar="URL",
+            help="Link each task to its trace in the Jaeger or Grafana at this address.",
+        ),
     ] = None,
     tempo_datasource: Annotated[
-        str | None, typer.Option(envvar="SPANLEDGER_TEMPO_DATASOURCE", metavar="UID", help="Link to Tempo in Grafana.")
+        str | None,
+        typer.Option(
+            envvar="SPANLEDGER_TEMPO_DATASOURCE",
+            metavar="UID",
+            help="If the viewer is Grafana, the uid of its Tempo data source.",
+        ),
     ] = None,
     analytics: opt.AnalyticsUrl = None,
     retain: Annotated[
         str | None,
-        typer.Option(envvar="SPANLEDGER_RETAIN", metavar="AGE", help="Delete for good what is older, such as 90d."),
+        typer.Option(
+            envvar="SPANLEDGER_RETAIN", metavar="AGE", help="Keep deleting tasks older than this, such as 90d."
+        ),
     ] = None,
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
-    """Receive OTLP, and serve the API and the page."""
+    """Receive spans over OTLP, and serve the API and the page.
+
+    It creates the ledger if there is none, and runs until you stop it.
+
+    Examples:
+        spanledger serve
+        spanledger serve --db usage.db --trace-viewer http://localhost:16686
+    """
     from spanledger.api.access import Access
     from spanledger.cli.server import Retention, run_server
     from spanledger.collector.receiver import Receiver
@@ -58,9 +87,9 @@ def serve(
 
 @command("import")
 def import_files(
-    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Plain or gzip. - is standard input.")],
+    files: Annotated[list[str], opt.argument("FILE...")],
     run: Annotated[
-        str | None, typer.Option(metavar="ID", help="File all of it under this run, even if stored before.")
+        str | None, typer.Option(metavar="ID", help="Put all the spans in this run, even those stored before.")
     ] = None,
     prices: opt.Prices = None,
     no_content: opt.NoContent = False,
@@ -69,8 +98,12 @@ def import_files(
 ) -> None:
     """Read spans from files.
 
-    It takes OTLP/JSON, downloads from Jaeger, Tempo and Grafana, and the output of Python's console exporter.
-    Importing twice changes nothing.
+    Each FILE holds OTLP/JSON, a download from Jaeger, Tempo or Grafana, or the output of Python's console exporter, and
+    may be compressed with gzip. Use - for standard input. Importing twice changes nothing.
+
+    Examples:
+        spanledger import traces.jsonl
+        spanledger import traces.jsonl.gz --run nightly-42
     """
     import io
 

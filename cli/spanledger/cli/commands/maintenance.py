@@ -22,19 +22,35 @@ MODELS_SHOWN = 20
 _COUNTS = {"llm_step_count": "Model calls", "total_tokens": "Tokens", "unpriced_calls": "Unpriced calls"}
 
 
-analytics_group = group("analytics", "Fill or check the copy of the spend in ClickHouse.")
+analytics_group = group(
+    "analytics",
+    """Fill or check the ledger's copy in ClickHouse.
+
+    The copy is optional. It makes `usage` quicker on a large ledger.
+
+    Examples:
+        spanledger analytics fill --analytics chdb:spend
+    """,
+)
 
 
 @command()
 def rebuild(
     since: Annotated[
         str | None,
-        typer.Option(metavar="DATE", help="Only traces with a model call from this ISO date (UTC), or age such as 7d."),
+        typer.Option(metavar="DATE", help="Only traces with a model call since this date (UTC), or age such as 7d."),
     ] = None,
     prices: opt.Prices = None,
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
-    """Settle and price stored spans again, and say how totals moved."""
+    """Count and price the stored traces again.
+
+    Run it after you change prices or upgrade. It says how the totals moved, and is safe to interrupt.
+
+    Examples:
+        spanledger rebuild
+        spanledger rebuild --since 2026-12-01
+    """
     from spanledger.ledger.reports.parameters import moment, to_ns
     from spanledger.ledger.store import Store
 
@@ -101,12 +117,16 @@ def _change(old: "Sums", new: "Sums") -> str:
 
 @command(of=analytics_group)
 def fill(
-    fresh: Annotated[bool, typer.Option("--fresh", help="Drop the copy first.")] = False,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Drop the copy, and fill it from the start.")] = False,
     analytics: opt.AnalyticsUrl = None,
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
-    """Bring the copy up to date with the ledger."""
+    """Bring the copy up to date with the ledger.
 
+    Examples:
+        spanledger analytics fill --analytics chdb:spend
+        spanledger analytics fill --fresh --analytics chdb:spend
+    """
     with _opened_copy(db, analytics) as copy, progress_of("Filling") as progress:
         copy.fill(fresh=fresh, progress=progress)
     say(f"{copy.name} is up to date.")
@@ -114,8 +134,13 @@ def fill(
 
 @command(of=analytics_group)
 def check(analytics: opt.AnalyticsUrl = None, db: opt.Db = opt.DEFAULT_DB) -> None:
-    """Compare the copy with the ledger, task by task. Exits with status 1 if they differ."""
+    """Compare the copy with the ledger, task by task.
 
+    It exits with status 1 if they differ.
+
+    Examples:
+        spanledger analytics check --analytics chdb:spend
+    """
     with _opened_copy(db, analytics) as copy, progress_of("Checking") as progress:
         found = copy.check(progress)
     if found.agrees:

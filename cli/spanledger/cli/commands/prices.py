@@ -25,14 +25,30 @@ if TYPE_CHECKING:
 
 ENTRIES_CHECKED = 50  # each is compared with all the others
 
-Model = Annotated[str | None, typer.Argument(metavar="[MODEL]", help="A model or deployment.", show_default=False)]
-Provider = Annotated[str | None, typer.Option(metavar="NAME", help="Calls to this seller, as in openai or azure.")]
-Host = Annotated[str | None, typer.Option(metavar="NAME", help="Calls to this host, as in llm.example.com.")]
-Tier = Annotated[str | None, typer.Option(metavar="NAME", help="Calls at this tier, as in standard or batch.")]
-FromDay = Annotated[str | None, typer.Option("--from", metavar="DAY", help="Calls from this day (UTC) on.")]
-UntilDay = Annotated[str | None, typer.Option(metavar="DAY", help="Calls up to, but not including, this day.")]
+Model = Annotated[str | None, opt.argument("[MODEL]")]
+Provider = Annotated[
+    str | None, typer.Option(metavar="NAME", help="For calls to this provider, such as openai or azure.")
+]
+Host = Annotated[str | None, typer.Option(metavar="NAME", help="For calls to this host, such as llm.example.com.")]
+Tier = Annotated[
+    str | None, typer.Option(metavar="NAME", help="For calls at this service tier, such as standard or batch.")
+]
+FromDay = Annotated[
+    str | None, typer.Option("--from", metavar="DAY", help="For calls from this day (UTC) on, such as 2026-12-01.")
+]
+UntilDay = Annotated[str | None, typer.Option(metavar="DAY", help="For calls before this day.")]
 
-prices_group = group("prices", "Show what models cost, and set the prices that you really pay.")
+prices_group = group(
+    "prices",
+    """Show what models cost, and set your own prices.
+
+    Your own prices are stored in the ledger as entries, and win over the list prices.
+
+    Examples:
+        spanledger prices show gpt-5-mini
+        spanledger prices set --provider openai --discount 15%
+    """,
+)
 
 
 def _rate(flag: str, of: str) -> Any:
@@ -45,11 +61,21 @@ def show_prices(
     provider: Provider = None,
     host: Host = None,
     tier: Tier = None,
-    on: Annotated[str | None, typer.Option(metavar="DAY", help="The price on this day. By default now.")] = None,
+    on: Annotated[
+        str | None, typer.Option(metavar="DAY", help="Show the price on this day (UTC) instead of now.")
+    ] = None,
     as_json: opt.AsJson = False,
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
-    """Show a model's rates and their source, or list your own entries."""
+    """Show a model's rates, or list your own entries.
+
+    MODEL is a model's or a deployment's name. The command shows its rates and where they come from, and exits with
+    status 1 if it has none. Without MODEL, it lists your own entries.
+
+    Examples:
+        spanledger prices show gpt-5-mini
+        spanledger prices show
+    """
     from spanledger.ledger import Ledger
     from spanledger.ledger.pricing.book import PriceBook
     from spanledger.ledger.pricing.price_file import PriceFile, coverage_of
@@ -87,8 +113,12 @@ def set_entry(
         typer.Option(metavar="KEY=USD", help="Any other rate, as in cache_write_1h_mtok=6. Can be repeated."),
     ] = None,
     free: Annotated[bool, typer.Option("--free", help="The calls cost nothing.")] = False,
-    discount: Annotated[str | None, typer.Option(metavar="N%", help="This much off the seller's list.")] = None,
-    same_as: Annotated[str | None, typer.Option(metavar="MODEL", help="The deployment's real model.")] = None,
+    discount: Annotated[
+        str | None, typer.Option(metavar="PERCENT", help="Take this much off the list price, as in 15%.")
+    ] = None,
+    same_as: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Price the calls as those of this other model.")
+    ] = None,
     provider: Provider = None,
     host: Host = None,
     tier: Tier = None,
@@ -96,9 +126,16 @@ def set_entry(
     until: UntilDay = None,
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
-    """Add or change one entry.
+    """Add or change one of your own prices.
 
-    It gives rates, a discount, or a deployment's real model. A rate that is the word USD is asked for.
+    MODEL is a model's or a deployment's name. Without it, the entry covers every model of a --provider or --host. Give
+    rates, --discount, --same-as or --free. Write the word USD as a rate to be asked for it. Stored calls keep their
+    cost until you run `spanledger rebuild`.
+
+    Examples:
+        spanledger prices set our-finetune --input 0.30 --output 1.20
+        spanledger prices set --provider openai --discount 15% --from 2026-12-01
+        spanledger prices set prod-eu-1 --same-as gpt-5-mini
     """
     from spanledger.ledger.pricing.changes import with_fields
     from spanledger.ledger.pricing.rates import MAIN_RATES, RATE_NAMES
@@ -128,7 +165,14 @@ def remove(
     every_match: Annotated[bool, typer.Option("--all", help="Remove every entry that matches.")] = False,
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
-    """Remove an entry. Name as much of it as tells it from the others."""
+    """Remove one of your own prices.
+
+    Give the entry's MODEL, and as many options as it takes to tell it from the other entries.
+
+    Examples:
+        spanledger prices remove our-finetune
+        spanledger prices remove --provider openai --all
+    """
     from spanledger.ledger.pricing.changes import without
     from spanledger.ledger.pricing.price_file import coverage_of
     from spanledger.ledger.reports.advice import option_of
@@ -141,11 +185,19 @@ def remove(
 
 @command("import", of=prices_group)
 def import_file(
-    file: Annotated[str, typer.Argument(metavar="FILE", help="A price file (TOML).")],
-    replace: Annotated[bool, typer.Option("--replace", help="Remove the entries that the file lacks.")] = False,
+    file: Annotated[str, opt.argument("FILE")],
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Also remove the stored entries that are not in the file.")
+    ] = False,
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
-    """Add a price file's entries to the stored ones."""
+    """Add a price file's entries to your own prices.
+
+    FILE is a TOML file such as `spanledger prices export` writes.
+
+    Examples:
+        spanledger prices import prices.toml
+    """
     from spanledger.ledger.pricing.changes import merged
     from spanledger.ledger.pricing.price_file import read_price_file
 
@@ -155,7 +207,11 @@ def import_file(
 
 @command(of=prices_group)
 def export(output: opt.Output = None, db: opt.Db = opt.DEFAULT_DB) -> None:
-    """Write the stored entries as a price file."""
+    """Write your own prices as a TOML price file.
+
+    Examples:
+        spanledger prices export -o prices.toml
+    """
     from spanledger.ledger import Ledger
 
     check_output(output, db)

@@ -57,7 +57,7 @@ _COLUMNS: "dict[str, Callable[[UsageRow], str]]" = {
 }
 
 AnswerFormat = Annotated[
-    Literal["table", "json", "csv"], typer.Option("--format", help="--json is short for --format json.")
+    Literal["table", "json", "csv"], typer.Option("--format", metavar="FORMAT", help="Print a table, json or csv.")
 ]
 
 
@@ -68,14 +68,14 @@ def usage(
         typer.Option(
             "--by",
             metavar="NAME",
-            help="A dimension such as day, model or tag:customer. Can be repeated. `spanledger dimensions` lists them.",
+            help="Group by this dimension, such as day, model or tag:customer. Can be repeated.",
         ),
     ] = ["day"],  # noqa: B006
     where: opt.Where = None,
     since: opt.Since = None,
     until: opt.Until = None,
     run: opt.OnlyRun = None,
-    top: Annotated[int | None, typer.Option(metavar="N", help="Only the most expensive groups.")] = None,
+    top: Annotated[int | None, typer.Option(metavar="N", help="List only the N most expensive groups.")] = None,
     max_cost: opt.MaxCost = None,
     allow_incomplete: opt.AllowIncomplete = False,
     output_format: AnswerFormat = "table",
@@ -83,7 +83,15 @@ def usage(
     analytics: opt.AnalyticsUrl = None,
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
-    """Spend over all runs, in any grouping; with a limit, a check for cron."""
+    """Show spend over all runs, by day, model or any other group.
+
+    `spanledger dimensions` lists the names for --by and --where. A cron job can set a limit with --max-cost.
+
+    Examples:
+        spanledger usage --by model --since 7d
+        spanledger usage --by tag:customer --where environment=production
+        spanledger usage --since 24h --max-cost 200
+    """
     from spanledger.ledger import Ledger
     from spanledger.ledger.reports.compare import GateLimits, check_spend
     from spanledger.ledger.reports.parameters import dollars
@@ -105,7 +113,7 @@ def find(
     run: opt.OnlyRun = None,
     sort: Annotated[
         Literal["estimated_cost_usd", "total_tokens", "duration_ms"] | None,
-        typer.Option(help="Largest first. By default tasks come as they began."),
+        typer.Option(metavar="FIELD", help="Put the largest estimated_cost_usd, total_tokens or duration_ms first."),
     ] = None,
     limit: opt.PageSize = 100,
     offset: opt.PageStart = 0,
@@ -113,7 +121,15 @@ def find(
     as_json: opt.AsJson = False,
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
-    """List the tasks behind any figure."""
+    """List the tasks that match some filters.
+
+    It takes the filters of `spanledger usage`, and so finds the tasks behind a figure. Without --sort, tasks come in
+    the order in which they began.
+
+    Examples:
+        spanledger find --where status=failed --since 24h
+        spanledger find --run nightly-42 --sort estimated_cost_usd --limit 10
+    """
     from spanledger.ledger import Ledger
 
     with Ledger(db) as ledger:
@@ -123,11 +139,17 @@ def find(
 
 @command()
 def task(
-    task_id: Annotated[str, typer.Argument(metavar="ID", help="As `spanledger find` shows it.")],
+    task_id: Annotated[str, opt.argument("ID")],
     as_json: opt.AsJson = False,
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
-    """One task, with each of its calls."""
+    """Show one task, with each of its calls.
+
+    ID is the task's id, which `spanledger find` lists.
+
+    Examples:
+        spanledger task 4bf92f3577b34da6a3ce929d0e0e4736
+    """
     from spanledger.ledger import Ledger
 
     with Ledger(db) as ledger:
@@ -136,7 +158,13 @@ def task(
 
 @command()
 def dimensions(as_json: opt.AsJson = False, db: opt.Db = opt.DEFAULT_DB) -> None:
-    """What there is to group and filter by."""
+    """List the names that you can group and filter by.
+
+    Each comes with its commonest values in this ledger.
+
+    Examples:
+        spanledger dimensions
+    """
     from spanledger.ledger import Ledger
 
     with Ledger(db) as ledger:
@@ -145,20 +173,31 @@ def dimensions(as_json: opt.AsJson = False, db: opt.Db = opt.DEFAULT_DB) -> None
 
 @command()
 def export(
-    what: Annotated[Literal["tasks", "calls"], typer.Argument()] = "tasks",
+    what: Annotated[Literal["tasks", "calls"], opt.argument("[tasks|calls]")] = "tasks",
     where: opt.Where = None,
     run: opt.OnlyRun = None,
     since: opt.Since = None,
     until: opt.Until = None,
     file_format: Annotated[
         Literal["csv", "jsonl"] | None,
-        typer.Option("--format", help="By default csv, or jsonl for an output so named."),
+        typer.Option(
+            "--format",
+            metavar="FORMAT",
+            help="csv or jsonl. By default csv, unless the output ends in .jsonl or .ndjson.",
+        ),
     ] = None,
     steps: Annotated[bool, typer.Option("--steps", help="Include each task's messages.")] = False,
     output: opt.Output = None,
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
-    """Write tasks or calls as CSV or JSON Lines."""
+    """Write tasks or calls as CSV or JSON Lines.
+
+    It writes tasks unless you ask for calls. Export calls to add up a period, since a task can have calls in two.
+
+    Examples:
+        spanledger export --run nightly-42 -o tasks.csv
+        spanledger export calls --since 2026-12-01 --format jsonl
+    """
     from spanledger.ledger import Ledger
 
     check_output(output, db)

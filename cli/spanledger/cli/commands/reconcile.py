@@ -26,27 +26,41 @@ FILES_LISTED = 8
 
 @command()
 def reconcile(
-    files: Annotated[
-        list[Path] | None,
-        typer.Argument(metavar="[FILE]...", help="Usage and cost exports, as CSV or JSON.", show_default=False),
-    ] = None,
+    files: Annotated[list[Path] | None, opt.argument("[FILE...]")] = None,
     fetch: Annotated[
         str | None,
-        typer.Option(metavar="PROVIDER", help="Ask openai, anthropic or openrouter, with an admin key. Needs --since."),
+        typer.Option(metavar="PROVIDER", help="Download the bill from openai, anthropic or openrouter. Needs --since."),
     ] = None,
-    base_url: Annotated[str | None, typer.Option(metavar="URL", help="The address of that provider's API.")] = None,
+    base_url: Annotated[str | None, typer.Option(metavar="URL", help="The address of the API for --fetch.")] = None,
     since: opt.Since = None,
     until: opt.Until = None,
     where: opt.Where = None,
-    project: Annotated[list[str] | None, typer.Option(metavar="ID|NAME", help="Only this OpenAI project.")] = None,
-    workspace: Annotated[list[str] | None, typer.Option(metavar="ID|NAME", help="Only this workspace.")] = None,
-    key: Annotated[list[str] | None, typer.Option(metavar="ID|NAME", help="Only this API key's usage.")] = None,
-    tolerance: Annotated[str, typer.Option(metavar="PERCENT", help="How far a row may be off.")] = "1%",
+    project: Annotated[
+        list[str] | None, typer.Option(metavar="ID|NAME", help="Only this OpenAI project's part of the bill.")
+    ] = None,
+    workspace: Annotated[
+        list[str] | None, typer.Option(metavar="ID|NAME", help="Only this workspace's part of the bill.")
+    ] = None,
+    key: Annotated[
+        list[str] | None, typer.Option(metavar="ID|NAME", help="Only this API key's part of the bill.")
+    ] = None,
+    tolerance: Annotated[
+        str, typer.Option(metavar="PERCENT", help="How far a model's figures for a day may differ and still agree.")
+    ] = "1%",
     every_row: Annotated[bool, typer.Option("--all", help="List the rows that agree too.")] = False,
     as_json: opt.AsJson = False,
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
-    """Hold the ledger against the provider's bill. Exit with status 1 if they differ."""
+    """Compare the ledger with a provider's bill.
+
+    Each FILE is a usage or cost export of OpenAI, Anthropic or OpenRouter, as CSV or JSON. --fetch downloads them
+    instead, with the key in OPENAI_ADMIN_KEY, ANTHROPIC_ADMIN_KEY or OPENROUTER_MANAGEMENT_KEY. --where narrows only
+    the ledger. The command exits with status 1 if the two differ.
+
+    Examples:
+        spanledger reconcile usage.csv cost.csv
+        spanledger reconcile --fetch openai --since 7d
+    """
     from spanledger.ledger import Ledger
 
     with Ledger(db) as ledger:

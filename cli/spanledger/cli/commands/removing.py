@@ -19,16 +19,16 @@ if TYPE_CHECKING:
 
 RUNS_NAMED = 20
 
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Only show what would go.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would be removed, and stop.")]
 
 
 @command()
 def prune(
-    run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="The run to delete.", show_default=False)] = None,
+    run: opt.RunId = None,
     before: Annotated[
         str | None,
-        typer.Option(metavar="DATE", help="Tasks with no call since this ISO date (UTC), or age such as 90d."),
+        typer.Option(metavar="DATE", help="Only tasks with no call since this date (UTC), or age such as 90d."),
     ] = None,
     where: opt.Where = None,
     content_only: Annotated[
@@ -39,7 +39,16 @@ def prune(
     analytics: opt.AnalyticsUrl = None,
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
-    """Delete a run, old or matching tasks, or only their text. For good."""
+    """Delete a run, old or matching tasks, or only their text.
+
+    RUN is the id of a run. A task is deleted if it meets all the conditions that you give. The command shows what will
+    go and asks first, since this cannot be undone.
+
+    Examples:
+        spanledger prune nightly-41 --dry-run
+        spanledger prune --where environment=staging --before 30d
+        spanledger prune --before 90d --content-only
+    """
     from spanledger.ledger.reports.parameters import cut_off, to_ns
     from spanledger.ledger.store import PruneSelection, is_sweep_due
     from spanledger.ledger.text import label
@@ -67,7 +76,14 @@ def erase(
     analytics: opt.AnalyticsUrl = None,
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
-    """Erase a person's text and names, and keep the figures. For good."""
+    """Erase a person's text and names, and keep the figures.
+
+    Name the person with --where. The command shows what will go and asks first, since this cannot be undone.
+
+    Examples:
+        spanledger erase --where user=ann --dry-run
+        spanledger erase --where tag:customer=acme
+    """
     from spanledger.ledger.store import PruneSelection, is_sweep_due
 
     if not where:

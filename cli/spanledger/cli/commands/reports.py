@@ -41,8 +41,8 @@ TASKS_SHOWN = 10
 
 @command()
 def report(
-    run: opt.LatestRun = None,
-    session: Annotated[str | None, typer.Option(metavar="ID", help="Report on a session instead.")] = None,
+    run: opt.RunId = None,
+    session: Annotated[str | None, typer.Option(metavar="ID", help="Report on this session instead of a run.")] = None,
     max_cost: opt.MaxCost = None,
     allow_incomplete: opt.AllowIncomplete = False,
     limit: opt.PageSize = 100,
@@ -50,7 +50,15 @@ def report(
     as_json: opt.AsJson = False,
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
-    """What a run or a session cost, and what is missing from that."""
+    """Show what a run or a session cost, and what is missing.
+
+    RUN is the id of a run, by default the latest. --limit and --offset page a session's turns and calls.
+
+    Examples:
+        spanledger report
+        spanledger report nightly-42 --max-cost 5
+        spanledger report --session chat-7
+    """
     from spanledger.ledger import Ledger
     from spanledger.ledger.reports.compare import GateLimits, check_gate
     from spanledger.ledger.reports.parameters import dollars
@@ -72,16 +80,26 @@ def report(
 
 @command()
 def failures(
-    run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="By default all.", show_default=False)] = None,
+    run: opt.RunId = None,
     reason: Annotated[
-        str | None, typer.Option(metavar="ID", help="Only the tasks that failed for this reason.")
+        str | None,
+        typer.Option(
+            metavar="ID", help="Only the tasks that failed for this reason. The report gives each reason's id."
+        ),
     ] = None,
     limit: opt.PageSize = 100,
     offset: opt.PageStart = 0,
     as_json: opt.AsJson = False,
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
-    """Why tasks failed, and what the failures cost."""
+    """Show why tasks failed, and what the failures cost.
+
+    RUN is the id of a run. Without it, the report covers all runs. --limit and --offset page the failed tasks.
+
+    Examples:
+        spanledger failures
+        spanledger failures nightly-42
+    """
     from spanledger.ledger import Ledger
 
     with Ledger(db) as ledger:
@@ -90,8 +108,16 @@ def failures(
 
 
 @command()
-def tools(run: opt.LatestRun = None, as_json: opt.AsJson = False, db: opt.Db = opt.DEFAULT_DB) -> None:
-    """Each tool's calls, errors and latency, and what its results cost."""
+def tools(run: opt.RunId = None, as_json: opt.AsJson = False, db: opt.Db = opt.DEFAULT_DB) -> None:
+    """Show each tool's calls, errors, latency and cost.
+
+    RUN is the id of a run, by default the latest. A tool's cost is an estimate for the input tokens that its results
+    added.
+
+    Examples:
+        spanledger tools
+        spanledger tools nightly-42
+    """
     from spanledger.ledger import Ledger
 
     with Ledger(db) as ledger:

@@ -13,7 +13,7 @@ from spanledger.ledger import models
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.pricing.price_file import PriceFile
 from spanledger.ledger.reconciling.limits import File
-from spanledger.ledger.reports import compare, failures, runs, sessions, tasks, tools, usage
+from spanledger.ledger.reports import compare, failures, runs, sessions, tasks, usage
 from spanledger.ledger.reports.advice import Commands, arrivals_hint
 from spanledger.ledger.reports.parameters import Moment, Paging, Period, dollars, percentage, period_of
 from spanledger.ledger.reports.questions import OneOrMore, dimension_list, hints_for, question_of
@@ -141,7 +141,7 @@ class Ledger:
     def tools(self, run_id: str | None = None) -> models.ToolReport:
         """Each tool's calls in a run, and what its results cost. The default is the latest run."""
         with self._store.reading() as snapshot:
-            return tools.tool_report(snapshot, runs.resolve_run(snapshot, _optional_id(run_id)))
+            return runs.tool_report(snapshot, runs.resolve_run(snapshot, _optional_id(run_id)))
 
     def usage(
         self,

@@ -71,13 +71,13 @@ __all__ = [
 ]
 
 figures_only: ContextVar[bool] = ContextVar("figures_only", default=False)
-"""The server sets it for a whole request, so that no route or format can forget it."""
+"""Whether the reader may see only figures. The server sets it for a whole request, so no route can forget it."""
 
 _UNLESS_HIDDEN = AfterValidator(lambda value: None if figures_only.get() else value)
 
 Text = Annotated[str | None, _UNLESS_HIDDEN]
-"""Users' text. It is empty in any answer that is made for a reader of figures only."""
-Arguments = Annotated[Any, _UNLESS_HIDDEN]
+"""Users' text, which becomes None in any answer that is made for a reader of figures only."""
+_ToolArguments = Annotated[Any, _UNLESS_HIDDEN]
 
 
 RunStatus = Literal["open", "completed", "failed", "cancelled", "interrupted", "incomplete"]
@@ -89,35 +89,44 @@ Bound = Literal["exact", "at_least", "at_most", "unknown"]
 
 
 class Advice(PublicModel):
+    """One gap or caveat of a total, and what to do about it."""
+
     kind: Literal["gap", "caveat"]
     name: str
     count: int
     message: str
     """What is missing, and what to do about it."""
     in_progress: bool = False
-    """The gap is that of work which has not ended, and should close when it does."""
+    """Whether the gap comes from work that has not ended, so that it should close when the work does."""
 
 
 class Counts(UsageParts):
+    """Tokens and calls."""
+
     total_input_tokens: int | None
-    """Includes cache reads and writes."""
+    """All input tokens, including cache reads and writes."""
     total_output_tokens: int | None
-    """Includes reasoning."""
+    """All output tokens, including reasoning."""
     total_tokens: int | None
     llm_step_count: int
-    """Model calls that were answered."""
+    """The number of model calls that were answered."""
     tool_call_count: int
 
 
 class Totals(Counts):
+    """Tokens, calls and cost, and what may be missing from them."""
+
     failed_llm_step_count: int
     estimated_cost_usd: float | None
     complete: bool
+    """Whether there is no gap. If there is one, the figures are lower bounds."""
     gaps: Gaps
     caveats: Caveats
 
 
 class ModelTotals(Totals):
+    """The totals of one model in a run."""
+
     model_provider: str | None
     model_name: str | None
 
@@ -141,19 +150,23 @@ class Aggregate(Totals):
     cache_savings_usd: float | None
     """What the same calls would have cost with no prompt cache, less what they did cost."""
     wasted_tokens: int | None
-    """Spent on failed and cancelled tasks."""
+    """The tokens that failed and cancelled tasks used."""
     wasted_cost_usd: float | None
     wasted_gaps: Gaps
-    """Those that make the waste a lower bound."""
+    """The gaps that make the wasted tokens and cost lower bounds."""
 
 
 class Gate(PublicModel):
+    """The result of checking a cost against limits."""
+
     passed: bool
     reasons: list[str]
-    """Why it failed."""
+    """Why the gate failed. Empty if it passed."""
 
 
 class Run(Aggregate):
+    """A batch of tasks, with its totals."""
+
     run_id: str
     status: RunStatus
     outcome: RunStatus
@@ -162,6 +175,8 @@ class Run(Aggregate):
 
 
 class RunSummary(Run):
+    """A run, with its cost by model and advice on its gaps and caveats."""
+
     models: list[ModelTotals]
     advice: list[Advice]
 
@@ -173,32 +188,39 @@ class RunPage(PublicModel):
 
 
 class UsageGroup(Totals):
+    """The totals of the spend that has the same value for each dimension."""
+
     task_count: int
     keys: dict[str, str | None]
-    """Each dimension's value."""
+    """The group's value for each dimension. Null means that the spend has none."""
 
 
 class UsageReport(PublicModel):
+    """The answer to a question about spend."""
+
     dimensions: list[str]
     since: datetime | None
     until: datetime | None
     items: list[UsageGroup]
     total: Totals
     group_count: int
+    """The number of groups that match, which may be more than `items` lists."""
     advice: list[Advice]
     hints: list[str]
-    """About tags and values that the question names and the ledger lacks."""
+    """A sentence for each tag or value that the question names and the ledger lacks."""
     engine: Literal["sql", "clickhouse"] = "sql"
     lag_seconds: float = 0
     """The answer may lack the changes of this many seconds. Only ClickHouse can lag."""
 
 
 class Dimension(PublicModel):
+    """A name to group and filter by."""
+
     name: str
     values: list[str]
-    """The 50 commonest."""
+    """The dimension's 50 commonest values."""
     value_count: int | None
-    """None for a period of time."""
+    """The number of different values. Null for a period of time."""
 
 
 class Dimensions(PublicModel):
@@ -206,10 +228,14 @@ class Dimensions(PublicModel):
 
 
 class Side(Aggregate):
+    """One of the two runs or sessions of a comparison."""
+
     id: str
 
 
 class Change(PublicModel):
+    """How one figure changed from A to B."""
+
     name: str
     a: float | None
     b: float | None
@@ -220,6 +246,8 @@ class Change(PublicModel):
 
 
 class SpendChange(PublicModel):
+    """How the tokens and the cost of some tasks changed from A to B."""
+
     a_task_count: int
     b_task_count: int
     a_tokens: int | None
@@ -237,13 +265,15 @@ class SubjectChange(SpendChange):
 
 
 class ComparisonPart(SpendChange):
-    """Every task of both sides is in one part, whatever `top` cuts from the lists."""
+    """The change within one kind of subject. Every task of both sides is in one part, whatever `top` cuts off."""
 
     name: Literal["changed", "unchanged", "added", "removed", "without_subject"]
     subject_count: int
 
 
 class Comparison(PublicModel):
+    """Two runs or two sessions side by side. A is the baseline."""
+
     kind: Literal["runs", "sessions"]
     a: Side
     b: Side
@@ -251,21 +281,24 @@ class Comparison(PublicModel):
     """What can be said of the cost, in a sentence."""
     changes: list[Change]
     parts: list[ComparisonPart]
-    """Those that have tasks."""
+    """The parts that have tasks."""
     subjects: list[SubjectChange]
-    """Those on both sides that moved most."""
+    """The subjects on both sides that changed most."""
     added_subjects: list[SubjectChange]
-    """The most expensive of those that only B has."""
+    """The most expensive subjects that only B has."""
     removed_subjects: list[SubjectChange]
-    """The most expensive of those that only A has."""
+    """The most expensive subjects that only A has."""
     changed_count: int
     only_in_a_count: int
     only_in_b_count: int
     warnings: list[str]
     gate: Gate | None
+    """Null if no limit was set."""
 
 
 class ToolUsage(PublicModel):
+    """One tool's calls in a run, and an estimate of what its results cost."""
+
     name: str | None
     call_count: int
     error_count: int
@@ -273,9 +306,9 @@ class ToolUsage(PublicModel):
     p95_latency_ms: int
     max_latency_ms: int
     estimated_result_tokens: int | None
-    """Input tokens that its results added to the next step."""
+    """The input tokens that the tool's results added to the next step."""
     estimated_input_tokens: int | None
-    """The same, with every later step that sent them again."""
+    """The input tokens due to the tool's results, in every later step that sent them."""
     estimated_cost_usd: float | None
 
 
@@ -284,6 +317,7 @@ class ToolReport(PublicModel):
     items: list[ToolUsage]
     complete: bool
     method: str
+    """How the estimates are made."""
 
 
 TaskStatus = Literal["open", "completed", "failed", "skipped", "cancelled", "interrupted"]
@@ -299,12 +333,14 @@ class SpanRef(PublicModel):
 
 
 class Price(PublicModel):
+    """The rates that priced a call, and where they come from."""
+
     source: Literal["genai-prices", "price file", "seller"]
     provider: str | None = None
     model: str
     service_tier: str | None = None
     above_input_tokens: int | None = None
-    """Set where a long-context tier applied."""
+    """The size of input above which these rates hold, if a long-context tier applied."""
     rates: dict[str, float]
     """Dollars per million (`_mtok`, `_mchars`), per thousand (`_kcount`) or per hour. Empty for a seller's charge."""
     region: str | None = None
@@ -313,7 +349,7 @@ class Price(PublicModel):
 
 
 class Pass(PublicModel):
-    """Work that a request billed beside its answer. It is in the call's tokens and cost."""
+    """Work that a request billed beside its answer, such as an advisor's. The call's tokens and cost include it."""
 
     kind: str
     model_name: str | None
@@ -323,6 +359,8 @@ class Pass(PublicModel):
 
 
 class Call(UsageParts):
+    """One model request or one tool execution, however many spans describe it."""
+
     task_id: str
     call_index: int
     type: Literal["model", "tool"]
@@ -345,29 +383,33 @@ class Call(UsageParts):
     estimated_cost_usd: float | None
     started_at: datetime
     ttft_ms: int | None
-    """To the provider's first stream item of any kind."""
+    """The time from the request to the provider's first stream item of any kind."""
     elapsed_ms: int | None
     """A model call's duration."""
     tool_latency_ms: int | None
     error_type: str | None
     error_message: Text
     lacks: list[str]
-    """The gaps and caveats that this call counts towards."""
+    """The names of the gaps and caveats that this call counts towards."""
     spans: list[SpanRef]
+    """The spans that were merged into this call."""
     price: Price | None
     node: str | None = None
-    """The LangGraph node that made it."""
+    """The LangGraph node that made the call."""
     units: dict[str, int | float] = Field(default_factory=dict)
-    """What else it was billed by, such as `input_audio_tokens`, `web_searches` or `input_characters`."""
+    """What else the call was billed by, such as `input_audio_tokens`, `web_searches` or `input_characters`."""
     passes: list[Pass] = Field(default_factory=list)
     assumptions: list[str] = Field(default_factory=list)
-    """What its price assumes, where it counts towards `calls_at_assumed_rate`."""
+    """What the call's price assumes, if the call counts towards `calls_at_assumed_rate`."""
     user: str | None = None
+    """The call's own user, or else its task's."""
     tags: dict[str, str] = Field(default_factory=dict)
-    """Its own, and its task's where it has none of that name. The same goes for its user."""
+    """The call's own tags, and those of its task that have other names."""
 
 
 class Subagent(PublicModel):
+    """An agent to which a task delegated work."""
+
     task_id: str
     tool_call_id: str | None
     execution_id: str | None
@@ -381,7 +423,7 @@ class Subagent(PublicModel):
     settled_at: datetime | None
     estimated_cost_usd: float | None
     calls_seen: bool
-    """If not, its tokens are in no total."""
+    """Whether the sub-agent's own calls arrived. If they did not, its tokens are in no total."""
 
 
 class PromptStep(PublicModel):
@@ -393,7 +435,7 @@ class PromptStep(PublicModel):
 class ToolCall(PublicModel):
     id: str | None
     name: str | None
-    arguments: Arguments
+    arguments: _ToolArguments
 
 
 class AiStep(PublicModel):
@@ -416,17 +458,21 @@ class ToolStep(PublicModel):
     name: str | None
     tool_call_id: str | None
     content_preview: Text
-    """2,000 characters at most."""
+    """The first 2,000 characters of the tool's result."""
 
 
 Step = Annotated[PromptStep | AiStep | ToolStep, Field(discriminator="role")]
 
 
 class StateTrace(Counts):
+    """The counts and the steps of a LangGraph state."""
+
     steps: list[Step]
 
 
 class UsageRow(Totals):
+    """One task, with its totals and its outcome."""
+
     task_id: str
     run_id: str
     session_id: str | None
@@ -446,7 +492,7 @@ class UsageRow(Totals):
     created_at: datetime
     tags: dict[str, str]
     steps: list[Step] | None = Field(default=None, exclude_if=lambda steps: steps is None)
-    """Left out when not asked for."""
+    """The task's messages. The field is left out unless they were asked for."""
     user: str | None = None
     service: str | None = None
     environment: str | None = None
@@ -460,11 +506,13 @@ class UsagePage(PublicModel):
 
 class TaskPage(UsagePage):
     task_count: int
-    """On all pages."""
+    """The number of matching tasks on all pages."""
     hints: list[str]
 
 
 class TaskDetail(UsageRow):
+    """A usage row with its calls and sub-agents."""
+
     calls: list[Call]
     subagents: list[Subagent]
     advice: list[Advice]
@@ -475,37 +523,45 @@ class TaskDetail(UsageRow):
 
 
 class ConversationFigures(PublicModel):
+    """The figures that turns and sessions share."""
+
     call_count: int
     fallback_count: int
     wall_time_ms: int | None
     elapsed_ms: int
-    """Model time: a diagnostic, never wall time."""
+    """The sum of the model calls' durations. Calls can overlap, so this is not wall time."""
     tool_invocation_mode: str | None
 
 
 class Turn(UsageRow, ConversationFigures):
+    """One task of a session."""
+
     turn_index: int
-    """Its place among all the session's tasks, in time order."""
+    """The task's place among all the session's tasks, in time order."""
     turn_number: int
-    """The same, leaving out nested tasks. A nested task has the number of the turn that it ran in."""
+    """The turn's place, not counting nested tasks. A nested task has the number of the turn that it ran in."""
     nested: bool
 
 
 class Session(Aggregate, ConversationFigures):
+    """A conversation, with its totals."""
+
     session_id: str
     turn_count: int
     nested_count: int
-    """Those of `turn_count` that ran inside another turn."""
+    """How many of the tasks in `turn_count` ran inside another turn."""
     anomalous_value: int
-    """Turns that declared another mode than the session's."""
+    """The number of turns that declared another `tool_invocation_mode` than the session's."""
 
 
 class SessionUsage(PublicModel):
+    """A session, with one page of its turns and one of its calls."""
+
     session: Session
     turns: list[Turn]
     calls: list[Call]
     subagents: list[Subagent]
-    """Those of the turns on this page, and those whose turn has not arrived."""
+    """The sub-agents of the turns on this page, and those whose turn has not arrived."""
     advice: list[Advice]
     limit: int
     offset: int
@@ -520,15 +576,18 @@ class SessionPage(PublicModel):
 
 
 class FailedRun(PublicModel):
+    """A run that failed or has failed tasks."""
+
     run_id: str
     status: str
     outcome: str
-    """As in the list of runs: `failed` too if it ran to its end, but no task succeeded."""
+    """The status, except that it is also `failed` if the run came to its end but no task succeeded."""
     seen_count: int
+    """The number of tasks."""
     ok_count: int
     failed_count: int
     cancelled_count: int
-    """They have no reason here, though the run's waste includes them."""
+    """The number of cancelled tasks. The report gives no reason for them, though the run's waste includes them."""
     error_message: Text
     started_at: datetime
     ended_at: datetime | None
@@ -540,12 +599,14 @@ class FailureExample(PublicModel):
 
 
 class FailureReason(PublicModel):
+    """The tasks that failed with the same error, whatever ids and amounts their messages hold."""
+
     reason_id: str
-    """Pass it as `reason` for all its tasks. It is the same in every run."""
+    """An id that is the same in every run. Pass it as `reason` to list all the reason's tasks."""
     diagnostic_code: str | None
     error_type: str | None
     message: Text
-    """That of the first example."""
+    """The error message of the first example."""
     count: int
     wasted_tokens: int | None
     wasted_cost_usd: float | None
@@ -569,10 +630,10 @@ AGREEING = ("match", "not_traced")
 
 
 class ReconciledFigures(PublicModel):
-    """Null where the export does not say, or where the figure is in another row of the day."""
+    """One side of a row. A figure is null if the export does not give it, or if it is in another row of the day."""
 
     input_tokens: int | None
-    """With those that were read from the cache or written to it."""
+    """All input tokens, including cache reads and writes."""
     output_tokens: int | None
     cached_input_tokens: int | None
     cache_write_tokens: int | None
@@ -582,6 +643,8 @@ class ReconciledFigures(PublicModel):
 
 
 class FlaggedCall(PublicModel):
+    """A call that may be a duplicate."""
+
     run_id: str
     task_id: str
     span_id: str
@@ -594,28 +657,30 @@ class RunGaps(PublicModel):
 
 
 class UnmatchedRequests(PublicModel):
-    """The first of the provider's ids of each kind."""
+    """The provider's first few request ids for each kind of difference."""
 
     missing: list[str]
-    """Billed, and not in the ledger."""
+    """Requests that were billed and are not in the ledger."""
     extra: list[str]
-    """In the ledger, and not billed, or billed fewer times."""
+    """Requests that are in the ledger, and were not billed or were billed fewer times."""
     different: list[str]
-    """In both, with other figures."""
+    """Requests that both sides have, with different figures."""
 
 
 class ReconciledRow(PublicModel):
+    """The bill against the ledger, for one day and one model or other charge."""
+
     day: date
     since: datetime
     until: datetime
-    """With `since`, the time that was compared. It is the UTC day, unless the export covers less or has longer rows."""
+    """The end of the time that was compared. That is the UTC day, unless the export covers less or has longer rows."""
     running: bool
-    """The day has not ended, or the provider has not counted all of it."""
+    """Whether the day has yet to end, or the provider has yet to count all of it."""
     provider: str
     model: str | None
-    """The ledger's name where it has the model, else the export's."""
+    """The model's name in the ledger, or in the export if the ledger does not have the model."""
     billed_as: list[str]
-    """The export's names for it."""
+    """The export's names for the model."""
     charge: str | None
     """What a row without a model is for."""
     billed: ReconciledFigures
@@ -627,11 +692,11 @@ class ReconciledRow(PublicModel):
     next_step: str | None = None
     commands: list[str] = Field(default_factory=list)
     runs: list[RunGaps] = Field(default_factory=list)
-    """Some of the runs whose gaps may explain it."""
+    """Some of the runs whose gaps may explain the difference."""
     possible_duplicates: list[FlaggedCall] = Field(default_factory=list)
     requests: UnmatchedRequests | None = None
     implied_rates: dict[str, float] | None = None
-    """Dollars per million `input`, `output`, `cache_read` and `cache_write` tokens."""
+    """The bill's own rates, in dollars per million tokens: `input`, `output`, `cache_read`, `cache_write`."""
     implied_discount_pct: float | None = None
 
 
@@ -654,15 +719,18 @@ class ExportFile(PublicModel):
 
 
 class Reconciliation(PublicModel):
+    """The ledger against a provider's exports."""
+
     agrees: bool
-    """Every row's verdict is `match` or `not_traced`."""
+    """Whether every row's verdict is `match` or `not_traced`."""
     billed_usd: float | None
-    """Null if the export has no costs."""
+    """What the provider billed. Null if the export has no costs."""
     ledger_usd: float | None
-    """If the export has costs, only of the rows that it has them for."""
+    """The ledger's cost. If the export has costs, this covers only the rows that it has them for."""
     difference_usd: float | None
-    """Billed less ledger."""
+    """The billed cost less the ledger's."""
     not_traced_usd: float
+    """The billed cost that no span could carry."""
     billed_tokens: int | None
     ledger_tokens: int | None
     accounted_pct: float | None

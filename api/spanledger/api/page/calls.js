@@ -1,11 +1,10 @@
 // Tables of calls and of sub-agents, for a task and for a session.
 import { el } from "./dom.js";
-import { foldedError } from "./folded.js";
 import { count, duration, money, notApplicable, text } from "./format.js";
-import { detail, section, status } from "./layout.js";
+import { detail, foldedError, section, status } from "./layout.js";
 import { name, number, table, word } from "./table.js";
 
-const LACKS = {
+const FLAG_LABELS = {
   calls_without_usage: "no usage reported",
   unpriced_calls: "no known price",
   cut_off_calls: "may have been billed",
@@ -17,7 +16,7 @@ const LACKS = {
 const isModel = (call) => call.type === "model";
 // A tool has no tokens or price, which is neither 0 nor unknown.
 const ofModel = (cell) => (call) => (isModel(call) ? cell(call) : notApplicable());
-// Nor has a request that the provider refused.
+// A request that the provider refused has no tokens or price either.
 const isUnbilled = (call) => call.status !== "answered" && !call.lacks.length;
 const hasNo = (call, field) => call[field] == null || (call.status === "failed" && call[field] === 0);
 const billed = (format, field) =>
@@ -31,7 +30,7 @@ function called(call, isInProgress) {
     call.event_name && detail(`event: ${call.event_name}`),
     call.used_fallback && call.call_kind !== "argument_fallback" && detail("used the fallback"),
     foldedError(call.error_type, call.error_message),
-    lacks.map((lack) => el("div.detail.lack", LACKS[lack] ?? lack.replaceAll("_", " "))),
+    lacks.map((lack) => el("div.detail.lack", FLAG_LABELS[lack] ?? lack.replaceAll("_", " "))),
   ];
 }
 
@@ -47,7 +46,7 @@ export const callColumns = (isInProgress) => [
   number("Duration", (call) => duration(isModel(call) ? call.elapsed_ms : call.tool_latency_ms)),
 ];
 
-/** Where a call's figures came from. */
+/** The column that says where a call's figures came from. */
 export const SOURCES_COLUMN = name("Spans and rates", ({ spans, price }) =>
   el(
     "details",

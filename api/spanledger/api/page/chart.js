@@ -71,7 +71,7 @@ function pairSlot({ label, value, beside, isMarked, href }, top, format, names) 
 
 const withoutTrailingZeros = (figure) => figure.replace(/\.0+$|(?<=\.\d\d+?)0+$/, "");
 
-/** To a figure that is round, and whose half is too. */
+/** Rounds up to a round figure whose half is round too. */
 function roundUp(value) {
   if (!value) return 0;
   const unit = 10 ** Math.floor(Math.log10(value));

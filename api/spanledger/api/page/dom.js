@@ -36,7 +36,7 @@ export function refill(element, ...children) {
   twins()[position]?.focus({ preventScroll: true });
 }
 
-/** Through the CSSOM, because the content security policy forbids style attributes. */
+/** Sets an element's size through the CSSOM, because the content security policy forbids style attributes. */
 export function sized(element, share) {
   element.style.setProperty("--share", Number.isFinite(share) ? share : 0);
   return element;

@@ -21,7 +21,7 @@ export const counted = (number, noun) => `${whole(number)} ${noun}${number === 1
 
 export const money = orUnknown((usd) => {
   const size = Math.abs(usd);
-  // The terminal's digits. However little something cost, it must not round to nothing.
+  // The digits are the terminal's. However little something cost, it must not round to nothing.
   const digits = size === 0 || size >= 100 ? cents : size >= 0.01 ? fourPlaces : size >= 1e-6 ? sixPlaces : ninePlaces;
   return `${usd < 0 ? "−" : ""}$${digits(size)}`;
 });
@@ -34,7 +34,7 @@ export const duration = orUnknown((ms) => {
   return `${Math.floor(seconds / 3600)} h ${Math.floor(seconds / 60) % 60} min`;
 });
 
-/** In UTC, like the days of the usage report. */
+/** Times are in UTC, like the days of the usage report. */
 export const time = orUnknown((iso) =>
   el("time", { datetime: iso, title: iso }, `${new Date(iso).toISOString().slice(0, 16).replace("T", " ")} UTC`),
 );
@@ -52,7 +52,7 @@ export const costOf = (totals, name = "estimated_cost_usd") => bounded(money, to
 
 export const tokensOf = (totals, name = "total_tokens") => bounded(count, totals[name], hasAllTokens(totals));
 
-// The server names them. A missing price, for one, loses no tokens.
+// The server names the gaps that can hide tokens. A missing price, for example, hides none.
 const GAPS_HIDING_TOKENS = document.querySelector("meta[name=gaps-hiding-tokens]").content.split(" ");
 
 export function hasAllTokens({ complete, gaps }) {

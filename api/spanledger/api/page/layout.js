@@ -1,8 +1,12 @@
-// The pieces that every view is made of.
+// The pieces that every view is made of: links, headings, notices, folded text and forms.
 import { address, addressWith, query } from "./address.js";
 import { ApiError } from "./api.js";
 import { el } from "./dom.js";
-import { folded } from "./folded.js";
+import { count } from "./format.js";
+
+const PREVIEW_LENGTH = 400;
+const PREVIEW_LINES = 6;
+const ERROR_PREVIEW_LENGTH = 160;
 
 export const link = (parameters, label) => el("a", { href: address(parameters) }, label);
 export const runLink = (id) => link({ run: id }, id);
@@ -47,3 +51,34 @@ export function choices(label, parameter, options, { sectionId, resets = {} }) {
   });
   return el("div.choices", { role: "group", "aria-label": label }, el("span", label), links);
 }
+
+/** Long text shows only its beginning until it is opened. `isCut` says that even `content` is not the whole. */
+export function folded(content, { isCut = false, previewLength = PREVIEW_LENGTH } = {}) {
+  const characters = [...content];
+  const preview = characters.slice(0, previewLength).join("").split("\n", PREVIEW_LINES).join("\n");
+  if (preview === content) return el("pre", content);
+  const summary = el("summary", `${isCut ? "The first" : "All"} ${count(characters.length)} characters`);
+  return el("div.folded", el("pre.preview", `${preview}…`), el("details", summary, el("pre", content)));
+}
+
+/** An error for a table's cell, joined from parts such as a type and a message. */
+export function foldedError(...parts) {
+  const error = parts.filter(Boolean).join(": ");
+  return error ? el("div.detail", folded(error, { previewLength: ERROR_PREVIEW_LENGTH })) : null;
+}
+
+/** A form that only changes the address. */
+export function form(viewKey, action, ...fields) {
+  return el("form", viewKey && el("input", { type: "hidden", name: viewKey }), fields, el("button", action));
+}
+
+export function input(label, name, attributes = {}) {
+  return el("label", label, el("input", { name, value: query.get(name), autocomplete: "off", ...attributes }));
+}
+
+/** `options` pairs values with labels. */
+export function select(label, name, options) {
+  return el("label", label, el("select", { name }, options.map(([value, text]) => option(value, text, query.get(name)))));
+}
+
+export const option = (value, text, chosen) => el("option", { value, selected: value === chosen }, text);

@@ -29,7 +29,7 @@ export class Paging {
     return this.#withLinks(!isPastTheEnd && draw(rows), rows.length, fetched.length > this.size, total);
   }
 
-  /** The same for a page that is already drawn, of a list whose length is known. */
+  /** Adds those links to a page that is already drawn, for a list whose length is known. */
   around(drawn, rowCount, total) {
     return this.#withLinks(drawn, rowCount, this.offset + rowCount < total, total);
   }

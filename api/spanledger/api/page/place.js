@@ -25,7 +25,7 @@ export function keepPlace() {
   for (const event of ["click", "submit", "scrollend"]) addEventListener(event, remember);
 }
 
-/** To the list that led to this task, with its page, its order and its filters. */
+/** A link to the list that led to this task, with its page, its order and its filters. */
 export function backLink() {
   const from = document.referrer && new URL(document.referrer);
   if (!from || from.origin !== location.origin || from.searchParams.has("task")) return null;

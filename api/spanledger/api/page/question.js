@@ -1,6 +1,10 @@
-// A question about spend: `{ group_by, where, since, until, top }`, in the address as in the API.
+// A question about spend, and the form that asks it. It is `{ group_by, where, since, until, top }`, as in the API.
 import { address, query } from "./address.js";
-import { el } from "./dom.js";
+import { get } from "./api.js";
+import { el, fill } from "./dom.js";
+import { input, option, select } from "./layout.js";
+
+const MOST_DIMENSIONS = 8;
 
 export const PERIODS = ["hour", "day", "month"];
 export const OF_MODEL = ["model", "model_family", "provider"];
@@ -17,15 +21,15 @@ export function askedQuestion() {
   };
 }
 
-/** An empty value means none. */
-export function filterOf(term) {
+/** Takes a filter such as `user!=ann` apart. An empty value means none. */
+function filterOf(term) {
   const [name, ...rest] = term.split("=");
   const value = / !?$/.test(name) ? rest.join("=").trimStart() : rest.join("=");
   const dimension = name.replace(/!$/, "").trim();
   return { dimension, operator: name.endsWith("!") ? "!=" : "=", value };
 }
 
-/** The tasks behind a figure. Filters on one dimension are alternatives, so `keys` replace those on theirs. */
+/** The address of the tasks behind a figure. Filters on one dimension are alternatives, so `keys` replace those on theirs. */
 export function tasksAddress({ where, since, until }, keys = {}) {
   const kept = where.filter((term) => !Object.hasOwn(keys, filterOf(term).dimension));
   const added = Object.entries(keys).map(([dimension, value]) => `${dimension}=${value ?? ""}`);
@@ -40,4 +44,114 @@ export function downloads(route, parameters) {
     return el("a", { href, download: `${route}.${format}` }, format.toUpperCase());
   };
   return el("div.choices", { role: "group", "aria-label": "Download" }, el("span", "Download"), file("csv"), file("json"));
+}
+
+const AGES = [
+  ["", "all time"],
+  ["today", "today"],
+  ["24h", "last 24 hours"],
+  ["7d", "last 7 days"],
+  ["30d", "last 30 days"],
+  ["90d", "last 90 days"],
+];
+
+let suggestionLists = 0;
+
+/** The form that asks a question. It only changes the address. */
+export function questionForm(question) {
+  const known = new Map(); // each dimension's commonest values
+  const groups = growingList("Group by", question.group_by, (name) => groupRow(known, name), MOST_DIMENSIONS);
+  const filters = growingList("Where", question.where.map(filterOf), (filter) => filterRow(known, filter));
+  const top = input("Top", "top", { type: "number", min: 1, placeholder: "all" });
+  const last = el("div.fields", periodFields(question), top, el("button", "Show"));
+  const form = el("form.question", { "aria-busy": "true" }, groups, filters, last);
+  form.addEventListener("submit", (event) => {
+    event.preventDefault();
+    location.assign(address({ explore: true, ...questionIn(new FormData(form)) }));
+  });
+  // Listing every value can take longer than the answer, which does not wait for it.
+  get("dimensions")
+    .then(({ items }) => items.forEach(({ name, values }) => known.set(name, values)))
+    .catch(() => {}) // the answer's own request reports an outage
+    .then(() => {
+      for (const menu of form.querySelectorAll("select.dimension")) offer(menu, known);
+      form.removeAttribute("aria-busy");
+    });
+  return form;
+}
+
+function questionIn(fields) {
+  const [operators, values] = [fields.getAll("operator"), fields.getAll("value")];
+  return {
+    group_by: fields.getAll("group_by"),
+    where: fields.getAll("filter").map((name, index) => (name ? name + operators[index] + values[index] : null)),
+    since: fields.get("since") ?? fields.get("age"),
+    until: fields.get("until"),
+    top: fields.get("top"),
+  };
+}
+
+/** A list that ends in a blank row. Choosing a dimension there adds another row. */
+function growingList(label, items, row, most = Infinity) {
+  const rows = el("div", items.map(row));
+  const grow = () => {
+    const menus = [...rows.querySelectorAll("select.dimension")];
+    if (menus.length < most && menus.every((menu) => menu.value)) rows.append(row());
+  };
+  rows.addEventListener("change", grow);
+  grow();
+  return el("div.list", { role: "group", "aria-label": label }, el("span", label), rows);
+}
+
+function groupRow(known, name) {
+  return dimensionMenu(known, name, { name: "group_by", "aria-label": "Dimension to group by" });
+}
+
+function filterRow(known, { dimension, operator = "=", value } = {}) {
+  const menu = dimensionMenu(known, dimension, { name: "filter", "aria-label": "Dimension to filter by" });
+  const operators = [option("=", "is", operator), option("!=", "is not", operator)];
+  const suggestions = el("datalist", { id: `values-${++suggestionLists}` });
+  const field = { name: "value", value, list: suggestions.id, placeholder: "(none)", autocomplete: "off" };
+  const rest = [
+    el("select", { name: "operator", "aria-label": "Operator" }, operators),
+    el("input", { ...field, "aria-label": "Value" }),
+  ];
+  const showIfChosen = () => rest.forEach((control) => (control.hidden = !menu.value));
+  menu.addEventListener("change", showIfChosen);
+  showIfChosen();
+  rest[1].addEventListener("focus", () => fill(suggestions, (known.get(menu.value) ?? []).map((one) => option(one))));
+  return el("div.filter", menu, rest, suggestions);
+}
+
+function dimensionMenu(known, chosen = "", attributes) {
+  const menu = el("select.dimension", attributes, option(chosen));
+  menu.addEventListener("change", () => nameBlank(menu));
+  return offer(menu, known);
+}
+
+function offer(menu, known) {
+  const names = new Set(["", ...known.keys(), menu.value]);
+  fill(menu, [...names].map((name) => option(name, name, menu.value)));
+  nameBlank(menu);
+  return menu;
+}
+
+function nameBlank(menu) {
+  menu.options[0].text = menu.value ? "(remove)" : "add…";
+}
+
+function periodFields({ since, until }) {
+  const isAge = !until && AGES.some(([age]) => age === (since ?? ""));
+  const age = select("Period", "age", [...AGES, ["range", "from … before …"]]);
+  const range = [dateInput("From (UTC)", "since", since), dateInput("Before (UTC)", "until", until)];
+  const showIfChosen = () => range.forEach((end) => (end.hidden = end.control.disabled = age.control.value !== "range"));
+  age.control.value = isAge ? (since ?? "") : "range";
+  age.addEventListener("change", showIfChosen);
+  showIfChosen();
+  return [age, range];
+}
+
+/** An address may hold an age or a time, which a date field would show as empty. */
+function dateInput(label, parameter, value) {
+  return input(label, parameter, { type: /^(\d{4}-\d\d-\d\d)?$/.test(value ?? "") ? "date" : "text" });
 }

@@ -1,9 +1,9 @@
+// Two runs or two sessions side by side.
 import { addressWith, query } from "./address.js";
 import { get } from "./api.js";
 import { el } from "./dom.js";
-import { form, input, select } from "./form.js";
 import { bounded, count, duration, money, notApplicable, percent, signed, unknown } from "./format.js";
-import { heading, note, problem, runLink, section, sessionLink, warning } from "./layout.js";
+import { form, heading, input, note, problem, runLink, section, select, sessionLink, warning } from "./layout.js";
 import { name, number, table } from "./table.js";
 
 const KINDS = [

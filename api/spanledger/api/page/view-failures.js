@@ -1,9 +1,9 @@
-import { query } from "./address.js";
+// Why tasks failed. A run's view shows the table of reasons too.
+import { address, query } from "./address.js";
 import { get, path } from "./api.js";
-import { errorOf, reasonsSection } from "./failure-reasons.js";
-import { foldedError } from "./folded.js";
+import { el } from "./dom.js";
 import { costOf, count, time, tokensOf } from "./format.js";
-import { heading, link, note, runLink, section, status, taskLink } from "./layout.js";
+import { foldedError, heading, link, note, runLink, section, status, taskLink } from "./layout.js";
 import { Paging } from "./paging.js";
 import { name, number, prose, table, word } from "./table.js";
 
@@ -42,4 +42,32 @@ export async function failuresView() {
     section("runs", "Latest runs with failures", table("Runs with failures", RUN_COLUMNS, report.runs), cancelled),
     section("tasks", "Failed tasks", paging.show(report.tasks, drawTasks, report.task_count)),
   ];
+}
+
+/** The code and the error of a failed task, or of a reason. */
+function errorOf({ diagnostic_code, error_type, error_message, message = error_message }) {
+  return [diagnostic_code && el("code", diagnostic_code), foldedError(error_type, message)];
+}
+
+/** Links to all of a reason's tasks, within the run that the view shows, if it shows one. */
+function allTasksLink({ reason_id, count: tasks }) {
+  const href = `${address({ failures: true, run: query.get("run"), reason: reason_id })}#tasks`;
+  return el("a", { href, title: "All tasks that failed for this reason" }, count(tasks));
+}
+
+const REASON_COLUMNS = [
+  prose("Reason", errorOf),
+  name("Examples", (reason) => reason.examples.map((task) => el("div", taskLink(task)))),
+  number("Tasks", allTasksLink),
+  number("Tokens wasted", (reason) => tokensOf(reason, "wasted_tokens")),
+  number("Cost wasted", (reason) => costOf(reason, "wasted_cost_usd")),
+];
+
+export function reasonsSection({ reasons, reason_count }) {
+  return section(
+    "reasons",
+    "Failure reasons",
+    table("Failure reasons", REASON_COLUMNS, reasons, "No task failed."),
+    reason_count > reasons.length && note(`The first ${count(reasons.length)} of ${count(reason_count)} reasons.`),
+  );
 }

@@ -1,12 +1,13 @@
+// One run: its figures, models, tasks, failure reasons and tools.
 import { query } from "./address.js";
 import { get, path } from "./api.js";
-import { reasonsSection } from "./failure-reasons.js";
 import { bounded, costOf, count, duration, hasAllTokens, money, text, time, tokensOf } from "./format.js";
 import { choices, failure, heading, link, note, section, status, statusName } from "./layout.js";
 import { Paging } from "./paging.js";
 import { measured, name, number, table, word } from "./table.js";
 import { chosenSort, taskSections } from "./task-table.js";
 import { adviceSection, cacheFigure, figure, figures, spendFigures, wasteFigure } from "./totals.js";
+import { reasonsSection } from "./view-failures.js";
 
 const STATUSES = ["completed", "failed", "skipped", "cancelled", "interrupted", "open"];
 

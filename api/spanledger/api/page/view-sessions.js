@@ -1,3 +1,4 @@
+// The list of sessions.
 import { get } from "./api.js";
 import { el } from "./dom.js";
 import { costOf, count, duration, text, time, tokensOf } from "./format.js";

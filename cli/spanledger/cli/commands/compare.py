@@ -10,7 +10,7 @@ from spanledger.cli import options as opt
 from spanledger.cli.commands import command
 from spanledger.cli.terminal import end_with_gate, harmless, one_line, say, show, table
 from spanledger.ledger import BadInput
-from spanledger.ledger.reports.wording import UNKNOWN, at_least, count, duration, money, percent, raised
+from spanledger.ledger.reports.wording import UNKNOWN, at_least, count, duration, money, nonzero_flags, percent
 
 if TYPE_CHECKING:
     from spanledger.ledger.models import Bound, Change, Comparison, Side, SpendChange
@@ -121,7 +121,7 @@ def _show_as_markdown(found: "Comparison") -> None:
 
 
 def _described(side: "Side", name: str) -> str:
-    return name if side.complete else f"{name} (incomplete; {raised(side.gaps)})"
+    return name if side.complete else f"{name} (incomplete; {nonzero_flags(side.gaps)})"
 
 
 def _tables(found: "Comparison", as_text: Callable[[str], str]) -> Iterator[_Table]:

@@ -1,1 +1,1 @@
-"""Read-only queries over settled rows. Each returns a model that the API serves as it is."""
+"""From the store's records to the models that `Ledger` returns. Nothing here writes, or holds any SQL."""

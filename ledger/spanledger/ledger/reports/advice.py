@@ -19,10 +19,10 @@ DETAILS_NAMED = 8
 _AWAITING_PARENT = "Calls are waiting for the span above them, which is sent when their task ends."
 
 CHUNKS_SAMPLED = 50
-MOST_NAMED = 5
+ORIGINS_NAMED = 5
 
 ASK = "USD"
-"""In place of a rate, it makes `prices set` ask for that rate."""
+"""The word that makes `prices set` ask for a rate, when it is given in place of one."""
 
 
 def advice_for(
@@ -31,7 +31,7 @@ def advice_for(
     unpriced_models: Iterable[str | None],
     details_of: Callable[[str, int], list[str]],
 ) -> list[Advice]:
-    """`details_of` looks up what lies behind a flag, up to a limit."""
+    """One item for each gap and caveat of `totals`. `details_of` looks up what lies behind one, up to a limit."""
     messages = {name: flag.advice for name, flag in FLAGS.items()}
     if totals["gaps"]["unpriced_calls"]:
         messages["unpriced_calls"] += _pricing_steps(snapshot, unpriced_models)
@@ -85,7 +85,7 @@ def arrivals_hint(snapshot: Snapshot) -> str | None:
 
 
 def _commonest(names: Iterable[str | None]) -> str:
-    return ", ".join(repr(name) for name, _ in Counter(filter(None, names)).most_common(MOST_NAMED)) or "unnamed"
+    return ", ".join(repr(name) for name, _ in Counter(filter(None, names)).most_common(ORIGINS_NAMED)) or "unnamed"
 
 
 def option_of(key: str) -> str:
@@ -96,11 +96,13 @@ def option_of(key: str) -> str:
 
 
 class Commands:
+    """Builds `spanledger` command lines for one database, quoted for a shell."""
+
     def __init__(self, database: Location) -> None:
         self._url, self._db = url_of(database), _db_argument(database)
 
     def set_price(self, model: str | None, fields: Mapping[str, object]) -> str:
-        """`fields` has the keys of a price file."""
+        """The `prices set` command for `fields`, which has the keys of a price file."""
         return self._command("prices set", model, fields)
 
     def ask_for_rates(self, model: str) -> str:
@@ -118,8 +120,10 @@ class Commands:
 
     def serve(self) -> str:
         # The copy in $SPANLEDGER_ANALYTICS belongs to the default ledger, and must not be filled from another.
-        is_anothers = os.environ.get("SPANLEDGER_ANALYTICS") and not _names(default_location(), self._url)
-        return self._command("serve", None, {"analytics": "" if is_anothers else None})
+        is_other_ledgers = os.environ.get("SPANLEDGER_ANALYTICS") and not _is_same_database(
+            default_location(), self._url
+        )
+        return self._command("serve", None, {"analytics": "" if is_other_ledgers else None})
 
     def _command(self, name: str, argument: str | None, options: Mapping[str, object]) -> str:
         words = [
@@ -135,18 +139,18 @@ class Commands:
 
 
 def _db_argument(database: Location) -> str:
-    """Never a password. Without one, PostgreSQL's client looks in PGPASSWORD and ~/.pgpass."""
+    """The value for `--db`, never with a password. PostgreSQL's client then looks in PGPASSWORD and ~/.pgpass."""
     url = url_of(database)
     if url.get_backend_name() == "sqlite":
         return shlex.quote(str(url.database))
     secret = [key for key in url.query if "password" in key.lower()]
-    if (url.password or secret) and _names(os.environ.get("SPANLEDGER_DATABASE", ""), url):
+    if (url.password or secret) and _is_same_database(os.environ.get("SPANLEDGER_DATABASE", ""), url):
         return '"$SPANLEDGER_DATABASE"'
     public = url._replace(drivername="postgresql", password=None).difference_update_query(secret)
     return shlex.quote(public.render_as_string())
 
 
-def _names(setting: str, url: Location) -> bool:
+def _is_same_database(setting: str, url: Location) -> bool:
     try:
         return url_of(setting) == url
     except BadInput:

@@ -12,8 +12,8 @@ from spanledger.ledger.models import Aggregate, Bound, Change, Comparison, Gate,
 from spanledger.ledger.reports.parameters import check_choice
 from spanledger.ledger.reports.runs import read_runs
 from spanledger.ledger.reports.sessions import read_sessions
-from spanledger.ledger.reports.totals import Fields, usd
-from spanledger.ledger.reports.wording import raised
+from spanledger.ledger.reports.totals import FieldValues, usd
+from spanledger.ledger.reports.wording import nonzero_flags
 from spanledger.ledger.store import Snapshot
 from spanledger.ledger.sums import Sums, add_up
 
@@ -34,9 +34,9 @@ _SESSION_FIGURES = _FIGURES | {"fallback_count": "calls", "wall_time_ms": "outco
 
 _PARTS = ("changed", "unchanged", "added", "removed", "without_subject")
 
-_Key = tuple[str | None, int]
+_SubjectKey = tuple[str | None, int]
 """A subject's id, or the number of a turn that has none."""
-_NO_SUBJECT: _Key = (None, 0)
+_NO_SUBJECT: _SubjectKey = (None, 0)
 
 
 class GateLimits(NamedTuple):
@@ -48,7 +48,7 @@ class GateLimits(NamedTuple):
 def compare(snapshot: Snapshot, a: str, b: str, limits: GateLimits, *, kind: str | None, top: int) -> Comparison:
     if top < 1:
         raise BadInput(f"top must be 1 or more, not {top}.")
-    kind, (fields_a, fields_b) = _find(snapshot, [a, b], kind)
+    kind, (fields_a, fields_b) = _find_sides(snapshot, [a, b], kind)
     side_a, side_b = Side.model_validate({**fields_a, "id": a}), Side.model_validate({**fields_b, "id": b})
     for side in (side_a, side_b):
         if not side.task_count:
@@ -69,7 +69,8 @@ def compare(snapshot: Snapshot, a: str, b: str, limits: GateLimits, *, kind: str
     )
 
 
-def _find(snapshot: Snapshot, ids: list[str], kind: str | None) -> tuple[str, list[Fields]]:
+def _find_sides(snapshot: Snapshot, ids: list[str], kind: str | None) -> tuple[str, list[FieldValues]]:
+    """Whether the two ids are runs or sessions, and the totals of each."""
     check_choice("kind", kind, ("runs", "sessions"))
     found = {
         "sessions": read_sessions(snapshot, ids),
@@ -87,7 +88,7 @@ def _find(snapshot: Snapshot, ids: list[str], kind: str | None) -> tuple[str, li
     raise BadInput("One of the two is a run and the other a session. Compare two runs or two sessions.")
 
 
-def _change(name: str, side_a: Fields, side_b: Fields) -> Change:
+def _change(name: str, side_a: FieldValues, side_b: FieldValues) -> Change:
     a, b = side_a[name], side_b[name]
     change = _difference(a, b)
     return Change(
@@ -100,7 +101,7 @@ def _change(name: str, side_a: Fields, side_b: Fields) -> Change:
     )
 
 
-def _is_whole(figure: str, side: Fields) -> bool:
+def _is_whole(figure: str, side: FieldValues) -> bool:
     if figure == "wasted_cost_usd":  # work that is still going on may yet fail
         return not (side["wasted_gaps"] or side["gaps"]["open_tasks"] or side["gaps"]["open_runs"])
     hidden = _SESSION_FIGURES[figure]
@@ -108,7 +109,7 @@ def _is_whole(figure: str, side: Fields) -> bool:
 
 
 def _verdict(cost: Change) -> str:
-    """It names a direction only where the gaps cannot reverse it."""
+    """A sentence on the change in cost. It names a direction only where the gaps cannot reverse it."""
     if cost.change is None:
         sides = " and ".join(name for name, figure in (("A", cost.a), ("B", cost.b)) if figure is None)
         return f"The change in cost is unknown, since the cost of {sides} is unknown."
@@ -139,7 +140,7 @@ def _warnings(a: Side, b: Side, only_in_a: int, only_in_b: int) -> Iterator[str]
             f" {_unfinished(a)} in {a.id!r}. Work that is not done costs less."
         )
     for side in sides:
-        if caveats := raised(side.caveats):
+        if caveats := nonzero_flags(side.caveats):
             yield f"The cost of {side.id!r} may be off ({caveats})."
 
 
@@ -147,7 +148,7 @@ def _unfinished(side: Side) -> int:
     return side.task_count - side.completed_count - side.open_count
 
 
-class _Spend(NamedTuple):
+class _SubjectSpend(NamedTuple):
     sums: Sums = Sums(cost_nanos=0)
     task_count: int = 0
 
@@ -165,20 +166,20 @@ class _Spend(NamedTuple):
 
 class _Pair(NamedTuple):
     subject: str
-    a: _Spend
-    b: _Spend
+    a: _SubjectSpend
+    b: _SubjectSpend
 
 
 class _Subjects:
-    """Those of one side. A subject's attempts are added up."""
+    """The spend of one side by subject. A subject's attempts are added up."""
 
     def __init__(self, snapshot: Snapshot, kind: str, side: Side) -> None:
         found = snapshot.tasks.subjects_of_run(side.id) if kind == "runs" else snapshot.tasks.subjects_of_turns(side.id)
-        attempts: dict[_Key, list[_Spend]] = defaultdict(list)
-        self.names: dict[_Key, str] = {}
+        attempts: dict[_SubjectKey, list[_SubjectSpend]] = defaultdict(list)
+        self.names: dict[_SubjectKey, str] = {}
         for number, one in enumerate(found, 1):
             key = (one.subject_id, number if kind == "sessions" and one.subject_id is None else 0)
-            attempts[key].append(_Spend(one.sums, one.task_count))
+            attempts[key].append(_SubjectSpend(one.sums, one.task_count))
             self.names[key] = one.subject_path or one.subject_id or f"turn {number}"
         self.spend = {key: _add_up(parts) for key, parts in attempts.items()}
         # A gap that belongs to no task may hide an attempt at any subject.
@@ -186,18 +187,18 @@ class _Subjects:
         self.has_all_tasks = all(side.gaps[gap] == of_tasks[gap] for gap in gaps_hiding("tasks"))
 
 
-def _compare_subjects(snapshot: Snapshot, kind: str, side_a: Side, side_b: Side, top: int) -> Fields:
+def _compare_subjects(snapshot: Snapshot, kind: str, side_a: Side, side_b: Side, top: int) -> FieldValues:
     """Where the difference comes from, subject by subject."""
     a, b = _Subjects(snapshot, kind, side_a), _Subjects(snapshot, kind, side_b)
     parts: dict[str, list[_Pair]] = {name: [] for name in _PARTS}
     for key, subject in sorted((a.names | b.names).items(), key=lambda named: (named[1], named[0][0] or "")):
-        pair = _Pair(subject, a.spend.get(key, _Spend()), b.spend.get(key, _Spend()))
+        pair = _Pair(subject, a.spend.get(key, _SubjectSpend()), b.spend.get(key, _SubjectSpend()))
         parts["without_subject" if key == _NO_SUBJECT else _part_of(pair)].append(pair)
 
-    def bound(what: Hidden, in_a: _Spend, in_b: _Spend) -> Bound:
+    def bound(what: Hidden, in_a: _SubjectSpend, in_b: _SubjectSpend) -> Bound:
         return _bound_of(a.has_all_tasks and in_a.is_whole(what), b.has_all_tasks and in_b.is_whole(what))
 
-    def change(in_a: _Spend, in_b: _Spend) -> Fields:
+    def change(in_a: _SubjectSpend, in_b: _SubjectSpend) -> FieldValues:
         return {
             "a_task_count": in_a.task_count,
             "b_task_count": in_b.task_count,
@@ -211,7 +212,7 @@ def _compare_subjects(snapshot: Snapshot, kind: str, side_a: Side, side_b: Side,
             "token_bound": bound("tokens", in_a, in_b),
         }
 
-    def listed(part: str) -> list[Fields]:
+    def listed(part: str) -> list[FieldValues]:
         return [{"subject": one.subject, **change(one.a, one.b)} for one in nlargest(top, parts[part], key=_movement)]
 
     return {
@@ -243,9 +244,9 @@ def _difference(a: Any, b: Any) -> Any:
     return None if a is None or b is None else round(b - a, 9)
 
 
-def _add_up(parts: Iterable[_Spend]) -> _Spend:
+def _add_up(parts: Iterable[_SubjectSpend]) -> _SubjectSpend:
     sums, task_counts = zip(*parts, strict=True)
-    return _Spend(add_up(sums), sum(task_counts))
+    return _SubjectSpend(add_up(sums), sum(task_counts))
 
 
 def _part_of(pair: _Pair) -> str:
@@ -256,12 +257,12 @@ def _part_of(pair: _Pair) -> str:
 
 
 def _movement(pair: _Pair) -> tuple[float, int]:
-    """A figure that became unknown moved by all that it was."""
+    """How far cost and tokens moved, as a sort key. A figure that became unknown moved by all that it was."""
     return abs((pair.b.nanos or 0) - (pair.a.nanos or 0)), abs((pair.b.tokens or 0) - (pair.a.tokens or 0))
 
 
 def check_spend(report: UsageReport, limits: GateLimits) -> Gate | None:
-    """A quiet period passes. A question that names something unknown does not, since it would pass for ever."""
+    """The gate of `usage`. A quiet period passes, unless the question has a typing mistake that would pass for ever."""
     is_quiet = report.total.complete and not (report.total.llm_step_count or report.total.estimated_cost_usd)
     if is_quiet and limits.max_cost is not None:
         return Gate(passed=not report.hints, reasons=report.hints)
@@ -271,12 +272,14 @@ def check_spend(report: UsageReport, limits: GateLimits) -> Gate | None:
 def check_gate(
     name: str, totals: Totals, limits: GateLimits, baseline: tuple[str, Aggregate] | None = None
 ) -> Gate | None:
-    """None where no limit is set."""
+    """Checks totals against the limits, and against a baseline if there is one. None if no limit is set."""
     max_cost, allow_incomplete, max_increase_pct = limits
     if max_cost is None and max_increase_pct is None:
         return None
     relied_on = [(name, totals), *([baseline] if baseline and max_increase_pct is not None else [])]
-    reasons = [reason for side in relied_on if (reason := _unfit(*side, allow_incomplete=allow_incomplete))]
+    reasons = [
+        reason for side in relied_on if (reason := _why_unfit_for_gate(*side, allow_incomplete=allow_incomplete))
+    ]
     cost = _exact(totals.estimated_cost_usd)
     if max_cost is not None and cost > _exact(max_cost):
         floor = "" if totals.complete else "at least "
@@ -287,25 +290,25 @@ def check_gate(
             rise = (cost / before - 1) * 100
             subject = "Cost" if totals.complete and baseline[1].complete else "The known cost"
             reasons.append(f"{subject} rose by {rise:.2f}%, from ${before:f} to ${cost:f}. The limit is {limit:f}%.")
-        elif cost and not before and not _unfit(*baseline, allow_incomplete=True):
+        elif cost and not before and not _why_unfit_for_gate(*baseline, allow_incomplete=True):
             reasons.append(
                 f"The baseline {baseline[0]!r} cost nothing, so ${cost:f} is over any percentage. Use a cost limit."
             )
     return Gate(passed=not reasons, reasons=reasons)
 
 
-def _unfit(name: str, totals: Totals, *, allow_incomplete: bool) -> str | None:
+def _why_unfit_for_gate(name: str, totals: Totals, *, allow_incomplete: bool) -> str | None:
     if isinstance(totals, Aggregate) and not totals.task_count:
         return f"{name!r} has no tasks, so there is nothing to check."
     if totals.complete:
         unknown = totals.estimated_cost_usd is None
         return f"The cost of {name!r} is unknown, since no model call in it reported usage." if unknown else None
-    gaps = raised(totals.gaps)
+    gaps = nonzero_flags(totals.gaps)
     if totals.estimated_cost_usd is None:
         return f"The cost of {name!r} is unknown ({gaps})."
     return None if allow_incomplete else f"{name!r} is incomplete ({gaps}), so its true cost may be higher."
 
 
 def _exact(amount: float | None) -> Decimal:
-    """So that a cost right at the limit passes."""
+    """The amount as JSON shows it, so that a cost right at the limit passes."""
     return Decimal(repr(amount or 0)).normalize()

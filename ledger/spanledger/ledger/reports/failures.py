@@ -12,7 +12,7 @@ from spanledger.ledger.models import FailureReport, figures_only
 from spanledger.ledger.reports.parameters import Paging
 from spanledger.ledger.reports.runs import read_runs
 from spanledger.ledger.reports.tasks import TraceViewer, row_of
-from spanledger.ledger.reports.totals import Fields, waste_of
+from spanledger.ledger.reports.totals import FieldValues, waste_of
 from spanledger.ledger.store import FailedTask, Snapshot
 from spanledger.ledger.sums import Sums, add_up
 from spanledger.ledger.text import hex_digest
@@ -37,8 +37,8 @@ _PLURAL = re.compile(r"(?:ies|y|e?s|e)\b")
 _RUN_OF_PLACEHOLDERS = re.compile(r"#(?:[, ]+#)+")
 
 
-class _Place(NamedTuple):
-    """Sorts the latest run first, and its tasks as they began."""
+class _TaskOrder(NamedTuple):
+    """A failed task's sort key: the latest run first, and its tasks as they began."""
 
     run_age: int
     run_id: str
@@ -49,22 +49,22 @@ class _Place(NamedTuple):
 @dataclass
 class _Reason:
     examples: list[FailedTask] = field(default_factory=list)
-    places: list[_Place] = field(default_factory=list)
+    tasks: list[_TaskOrder] = field(default_factory=list)
     sums: Sums = field(default_factory=Sums)
 
     def add(self, task: FailedTask, position: int) -> None:
         if len(self.examples) < MAX_EXAMPLES:
             self.examples.append(task)
-        self.places.append(_Place(-task.run_started_ns, task.run_id, position, task.id))
+        self.tasks.append(_TaskOrder(-task.run_started_ns, task.run_id, position, task.id))
         self.sums = add_up([self.sums, task.sums])
 
-    def fields(self) -> Fields:
+    def fields(self) -> FieldValues:
         first = self.examples[0]
         return {
             "diagnostic_code": first.diagnostic_code,
             "error_type": first.error_type,
             "message": first.error_message,
-            "count": len(self.places),
+            "count": len(self.tasks),
             **waste_of([self.sums]),
             "complete": not self.sums.gaps(),
             "gaps": self.sums.gaps(),
@@ -81,14 +81,14 @@ def failure_report(
             where = "" if run_id is None else f" in the run {run_id!r}"
             raise NotFound(f"There is no failure reason {reason_id!r}{where}. The failure report gives each one's id.")
         reasons = {reason_id: reasons[reason_id]}
-    places = sorted(place for reason in reasons.values() for place in reason.places)
+    ordered = sorted(task for reason in reasons.values() for task in reason.tasks)
     if reason_id is None:
         run_ids = snapshot.runs.newest_with_failures(run_id, MAX_RUNS)
     else:
-        run_ids = list(dict.fromkeys(place.run_id for place in places))[:MAX_RUNS]
-    keys = [place.task_key for place in places[page.offset : page.offset + page.limit]]
+        run_ids = list(dict.fromkeys(task.run_id for task in ordered))[:MAX_RUNS]
+    keys = [task.task_key for task in ordered[page.offset : page.offset + page.limit]]
     by_key = {task.id: task for task in snapshot.tasks.with_keys(keys, with_steps=False)}
-    ranked = sorted(reasons, key=lambda one: (-len(reasons[one].places), -(reasons[one].sums.cost_nanos or 0)))
+    ranked = sorted(reasons, key=lambda one: (-len(reasons[one].tasks), -(reasons[one].sums.cost_nanos or 0)))
     return FailureReport.model_validate(
         {
             "runs": [
@@ -99,14 +99,14 @@ def failure_report(
             "reasons": [{"reason_id": one, **reasons[one].fields()} for one in ranked[:MAX_REASONS]],
             "tasks": [row_of(by_key[key], viewer) for key in keys],
             "reason_count": len(reasons),
-            "task_count": len(places),
+            "task_count": len(ordered),
             **vars(page),
         }
     )
 
 
 def _reasons(snapshot: Snapshot, run_id: str | None) -> dict[str, _Reason]:
-    """By id, which is the same in every run."""
+    """Groups the failed tasks into reasons. The key is the id of a reason, which is the same in every run."""
     reasons: defaultdict[tuple[str | None, ...], _Reason] = defaultdict(_Reason)
     for position, task in enumerate(snapshot.tasks.failed(run_id)):
         reasons[task.diagnostic_code, task.error_type, _pattern(task)].add(task, position)
@@ -137,5 +137,5 @@ def pattern_of(message: str) -> str:
 
 
 def _unless_a_path(quoted: re.Match[str]) -> str:
-    """A path may hold spaces, but providers also quote whole sentences that end in a link."""
+    """Blanks out a quoted path. A path may hold spaces, but providers also quote sentences that end in a link."""
     return "#" if _PATH.fullmatch(quoted[2]) and not _PROSE.search(quoted[2]) else quoted[0]

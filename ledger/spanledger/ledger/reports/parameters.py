@@ -38,13 +38,20 @@ class Paging:
             raise BadInput(f"offset must be from 0 to {MAX_OFFSET:,}, not {self.offset}.")
 
 
+class Period(NamedTuple):
+    since: datetime | None = None
+    until: datetime | None = None
+    end: datetime | None = None
+    """Where the period really ends: at `until`, or where a relative `since` implies."""
+
+
 def check_choice(name: str, value: str | None, choices: Collection[str]) -> None:
     if value is not None and value not in choices:
         raise BadInput(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
 
 
 def moment(value: Moment | None, name: str) -> datetime | None:
-    """A date means its start, and a time without a zone means UTC. `7d` is seven days ago."""
+    """Reads a time. A date means its start, a time without a zone means UTC, and `7d` is seven days ago."""
     if value is None:
         return None
     try:
@@ -74,15 +81,8 @@ def _this_minute() -> datetime:
     return datetime.now(UTC).replace(second=0, microsecond=0)
 
 
-class Period(NamedTuple):
-    since: datetime | None = None
-    until: datetime | None = None
-    end: datetime | None = None
-    """Its `until`, or the one that its `since` implies."""
-
-
 def period_of(since: Moment | None, until: Moment | None) -> Period:
-    """One that is counted back from now reaches up to now. So a span that is dated in the future is not recent."""
+    """Reads a period. One that is counted back from now ends now, so a span dated in the future is not recent."""
     start, end = moment(since, "since"), moment(until, "until")
     if start and end and start >= end:
         raise BadInput("since must be earlier than until, which is not included.")
@@ -93,12 +93,12 @@ def period_of(since: Moment | None, until: Moment | None) -> Period:
 
 
 def present() -> datetime:
-    """What is dated later than this comes from a wrong clock."""
+    """The latest time that can be true. A span that is dated later comes from a wrong clock."""
     return _this_minute() + CLOCK_SKEW
 
 
 def cut_off(value: str | None, name: str) -> datetime | None:
-    """For deleting, where to take `6m` for minutes when months were meant would be a disaster."""
+    """Reads the time before which to delete. It refuses `6m`, which could be taken for minutes and mean months."""
     if value and re.fullmatch(r"\s*\d+\s*m\s*", value, re.IGNORECASE):
         raise BadInput(f"{name} takes hours, days or weeks, as in 90d. {value!r} could mean minutes or months.")
     return moment(value, name)
@@ -144,7 +144,7 @@ def period_name(period: str, start_ns: int) -> str:
 
 
 def period_range(period: str, name: str) -> tuple[int, int]:
-    """Its start and its end, in nanoseconds."""
+    """The start and the end of an hour, a day or a month, in nanoseconds."""
     try:
         start = datetime.strptime(name.strip(), _FORMATS[period]).replace(tzinfo=UTC)
         end = start + _LONGEST[period]

@@ -1,4 +1,4 @@
-"""The vocabulary of questions, as users type it in the terminal, over HTTP and in Python."""
+"""Turns dimensions and filters, as users type them, into a checked `Question`, and points out typing mistakes."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -14,14 +14,12 @@ from spanledger.ledger.text import label
 MAX_DIMENSIONS = 8
 MAX_FILTERS = 500
 MAX_NAMES = 24  # each tag is a join
-_CANDIDATES = 2_000
+TAGS_LISTED = 100
+VALUES_LISTED = 50
+_CANDIDATES = 2_000  # the tags or values among which the nearest is sought
 _ALL_TIME = Period()
 
 OneOrMore = str | Sequence[str] | None
-"""One, or a list."""
-
-TAGS_LISTED = 100
-VALUES_LISTED = 50
 
 
 def question_of(
@@ -45,7 +43,7 @@ def question_of(
 
 
 def hints_for(snapshot: Snapshot, question: Question, *, suggest: bool = True) -> list[str]:
-    """About the tags and the values that it names and the ledger lacks. `suggest` names the nearest values too."""
+    """A sentence for each tag or value that the question names and the ledger lacks. `suggest` adds near values."""
     lacking = [
         name for name in sorted(question.names) if name.startswith(TAG) and not snapshot.dimensions.has_any(name)
     ]
@@ -87,7 +85,7 @@ def _dimension(snapshot: Snapshot, name: str) -> str:
 
 
 def _filters(snapshot: Snapshot, terms: list[str], window: TimeRange) -> tuple[tuple[Filter, ...], TimeRange]:
-    """The window narrows to the periods that they allow."""
+    """The filters that `terms` spell, and the window narrowed to the periods that they allow."""
     values: dict[str, tuple[set[GroupKey], set[GroupKey]]] = defaultdict(lambda: (set(), set()))
     ranges: dict[str, list[tuple[int, int]]] = defaultdict(list)
     for term in terms:
@@ -113,7 +111,7 @@ def _filters(snapshot: Snapshot, terms: list[str], window: TimeRange) -> tuple[t
 
 
 def _nearest_dimension(name: str, tags: list[str]) -> str:
-    """A tag typed without its prefix, or a dimension typed with one, is near too."""
+    """Suggests a dimension or a tag. A tag typed without its prefix, or a dimension typed with one, is near too."""
     by_bare_name = {one.removeprefix(TAG).lower(): one for one in (*DIMENSIONS, *reversed(tags))}
     found = get_close_matches(name.removeprefix(TAG).lower()[:200], by_bare_name, n=1)
     return f" Did you mean {by_bare_name[found[0]]}?" if found else ""

@@ -18,13 +18,15 @@ RIVALS_NAMED = 5
 
 
 class Quote(NamedTuple):
+    """What a model costs on given terms, and why."""
+
     prices: list[Price]
-    """One for each size of call, the smallest first. Empty if the model has no price."""
+    """One price for each size of call, the smallest first. Empty if the model has no price."""
     entries: list[OwnPrice]
-    """The user's own that apply."""
+    """The user's own entries that apply."""
     assumptions: list[str]
     other_entries: list[OwnPrice]
-    """Those that name the model or its seller, and do not apply here."""
+    """The user's entries that name the model or its seller, but do not apply on these terms."""
 
 
 def quote(book: PriceBook, call: Coverage, when: datetime) -> Quote:
@@ -42,12 +44,12 @@ def quote(book: PriceBook, call: Coverage, when: datetime) -> Quote:
 
 
 def moment_on(day: date | None) -> datetime:
-    """Noon, since some sellers charge less at night."""
+    """The time at which to price a day: noon, since some sellers charge less at night. The default is now."""
     return datetime(day.year, day.month, day.day, 12, tzinfo=UTC) if day else datetime.now(UTC)
 
 
 def cautions(entry: OwnPrice, book: PriceBook) -> Iterator[str]:
-    """Ways in which it may not do what its author meant."""
+    """Ways in which an entry may not do what its author meant."""
     covers = entry.covers
     if covers.provider and not find_provider(covers.provider):
         yield f"{covers.provider} is no seller in the price list. The entry covers calls whose spans give that name."

@@ -16,7 +16,7 @@ from spanledger.ledger.models import Advice, Call, Session, SessionPage, Session
 from spanledger.ledger.reports.advice import advice_for
 from spanledger.ledger.reports.parameters import Paging, from_ns
 from spanledger.ledger.reports.tasks import TraceViewer, call_of, row_of, subagent_of
-from spanledger.ledger.reports.totals import Fields, aggregate_of
+from spanledger.ledger.reports.totals import FieldValues, aggregate_of
 from spanledger.ledger.store import RoundRecord, Snapshot, TaskRecord, TurnPlace, TurnSums
 from spanledger.ledger.sums import Sums
 
@@ -24,96 +24,11 @@ _OWN_FIGURES = ("call_count", "fallback_count", "elapsed_ms", "wall_time_ms", "a
 
 
 @dataclass(frozen=True)
-class TurnNumber:
-    """A task that ran inside a turn, as a sub-agent's may, is not one more turn."""
+class _TurnNumber:
+    """A task's turn. A task that ran inside a turn, as a sub-agent's may, is `nested` and shares that turn's number."""
 
     number: int
     nested: bool
-
-
-def _turn_numbers(in_time_order: list[TurnPlace]) -> dict[str, TurnNumber]:
-    """By task id. A nested task belongs to the turn of its trace that began last before it."""
-    outermost: dict[int, list[TurnPlace]] = defaultdict(list)
-    for place in in_time_order:
-        if not place.nested:
-            outermost[place.trace].append(place)
-    turns = (place for place in in_time_order if not place.nested or place.trace not in outermost)
-    numbers = {place.task_id: TurnNumber(number, nested=False) for number, place in enumerate(turns, 1)}
-    for place in in_time_order:
-        if place.task_id not in numbers:
-            candidates = outermost[place.trace]
-            turn = candidates[max(bisect_right(candidates, place.started_ns, key=attrgetter("started_ns")) - 1, 0)]
-            numbers[place.task_id] = TurnNumber(numbers[turn.task_id].number, nested=True)
-    return numbers
-
-
-def read_sessions(snapshot: Snapshot, session_ids: Sequence[str]) -> list[Fields]:
-    sums: dict[str, list[TurnSums]] = defaultdict(list)
-    for one in snapshot.sessions.by_status(session_ids):
-        sums[one.owner].append(one)
-    set_aside = snapshot.run_gaps.set_aside_by_session(session_ids)
-    return [_session(one, sums[one], set_aside[one]) for one in session_ids if sums[one]]
-
-
-def _session(session_id: str, by_status: list[TurnSums], unsettled_traces: int) -> Fields:
-    session = aggregate_of(by_status, Sums(unsettled_traces=unsettled_traces))
-    return {
-        **session,
-        **{name: total(*(getattr(one, name) for one in by_status)) if by_status else 0 for name in _OWN_FIGURES},
-        "session_id": session_id,
-        "turn_count": session["task_count"],
-        "tool_invocation_mode": by_status[0].mode if by_status else None,
-    }
-
-
-def session_page(snapshot: Snapshot, page: Paging) -> SessionPage:
-    items = read_sessions(snapshot, snapshot.sessions.most_recent(page.limit, page.offset))
-    return SessionPage.model_validate({"items": items, **vars(page)})
-
-
-def _read_session(snapshot: Snapshot, session_id: str) -> Fields:
-    if found := read_sessions(snapshot, [session_id]):
-        return found[0]
-    if set_aside := snapshot.run_gaps.set_aside_by_session([session_id])[session_id]:
-        started_at = from_ns(snapshot.run_gaps.first_set_aside_ns(session_id))
-        return {**_session(session_id, [], set_aside), "started_at": started_at}
-    raise NotFound(f"There is no session {session_id!r}.")
-
-
-def _turn_of(task: TaskRecord, session: Fields, index: int, number: TurnNumber, viewer: TraceViewer | None) -> Fields:
-    return {
-        **row_of(task, viewer),
-        "turn_index": index,
-        "turn_number": number.number,
-        "nested": number.nested,
-        "wall_time_ms": task.duration_ms,
-        "tool_invocation_mode": session["tool_invocation_mode"],
-    }
-
-
-def _session_details(snapshot: Snapshot, session: Fields, tasks: list[TaskRecord], calls: Paging) -> Fields:
-    """What is shown beside these turns."""
-    session_id = session["session_id"]
-    unpriced = snapshot.sessions.unpriced_models(session_id) if session["gaps"]["unpriced_calls"] else ()
-    subagents = snapshot.calls.subagents_of_turns(session_id, [task.task_id for task in tasks])
-    return {
-        "session": session,
-        "calls": list(map(call_of, snapshot.calls.of_session(session_id, calls.limit, calls.offset))),
-        "subagents": list(map(subagent_of, subagents)),
-        "advice": advice_for(snapshot, session, unpriced, partial(snapshot.findings.of_session, session_id)),
-    }
-
-
-def session_usage(snapshot: Snapshot, session_id: str, viewer: TraceViewer | None, page: Paging) -> SessionUsage:
-    session, tasks = _read_session(snapshot, session_id), snapshot.tasks.of_session(session_id, page.limit, page.offset)
-    numbers = _turn_numbers(snapshot.sessions.places(session_id)) if session["nested_count"] else {}
-    turns = [
-        _turn_of(task, session, index, numbers.get(task.task_id, TurnNumber(index, nested=False)), viewer)
-        for index, task in enumerate(tasks, page.offset + 1)
-    ]
-    details = _session_details(snapshot, session, tasks, page)
-    counts = {"turn_count": session["turn_count"], "call_count": session["call_count"]}
-    return SessionUsage.model_validate({**details, **counts, **vars(page), "turns": turns})
 
 
 class TurnLabel(PublicModel):
@@ -130,14 +45,110 @@ class SessionView(PublicModel):
     turns: list[Turn]
     """A page of turns in time order, with all the tasks that are nested in them."""
     turn_count: int
-    """Without nested tasks."""
+    """The number of turns, not counting nested tasks."""
     subagents: list[Subagent]
     calls: list[Call]
     rounds: list[dict[str, Any]]
-    """The one that began last comes first."""
+    """A page of rounds, the latest first."""
     round_count: int
     labels: dict[str, TurnLabel]
-    """By task id, for the tasks of these calls and rounds."""
+    """The turn of each task that these calls and rounds belong to, by task id."""
+
+
+@dataclass(frozen=True)
+class RoundChanges:
+    cursor: int
+    """The cursor to pass next time, to get what changes after this."""
+    messages: list[dict[str, Any]]
+    trace_ids: list[bytes]
+    """The trace of each message."""
+
+
+def _turn_numbers(in_time_order: list[TurnPlace]) -> dict[str, _TurnNumber]:
+    """Each task's turn, by task id. A nested task belongs to the turn of its trace that began last before it."""
+    outermost: dict[int, list[TurnPlace]] = defaultdict(list)
+    for place in in_time_order:
+        if not place.nested:
+            outermost[place.trace].append(place)
+    turns = (place for place in in_time_order if not place.nested or place.trace not in outermost)
+    numbers = {place.task_id: _TurnNumber(number, nested=False) for number, place in enumerate(turns, 1)}
+    for place in in_time_order:
+        if place.task_id not in numbers:
+            candidates = outermost[place.trace]
+            turn = candidates[max(bisect_right(candidates, place.started_ns, key=attrgetter("started_ns")) - 1, 0)]
+            numbers[place.task_id] = _TurnNumber(numbers[turn.task_id].number, nested=True)
+    return numbers
+
+
+def read_sessions(snapshot: Snapshot, session_ids: Sequence[str]) -> list[FieldValues]:
+    sums: dict[str, list[TurnSums]] = defaultdict(list)
+    for one in snapshot.sessions.by_status(session_ids):
+        sums[one.owner].append(one)
+    set_aside = snapshot.run_gaps.set_aside_by_session(session_ids)
+    return [_session(one, sums[one], set_aside[one]) for one in session_ids if sums[one]]
+
+
+def _session(session_id: str, by_status: list[TurnSums], unsettled_traces: int) -> FieldValues:
+    session = aggregate_of(by_status, Sums(unsettled_traces=unsettled_traces))
+    return {
+        **session,
+        **{name: total(*(getattr(one, name) for one in by_status)) if by_status else 0 for name in _OWN_FIGURES},
+        "session_id": session_id,
+        "turn_count": session["task_count"],
+        "tool_invocation_mode": by_status[0].mode if by_status else None,
+    }
+
+
+def session_page(snapshot: Snapshot, page: Paging) -> SessionPage:
+    items = read_sessions(snapshot, snapshot.sessions.most_recent(page.limit, page.offset))
+    return SessionPage.model_validate({"items": items, **vars(page)})
+
+
+def _read_session(snapshot: Snapshot, session_id: str) -> FieldValues:
+    if found := read_sessions(snapshot, [session_id]):
+        return found[0]
+    if set_aside := snapshot.run_gaps.set_aside_by_session([session_id])[session_id]:
+        started_at = from_ns(snapshot.run_gaps.first_set_aside_ns(session_id))
+        return {**_session(session_id, [], set_aside), "started_at": started_at}
+    raise NotFound(f"There is no session {session_id!r}.")
+
+
+def _turn_of(
+    task: TaskRecord, session: FieldValues, index: int, number: _TurnNumber, viewer: TraceViewer | None
+) -> FieldValues:
+    return {
+        **row_of(task, viewer),
+        "turn_index": index,
+        "turn_number": number.number,
+        "nested": number.nested,
+        "wall_time_ms": task.duration_ms,
+        "tool_invocation_mode": session["tool_invocation_mode"],
+    }
+
+
+def _session_details(snapshot: Snapshot, session: FieldValues, tasks: list[TaskRecord], calls: Paging) -> FieldValues:
+    """The session's totals and advice, a page of its calls, and the sub-agents of `tasks`."""
+    session_id = session["session_id"]
+    unpriced = snapshot.sessions.unpriced_models(session_id) if session["gaps"]["unpriced_calls"] else ()
+    subagents = snapshot.calls.subagents_of_turns(session_id, [task.task_id for task in tasks])
+    return {
+        "session": session,
+        "calls": list(map(call_of, snapshot.calls.of_session(session_id, calls.limit, calls.offset))),
+        "subagents": list(map(subagent_of, subagents)),
+        "advice": advice_for(snapshot, session, unpriced, partial(snapshot.findings.of_session, session_id)),
+    }
+
+
+def session_usage(snapshot: Snapshot, session_id: str, viewer: TraceViewer | None, page: Paging) -> SessionUsage:
+    session, tasks = _read_session(snapshot, session_id), snapshot.tasks.of_session(session_id, page.limit, page.offset)
+    numbers = _turn_numbers(snapshot.sessions.places(session_id)) if session["nested_count"] else {}
+    turns = [
+        _turn_of(task, session, index, numbers.get(task.task_id, _TurnNumber(index, nested=False)), viewer)
+        for index, task in enumerate(tasks, page.offset + 1)
+    ]
+    details = _session_details(snapshot, session, tasks, page)
+    counts = {"turn_count": session["turn_count"], "call_count": session["call_count"]}
+    return SessionUsage.model_validate({**details, **counts, **vars(page), "turns": turns})
 
 
 def session_view(snapshot: Snapshot, session_id: str, *, turns: Paging, calls: Paging, rounds: Paging) -> SessionView:
@@ -168,17 +179,8 @@ def session_view(snapshot: Snapshot, session_id: str, *, turns: Paging, calls: P
     )
 
 
-@dataclass(frozen=True)
-class RoundChanges:
-    cursor: int
-    """Pass it back to get what changes next."""
-    messages: list[dict[str, Any]]
-    trace_ids: list[bytes]
-    """One for each message."""
-
-
 def round_changes(snapshot: Snapshot, session_id: str | None, cursor: int | None) -> RoundChanges:
-    """Without a cursor: the rounds so far. Without a session: those of every task."""
+    """The rounds that have changed since `cursor`, or else all so far. Without a session, those of every task."""
     latest = snapshot.rounds.latest_cursor()
     changed = [] if cursor == latest else snapshot.rounds.changed(session_id, cursor)
     return RoundChanges(latest, list(map(_message_of, changed)), [one.trace_id for one in changed])

@@ -10,8 +10,8 @@ from spanledger.ledger.models import Call, TaskPage, Totals, UsageReport, UsageR
 
 CsvRow = list[Any]
 
-# These keep their places, for those who read CSV by position. Any other field of the models follows them.
-_RELEASED_COLUMNS = {
+# Spreadsheets refer to columns by position, so these never move. Any other field of the models follows them.
+_FIRST_COLUMNS = {
     "tasks": """
         task_id run_id subject_path status total_input_tokens total_output_tokens total_tokens cached_input_tokens
         cache_write_tokens reasoning_tokens llm_step_count tool_call_count failed_llm_step_count estimated_cost_usd
@@ -29,15 +29,16 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 
 
 def record_rows(records: Iterable[dict[str, Any]], what: str, *, steps: bool) -> Iterator[CsvRow]:
-    """Of tasks or calls. The first row holds the names."""
+    """A header, and then a row for each task or call."""
     fields = Call.model_fields if what == "calls" else UsageRow.model_fields
-    named = dict.fromkeys([*_RELEASED_COLUMNS[what].split(), *fields])
+    named = dict.fromkeys([*_FIRST_COLUMNS[what].split(), *fields])
     yield (columns := [name for name in named if steps or name != "steps"])
     for record in records:
-        yield [cell(record[name]) for name in columns]
+        yield [_cell(record[name]) for name in columns]
 
 
 def answer_rows(answer: UsageReport | TaskPage) -> Iterator[CsvRow]:
+    """A header, and then a row for each group or task of an answer."""
     items = answer.model_dump(mode="json")["items"]
     if isinstance(answer, TaskPage):
         yield from record_rows(items, "tasks", steps=any("steps" in item for item in items))
@@ -49,7 +50,7 @@ def answer_rows(answer: UsageReport | TaskPage) -> Iterator[CsvRow]:
     ]
     yield [*answer.dimensions, *figures]
     for item in items:
-        yield [cell(value) for value in (*item["keys"].values(), *(item[name] for name in figures))]
+        yield [_cell(value) for value in (*item["keys"].values(), *(item[name] for name in figures))]
 
 
 def as_csv(rows: Iterable[CsvRow]) -> str:
@@ -58,7 +59,8 @@ def as_csv(rows: Iterable[CsvRow]) -> str:
     return text.getvalue()
 
 
-def cell(value: Any) -> Any:
+def _cell(value: Any) -> Any:
+    """A value for a cell. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     if isinstance(value, str):
         could_run = value.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r", "\n"))
         return f"'{value}" if could_run else value

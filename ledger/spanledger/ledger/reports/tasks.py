@@ -16,7 +16,7 @@ from spanledger.ledger.models import Call, Subagent, TaskDetail, TaskPage, TaskS
 from spanledger.ledger.reports.advice import advice_for
 from spanledger.ledger.reports.parameters import Paging, check_choice, from_ns
 from spanledger.ledger.reports.questions import hints_for
-from spanledger.ledger.reports.totals import Fields, totals_of, usd
+from spanledger.ledger.reports.totals import FieldValues, totals_of, usd
 from spanledger.ledger.store import CallRecord, Question, RowChoice, Snapshot, StepRecord, SubagentRecord, TaskRecord
 from spanledger.ledger.text import PREVIEW_CHARS, storable
 
@@ -55,7 +55,7 @@ class TraceViewer:
         return f"{base}/explore?schemaVersion=1&orgId=1&panes={quote(panes, safe='')}"
 
 
-def row_of(task: TaskRecord, viewer: TraceViewer | None) -> Fields:
+def row_of(task: TaskRecord, viewer: TraceViewer | None) -> FieldValues:
     return {
         **asdict(task),
         **totals_of(task.sums),
@@ -67,8 +67,8 @@ def row_of(task: TaskRecord, viewer: TraceViewer | None) -> Fields:
     }
 
 
-def _step(step: StepRecord) -> Fields:
-    """Each role's model takes the fields that it has."""
+def _step(step: StepRecord) -> FieldValues:
+    """The fields of a step. The model for its role picks those that it has."""
     fields = asdict(step)
     if step.role == "tool":
         fields["content_preview"] = step.content
@@ -92,7 +92,7 @@ def usage_page(
 
 
 def task_page(snapshot: Snapshot, question: Question, rows: RowChoice, viewer: TraceViewer | None) -> TaskPage:
-    """The tasks behind any figure."""
+    """One page of the tasks that match a question."""
     items = [row_of(task, viewer) for task in snapshot.tasks.matching(question, rows)]
     is_all = not rows.offset and len(items) < rows.limit
     count = len(items) if is_all else snapshot.tasks.count_matching(question, rows.complete)
@@ -109,11 +109,12 @@ def task_detail(snapshot: Snapshot, task_id: str, viewer: TraceViewer | None) ->
     advice = advice_for(snapshot, row, unpriced, partial(snapshot.findings.of_task, task.id))
     steps = task.steps or []
     sizes = {step.step_index: size for step in steps if (size := _chars(step))}
-    details: Fields = {"calls": calls, "subagents": subagents, "advice": advice, "hints": _about_text(steps)}
+    details: FieldValues = {"calls": calls, "subagents": subagents, "advice": advice, "hints": _about_text(steps)}
     return TaskDetail.model_validate({**row, **details, "step_chars": sizes})
 
 
 def _about_text(steps: list[StepRecord]) -> list[str]:
+    """Hints on why the steps have no text, if they have none."""
     if figures_only.get():
         return ["This token reads figures only. SPANLEDGER_TOKEN also reads messages and errors."]
     if not steps or any(step.content for step in steps):
@@ -126,7 +127,7 @@ def _about_text(steps: list[StepRecord]) -> list[str]:
 
 
 def _chars(step: StepRecord) -> int | None:
-    """Steps from before format 0006 have no size of their own. Their text gives it, unless that is a cut preview."""
+    """A step's length. Formats before 0006 did not store it, so there the text gives it, unless that was cut."""
     if size := step.chars or step.result_chars:
         return size
     is_whole = step.content and (step.role != "tool" or len(step.content) < PREVIEW_CHARS)
@@ -175,13 +176,13 @@ def subagent_of(record: SubagentRecord) -> Subagent:
 
 def export_tasks(
     snapshot: Snapshot, question: Question, viewer: TraceViewer | None, *, steps: bool
-) -> Iterator[Fields]:
-    """A portion at a time, so that memory stays flat."""
+) -> Iterator[FieldValues]:
+    """Reads a portion of the tasks at a time, so that memory stays flat."""
     for keys in snapshot.tasks.keys_matching(question):
         for task in snapshot.tasks.with_keys(keys, with_steps=steps):
             yield UsageRow.model_validate(row_of(task, viewer)).model_dump(mode="json")
 
 
-def export_calls(snapshot: Snapshot, question: Question) -> Iterator[Fields]:
+def export_calls(snapshot: Snapshot, question: Question) -> Iterator[FieldValues]:
     for call in snapshot.calls.matching(question):
         yield {"run_id": call.run_id, "session_id": call.session_id, **call_of(call).model_dump(mode="json")}

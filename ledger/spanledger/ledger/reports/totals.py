@@ -11,15 +11,15 @@ from spanledger.ledger.reports.parameters import from_ns
 from spanledger.ledger.store import StatusSums
 from spanledger.ledger.sums import Sums, add_up
 
-Fields = dict[str, Any]
-"""Those of a public model, before it validates them."""
+FieldValues = dict[str, Any]
+"""The values of a public model's fields, before it validates them."""
 
 
 def usd(nanos: float | None) -> float | None:
     return None if nanos is None else nanos / 1e9
 
 
-def totals_of(sums: Sums) -> Fields:
+def totals_of(sums: Sums) -> FieldValues:
     sums, gaps = sums.stated(), {name: getattr(sums, name) for name in GAPS}
     return {
         "total_input_tokens": sums.input_tokens,
@@ -33,13 +33,13 @@ def totals_of(sums: Sums) -> Fields:
     }
 
 
-def waste_of(parts: Sequence[Sums]) -> Fields:
-    """Of some failed or cancelled tasks. Where there are none, nothing was wasted."""
+def waste_of(parts: Sequence[Sums]) -> FieldValues:
+    """The waste fields for the sums of failed or cancelled tasks. With no such task, the waste is a true 0."""
     sums = add_up(parts or [Sums(cost_nanos=0)]).stated()
     return {"wasted_tokens": sums.total_tokens, "wasted_cost_usd": usd(sums.cost_nanos)}
 
 
-def aggregate_of(by_status: Sequence[StatusSums], gaps_of_no_task: Sums) -> Fields:
+def aggregate_of(by_status: Sequence[StatusSums], gaps_of_no_task: Sums) -> FieldValues:
     sums = add_up([gaps_of_no_task, *(one.sums for one in by_status)]).stated()
     counts = {one.status: one.task_count for one in by_status}
     task_count, fields = sum(counts.values()), totals_of(sums)

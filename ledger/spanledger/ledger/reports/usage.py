@@ -13,25 +13,62 @@ from spanledger.ledger.models import Totals, UsageReport
 from spanledger.ledger.reports.advice import advice_for
 from spanledger.ledger.reports.parameters import Period, period_name, period_of, period_range
 from spanledger.ledger.reports.questions import hints_for, question_of
-from spanledger.ledger.reports.totals import Fields, totals_of
+from spanledger.ledger.reports.totals import FieldValues, totals_of
 from spanledger.ledger.store import KIND, OF_MODEL, PERIODS, GroupKey, GroupSums, Question, Snapshot, TimeRange
 from spanledger.ledger.sums import Sums, add_up
 
 MAX_GROUPS = 1_000
 MAX_TOP = 100_000
+MAX_BARS = 400
+MAX_CHART_SERIES = 7
+MAX_MONITORED_SERIES = 100
+MAX_SERIES_LABEL_CHARS = 120
+_MOST_HOURS = 49  # two days, which need not begin on the hour
+_NS_PER_HOUR = 3_600 * 10**9
 _OF_AGENT = ("agent", "node")
 
 GroupQuery = Callable[[Question], list[GroupSums]]
-
-MAX_SERIES = 7
-MAX_BARS = 400
-_MOST_HOURS = 49  # two days, which need not begin on the hour
-_NS_PER_HOUR = 3_600 * 10**9
-
+"""Adds up a question's groups, in the store or in the copy in ClickHouse."""
 Measure = Literal["cost", "tokens"]
 
-MAX_MONITORED_SERIES = 100
-MAX_LABEL_CHARS = 120
+
+class Bar(PublicModel):
+    period: str
+    totals: Totals | None
+    """The period's totals, or None if nothing was spent."""
+    parts: list[float]
+    """The measure of each series, and last that of all others."""
+
+
+class Timeline(PublicModel):
+    """The data of a stacked chart. Periods in which nothing was spent keep their place."""
+
+    period: str
+    series: list[str | None]
+    """The stacked dimension's largest values."""
+    bars: list[Bar]
+    is_cut: bool
+    """Whether there were more periods before the first bar."""
+
+
+class SeriesLabels(NamedTuple):
+    """The labels of a series in /metrics. An empty label means none."""
+
+    provider: str = ""
+    model: str = ""
+    service: str = ""
+
+
+_OTHERS = SeriesLabels("(other)", "(other)", "(other)")
+
+
+@dataclass(frozen=True)
+class SpendSeries:
+    """Spend for a monitoring system: a bounded number of series, which add up to the ledger's totals."""
+
+    series: dict[SeriesLabels, Sums]
+    whole: Sums
+    """The total, which carries the gaps of tasks and runs. Under labels, one task could count several times."""
 
 
 def usage_report(
@@ -56,7 +93,7 @@ def usage_report(
             "dimensions": question.dimensions,
             "since": period.since,
             "until": period.until,
-            "items": [_item(group, question.dimensions, of_runs) for group in _chosen(groups, question, top)],
+            "items": [_item(group, question.dimensions, of_runs) for group in _groups_to_list(groups, question, top)],
             "total": total,
             "group_count": len(groups),
             "advice": advice_for(snapshot, total, unpriced, partial(snapshot.findings.matching, question)),
@@ -66,7 +103,7 @@ def usage_report(
 
 
 def _coarser(groups: list[GroupSums], groups_of: GroupQuery, question: Question) -> dict[tuple[GroupKey, ...], Sums]:
-    """The groups' sums by their first keys, which are all that the question names."""
+    """Adds the groups up by their first keys, which are the dimensions of `question`."""
     if len(groups) > 1 and any(getattr(group.sums, name) for group in groups for name in TASK_FLAGS):
         groups = groups_of(question)  # a task's own gaps stand in each of its groups, so those do not add up
     parts: dict[tuple[GroupKey, ...], list[Sums]] = {}
@@ -76,14 +113,14 @@ def _coarser(groups: list[GroupSums], groups_of: GroupQuery, question: Question)
 
 
 def all_groups(ask: Callable[..., UsageReport]) -> UsageReport:
-    """For a file, which could not say that it was cut. `ask` takes `top`."""
+    """Asks again if the answer was cut, since a file could not say that it was. `ask` takes `top`."""
     found = ask(top=None)
     if found.group_count > MAX_TOP:
         raise BadInput(f"That makes {found.group_count:,} groups, and a file holds {MAX_TOP:,}. Narrow it, or set top.")
     return ask(top=MAX_TOP) if found.group_count > len(found.items) else found
 
 
-def _chosen(groups: list[GroupSums], question: Question, top: int | None) -> list[GroupSums]:
+def _groups_to_list(groups: list[GroupSums], question: Question, top: int | None) -> list[GroupSums]:
     groups.sort(key=lambda group: (-(group.sums.cost_nanos or 0), [str(key or "") for key in group.keys]))
     periods = [index for index, dimension in enumerate(question.dimensions) if dimension in PERIODS]
     if top or not periods:
@@ -91,7 +128,7 @@ def _chosen(groups: list[GroupSums], question: Question, top: int | None) -> lis
     return sorted(groups, key=lambda group: [group.keys[index] for index in periods])[-MAX_GROUPS:]
 
 
-def _item(group: GroupSums, dimensions: tuple[str, ...], of_runs: Mapping[GroupKey, Sums]) -> Fields:
+def _item(group: GroupSums, dimensions: tuple[str, ...], of_runs: Mapping[GroupKey, Sums]) -> FieldValues:
     keys = {
         name: period_name(name, key) if name in PERIODS else key
         for name, key in zip(dimensions, group.keys, strict=True)
@@ -104,7 +141,7 @@ def _item(group: GroupSums, dimensions: tuple[str, ...], of_runs: Mapping[GroupK
 
 
 def _gaps_that_may_match(groups_of: GroupQuery, question: Question, matching: Sums) -> Iterator[Sums]:
-    """Those that the filters leave out only because it is not known which model, agent or node they concern."""
+    """The gaps that the filters leave out only because it is not known which model, agent or node they concern."""
     of_model = [one for one in question.filters if one.dimension in OF_MODEL]
     if of_model or any(one.dimension in _OF_AGENT and not one.admits(None) for one in question.filters):
         others = (one for one in question.filters if one.dimension not in (*OF_MODEL, *_OF_AGENT))
@@ -119,27 +156,8 @@ def _gaps_that_may_match(groups_of: GroupQuery, question: Question, matching: Su
                 yield Sums(**{name: count for name, count in group.sums.gaps().items() if name in CALL_FLAGS})
 
 
-class Bar(PublicModel):
-    period: str
-    totals: Totals | None
-    """None where nothing was spent."""
-    parts: list[float]
-    """The measure of each series, and last that of all others."""
-
-
-class Timeline(PublicModel):
-    """For a stacked chart. Periods in which nothing was spent keep their place."""
-
-    period: str
-    series: list[str | None]
-    """The stacked dimension's largest values."""
-    bars: list[Bar]
-    is_cut: bool
-    """There were more periods before the first."""
-
-
 def timeline(groups_of: GroupQuery, question: Question, measure: Measure) -> Timeline:
-    """Along the question's finest period, or one that suits its length. Its first other dimension is stacked."""
+    """Charts spend by the question's finest period, or one that suits it, stacked by its first other dimension."""
     stacked = [name for name in question.dimensions if name not in PERIODS][:1]
     asked = next((name for name in PERIODS if name in question.dimensions), None)
     period = asked or "day"
@@ -167,7 +185,7 @@ def _start(group: GroupSums) -> int:
 
 
 def _extent(window: TimeRange, period: str, groups: list[GroupSums]) -> tuple[int, int]:
-    """The window, where it has ends. It reaches into the future only as far as the spend does."""
+    """The start and the end of the chart: the window, where it has ends. It runs into the future only with spend."""
     starts = list(map(_start, groups))
     _, end = period_range(period, period_name(period, max(starts)))
     if window.since_ns is not None or window.until_ns is not None:
@@ -181,7 +199,7 @@ def _suitable_period(since_ns: int, until_ns: int) -> str:
 
 
 def _latest_periods(period: str, since_ns: int, until_ns: int) -> list[str]:
-    """In time order, and one more than can be shown at most."""
+    """The names of the last periods in time order, at most one more than can be shown."""
     names: list[str] = []
     while until_ns > since_ns and len(names) <= MAX_BARS:
         names.append(period_name(period, until_ns - 1))
@@ -194,7 +212,7 @@ def _size(sums: Sums, measure: Measure) -> int:
 
 
 def _sizes(groups: Iterable[GroupSums], measure: Measure) -> dict[GroupKey, int]:
-    """By the stacked dimension's value."""
+    """The measure for each value of the stacked dimension."""
     sizes: dict[GroupKey, int] = defaultdict(int)
     for group in groups:
         sizes[group.keys[-1]] += _size(group.sums, measure)
@@ -203,7 +221,7 @@ def _sizes(groups: Iterable[GroupSums], measure: Measure) -> dict[GroupKey, int]
 
 def _largest(groups: list[GroupSums], measure: Measure) -> list[GroupKey]:
     sizes = _sizes(groups, measure)
-    return sorted(filter(sizes.get, sizes), key=lambda key: (-sizes[key], str(key)))[:MAX_SERIES]
+    return sorted(filter(sizes.get, sizes), key=lambda key: (-sizes[key], str(key)))[:MAX_CHART_SERIES]
 
 
 def _bar(period: str, groups: list[GroupSums], sums: Sums, series: list[GroupKey], measure: Measure) -> Bar:
@@ -216,45 +234,25 @@ def _bar(period: str, groups: list[GroupSums], sums: Sums, series: list[GroupKey
     )
 
 
-class SeriesLabels(NamedTuple):
-    """Empty stands for none."""
-
-    provider: str = ""
-    model: str = ""
-    service: str = ""
-
-
-OTHERS = SeriesLabels("(other)", "(other)", "(other)")
-
-
-@dataclass(frozen=True)
-class SpendSeries:
-    """For a monitoring system: a bounded number of series, which add up to the ledger's totals."""
-
-    series: dict[SeriesLabels, Sums]
-    whole: Sums
-    """For the gaps of tasks and runs. They have no labels, under which one task could count several times."""
-
-
 def all_spend(snapshot: Snapshot) -> SpendSeries:
     question = Question()
-    return _spend(snapshot, question, [group.sums for group in snapshot.usage.groups(question)])
+    return _series(snapshot, question, [group.sums for group in snapshot.usage.groups(question)])
 
 
 def last_hour_of_spend(snapshot: Snapshot) -> SpendSeries:
-    """An open task's own gaps are left out, since the spans that are still to come may close them."""
+    """The last hour's spend, without open tasks' own gaps, since the spans that are still to come may close them."""
     question = question_of(snapshot, period=period_of("1h", None))
     by_status = snapshot.usage.groups(question.by("status"))
     parts = [Sums(open_tasks=group.task_count) if group.keys == ("open",) else group.sums for group in by_status]
-    return _spend(snapshot, question, parts)
+    return _series(snapshot, question, parts)
 
 
-def _spend(snapshot: Snapshot, question: Question, of_tasks: list[Sums]) -> SpendSeries:
+def _series(snapshot: Snapshot, question: Question, of_tasks: list[Sums]) -> SpendSeries:
     of_runs = [Sums(**gaps) for gaps in snapshot.run_gaps.matching(question).values()]
     groups = snapshot.usage.groups(question.by(*SeriesLabels._fields))
     groups.sort(key=lambda one: (-(one.sums.cost_nanos or 0), -one.sums.llm_step_count, str(one.keys)))
     parts: dict[SeriesLabels, list[Sums]] = defaultdict(list)
     for rank, group in enumerate(groups):
-        labels = SeriesLabels(*(str(key or "")[:MAX_LABEL_CHARS] for key in group.keys))
-        parts[labels if rank < MAX_MONITORED_SERIES else OTHERS].append(group.sums)
+        labels = SeriesLabels(*(str(key or "")[:MAX_SERIES_LABEL_CHARS] for key in group.keys))
+        parts[labels if rank < MAX_MONITORED_SERIES else _OTHERS].append(group.sums)
     return SpendSeries({labels: add_up(sums).stated() for labels, sums in parts.items()}, add_up(of_tasks + of_runs))

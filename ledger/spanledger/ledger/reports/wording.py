@@ -47,8 +47,8 @@ def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def raised(flags: Iterable[tuple[str, int]]) -> str:
-    """Of gaps or caveats."""
+def nonzero_flags(flags: Iterable[tuple[str, int]]) -> str:
+    """Lists the gaps or caveats that are not 0, each with its count."""
     return ", ".join(f"{name}: {number:,}" for name, number in flags if number)
 
 

@@ -12,8 +12,8 @@ import requests
 import zstandard
 
 from spanledger.instrumentation import instrument, task
-from spanledger.instrumentation._meter.bodies import framing_for
-from spanledger.instrumentation._meter.events import Answer
+from spanledger.instrumentation._meter.answers import AnswerBuilder
+from spanledger.instrumentation._meter.bodies import parser_for
 from tests.support import answers
 from tests.support.answers import GPT_5_MINI, TEXT
 from tests.support.clients import GPT_STREAM, WAYS, openai_at
@@ -106,10 +106,10 @@ STREAMS = {
 @pytest.mark.parametrize(("size", "line_end"), [(1, b"\n"), (1, b"\r\n"), (7, b"\r\n"), (333, b"\n"), (10**6, b"\r\n")])
 def test_where_the_network_cuts_a_stream_does_not_matter(api, size, line_end):
     stream, holder, name, count = STREAMS[api]
-    data, answer = b"".join(stream.chunks), Answer()
+    data, answer = b"".join(stream.chunks), AnswerBuilder()
     data = data if api == "bedrock" else data.replace(b"\n", line_end)
-    framing = framing_for(stream.content_type, data[:size], answer)
+    parser = parser_for(stream.content_type, data[:size], answer)
     for start in range(0, len(data), size):
-        framing.feed(data[start : start + size])
-    framing.finish()
+        parser.feed(data[start : start + size])
+    parser.finish()
     assert (answer.is_finished, answer.body[holder][name]) == (True, count), json.dumps(answer.body)

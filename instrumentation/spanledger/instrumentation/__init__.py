@@ -1,4 +1,4 @@
-"""What runs in the agent's process. Importing it loads no web framework and needs no LangChain."""
+"""The part of spanledger that runs in the agent's process. It loads no web framework and needs no LangChain."""
 
 from spanledger.instrumentation._export.processor import UsageSpanProcessor
 from spanledger.instrumentation._scopes.budgets import BudgetExceeded

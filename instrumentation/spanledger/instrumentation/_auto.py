@@ -5,7 +5,7 @@ import os
 
 
 def instrument_from_environment() -> None:
-    """Without SPANLEDGER_DATABASE spans are only mended and labelled, for a ledger behind the exporter."""
+    """Without SPANLEDGER_DATABASE, spans are only completed and labelled, for a ledger behind the exporter."""
     from spanledger.instrumentation._setup.instrument import instrument
     from spanledger.ledger import LedgerError
 

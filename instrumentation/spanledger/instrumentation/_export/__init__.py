@@ -1,1 +1,1 @@
-"""From ended spans to the ledger: the processor, its queue and writer, the round listener, and the process's end."""
+"""From ended spans to the ledger or an exporter: processing, queueing, filtering text, and saving at the end."""

@@ -13,7 +13,7 @@ from spanledger.instrumentation._export import process_end
 from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.faults import logger, warn_once
 
-EXPORT_QUEUE_SPANS = 32_768  # the SDK's 2,048 is a few seconds of a busy batch, and it sheds spans beyond that
+_EXPORT_QUEUE_SPANS = 32_768  # the SDK's 2,048 is a few seconds of a busy batch, and it sheds spans beyond that
 
 _OTLP_GRPC, _OTLP_HTTP = "otlp_proto_grpc", "otlp_proto_http"
 _GRPC_PORTS = (":4317", ":8317")
@@ -21,11 +21,11 @@ _LOSSES_UNSEEN = "flush() may return True although an exporter lost spans"
 
 
 def processors_from_environment() -> list[SpanProcessor]:
-    """One for each exporter in OTEL_TRACES_EXPORTER, found among the SDK's entry points.
+    """A batch processor for each exporter in OTEL_TRACES_EXPORTER, found among the SDK's entry points.
 
     The SDK's own set-up raises for a value that it lacks. Other programs may share these variables, so we only warn.
     """
-    queue_spans = None if os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE") else EXPORT_QUEUE_SPANS
+    queue_spans = None if os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE") else _EXPORT_QUEUE_SPANS
     processors: list[SpanProcessor] = []
     for name in _exporter_names():
         installed = entry_points(group="opentelemetry_traces_exporter", name=name)
@@ -63,8 +63,8 @@ def _otlp_setting(name: str) -> str:
     return for_traces or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "").strip()
 
 
-class ExportedSpans:
-    """Spans on their way to a ledger elsewhere. The SDK saves them only at `atexit`, and tells no caller of a loss."""
+class ExporterMonitor:
+    """Flushes a provider's exporters and counts their losses. The SDK flushes only at `atexit`, and reports no loss."""
 
     def __init__(self, processors: Callable[[], Sequence[SpanProcessor]]) -> None:
         self._processors = processors
@@ -73,16 +73,16 @@ class ExportedSpans:
         self._losses = self._reported_losses = 0
         self.is_stalled = False
 
-    def add_one(self) -> None:
+    def span_ended(self) -> None:
         self._ended += 1
         if self._processors():
-            process_end.has_spans(self)
+            process_end.mark_unsaved(self)
 
     def save(self, timeout_s: float, *, last_chance: bool) -> None:
         ended = self._ended
         self.is_stalled = not self.flush(timeout_s)
         if not self.is_stalled and ended == self._ended:
-            process_end.has_no_spans(self)
+            process_end.mark_saved(self)
 
     def flush(self, timeout_s: float) -> bool:
         """True if the queues were emptied in time, whatever became of their spans."""
@@ -115,14 +115,14 @@ class ExportedSpans:
         return is_flushed and before == self._reported_losses
 
     def watch_for_losses(self) -> None:
-        """Cheap to repeat, which is needed because the application may add a processor at any time."""
+        """Patch the exporters to count lost spans. This is cheap to repeat, as processors may be added at any time."""
         if (processors := self._processors()) == self._watched:
             return
         self._watched = processors
         for processor in processors:
             if not isinstance(processor, BatchSpanProcessor | SimpleSpanProcessor):
                 continue
-            with patches.attempt((processor, "span_exporter"), without_it=_LOSSES_UNSEEN):
+            with patches.skip_on_error((processor, "span_exporter"), without_it=_LOSSES_UNSEEN):
                 patches.wrap((processor.span_exporter, "export"), self._export, without_it=_LOSSES_UNSEEN)
                 if isinstance(processor, BatchSpanProcessor):
                     patches.require(processor._batch_processor, "_queue", "_max_queue_size")
@@ -130,7 +130,7 @@ class ExportedSpans:
 
     def stop_watching(self) -> None:
         self._watched = []
-        process_end.has_no_spans(self)
+        process_end.mark_saved(self)
 
     def _export(self, export: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = SpanExportResult.FAILURE

@@ -13,28 +13,28 @@ from spanledger.ledger.store import Store
 
 OnRound = Callable[[dict[str, Any]], object]
 
-MAX_WAITING_ROUNDS = 10_000
-MAX_TRACES = 10_000
+_MAX_WAITING_ROUNDS = 10_000
+_MAX_TRACES = 10_000
 MAX_OTHERS_ROUNDS = 1_000
 
 
 class RoundListener:
     def __init__(self, callback: OnRound) -> None:
         self._callback = callback
-        self.start_afresh()
+        self.reset_cursor()
         self._own_traces: OrderedDict[bytes, None] = OrderedDict()
-        self._waiting: queue.Queue[dict[str, Any] | None] = queue.Queue(MAX_WAITING_ROUNDS)
+        self._waiting: queue.Queue[dict[str, Any] | None] = queue.Queue(_MAX_WAITING_ROUNDS)
         self._warned: set[str] = set()
-        self.thread = threading.Thread(target=self._deliver, name="spanledger-rounds", daemon=True)
-        self.thread.start()
+        self._thread = threading.Thread(target=self._deliver, name="spanledger-rounds", daemon=True)
+        self._thread.start()
 
-    def start_afresh(self) -> None:
-        """For another database."""
+    def reset_cursor(self) -> None:
+        """Forget how far the rounds have been read, as is needed when the database is replaced."""
         self._cursor: int | None = None
         self._is_caught_up = True
 
     def watch(self, store: Store, trace_ids: Iterable[bytes]) -> None:
-        """Call before these traces' spans are stored."""
+        """Follow the rounds of these traces. Call it before their spans are stored."""
         if self._is_caught_up:
             with store.reading(settle_first=False) as snapshot:
                 latest = snapshot.rounds.latest_cursor()
@@ -43,9 +43,10 @@ class RoundListener:
                 self._cursor = latest
             self._is_caught_up = False
         for trace_id in trace_ids:
-            keep_latest(self._own_traces, trace_id, None, MAX_TRACES)
+            keep_latest(self._own_traces, trace_id, None, _MAX_TRACES)
 
     def collect(self, store: Store) -> None:
+        """Queue the followed rounds that have changed since the last call."""
         if self._cursor is None:
             return
         with store.reading(settle_first=False) as snapshot:
@@ -56,7 +57,7 @@ class RoundListener:
                 self._put(message)
 
     def wait(self, timeout_s: float) -> None:
-        if threading.current_thread() is not self.thread:
+        if threading.current_thread() is not self._thread:
             with self._waiting.all_tasks_done:
                 self._waiting.all_tasks_done.wait_for(lambda: not self._waiting.unfinished_tasks, timeout_s)
 

@@ -1,4 +1,4 @@
-"""From the SDK's spans to the ledger's."""
+"""Reading the SDK's spans, and converting them to the ledger's `SpanData`."""
 
 from collections import OrderedDict
 from typing import Any
@@ -16,11 +16,11 @@ _BYTES_PER_SPAN = 3_000  # the SDK's objects, beside their text
 _MAX_ORIGINS = 256
 
 _origins: OrderedDict[tuple[int, str, str], tuple[Origin, Resource]] = OrderedDict()
-"""Each holds its resource, so that no other can get that id."""
+"""Origins by their resource's id and their scope. Each entry keeps its resource alive, so that the id is not reused."""
 
 
 def attributes_of(span: ReadableSpan) -> dict[str, Any]:
-    """A plain copy. The SDK's mapping runs Python code for each key that is looked up or copied."""
+    """A span's attributes as a plain dict. The SDK's mapping runs Python code for each key that is read."""
     attributes: Any = span.attributes
     return dict(attributes.copy()) if attributes else {}
 
@@ -56,7 +56,7 @@ def span_data(span: ReadableSpan, content: Content | None = None) -> SpanData:
 
 
 def size_of(span: SpanData) -> int:
-    """Roughly the memory that it holds."""
+    """Roughly how many bytes of memory a queued span holds."""
     values = [*span.attributes.values(), *(value for event in span.events for value in event.attributes.values())]
     if span.content:
         values += [message.text for message in (*span.content.prompt, span.content.result) if message]

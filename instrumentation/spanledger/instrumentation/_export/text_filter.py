@@ -14,7 +14,7 @@ from opentelemetry.trace import Status, StatusCode
 from spanledger.instrumentation._export.sdk_spans import opens_a_task, scope_of
 from spanledger.instrumentation._shared.runtime import LANGCHAIN, TRACER_NAME, runtime
 from spanledger.instrumentation._shared.span_attributes import error_attributes, exported_message
-from spanledger.instrumentation._shared.span_text import TextInPlay, message_of, share_text, text_in_play
+from spanledger.instrumentation._shared.span_text import TaskText, attach_task_text, error_message_of, task_text_of
 from spanledger.ledger import attributes as names
 from spanledger.ledger.dialects.producers import meter
 from spanledger.ledger.dialects.producers.conventions import OPERATION
@@ -33,18 +33,18 @@ _FRAME = re.compile(r'^ {2}File "[^"\n]+", line \d+, in \S+$', re.MULTILINE)
 
 
 def span_started(span: Span, parent_context: Context | None) -> None:
-    """Give the span the text of its task."""
+    """Attach to a span the remembered text of its task, against which its errors are redacted."""
     parent = trace.get_current_span(parent_context)
-    text = TextInPlay(is_whole=runtime.meter) if span.parent is None or span.parent.is_remote else text_in_play(parent)
+    text = TaskText(is_complete=runtime.meter) if span.parent is None or span.parent.is_remote else task_text_of(parent)
     if opens_a_task(_attributes_in(span)):
         text = text.for_a_task()
     elif _has_unseen_text(span, parent):
-        text.is_whole = False
-    share_text(span, text)
+        text.is_complete = False
+    attach_task_text(span, text)
 
 
 def _has_unseen_text(span: Span, parent: trace.Span) -> bool:
-    """We see all the text only of LangChain's calls."""
+    """True for a call whose text we do not see in full, which is any call but LangChain's."""
     scope = scope_of(span)
     if scope == meter.SCOPE:
         return scope_of(parent) != LANGCHAIN
@@ -52,6 +52,7 @@ def _has_unseen_text(span: Span, parent: trace.Span) -> bool:
 
 
 def span_ending(span: Span, *, with_langchain: bool) -> None:
+    """Remove the text from a span that is about to be exported, or mask its credentials if text is wanted."""
     attributes, scope = _attributes_in(span), scope_of(span)
     if scope == LANGCHAIN and with_langchain:
         with_text = runtime.exports_langchain_content()
@@ -61,18 +62,18 @@ def span_ending(span: Span, *, with_langchain: bool) -> None:
     elif scope == TRACER_NAME and runtime.export_content:
         _mask(attributes)
     if span.parent is None or span.parent.is_remote or opens_a_task(attributes):
-        text_in_play(span).forget()
+        task_text_of(span).forget()
 
 
 def _attributes_in(holder: Any) -> dict[str, Any]:
-    """The dictionary itself, since SDKs 1.43 to 1.45 freeze the mapping before a span has ended."""
+    """The dict behind a span's or event's attributes. SDKs 1.43 to 1.45 freeze the mapping before a span has ended."""
     attributes: dict[str, Any] = holder._attributes._dict
     return attributes
 
 
 def _remove_text(attributes: dict[str, Any]) -> None:
     prefix = f"{sys.modules[f'{LANGCHAIN}.config'].Config.metadata_key_prefix}."
-    for key in list(filter(partial(_needs_care, prefix), attributes)):
+    for key in list(filter(partial(_is_text_or_tag, prefix), attributes)):
         if not key.removeprefix(prefix).startswith(names.TAG_PREFIX):
             del attributes[key]
         elif isinstance(attributes[key], str):
@@ -80,8 +81,8 @@ def _remove_text(attributes: dict[str, Any]) -> None:
 
 
 @lru_cache(maxsize=1024)
-def _needs_care(metadata_prefix: str, key: str) -> bool:
-    """True for text, which goes, and for a tag, which may hold a credential."""
+def _is_text_or_tag(metadata_prefix: str, key: str) -> bool:
+    """True for the key of text, which is removed, or of a tag, which may hold a credential."""
     name = key.removeprefix(metadata_prefix)
     if name.startswith(names.PREFIX):
         return name.startswith(names.TAG_PREFIX)
@@ -105,7 +106,7 @@ def _filter_errors(span: Span, *, with_text: bool) -> None:
     events = [_attributes_in(event) for event in span.events if event.name == "exception"]
     kind = _attributes_in(span).get("error.type") or (events and events[-1]["exception.type"].rpartition(".")[2])
     whole = events[-1].get("exception.message", "") if events else span.status.description or ""
-    message = message_of(whole, text_in_play(span), kind=kind or None)
+    message = error_message_of(whole, task_text_of(span), kind=kind or None)
     exported = exported_message(span, message, with_text=with_text)
     for key, value in error_attributes(kind or None, message, with_text=with_text).items():
         _attributes_in(span).setdefault(key, value)

@@ -1,1 +1,1 @@
-"""Mending the LangChain instrumentor. Only `handler` and `model_run` need LangChain to be imported."""
+"""Our corrections to the stock LangChain instrumentor. Only `handler` needs LangChain in order to be imported."""

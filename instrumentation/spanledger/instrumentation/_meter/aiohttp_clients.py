@@ -8,22 +8,22 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from spanledger.instrumentation._meter.attempt import Attempt
-from spanledger.instrumentation._meter.sending import begin, request_at, sending
+from spanledger.instrumentation._meter.sending import begin_attempt, model_request_at, sending
 from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.faults import contain_faults
-from spanledger.instrumentation._shared.patches import Arguments, Proxy
+from spanledger.instrumentation._shared.patches import Proxy
 
 _awaiting_headers: WeakKeyDictionary[Any, Attempt] = WeakKeyDictionary()
-"""By response. aiohttp makes that as it sends the request, and then starts it."""
+"""The attempt of each response that awaits its headers. aiohttp makes a response as it sends, and starts it later."""
 _decompresses: ContextVar[bool | None] = ContextVar("spanledger_aiohttp_decompresses", default=None)
-"""The request's own choice, which its response does not keep."""
+"""The current request's `auto_decompress`, which its response does not keep."""
 
 
 def patch(aiohttp: ModuleType) -> None:
     not_counted = "requests through aiohttp that make no connection are not recorded"
     patches.wrap((aiohttp.client.ClientSession, "_request"), _request, without_it=not_counted, innermost=True)
     no_middlewares = "answers that a middleware of aiohttp reads or asks for again are not counted"
-    with patches.attempt("aiohttp:ClientRequest.send", without_it=no_middlewares):
+    with patches.skip_on_error("aiohttp:ClientRequest.send", without_it=no_middlewares):
         request, response = aiohttp.client_reqrep.ClientRequest, aiohttp.client_reqrep.ClientResponse
         patches.require(request, "send")  # neither is of use without the other
         patches.require(response, "start")
@@ -31,25 +31,25 @@ def patch(aiohttp: ModuleType) -> None:
         patches.wrap((response, "start"), _start, without_it=no_middlewares, innermost=True)
 
 
-def _request(wrapped: Any, session: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+def _request(wrapped: Any, session: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     request = None
     with contain_faults("reading a request"):
         method, url = (*args, *(kwargs[name] for name in ("method", "str_or_url")[len(args) :]))[:2]
         base = getattr(session, "_base_url", None)
         address = str(url) if base is None else str(session._build_url(url))
-        request = request_at(method, address, kwargs.get("headers") or session.headers, _body_given(kwargs))
+        request = model_request_at(method, address, kwargs.get("headers") or session.headers, _body_given(kwargs))
     if request is None:
         return wrapped(*args, **kwargs)
 
     async def metered() -> Any:
-        if not (attempt := begin(request)):
+        if not (attempt := begin_attempt(request)):
             return await wrapped(*args, **kwargs)
         outer_choice = _decompresses.get()
         _decompresses.set(kwargs.get("auto_decompress"))
         try:
-            with sending(attempt) as state:
+            with sending(attempt) as pending:
                 response = await wrapped(*args, **kwargs)
-            if state.take_attempt():
+            if pending.take_attempt():
                 _watch(response, session, attempt)
             return response
         finally:
@@ -58,15 +58,15 @@ def _request(wrapped: Any, session: Any, args: Arguments, kwargs: dict[str, Any]
     return metered()
 
 
-def _send(wrapped: Any, prepared: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+def _send(wrapped: Any, prepared: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     request = None
     with contain_faults("reading a request"):
-        request = request_at(prepared.method, str(prepared.url), prepared.headers, _body_in(prepared.body))
+        request = model_request_at(prepared.method, str(prepared.url), prepared.headers, _body_in(prepared.body))
     if request is None:
         return wrapped(*args, **kwargs)
 
     async def metered() -> Any:
-        if not (attempt := begin(request)):
+        if not (attempt := begin_attempt(request)):
             return await wrapped(*args, **kwargs)
         with sending(attempt):
             response = await wrapped(*args, **kwargs)
@@ -76,12 +76,12 @@ def _send(wrapped: Any, prepared: Any, args: Arguments, kwargs: dict[str, Any]) 
     return metered()
 
 
-def _start(wrapped: Any, response: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+def _start(wrapped: Any, response: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if (attempt := _awaiting_headers.pop(response, None)) is None:
         return wrapped(*args, **kwargs)
 
     async def metered() -> Any:
-        session = getattr(response, "_session", None)  # which it lets go of once its body has arrived
+        session = getattr(response, "_session", None)  # the response drops this once its body has arrived
         with sending(attempt):
             started = await wrapped(*args, **kwargs)
         _watch(response, session, attempt)
@@ -112,11 +112,11 @@ def _watch(response: Any, session: Any, attempt: Attempt) -> None:
         decompresses = getattr(session, "auto_decompress", True) if chosen is None else chosen
         attempt.responded(response.status, response.headers.get, is_decompressed=decompresses)
         if attempt.wants_body:
-            response.content = _Tee(response.content, attempt)
+            response.content = _MeteredReader(response.content, attempt)
 
 
 def _reading(name: str) -> Any:
-    async def read(self: "_Tee", *args: Any, **kwargs: Any) -> Any:
+    async def read(self: "_MeteredReader", *args: Any, **kwargs: Any) -> Any:
         try:
             result = await getattr(self.__wrapped__, name)(*args, **kwargs)
         except BaseException as error:
@@ -133,11 +133,13 @@ def _reading(name: str) -> Any:
 
 
 def _iterating(name: str) -> Any:
-    """The reader's own iterators, made to read through the tee."""
+    """One of the reader's own iterators, made to read through `_MeteredReader`."""
     return lambda self, *args, **kwargs: getattr(self.__wrapped__.__class__, name)(self, *args, **kwargs)
 
 
-class _Tee(Proxy):
+class _MeteredReader(Proxy):
+    """A response's `content`, which shows the attempt all that is read from it."""
+
     __slots__ = ("_attempt",)
 
     def __init__(self, reader: Any, attempt: Attempt) -> None:
@@ -167,7 +169,7 @@ class _Tee(Proxy):
             self._attempt.body_ended()
 
     def _give_up(self) -> None:
-        """An answer that nobody reads may have arrived whole all the same."""
+        """End the attempt, after reading what is buffered: an answer that nobody reads may have arrived whole."""
         reader = self.__wrapped__
         if self._attempt.wants_body and reader.is_eof():
             self._attempt.feed(b"".join(getattr(reader, "_buffer", ()))[getattr(reader, "_buffer_offset", 0) :])

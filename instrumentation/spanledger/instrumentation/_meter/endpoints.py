@@ -1,7 +1,7 @@
 """Which HTTP requests go to a model, and what they ask for.
 
 Other services have paths like a model's. So a path only makes a candidate, and evidence makes it certain: an SDK's
-header, a seller's host, the body's shape or a listed model. Without any of those, the answer decides.
+header, a seller's host, the body's fields or a listed model. Without any of those, the answer decides.
 """
 
 import re
@@ -12,48 +12,75 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from spanledger.instrumentation._meter.bodies import decode_fields
 from spanledger.instrumentation._shared.runtime import keep_latest
 from spanledger.ledger.dialects.producers.conventions import FETCH
 from spanledger.ledger.dialects.producers.meter import WEBSOCKET
 from spanledger.ledger.pricing.catalogue import is_listed, seller_at
 from spanledger.ledger.text import label
 
-Body = bytes | bytearray | str | Mapping[str, Any] | None
-"""As it is sent, or the fields that it is made of. None if it cannot be read without using it up."""
+RequestBody = bytes | bytearray | str | Mapping[str, Any] | None
+"""A request's body as it is sent, or the fields that it is made of. None if reading it would use it up."""
+
+_MAX_PROVEN_ROUTES = 1_024
 
 
-MAX_PROVEN_ROUTES = 1_024
-
-
-class Outgoing(NamedTuple):
-    """A request, as any client has it."""
+class HttpRequest(NamedTuple):
+    """An outgoing request, in the same form for every HTTP client."""
 
     method: str
     host: str
     port: int | None
     path: str
-    """Decoded, and without its query."""
+    """The path, decoded and without its query."""
     header: Callable[[str], object]
-    body: Body
+    body: RequestBody
 
 
-class Endpoint(NamedTuple):
+@dataclass(slots=True)
+class ModelRequest:
+    """What a request to a model asks for."""
+
+    operation: str
+    host: str | None
+    provider: str
+    job: str | None
+    model: str | None
+    streamed: bool = False
+    tier: str | None = None
+    characters: int | None = None
+    """The length of the text that is to be spoken."""
+    unproven_route: tuple[object, ...] | None = None
+    """The host, port, path and model, if only the path suggests a model. The answer must then prove it."""
+
+    @property
+    def is_certain(self) -> bool:
+        return self.unproven_route is None
+
+
+class _Endpoint(NamedTuple):
     operation: str
     path: re.Pattern[str]
     provider: str
-    needs: tuple[str, ...]
-    """Without these fields, a request is something else, even on a seller's host. `a|b` is either."""
-    shape: tuple[str, ...]
-    """With these fields, it goes to a model, on any host."""
+    requires: tuple[str, ...]
+    """The body's fields without which a request is something else, even on a seller's host. `a|b` means either."""
+    proven_by: tuple[str, ...]
+    """The body's fields that prove, on any host, that a request goes to a model."""
     job: str | None
-    """What it starts, if that is billed later and out of the meter's sight."""
+    """What the request starts, such as "a batch", if that is billed later and out of the meter's sight."""
 
 
 def _endpoint(
-    operation: str, path: str, provider: str = "openai", *, needs: str = "", shape: str = "", job: str | None = None
-) -> Endpoint:
-    return Endpoint(operation, re.compile(f"(?:{path})/?$"), provider, tuple(needs.split()), tuple(shape.split()), job)
+    operation: str,
+    path: str,
+    provider: str = "openai",
+    *,
+    requires: str = "",
+    proven_by: str = "",
+    job: str | None = None,
+) -> _Endpoint:
+    return _Endpoint(
+        operation, re.compile(f"(?:{path})/?$"), provider, tuple(requires.split()), tuple(proven_by.split()), job
+    )
 
 
 _AZURE = r"/openai/deployments/(?P<model>[^/]+)"
@@ -61,7 +88,7 @@ _GOOGLE = r"/(?:models|tunedModels|endpoints)/(?P<model>[^/:]+)"
 _PUBLISHED = r"(?:/publishers/[^/]+|/v1(?:beta|alpha))/models/(?P<model>(?!count-tokens)[^/:]+)"
 _BEDROCK = "/model/(?P<model>.+)/(?:converse|converse-stream|invoke|invoke-with-response-stream)"
 _RESPONSE_INPUT = "input|prompt|previous_response_id|conversation|instructions"
-_OPENAI_ENDPOINTS = (  # the operation, its path, what it needs, and its shape
+_OPENAI_ENDPOINTS = (  # operation, path, requires, proven_by
     ("chat", "/chat/completions", "", "messages"),
     ("chat", "/responses(?:/compact)?", f"model|prompt {_RESPONSE_INPUT}", f"model {_RESPONSE_INPUT}"),
     ("text_completion", "/completions", "model prompt", "model prompt"),
@@ -76,48 +103,70 @@ _GEMINI, _VERTEX, _AWS = "gcp.gemini", "gcp.vertex_ai", "aws.bedrock"
 
 # The first whose path fits wins.
 _POSTS = (
-    *(_endpoint(kind, _AZURE + path, "azure.ai.openai", shape=shape) for kind, path, _, shape in _OPENAI_ENDPOINTS),
-    *(_endpoint(kind, path, needs=needs, shape=shape) for kind, path, needs, shape in _OPENAI_ENDPOINTS),
-    _endpoint("chat", "/messages", "anthropic", needs="model messages", shape="model messages"),
-    _endpoint("generate_content", f"{_GOOGLE}:(?:generateContent|streamGenerateContent)", _GEMINI, shape="contents"),
-    _endpoint("embeddings", f"{_GOOGLE}:(?:embedContent|batchEmbedContents)", _GEMINI, shape="content|requests"),
-    _endpoint("chat", f"{_PUBLISHED}:(?:rawPredict|streamRawPredict)", _VERTEX, shape="messages"),
-    _endpoint("image_generation", f"{_PUBLISHED}:predict", _GEMINI, shape="instances"),
+    *(
+        _endpoint(kind, _AZURE + path, "azure.ai.openai", proven_by=proven_by)
+        for kind, path, _, proven_by in _OPENAI_ENDPOINTS
+    ),
+    *(
+        _endpoint(kind, path, requires=requires, proven_by=proven_by)
+        for kind, path, requires, proven_by in _OPENAI_ENDPOINTS
+    ),
+    _endpoint("chat", "/messages", "anthropic", requires="model messages", proven_by="model messages"),
+    _endpoint(
+        "generate_content", f"{_GOOGLE}:(?:generateContent|streamGenerateContent)", _GEMINI, proven_by="contents"
+    ),
+    _endpoint("embeddings", f"{_GOOGLE}:(?:embedContent|batchEmbedContents)", _GEMINI, proven_by="content|requests"),
+    _endpoint("chat", f"{_PUBLISHED}:(?:rawPredict|streamRawPredict)", _VERTEX, proven_by="messages"),
+    _endpoint("image_generation", f"{_PUBLISHED}:predict", _GEMINI, proven_by="instances"),
     _endpoint(
         "generate_content",
         r"/v1\w*(?:/projects/.+)?/interactions",
         _GEMINI,
-        needs="model|agent input",
-        shape="model input",
+        requires="model|agent input",
+        proven_by="model input",
     ),
-    _endpoint("chat", _BEDROCK, _AWS, shape="messages|inputText"),
-    _endpoint("chat", r"/v1\w*/decisions", needs="model", shape="model questions"),
-    _endpoint("chat", "/v2/chat", needs="model", shape="model messages"),
-    _endpoint("chat", "/v1/ocr", needs="model", shape="model document"),
-    _endpoint("embeddings", "/v[12]/embed", needs="model", shape="model texts|inputs|images"),
-    _endpoint("rerank", "/v[12]/rerank", needs="model", shape="model query documents"),
+    _endpoint("chat", _BEDROCK, _AWS, proven_by="messages|inputText"),
+    _endpoint("chat", r"/v1\w*/decisions", requires="model", proven_by="model questions"),
+    _endpoint("chat", "/v2/chat", requires="model", proven_by="model messages"),
+    _endpoint("chat", "/v1/ocr", requires="model", proven_by="model document"),
+    _endpoint("embeddings", "/v[12]/embed", requires="model", proven_by="model texts|inputs|images"),
+    _endpoint("rerank", "/v[12]/rerank", requires="model", proven_by="model query documents"),
     _endpoint(FETCH, f"(?:{_FETCHES})/cancel"),
-    _endpoint("batch", "/v1/messages/batches", "anthropic", shape="requests", job="a batch"),
-    _endpoint("batch", "/batches", needs="input_file_id", shape="endpoint completion_window", job="a batch"),
+    _endpoint("batch", "/v1/messages/batches", "anthropic", proven_by="requests", job="a batch"),
+    _endpoint("batch", "/batches", requires="input_file_id", proven_by="endpoint completion_window", job="a batch"),
     _endpoint(
-        "batch", f"{_GOOGLE}:(?:batchGenerateContent|asyncBatchEmbedContent)", _GEMINI, shape="batch", job="a batch"
+        "batch", f"{_GOOGLE}:(?:batchGenerateContent|asyncBatchEmbedContent)", _GEMINI, proven_by="batch", job="a batch"
     ),
-    _endpoint("batch", "/locations/[^/]+/batchPredictionJobs", _VERTEX, shape="model inputConfig", job="a batch"),
-    _endpoint("batch", "/model-invocation-job", _AWS, shape="modelId inputDataConfig", job="a batch"),
+    _endpoint("batch", "/locations/[^/]+/batchPredictionJobs", _VERTEX, proven_by="model inputConfig", job="a batch"),
+    _endpoint("batch", "/model-invocation-job", _AWS, proven_by="modelId inputDataConfig", job="a batch"),
     _endpoint(
-        "video", "/v1/videos(?:/edits|/extensions|/[^/]+/remix)?", needs="prompt", shape="model prompt", job="a video"
+        "video",
+        "/v1/videos(?:/edits|/extensions|/[^/]+/remix)?",
+        requires="prompt",
+        proven_by="model prompt",
+        job="a video",
     ),
-    _endpoint("video", f"{_GOOGLE}:predictLongRunning", _GEMINI, shape="instances", job="a video"),
+    _endpoint("video", f"{_GOOGLE}:predictLongRunning", _GEMINI, proven_by="instances", job="a video"),
     _endpoint(
-        "invocation", "/async-invoke", _AWS, needs="modelId", shape="modelInput", job="an asynchronous invocation"
+        "invocation",
+        "/async-invoke",
+        _AWS,
+        requires="modelId",
+        proven_by="modelInput",
+        job="an asynchronous invocation",
     ),
     _endpoint(
-        "cache", "/cachedContents", _GEMINI, needs="model", shape="contents|systemInstruction", job="a stored cache"
+        "cache",
+        "/cachedContents",
+        _GEMINI,
+        requires="model",
+        proven_by="contents|systemInstruction",
+        job="a stored cache",
     ),
 )
 _ENDPOINTS = {"POST": _POSTS, "GET": (_endpoint(FETCH, _FETCHES),)}
 
-# One search lets other traffic pass.
+# This one search lets other traffic pass, so every path above must match it too.
 may_go_to_a_model = re.compile(
     r"completions|/responses|/messages|/embed|/images/|/audio/|:[a-z]\w+/?$|/model|/interactions|/batch|/videos"
     r"|/decisions|/v2/chat|/ocr|/rerank|/async-invoke|/cachedContents"
@@ -135,56 +184,41 @@ _SHARED_HOSTS = re.compile(
 _ROLES = ("user", "system", "developer", "assistant", "tool", "function")
 _KEYS_OF_ITEMS = {"instances": ("prompt", "content", "image"), "requests": ("params", "content")}
 _FORM_FIELD = re.compile(rb'; name="(\w{1,40})"(?:; filename[^\r\n]*)?\r\n(?:[^\r\n]+\r\n)*\r\n([^\r\n]{0,256})')
-_MAKERS = (
+_PROVIDER_BY_MODEL = (
     (re.compile(r"(?:^|/)(?:gpt-|chatgpt-|o\d)"), "openai"),
     (re.compile(r"(?:^|/)claude-"), "anthropic"),
     (re.compile(r"(?:^|/)gemini-"), _GEMINI),
 )
 _SHORT_FIELDS = ("model", "stream", "service_tier", "completion_window")
 
+decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _decode_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _proven_routes: OrderedDict[tuple[object, ...], None] = OrderedDict()
 
 
-@dataclass(slots=True)
-class ModelRequest:
-    operation: str
-    host: str | None
-    provider: str
-    job: str | None
-    model: str | None
-    streamed: bool = False
-    tier: str | None = None
-    characters: int | None = None
-    """Of the text that is to be spoken."""
-    unproven_route: tuple[object, ...] | None = None
-    """Where nothing but the path speaks for a model: the server, the path and the model's name."""
-
-    @property
-    def is_certain(self) -> bool:
-        return self.unproven_route is None
-
-
-def model_request(outgoing: Outgoing) -> ModelRequest | None:
-    """None for all other traffic."""
-    host, path = outgoing.host, outgoing.path
-    for endpoint in _ENDPOINTS.get(outgoing.method.upper(), ()):
+def model_request(http: HttpRequest) -> ModelRequest | None:
+    """What an HTTP request asks of a model, or None for all other traffic."""
+    host, path = http.host, http.path
+    for endpoint in _ENDPOINTS.get(http.method.upper(), ()):
         if found := endpoint.path.search(path):
             break
     else:
         return None
-    read = _fields_of(outgoing, (*_SHORT_FIELDS, "input") if endpoint.operation == "speech" else _SHORT_FIELDS)
-    if read is not None and not _has(endpoint.needs, read.__contains__):
+    read = _fields_of(http, (*_SHORT_FIELDS, "input") if endpoint.operation == "speech" else _SHORT_FIELDS)
+    if read is not None and not _has_fields(endpoint.requires, read.__contains__):
         return None
     in_path = found.groupdict().get("model")
     fields = {**(read or {}), **({"model": in_path} if in_path else {})}
     model = label(_text(fields.get("model")))
-    route = host, outgoing.port, path, model
+    route = host, http.port, path, model
     # A seller has free endpoints with such paths too, which only the body would tell apart.
-    may_be_free = read is None and endpoint.needs and not _VERSIONED.search(path)
+    may_be_free = read is None and endpoint.requires and not _VERSIONED.search(path)
     is_certain = (
-        (not may_be_free and _is_for_a_seller(host, outgoing.header))
-        or (endpoint.shape and _has(endpoint.shape, lambda name: name in fields and _fits(name, fields[name])))
+        (not may_be_free and _is_for_a_seller(host, http.header))
+        or (
+            endpoint.proven_by
+            and _has_fields(endpoint.proven_by, lambda name: name in fields and _is_plausible(name, fields[name]))
+        )
         or route in _proven_routes
         or (model and is_listed(model))
     )
@@ -207,7 +241,7 @@ def model_request(outgoing: Outgoing) -> ModelRequest | None:
 
 
 def model_connection(host: str, path_and_query: str, header: Callable[[str], object]) -> ModelRequest | None:
-    """None for all other WebSockets."""
+    """What a WebSocket asks of a model, or None for all other WebSockets."""
     if not (found := _WEBSOCKETS.search(path_and_query)):
         return None
     is_geminis = "google" in found[0]
@@ -217,8 +251,8 @@ def model_connection(host: str, path_and_query: str, header: Callable[[str], obj
 
 
 def remember_as_proven(route: tuple[object, ...]) -> None:
-    """A model has answered there, so budgets may stop the next such request."""
-    keep_latest(_proven_routes, route, None, MAX_PROVEN_ROUTES)
+    """Note that a model has answered on this route, so that budgets may stop the next such request."""
+    keep_latest(_proven_routes, route, None, _MAX_PROVEN_ROUTES)
 
 
 def is_sellers_host(host: str) -> bool:
@@ -226,13 +260,13 @@ def is_sellers_host(host: str) -> bool:
 
 
 def header_reader(headers: Any) -> Callable[[str], object]:
-    """For headers as a caller may give them: a mapping in any case, pairs, or None."""
+    """A look-up by lower-case name in headers as a caller may give them: a mapping, pairs, or None."""
     pairs = list(headers.items() if hasattr(headers, "items") else headers if isinstance(headers, list | tuple) else ())
     return lambda wanted: next((value for name, value in pairs if str(name).lower() == wanted), None)
 
 
 def _is_for_a_seller(host: str, header: Callable[[str], object]) -> bool:
-    """It goes to a seller's host, or comes from a seller's SDK."""
+    """True if a request goes to a seller's host, or comes from a seller's SDK."""
     return bool(
         _SDKS.search(str(header("user-agent")))
         or header("anthropic-version")
@@ -241,11 +275,11 @@ def _is_for_a_seller(host: str, header: Callable[[str], object]) -> bool:
     )
 
 
-def _has(names: tuple[str, ...], is_there: Callable[[str], bool]) -> bool:
+def _has_fields(names: tuple[str, ...], is_there: Callable[[str], bool]) -> bool:
     return all(any(map(is_there, either.split("|"))) for either in names)
 
 
-def _fits(name: str, value: Any) -> bool:
+def _is_plausible(name: str, value: Any) -> bool:
     """Whether a field holds what a model's API has there. A list is judged by its first item."""
     if name == "model":
         return isinstance(value, str)
@@ -264,9 +298,12 @@ def _fits(name: str, value: Any) -> bool:
         return False
 
 
-def _fields_of(outgoing: Outgoing, wanted: tuple[str, ...]) -> Mapping[str, Any] | None:
-    """None if they cannot be read. Only the wanted values are decoded, so a long prompt costs little."""
-    body = outgoing.body
+def _fields_of(http: HttpRequest, wanted: tuple[str, ...]) -> Mapping[str, Any] | None:
+    """The body's fields, or None if it cannot be read.
+
+    Only wanted values are decoded, so a long prompt costs little.
+    """
+    body = http.body
     if body is None or isinstance(body, Mapping):
         return body
     if isinstance(body, bytes | bytearray) and body.startswith(b"--"):
@@ -276,7 +313,7 @@ def _fields_of(outgoing: Outgoing, wanted: tuple[str, ...]) -> Mapping[str, Any]
         return fields | {name: msgspec.json.decode(fields[name]) for name in wanted if name in fields}
     except (ValueError, RecursionError):
         start = body[:64] if isinstance(body, str) else body[:64].decode("utf-8-sig", errors="replace")
-        may_be_an_object = start.lstrip().startswith("{") or outgoing.header("content-encoding")
+        may_be_an_object = start.lstrip().startswith("{") or http.header("content-encoding")
         return None if may_be_an_object else {}
 
 
@@ -284,12 +321,12 @@ def _text(value: object) -> str | None:
     return value if isinstance(value, str) else None
 
 
-def _provider(endpoint: Endpoint, host: str, path: str, model: str | None) -> str:
-    """The ledger goes by the host where it knows that. A proxy speaks one API for every maker's models."""
+def _provider(endpoint: _Endpoint, host: str, path: str, model: str | None) -> str:
+    """The provider to record. The ledger prefers a host that it knows, and a proxy serves any maker's models."""
     if "/publishers/" in path or "/locations/" in path:
         return _VERTEX
     if host.startswith("bedrock"):
         return _AWS
     if endpoint.provider not in ("openai", "anthropic"):
         return endpoint.provider
-    return next((maker for pattern, maker in _MAKERS if pattern.search(model or "")), endpoint.provider)
+    return next((maker for pattern, maker in _PROVIDER_BY_MODEL if pattern.search(model or "")), endpoint.provider)

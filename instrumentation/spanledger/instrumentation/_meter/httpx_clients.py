@@ -8,22 +8,28 @@ from types import ModuleType
 from typing import Any
 
 from spanledger.instrumentation._meter.attempt import Attempt
-from spanledger.instrumentation._meter.endpoints import Body, ModelRequest, Outgoing, may_go_to_a_model
-from spanledger.instrumentation._meter.sending import Sending, Tap, begin, request_to_meter, sending, sending_around
+from spanledger.instrumentation._meter.endpoints import HttpRequest, ModelRequest, RequestBody, may_go_to_a_model
+from spanledger.instrumentation._meter.sending import (
+    AttemptHandle,
+    PendingRequest,
+    begin_attempt,
+    enclosing_request,
+    request_to_meter,
+    sending,
+)
 from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.faults import contain_faults
-from spanledger.instrumentation._shared.patches import Arguments
 
 _IN_PROCESS_TRANSPORTS = ("ASGI", "WSGI", "TestClient")
 
 _senders: dict[int, Context] = {}
-"""By the id of a request's stream. A transport may hand the request to a thread, which lacks the sender's context."""
+"""Each sender's context, by the id of its request's stream. A transport may hand the request to another thread."""
 
 
 def patch(httpx: ModuleType) -> None:
-    """Not `send`: OpenAI's SDK reads its answers differently once that is wrapped, and it hides redirects."""
-    send = partial(_send, _tee_class(_SyncTee, httpx.SyncByteStream))
-    send_async = partial(_send_async, _tee_class(_AsyncTee, httpx.AsyncByteStream))
+    """Hook clients and transports. Wrapping `send` would hide redirects, and change how OpenAI's SDK reads answers."""
+    send = partial(_send, _stream_class(_MeteredSyncStream, httpx.SyncByteStream))
+    send_async = partial(_send_async, _stream_class(_MeteredAsyncStream, httpx.AsyncByteStream))
     not_counted = f"requests through a custom transport of {httpx.__name__} may not be metered"
     no_retries = f"the retries of a transport that wraps {httpx.__name__}'s own are not recorded"
     # The classes are taken from their own modules, because their public names may be mocked just now.
@@ -37,25 +43,25 @@ def patch(httpx: ModuleType) -> None:
         patches.wrap(target, wrapper, without_it=without_it, innermost=True)
 
 
-def _send(tee_class: type, wrapped: Any, sender: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+def _send(stream_class: type, wrapped: Any, sender: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     prepared = args[0] if args else kwargs.get("request")
     if not (_may_be_metered(prepared) and (attempt := _begin(sender, prepared))):
         return wrapped(*args, **kwargs)
-    with _sending(attempt, sender, prepared) as state:
+    with _sending(attempt, sender, prepared) as pending:
         response = wrapped(*args, **kwargs)
-    return _watched(response, state, tee_class)
+    return _watched(response, pending, stream_class)
 
 
-def _send_async(tee_class: type, wrapped: Any, sender: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+def _send_async(stream_class: type, wrapped: Any, sender: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not _may_be_metered(prepared := args[0] if args else kwargs.get("request")):
         return wrapped(*args, **kwargs)
 
     async def metered() -> Any:
         if not (attempt := _begin(sender, prepared)):
             return await wrapped(*args, **kwargs)
-        with _sending(attempt, sender, prepared) as state:
+        with _sending(attempt, sender, prepared) as pending:
             response = await wrapped(*args, **kwargs)
-        return _watched(response, state, tee_class)
+        return _watched(response, pending, stream_class)
 
     return metered()
 
@@ -65,7 +71,7 @@ def request_of(prepared: Any) -> ModelRequest | None:
         return None
     url = prepared.url
     return request_to_meter(
-        Outgoing(prepared.method, url.host, url.port, url.path, prepared.headers.get, _body_of(prepared))
+        HttpRequest(prepared.method, url.host, url.port, url.path, prepared.headers.get, _body_of(prepared))
     )
 
 
@@ -74,7 +80,7 @@ def _may_be_metered(prepared: Any) -> bool:
     return isinstance(path, str) and bool(may_go_to_a_model(path))
 
 
-def _body_of(prepared: Any) -> Body:
+def _body_of(prepared: Any) -> RequestBody:
     if (fields := getattr(prepared.stream, "fields", None)) is not None:  # a form, whose files stay unread
         return {field.name: getattr(field, "value", None) for field in fields}
     content = getattr(prepared, "_content", None) or getattr(prepared.stream, "_stream", None)
@@ -87,22 +93,22 @@ def _is_client(sender: Any) -> bool:
 
 def _begin(sender: Any, prepared: Any) -> Attempt | None:
     def begin_here() -> Attempt | None:
-        return begin(request, prepared) if (request := request_of(prepared)) else None
+        return begin_attempt(request, prepared) if (request := request_of(prepared)) else None
 
-    context = None if _is_client(sender) or sending_around() else _senders.get(id(prepared.stream))
+    context = None if _is_client(sender) or enclosing_request() else _senders.get(id(prepared.stream))
     return context.copy().run(begin_here) if context else begin_here()
 
 
 @contextmanager
-def _sending(attempt: Attempt, sender: Any, prepared: Any) -> Iterator[Sending]:
+def _sending(attempt: Attempt, sender: Any, prepared: Any) -> Iterator[PendingRequest]:
     if not _is_client(sender):
-        with sending(attempt) as state:
-            yield state
+        with sending(attempt) as pending:
+            yield pending
         return
-    with sending(attempt, lambda: _stays_in_process(sender, prepared)) as state:
+    with sending(attempt, lambda: _stays_in_process(sender, prepared)) as pending:
         _senders[key := id(prepared.stream)] = copy_context()
         try:
-            yield state
+            yield pending
         finally:
             _senders.pop(key, None)
 
@@ -112,27 +118,29 @@ def _stays_in_process(client: Any, prepared: Any) -> bool:
     return any(word in kind for word in _IN_PROCESS_TRANSPORTS)
 
 
-def _watched(response: Any, state: Sending, tee_class: type) -> Any:
+def _watched(response: Any, pending: PendingRequest, stream_class: type) -> Any:
     with contain_faults("watching a response"):
-        if attempt := state.take_attempt():
+        if attempt := pending.take_attempt():
             if (content := getattr(response, "_content", None)) is not None:  # a transport has read it already
                 attempt.responded_with(response.status_code, response.headers.get, content)
                 return response
             attempt.responded(response.status_code, response.headers.get)
             if attempt.wants_body:
-                response.stream = tee_class(response.stream, attempt)
+                response.stream = stream_class(response.stream, attempt)
     return response
 
 
 @cache
-def _tee_class(tee: type, stream_kind: type) -> type:
-    """Each library checks that a stream is of its own kind."""
-    return type(tee.__name__, (tee, stream_kind), {})
+def _stream_class(metered: type, stream_kind: type) -> type:
+    """A metered stream that also derives from the library's stream class, which each library checks for."""
+    return type(metered.__name__, (metered, stream_kind), {})
 
 
-class _Tee:
+class _MeteredStream:
+    """A response's stream that shows the attempt each chunk as it passes."""
+
     def __init__(self, stream: Any, attempt: Attempt) -> None:
-        self._stream, self._tap = stream, Tap(attempt)
+        self._stream, self._handle = stream, AttemptHandle(attempt)
 
     @property
     def elapsed(self) -> Any:
@@ -140,9 +148,9 @@ class _Tee:
         return getattr(self._stream, "elapsed", None)
 
 
-class _SyncTee(_Tee):
+class _MeteredSyncStream(_MeteredStream):
     def __iter__(self) -> Iterator[bytes]:
-        attempt = self._tap.attempt
+        attempt = self._handle.attempt
         try:
             for chunk in self._stream:
                 attempt.feed(chunk)
@@ -153,13 +161,13 @@ class _SyncTee(_Tee):
         attempt.body_ended()
 
     def close(self) -> None:
-        self._tap.attempt.abandoned()
+        self._handle.attempt.abandoned()
         self._stream.close()
 
 
-class _AsyncTee(_Tee):
+class _MeteredAsyncStream(_MeteredStream):
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        attempt, chunks = self._tap.attempt, aiter(self._stream)
+        attempt, chunks = self._handle.attempt, aiter(self._stream)
         try:
             async for chunk in chunks:
                 attempt.feed(chunk)
@@ -173,5 +181,5 @@ class _AsyncTee(_Tee):
                 await chunks.aclose()
 
     async def aclose(self) -> None:
-        self._tap.attempt.abandoned()
+        self._handle.attempt.abandoned()
         await self._stream.aclose()

@@ -2,14 +2,12 @@
 
 import atexit
 from collections.abc import Callable
-from functools import partial
 from types import ModuleType
 
 from spanledger.instrumentation._meter import (
     aiohttp_clients,
     httpx_clients,
     litellm_native,
-    stops,
     urllib3_clients,
     websocket_clients,
 )
@@ -25,12 +23,6 @@ _PATCHES: dict[str, Callable[[ModuleType], None]] = {
     "urllib3": urllib3_clients.patch,
     "websockets.sync.client": websocket_clients.patch,
     "websockets.asyncio.client": websocket_clients.patch,
-    "botocore.httpsession": partial(stops.patch_botocore, "URLLib3Session"),
-    "aiobotocore.httpsession": partial(stops.patch_botocore, "AIOHTTPSession"),
-    **{f"{sdk}._base_client": stops.patch_generated_sdk for sdk in stops.GENERATED_SDKS},
-    **dict.fromkeys(stops.LITELLM_MODULES, stops.patch_litellm),
-    "litellm.litellm_core_utils.streaming_handler": stops.patch_litellm_streams,
-    "litellm.litellm_core_utils.fallback_utils": stops.patch_litellm_fallbacks,
     "litellm.rust_bridge.runtime": litellm_native.patch,
 }
 
@@ -45,7 +37,7 @@ def turn_on_meter() -> None:
 
 
 def turn_off_meter() -> None:
-    """Its patches then pass every request through, until `shutdown()` takes them off."""
+    """Stop metering. The patches then pass every request through, until `shutdown()` takes them off."""
     runtime.meter = False
     abandon_all()
     forget_requests()

@@ -7,7 +7,7 @@ import msgspec
 
 from spanledger.instrumentation._meter.attempt import Attempt
 from spanledger.instrumentation._meter.endpoints import ModelRequest
-from spanledger.instrumentation._meter.sending import begin
+from spanledger.instrumentation._meter.sending import begin_attempt
 from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.faults import contain_faults
 from spanledger.instrumentation._shared.runtime import runtime
@@ -51,11 +51,11 @@ def _begin(args: tuple[Any, ...]) -> Attempt | None:
         context = args[0]
         if runtime.meter and (operation := _OPERATIONS.get(context.route.value)):
             request = ModelRequest(operation, None, context.provider or "litellm", None, label(context.model))
-    return begin(request) if request else None
+    return begin_attempt(request) if request else None
 
 
 def _read(result: Any, attempt: Attempt) -> Any:
-    """A stream cannot be followed without changing its type, so its usage shows as missing."""
+    """Meter a result and return it. A stream cannot be followed without changing its type, so its usage is missing."""
     if not hasattr(result, "value"):  # LiteLLM falls back on its Python code
         attempt.withdraw()
         return result
@@ -69,7 +69,7 @@ def _read(result: Any, attempt: Attempt) -> Any:
 
 
 def _note_failure(error: BaseException, attempt: Attempt) -> None:
-    """LiteLLM gives a timeout and a lost connection a status too."""
+    """End the attempt as refused or failed. A status alone cannot tell, since LiteLLM gives one to a timeout too."""
     status, kind = getattr(error, "status_code", None), type(error).__name__
     if isinstance(status, int) and status >= 400 and kind not in ("Timeout", "APIConnectionError"):
         attempt.responded(status)

@@ -15,9 +15,9 @@ from spanledger.ledger import attributes as names
 from spanledger.ledger.dialects.producers.conventions import MODEL_OPERATIONS, MODEL_SPAN_NAMES, OPERATION
 from spanledger.ledger.dialects.producers.registry import is_genai, reader_for
 
-MAX_OPEN_SPANS = 16
+_MAX_OPEN_SPANS = 16
 
-_STATE_NO_TOTALS = (TRACER_NAME, LANGCHAIN)
+_SCOPES_WITHOUT_TOTALS = (TRACER_NAME, LANGCHAIN)
 _OWN_ROLES = {**dict.fromkeys(MODEL_OPERATIONS, "model"), "execute_tool": "tool"}
 _LITELLM_CALLBACKS = ("callbacks", "success_callback", "_async_success_callback")
 
@@ -25,19 +25,22 @@ _started: ContextVar[tuple[weakref.ref[ReadableSpan], ...]] = ContextVar("spanle
 """The open spans that began in this context, newest first. Some producers never make theirs current."""
 
 
-class Company(NamedTuple):
+class SurroundingSpans(NamedTuple):
+    """What the spans that are open when a request is sent say about it."""
+
     is_enclosed: bool
-    """A model span lies above the request."""
+    """True if a model span lies above the request."""
     may_be_reported: bool
     parent_is_elsewhere: bool
+    """True if the current span belongs to another tracer provider."""
     open_spans: frozenset[int]
-    """The ids of those that are beside the request, and not above it."""
+    """The ids of the open spans that are beside the request, and not above it."""
 
 
 def span_started(span: ReadableSpan) -> None:
     if not scope_of(span).startswith((TRACER_NAME, LANGCHAIN)):  # ours are current while their requests are sent
         still_open = [ref for ref in _started.get() if (other := ref()) is not None and other.end_time is None]
-        _started.set((weakref.ref(span), *still_open[:MAX_OPEN_SPANS]))
+        _started.set((weakref.ref(span), *still_open[:_MAX_OPEN_SPANS]))
 
 
 def span_ended(span: ReadableSpan) -> None:
@@ -49,8 +52,8 @@ def span_ended(span: ReadableSpan) -> None:
         pairing.pair(span, report, failed=failed)
 
 
-def company_of_request() -> Company:
-    """In doubt a request may be reported, which only keeps its counts out of the other backends' sums."""
+def spans_around_request() -> SurroundingSpans:
+    """Look at the open spans. In doubt a request `may_be_reported`, which only keeps it out of other backends' sums."""
     current = trace.get_current_span()
     spans = {
         span.context.span_id: span
@@ -78,25 +81,25 @@ def company_of_request() -> Company:
         or any(not pairing.has_its_request(key) and _may_state_counts(one, _role_of(one)) for key, one in spans.items())
         or _litellm_has_callbacks()
     )
-    return Company(is_enclosed, may_be_reported, parent_is_elsewhere, frozenset(spans))
+    return SurroundingSpans(is_enclosed, may_be_reported, parent_is_elsewhere, frozenset(spans))
 
 
 def mark_as_not_sent() -> None:
-    """Anthropic's SDK, for one, records a budget's stop as an error like any other."""
+    """Mark the current model span as stopped by a budget. Anthropic's SDK, for one, records only an ordinary error."""
     current = trace.get_current_span()
     if isinstance(current, ReadableSpan) and current.is_recording() and _role_of(current) == "model":
         current.set_attribute(names.NOT_SENT, True)
 
 
 def _may_state_counts(span: ReadableSpan, role: str | None) -> bool:
-    """Some producers say what a span is only as it ends, and some put their counts on the agent's span."""
-    return role == "model" or (role not in (None, "tool") and scope_of(span) not in _STATE_NO_TOTALS)
+    """True if a span may come to hold counts. Some producers name a span's role late, or count on the agent's span."""
+    return role == "model" or (role not in (None, "tool") and scope_of(span) not in _SCOPES_WITHOUT_TOTALS)
 
 
 def _role_of(span: ReadableSpan) -> str | None:
-    """None for a span that is not about models."""
+    """A span's role, such as "model" or "tool", or None if the span is not about models."""
     scope = scope_of(span)
-    if scope in _STATE_NO_TOTALS:
+    if scope in _SCOPES_WITHOUT_TOTALS:
         operation = (span.attributes or {}).get(OPERATION)
         role = _OWN_ROLES.get(str(operation), "chain")
         if scope == TRACER_NAME and role != "tool":  # LiteLLM writes its operation on the task's span
@@ -109,6 +112,6 @@ def _role_of(span: ReadableSpan) -> str | None:
 
 
 def _litellm_has_callbacks() -> bool:
-    """They make their spans after the answer has come."""
+    """True if LiteLLM has callbacks, which make their spans only after the answer has come."""
     settings = getattr(sys.modules.get("litellm"), "__dict__", {})
     return any(settings.get(name) for name in _LITELLM_CALLBACKS)

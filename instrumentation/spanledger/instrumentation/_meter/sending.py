@@ -14,8 +14,8 @@ from weakref import WeakSet
 
 from spanledger.instrumentation._meter.attempt import Attempt
 from spanledger.instrumentation._meter.endpoints import (
+    HttpRequest,
     ModelRequest,
-    Outgoing,
     header_reader,
     is_sellers_host,
     may_go_to_a_model,
@@ -30,7 +30,7 @@ from spanledger.instrumentation._shared.runtime import runtime
 from spanledger.ledger.dialects.producers.conventions import FETCH
 
 
-class Sending:
+class PendingRequest:
     """A request that has passed a hook, and is waiting for its response's headers."""
 
     def __init__(self, attempt: Attempt, stays_in_process: Callable[[], bool]) -> None:
@@ -39,36 +39,48 @@ class Sending:
         self._untaken = [attempt]
 
     def take_attempt(self) -> Attempt | None:
-        """Whoever takes it must end it. Only one can, although a transport may send several tries at once."""
+        """The attempt, for one caller only, who must end it. A transport may send several tries at once."""
         try:
             return self._untaken.pop()
         except IndexError:
             return None
 
 
-_current_sending: ContextVar[Sending | None] = ContextVar("spanledger_sending", default=None)
+class AttemptHandle:
+    """Ends an attempt when its body is dropped. Whatever passes the body on holds this."""
+
+    __slots__ = ("attempt",)
+
+    def __init__(self, attempt: Attempt) -> None:
+        self.attempt = attempt
+
+    def __del__(self) -> None:
+        self.attempt.abandoned()
+
+
+_pending_request: ContextVar[PendingRequest | None] = ContextVar("spanledger_sending", default=None)
 _admitted: WeakSet[Any] = WeakSet()
 
 
-def sending_around() -> Sending | None:
-    """A task that began during a request keeps a copy of its context, and may outlive it."""
-    outer = _current_sending.get()
+def enclosing_request() -> PendingRequest | None:
+    """The request that an outer hook is still sending. An asyncio task may keep one in its context for longer."""
+    outer = _pending_request.get()
     return outer if outer and not outer.is_over else None
 
 
-def request_to_meter(outgoing: Outgoing) -> ModelRequest | None:
+def request_to_meter(http: HttpRequest) -> ModelRequest | None:
     with contain_faults("reading a request"):
-        if not runtime.meter or (request := model_request(outgoing)) is None:
+        if not runtime.meter or (request := model_request(http)) is None:
             return None
-        if (outer := sending_around()) is None:
-            patches.mend()
-        elif outgoing.body is None and outer.request.operation == request.operation and not outer.stays_in_process():
+        if (outer := enclosing_request()) is None:
+            patches.reapply_lost()
+        elif http.body is None and outer.request.operation == request.operation and not outer.stays_in_process():
             return outer.request  # a transport has made a stream of the body that was read further out
         return request
     return None
 
 
-def request_at(method: str, url: str, headers: Any, body: object) -> ModelRequest | None:
+def model_request_at(method: str, url: str, headers: Any, body: object) -> ModelRequest | None:
     if not may_go_to_a_model(unquote(url.partition("?")[0])):
         return None
     try:
@@ -77,11 +89,11 @@ def request_at(method: str, url: str, headers: Any, body: object) -> ModelReques
     except ValueError:  # the client will tell the application
         return None
     readable = body if isinstance(body, bytes | bytearray | str | Mapping) else None
-    return request_to_meter(Outgoing(method, host, port, unquote(parts.path), header_reader(headers), readable))
+    return request_to_meter(HttpRequest(method, host, port, unquote(parts.path), header_reader(headers), readable))
 
 
 def admit(request: ModelRequest, prepared: object = None) -> None:
-    """Raises BudgetExceeded. A `prepared` request is not asked about again when it is sent."""
+    """Raise BudgetExceeded if a budget forbids the request. A `prepared` one is not checked again when it is sent."""
     with contain_faults("finding a request's task"):
         restore_enclosing_blocks()
     if request.is_certain and request.operation != FETCH:
@@ -95,9 +107,9 @@ def admit(request: ModelRequest, prepared: object = None) -> None:
         _admitted.add(prepared)
 
 
-def begin(request: ModelRequest, prepared: object = None) -> Attempt | None:
-    """Raises BudgetExceeded. None after a fault of ours."""
-    if (outer := sending_around()) and not _is_made_on_the_way(request, outer.request):
+def begin_attempt(request: ModelRequest, prepared: object = None) -> Attempt | None:
+    """Start an attempt, or take over an outer hook's. Raises BudgetExceeded, and returns None after a fault of ours."""
+    if (outer := enclosing_request()) and not _is_side_request(request, outer.request):
         attempt = outer.take_attempt()
         if _is_a_try_of(request, outer):
             if attempt:
@@ -114,13 +126,29 @@ def begin(request: ModelRequest, prepared: object = None) -> Attempt | None:
     return None
 
 
-def _is_made_on_the_way(request: ModelRequest, outer: ModelRequest) -> bool:
-    """A transport may translate a chat for another API, but an embedding, as for a cache, cannot take its place."""
+@contextmanager
+def sending(attempt: Attempt, stays_in_process: Callable[[], bool] = bool) -> Iterator[PendingRequest]:
+    """Send a request inside this block. Afterwards the hook watches the response, if it can still take the attempt."""
+    pending, outer = PendingRequest(attempt, stays_in_process), _pending_request.get()
+    _pending_request.set(pending)
+    try:
+        yield pending
+    except BaseException as error:
+        if pending.take_attempt():
+            attempt.failed(error)
+        raise
+    finally:
+        pending.is_over = True
+        _pending_request.set(outer)
+
+
+def _is_side_request(request: ModelRequest, outer: ModelRequest) -> bool:
+    """True for extra work, such as an embedding for a cache. A chat translated for another API is not that."""
     return any((request.operation == kind) != (outer.operation == kind) for kind in ("embeddings", FETCH))
 
 
-def _is_a_try_of(request: ModelRequest, outer: Sending) -> bool:
-    """A transport may route it through a proxy. The host that the application named then still tells the seller."""
+def _is_a_try_of(request: ModelRequest, outer: PendingRequest) -> bool:
+    """True if this is the outer request again, perhaps through a proxy. The outer host then still tells the seller."""
     asked = outer.request
     return request is asked or (
         (request.operation, request.model, request.tier) == (asked.operation, asked.model, asked.tier)
@@ -128,31 +156,3 @@ def _is_a_try_of(request: ModelRequest, outer: Sending) -> bool:
         and (request.host == asked.host or not is_sellers_host(request.host or ""))
         and not outer.stays_in_process()
     )
-
-
-@contextmanager
-def sending(attempt: Attempt, stays_in_process: Callable[[], bool] = bool) -> Iterator[Sending]:
-    """Afterwards the hook watches the response, if it can still take the attempt."""
-    state, outer = Sending(attempt, stays_in_process), _current_sending.get()
-    _current_sending.set(state)
-    try:
-        yield state
-    except BaseException as error:
-        if state.take_attempt():
-            attempt.failed(error)
-        raise
-    finally:
-        state.is_over = True
-        _current_sending.set(outer)
-
-
-class Tap:
-    """Held by whatever passes a body on, so that dropping the body ends its attempt."""
-
-    __slots__ = ("attempt",)
-
-    def __init__(self, attempt: Attempt) -> None:
-        self.attempt = attempt
-
-    def __del__(self) -> None:
-        self.attempt.abandoned()

@@ -12,12 +12,11 @@ from typing import Any
 
 from spanledger.instrumentation._meter.attempt import Attempt
 from spanledger.instrumentation._meter.endpoints import ModelRequest
-from spanledger.instrumentation._meter.sending import Tap, begin, request_at, sending
+from spanledger.instrumentation._meter.sending import AttemptHandle, begin_attempt, model_request_at, sending
 from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.faults import contain_faults
-from spanledger.instrumentation._shared.patches import Arguments
 
-_TAP = "_spanledger_tap"
+_HANDLE = "_spanledger_attempt"
 _PARAMETERS = ("method", "url", "body", "headers")
 
 
@@ -25,7 +24,7 @@ def patch(urllib3: ModuleType) -> None:
     pool, response = urllib3.connectionpool.HTTPConnectionPool, urllib3.response.HTTPResponse
     not_counted = "requests through urllib3, requests and boto3 may not be metered"
     patches.wrap((pool, "urlopen"), partial(_send, _PARAMETERS), without_it=not_counted, innermost=True)
-    if not urllib3.__version__.startswith("1."):  # where this method returns a response of the standard library's
+    if not urllib3.__version__.startswith("1."):  # in 1.x this method returns the standard library's response
         no_retries = "urllib3's own retries are not recorded"
         send = partial(_send, ("conn", *_PARAMETERS))
         patches.wrap((pool, "_make_request"), send, without_it=no_retries, innermost=True)
@@ -34,13 +33,13 @@ def patch(urllib3: ModuleType) -> None:
         patches.wrap((response, name), wrapper, without_it=not_read)
 
 
-def _send(parameters: tuple[str, ...], wrapped: Any, pool: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+def _send(parameters: tuple[str, ...], wrapped: Any, pool: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     request = _request_of(pool, dict(zip(parameters, args, strict=False), **kwargs))
-    if not (request and (attempt := begin(request))):
+    if not (request and (attempt := begin_attempt(request))):
         return wrapped(*args, **kwargs)
-    with sending(attempt) as state:
+    with sending(attempt) as pending:
         response = wrapped(*args, **kwargs)
-    if state.take_attempt():
+    if pending.take_attempt():
         with contain_faults("watching a response"):
             _watch(response, attempt)
     return response
@@ -49,10 +48,10 @@ def _send(parameters: tuple[str, ...], wrapped: Any, pool: Any, args: Arguments,
 def _request_of(pool: Any, given: dict[str, Any]) -> ModelRequest | None:
     with contain_faults("reading a request"):
         url = str(given.get("url"))
-        if url.startswith("/"):  # it is whole only for a proxy
+        if url.startswith("/"):  # the URL is absolute only for a proxy
             host = f"[{pool.host}]" if ":" in pool.host else pool.host
             url = f"//{host}:{pool.port or ''}{url}"
-        return request_at(str(given.get("method")), url, given.get("headers") or pool.headers, given.get("body"))
+        return model_request_at(str(given.get("method")), url, given.get("headers") or pool.headers, given.get("body"))
     return None
 
 
@@ -65,20 +64,20 @@ def _watch(response: Any, attempt: Attempt) -> None:
     else:
         attempt.responded(status, header)
         if attempt.wants_body:
-            setattr(response, _TAP, Tap(attempt))
+            setattr(response, _HANDLE, AttemptHandle(attempt))
 
 
-def _read(wrapped: Any, response: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+def _read(wrapped: Any, response: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     data = wrapped(*args, **kwargs)
-    if tap := getattr(response, _TAP, None):
-        tap.attempt.feed(data)
+    if handle := getattr(response, _HANDLE, None):
+        handle.attempt.feed(data)
     return data
 
 
-def _guard(wrapped: Any, response: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
-    """Every read is made inside this context manager."""
-    guard, tap = wrapped(*args, **kwargs), getattr(response, _TAP, None)
-    return _until_the_end(guard, response, tap.attempt) if tap else guard
+def _guard(wrapped: Any, response: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Wraps `_error_catcher`, inside which urllib3 makes every read, to see a body end or fail."""
+    guard, handle = wrapped(*args, **kwargs), getattr(response, _HANDLE, None)
+    return _until_the_end(guard, response, handle.attempt) if handle else guard
 
 
 @contextmanager
@@ -93,7 +92,7 @@ def _until_the_end(guard: AbstractContextManager[None], response: Any, attempt: 
         attempt.body_ended()
 
 
-def _close(wrapped: Any, response: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
-    if tap := getattr(response, _TAP, None):
-        tap.attempt.abandoned()
+def _close(wrapped: Any, response: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if handle := getattr(response, _HANDLE, None):
+        handle.attempt.abandoned()
     return wrapped(*args, **kwargs)

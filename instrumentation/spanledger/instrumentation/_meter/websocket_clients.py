@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from spanledger.instrumentation._meter.endpoints import header_reader, model_connection
-from spanledger.instrumentation._meter.sending import begin
+from spanledger.instrumentation._meter.sending import begin_attempt
 from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.faults import contain_faults
 from spanledger.instrumentation._shared.runtime import runtime
@@ -17,7 +17,7 @@ def patch(client: ModuleType) -> None:
     connection = client.ClientConnection
     patches.wrap(
         (connection, "handshake"),
-        patches.inside(_connecting, is_async=iscoroutinefunction(getattr(connection, "handshake", None))),
+        patches.wrapper_within(_connecting, is_async=iscoroutinefunction(getattr(connection, "handshake", None))),
         without_it="a WebSocket to a model leaves no gap, and budgets do not stop it",
     )
 
@@ -29,7 +29,7 @@ def _connecting(connection: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         uri = connection.protocol.uri
         header = header_reader(args[0] if args else kwargs.get("additional_headers"))
         request = model_connection(uri.host, uri.resource_name, header) if runtime.meter else None
-    attempt = begin(request) if request else None
+    attempt = begin_attempt(request) if request else None
     try:
         yield
     except BaseException:

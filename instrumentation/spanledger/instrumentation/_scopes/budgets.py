@@ -1,4 +1,4 @@
-"""What a run, a session or a task has spent in this process, and the limits on that."""
+"""Budgets: what a run, a session or a task has spent in this process, and stopping requests at its limits."""
 
 import math
 import os
@@ -18,7 +18,7 @@ from opentelemetry.trace import Span
 from spanledger.instrumentation._scopes import pairing
 from spanledger.instrumentation._shared.faults import logger, warn_once
 from spanledger.instrumentation._shared.runtime import keep_latest, runtime
-from spanledger.instrumentation._shared.scope import Budget, Limits, Spend, current_scope
+from spanledger.instrumentation._shared.scope import Budget, BudgetLimits, RunningSpend, current_scope
 from spanledger.ledger import attributes as names
 from spanledger.ledger.accounting.calls.billing import price_call
 from spanledger.ledger.accounting.calls.sightings import has_figures, is_other_work
@@ -29,11 +29,16 @@ from spanledger.ledger.pricing.price_file import read_price_file
 from spanledger.ledger.store import FilePath, default_prices
 from spanledger.ledger.usage_arithmetic import with_passes
 
-# JOINED What a run, a session or a task has spent in this process, and the limits on that.
-
-
-MAX_REMEMBERED_IDS = 10_000
+_MAX_REMEMBERED_IDS = 10_000
+_MAX_CALLS_INSIDE = 64
 _NANOS_PER_USD = 10**9
+
+# The innermost open call is kept in OpenTelemetry's context, which follows its span into threads and generators.
+_INNERMOST = otel_context.create_key("spanledger-open-call")
+
+_lock = threading.RLock()  # the garbage collector may end a request in the middle of another's charge
+
+_spend_by_id: OrderedDict[tuple[str, str], RunningSpend] = OrderedDict()
 
 
 class BudgetExceeded(Exception):
@@ -42,54 +47,46 @@ class BudgetExceeded(Exception):
     diagnostic_code = "budget_exceeded"
 
 
-class Spending:
-    """The running figures of a block, which need no database."""
+class HasSpend:
+    """Gives a run, session or task its running figures, which need no database."""
 
-    _spend: Spend
+    _spend: RunningSpend
 
     @property
     def cost_usd(self) -> float:
-        """So far, in this process. A call that has no price adds nothing."""
+        """The cost so far in this process. A call that has no price adds nothing."""
         return self._spend.cost_nanos / _NANOS_PER_USD
 
     @property
     def total_tokens(self) -> int:
-        """Input and output so far, in this process."""
+        """The input and output tokens so far in this process."""
         return self._spend.tokens
 
 
-def limits_of(kind: str, name: str | None, max_cost: object, max_tokens: object) -> Limits:
+def limits_of(kind: str, name: str | None, max_cost: object, max_tokens: object) -> BudgetLimits:
     for argument, unit, value in (("max_cost", "dollars", max_cost), ("max_tokens", "tokens", max_tokens)):
         is_number = isinstance(value, Real | Decimal) and not isinstance(value, bool)
         if value is not None and not (is_number and _as_float(value) >= 0):
             raise BadInput(f"A {kind}'s {argument} must be a number of {unit}, 0 or more, not {value!r}.")
     cost_nanos = round(_as_float(max_cost) * _NANOS_PER_USD, 0)
-    return Limits(f"the {kind} {name!r}" if name else f"the {kind}", cost_nanos, _as_float(max_tokens))
+    return BudgetLimits(f"the {kind} {name!r}" if name else f"the {kind}", cost_nanos, _as_float(max_tokens))
 
 
-def _as_float(limit: object) -> float:
-    return float(limit) if isinstance(limit, Real | Decimal) else math.inf
-
-
-_lock = threading.RLock()  # the garbage collector may end a request in the middle of another's charge
-_by_id: OrderedDict[tuple[str, str], Spend] = OrderedDict()
-
-
-def spend_of(kind: str, id: str) -> Spend:
-    """A session's block is opened for each turn, and a run's perhaps on each thread, so their id holds their spend."""
+def spend_of(kind: str, id: str) -> RunningSpend:
+    """The spend that all blocks with this id share. A session is opened for each turn, and a run perhaps per thread."""
     with _lock:
-        spend = _by_id.get((kind, id)) or Spend()
-        keep_latest(_by_id, (kind, id), spend, MAX_REMEMBERED_IDS)
+        spend = _spend_by_id.get((kind, id)) or RunningSpend()
+        keep_latest(_spend_by_id, (kind, id), spend, _MAX_REMEMBERED_IDS)
         return spend
 
 
 def forget_spend() -> None:
     with _lock:
-        _by_id.clear()
+        _spend_by_id.clear()
 
 
 def price_budgets_by(path: FilePath | None) -> None:
-    """Where there is no database to hold prices. Spans are exported whatever is wrong with the file."""
+    """Load the budgets' prices where there is no database. A bad file only warns, so that spans are still exported."""
     book = PriceBook()
     try:
         if path := path or default_prices():
@@ -105,7 +102,7 @@ def has_limits(budgets: tuple[Budget, ...]) -> bool:
 
 
 def check_budgets() -> None:
-    """Call before a request is sent."""
+    """Raise BudgetExceeded if an open block has reached a limit. Call it before a request is sent."""
     for limits, spend in reversed(current_scope.get().budgets):
         if spend.cost_nanos >= limits.cost_nanos:
             used = f"spent {_dollars(spend.cost_nanos)} of its max_cost of {_dollars(limits.cost_nanos)}"
@@ -117,12 +114,89 @@ def check_budgets() -> None:
         raise BudgetExceeded(f"The request was not sent, because {limits.owner} has {used}.")
 
 
-def _dollars(nanos: float) -> str:
-    whole, _, fraction = f"{nanos / _NANOS_PER_USD:,.9f}".partition(".")
-    return f"${whole}.{fraction.rstrip('0'):0<2}"
+def find_budget_stop(error: BaseException | str | None) -> BudgetExceeded | None:
+    """The BudgetExceeded that this error is, or that a library has wrapped in it."""
+    pending, seen = [error], set()
+    while pending:
+        if isinstance(one := pending.pop(), BudgetExceeded):
+            return one
+        if isinstance(one, BaseException) and id(one) not in seen:
+            seen.add(id(one))
+            grouped = one.exceptions if isinstance(one, BaseExceptionGroup) else ()
+            pending += [one.__cause__ or one.__context__, *grouped]
+    return None
 
 
-def charge(budgets: tuple[Budget, ...], call: ModelCallFact, start_ns: int, other_names: Iterable[str] = ()) -> None:
+class OpenCall:
+    """A model call under way, as one layer sees it: `model_call`, LangChain or the meter.
+
+    Several layers may see one call, so only the innermost that has figures charges the budgets.
+    """
+
+    def __init__(self, model_name: str | None = None) -> None:
+        self._is_closed: bool = False
+        outer = otel_context.get_value(_INNERMOST)
+        self._around: list[OpenCall] = [outer, *outer._around] if isinstance(outer, OpenCall) else []
+        self._around = [call for call in self._around if not call._is_closed]
+        self.model_name, self._start_ns = model_name, time.time_ns()
+        self._budgets: tuple[Budget, ...] = current_scope.get().budgets
+        self._inside: deque[ModelCallFact] = deque(maxlen=_MAX_CALLS_INSIDE)
+        self._paid_for: ModelCallFact | None = None
+
+    @property
+    def is_paid(self) -> bool:
+        """True if a request within this call has paid under the same model's name, so that this one need not."""
+        return any(inner.request_model == self.model_name for inner in self._inside if self.model_name)
+
+    def close(self, model_call: ModelCallFact | None, *, answered: bool = False) -> None:
+        """End the call, and charge the budgets unless another layer has. With None, there is nothing to pay."""
+        self._is_closed = True
+        if (
+            model_call is None
+            or model_call.cache_hit
+            or any(not is_other_work(model_call, inner) for inner in self._inside)
+        ):
+            return
+        if not has_figures(model_call):
+            if answered and not self._around:
+                _warn_of_missing_usage(self._budgets, model_call)
+            return
+        if any(call._paid_for and not is_other_work(call._paid_for, model_call) for call in self._around):
+            return  # a stream has outlived the call that opened it
+        self._paid_for = model_call
+        for call in self._around:
+            call._inside.append(model_call)
+        if self._budgets:
+            # An embedding made on the way is not the model that the call around it names.
+            known_as = [call.model_name for call in self._around if call.model_name and not model_call.embedding]
+            _charge(self._budgets, model_call, self._start_ns, known_as)
+
+
+def close_with_span(call: OpenCall, span: Span, counts: Mapping[str, Any] | None = None) -> None:
+    """Close a call just before its span ends. The span gets `counts`, unless the meter's span has them."""
+    request = None
+    try:
+        if call.is_paid or not isinstance(span, ReadableSpan) or names.DEDUPLICATED_FROM in (span.attributes or {}):
+            call.close(None)
+            return
+        report, failed = pairing.report_of(span, counts)
+        request = pairing.pair(span, report, failed=failed) if pairing.may_need_pairing(span) else None
+        call.close(None if request and has_figures(request.model_call) else report, answered=not failed)
+    finally:
+        if counts and not (request and has_figures(request.model_call) and not request.expects_report):
+            span.set_attributes(counts)
+
+
+def context_with_call(call: OpenCall | None, context: Context | None = None) -> Context:
+    """A context in which `call` is the innermost. A tool passes None, since the calls that it makes are its own."""
+    return otel_context.set_value(_INNERMOST, call, context)
+
+
+def is_innermost(call: OpenCall) -> bool:
+    return otel_context.get_value(_INNERMOST) is call
+
+
+def _charge(budgets: tuple[Budget, ...], call: ModelCallFact, start_ns: int, other_names: Iterable[str] = ()) -> None:
     parts = price_call(call, runtime.prices(), start_ns, other_names).parts
     usage = with_passes(call.usage, call.passes)
     cost_nanos, tokens = sum(part.cost_nanos for part in parts if part), (usage.input or 0) + (usage.output or 0)
@@ -137,24 +211,20 @@ def charge(budgets: tuple[Budget, ...], call: ModelCallFact, start_ns: int, othe
         warn_once(message, name, topic=message + name)
 
 
-def warn_of_missing_usage(budgets: tuple[Budget, ...], call: ModelCallFact) -> None:
+def _warn_of_missing_usage(budgets: tuple[Budget, ...], call: ModelCallFact) -> None:
     if has_limits(budgets):
         message = "Budgets cannot count an answer of %s that has no usage. If it is streamed, ask for usage."
         name = call.response_model or call.request_model or "a model with no name"
         warn_once(message, name, topic=message + name)
 
 
-def stop_behind(error: BaseException | str | None) -> BudgetExceeded | None:
-    """The stop that an error is, or that a library has wrapped it around."""
-    pending, seen = [error], set()
-    while pending:
-        if isinstance(one := pending.pop(), BudgetExceeded):
-            return one
-        if isinstance(one, BaseException) and id(one) not in seen:
-            seen.add(id(one))
-            grouped = one.exceptions if isinstance(one, BaseExceptionGroup) else ()
-            pending += [one.__cause__ or one.__context__, *grouped]
-    return None
+def _as_float(limit: object) -> float:
+    return float(limit) if isinstance(limit, Real | Decimal) else math.inf
+
+
+def _dollars(nanos: float) -> str:
+    whole, _, fraction = f"{nanos / _NANOS_PER_USD:,.9f}".partition(".")
+    return f"${whole}.{fraction.rstrip('0'):0<2}"
 
 
 def _new_lock() -> None:
@@ -164,78 +234,3 @@ def _new_lock() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_new_lock)
-
-
-# JOINED Model calls that are under way, so that budgets count one that several layers see only once.
-
-
-MAX_CALLS_INSIDE = 64
-
-# In OpenTelemetry's context, which follows the call's span into threads and generators.
-_INNERMOST = otel_context.create_key("spanledger-open-call")
-
-
-class OpenCall:
-    """One layer's view: a hand-written call, LangChain's, or a request on the wire. The innermost with figures pays."""
-
-    def __init__(self, model_name: str | None = None) -> None:
-        self._is_closed: bool = False
-        outer = otel_context.get_value(_INNERMOST)
-        self._around: list[OpenCall] = [outer, *outer._around] if isinstance(outer, OpenCall) else []
-        self._around = [call for call in self._around if not call._is_closed]
-        self.model_name, self._start_ns = model_name, time.time_ns()
-        self._budgets: tuple[Budget, ...] = current_scope.get().budgets
-        self._inside: deque[ModelCallFact] = deque(maxlen=MAX_CALLS_INSIDE)
-        self._paid_for: ModelCallFact | None = None
-
-    @property
-    def is_paid(self) -> bool:
-        """A request within it has paid under the same model's name, so its own figures are not needed."""
-        return any(inner.request_model == self.model_name for inner in self._inside if self.model_name)
-
-    def close(self, model_call: ModelCallFact | None, *, answered: bool = False) -> None:
-        """With None, there is nothing to pay."""
-        self._is_closed = True
-        if (
-            model_call is None
-            or model_call.cache_hit
-            or any(not is_other_work(model_call, inner) for inner in self._inside)
-        ):
-            return
-        if not has_figures(model_call):
-            if answered and not self._around:
-                warn_of_missing_usage(self._budgets, model_call)
-            return
-        if any(call._paid_for and not is_other_work(call._paid_for, model_call) for call in self._around):
-            return  # a stream has outlived the call that opened it
-        self._paid_for = model_call
-        for call in self._around:
-            call._inside.append(model_call)
-        if self._budgets:
-            # An embedding made on the way is not the model that the call around it names.
-            known_as = [call.model_name for call in self._around if call.model_name and not model_call.embedding]
-            charge(self._budgets, model_call, self._start_ns, known_as)
-
-
-def close_with_span(call: OpenCall, span: Span, counts: Mapping[str, Any] | None = None) -> None:
-    """For a call that has a span, just before that ends. The span gets `counts`, unless the meter's has them."""
-    request = None
-    try:
-        if call.is_paid or not isinstance(span, ReadableSpan) or names.DEDUPLICATED_FROM in (span.attributes or {}):
-            call.close(None)
-            return
-        report, failed = pairing.report_of(span, counts)
-        request = pairing.pair(span, report, failed=failed) if pairing.may_need_pairing(span) else None
-        call.close(None if request and has_figures(request.model_call) else report, answered=not failed)
-    finally:
-        if counts and not (request and has_figures(request.model_call) and not request.expects_report):
-            span.set_attributes(counts)
-
-
-def within(call: OpenCall | None, context: Context | None = None) -> Context:
-    """A tool passes None, since the calls that it makes are its own."""
-    return otel_context.set_value(_INNERMOST, call, context)
-
-
-def is_innermost(call: OpenCall) -> bool:
-    return otel_context.get_value(_INNERMOST) is call

@@ -9,7 +9,7 @@ from opentelemetry import context as otel_context
 from opentelemetry.trace import SpanKind, set_span_in_context
 
 from spanledger.instrumentation._scopes.blocks import Block, BlockLevel
-from spanledger.instrumentation._scopes.budgets import OpenCall, check_budgets, close_with_span, within
+from spanledger.instrumentation._scopes.budgets import OpenCall, check_budgets, close_with_span, context_with_call
 from spanledger.instrumentation._shared.faults import contain_faults
 from spanledger.instrumentation._shared.runtime import runtime
 from spanledger.instrumentation._shared.span_attributes import (
@@ -21,7 +21,7 @@ from spanledger.instrumentation._shared.span_attributes import (
     usage_attributes,
     without_none,
 )
-from spanledger.instrumentation._shared.span_text import content_for_ledger, remember_text
+from spanledger.instrumentation._shared.span_text import passing_content_to_ledger, remember_text
 from spanledger.ledger import attributes as names
 from spanledger.ledger.dialects.payloads.messages import as_text, new_messages, read_message, step_role, tool_request
 from spanledger.ledger.dialects.producers.conventions import OPERATION
@@ -30,12 +30,17 @@ from spanledger.ledger.facts import Usage
 from spanledger.ledger.spans import Content, Message, ToolRequest
 from spanledger.ledger.text import label
 
+_DECLARED = (
+    *("gen_ai.agent.name", names.CALL_KIND, names.METRIC_KEY, names.EVENT_ID),
+    *(names.EVENT_NAME, names.USED_FALLBACK, names.DEDUPLICATED_FROM),
+)
+
 
 class ModelCall:
-    """Tell it what the provider sends. All that it was told is kept, even if the call then fails."""
+    """The model call under way. Tell it what the provider sends, which is kept even if the call then fails."""
 
     def __init__(self, messages: Sequence[Mapping[str, Any]]) -> None:
-        self._watch = Stopwatch()
+        self._stopwatch = Stopwatch()
         self._counts: dict[str, Any] = {}
         self._attributes: dict[str, Any] = {}
         self._text: list[str] = []
@@ -45,8 +50,8 @@ class ModelCall:
             self._prompt = new_messages(messages, lambda message: step_role(message.get("role")), read_message)
 
     def stream_item(self, text: str | None = None) -> None:
-        """An item of any kind has arrived. Pass its text if the user will see it."""
-        self._watch.stream_item(visible_text=bool(text))
+        """Note that a stream's item of any kind has arrived. Pass its text if the user will see it."""
+        self._stopwatch.stream_item(visible_text=bool(text))
         if text:
             self._text.append(text if isinstance(text, str) else _text_of(text))
 
@@ -60,7 +65,7 @@ class ModelCall:
         cache_write_1h_tokens: int | None = None,
         reasoning_tokens: int | None = None,
     ) -> None:
-        """The totals so far. Input includes the cache, and output includes reasoning. An omitted figure stays."""
+        """Set the totals so far. Input includes the cache, and output includes reasoning. An omitted figure stays."""
         given = Usage(input_tokens, output_tokens, cached_input_tokens, cache_write_tokens, reasoning_tokens)
         given.cache_write_1h = cache_write_1h_tokens
         self._counts |= without_none(usage_attributes(given))
@@ -76,14 +81,14 @@ class ModelCall:
         cache_hit: bool | None = None,
         had_event: bool | None = None,
     ) -> None:
-        """`cache_hit` says that a local cache answered; `had_event` that the reply raised an event."""
+        """Describe the reply. `cache_hit` says that a local cache answered, and `had_event` that it raised an event."""
         own = {names.SERVICE_TIER: service_tier, names.CACHE_HIT: cache_hit, names.HAD_EVENT: had_event}
         self._attributes |= without_none(response_attributes(id, model, finish_reason) | own)
         if text is not None:
             self._text = [_text_of(text)]
 
     def requested_tool(self, name: str, *, id: str | None = None, arguments: Any = None) -> None:
-        """The reply asks for a tool."""
+        """Note that the reply asks for a tool."""
         self._requests.append(tool_request(id, name, storable_arguments(arguments)))
         self._attributes[names.HAD_EVENT] = True
 
@@ -91,18 +96,20 @@ class ModelCall:
         answer = Message("ai", "".join(self._text), self._requests)
         attributes = dict(self._attributes)
         if runtime.export_content:
-            attributes["gen_ai.input.messages"] = _exported(self._prompt)
-            attributes["gen_ai.output.messages"] = _exported([answer])
+            attributes["gen_ai.input.messages"] = _messages_json(self._prompt)
+            attributes["gen_ai.output.messages"] = _messages_json([answer])
         return attributes, Content(self._prompt, answer)
 
 
 class ToolCall:
+    """The tool call under way."""
+
     def __init__(self) -> None:
-        self._watch = Stopwatch()
+        self._stopwatch = Stopwatch()
         self._result: str | None = None
 
     def result(self, value: Any) -> None:
-        """The ledger keeps the first 2,000 characters."""
+        """Set the tool's result, of which the ledger keeps the first 2,000 characters."""
         with contain_faults("reading a tool's result"):
             self._result = as_text(value)
 
@@ -128,7 +135,9 @@ def model_call(
     """One request to a model. `messages` are `{"role", "content"}` mappings; `operation` may be "embeddings"."""
     operation = "embeddings" if call_kind == "embedding" else operation
     attributes = {OPERATION: operation, "gen_ai.request.model": model, "gen_ai.provider.name": provider}
-    attributes |= _declared(agent, call_kind, metric_key, event_id, event_name, used_fallback, deduplicated_from)
+    attributes |= _declared_attributes(
+        agent, call_kind, metric_key, event_id, event_name, used_fallback, deduplicated_from
+    )
     name = f"{operation} {model or ''}".strip()
     return Block(BlockLevel.CALL, lambda: _calling(ModelCall(messages), name, SpanKind.CLIENT, attributes))
 
@@ -147,18 +156,16 @@ def tool_call(
 ) -> Block[ToolCall]:
     """One execution of a tool."""
     attributes = {OPERATION: "execute_tool", "gen_ai.tool.name": name, "gen_ai.tool.call.id": tool_call_id}
-    attributes |= _declared(agent, call_kind, metric_key, event_id, event_name, used_fallback, deduplicated_from)
+    attributes |= _declared_attributes(
+        agent, call_kind, metric_key, event_id, event_name, used_fallback, deduplicated_from
+    )
     return Block(BlockLevel.CALL, lambda: _calling(ToolCall(), f"execute_tool {name}", SpanKind.INTERNAL, attributes))
 
 
-_DECLARED = (
-    *("gen_ai.agent.name", names.CALL_KIND, names.METRIC_KEY, names.EVENT_ID),
-    *(names.EVENT_NAME, names.USED_FALLBACK, names.DEDUPLICATED_FROM),
-)
 C = TypeVar("C", ModelCall, ToolCall)
 
 
-def _declared(*values: object) -> dict[str, Any]:
+def _declared_attributes(*values: object) -> dict[str, Any]:
     texts = (value if isinstance(value, bool) else as_label(value) for value in values)
     return dict(zip(_DECLARED, texts, strict=True))
 
@@ -170,7 +177,7 @@ def _calling(call: C, name: str, kind: SpanKind, attributes: Mapping[str, Any]) 
         check_budgets()
     span = runtime.tracer.start_span(name, kind=kind, attributes=without_none(dict(attributes)))
     try:
-        otel_context.attach(within(open_call, set_span_in_context(span)))
+        otel_context.attach(context_with_call(open_call, set_span_in_context(span)))
         yield call
     except BaseException as error:
         with contain_faults("noting a call's text"):
@@ -181,11 +188,11 @@ def _calling(call: C, name: str, kind: SpanKind, attributes: Mapping[str, Any]) 
         content = None
         with contain_faults("ending a call"):
             ending, content = call._ending()
-            set_known_attributes(span, ending | call._watch.attributes())
+            set_known_attributes(span, ending | call._stopwatch.attributes())
         if open_call and isinstance(call, ModelCall):
             with contain_faults("counting a call"):
                 close_with_span(open_call, span, call._counts)
-        with content_for_ledger(span, content):
+        with passing_content_to_ledger(span, content):
             span.end()
 
 
@@ -195,7 +202,7 @@ def _text_of(value: object) -> str:
     return ""
 
 
-def _exported(messages: Sequence[Message]) -> str:
+def _messages_json(messages: Sequence[Message]) -> str:
     def parts(message: Message) -> list[dict[str, Any]]:
         if message.role == "tool":
             return [{"type": "tool_call_response", "id": message.tool_call_id, "response": message.text}]

@@ -30,46 +30,46 @@ from spanledger.ledger.dialects.values import NumberReader
 from spanledger.ledger.facts import ModelCallFact
 from spanledger.ledger.text import real_id
 
-MAX_REQUESTS = 2_048
-MAX_SPANS = 8_192
-LONGEST_WAIT_NS = 300 * 10**9
+_MAX_REQUESTS = 2_048
+_MAX_SPANS = 8_192
+_LONGEST_WAIT_NS = 300 * 10**9
 
-_FILING = (names.RUN_ID, names.SESSION_ID, names.TASK_ID)
+_SCOPE_IDS = (names.RUN_ID, names.SESSION_ID, names.TASK_ID)
 
 
 def _clock_offset_ns() -> int:
-    """It changes only when the wall clock is stepped, or the machine sleeps."""
+    """The wall clock less the monotonic one. It changes only when the clock is stepped, or the machine sleeps."""
     return time.time_ns() - time.monotonic_ns()
 
 
 @dataclass(eq=False)
-class LooseRequest:
-    """One that no model span encloses."""
+class UnenclosedRequest:
+    """A metered request that no model span encloses."""
 
     span_id: int
     start_ns: int
-    filing: tuple[object, ...]
+    scope_ids: tuple[object, ...]
     model_call: ModelCallFact
     expects_report: bool
-    """Another producer was at work when it was sent."""
+    """True if another producer was at work when the request was sent."""
     open_spans: frozenset[int]
-    """The ids of other producers' spans that were open when it was sent."""
+    """The ids of other producers' spans that were open when the request was sent."""
     clock_offset_ns: int = field(default_factory=_clock_offset_ns)
     end_ns: int | None = None
     was_refused: bool = False
     reported_by: set[str] = field(default_factory=set)
 
 
-_requests: deque[LooseRequest] = deque(maxlen=MAX_REQUESTS)
+_requests: deque[UnenclosedRequest] = deque(maxlen=_MAX_REQUESTS)
 _with_request: OrderedDict[int, bool] = OrderedDict()
 """The ids of spans that have their request beneath them. True for a model span, whose children report the same."""
 
 
-def filing_of(attributes: Mapping[str, Any]) -> tuple[object, ...]:
-    return tuple(map(attributes.get, _FILING))
+def scope_ids_of(attributes: Mapping[str, Any]) -> tuple[object, ...]:
+    return tuple(map(attributes.get, _SCOPE_IDS))
 
 
-def remember(request: LooseRequest) -> None:
+def remember(request: UnenclosedRequest) -> None:
     _requests.append(request)
 
 
@@ -78,7 +78,7 @@ def forget_requests() -> None:
 
 
 def mark_as_having_its_request(span_id: int, *, is_model: bool = True) -> None:
-    keep_latest(_with_request, span_id, is_model or _with_request.get(span_id, False), MAX_SPANS)
+    keep_latest(_with_request, span_id, is_model or _with_request.get(span_id, False), _MAX_SPANS)
 
 
 def has_its_request(span_id: int) -> bool:
@@ -86,7 +86,7 @@ def has_its_request(span_id: int) -> bool:
 
 
 def may_need_pairing(span: ReadableSpan) -> bool:
-    """A quick test, for every span that ends."""
+    """A quick test, run on every span that ends, of whether it could report an unenclosed request."""
     if not _requests or span.context is None or span.context.span_id in _with_request:
         return False
     return not (span.parent and _with_request.get(span.parent.span_id))
@@ -103,33 +103,33 @@ def report_of(span: ReadableSpan, counts: Mapping[str, Any] | None = None) -> tu
     return report, reader.failed(data)
 
 
-def pair(span: ReadableSpan, report: ModelCallFact, *, failed: bool) -> LooseRequest | None:
-    """The request that a model span reports, if there is one."""
+def pair(span: ReadableSpan, report: ModelCallFact, *, failed: bool) -> UnenclosedRequest | None:
+    """Find the request that a model span reports, if there is one, and emit the span that pairs the two."""
     attributes, scope = span.attributes or {}, scope_of(span)
     if report.cache_hit or names.DEDUPLICATED_FROM in attributes or span.context is None:
         return None
-    start_ns, end_ns, filing = span.start_time or 0, span.end_time or time.time_ns(), filing_of(attributes)
+    start_ns, end_ns, scope_ids = span.start_time or 0, span.end_time or time.time_ns(), scope_ids_of(attributes)
     span_id, offset_ns = span.context.span_id, _clock_offset_ns()
 
-    def is_in_time(request: LooseRequest) -> bool:
+    def is_in_time(request: UnenclosedRequest) -> bool:
         stepped_ns = abs(offset_ns - request.clock_offset_ns)
         waited_ns = start_ns - (request.end_ns or start_ns)
-        return request.start_ns <= end_ns + stepped_ns and waited_ns < LONGEST_WAIT_NS + stepped_ns
+        return request.start_ns <= end_ns + stepped_ns and waited_ns < _LONGEST_WAIT_NS + stepped_ns
 
-    def is_during(request: LooseRequest) -> bool:
+    def is_during(request: UnenclosedRequest) -> bool:
         return span_id in request.open_spans or request.start_ns >= start_ns - CLOCK_SLACK_NS
 
-    doubts = {
+    ranks = {
         request: (*found, abs(request.start_ns - start_ns))
         for request in _requests.copy()
         if scope not in request.reported_by
         and (failed or not request.was_refused)
         and is_in_time(request)
-        and (found := _doubts(request, report, filing, during=is_during(request)))
+        and (found := _match_rank(request, report, scope_ids, during=is_during(request)))
     }
-    if not doubts:
+    if not ranks:
         return None
-    request = min(doubts, key=doubts.__getitem__)
+    request = min(ranks, key=ranks.__getitem__)
     request.reported_by.add(scope)
     mark_as_having_its_request(span.context.span_id)
     if span.parent:
@@ -138,34 +138,35 @@ def pair(span: ReadableSpan, report: ModelCallFact, *, failed: bool) -> LooseReq
     return request
 
 
-def _doubts(
-    request: LooseRequest, report: ModelCallFact, filing: tuple[object, ...], *, during: bool
+def _match_rank(
+    request: UnenclosedRequest, report: ModelCallFact, scope_ids: tuple[object, ...], *, during: bool
 ) -> tuple[bool, ...]:
-    """Empty where the span is not about this request."""
+    """How well a span's report matches a request, as a sort key with the best first. Empty if it does not match."""
     seen = request.model_call
     ids = {seen.response_id, report.response_id}
     same_id, other_id = len(ids) == 1 and None not in ids, len(ids - {None}) == 2
     both_counted = has_figures(seen) and has_figures(report)
     same_counts = both_counted and figures_agree(report, seen)
     # A span that is made on a logging thread has lost its labels, but has the request's times.
-    same_place = all(
+    same_scope = all(
         ours in (None, theirs) or (during and theirs is None)
-        for ours, theirs in zip(request.filing, filing, strict=True)
+        for ours, theirs in zip(request.scope_ids, scope_ids, strict=True)
     )
-    if same_id and (same_counts or (same_place and (during or not both_counted))):
+    if same_id and (same_counts or (same_scope and (during or not both_counted))):
         return False, not same_counts, not during
-    if same_place and same_counts and (during or not other_id) and not names_a_rival(report, seen):
+    if same_scope and same_counts and (during or not other_id) and not names_a_rival(report, seen):
         return True, False, not during
     says_nothing = not (model_names(report) or has_figures(report))  # as LiteLLM's span of some streams does
-    if same_place and during and request.expects_report and (says_nothing or model_names(seen) & model_names(report)):
+    if same_scope and during and request.expects_report and (says_nothing or model_names(seen) & model_names(report)):
         return True, True, False
     return ()
 
 
-def _emit_pairing(parent: trace.SpanContext, request: LooseRequest, *, is_enclosed: bool) -> None:
-    """It repeats the request's time, id and counts, which lead the store to settle the two traces together.
+def _emit_pairing(parent: trace.SpanContext, request: UnenclosedRequest, *, is_enclosed: bool) -> None:
+    """Emit the child span that names the request's span.
 
-    For an enclosed span the store goes by the parent's times instead, so those must cover the request's.
+    It repeats the request's time, id and counts, which lead the store to settle the two traces together. For an
+    enclosed span the store goes by the parent's times instead, so those must cover the request's.
     """
     seen = request.model_call
     figures = {OPERATION: "embeddings" if seen.embedding else "chat", "gen_ai.response.id": seen.response_id}

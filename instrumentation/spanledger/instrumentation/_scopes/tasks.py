@@ -1,18 +1,29 @@
 """`task`: one agent invocation on one subject, and so one usage row."""
 
+import asyncio
 import os
+import sys
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
 from dataclasses import replace
 
 from opentelemetry.trace import Span
 
-from spanledger.instrumentation._scopes.blocks import Block, BlockLevel, is_cancellation, make_current, time_limit
-from spanledger.instrumentation._scopes.budgets import Spending, limits_of, stop_behind
-from spanledger.instrumentation._scopes.tags import check_tags_together, handed_down, tag_attributes
+from spanledger.instrumentation._scopes.blocks import Block, BlockLevel, current_trio_task, make_current
+from spanledger.instrumentation._scopes.budgets import HasSpend, find_budget_stop, limits_of
 from spanledger.instrumentation._shared.faults import contain_faults, warn_once
 from spanledger.instrumentation._shared.runtime import runtime
-from spanledger.instrumentation._shared.scope import Budget, Limits, OpenTask, Spend, current_scope, labels_of
+from spanledger.instrumentation._shared.scope import (
+    Budget,
+    BudgetLimits,
+    OpenTask,
+    RunningSpend,
+    check_tags_together,
+    current_scope,
+    labels_for_nested_tasks,
+    labels_of,
+    tag_attributes,
+)
 from spanledger.instrumentation._shared.span_attributes import (
     as_label,
     record_error,
@@ -26,10 +37,10 @@ from spanledger.ledger.errors import BadInput
 from spanledger.ledger.privacy.credentials import masked, masked_name
 from spanledger.ledger.text import label, note
 
-MAX_OPEN_SPANS_LISTED = 1_000
+_MAX_OPEN_SPANS_LISTED = 1_000
 
 
-class Task(Spending):
+class Task(HasSpend):
     """The task under way."""
 
     def __init__(self, task_id: str, trace_id: str) -> None:
@@ -38,17 +49,17 @@ class Task(Spending):
         self.trace_id = trace_id
         self.diagnostic_code: str | None = None
         """Set it to name the failure, should the task fail. An exception's own `diagnostic_code` does the same."""
-        self._spend = Spend()
+        self._spend = RunningSpend()
         self._skipped = False
         self._skip_reason: str | None = None
         self._error: BaseException | str | None = None
 
     def skip(self, reason: str | None = None) -> None:
-        """Mark it as skipped. This does not leave the block."""
+        """Mark the task as skipped. This does not leave the block."""
         self._skipped, self._skip_reason = True, masked(reason) if isinstance(reason, str) else reason
 
     def fail(self, error: BaseException | str, *, diagnostic_code: str | None = None) -> None:
-        """Mark it as failed without raising."""
+        """Mark the task as failed without raising."""
         self._error, self.diagnostic_code = error, diagnostic_code or self.diagnostic_code
 
 
@@ -63,7 +74,7 @@ def task(
     timeout: float | None = None,
     default_diagnostic_code: str | None = None,
 ) -> Block[Task]:
-    """An exception marks the task as failed and propagates.
+    """One invocation of an agent on one subject. An exception marks the task as failed and propagates.
 
     Once `max_cost` (in dollars) or `max_tokens` is reached, a model request raises BudgetExceeded and is not sent.
     `timeout`, in seconds, needs async code: it cancels the body and raises TimeoutError.
@@ -89,14 +100,14 @@ def task(
             if timeout is None:
                 yield current
                 return
-            async with time_limit(timeout, f"The task took longer than {timeout:g} s."):
+            async with _time_limit(timeout, f"The task took longer than {timeout:g} s."):
                 yield current
 
     return Block(BlockLevel.TASK, enter, enter_async)
 
 
 @contextmanager
-def _running(labels: dict[str, str], limits: Limits, default_code: str | None) -> Iterator[Task]:
+def _running(labels: dict[str, str], limits: BudgetLimits, default_code: str | None) -> Iterator[Task]:
     outer = current_scope.get()
     check_tags_together(outer.labels, labels)
     if (open_runs := runtime.open_runs[-1:]) and not labels_of(outer):
@@ -125,7 +136,9 @@ def _running(labels: dict[str, str], limits: Limits, default_code: str | None) -
     raised = False
     try:
         budgets = (*outer.budgets, Budget(limits, current._spend))
-        make_current(replace(outer, labels=handed_down(outer.labels, labels), task=state, budgets=budgets), span)
+        make_current(
+            replace(outer, labels=labels_for_nested_tasks(outer.labels, labels), task=state, budgets=budgets), span
+        )
         yield current
     except BaseException as error:
         raised = True
@@ -137,9 +150,10 @@ def _running(labels: dict[str, str], limits: Limits, default_code: str | None) -
 
 
 def status_after(error: BaseException | str) -> str:
+    """The status of a task or run that ends with this error. LangGraph raises some to steer or pause a graph."""
     if isinstance(error, SystemExit) and not error.code:
         return "completed"
-    if isinstance(error, KeyboardInterrupt | GeneratorExit) or is_cancellation(error):
+    if isinstance(error, KeyboardInterrupt | GeneratorExit) or _is_cancellation(error):
         return "cancelled"
     kinds = {kind.__name__ for kind in type(error).__mro__}
     return "completed" if "ParentCommand" in kinds else "interrupted" if "GraphBubbleUp" in kinds else "failed"
@@ -156,7 +170,7 @@ def _record_outcome(span: Span, current: Task, default_code: str | None) -> None
     if status != "interrupted":
         record_error(span, error)
         code = current.diagnostic_code or getattr(error, "diagnostic_code", None)
-        code = code or getattr(stop_behind(error), "diagnostic_code", None)
+        code = code or getattr(find_budget_stop(error), "diagnostic_code", None)
         timed_out = "agent_timeout" if isinstance(error, TimeoutError) else None
         set_known_attributes(
             span, {names.DIAGNOSTIC_CODE: label(code) or timed_out, names.DEFAULT_DIAGNOSTIC_CODE: default_code}
@@ -164,10 +178,35 @@ def _record_outcome(span: Span, current: Task, default_code: str | None) -> None
 
 
 def _record_open_spans(span: Span, state: OpenTask) -> None:
-    """An abandoned stream may never end its spans. The ledger shows a gap for each model call until it does."""
+    """List the spans that outlive the task, as an abandoned stream's do. Each model call is a gap until it ends."""
     still_open = state.open_spans.copy()
     state.open_spans.clear()
     calls = [span_id for span_id, one in still_open.items() if one.attributes.get(OPERATION) in MODEL_OPERATIONS]
     for name, span_ids in ((names.TASK_OPEN_SPANS, list(still_open)), (names.TASK_OPEN_CALLS, calls)):
         if span_ids:
-            span.set_attribute(name, [f"{span_id:016x}" for span_id in span_ids[:MAX_OPEN_SPANS_LISTED]])
+            span.set_attribute(name, [f"{span_id:016x}" for span_id in span_ids[:_MAX_OPEN_SPANS_LISTED]])
+
+
+@asynccontextmanager
+async def _time_limit(seconds: float, message: str) -> AsyncIterator[None]:
+    """Cancel the body when the time is up, and raise TimeoutError. This works on asyncio and trio, and so on anyio."""
+    if current_trio_task() is not None:
+        with sys.modules["trio"].move_on_after(seconds) as scope:
+            yield
+        if scope.cancelled_caught:
+            raise TimeoutError(message)
+        return
+    try:
+        async with asyncio.timeout(seconds) as deadline:
+            yield
+    except TimeoutError as error:
+        if deadline.expired():
+            error.args = (message,)
+        raise
+
+
+def _is_cancellation(error: object) -> bool:
+    """True for asyncio's or trio's cancellation. A trio nursery raises its tasks' cancellations as a group."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_is_cancellation, error.exceptions))
+    return isinstance(error, (asyncio.CancelledError, getattr(sys.modules.get("trio"), "Cancelled", ())))

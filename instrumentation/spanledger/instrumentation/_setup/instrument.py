@@ -9,16 +9,16 @@ from typing import Any
 
 from opentelemetry.sdk.trace import TracerProvider
 
-from spanledger.instrumentation._export.labelling import ScopeLabeller
 from spanledger.instrumentation._export.process_end import EXIT_WAIT_S
-from spanledger.instrumentation._export.processor import UsageSpanProcessor
+from spanledger.instrumentation._export.processor import ScopeLabeller, UsageSpanProcessor
 from spanledger.instrumentation._export.round_listener import OnRound
 from spanledger.instrumentation._export.writer import MAX_QUEUE_SPANS
 from spanledger.instrumentation._langchain.install import patch_langchain
 from spanledger.instrumentation._meter.install import turn_off_meter, turn_on_meter
 from spanledger.instrumentation._scopes.budgets import forget_spend, price_budgets_by
-from spanledger.instrumentation._scopes.handing_on import carry_scope_into_responses, carry_scope_into_thread_pools
-from spanledger.instrumentation._setup.providers import find_provider, patch_sampling, slot_in
+from spanledger.instrumentation._scopes.propagation import carry_scope_into_responses, carry_scope_into_thread_pools
+from spanledger.instrumentation._setup.budget_stops import let_stops_through_langchain, let_stops_through_sdks
+from spanledger.instrumentation._setup.providers import find_provider, patch_sampling, slot_of
 from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.runtime import export_content_from_environment, runtime
 from spanledger.ledger import BadInput, Ledger
@@ -37,12 +37,12 @@ class Tracing:
     def _set_up(self, provider: TracerProvider, processor: UsageSpanProcessor | None, settings: dict[str, Any]) -> None:
         self.tracer_provider = provider
         self._processor, self._settings = processor, settings
-        self._slot = slot_in(provider)
+        self._slot = slot_of(provider)
         self._slot.processor = processor or ScopeLabeller()
 
     @property
     def ledger(self) -> Ledger:
-        """Call `flush()` first, to read what has just ended."""
+        """The ledger that this process writes to. Call `flush()` first, to read what has just ended."""
         if self._processor is None:
             raise BadInput("With database=None spans are only exported, so there is no ledger in this process.")
         return self._processor.ledger
@@ -57,10 +57,10 @@ class Tracing:
         The provider's exporters are flushed too. With no database, the result is theirs, and False if there is none.
         """
         if self._processor is None:
-            return self._slot.exported.deliver(timeout)
+            return self._slot.exporters.deliver(timeout)
         deadline = time.monotonic() + timeout
         stored = self._processor.force_flush(timeout * 1000)
-        self._slot.exported.flush(max(deadline - time.monotonic(), 0))
+        self._slot.exporters.flush(max(deadline - time.monotonic(), 0))
         return stored
 
     def shutdown(self) -> None:
@@ -77,7 +77,7 @@ class Tracing:
                 self._slot.processor = ScopeLabeller()
             self._processor.shutdown()
         elif was_current:
-            self._slot.exported.flush(EXIT_WAIT_S)
+            self._slot.exporters.flush(EXIT_WAIT_S)
 
 
 _current: Tracing | None = None
@@ -124,10 +124,10 @@ def instrument(
         "tracer_provider": tracer_provider,
     }
     with _lock:
-        settings = _settings(database, {name: value for name, value in named.items() if value is not None})
+        settings = _merged_settings(database, {name: value for name, value in named.items() if value is not None})
         if _current and _current._settings == settings:
             return _current
-        processor = _processor(settings)
+        processor = _new_processor(settings)
         try:
             provider = find_provider(settings["tracer_provider"])
         except BadInput:
@@ -137,7 +137,7 @@ def instrument(
         patch_sampling(provider)
         previous = copy(_current)
         if _current and _current._settings["url"] == settings["url"]:
-            current = _current  # which the application may hold, and flush
+            current = _current  # the application may hold this object, and flush it
             current._set_up(provider, processor, settings)
         else:
             current = Tracing(provider, processor, settings)
@@ -153,14 +153,16 @@ def instrument(
         carry_scope_into_thread_pools()
         carry_scope_into_responses()
         patch_langchain(provider)
+        let_stops_through_langchain()
         if settings["meter"]:
             turn_on_meter()
+            let_stops_through_sdks()
         else:
             turn_off_meter()
         return current
 
 
-def _settings(database: Location | EllipsisType | None, named: dict[str, Any]) -> dict[str, Any]:
+def _merged_settings(database: Location | EllipsisType | None, named: dict[str, Any]) -> dict[str, Any]:
     earlier = _current._settings if _current else None
     if isinstance(database, EllipsisType):
         url = earlier["url"] if earlier else url_of(default_location())
@@ -172,7 +174,8 @@ def _settings(database: Location | EllipsisType | None, named: dict[str, Any]) -
     return {"url": url, "max_queue_spans": MAX_QUEUE_SPANS, "tracer_provider": None, "meter": True, **defaults, **named}
 
 
-def _processor(settings: dict[str, Any]) -> UsageSpanProcessor | None:
+def _new_processor(settings: dict[str, Any]) -> UsageSpanProcessor | None:
+    """Check the settings, and make the ledger's processor. None if there is no database."""
     if not callable(settings["clock"]):
         raise BadInput("clock must be a function that returns seconds, such as time.monotonic.")
     for name in ("export_content", "meter"):

@@ -1,1 +1,1 @@
-"""What the other rooms share. It imports none of them."""
+"""What the other subpackages share. It imports none of them."""

@@ -10,7 +10,10 @@ _reported: set[str] = set()
 
 
 class contain_faults:
-    """The one guard that keeps our faults out of the application. A class, since every span passes it thrice."""
+    """The one guard that keeps our faults out of the application, and logs the first of each kind.
+
+    It is a class, which is quicker than `@contextmanager`, because every span passes through it three times.
+    """
 
     def __init__(self, doing: str) -> None:
         self._doing = doing
@@ -28,7 +31,7 @@ class contain_faults:
 
 
 def warn_once(message: str, *values: object, topic: str | None = None) -> None:
-    """Once in the life of the process for each topic, which is the message unless given."""
+    """Log a warning once per process for each topic. The topic defaults to the message."""
     if (topic := topic or message) not in _reported:
         _reported.add(topic)
         logger.warning(message, *values)

@@ -1,6 +1,11 @@
-"""Objects that stand in for a library's own, and that the application cannot tell from them.
+"""The one registry of our changes to other libraries, which `Tracing.shutdown()` undoes.
 
-wrapt's proxies will not do. They cannot be copied or pickled, and they claim to be iterable whatever they wrap.
+    def _send(wrapped, client, args, kwargs):
+        return wrapped(*args, **kwargs)
+
+    patches.wrap("httpx:Client.send", _send, without_it="requests through httpx are not counted")
+
+Nothing here raises. A patch that cannot be applied is skipped, with one warning for each `without_it`.
 """
 
 import inspect
@@ -21,19 +26,40 @@ import wrapt
 
 from spanledger.instrumentation._shared.faults import contain_faults, warn_once
 
-# JOINED Objects that stand in for a library's own, and that the application cannot tell from them.
-# JOINED
-# JOINED wrapt's proxies will not do. They cannot be copied or pickled, and they claim to be
-# JOINED iterable whatever they wrap.
+Wrapper = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
+"""A wrapper, as in wrapt, gets the original function, the instance that it is bound to, and the arguments."""
+
+_Target = str | tuple[Any, str]
+"""What to patch: `module:Class.name`, `module:name`, or an object and the name of its attribute."""
+
+_Undo = Callable[[Any], None]
+"""Reverses a patch. It is given the patched object, so that the registry need not keep that alive."""
 
 
-Arguments = tuple[Any, ...]
-Wrapper = Callable[[Any, Any, Arguments, dict[str, Any]], Any]
-"""As in wrapt: it gets the original function, the instance that it is bound to, and the arguments."""
+@dataclass
+class _AppliedPatch:
+    undo: _Undo
+    permanent: bool = False
+
+
+_applied: WeakKeyDictionary[Any, dict[object, _AppliedPatch]] = WeakKeyDictionary()
+"""The patches of each patched object, oldest first."""
+
+_on_import: dict[str, Callable[[ModuleType], None] | None] = {}
+"""The patch to apply when each module is imported. An import hook cannot be removed, so it looks here."""
+
+_library_wrappings: dict["_Wrapping", tuple[Any, Mapping[str, Any]]] = {}
+"""The wrappings that a mock could displace, each with the class or module that it patches and that owner's `vars`."""
+
+_reapplying = threading.Lock()
 
 
 class Proxy:
-    """A subclass lists its own attributes in `__slots__`, and defines the special methods that its object has."""
+    """Stands in for a library's object, so that the application cannot tell the two apart.
+
+    A subclass lists its own attributes in `__slots__`, and defines the special methods that its object has. wrapt's
+    proxies will not do: they cannot be copied or pickled, and they claim to be iterable whatever they wrap.
+    """
 
     __slots__ = ("__weakref__", "__wrapped__")
 
@@ -72,133 +98,45 @@ class Proxy:
         return self.__wrapped__.__reduce_ex__(protocol)
 
 
-class PatchedFunction(Proxy):
-    """It binds to an ordinary method, which can be compared, copied, pickled and weakly referenced as before."""
-
-    __slots__ = ("_is_method", "_is_on", "_wrapper")
-    __doc__ = property(lambda self: self.__wrapped__.__doc__)
-    __module__ = property(lambda self: self.__wrapped__.__module__)
-
-    def __init__(self, original: Any, wrapper: Wrapper, is_on: Callable[[], bool], *, is_method: bool) -> None:
-        super().__init__(original)
-        self._wrapper, self._is_on, self._is_method = wrapper, is_on, is_method
-
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        binds = instance is not None and hasattr(type(self.__wrapped__), "__get__")
-        return MethodType(self, instance) if binds else self
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        original = self.__wrapped__
-        if not self._is_on() or (self._is_method and not args):
-            return original(*args, **kwargs)
-        if self._is_method:
-            return self._wrapper(original.__get__(args[0], type(args[0])), args[0], args[1:], kwargs)
-        return self._wrapper(original, getattr(original, "__self__", None), args, kwargs)
-
-    def __copy__(self) -> "PatchedFunction":
-        return self
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        original = self.__wrapped__
-        return deepcopy(original, memo) if isinstance(original, MethodType) else self
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        """Pickle would refuse a function by its name, because that name now leads to us."""
-        if isinstance(original := self.__wrapped__, FunctionType | BuiltinFunctionType):
-            return pkgutil.resolve_name, (f"{original.__module__}:{original.__qualname__}",)
-        return original.__reduce_ex__(protocol)
-
-
-# JOINED The one registry of our changes to other libraries, which `Tracing.shutdown()` undoes.
-# JOINED
-# JOINED     def _send(wrapped, client, args, kwargs):
-# JOINED         return wrapped(*args, **kwargs)
-# JOINED
-# JOINED     patches.wrap("httpx:Client.send", _send, without_it="requests through httpx are not counted")
-# JOINED
-# JOINED Nothing here raises. A patch that cannot be applied is skipped, with one warning for each `without_it`.
-
-
-Target = str | tuple[Any, str]
-"""`module:Class.name`, `module:name`, or an object and the name of its attribute."""
-Undo = Callable[[Any], None]
-"""It is given the patched object, so that the registry need not keep that alive."""
-
-
-@dataclass
-class _Applied:
-    undo: Undo
-    permanent: bool = False
-
-
-_applied: WeakKeyDictionary[Any, dict[object, _Applied]] = WeakKeyDictionary()
-"""By patched object, oldest first."""
-_awaited: dict[str, Callable[[ModuleType], None] | None] = {}
-"""By module. An import hook cannot be taken back, so it looks here."""
-_in_libraries: dict["_Wrapping", tuple[Any, Mapping[str, Any]]] = {}
-"""With the class or module that each patches, and its attributes. Mocks patch those too."""
-_mending = threading.Lock()
-
-
 def wrap(
-    target: Target, wrapper: Wrapper, *, without_it: str, permanent: bool = False, innermost: bool = False
+    target: _Target, wrapper: Wrapper, *, without_it: str, permanent: bool = False, innermost: bool = False
 ) -> None:
     """Route a function's calls through `wrapper`. A repeat does nothing, and nor does an absent library.
 
     `without_it` says what the user loses, and completes "so ...". A `permanent` patch outlives `undo_all`.
     An `innermost` one goes beneath the wrappers of other instrumentors, which take off whichever is on top as theirs.
     """
-    with attempt(target, without_it=without_it):
+    with skip_on_error(target, without_it=without_it):
         if not _is_installed(target):
             return
         owner, name = _resolve(target)
         applied, key = _applied.setdefault(owner, {}), (name, without_it)
         if key not in applied:
             wrapping = _Wrapping(name, wrapper, innermost)
-            wrapping.put_on(owner)
-            applied[key] = _Applied(wrapping.take_off)
+            wrapping.apply(owner)
+            applied[key] = _AppliedPatch(wrapping.undo)
             if isinstance(owner, type | ModuleType):
-                _in_libraries[wrapping] = owner, vars(owner)
+                _library_wrappings[wrapping] = owner, vars(owner)
         applied[key].permanent |= permanent
 
 
-def inside(block: Callable[..., AbstractContextManager[object]], *, is_async: bool = False) -> Wrapper:
+def wrapper_within(block: Callable[..., AbstractContextManager[object]], *, is_async: bool = False) -> Wrapper:
     """A wrapper that makes each call within `block(instance, args, kwargs)`."""
 
-    def call(wrapped: Any, instance: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    def call(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with block(instance, args, kwargs):
             return wrapped(*args, **kwargs)
 
-    async def call_async(wrapped: Any, instance: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    async def call_async(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with block(instance, args, kwargs):
             return await wrapped(*args, **kwargs)
 
     return call_async if is_async else call
 
 
-def mend() -> None:
-    """Put back the wrappers that are gone. A mock that was there before us restores the bare function as it ends."""
-    if _lost() and _mending.acquire(blocking=False):
-        try:
-            for wrapping, owner in _lost():
-                with contain_faults("putting a patch back"):
-                    wrapping.put_on(owner)
-        finally:
-            _mending.release()
-
-
-def _lost() -> list[tuple["_Wrapping", Any]]:
-    """Every model request and every block comes here, so the usual case is ruled out without a call."""
-    return [
-        (wrapping, owner)
-        for wrapping, (owner, attributes) in _in_libraries.copy().items()
-        if type(attributes.get(wrapping.name)) is not PatchedFunction and wrapping.is_lost(owner)
-    ]
-
-
-def replace(target: Target, replacement_for: Callable[[Any], Any], *, without_it: str) -> None:
+def replace(target: _Target, replacement_for: Callable[[Any], Any], *, without_it: str) -> None:
     """Put another object in place of one. `replacement_for` returns its argument to leave that as it is."""
-    with attempt(target, without_it=without_it):
+    with skip_on_error(target, without_it=without_it):
         if not _is_installed(target):
             return
         owner, name = _resolve(target)
@@ -222,21 +160,21 @@ def replace(target: Target, replacement_for: Callable[[Any], Any], *, without_it
 
 def on_import(module: str, patch: Callable[[ModuleType], None]) -> None:
     """Patch a module now if it is loaded, or else when the application imports it, unless `undo_all` comes first."""
-    is_hooked = module in _awaited and module not in sys.modules
-    _awaited[module] = patch
+    is_hooked = module in _on_import and module not in sys.modules
+    _on_import[module] = patch
     if not is_hooked:
         wrapt.register_post_import_hook(partial(_patch_imported, module), module)
 
 
 def _patch_imported(name: str, module: ModuleType) -> None:
-    if patch := _awaited[name]:
-        with attempt(name, without_it=f"requests through {name.partition('.')[0]} may not be metered"):
+    if patch := _on_import[name]:
+        with skip_on_error(name, without_it=f"requests through {name.partition('.')[0]} may not be metered"):
             patch(module)
 
 
 @contextmanager
-def attempt(target: Target, *, without_it: str) -> Iterator[None]:
-    """For a change that is more than one `wrap` or `replace`, or that needs imports. An error skips the rest of it."""
+def skip_on_error(target: _Target, *, without_it: str) -> Iterator[None]:
+    """Guard a change that needs imports, or several patches. An error skips the rest of it, with a warning."""
     try:
         yield
     except Exception as error:
@@ -246,19 +184,19 @@ def attempt(target: Target, *, without_it: str) -> Iterator[None]:
 
 
 def require(owner: Any, *names: str) -> None:
-    """Inside `attempt`, for private names that a change relies on only later."""
+    """Raise now, inside `skip_on_error`, if a private name that a patch will rely on later is missing."""
     for name in names:
         getattr(owner, name)
 
 
-def on_undo(owner: Any, undo: Undo) -> None:
-    """Register the way back from a change made by hand."""
-    _applied.setdefault(owner, {})[undo] = _Applied(undo)
+def on_undo(owner: Any, undo: _Undo) -> None:
+    """Register how to undo a change that was made without `wrap` or `replace`."""
+    _applied.setdefault(owner, {})[undo] = _AppliedPatch(undo)
 
 
 def undo_all() -> None:
-    """A patch that is still on top comes off. One that others have patched over, or kept, passes calls through."""
-    _awaited.update(dict.fromkeys(_awaited))
+    """Remove every patch that is not permanent. One that others have patched over, or kept, passes calls through."""
+    _on_import.update(dict.fromkeys(_on_import))
     for reference in _applied.keyrefs():  # a copy, since other threads may be making tracers
         if (owner := reference()) is None:
             continue
@@ -269,21 +207,72 @@ def undo_all() -> None:
                     patch.undo(owner)
 
 
-def _is_installed(target: Target) -> bool:
-    return not isinstance(target, str) or find_spec(target.partition(":")[0].partition(".")[0]) is not None
+def reapply_lost() -> None:
+    """Put back the wrappers that are gone. A mock that was there before us restores the bare function as it ends."""
+    if _lost_wrappings() and _reapplying.acquire(blocking=False):
+        try:
+            for wrapping, owner in _lost_wrappings():
+                with contain_faults("putting a patch back"):
+                    wrapping.apply(owner)
+        finally:
+            _reapplying.release()
 
 
-def _resolve(target: Target) -> tuple[Any, str]:
-    if not isinstance(target, str):
-        return target
-    module, _, path = target.partition(":")
-    owner, _, name = path.rpartition(".")
-    return pkgutil.resolve_name(f"{module}:{owner}"), name
+def _lost_wrappings() -> list[tuple["_Wrapping", Any]]:
+    """The wrappings that are no longer in place, with their owners.
+
+    Every model request and every block comes here, so the usual case is ruled out without a function call.
+    """
+    return [
+        (wrapping, owner)
+        for wrapping, (owner, attributes) in _library_wrappings.copy().items()
+        if type(attributes.get(wrapping.name)) is not _PatchedFunction and wrapping.is_lost(owner)
+    ]
+
+
+class _PatchedFunction(Proxy):
+    """A wrapped function. It binds as an ordinary method, which can be compared, copied and pickled as before."""
+
+    __slots__ = ("_is_method", "_is_on", "_wrapper")
+    __doc__ = property(lambda self: self.__wrapped__.__doc__)
+    __module__ = property(lambda self: self.__wrapped__.__module__)
+
+    def __init__(self, original: Any, wrapper: Wrapper, is_on: Callable[[], bool], *, is_method: bool) -> None:
+        super().__init__(original)
+        self._wrapper, self._is_on, self._is_method = wrapper, is_on, is_method
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        binds = instance is not None and hasattr(type(self.__wrapped__), "__get__")
+        return MethodType(self, instance) if binds else self
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        original = self.__wrapped__
+        if not self._is_on() or (self._is_method and not args):
+            return original(*args, **kwargs)
+        if self._is_method:
+            return self._wrapper(original.__get__(args[0], type(args[0])), args[0], args[1:], kwargs)
+        return self._wrapper(original, getattr(original, "__self__", None), args, kwargs)
+
+    def __copy__(self) -> "_PatchedFunction":
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        original = self.__wrapped__
+        return deepcopy(original, memo) if isinstance(original, MethodType) else self
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """Pickle would refuse a function by its name, because that name now leads to us."""
+        if isinstance(original := self.__wrapped__, FunctionType | BuiltinFunctionType):
+            return pkgutil.resolve_name, (f"{original.__module__}:{original.__qualname__}",)
+        return original.__reduce_ex__(protocol)
 
 
 @dataclass(eq=False)
 class _Wrapping:
-    """It refers to its functions only weakly, so one that is alive is in place, or in the keeping of a later patch."""
+    """One application of `wrap`.
+
+    It refers to its functions only weakly, so a function that is alive is either in place or held by a later patch.
+    """
 
     name: str
     wrapper: Wrapper
@@ -292,27 +281,27 @@ class _Wrapping:
     was_inherited: bool = False
     decorator: Any = None
     """The classmethod or staticmethod that was there."""
-    functions: list[ref[PatchedFunction]] = field(default_factory=list)
+    functions: list[ref[_PatchedFunction]] = field(default_factory=list)
 
-    def put_on(self, owner: Any) -> None:
-        holder, name = self._place_in(owner)
+    def apply(self, owner: Any) -> None:
+        holder, name = self._holder_in(owner)
         is_in_class = isinstance(owner, type)
         found = inspect.getattr_static(owner, name) if is_in_class and holder is owner else getattr(holder, name)
         if not callable(getattr(holder, name)):
             raise TypeError(f"{self.name} is not a function")
-        if _is_mock(original := _function_of(found)):  # `mend` finds the real function once the mock has ended
+        if _is_mock(original := _function_of(found)):  # `reapply_lost` finds the real function once the mock has ended
             return
         is_method = is_in_class and type(found) is not staticmethod and hasattr(type(original), "__get__")
-        ours = PatchedFunction(original, self.wrapper, lambda: self.is_on, is_method=is_method)
+        ours = _PatchedFunction(original, self.wrapper, lambda: self.is_on, is_method=is_method)
         self.was_inherited = self.name not in vars(owner)
         self.functions = [ref(ours), *(one for one in self.functions if one() is not None)]
         self.decorator = None if found is original else found
         setattr(holder, name, type(found)(ours) if self.decorator else ours)
 
-    def take_off(self, owner: Any) -> None:
+    def undo(self, owner: Any) -> None:
         self.is_on = False
-        _in_libraries.pop(self, None)
-        holder, name = self._place_in(owner)
+        _library_wrappings.pop(self, None)
+        holder, name = self._holder_in(owner)
         found = vars(owner).get(name) if holder is owner else getattr(holder, name)
         ours = _function_of(found)
         if ours is None or all(one() is not ours for one in self.functions):
@@ -328,11 +317,24 @@ class _Wrapping:
             return True  # the library's own function is back, although a traceback, say, may keep ours alive
         return all(one() is None for one in self.functions)
 
-    def _place_in(self, owner: Any) -> tuple[Any, str]:
+    def _holder_in(self, owner: Any) -> tuple[Any, str]:
+        """The object and attribute name to assign to. For an innermost patch, that is beneath any wrapt wrappers."""
         holder, name, found = owner, self.name, vars(owner).get(self.name)
         while self.is_innermost and issubclass(type(found), wrapt.FunctionWrapper):
             holder, name, found = found, "__wrapped__", found.__wrapped__
         return holder, name
+
+
+def _is_installed(target: _Target) -> bool:
+    return not isinstance(target, str) or find_spec(target.partition(":")[0].partition(".")[0]) is not None
+
+
+def _resolve(target: _Target) -> tuple[Any, str]:
+    if not isinstance(target, str):
+        return target
+    module, _, path = target.partition(":")
+    owner, _, name = path.rpartition(".")
+    return pkgutil.resolve_name(f"{module}:{owner}"), name
 
 
 def _function_of(attribute: Any) -> Any:

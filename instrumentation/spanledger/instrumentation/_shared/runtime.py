@@ -14,26 +14,27 @@ from opentelemetry import context, trace
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.pricing.book import PriceBook
 
-# JOINED The settings and state of this process.
-
-
 TRACER_NAME = "spanledger"
 LANGCHAIN = "opentelemetry.instrumentation.langchain"
-"""The stock instrumentor's package, and the scope of its spans."""
+"""The package of the stock LangChain instrumentor, which is also the scope of its spans."""
+
+K = TypeVar("K")
+
+V = TypeVar("V")
 
 
 @dataclass
 class Runtime:
     provider: trace.TracerProvider | None = None
-    """None is the global one."""
+    """None stands for the global provider."""
     clock: Callable[[], float] = time.monotonic
     export_content: bool | None = None
-    """None where neither the argument nor OpenTelemetry's variable has decided."""
+    """Whether exported spans carry text. None if neither `instrument()` nor OpenTelemetry's variable has said."""
     started_langchain: bool = False
-    """We turned its instrumentor on, so its spans stay ours to filter after a shutdown."""
+    """True if we turned the LangChain instrumentor on, so that its spans stay ours to filter after a shutdown."""
     meter: bool = False
     prices: Callable[[], PriceBook] = field(default_factory=lambda: cache(PriceBook))
-    """What budgets price by. It reads no database."""
+    """Returns the prices that budgets use, without reading a database."""
     open_runs: list[str] = field(default_factory=list)
     raise_internal_errors: bool = False
     _tracers: dict[str, trace.Tracer] = field(default_factory=dict)
@@ -46,12 +47,12 @@ class Runtime:
         return self.tracer_for(TRACER_NAME)
 
     def tracer_for(self, scope: str) -> trace.Tracer:
-        """Asking the provider costs about as much as starting a span."""
+        """A cached tracer, since asking the provider for one costs about as much as starting a span."""
         tracers = self._tracers if self.provider else {}
         return tracers.get(scope) or tracers.setdefault(scope, trace.get_tracer(scope, tracer_provider=self.provider))
 
     def exports_langchain_content(self) -> bool:
-        """Unlike the instrumentor's own test, this is false unless the application has chosen otherwise."""
+        """Whether LangChain's spans may carry text. Unlike the instrumentor's own test, the default is no."""
         if self.export_content is not None:
             return self.export_content
         chosen = os.environ.get("TRACELOOP_TRACE_CONTENT", "").lower() == "true"
@@ -72,22 +73,15 @@ def content_from_environment() -> bool:
 
 
 def export_content_from_environment() -> bool | None:
-    """Other instrumentations read this variable too, so a value that we do not know is no error. It means no."""
+    """None if the variable is unset. Other instrumentations share it, so an unknown value means no, not an error."""
     given = os.environ.get("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "").strip().lower()
     return given in ("true", "span_only", "span_and_event") if given else None
 
 
-# JOINED Remembering things in a process that may run for ever.
-
-
-K = TypeVar("K")
-V = TypeVar("V")
-
-
-def keep_latest(entries: OrderedDict[K, V], key: K, value: V, most: int) -> None:
-    """Make this the newest entry, and forget the oldest if there are more than `most`."""
+def keep_latest(entries: OrderedDict[K, V], key: K, value: V, max_size: int) -> None:
+    """Make this the newest entry, and evict the oldest beyond `max_size`, since the process may run for ever."""
     entries[key] = value
     with suppress(KeyError):  # another thread may take entries out meanwhile
         entries.move_to_end(key)
-        if len(entries) > most:
+        if len(entries) > max_size:
             entries.popitem(last=False)

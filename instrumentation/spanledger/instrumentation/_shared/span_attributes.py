@@ -1,63 +1,21 @@
-"""Putting errors, and values that may be unknown, on a span."""
+"""Writing a call's counts, times and errors as span attributes, for every part that makes or completes spans."""
 
 from typing import Any
 
 from opentelemetry.trace import Span, Status, StatusCode
 
 from spanledger.instrumentation._shared.runtime import runtime
-from spanledger.instrumentation._shared.span_text import error_for_ledger, message_of, text_in_play
+from spanledger.instrumentation._shared.span_text import error_message_of, pass_error_to_ledger, task_text_of
 from spanledger.ledger import attributes as names
 from spanledger.ledger.diagnosis import http_status_in, with_message
 from spanledger.ledger.facts import Failure, Usage
 from spanledger.ledger.spans import ErrorMessage
 from spanledger.ledger.text import label
 
-# JOINED Putting errors, and values that may be unknown, on a span.
-
-
-def record_error(span: Span, error: BaseException | str) -> None:
-    kind = type(error).__name__ if isinstance(error, BaseException) else None
-    message, with_text = message_of(error, text_in_play(span)), bool(runtime.export_content)
-    span.set_attributes(error_attributes(kind, message, with_text=with_text))
-    status = getattr(error, "status_code", None)
-    set_known_attributes(
-        span, {"error.type": kind, "http.response.status_code": status if isinstance(status, int) else None}
-    )
-    span.set_status(Status(StatusCode.ERROR, exported_message(span, message, with_text=with_text)))
-
-
-def exported_message(span: Span, message: ErrorMessage, *, with_text: bool) -> str:
-    """The form for the span to carry. A ledger in this process gets both, since it has a setting of its own."""
-    error_for_ledger(span, message)
-    return message.whole if with_text else message.without_values
-
-
-def error_attributes(kind: str | None, message: ErrorMessage, *, with_text: bool) -> dict[str, Any]:
-    """What the whole message tells, so that a ledger behind the exporter gives the same figures without it."""
-    if with_text:
-        return {}
-    told = with_message(Failure(kind, message.whole, http_status_in(message.whole)), None)
-    facts = {names.ERROR_CODE: told.code or None, names.ERROR_CUT_OFF: told.cut_off or None}
-    return without_none({names.ERROR_WITHOUT_VALUES: True, "http.response.status_code": told.http_status, **facts})
-
-
-def set_known_attributes(span: Span, attributes: dict[str, Any]) -> None:
-    span.set_attributes(without_none(attributes))
-
-
-def as_label(value: object) -> str | None:
-    """The application may give an id or a name as any object, such as a UUID."""
-    return None if value is None else label(str(value))
-
-
-def without_none(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in attributes.items() if value is not None}
-
-
-# JOINED A call's times and counts as span attributes, for the helpers and the LangChain glue alike.
-
 
 class Stopwatch:
+    """Times a call, and the first item and first visible text of its stream."""
+
     def __init__(self) -> None:
         self._began = runtime.clock()
         self.first_item_ms: int | None = None
@@ -95,3 +53,45 @@ def usage_attributes(usage: Usage) -> dict[str, Any]:
         "gen_ai.usage.reasoning.output_tokens": usage.reasoning,
         names.CACHE_WRITE_1H_TOKENS: usage.cache_write_1h,
     }
+
+
+def record_error(span: Span, error: BaseException | str) -> None:
+    kind = type(error).__name__ if isinstance(error, BaseException) else None
+    message, with_text = error_message_of(error, task_text_of(span)), bool(runtime.export_content)
+    span.set_attributes(error_attributes(kind, message, with_text=with_text))
+    status = getattr(error, "status_code", None)
+    set_known_attributes(
+        span, {"error.type": kind, "http.response.status_code": status if isinstance(status, int) else None}
+    )
+    span.set_status(Status(StatusCode.ERROR, exported_message(span, message, with_text=with_text)))
+
+
+def exported_message(span: Span, message: ErrorMessage, *, with_text: bool) -> str:
+    """The form of an error's message to put on the span.
+
+    A ledger in this process is passed both forms, since it has a content setting of its own.
+    """
+    pass_error_to_ledger(span, message)
+    return message.whole if with_text else message.without_values
+
+
+def error_attributes(kind: str | None, message: ErrorMessage, *, with_text: bool) -> dict[str, Any]:
+    """What the whole message tells, as attributes, so that a ledger behind the exporter can do without the text."""
+    if with_text:
+        return {}
+    failure = with_message(Failure(kind, message.whole, http_status_in(message.whole)), None)
+    facts = {names.ERROR_CODE: failure.code or None, names.ERROR_CUT_OFF: failure.cut_off or None}
+    return without_none({names.ERROR_WITHOUT_VALUES: True, "http.response.status_code": failure.http_status, **facts})
+
+
+def set_known_attributes(span: Span, attributes: dict[str, Any]) -> None:
+    span.set_attributes(without_none(attributes))
+
+
+def as_label(value: object) -> str | None:
+    """An id or a name as a label. The application may give any object, such as a UUID."""
+    return None if value is None else label(str(value))
+
+
+def without_none(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if value is not None}

@@ -1,4 +1,4 @@
-"""A thread pool's workers have no context of their submitter's, which would take a batch's tasks out of their run."""
+"""Carrying the scope into work that runs outside its block: in a thread pool, or after a web endpoint returns."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
@@ -15,16 +15,39 @@ from spanledger.instrumentation._shared.faults import contain_faults
 from spanledger.instrumentation._shared.patches import Proxy, Wrapper
 from spanledger.instrumentation._shared.scope import current_scope
 
-# JOINED A thread pool's workers have no context of their submitter's, which would take a batch's
-# JOINED tasks out of their run.
+_WORK_ATTRIBUTE = "_spanledger_work"
+
+
+@dataclass
+class _WebRequest:
+    work: "list[_DeferredWork]" = field(default_factory=list)
+    is_over: bool = False
+    """True once the request has been served. An asyncio task that it began may outlive it."""
+
+
+_current_request: ContextVar[_WebRequest | None] = ContextVar("spanledger_request", default=None)
 
 
 def carry_scope_into_thread_pools() -> None:
+    """A pool's workers lack their submitter's context, which would take a batch's tasks out of their run."""
     patches.wrap(
         "concurrent.futures:ThreadPoolExecutor.submit",
         _submit,
         without_it="work in a thread pool is filed under no run, session or task",
     )
+
+
+def carry_scope_into_responses() -> None:
+    """Starlette and FastAPI stream a response, and run background tasks, after the endpoint has left its blocks."""
+    streams = "a streamed response is filed under no run, session or task"
+    background = "a background task is filed under no run, session or task"
+    for module, owner, wrappers, without_it in (
+        ("starlette.applications", "Starlette", {"__call__": _serve}, "a task does not wait for its response"),
+        ("starlette.responses", "StreamingResponse", {"__init__": _new_stream}, streams),
+        ("sse_starlette.sse", "EventSourceResponse", {"__init__": _new_stream}, streams),
+        ("starlette.background", "BackgroundTask", {"__init__": _new_job, "__call__": _run_job}, background),
+    ):
+        patches.on_import(module, partial(_wrap, owner, wrappers, without_it))
 
 
 def _submit(submit: Any, pool: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -43,43 +66,15 @@ def _call_in(submitted: ContextSnapshot, function: Callable[..., Any], /, *args:
         own.restore()
 
 
-# JOINED Starlette and FastAPI stream a response, and run background tasks, after the endpoint has left its blocks.
-# JOINED
-# JOINED Such work is done in the scope in which it was created, and its task waits for it until the request is over.
-
-
-_WORK = "_spanledger_work"
-
-
-@dataclass
-class _Request:
-    work: "list[_LaterWork]" = field(default_factory=list)
-    is_over: bool = False
-    """An asyncio task that the request began may outlive it."""
-
-
-_current_request: ContextVar[_Request | None] = ContextVar("spanledger_request", default=None)
-
-
-def carry_scope_into_responses() -> None:
-    streams = "a streamed response is filed under no run, session or task"
-    background = "a background task is filed under no run, session or task"
-    for module, owner, wrappers, without_it in (
-        ("starlette.applications", "Starlette", {"__call__": _request}, "a task does not wait for its response"),
-        ("starlette.responses", "StreamingResponse", {"__init__": _new_stream}, streams),
-        ("sse_starlette.sse", "EventSourceResponse", {"__init__": _new_stream}, streams),
-        ("starlette.background", "BackgroundTask", {"__init__": _new_job, "__call__": _run_job}, background),
-    ):
-        patches.on_import(module, partial(_wrap, owner, wrappers, without_it))
-
-
 def _wrap(owner: str, wrappers: Mapping[str, Wrapper], without_it: str, module: ModuleType) -> None:
-    with patches.attempt(f"{module.__name__}:{owner}", without_it=without_it):
+    with patches.skip_on_error(f"{module.__name__}:{owner}", without_it=without_it):
         for name, wrapper in wrappers.items():
             patches.wrap((getattr(module, owner), name), wrapper, without_it=without_it)
 
 
-class _LaterWork:
+class _DeferredWork:
+    """A stream or background task, which runs in the scope that made it. Its task waits until the request is over."""
+
     def __init__(self, *, must_finish: bool) -> None:
         self._snapshot, self._must_finish = ContextSnapshot.take(), must_finish
         self._has_begun = self._is_over = False
@@ -118,13 +113,13 @@ class _LaterWork:
 
 
 class _CarriedStream(Proxy):
-    """It is no generator itself, so the application's is closed when and as it would be without us."""
+    """A response's body, read in its scope. Not being a generator, it leaves the closing of the body as it was."""
 
     __slots__ = ("_carried_items", "_carried_work")
 
     def __init__(self, stream: Any) -> None:
         super().__init__(stream)
-        self._carried_work = _LaterWork(must_finish=True)
+        self._carried_work = _DeferredWork(must_finish=True)
         self._carried_items: AsyncIterator[Any] | None = None
 
     def __aiter__(self) -> "_CarriedStream":
@@ -144,10 +139,10 @@ def _is_in_block() -> bool:
     return current_scope.get().block is not None
 
 
-async def _request(call: Any, app: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+async def _serve(call: Any, app: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if args and args[0].get("type") == "lifespan":
         return await call(*args, **kwargs)
-    outer, request = _current_request.get(), _Request()
+    outer, request = _current_request.get(), _WebRequest()
     _current_request.set(request)
     try:
         return await call(*args, **kwargs)
@@ -169,11 +164,11 @@ def _new_job(init: Any, background: Any, args: tuple[Any, ...], kwargs: dict[str
     init(*args, **kwargs)
     with contain_faults("carrying the scope into a background task"):
         if _is_in_block():
-            setattr(background, _WORK, _LaterWork(must_finish=False))
+            setattr(background, _WORK_ATTRIBUTE, _DeferredWork(must_finish=False))
 
 
 async def _run_job(call: Any, background: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if (work := getattr(background, _WORK, None)) is None:
+    if (work := getattr(background, _WORK_ATTRIBUTE, None)) is None:
         return await call(*args, **kwargs)
     try:
         return await work.step(partial(call, *args, **kwargs))

@@ -1,0 +1,258 @@
+"""What providers' answers mean: from a body, or a stream's events, to the call that the ledger and budgets count."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from spanledger.instrumentation._meter.endpoints import ModelRequest
+from spanledger.ledger.dialects.payloads.responses import read_response
+from spanledger.ledger.dialects.producers.conventions import FETCH
+from spanledger.ledger.dialects.values import NumberReader, dig, mapping, mappings, positive
+from spanledger.ledger.facts import RANK_METER, ModelCallFact, Usage
+from spanledger.ledger.figures import total
+from spanledger.ledger.text import label
+from spanledger.ledger.usage_arithmetic import add_unit
+
+Header = Callable[[str], str | None]
+
+_MAX_TOOL_CALLS = 10_000
+
+may_change_the_bill = re.compile(
+    rb'"(?:usage"\s*:\s*\{|(?:finish_reason|stop_reason|error)"\s*:\s*["{]|finishReason"|stopReason"|blockReason"'
+    rb'|groundingMetadata"|server_tool_use"|message_stop"|response\.(?:completed|incomplete|failed)"|error"\s*[,}]'
+    rb'|interaction"|amazon-bedrock-inv)'
+).search
+"""Finds the events of a stream that must be decoded. The one prefix that all its branches share keeps it quick."""
+
+BULK_FIELDS = ("data", "embedding", "embeddings")
+"""The fields that hold vectors or pictures, which are never decoded."""
+FIELD_AT_AN_END = re.compile(
+    r'"(usage|usageMetadata|tool_usage|svg_usage|groundingMetadata|tools|model|modelVersion|id|responseId|service_tier'
+    r'|status|finish_reason|finishReason|stop_reason|background)"\s*:\s*'
+)
+"""The fields to look for at the two ends of a document that is too large to keep."""
+
+_COPIED_FIELDS = frozenset(
+    (
+        *("id", "responseId", "model", "modelVersion", "service_tier", "serviceTier", "performanceConfig", "trace"),
+        *("usageMetadata", "x_groq", "tool_usage", "svg_usage", "tools", "background", "groundingMetadata"),
+    )
+)
+_INPUT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+_LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete", "response.failed")
+_ENDING_STATUSES = ("completed", "incomplete", "failed", "cancelled", "requires_action")
+_BEDROCK_METRICS = "amazon-bedrock-invocationMetrics"
+
+_BEDROCK_COUNTS = {
+    "inputTokens": ("inputTokenCount", "x-amzn-bedrock-input-token-count"),
+    "outputTokens": ("outputTokenCount", "x-amzn-bedrock-output-token-count"),
+    "cacheReadInputTokens": ("cacheReadInputTokenCount", "x-amzn-bedrock-cache-read-input-token-count"),
+    "cacheWriteInputTokens": ("cacheWriteInputTokenCount", "x-amzn-bedrock-cache-write-input-token-count"),
+}
+_LATENCY, _BEDROCK_TIER = "x-amzn-bedrock-performanceconfig-latency", "x-amzn-bedrock-service-tier"
+_GEMINI_TIER = "x-gemini-service-tier"
+_TIERS_THAT_ARE_GRANTED = ("flex", "priority", "fast")
+_BILLING_HEADERS = (_LATENCY, _BEDROCK_TIER, _GEMINI_TIER, *(header for _, header in _BEDROCK_COUNTS.values()))
+
+
+class AnswerBuilder:
+    """Folds a stream's events into the response that the provider would have sent whole, less its text."""
+
+    def __init__(self) -> None:
+        self.body: dict[str, Any] = {}
+        self.is_stream = False
+        self.has_begun = False
+        """True once a stream has had an event that is not an error."""
+        self.is_finished = False
+        """True once the model has stopped, so that the usage so far is all that there will be."""
+        self.is_over = False
+        """True once nothing that follows can matter."""
+        self.is_intact = True
+        self.error: str | None = None
+
+    @property
+    def is_pending(self) -> bool:
+        return self.body.get("status") in ("queued", "in_progress")
+
+    def take_whole(self, body: dict[str, Any], *, is_intact: bool) -> None:
+        self.body, self.is_finished, self.is_intact = body, True, is_intact
+        if body.get("error") and not (body.get("usage") or body.get("choices")):
+            self._take_error(body)
+
+    def take_oversized_event(self, fields: dict[str, Any]) -> None:
+        """Take the fields that were found at the ends of an event that was too large to keep."""
+        if not fields.keys().isdisjoint(("usage", "usageMetadata")):
+            self.is_intact = False
+            self.take_event({**fields, "id": self.body.get("id"), "candidates": [fields]})
+            self.is_finished |= "usage" in fields
+
+    def take_event(self, event: Any) -> None:
+        if not isinstance(event, dict):
+            return
+        kind = event.get("type")
+        if isinstance(whole := event.get("response") or event.get("interaction") or event.get("message"), dict):
+            self._take_snapshot(whole, kind)
+        else:
+            self._take_fields(event)
+        if isinstance(metadata := event.get("metadata"), dict) and "usage" in metadata:  # Nova's own stream
+            self._take_fields(metadata)
+        if kind == "message_delta":
+            self._take_finish_reason(dig(event, "delta", "stop_reason"))
+        elif kind == "content_block_start":
+            self._take_block(mapping(event.get("content_block")))
+        elif kind == "message-end":  # Cohere
+            self._take_usage(mapping(dig(event, "delta", "usage")))
+            self.is_finished = True
+        elif kind == "error" or event.get("error"):
+            self._take_error(event)
+            self.is_over = True  # SDKs raise here, and not all of them close the response
+        elif isinstance(kind, str) and kind.endswith((".done", ".completed")) and event.get("usage"):
+            self.is_finished = True  # the last event of pictures, speech or a transcript
+        self.has_begun |= self.error is None
+        if _BEDROCK_METRICS in event:
+            self.body[_BEDROCK_METRICS] = event[_BEDROCK_METRICS]
+        if kind in _LAST_EVENTS or _BEDROCK_METRICS in event or (event.get("usage") and "metrics" in event):
+            self.is_finished = self.is_over = True
+
+    def _take_snapshot(self, whole: dict[str, Any], kind: object) -> None:
+        self.body |= {name: value for name, value in whole.items() if value is not None}
+        self.is_finished |= whole.get("status") in _ENDING_STATUSES
+        if kind == "response.failed" and not whole.get("usage"):
+            self._take_error(whole)
+
+    def _take_fields(self, event: dict[str, Any]) -> None:
+        body = self.body
+        for name in _COPIED_FIELDS.intersection(event):
+            body[name] = event[name] or body.get(name)
+        for choice in mappings(event.get("choices")):
+            self._take_finish_reason(choice.get("finish_reason"))
+            self._take_usage(mapping(choice.get("usage")))  # Moonshot
+        for index, candidate in enumerate(mappings(event.get("candidates"))):
+            self._take_finish_reason(candidate.get("finishReason"))
+            self._take_searches(candidate.get("index", index), dig(candidate, "groundingMetadata", "webSearchQueries"))
+        self._take_finish_reason(event.get("stopReason") or dig(event, "promptFeedback", "blockReason"))
+        if usage := mapping(event.get("usage")):
+            self._take_usage(usage)
+            self.is_over |= self.is_finished and event.get("choices") == []
+
+    def _take_usage(self, usage: Mapping[str, Any]) -> None:
+        """Merge in running totals. A count that a later event leaves out, or gives only a placeholder for, stays."""
+        if not usage:
+            return
+        earlier = mapping(self.body.get("usage"))
+        placeholders = () if any(map(usage.get, _INPUT_COUNTS)) else _INPUT_COUNTS
+        given = {
+            name: one
+            for name, one in usage.items()
+            if one is not None and not (name in placeholders and name in earlier)
+        }
+        self.body["usage"] = {**earlier, **given}
+
+    def _take_block(self, block: Mapping[str, Any]) -> None:
+        if block.get("type") == "server_tool_use":
+            blocks = self.body["content"] = self.body.get("content") or []
+            if len(blocks) < _MAX_TOOL_CALLS:
+                blocks.append({"type": block["type"], "name": block.get("name")})
+
+    def _take_searches(self, index: object, queries: object) -> None:
+        if isinstance(queries, list) and queries:
+            candidates = [one for one in mappings(self.body.get("candidates")) if one["index"] != index]
+            self.body["candidates"] = [
+                *candidates[:64],
+                {"index": index, "groundingMetadata": {"webSearchQueries": queries}},
+            ]
+
+    def _take_finish_reason(self, reason: object) -> None:
+        if reason and isinstance(reason, str) and reason != "error":
+            self.body["finish_reason"], self.is_finished = self.body.get("finish_reason") or reason, True
+
+    def _take_error(self, holder: Mapping[str, Any]) -> None:
+        """Note only the kind of an error, since its message may quote the prompt."""
+        kinds = (dig(holder, "error", "type"), dig(holder, "error", "code"), holder.get("code"))
+        self.error = next((str(kind)[:64] for kind in kinds if isinstance(kind, str | int) and kind), "error")
+
+
+def billing_headers(request: ModelRequest, header: Header) -> dict[str, str]:
+    """The response's headers that bear on the bill. Only Bedrock and Google send any."""
+    if not request.provider.startswith(("aws", "gcp")):
+        return {}
+    return {name: value for name in _BILLING_HEADERS if (value := header(name))}
+
+
+def call_from_request(request: ModelRequest) -> ModelCallFact:
+    """The call as it is known before the answer."""
+    return ModelCallFact(
+        Usage(),
+        request.provider,
+        request.model,
+        rank=RANK_METER,
+        embedding=request.operation == "embeddings",
+        host=request.host,
+        fetched=request.operation == FETCH,
+    )
+
+
+def call_from_answer(request: ModelRequest, answer: AnswerBuilder, headers: Mapping[str, str]) -> ModelCallFact:
+    body, numbers, call = answer.body, NumberReader(), call_from_request(request)
+    if not (body.get("usage") or body.get("usageMetadata")) and (counts := _usage_elsewhere(body, headers, numbers)):
+        body = {**body, "usage": counts}
+    reply = read_response(body, numbers)
+    call.usage, call.passes, call.unread = reply.usage, reply.passes, reply.unread
+    call.response_id, call.response_model = reply.response_id, reply.model
+    call.region, call.charge_nanos = reply.region, reply.charge_nanos
+    call.finish_reason = reply.finish_reason or label(body.get("finish_reason"))
+    call.service_tier = _tier(request, reply.service_tier, headers)
+    _complete_usage(call, request, body, numbers)
+    if numbers.anomalies:
+        call.unread = {**(call.unread or {}), "counts that are no whole numbers": 0.5}
+    if not answer.is_intact and request.operation == "chat" and body.get("tools") and "tool_usage" not in body:
+        call.unread = {**(call.unread or {}), "the tool calls of an answer that was too large to read": 0.5}
+    return call
+
+
+def proves_a_model(call: ModelCallFact, headers: Mapping[str, str]) -> bool:
+    """Whether an answer proves that a model gave it. Other services may name a `model`, or count a `usage`, too."""
+    if call.usage.input is not None and call.usage.output:
+        return True
+    is_counted_by_bedrock = any(header in headers for _, header in _BEDROCK_COUNTS.values())
+    return is_counted_by_bedrock or bool(call.response_model and (call.usage.input or call.finish_reason))
+
+
+def _usage_elsewhere(body: Mapping[str, Any], headers: Mapping[str, str], numbers: NumberReader) -> dict[str, Any]:
+    """Counts from outside the usage object. Bedrock adds its own, and Vertex counts each text that it embeds."""
+    statistics = [mapping(dig(one, "embeddings", "statistics")) for one in mappings(body.get("predictions"))]
+    if tokens := total(*(numbers.count(one.get("token_count")) for one in statistics)):
+        return {"prompt_tokens": tokens}
+    metrics = mapping(body.get(_BEDROCK_METRICS))
+    counts = {name: metrics.get(metric, headers.get(header)) for name, (metric, header) in _BEDROCK_COUNTS.items()}
+    counts["inputTokens"] = counts["inputTokens"] or body.get("inputTextTokenCount")
+    return counts if counts["inputTokens"] else {}
+
+
+def _tier(request: ModelRequest, stated: str | None, headers: Mapping[str, str]) -> str | None:
+    if request.tier and request.tier.startswith("completion_window"):  # the answer does not repeat it
+        return request.tier
+    if headers.get(_LATENCY) == "optimized":
+        return "latency_optimized"
+    asked = request.tier if request.tier in _TIERS_THAT_ARE_GRANTED else None
+    return label(headers.get(_BEDROCK_TIER)) or stated or label(headers.get(_GEMINI_TIER)) or asked
+
+
+def _complete_usage(call: ModelCallFact, request: ModelRequest, body: Mapping[str, Any], numbers: NumberReader) -> None:
+    """Fill in what an operation other than chat is billed by, such as characters, seconds or images."""
+    usage = call.usage
+    has_figures = usage.input is not None or usage.units
+    if request.operation in ("embeddings", "rerank"):
+        if not has_figures and (tokens := numbers.count(dig(body, "usage", "total_tokens"))):
+            usage.input, call.unread = tokens, None
+        if request.operation == "rerank" and usage.input:
+            usage.output = usage.output or 0
+    elif request.operation == "speech" and not has_figures:
+        add_unit(usage, "input_characters", request.characters)
+    elif request.operation == "transcription" and not has_figures:
+        add_unit(usage, "audio_seconds", positive(body.get("duration")))
+    elif request.operation == "image_generation":
+        if not has_figures and isinstance(pictures := body.get("data") or body.get("predictions"), list):
+            add_unit(usage, "images", len(pictures))
+        elif not dig(body, "usage", "output_tokens_details"):
+            add_unit(usage, "output_image_tokens", usage.output)

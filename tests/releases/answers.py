@@ -35,7 +35,7 @@ def _reports(ledger):
     yield "tasks of one user", ledger.tasks(where="user=ada")
     yield "dimensions", ledger.dimensions()
     for grouping in GROUPINGS:
-        yield f"usage by {grouping}", ledger.usage(grouping)
+        yield f"usage by {grouping}", ledger.usage(grouping.split(","))
     for session in ledger.sessions().items:
         yield f"session {session.session_id}", ledger.session_usage(session.session_id)
     for run in ledger.runs().items:

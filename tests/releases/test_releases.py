@@ -30,7 +30,11 @@ DELIBERATE_BREAKS = {
     "command spanledger demo --db from $SPANLEDGER_DATABASE": "`demo` ignores `SPANLEDGER_DATABASE`",
     "command spanledger prices export --displaced": "`prices export --displaced`",
     "command spanledger prices export --displaced = False": "`prices export --displaced`",
+    "command spanledger prune --run VALUE": "`prune --run ID`",
     "python spanledger.instrumentation.UsageSpanProcessor(content) = True": "`UsageSpanProcessor`",
+    "route GET /api/usage gives .group_by: string": "`group_by` in an answer of `usage`",
+    "route GET /api/usage gives .items[].key: null": "a group's `key`",
+    "route GET /api/usage gives .items[].key: string": "a group's `key`",
 }
 
 
@@ -43,7 +47,22 @@ def restore(release, database):
     else:
         Path(database).write_bytes(gzip.decompress((release / "sqlite.gz").read_bytes()))
         kind = "sqlite"
-    return json.loads(gzip.decompress((release / f"{kind}-answers.json.gz").read_bytes()))
+    return under_current_names(json.loads(gzip.decompress((release / f"{kind}-answers.json.gz").read_bytes())))
+
+
+def under_current_names(answers):
+    """Moves the value of each deleted field to the field that CHANGELOG.md names in its place."""
+    for question, answer in answers.items():
+        if question.startswith("usage "):
+            dimensions = answer.setdefault("dimensions", answer["group_by"].split(","))
+            assert answer.pop("group_by") == ",".join(dimensions)
+            for group in answer["items"]:
+                if len(dimensions) == 1:
+                    assert group.setdefault("keys", {dimensions[0]: group["key"]}) == {dimensions[0]: group["key"]}
+                del group["key"]
+        elif question.startswith("task ") and "result_chars" in answer:
+            answer["step_chars"] = answer.pop("result_chars")
+    return answers
 
 
 def differences(old, new, path="", ignore=()):
@@ -74,8 +93,8 @@ def corrected(answers, **learnt):
         elif question.startswith("usage by ") and not {"model", "provider"} & set(re.split("[ ,_]", question)):
             name = question.removeprefix("usage by ")  # Its groups left out the tasks that made no call.
             for key, count in Counter(_value_of(name, row) for row in skipped).items():
-                if not (group := next((item for item in answer["items"] if item["key"] == key), None)):
-                    answer["items"].append(group := {"key": key, "task_count": 0, "estimated_cost_usd": 0})
+                if not (group := next((item for item in answer["items"] if item["keys"] == {name: key}), None)):
+                    answer["items"].append(group := {"keys": {name: key}, "task_count": 0, "estimated_cost_usd": 0})
                     answer["group_count"] += 1
                 group["task_count"] += count
     return answers

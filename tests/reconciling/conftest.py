@@ -1,4 +1,6 @@
 import json
+import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -21,3 +23,11 @@ def reconcile(ledger):
     return lambda *files, **options: ledger.reconcile(
         [(f"file-{number}", content(file)) for number, file in enumerate(files, 1)], **options
     )
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds that urllib3 would have slept between attempts."""
+    asked = []
+    monkeypatch.setattr("urllib3.util.retry.time", SimpleNamespace(sleep=asked.append, time=time.time))
+    return asked

@@ -1,11 +1,11 @@
 """`--fetch`, against a local server that is built from the SDKs' types."""
 
-import time
 from datetime import UTC, datetime, timedelta
-from types import SimpleNamespace
 
 import pytest
+import urllib3
 
+from spanledger.instrumentation import BudgetExceeded, run, task
 from spanledger.ledger import BadInput, LedgerError
 from spanledger.ledger.reconciling import fetching
 from tests.support.billing.admin_api import KEY, AdminApi
@@ -32,13 +32,6 @@ def api(monkeypatch):
         monkeypatch.setenv(name, KEY)
     with AdminApi(BILL) as running:
         yield running
-
-
-@pytest.fixture
-def waits(monkeypatch):
-    asked = []
-    monkeypatch.setattr(fetching, "time", SimpleNamespace(sleep=asked.append, time=time.time))
-    return asked
 
 
 @pytest.fixture
@@ -132,3 +125,24 @@ def test_a_request_to_loopback_passes_no_proxy(fetch, monkeypatch):
 def test_a_key_is_not_sent_unencrypted_beyond_this_machine():
     with pytest.raises(BadInput, match="unencrypted"):
         fetching.Client("http://gateway.invalid", KEY, "OPENAI_ADMIN_KEY", {})
+
+
+def test_in_an_instrumented_process_fetching_is_not_counted_flagged_or_stopped(api, fetch, ledger, tracing, exported):
+    """The meter watches urllib3, and some of these paths end in /completions, /embeddings and /messages."""
+    api.first_answers = [(500, {}, {}), (429, {}, {})]
+    with run("audit"), task(max_cost=0):
+        spans_before = len(exported.get_finished_spans())
+        found = [fetch(provider).billed_usd for provider in ("openai", "anthropic", "openrouter")]
+        api.has_analytics = False
+        found.append(fetch("anthropic").billed_usd)
+        assert len(exported.get_finished_spans()) == spans_before
+    tracing.flush()
+    assert found == [0.33, 2.7, 0.9, 2.7]
+    summary = ledger.run_summary("audit")
+    assert (summary.llm_step_count, summary.complete) == (0, True)
+    assert [name for name, count in (*summary.gaps, *summary.caveats) if count] == []
+
+    with task(max_cost=0), pytest.raises(BudgetExceeded):  # which shows that the meter was watching
+        urllib3.PoolManager().request(
+            "POST", f"{api.url}/v1/chat/completions", body='{"model": "gpt-5", "messages": []}'
+        )

@@ -1,18 +1,21 @@
 """Reading the exports from the providers' APIs. The answers are read as saved pages would be."""
 
 import json
+import logging
 import os
+import ssl
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
-from http.client import HTTPException
-from typing import Any, NamedTuple
-from urllib.error import HTTPError
-from urllib.parse import urlencode, urlsplit
-from urllib.request import HTTPRedirectHandler, ProxyHandler, Request, build_opener
+from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import unquote, urlencode, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 from msgspec.structs import replace
+from urllib3 import PoolManager, ProxyManager, Retry, make_headers
+from urllib3.exceptions import HTTPError, MaxRetryError
+from urllib3.util import parse_url
 
 from spanledger.ledger.errors import BadInput, LedgerError
 from spanledger.ledger.reconciling.exports.files import read_page
@@ -21,13 +24,17 @@ from spanledger.ledger.reconciling.limits import MAX_BYTES, MAX_PAGES
 from spanledger.ledger.reconciling.lines import ACTIVITY, COST, DAY, USAGE, Export, Span, moment_of
 from spanledger.ledger.reports.parameters import is_loopback
 
+if TYPE_CHECKING:
+    from urllib3 import BaseHTTPResponse  # which urllib3 1.26 lacks
+
 ATTEMPTS = 5
 TIMEOUT_S = 60
 FIRST_WAIT_S = 1.0
 LONGEST_WAIT_S = 120
 MAX_FETCHED_BYTES = 4 * MAX_BYTES
 
-_WORTH_A_RETRY = (408, 429, 500, 502, 503, 504, 529)
+_RETRIED_STATUSES = (408, 429, 500, 502, 503, 504, 529)
+_GAVE_UP = f"That was the last of {ATTEMPTS} attempts."
 
 DAYS_A_REQUEST = 31
 MAX_DAYS = 400
@@ -42,11 +49,31 @@ class Refused(BadInput):
         self.status = status
 
 
-class _NoRedirects(HTTPRedirectHandler):
-    """A redirect would take the key along."""
+class _Retry(Retry):
+    """urllib3's retry policy, changed where it would wait too little, wait too long or read too much."""
 
-    def redirect_request(self, *_: Any, **__: Any) -> None:
-        return None
+    RETRY_AFTER_STATUS_CODES = frozenset()  # or a 413 with Retry-After would be retried too
+
+    def get_backoff_time(self) -> float:
+        return super().get_backoff_time() or FIRST_WAIT_S  # urllib3 makes its first retry at once
+
+    def parse_retry_after(self, retry_after: str) -> float:
+        """The seconds to wait, or 0 to back off as usual. urllib3 would raise on a fraction, and cap a long wait."""
+        with suppress(ValueError):
+            return max(0.0, float(retry_after))
+        with suppress(ValueError, OverflowError):
+            return max(0.0, parsedate_to_datetime(retry_after).timestamp() - time.time())
+        return 0.0
+
+    def increment(
+        self, method: str | None = None, url: str | None = None, response: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Count a failed attempt. One that asks for more than `LONGEST_WAIT_S` is the last."""
+        is_last = response and (self.get_retry_after(response) or 0) > LONGEST_WAIT_S
+        remaining = Retry.increment(self.new(total=0) if is_last else self, method, url, response, *args, **kwargs)
+        if response:
+            response.close()  # or urllib3 would read the body to its end, however long
+        return remaining
 
 
 class Client:
@@ -57,15 +84,16 @@ class Client:
             raise BadInput(f"{key_variable} holds characters that no key has. Copy it again.")
         self._base_url, self._host = base_url.rstrip("/"), _checked_host(base_url)
         self._key, self._key_variable = key, key_variable
-        self._headers = {"Accept": "application/json", "User-Agent": "spanledger", **headers}
+        self._headers = {"Accept": "application/json", "User-Agent": "spanledger", "Connection": "close", **headers}
         self._room = MAX_FETCHED_BYTES
-        # A proxy could not reach loopback, and would see the key.
-        self._opener = build_opener(_NoRedirects, ProxyHandler({} if is_loopback(self._host) else None))
+        self._pool = _pool_for(base_url, self._host)
 
     def pages(self, path: str, query: Mapping[str, Any], headers: Mapping[str, str] | None = None) -> Iterator[Page]:
         cursors: list[str] = []
         while True:
-            page = self._get(path, {**query, "page": cursors[-1]} if cursors else query, headers or {})
+            asked = urlencode({**query, "page": cursors[-1]} if cursors else query, doseq=True)
+            with _kept_out_of_logs(self._key):
+                page = self._page(path, self._get(path, asked, headers or {}))
             yield page
             if not has_more(page):
                 return
@@ -74,28 +102,38 @@ class Client:
                 raise LedgerError(f"{self._host} says that {path} has more pages, but they do not come to an end.")
             cursors.append(cursor)
 
-    def _get(self, path: str, query: Mapping[str, Any], headers: Mapping[str, str]) -> Page:
-        address = f"{self._base_url}{path}?{urlencode(query, doseq=True)}".removesuffix("?")
-        request = Request(address, headers={**self._headers, **headers})
-        for attempt in range(ATTEMPTS):
-            wait_s = FIRST_WAIT_S * 2**attempt
+    def _get(self, path: str, query: str, headers: Mapping[str, str]) -> bytes:
+        address = f"{self._base_url}{path}?{query}".removesuffix("?")
+        retry = _Retry(
+            total=ATTEMPTS - 1, status_forcelist=_RETRIED_STATUSES, backoff_factor=FIRST_WAIT_S, raise_on_status=False
+        )
+        try:
+            return self._download(path, address, {**self._headers, **headers}, retry)
+        except HTTPError as error:
+            problem = f"{self._host} cannot be reached: {self._without_key(str(_root_cause(error)))}."
+            raise LedgerError(f"{problem} {_GAVE_UP}" if isinstance(error, MaxRetryError) else problem) from None
+
+    def _download(self, path: str, address: str, headers: Mapping[str, str], retry: Retry) -> bytes:
+        # A redirect would take the key along. A body that was preloaded or decompressed could have any size.
+        options = {"redirect": False, "preload_content": False, "decode_content": False}
+        with self._pool.urlopen("GET", address, headers=headers, retries=retry, **options) as answer:
+            if not 200 <= answer.status < 300:
+                raise self._failure(path, answer, retry)
             try:
-                with self._opener.open(request, timeout=TIMEOUT_S) as answer:
-                    return self._page(path, answer.read(self._room + 1))
-            except HTTPError as error:
-                with error:
-                    problem = f"{self._host} answered {path} with status {error.code}{self._reason(error)}"
-                if error.code not in _WORTH_A_RETRY:
-                    hint = f" Check that {self._key_variable} is an admin key." if error.code in (401, 403) else ""
-                    raise Refused(f"{problem}.{hint}", error.code) from None
-                wait_s = _seconds_asked_for(error.headers.get("Retry-After"), wait_s)
-            except (OSError, HTTPException) as error:
-                problem = f"{self._host} cannot be reached: {self._without_key(str(getattr(error, 'reason', error)))}"
-            if wait_s > LONGEST_WAIT_S:
-                raise LedgerError(f"{problem}, and asks to wait {wait_s:,.0f} seconds. Try again then.")
-            if attempt < ATTEMPTS - 1:
-                time.sleep(wait_s)
-        raise LedgerError(f"{problem}. That was the last of {ATTEMPTS} attempts.")
+                return answer.read(self._room + 1)
+            except HTTPError as error:  # urllib3 retries by itself only until the headers have arrived
+                retry = (answer.retries or retry).increment("GET", address, error=error)
+        retry.sleep()
+        return self._download(path, address, headers, retry)
+
+    def _failure(self, path: str, answer: "BaseHTTPResponse", retry: Retry) -> LedgerError:
+        problem = f"{self._host} answered {path} with status {answer.status}{self._reason(answer)}"
+        if answer.status not in _RETRIED_STATUSES:
+            hint = f" Check that {self._key_variable} is an admin key." if answer.status in (401, 403) else ""
+            return Refused(f"{problem}.{hint}", answer.status)
+        if (wait_s := retry.get_retry_after(answer) or 0) > LONGEST_WAIT_S:
+            return LedgerError(f"{problem}, and asks to wait {wait_s:,.0f} seconds. Try again then.")
+        return LedgerError(f"{problem}. {_GAVE_UP}")
 
     def _page(self, path: str, body: bytes) -> Page:
         self._room -= len(body)
@@ -108,10 +146,10 @@ class Client:
             raise BadInput(f"{name} is not JSON. Check the base URL.") from None
         return checked_page(name, page)
 
-    def _reason(self, error: HTTPError) -> str:
-        if error.code != 401:  # that message quotes a part of the key
-            with suppress(OSError, HTTPException, ValueError, LookupError, TypeError, RecursionError):
-                return f" ({self._without_key(str(json.loads(error.read(65_536))['error']['message']))[:300]})"
+    def _reason(self, answer: "BaseHTTPResponse") -> str:
+        if answer.status != 401:  # that message quotes a part of the key
+            with suppress(HTTPError, ValueError, LookupError, TypeError, RecursionError):
+                return f" ({self._without_key(str(json.loads(answer.read(65_536))['error']['message']))[:300]})"
         return ""
 
     def _without_key(self, text: str) -> str:
@@ -122,6 +160,7 @@ def _checked_host(base_url: str) -> str:
     try:
         url = urlsplit(base_url)
         is_usable = url.scheme in ("http", "https") and url.port != 0 and "@" not in url.netloc and not url.query
+        is_usable &= (parse_url(base_url).host or "").strip("[]") == url.hostname  # urllib3 must read the same host
     except ValueError:
         is_usable = False
     if not (is_usable and url.hostname and base_url.isascii()):
@@ -131,12 +170,42 @@ def _checked_host(base_url: str) -> str:
     return url.hostname
 
 
-def _seconds_asked_for(retry_after: str | None, default: float) -> float:
-    with suppress(ValueError):
-        return max(0.0, float(retry_after or ""))
-    with suppress(ValueError):
-        return max(0.0, parsedate_to_datetime(retry_after or "").timestamp() - time.time())
-    return default
+def _pool_for(base_url: str, host: str) -> PoolManager:
+    """Connect through the proxy that the environment names, which urllib3 does not look for by itself."""
+    address, proxy = urlsplit(base_url), getproxies().get("https")
+    tls = ssl.create_default_context() if address.scheme == "https" else None
+    # A proxy could not reach loopback, and would see the key.
+    if not proxy or is_loopback(host) or proxy_bypass(address.netloc):
+        return PoolManager(timeout=TIMEOUT_S, ssl_context=tls)
+    try:
+        url = parse_url(proxy if "://" in proxy else f"http://{proxy}")
+        login = make_headers(proxy_basic_auth=unquote(url.auth).encode().decode("latin-1")) if url.auth else None
+        return ProxyManager(url._replace(auth=None).url, proxy_headers=login, timeout=TIMEOUT_S, ssl_context=tls)
+    except ValueError:  # whose message may quote the proxy's password
+        raise BadInput("The proxy in HTTPS_PROXY must look like http://host:port or https://host:port.") from None
+
+
+@contextmanager
+def _kept_out_of_logs(key: str) -> Iterator[None]:
+    """Drop urllib3's log records that hold the key. It logs a malformed answer, which may echo the request."""
+
+    def is_safe(record: logging.LogRecord) -> bool:
+        return key not in record.getMessage()
+
+    loggers = [logging.getLogger(name) for name in ("urllib3.connection", "urllib3.connectionpool")]
+    for logger in loggers:
+        logger.addFilter(is_safe)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(is_safe)
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    """The error of the socket or of TLS, without the layers that urllib3 has wrapped around it."""
+    inner = (getattr(error, "reason", None), *error.args, error.__context__) if isinstance(error, HTTPError) else ()
+    return next((_root_cause(one) for one in inner if isinstance(one, BaseException)), error)
 
 
 class Wanted(NamedTuple):

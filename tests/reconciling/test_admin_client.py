@@ -30,7 +30,7 @@ def answer(status=200, body=PAGE, **headers):
 
 
 def get(url):
-    return list(fetching.Client(url, KEY, "ADMIN_KEY", {"x-api-key": KEY}).pages("/usage", {}))
+    return list(fetching.AdminClient(url, KEY, "ADMIN_KEY", {"x-api-key": KEY}).pages("/usage", {}))
 
 
 class Scripted(ThreadingTCPServer):
@@ -181,7 +181,7 @@ def test_a_key_that_is_echoed_reaches_no_message_and_no_log(api, caplog):
 
 def test_a_host_that_urllib3_would_read_otherwise_is_refused():
     with pytest.raises(BadInput, match="must look like"):
-        fetching.Client(f"http://{HOST}\\[::1]", KEY, "ADMIN_KEY", {})
+        fetching.AdminClient(f"http://{HOST}\\[::1]", KEY, "ADMIN_KEY", {})
 
 
 def test_the_key_goes_only_to_a_host_with_a_trusted_certificate(api, https, monkeypatch):

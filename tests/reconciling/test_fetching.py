@@ -124,7 +124,7 @@ def test_a_request_to_loopback_passes_no_proxy(fetch, monkeypatch):
 
 def test_a_key_is_not_sent_unencrypted_beyond_this_machine():
     with pytest.raises(BadInput, match="unencrypted"):
-        fetching.Client("http://gateway.invalid", KEY, "OPENAI_ADMIN_KEY", {})
+        fetching.AdminClient("http://gateway.invalid", KEY, "OPENAI_ADMIN_KEY", {})
 
 
 def test_in_an_instrumented_process_fetching_is_not_counted_flagged_or_stopped(api, fetch, ledger, tracing, exported):

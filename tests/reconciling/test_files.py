@@ -10,9 +10,9 @@ import pytest
 
 from spanledger.ledger import BadInput
 from spanledger.ledger.reconciling import limits
-from spanledger.ledger.reconciling.billed_models import matched
-from spanledger.ledger.reconciling.exports.openai import read_item
+from spanledger.ledger.reconciling.exports.openai import parse_line_item
 from spanledger.ledger.reconciling.lines import token_kind_in
+from spanledger.ledger.reconciling.matching import match_model_names
 from tests.support.billing import anthropic_exports as anthropic
 from tests.support.billing import openai_exports as openai
 from tests.support.billing import openrouter_exports as openrouter
@@ -44,7 +44,7 @@ def german(cell):
 
 
 def excel(cell):
-    """It shortens long numbers, and keeps only the minutes and seconds of a time that has a fraction."""
+    """Excel shortens long numbers, and keeps only the minutes and seconds of a time that has a fraction."""
     if re.fullmatch(r"\d{10}", cell):
         return f"{int(cell):.2E}"
     cell = re.sub(r"^\d{4}-\d\d-\d\d \d\d:(\d\d:\d\d\.\d)\d\d$", r"\1", cell)
@@ -147,7 +147,7 @@ def test_a_path_is_read_unless_it_is_missing_or_too_large(ledger, tmp_path):
     ],
 )
 def test_names_meet_only_if_they_are_of_one_model(provider, in_export, in_ledger, are_one):
-    keys = matched(provider, [in_export], [in_ledger], {})
+    keys = match_model_names(provider, [in_export], [in_ledger], {})
     assert (keys[in_export] == keys[in_ledger]) == are_one
 
 
@@ -170,7 +170,7 @@ def test_a_name_that_matches_nothing_is_shown(record, reconcile):
     ],
 )
 def test_openais_line_items_are_taken_apart(line_item, read):
-    assert read_item(line_item, None, None) == read
+    assert parse_line_item(line_item, None, None) == read
 
 
 TOKEN_KINDS = {

@@ -100,7 +100,7 @@ def _check_query(params, query, dimension=None):
 
 
 def _checked(model, body):
-    """With the fields that the SDK knows and the body leaves out, as nulls."""
+    """Validate a body with the SDK's type, and add the fields that it leaves out as nulls."""
     return model.model_validate(body).model_dump(mode="json")
 
 

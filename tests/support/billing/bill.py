@@ -31,9 +31,9 @@ class Request:
     id: str | None = None
     searches: int = 0
     owner: str = "shop"
-    """Its project or workspace, which has one key."""
+    """The request's project or workspace, which has one key."""
     share: Decimal = Decimal(1)
-    """Of the list price."""
+    """The share of the list price that was charged."""
 
     @property
     def day(self):
@@ -70,7 +70,7 @@ class Requests(list):
         return Requests(one for one in self if all(getattr(one, name) == value for name, value in wanted.items()))
 
     def by(self, *names):
-        """Pairs of the group's first request and the group."""
+        """Group the requests by these fields, as pairs of each group's first request and the group."""
         groups = defaultdict(Requests)
         for one in self:
             groups[tuple(getattr(one, name) for name in names)].append(one)
@@ -86,7 +86,7 @@ def midnight(day: date):
 
 
 def as_csv(header: str, rows):
-    """What the header lacks is left out, as it was in the downloads of that time."""
+    """Write only the columns in `header`, as the downloads of that header's time did."""
     text = io.StringIO()
     writer = csv.DictWriter(text, header.split(","), extrasaction="ignore", lineterminator="\n")
     writer.writeheader()

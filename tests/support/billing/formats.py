@@ -18,7 +18,7 @@ class Format:
 
     @property
     def files(self):
-        """Under names that say nothing."""
+        """The texts as files, under names that do not tell their format."""
         return [(f"file-{number}", text.encode()) for number, text in enumerate(self.texts)]
 
 

@@ -17,7 +17,7 @@ _numbers = itertools.count(1)
 
 
 def billed(model=MINI, day=0, usage=None, *, hour=9, **more):
-    """By default $0.045 on MINI, $0.45 on SONNET and $0.15 on HAIKU."""
+    """A billed request, which by default costs $0.045 on MINI, $0.45 on SONNET and $0.15 on HAIKU."""
     number = next(_numbers)
     seller = "openrouter" if "/" in model else "anthropic" if "claude" in model else "openai"
     when = START + timedelta(days=day, hours=hour, seconds=number * 7 % 3000)
@@ -53,7 +53,7 @@ def span_of(request, parent=None, *, seconds=1, more=None, **options):
 
 
 def verdicts(found):
-    """By the day's number and the row's name."""
+    """Each row's verdict, by the day's number and the row's name."""
     by_row = {((row.day - START.date()).days, row.model or row.charge): row.verdict for row in found.rows}
     assert len(by_row) == len(found.rows)
     return by_row

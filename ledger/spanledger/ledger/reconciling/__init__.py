@@ -1,1 +1,1 @@
-"""The ledger held against a provider's export. `reconciliation.py` names the stages in order."""
+"""Comparing the ledger with a provider's bill. Start at `reconciliation.py`, which runs the stages in order."""

@@ -1,4 +1,4 @@
-"""Reading the exports from the providers' APIs. The answers are read as saved pages would be."""
+"""Fetching exports from the providers' admin APIs. The answers are read as saved pages would be."""
 
 import json
 import logging
@@ -21,11 +21,11 @@ from spanledger.ledger.errors import BadInput, LedgerError
 from spanledger.ledger.reconciling.exports.files import read_page
 from spanledger.ledger.reconciling.exports.table import Page, checked_page, has_more
 from spanledger.ledger.reconciling.limits import MAX_BYTES, MAX_PAGES
-from spanledger.ledger.reconciling.lines import ACTIVITY, COST, DAY, USAGE, Export, Span, moment_of
+from spanledger.ledger.reconciling.lines import ACTIVITY, COST, DAY, USAGE, Export, Interval, datetime_of
 from spanledger.ledger.reports.parameters import is_loopback
 
 if TYPE_CHECKING:
-    from urllib3 import BaseHTTPResponse  # which urllib3 1.26 lacks
+    from urllib3 import BaseHTTPResponse  # urllib3 1.26 lacks this name
 
 ATTEMPTS = 5
 TIMEOUT_S = 60
@@ -36,48 +36,49 @@ MAX_FETCHED_BYTES = 4 * MAX_BYTES
 _RETRIED_STATUSES = (408, 429, 500, 502, 503, 504, 529)
 _GAVE_UP = f"That was the last of {ATTEMPTS} attempts."
 
-DAYS_A_REQUEST = 31
+_DAYS_PER_REQUEST = 31
 MAX_DAYS = 400
 OPENROUTER_DAYS = 30
 
 _ANALYTICS_BETA = {"anthropic-beta": "analytics-usage-cost-2026-08-24"}
 
 
-class Refused(BadInput):
+class FetchOptions(NamedTuple):
+    """The days to fetch, the start of today, and whether the answers must be grouped by workspace or by key."""
+
+    days: Interval
+    today: int
+    by_workspace: bool
+    by_key: bool
+
+
+class _Refused(BadInput):
+    """The provider answered with a status that a retry would not change."""
+
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
 
 
-class _Retry(Retry):
-    """urllib3's retry policy, changed where it would wait too little, wait too long or read too much."""
-
-    RETRY_AFTER_STATUS_CODES = frozenset()  # or a 413 with Retry-After would be retried too
-
-    def get_backoff_time(self) -> float:
-        return super().get_backoff_time() or FIRST_WAIT_S  # urllib3 makes its first retry at once
-
-    def parse_retry_after(self, retry_after: str) -> float:
-        """The seconds to wait, or 0 to back off as usual. urllib3 would raise on a fraction, and cap a long wait."""
-        with suppress(ValueError):
-            return max(0.0, float(retry_after))
-        with suppress(ValueError, OverflowError):
-            return max(0.0, parsedate_to_datetime(retry_after).timestamp() - time.time())
-        return 0.0
-
-    def increment(
-        self, method: str | None = None, url: str | None = None, response: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        """Count a failed attempt. One that asks for more than `LONGEST_WAIT_S` is the last."""
-        is_last = response and (self.get_retry_after(response) or 0) > LONGEST_WAIT_S
-        remaining = Retry.increment(self.new(total=0) if is_last else self, method, url, response, *args, **kwargs)
-        if response:
-            response.close()  # or urllib3 would read the body to its end, however long
-        return remaining
+def fetch(provider: str, base_url: str | None, options: FetchOptions) -> list[Export]:
+    if provider not in _APIS:
+        raise BadInput(f"Usage can be fetched from {', '.join(_APIS)}, not from {provider!r}.")
+    api, (start, end) = _APIS[provider], options.days
+    if not 0 < end - start <= MAX_DAYS * DAY:
+        raise BadInput(f"since must lie in the past, and at most {MAX_DAYS} days before until.")
+    variable = next((name for name in api.key_variables if os.environ.get(name, "").strip()), None)
+    if variable is None:
+        raise BadInput(f"Set {api.key_variables[0]} to an admin key. An ordinary API key cannot read usage.")
+    key = os.environ[variable].strip()
+    headers = {"Authorization": f"Bearer {key}"}
+    if provider == "anthropic":
+        headers = {"x-api-key": key, "anthropic-version": "2023-06-01"}
+    address = base_url or os.environ.get(f"{provider.upper()}_BASE_URL") or api.base_url
+    return list(api.read(AdminClient(address, key, variable, headers), options))
 
 
-class Client:
-    """Asks with an admin key, which goes to one address and into no message."""
+class AdminClient:
+    """Gets pages with an admin key, which goes to one address and into no message."""
 
     def __init__(self, base_url: str, key: str, key_variable: str, headers: Mapping[str, str]) -> None:
         if not (key.isascii() and key.isprintable()):
@@ -85,7 +86,7 @@ class Client:
         self._base_url, self._host = base_url.rstrip("/"), _checked_host(base_url)
         self._key, self._key_variable = key, key_variable
         self._headers = {"Accept": "application/json", "User-Agent": "spanledger", "Connection": "close", **headers}
-        self._room = MAX_FETCHED_BYTES
+        self._bytes_left = MAX_FETCHED_BYTES
         self._pool = _pool_for(base_url, self._host)
 
     def pages(self, path: str, query: Mapping[str, Any], headers: Mapping[str, str] | None = None) -> Iterator[Page]:
@@ -120,24 +121,24 @@ class Client:
             if not 200 <= answer.status < 300:
                 raise self._failure(path, answer, retry)
             try:
-                return answer.read(self._room + 1)
+                return answer.read(self._bytes_left + 1)
             except HTTPError as error:  # urllib3 retries by itself only until the headers have arrived
                 retry = (answer.retries or retry).increment("GET", address, error=error)
         retry.sleep()
         return self._download(path, address, headers, retry)
 
     def _failure(self, path: str, answer: "BaseHTTPResponse", retry: Retry) -> LedgerError:
-        problem = f"{self._host} answered {path} with status {answer.status}{self._reason(answer)}"
+        problem = f"{self._host} answered {path} with status {answer.status}{self._stated_reason(answer)}"
         if answer.status not in _RETRIED_STATUSES:
             hint = f" Check that {self._key_variable} is an admin key." if answer.status in (401, 403) else ""
-            return Refused(f"{problem}.{hint}", answer.status)
+            return _Refused(f"{problem}.{hint}", answer.status)
         if (wait_s := retry.get_retry_after(answer) or 0) > LONGEST_WAIT_S:
             return LedgerError(f"{problem}, and asks to wait {wait_s:,.0f} seconds. Try again then.")
         return LedgerError(f"{problem}. {_GAVE_UP}")
 
     def _page(self, path: str, body: bytes) -> Page:
-        self._room -= len(body)
-        if self._room < 0:
+        self._bytes_left -= len(body)
+        if self._bytes_left < 0:
             raise BadInput(f"The answers are larger than {MAX_FETCHED_BYTES // 2**20} MiB. Fetch a shorter period.")
         name = f"The answer of {self._host} to {path}"
         try:
@@ -146,14 +147,41 @@ class Client:
             raise BadInput(f"{name} is not JSON. Check the base URL.") from None
         return checked_page(name, page)
 
-    def _reason(self, answer: "BaseHTTPResponse") -> str:
-        if answer.status != 401:  # that message quotes a part of the key
+    def _stated_reason(self, answer: "BaseHTTPResponse") -> str:
+        if answer.status != 401:  # the message of a 401 quotes a part of the key
             with suppress(HTTPError, ValueError, LookupError, TypeError, RecursionError):
                 return f" ({self._without_key(str(json.loads(answer.read(65_536))['error']['message']))[:300]})"
         return ""
 
     def _without_key(self, text: str) -> str:
         return text.replace(self._key, "[the key]")
+
+
+class _Retry(Retry):
+    """urllib3's retry policy, changed where it would wait too little, wait too long or read too much."""
+
+    RETRY_AFTER_STATUS_CODES = frozenset()  # or a 413 with Retry-After would be retried too
+
+    def get_backoff_time(self) -> float:
+        return super().get_backoff_time() or FIRST_WAIT_S  # urllib3 makes its first retry at once
+
+    def parse_retry_after(self, retry_after: str) -> float:
+        """The seconds to wait, or 0 to back off as usual. urllib3 would raise on a fraction, and cap a long wait."""
+        with suppress(ValueError):
+            return max(0.0, float(retry_after))
+        with suppress(ValueError, OverflowError):
+            return max(0.0, parsedate_to_datetime(retry_after).timestamp() - time.time())
+        return 0.0
+
+    def increment(
+        self, method: str | None = None, url: str | None = None, response: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Count a failed attempt. One that asks for more than `LONGEST_WAIT_S` is the last."""
+        is_last = response and (self.get_retry_after(response) or 0) > LONGEST_WAIT_S
+        remaining = Retry.increment(self.new(total=0) if is_last else self, method, url, response, *args, **kwargs)
+        if response:
+            response.close()  # or urllib3 would read the body to its end, however long
+        return remaining
 
 
 def _checked_host(base_url: str) -> str:
@@ -181,7 +209,7 @@ def _pool_for(base_url: str, host: str) -> PoolManager:
         url = parse_url(proxy if "://" in proxy else f"http://{proxy}")
         login = make_headers(proxy_basic_auth=unquote(url.auth).encode().decode("latin-1")) if url.auth else None
         return ProxyManager(url._replace(auth=None).url, proxy_headers=login, timeout=TIMEOUT_S, ssl_context=tls)
-    except ValueError:  # whose message may quote the proxy's password
+    except ValueError:  # its message may quote the proxy's password
         raise BadInput("The proxy in HTTPS_PROXY must look like http://host:port or https://host:port.") from None
 
 
@@ -208,89 +236,67 @@ def _root_cause(error: BaseException) -> BaseException:
     return next((_root_cause(one) for one in inner if isinstance(one, BaseException)), error)
 
 
-class Wanted(NamedTuple):
-    days: Span
-    today: int
-    by_workspace: bool
-    by_key: bool
-
-
-def fetch(provider: str, base_url: str | None, wanted: Wanted) -> list[Export]:
-    if provider not in _APIS:
-        raise BadInput(f"Usage can be fetched from {', '.join(_APIS)}, not from {provider!r}.")
-    api, (start, end) = _APIS[provider], wanted.days
-    if not 0 < end - start <= MAX_DAYS * DAY:
-        raise BadInput(f"since must lie in the past, and at most {MAX_DAYS} days before until.")
-    variable = next((name for name in api.key_variables if os.environ.get(name, "").strip()), None)
-    if variable is None:
-        raise BadInput(f"Set {api.key_variables[0]} to an admin key. An ordinary API key cannot read usage.")
-    key = os.environ[variable].strip()
-    headers = {"Authorization": f"Bearer {key}"}
-    if provider == "anthropic":
-        headers = {"x-api-key": key, "anthropic-version": "2023-06-01"}
-    address = base_url or os.environ.get(f"{provider.upper()}_BASE_URL") or api.base_url
-    return list(api.read(Client(address, key, variable, headers), wanted))
-
-
-def _openai(client: Client, wanted: Wanted) -> Iterator[Export]:
-    owners = ["project_id", "api_key_id"] if wanted.by_key else ["project_id"]
+def _fetch_openai(client: AdminClient, options: FetchOptions) -> Iterator[Export]:
+    owners = ["project_id", "api_key_id"] if options.by_key else ["project_id"]
     for report, path, group_by in (
         ("completions", "/organization/usage/completions", ["model", "batch", "service_tier"]),
         ("embeddings", "/organization/usage/embeddings", ["model"]),
         (COST, "/organization/costs", ["line_item"]),
     ):
-        times = {"start_time": wanted.days[0], "end_time": wanted.days[1], "bucket_width": "1d"}
-        pages = client.pages(path, {**times, "limit": DAYS_A_REQUEST, "group_by[]": [*group_by, *owners]})
-        yield _export("openai", path, report, wanted.days, pages)
+        times = {"start_time": options.days[0], "end_time": options.days[1], "bucket_width": "1d"}
+        pages = client.pages(path, {**times, "limit": _DAYS_PER_REQUEST, "group_by[]": [*group_by, *owners]})
+        yield _export("openai", path, report, options.days, pages)
 
 
-def _anthropic(client: Client, wanted: Wanted) -> list[Export]:
-    """The Analytics API is closed to some organizations, and those have the Admin API."""
+def _fetch_anthropic(client: AdminClient, options: FetchOptions) -> list[Export]:
+    """Try the Analytics API, and then the Admin API for organizations that the first is closed to."""
     try:
-        return list(_anthropic_analytics(client, wanted))
-    except Refused as refusal:
+        return list(_anthropic_analytics(client, options))
+    except _Refused as refusal:
         if refusal.status not in (400, 403, 404):
             raise
-    return list(_anthropic_admin(client, wanted))
+    return list(_anthropic_admin(client, options))
 
 
-def _anthropic_analytics(client: Client, wanted: Wanted) -> Iterator[Export]:
-    owners = ["workspace_id", "api_key_id"] if wanted.by_key else ["workspace_id"]
-    start, end = wanted.days
-    months = [(at, min(at + DAYS_A_REQUEST * DAY, end)) for at in range(start, end, DAYS_A_REQUEST * DAY)]
+def _anthropic_analytics(client: AdminClient, options: FetchOptions) -> Iterator[Export]:
+    owners = ["workspace_id", "api_key_id"] if options.by_key else ["workspace_id"]
+    start, end = options.days
+    months = [(at, min(at + _DAYS_PER_REQUEST * DAY, end)) for at in range(start, end, _DAYS_PER_REQUEST * DAY)]
     for report, group_by in ((USAGE, ["model", "service_tier"]), (COST, ["model", "cost_type", "token_type"])):
         path = f"/v1/organizations/analytics/{report}"
         query = {"beta": "true", "time_bucket_width": "1d", "limit": 1000, "group_by[]": [*group_by, *owners]}
-        pages = (page for days in months for page in client.pages(path, _range(days) | query, _ANALYTICS_BETA))
-        yield _export("anthropic", path, report, wanted.days, pages)
+        pages = (
+            page for days in months for page in client.pages(path, _anthropic_range(days) | query, _ANALYTICS_BETA)
+        )
+        yield _export("anthropic", path, report, options.days, pages)
 
 
-def _anthropic_admin(client: Client, wanted: Wanted) -> Iterator[Export]:
-    query = {**_range(wanted.days), "bucket_width": "1d", "limit": DAYS_A_REQUEST}
+def _anthropic_admin(client: AdminClient, options: FetchOptions) -> Iterator[Export]:
+    query = {**_anthropic_range(options.days), "bucket_width": "1d", "limit": _DAYS_PER_REQUEST}
     path, group_by = "/v1/organizations/usage_report/messages", ["model", "service_tier", "workspace_id", "api_key_id"]
-    usage = _export("anthropic", path, USAGE, wanted.days, client.pages(path, {**query, "group_by[]": group_by}))
-    if wanted.by_key:
+    usage = _export("anthropic", path, USAGE, options.days, client.pages(path, {**query, "group_by[]": group_by}))
+    if options.by_key:
         yield replace(usage, notes=("Anthropic's Admin API has no costs by key, so only tokens were compared.",))
         return
     yield usage
     path, group_by = "/v1/organizations/cost_report", ["description", "workspace_id"]
-    yield _export("anthropic", path, COST, wanted.days, client.pages(path, {**query, "group_by[]": group_by}))
+    yield _export("anthropic", path, COST, options.days, client.pages(path, {**query, "group_by[]": group_by}))
 
 
-def _openrouter(client: Client, wanted: Wanted) -> Iterator[Export]:
+def _fetch_openrouter(client: AdminClient, options: FetchOptions) -> Iterator[Export]:
     limit = f"OpenRouter's API has only the last {OPENROUTER_DAYS} completed UTC days"
-    start, end = max(wanted.days[0], wanted.today - OPENROUTER_DAYS * DAY), min(wanted.days[1], wanted.today)
+    start, end = max(options.days[0], options.today - OPENROUTER_DAYS * DAY), min(options.days[1], options.today)
     if start >= end:
         raise BadInput(f"{limit}. For other days, download the CSV from its activity page.")
-    if wanted.by_key:
+    if options.by_key:
         raise BadInput("OpenRouter's API does not name keys. Download the CSV from its activity page, which does.")
-    pages = client.pages("/activity", {"group_by": "workspace"} if wanted.by_workspace else {})
+    pages = client.pages("/activity", {"group_by": "workspace"} if options.by_workspace else {})
     export = _export("openrouter", "/activity", ACTIVITY, (start, end), pages)
-    yield replace(export, notes=(f"{limit}, so earlier ones were not compared.",) if start > wanted.days[0] else ())
+    yield replace(export, notes=(f"{limit}, so earlier ones were not compared.",) if start > options.days[0] else ())
 
 
-def _export(provider: str, path: str, report: str, days: Span, pages: Iterable[Page]) -> Export:
-    """All pages are read as one, so that what they are grouped by shows even where a page has only nulls."""
+def _export(provider: str, path: str, report: str, days: Interval, pages: Iterable[Page]) -> Export:
+    """Read all pages as one export, so that its grouping shows even where a page has only nulls."""
     whole: Page = {"data": []}
     for page in pages:
         whole["data"] += page["data"]
@@ -303,19 +309,21 @@ def _export(provider: str, path: str, report: str, days: Span, pages: Iterable[P
     return Export(path, provider, "fetched", report, lines, days, first.label_names, refreshed_at=first.refreshed_at)
 
 
-def _range(days: Span) -> dict[str, object]:
-    start, end = (f"{moment_of(time):%Y-%m-%dT%H:%M:%SZ}" for time in days)
+def _anthropic_range(days: Interval) -> dict[str, object]:
+    start, end = (f"{datetime_of(time):%Y-%m-%dT%H:%M:%SZ}" for time in days)
     return {"starting_at": start, "ending_at": end}
 
 
-class _Api(NamedTuple):
+class _AdminApi(NamedTuple):
     base_url: str
     key_variables: tuple[str, ...]
-    read: Callable[[Client, Wanted], Iterable[Export]]
+    read: Callable[[AdminClient, FetchOptions], Iterable[Export]]
 
 
 _APIS = {
-    "openai": _Api("https://api.openai.com/v1", ("OPENAI_ADMIN_KEY",), _openai),
-    "anthropic": _Api("https://api.anthropic.com", ("ANTHROPIC_ADMIN_KEY", "ANTHROPIC_ADMIN_API_KEY"), _anthropic),
-    "openrouter": _Api("https://openrouter.ai/api/v1", ("OPENROUTER_MANAGEMENT_KEY",), _openrouter),
+    "openai": _AdminApi("https://api.openai.com/v1", ("OPENAI_ADMIN_KEY",), _fetch_openai),
+    "anthropic": _AdminApi(
+        "https://api.anthropic.com", ("ANTHROPIC_ADMIN_KEY", "ANTHROPIC_ADMIN_API_KEY"), _fetch_anthropic
+    ),
+    "openrouter": _AdminApi("https://openrouter.ai/api/v1", ("OPENROUTER_MANAGEMENT_KEY",), _fetch_openrouter),
 }

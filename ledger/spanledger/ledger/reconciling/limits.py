@@ -1,4 +1,4 @@
-"""What one reconciliation takes in, and how much of it."""
+"""The files that a reconciliation accepts, and the limits on their size. The API imports this without the rest."""
 
 import os
 
@@ -9,14 +9,14 @@ File = str | os.PathLike[str] | tuple[str, bytes]
 
 MAX_FILES = 400
 MAX_BYTES = 64 * 2**20
-"""Of all files together."""
+"""The size of all files together."""
 MAX_ROWS = 1_000_000
-"""Of one file."""
+"""The rows of one file."""
 MAX_PAGES = 2_000
 MAX_MODELS = 2_000
-"""Each may be looked up in the price list, which takes milliseconds."""
+"""Each model may be looked up in the price list, which takes milliseconds."""
 MAX_RESULT_ROWS = 50_000
-"""Days times models."""
+"""The result has a row for each day and model."""
 
 
 def too_large() -> BadInput:

@@ -1,4 +1,4 @@
-"""What every export is read into. Times are Unix seconds, and a range leaves out its end."""
+"""The types that every provider's export is read into. Times are Unix seconds."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -13,25 +13,28 @@ from spanledger.ledger.figures import total
 DAY = 86_400
 TOKEN_COUNTS = ("input_tokens", "output_tokens", "cached_input_tokens", "cache_write_tokens")
 
-Span = tuple[int, int]
+Interval = tuple[int, int]
+"""A start and an end. The end is not included."""
 TokenKind = Literal["input", "output", "cache_read", "cache_write"]
 """Here `input` is what was neither read from the cache nor written to it."""
-Charge = Literal["model", "web_search", "file_search", "code_execution", "untraced", "unknown"]
+ChargeKind = Literal["model", "web_search", "file_search", "code_execution", "untraced", "unknown"]
+"""What a line is for. `untraced` is a charge that no span could carry, such as storage."""
 
+# The kinds of report. OpenAI has further ones, such as "completions", in place of USAGE.
 COST = "cost"
 USAGE = "usage"
 ACTIVITY = "activity"
-"""Usage and cost in one."""
+"""A report with both usage and costs."""
 IDLE = "idle"
 """A file with no activity, which does not say what it is a report of."""
 WHOLE_GROUP = "group"
-"""The label that tells a row from all others of its time, in an export that `pages_by_row`."""
+"""The label that tells a row from all others of the same time, in an export with `pages_by_row`."""
 
 _CACHED = re.compile(r"(?<!un)(?<!no.)(?<!no[nt].)cache")  # not as in "uncached" or "input_no_cache"
 
 
 class Amounts(Struct, gc=False):
-    """None is not stated. The cache counts are part of the input."""
+    """Usage and cost, where None means not stated. The cache counts are part of the input."""
 
     input_tokens: int | None = None
     output_tokens: int | None = None
@@ -52,26 +55,28 @@ class Amounts(Struct, gc=False):
         return (self.input_tokens or 0) + (self.output_tokens or 0)
 
     @property
-    def is_nothing(self) -> bool:
+    def is_empty(self) -> bool:
         return not (self.tokens or self.calls or self.searches or round(self.cost_usd or 0, 9))
 
-    def of_kind(self, kind: TokenKind) -> int:
+    def tokens_of_kind(self, kind: TokenKind) -> int:
         read, written = self.cached_input_tokens or 0, self.cache_write_tokens or 0
         plain = (self.input_tokens or 0) - read - written
         return {"input": plain, "output": self.output_tokens or 0, "cache_read": read, "cache_write": written}[kind]
 
 
-def added(parts: Iterable[Amounts]) -> Amounts:
+def sum_amounts(parts: Iterable[Amounts]) -> Amounts:
     return Amounts(*(total(*column) for column in zip(*map(astuple, parts), strict=True)))
 
 
 class Line(Struct, gc=False):
+    """One row of an export."""
+
     start: int
     end: int
     amounts: Amounts
     model: str | None = None
-    """As the export writes it. A line of the charge `model` without one stands for all models."""
-    charge: Charge = "model"
+    """The export's own spelling. A line whose charge is `model` but which names none stands for all models."""
+    charge: ChargeKind = "model"
     item: str | None = None
     """The export's words for a charge that is not a model's."""
     token_kind: TokenKind | None = None
@@ -80,41 +85,45 @@ class Line(Struct, gc=False):
     """How many dollars the true cost may lie from the stated one."""
     request_id: str | None = None
     labels: Mapping[str, str] = {}
-    """Whatever else it is grouped by, such as project and key, in lower case."""
+    """The other columns that the export is grouped by, such as project and key, with their values in lower case."""
 
 
 class Export(Struct):
+    """One file, or one fetched report."""
+
     name: str
     provider: str
     format: str
-    """In words for the user."""
+    """The format's name, as it is shown to the user."""
     report: str
-    """What it is a report of. Two exports of one report repeat each other where they overlap."""
+    """The kind of report, such as `COST`. Two exports of one kind repeat each other where they overlap."""
     lines: list[Line]
-    covers: Span | None
+    covers: Interval | None
     label_names: tuple[str, ...] = ()
-    """Those that any of its lines has."""
+    """The labels that at least one line has."""
     has_more: bool = False
     pages_by_row: bool = False
-    """Its pages may end in the middle of a time bucket."""
+    """True if a page may end in the middle of a time bucket."""
     refreshed_at: int | None = None
     notes: tuple[str, ...] = ()
 
 
-def day_around(time: int) -> Span:
+def day_around(time: int) -> Interval:
     return time // DAY * DAY, time // DAY * DAY + DAY
 
 
-def extent(spans: list[Span]) -> Span | None:
-    return (min(spans)[0], max(end for _, end in spans)) if spans else None
+def extent(intervals: list[Interval]) -> Interval | None:
+    return (min(intervals)[0], max(end for _, end in intervals)) if intervals else None
 
 
-def days_of(span: Span | None) -> range:
-    """Counted from 1970."""
-    return range(span[0] // DAY, (span[1] - 1) // DAY + 1) if span and span[0] < span[1] else range(0)
+def days_of(interval: Interval | None) -> range:
+    """The days that the interval touches, numbered from 1970-01-01."""
+    return (
+        range(interval[0] // DAY, (interval[1] - 1) // DAY + 1) if interval and interval[0] < interval[1] else range(0)
+    )
 
 
-def moment_of(time: int) -> datetime:
+def datetime_of(time: int) -> datetime:
     return datetime.fromtimestamp(time, UTC)
 
 

@@ -1,4 +1,4 @@
-"""The stages in order: read and narrow the exports, combine them into sheets, compare, judge, explain, add up."""
+"""The stages in order: read and narrow the exports, combine them into periods, pair, judge, explain, add up."""
 
 import time
 from collections.abc import Iterable, Sequence
@@ -11,26 +11,29 @@ from spanledger.ledger.errors import BadInput
 from spanledger.ledger.figures import total
 from spanledger.ledger.models import AGREEING, ExportFile, ReconciledDay, ReconciledRow, Reconciliation
 from spanledger.ledger.reconciling import combining
-from spanledger.ledger.reconciling.combining import Sheet, sheets_of
-from spanledger.ledger.reconciling.entries import Entry, Finding, judge_all
-from spanledger.ledger.reconciling.explanations import Investigator, explained
+from spanledger.ledger.reconciling.combining import BilledPeriod, billed_periods
+from spanledger.ledger.reconciling.explanations import EvidenceLookup, explain
 from spanledger.ledger.reconciling.exports.files import read_files
-from spanledger.ledger.reconciling.fetching import Wanted, fetch
-from spanledger.ledger.reconciling.implied_prices import Implied, implied_prices
+from spanledger.ledger.reconciling.fetching import FetchOptions, fetch
+from spanledger.ledger.reconciling.implied_prices import ImpliedPrice, implied_prices
+from spanledger.ledger.reconciling.ledger_side import MINUTE, LedgerSide
 from spanledger.ledger.reconciling.limits import MAX_MODELS, MAX_RESULT_ROWS, File
-from spanledger.ledger.reconciling.lines import DAY, Amounts, Export, moment_of
-from spanledger.ledger.reconciling.matching import MINUTE, Holdings, compared
+from spanledger.ledger.reconciling.lines import DAY, Amounts, Export, datetime_of
+from spanledger.ledger.reconciling.matching import pair_up
+from spanledger.ledger.reconciling.verdicts import Judgement, RowComparison, judge_period
 from spanledger.ledger.reports.advice import Commands
 from spanledger.ledger.reports.parameters import Period
 from spanledger.ledger.reports.questions import OneOrMore, hints_for
 from spanledger.ledger.store import Question, Snapshot
 
-IDS_LISTED = 20
+_IDS_LISTED = 20
 
 
-class Bill(NamedTuple):
+class ProviderBill(NamedTuple):
+    """The exports, the periods that they were combined into, and notes for the user on how they were read."""
+
     exports: list[Export]
-    sheets: list[Sheet]
+    periods: list[BilledPeriod]
     notes: list[str]
 
 
@@ -39,10 +42,13 @@ def read_bill(
     fetch_from: str | None,
     base_url: str | None,
     owners: dict[str, OneOrMore],
-    period: Period,
-) -> Bill:
-    """It needs no database, so a slow provider holds no snapshot open. `owners` has those wanted, by `Owner.word`."""
-    since, until, _ = period
+    asked: Period,
+) -> ProviderBill:
+    """Read or fetch the exports, and narrow them. `owners` has the wanted ids or names by `OwnerKind.word`.
+
+    This is apart from `reconcile` so that a slow provider holds no snapshot of the database open.
+    """
+    since, until, _ = asked
     now = int(time.time())
     start, end = (None if one is None else int(one.timestamp()) // MINUTE * MINUTE for one in (since, until))
     exports = read_files(files)
@@ -54,8 +60,8 @@ def read_bill(
             raise BadInput("To fetch usage, say from when, as in --since 2026-12-01 or --since 7d.")
         today = now // DAY * DAY
         start, end = start // DAY * DAY, min(-(-(now if end is None else end) // DAY) * DAY, today + DAY)
-        wanted = Wanted((start, end), today, by_workspace=bool(owners["workspace"]), by_key=bool(owners["key"]))
-        exports += fetch(fetch_from, base_url, wanted)
+        options = FetchOptions((start, end), today, by_workspace=bool(owners["workspace"]), by_key=bool(owners["key"]))
+        exports += fetch(fetch_from, base_url, options)
     if not any(export.covers for export in exports):
         raise BadInput(f"{exports[0].name} has no rows, so it does not say which days it is about.")
     notes = [f"{export.name} has no rows, and was left out." for export in exports if not export.covers]
@@ -63,71 +69,73 @@ def read_bill(
 
     for owner in (combining.PROJECT, combining.WORKSPACE, combining.KEY):
         given = owners[owner.word]
-        exports = combining.of_owners(exports, owner, [given] if isinstance(given, str) else given or ())
-    exports = combining.within(exports, start, end) if since or until else exports
-    if not (sheets := sheets_of(exports, now, notes)):
+        exports = combining.narrowed_to_owners(exports, owner, [given] if isinstance(given, str) else given or ())
+    exports = combining.narrowed_to_time(exports, start, end) if since or until else exports
+    if not (periods := billed_periods(exports, now, notes)):
         raise BadInput("The exports cover no time between since and until.")
-    _check_size(sheets)
-    return Bill([export for export in exports if export.covers], sheets, notes)
+    _check_size(periods)
+    return ProviderBill([export for export in exports if export.covers], periods, notes)
 
 
-def _check_size(sheets: list[Sheet]) -> None:
-    names = [{line.model or line.item for lines in sheet.reports.values() for line in lines} for sheet in sheets]
+def reconcile(
+    snapshot: Snapshot, question: Question, bill: ProviderBill, tolerance_pct: float, commands: Commands
+) -> Reconciliation:
+    tolerance, notes = tolerance_pct / 100, [*bill.notes, *hints_for(snapshot, question)]
+    ledger = LedgerSide(snapshot, question, bill.periods)
+    lookup = EvidenceLookup(ledger)
+    judgements = {
+        row: lookup.with_known_gaps(row, judgement)
+        for pairing in pair_up(bill.periods, ledger, tolerance, notes)
+        for row, judgement in judge_period(pairing.rows, tolerance).items()
+    }
+    implied = _implied_prices(judgements, ledger)
+    results: list[tuple[RowComparison, ReconciledRow]] = []
+    for row, judgement in judgements.items():
+        explanation = {}
+        if judgement.verdict == "not_traced":
+            explanation = {"explanation": "No span could carry this charge."}
+        elif judgement.verdict != "match":
+            explanation = explain(row, judgement, lookup.evidence(row, judgement, implied.get(row)), commands)
+        results.append((row, _row_of(row, judgement, explanation)))
+    return _reconciliation_of(results, bill.exports, tolerance_pct, notes)
+
+
+def _check_size(periods: list[BilledPeriod]) -> None:
+    names = [{line.model or line.item for lines in period.reports.values() for line in lines} for period in periods]
     if len(set().union(*names)) > MAX_MODELS:
         raise BadInput(f"The exports name more than {MAX_MODELS:,} models. Narrow them by project, key or time.")
     if sum(map(len, names)) > MAX_RESULT_ROWS:
         raise BadInput(f"The exports have more than {MAX_RESULT_ROWS:,} days times models. Reconcile a shorter period.")
 
 
-def reconcile(
-    snapshot: Snapshot, question: Question, bill: Bill, tolerance_pct: float, commands: Commands
-) -> Reconciliation:
-    tolerance, notes = tolerance_pct / 100, [*bill.notes, *hints_for(snapshot, question)]
-    holdings = Holdings(snapshot, question, bill.sheets)
-    investigator = Investigator(holdings)
-    findings = {
-        entry: investigator.with_known_gaps(entry, finding)
-        for pairing in compared(bill.sheets, holdings, tolerance, notes)
-        for entry, finding in judge_all(pairing.entries, tolerance).items()
-    }
-    implied = _implied_prices(findings, holdings)
-    rows: list[tuple[Entry, ReconciledRow]] = []
-    for entry, finding in findings.items():
-        explanation = {}
-        if finding.verdict == "not_traced":
-            explanation = {"explanation": "No span could carry this charge."}
-        elif finding.verdict != "match":
-            explanation = explained(entry, finding, investigator.clues(entry, finding, implied.get(entry)), commands)
-        rows.append((entry, _row_of(entry, finding, explanation)))
-    return _reconciliation_of(rows, bill.exports, tolerance_pct, notes)
-
-
-def _implied_prices(findings: dict[Entry, Finding], holdings: Holdings) -> dict[Entry, Implied]:
-    implied: dict[Entry, Implied] = {}
-    for provider in {entry.sheet.provider for entry, one in findings.items() if one.verdict == "price_differs"}:
-        own = {entry: finding for entry, finding in findings.items() if entry.sheet.provider == provider}
-        implied |= implied_prices(own, holdings)
+def _implied_prices(
+    judgements: dict[RowComparison, Judgement], ledger: LedgerSide
+) -> dict[RowComparison, ImpliedPrice]:
+    implied: dict[RowComparison, ImpliedPrice] = {}
+    for provider in {row.period.provider for row, one in judgements.items() if one.verdict == "price_differs"}:
+        own = {row: judgement for row, judgement in judgements.items() if row.period.provider == provider}
+        implied |= implied_prices(own, ledger)
     return implied
 
 
-def _row_of(entry: Entry, finding: Finding, explanation: dict[str, Any]) -> ReconciledRow:
-    sheet, requests, held = entry.sheet, entry.requests, entry.held
-    if held.is_nothing and not entry.held_models:  # the ledger has no such call, which is not unknown
-        held = Amounts(**{name: None if value is None else 0 for name, value in asdict(entry.billed).items()})
-    ids = {kind: getattr(requests, kind, [])[:IDS_LISTED] for kind in ("missing", "extra", "different")}
+def _row_of(row: RowComparison, judgement: Judgement, explanation: dict[str, Any]) -> ReconciledRow:
+    period, requests, recorded = row.period, row.requests, row.recorded
+    if recorded.is_empty and not row.recorded_models:  # having no calls is zero, and not unknown
+        recorded = Amounts(**{name: None if value is None else 0 for name, value in asdict(row.billed).items()})
+    ids = {kind: getattr(requests, kind, [])[:_IDS_LISTED] for kind in ("missing", "extra", "different")}
     return ReconciledRow.model_validate(
         {
-            "day": moment_of(sheet.start).date(),
-            "since": moment_of(sheet.start),
-            "until": moment_of(sheet.end),
-            "running": sheet.is_running,
-            "provider": sheet.provider,
-            "model": entry.model,
-            "billed_as": entry.billed_as,
-            "charge": entry.item,
-            "billed": _figures(entry.billed),
-            "ledger": _figures(held),
-            "verdict": finding.verdict,
+            "day": datetime_of(period.start).date(),
+            "since": datetime_of(period.start),
+            "until": datetime_of(period.end),
+            "running": period.is_running,
+            "provider": period.provider,
+            "model": row.model,
+            "billed_as": row.billed_as,
+            "charge": row.item,
+            "billed": _figures(row.billed),
+            "ledger": _figures(recorded),
+            "verdict": judgement.verdict,
             "requests": ids if any(ids.values()) else None,
             **explanation,
         }
@@ -135,9 +143,9 @@ def _row_of(entry: Entry, finding: Finding, explanation: dict[str, Any]) -> Reco
 
 
 def _reconciliation_of(
-    found: list[tuple[Entry, ReconciledRow]], exports: list[Export], tolerance_pct: float, notes: list[str]
+    found: list[tuple[RowComparison, ReconciledRow]], exports: list[Export], tolerance_pct: float, notes: list[str]
 ) -> Reconciliation:
-    found = sorted(found, key=lambda pair: _place(pair[1]))
+    found = sorted(found, key=lambda pair: _row_order(pair[1]))
     rows = [row for _, row in found]
     whole = _sums(rows)
     if not rows and any(export.covers for export in exports):
@@ -151,9 +159,9 @@ def _reconciliation_of(
         agrees=_agree(rows),
         difference_usd=None if billed_usd is None else round(billed_usd - (ledger_usd or 0), 9),
         not_traced_usd=_usd(row.billed.cost_usd for row in rows if row.verdict == "not_traced") or 0,
-        accounted_pct=_accounted_pct([entry for entry, _ in found]),
+        accounted_pct=_accounted_pct([comparison for comparison, _ in found]),
         tolerance_pct=tolerance_pct,
-        files=[_file(export) for export in exports],
+        files=[_export_file(export) for export in exports],
         notes=list(dict.fromkeys(notes)),
         days=days,
         rows=rows,
@@ -161,7 +169,7 @@ def _reconciliation_of(
     )
 
 
-def _place(row: ReconciledRow) -> tuple[Any, ...]:
+def _row_order(row: ReconciledRow) -> tuple[Any, ...]:
     return row.day, row.provider, row.model is None, row.model or row.charge or "", row.since, row.until
 
 
@@ -170,7 +178,7 @@ def _agree(rows: list[ReconciledRow]) -> bool:
 
 
 def _sums(rows: list[ReconciledRow]) -> dict[str, Any]:
-    """Like with like: the ledger's figures of the rows for which the export gives them."""
+    """The totals of both sides. The ledger's include only rows for which the export has that figure, if any has."""
     priced = [row for row in rows if row.billed.cost_usd is not None]
     counted = [row for row in rows if row.billed.input_tokens is not None]
     return {
@@ -181,19 +189,20 @@ def _sums(rows: list[ReconciledRow]) -> dict[str, Any]:
     }
 
 
-def _accounted_pct(entries: list[Entry]) -> float | None:
+def _accounted_pct(rows: list[RowComparison]) -> float | None:
+    """The share of the bill that the ledger has, by cost or else by tokens. An excess makes up for no shortfall."""
     parts: Sequence[tuple[float, float]] = [
-        (billed, billed if held and held >= entry.cost_range()[0] else held)  # rounding is no shortfall
-        for entry in entries
-        for billed, held in [(entry.billed.cost_usd or 0, entry.held.cost_usd or 0)]
+        (billed, billed if recorded and recorded >= row.cost_range()[0] else recorded)  # rounding is no shortfall
+        for row in rows
+        for billed, recorded in [(row.billed.cost_usd or 0, row.recorded.cost_usd or 0)]
         if billed > 0
-    ] or [(entry.billed.tokens, entry.held.tokens) for entry in entries]
+    ] or [(row.billed.tokens, row.recorded.tokens) for row in rows]
     whole = sum(billed for billed, _ in parts)
     return round(100 * sum(map(min, parts)) / whole, 4) if whole else None
 
 
-def _file(export: Export) -> ExportFile:
-    since, until = map(moment_of, export.covers or (0, 0))
+def _export_file(export: Export) -> ExportFile:
+    since, until = map(datetime_of, export.covers or (0, 0))
     return ExportFile(name=export.name, provider=export.provider, format=export.format, since=since, until=until)
 
 

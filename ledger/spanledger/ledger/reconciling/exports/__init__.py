@@ -1,1 +1,1 @@
-"""From a provider's file to lines. There is a module for each format, and `files.py` picks it."""
+"""Reading providers' exports into lines. Each provider has a module, and `files.py` picks it by a file's content."""

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.figures import total
 from spanledger.ledger.reconciling.exports.table import (
+    FlatRow,
     Page,
-    Row,
     Table,
     flattened,
     has_more,
@@ -19,16 +19,16 @@ from spanledger.ledger.reconciling.lines import (
     USAGE,
     WHOLE_GROUP,
     Amounts,
-    Charge,
+    ChargeKind,
     Export,
+    Interval,
     Line,
-    Span,
     day_around,
     token_kind_in,
 )
 from spanledger.ledger.text import hex_digest
 
-HALF_A_CENT = 0.005
+_HALF_A_CENT = 0.005
 
 _CONSOLE_LABELS = ("workspace", "api_key", "api_key_id")
 
@@ -43,7 +43,7 @@ _API_LABELS = (
     "speed",
 )
 
-_FEES: dict[str, Charge] = {"web_search": "web_search", "code_execution": "code_execution"}
+_FEES: dict[str, ChargeKind] = {"web_search": "web_search", "code_execution": "code_execution"}
 
 
 def is_header(columns: set[str]) -> bool:
@@ -51,47 +51,27 @@ def is_header(columns: set[str]) -> bool:
 
 
 def read_csv(table: Table) -> Export:
-    """Idle days have no rows."""
+    """Read a download of the Console. Idle days have no rows, so it covers only its first day to its last."""
     has_tokens = any(column.startswith(("usage_input", "usage_output")) for column in table.columns)
-    spans = list(map(day_around, table.times("usage_date_utc")))  # an export by the hour is still of a whole day
-    lines = list(_console_usage_lines(table, spans) if has_tokens else _console_cost_lines(table, spans))
+    intervals = list(map(day_around, table.times("usage_date_utc")))  # an export by the hour is still of a whole day
+    lines = list(_console_usage_lines(table, intervals) if has_tokens else _console_cost_lines(table, intervals))
     for line, tier in zip(lines, table.texts("usage_type"), strict=True):
         line.tier = tier
     what, report = ("tokens", USAGE) if has_tokens else ("costs", COST)
-    return table.export("anthropic", f"Anthropic Console {what} (CSV)", report, lines, spans, *_CONSOLE_LABELS)
-
-
-def _console_usage_lines(table: Table, spans: list[Span]) -> Iterator[Line]:
-    columns = ("usage_input_tokens_no_cache", "usage_output_tokens", "usage_input_tokens_cache_read")
-    tokens = _token_amounts(table, *columns, "usage_input_tokens_cache_write")
-    models = table.texts("model_version" if table.has("model_version") else "model")
-    for span, amounts, model, searches in zip(spans, tokens, models, table.counts("web_search_count"), strict=True):
-        amounts.searches = searches
-        yield Line(*span, amounts, model)
-
-
-def _console_cost_lines(table: Table, spans: list[Span]) -> Iterator[Line]:
-    table.require("an export of Anthropic's Console", "cost_usd")
-    table.check_dollars("currency")
-    costs = table.filled("cost_usd", table.amounts("cost_usd"))
-    is_rounded = all(round(usd, 2) == usd for usd in costs)
-    for terms in zip(spans, costs, *map(table.texts, ("model", "cost_type", "token_type")), strict=True):
-        line = _cost_line(*terms)
-        line.rounding = HALF_A_CENT if is_rounded else 0.0
-        yield line
+    return table.export("anthropic", f"Anthropic Console {what} (CSV)", report, lines, intervals, *_CONSOLE_LABELS)
 
 
 def read_page(name: str, page: Page) -> Export:
-    """The Admin API has buckets of results, and the Analytics API has flat rows."""
+    """Read a page of the Admin API, which has buckets of results, or of the Analytics API, which has flat rows."""
     is_analytics = not any("results" in item for item in page["data"])
     rows = [_analytics_row(item) for item in page["data"]] if is_analytics else rows_of_buckets(name, page)
-    buckets = json_table(name, rows).spans(*_TIMES)
+    buckets = json_table(name, rows).intervals(*_TIMES)
     table = json_table(name, [row for row in rows if row.keys() - _TIMES])
     if any(table.texts("rbac_group_id")):
         raise BadInput(f"{name} is grouped by rbac_group_id, whose rows overlap. Ask for it without that grouping.")
     report = COST if table.has("amount") else USAGE if len(table) else IDLE
     read = _api_cost_lines if report == COST else _api_usage_lines
-    lines = [] if report == IDLE else list(read(table, table.spans(*_TIMES)))
+    lines = [] if report == IDLE else list(read(table, table.intervals(*_TIMES)))
     for line, tier in zip(lines, table.texts("service_tier"), strict=True):
         line.tier = tier
     what = f"Anthropic {'Analytics' if is_analytics else 'Admin'} API {'costs' if report == COST else 'usage'} (JSON)"
@@ -103,7 +83,29 @@ def read_page(name: str, page: Page) -> Export:
     return export
 
 
-def _analytics_row(item: Page) -> Row:
+def _console_usage_lines(table: Table, intervals: list[Interval]) -> Iterator[Line]:
+    columns = ("usage_input_tokens_no_cache", "usage_output_tokens", "usage_input_tokens_cache_read")
+    tokens = _token_amounts(table, *columns, "usage_input_tokens_cache_write")
+    models = table.texts("model_version" if table.has("model_version") else "model")
+    for interval, amounts, model, searches in zip(
+        intervals, tokens, models, table.counts("web_search_count"), strict=True
+    ):
+        amounts.searches = searches
+        yield Line(*interval, amounts, model)
+
+
+def _console_cost_lines(table: Table, intervals: list[Interval]) -> Iterator[Line]:
+    table.require("an export of Anthropic's Console", "cost_usd")
+    table.check_dollars("currency")
+    costs = table.required("cost_usd", table.amounts("cost_usd"))
+    is_rounded = all(round(usd, 2) == usd for usd in costs)
+    for terms in zip(intervals, costs, *map(table.texts, ("model", "cost_type", "token_type")), strict=True):
+        line = _cost_line(*terms)
+        line.rounding = _HALF_A_CENT if is_rounded else 0.0
+        yield line
+
+
+def _analytics_row(item: Page) -> FlatRow:
     group, *figures = (
         flattened(part) if isinstance(part := item.get(key), dict) else {} for key in ("group", "usage", "cost")
     )
@@ -112,42 +114,46 @@ def _analytics_row(item: Page) -> Row:
     return group | figures[0] | figures[1] | times | {WHOLE_GROUP: whole}
 
 
-def _api_usage_lines(table: Table, spans: list[Span]) -> Iterator[Line]:
+def _api_usage_lines(table: Table, intervals: list[Interval]) -> Iterator[Line]:
     columns = ("uncached_input_tokens", "output_tokens", "cache_read_input_tokens")
     tokens = _token_amounts(table, *columns, "cache_creation_ephemeral")
     others = zip(table.counts("requests"), table.counts("server_tool_use_web_search_requests"), strict=True)
-    for span, amounts, model, (calls, searches) in zip(spans, tokens, table.texts("model"), others, strict=True):
+    for interval, amounts, model, (calls, searches) in zip(
+        intervals, tokens, table.texts("model"), others, strict=True
+    ):
         amounts.calls, amounts.searches = calls, searches
-        yield Line(*span, amounts, model)
+        yield Line(*interval, amounts, model)
 
 
-def _api_cost_lines(table: Table, spans: list[Span]) -> Iterator[Line]:
+def _api_cost_lines(table: Table, intervals: list[Interval]) -> Iterator[Line]:
     table.check_dollars("currency")
-    cents = table.filled("amount", table.amounts("amount", decimal_mark="."))
+    cents = table.required("amount", table.amounts("amount", decimal_mark="."))
     models, cost_types = table.texts("model"), table.texts("cost_type")
     is_by_model = any(models)
-    for span, amount, model, cost_type, token_type, description in zip(
-        spans, cents, models, cost_types, table.texts("token_type"), table.texts("description"), strict=True
+    for interval, amount, model, cost_type, token_type, description in zip(
+        intervals, cents, models, cost_types, table.texts("token_type"), table.texts("description"), strict=True
     ):
         if is_by_model and not model and not cost_type:
             cost_type = description or "a charge that names no model"
-        yield _cost_line(span, amount / 100, model, cost_type, token_type)
+        yield _cost_line(interval, amount / 100, model, cost_type, token_type)
 
 
 def _token_amounts(table: Table, plain: str, output: str, read: str, written_prefix: str) -> Iterator[Amounts]:
-    """The input counts are disjoint, and there is a count of writes for each cache lifetime."""
+    """Add up each row's input from Anthropic's disjoint counts, which include one of writes for each cache lifetime."""
     table.require("Anthropic's usage", plain, output)
     written = [table.counts(column) for column in table.columns if column.startswith(written_prefix)]
-    required = (table.filled(column, table.counts(column)) for column in (plain, output))
+    required = (table.required(column, table.counts(column)) for column in (plain, output))
     for fresh, produced, cached, *writes in zip(*required, table.counts(read), *written, strict=True):
         yield Amounts(total(fresh, cached, *writes), produced, cached, total(*writes))
 
 
-def _cost_line(span: Span, usd: float, model: str | None, cost_type: str | None, token_type: str | None) -> Line:
+def _cost_line(
+    interval: Interval, usd: float, model: str | None, cost_type: str | None, token_type: str | None
+) -> Line:
     amounts, words = Amounts(cost_usd=usd), (cost_type or "tokens").lower().replace(" ", "_")
     if words.startswith("token"):
-        return Line(*span, amounts, model, token_kind=token_kind_in(token_type))
+        return Line(*interval, amounts, model, token_kind=token_kind_in(token_type))
     charge = next((charge for word, charge in _FEES.items() if word in words), None)
     if charge is None:
         charge = "untraced" if "session" in words or "storage" in words else "unknown"
-    return Line(*span, amounts, model if charge == "web_search" else None, charge, words.replace("_", " "))
+    return Line(*interval, amounts, model if charge == "web_search" else None, charge, words.replace("_", " "))

@@ -1,4 +1,4 @@
-"""Recognising each file by its content."""
+"""Reading the user's files, and telling from its content which provider's export each one is."""
 
 import json
 import os
@@ -14,6 +14,7 @@ from spanledger.ledger.reconciling.limits import MAX_BYTES, MAX_FILES, File, too
 from spanledger.ledger.reconciling.lines import Export
 from spanledger.ledger.text import label
 
+# Each of these modules has `is_header` and `read_csv`. The first that knows a header reads the file.
 _CSV_FORMATS = (anthropic, openrouter, openai)
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or a ZIP archive. Save it as CSV, or unpack it",
@@ -21,7 +22,7 @@ _NOT_TEXT = {
     b"\x1f\x8b": "compressed. Unpack it",
     b"%PDF": "a PDF, which has no usage by day. Download the usage or the costs as CSV",
 }
-_KNOWN = "It reads the usage and cost exports of OpenAI, Anthropic and OpenRouter, as CSV or JSON."
+_WHAT_IS_READ = "It reads the usage and cost exports of OpenAI, Anthropic and OpenRouter, as CSV or JSON."
 
 
 def read_files(given: File | Iterable[File]) -> list[Export]:
@@ -29,16 +30,17 @@ def read_files(given: File | Iterable[File]) -> list[Export]:
     files = cast(list[File], [given] if is_named_content or isinstance(given, str | os.PathLike) else list(given))
     if len(files) > MAX_FILES:
         raise BadInput(f"At most {MAX_FILES} files can be reconciled at once, not {len(files):,}.")
-    contents, room = [], MAX_BYTES
+    contents, bytes_left = [], MAX_BYTES
     for file in files:
-        name, content = file if isinstance(file, tuple) else (os.fspath(file), _content(Path(file), room))
-        if (room := room - len(content)) < 0:
+        name, content = file if isinstance(file, tuple) else (os.fspath(file), _read_bytes(Path(file), bytes_left))
+        if (bytes_left := bytes_left - len(content)) < 0:
             raise too_large()
         contents.append((label(name) or "The file", content))
-    return [export for name, content in contents for export in _read(name, content)]
+    return [export for name, content in contents for export in _exports_in(name, content)]
 
 
 def read_page(name: str, page: Page) -> Iterator[Export]:
+    """Hand a page of JSON to the module of its provider."""
     first = page["data"][0] if page["data"] else None
     if first is None:
         yield Export(name, "", "an empty page (JSON)", "", [], None)
@@ -49,20 +51,21 @@ def read_page(name: str, page: Page) -> Iterator[Export]:
     elif "date" in first and "usage" in first:
         yield openrouter.read_page(name, page)
     else:
-        raise BadInput(f"{name} is not an export that spanledger knows: its items have {_some(list(first))}. {_KNOWN}")
+        names = _column_names(list(first))
+        raise BadInput(f"{name} is not an export that spanledger knows: its items have {names}. {_WHAT_IS_READ}")
 
 
-def _content(path: Path, room: int) -> bytes:
+def _read_bytes(path: Path, bytes_left: int) -> bytes:
     try:
         with path.expanduser().open("rb") as file:
-            if os.fstat(file.fileno()).st_size > room:
+            if os.fstat(file.fileno()).st_size > bytes_left:
                 raise too_large()
-            return file.read(room + 1)
+            return file.read(bytes_left + 1)
     except OSError as error:
         raise BadInput(f"{path} cannot be read: {error.strerror}.") from None
 
 
-def _read(name: str, content: bytes) -> Iterator[Export]:
+def _exports_in(name: str, content: bytes) -> Iterator[Export]:
     if problem := next((problem for start, problem in _NOT_TEXT.items() if content.startswith(start)), None):
         raise BadInput(f"{name} is {problem}.")
     text = content.decode(json.detect_encoding(content), errors="replace")
@@ -72,15 +75,17 @@ def _read(name: str, content: bytes) -> Iterator[Export]:
         for page in pages_in(name, text):
             yield from read_page(name, page)
         return
-    for known in _CSV_FORMATS:
-        if (table := csv_table(name, text, known.is_header)) is not None:
-            yield known.read_csv(table)
+    for provider in _CSV_FORMATS:
+        if (table := csv_table(name, text, provider.is_header)) is not None:
+            yield provider.read_csv(table)
             return
     names = re.split(r"[,;\t]", text[:2000].strip().partition("\n")[0])
-    raise BadInput(f"{name} is not an export that spanledger knows: its first line has {_some(names)}. {_KNOWN}")
+    raise BadInput(
+        f"{name} is not an export that spanledger knows: its first line has {_column_names(names)}. {_WHAT_IS_READ}"
+    )
 
 
-def _some(names: list[str]) -> str:
-    """Only what looks like the name of a column, since the file may be anything."""
+def _column_names(names: list[str]) -> str:
+    """List only what looks like the name of a column, since the file may hold anything."""
     shown = [name for name in (one.strip(' "\r') for one in names) if re.fullmatch(r"[A-Za-z_ ]{1,30}", name)]
     return ", ".join(shown[:8]) or "no names of columns"

@@ -6,7 +6,7 @@ from spanledger.ledger.errors import BadInput
 from spanledger.ledger.reconciling.exports.table import Page, Table, flattened, json_table
 from spanledger.ledger.reconciling.lines import ACTIVITY, Amounts, Export, Line, day_around
 
-A_MILLIONTH = 1e-6  # a request's cost is cut off after six places
+_ROUNDING_USD = 1e-6  # a request's cost is cut off after six places
 
 _TIME_IN_ID = re.compile(r"gen-(?:[a-z]+-)?(\d{10})-")
 
@@ -16,14 +16,14 @@ def is_header(columns: set[str]) -> bool:
 
 
 def read_csv(table: Table) -> Export:
-    return _requests(table) if table.has("generation_id") else _days(table, "CSV")
+    return _export_of_requests(table) if table.has("generation_id") else _export_of_days(table, "CSV")
 
 
 def read_page(name: str, page: Page) -> Export:
-    return _days(json_table(name, [flattened(item) for item in page["data"]]), "JSON")
+    return _export_of_days(json_table(name, [flattened(item) for item in page["data"]]), "JSON")
 
 
-def _requests(table: Table) -> Export:
+def _export_of_requests(table: Table) -> Export:
     table.require("OpenRouter's activity", "created_at", "cost_total", "tokens_prompt", "tokens_completion")
     ids = table.texts("generation_id")
     times = _request_times(table, ids)
@@ -34,7 +34,7 @@ def _requests(table: Table) -> Export:
         for (prompt, completion, cached), usd in zip(counts, _costs(table, "cost_total"), strict=True)
     )
     lines = [
-        Line(time, time + 1, figures, model, rounding=A_MILLIONTH, request_id=request_id)
+        Line(time, time + 1, figures, model, rounding=_ROUNDING_USD, request_id=request_id)
         for time, figures, model, request_id in zip(times, amounts, models, ids, strict=True)
     ]
     if blank := table.amounts("cost_total").count(None):
@@ -44,7 +44,7 @@ def _requests(table: Table) -> Export:
 
 
 def _request_times(table: Table, ids: list[str | None]) -> list[int]:
-    """Excel saves a time that has milliseconds as minutes and seconds alone. The ids hold the time too."""
+    """Read `created_at`, or else the times in the ids. Excel saves a time with milliseconds as minutes and seconds."""
     try:
         return table.times("created_at")
     except BadInput:
@@ -54,26 +54,26 @@ def _request_times(table: Table, ids: list[str | None]) -> list[int]:
         return [int(time[1]) for time in found]
 
 
-def _days(table: Table, medium: str) -> Export:
+def _export_of_days(table: Table, medium: str) -> Export:
     if len(table):
         table.require("OpenRouter's activity", "date", "usage", "prompt_tokens", "completion_tokens")
     days = list(map(day_around, table.times("date")))
-    tokens = (table.filled(column, table.counts(column)) for column in ("prompt_tokens", "completion_tokens"))
+    tokens = (table.required(column, table.counts(column)) for column in ("prompt_tokens", "completion_tokens"))
     counts = zip(*tokens, table.counts("cached_tokens"), table.counts("requests"), strict=True)
     names = zip(*map(table.texts, ("model", "slug", "model_permaslug")), strict=True)
-    table.filled("usage", table.amounts("usage"))
+    table.required("usage", table.amounts("usage"))
     amounts = (
         Amounts(prompt, completion, cached, calls=calls, cost_usd=usd)
         for (prompt, completion, cached, calls), usd in zip(counts, _costs(table, "usage"), strict=True)
     )
     lines = [
-        Line(*day, figures, next(filter(None, spellings), None), rounding=A_MILLIONTH * (figures.calls or 1))
+        Line(*day, figures, next(filter(None, spellings), None), rounding=_ROUNDING_USD * (figures.calls or 1))
         for day, figures, spellings in zip(days, amounts, names, strict=True)
     ]
     return table.export("openrouter", f"OpenRouter activity ({medium})", ACTIVITY, lines, days, "workspace_id")
 
 
 def _costs(table: Table, column: str) -> list[float]:
-    """With the user's own provider key, OpenRouter's charge is only its fee, and the provider's part is apart."""
+    """Each row's whole cost. With the user's own provider key, OpenRouter's fee and the provider's part are apart."""
     upstream = table.amounts("byok_usage" if table.has("byok_usage") else "byok_usage_inference")
     return [(fee or 0) + (rest or 0) for fee, rest in zip(table.amounts(column), upstream, strict=True)]

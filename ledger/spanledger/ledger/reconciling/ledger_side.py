@@ -1,0 +1,158 @@
+"""The ledger's side: what it recorded in the time that the bill covers."""
+
+import json
+from bisect import bisect_left, bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from itertools import pairwise
+from typing import Any
+
+from msgspec import Struct, field
+from msgspec.structs import astuple
+
+from spanledger.ledger.figures import CALL_FLAGS
+from spanledger.ledger.reconciling.combining import BilledPeriod
+from spanledger.ledger.reconciling.lines import DAY, TOKEN_COUNTS, Amounts, ChargeKind, Interval
+from spanledger.ledger.reports.totals import usd
+from spanledger.ledger.store import BilledCall, Question, Snapshot, TimeRange
+
+NS_PER_S = 10**9
+MINUTE = 60  # the ledger's sums are no finer
+_FEE_UNITS: dict[str, ChargeKind] = {
+    "web_searches": "web_search",
+    "storage_searches": "file_search",
+    "code_executions": "code_execution",
+}
+
+ProviderModel = tuple[str | None, str | None]
+PriceEntry = dict[str, Any]
+"""A price that the ledger stored with a call, parsed from its JSON."""
+
+
+class RequestMismatches(Struct):
+    """The ids of the requests that only the bill has, that only the ledger has, and whose figures differ."""
+
+    missing: list[str] = []
+    extra: list[str] = []
+    different: list[str] = []
+    unbilled: Amounts = field(default_factory=Amounts)
+    """What the ledger has beyond each request's bill. It must not make up for other requests that are missing."""
+
+    def __add__(self, other: "RequestMismatches") -> "RequestMismatches":
+        return RequestMismatches(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
+
+
+class RecordedUsage(Struct):
+    """The sum of some of the ledger's calls to one model."""
+
+    amounts: Amounts = field(default_factory=Amounts)
+    fees: dict[ChargeKind, Amounts] = {}
+    """Searches and code executions. Their cost is included in `amounts`."""
+    requests: RequestMismatches | None = None
+
+    def __neg__(self) -> "RecordedUsage":
+        return RecordedUsage(-self.amounts, {charge: -fee for charge, fee in self.fees.items()})
+
+    def add(self, other: "RecordedUsage") -> None:
+        self.amounts += other.amounts
+        for charge, fee in other.fees.items():
+            self.fees[charge] = self.fees.get(charge, Amounts()) + fee
+        if other.requests:
+            self.requests = other.requests + (self.requests or RequestMismatches())
+
+
+class LedgerSide:
+    """The ledger's usage by provider and model, in slots of time cut at each midnight and each edge of a period."""
+
+    def __init__(self, snapshot: Snapshot, question: Question, periods: list[BilledPeriod]) -> None:
+        self.snapshot, self._question = snapshot, question
+        self.providers = {period.provider for period in periods}
+        edges = {edge for period in periods for window in period.windows for edge in _in_minutes(window)}
+        # A call may be billed on the day after its start.
+        self.interval = (min(edges) // DAY * DAY - DAY, -(-max(edges) // DAY) * DAY + DAY)
+        self._cuts = sorted({*edges, *range(self.interval[0], self.interval[1] + 1, DAY)})
+        self._slots: dict[int, dict[ProviderModel, RecordedUsage]] = defaultdict(lambda: defaultdict(RecordedUsage))
+        self._flags: dict[tuple[int, ProviderModel], Counter[str]] = defaultdict(Counter)
+        self.price_entry = lru_cache(maxsize=None)(lambda key: json.loads(snapshot.reconciling.price_entry(key)))
+        self._load_sums()
+        for call in snapshot.reconciling.calls_with_fees(self.question()):
+            self.usage_at(call.started_ns // NS_PER_S, call.provider, call.model).add(
+                RecordedUsage(fees=self._fees(call))
+            )
+
+    def question(self, interval: Interval | None = None) -> Question:
+        """The user's question, narrowed to `interval` or else to all the time that is compared."""
+        since, until = (edge * NS_PER_S for edge in interval or self.interval)
+        asked = self._question.window
+        until = until if asked.until_ns is None else min(until, asked.until_ns)
+        return replace(self._question, window=TimeRange(max(since, asked.since_ns or 0), until, asked.run_id))
+
+    def slot_of(self, time: int) -> int:
+        return bisect_right(self._cuts, time) - 1
+
+    def usage_at(self, time: int, provider: str | None, model: str | None) -> RecordedUsage:
+        """The usage in the slot around `time`. Callers add to it to move a call to another day or model."""
+        return self._slots[self.slot_of(time)][provider, model]
+
+    def usage_during(self, period: BilledPeriod) -> Iterator[tuple[ProviderModel, RecordedUsage]]:
+        """The usage of every provider in the period, slot by slot."""
+        return (item for slot in self._slots_of(period) for item in self._slots.get(slot, {}).items())
+
+    def flags(self, period: BilledPeriod, key: ProviderModel) -> Counter[str]:
+        return sum((self._flags.get((slot, key), Counter()) for slot in self._slots_of(period)), Counter())
+
+    def usage_of(self, call: BilledCall) -> RecordedUsage:
+        tokens = (call.input_tokens, call.output_tokens, call.cached_input_tokens, call.cache_write_tokens)
+        amounts = Amounts(*tokens, int(call.status == "answered"), None, usd(call.cost_nanos))
+        return RecordedUsage(amounts, self._fees(call) if call.details else {})
+
+    def prices_used(self, period: BilledPeriod, models: Iterable[str | None]) -> list[PriceEntry]:
+        """The price entries that calls to these models were priced by. Each model's most used entry comes first."""
+        keys = (
+            key
+            for model in models
+            for day in period.days
+            for key in self._price_keys.get((day, period.provider, model), ())
+        )
+        return list(map(self.price_entry, dict.fromkeys(keys)))
+
+    @cached_property
+    def _price_keys(self) -> dict[tuple[int, str | None, str | None], list[int]]:
+        """The keys of the price entries by day, provider and model. This reads every call, so it is lazy."""
+        used = defaultdict(list)
+        for one in self.snapshot.reconciling.prices_used(self.question()):
+            used[one.day_ns // NS_PER_S // DAY, one.provider, one.model].append(one.price_entry)
+        return used
+
+    def _slots_of(self, period: BilledPeriod) -> list[int]:
+        ranges = (range(*(bisect_left(self._cuts, edge) for edge in _in_minutes(one))) for one in period.windows)
+        return sorted({slot for some in ranges for slot in some})
+
+    def _load_sums(self) -> None:
+        cut_days = {cut // DAY for cut in self._cuts if cut % DAY}
+        for interval in (None, *(piece for piece in pairwise(self._cuts) if piece[0] // DAY in cut_days)):
+            for group in self.snapshot.usage.groups(self.question(interval).by("day", "provider", "model")):
+                (day_ns, provider, model), sums = group.keys, group.sums
+                if interval is None and day_ns // NS_PER_S // DAY in cut_days:
+                    continue
+                time = interval[0] if interval else day_ns // NS_PER_S
+                tokens = {name: sums[name] for name in TOKEN_COUNTS}
+                amounts = Amounts(**tokens, calls=sums["llm_step_count"], cost_usd=usd(sums["cost_nanos"]))
+                self.usage_at(time, provider, model).add(RecordedUsage(amounts))
+                self._flags[self.slot_of(time), (provider, model)].update({name: sums[name] for name in CALL_FLAGS})
+
+    def _fees(self, call: BilledCall) -> dict[ChargeKind, Amounts]:
+        units = json.loads(call.details or "{}").get("units", {})
+        rates = self.price_entry(call.price_entry)["rates"] if call.price_entry else {}
+        return {
+            charge: Amounts(searches=round(units[unit]), cost_usd=rate and rate * units[unit] / 1000)
+            for unit, charge in _FEE_UNITS.items()
+            if unit in units
+            for rate in [rates.get(f"{unit}_kcount")]
+        }
+
+
+def _in_minutes(window: Interval) -> Interval:
+    return window[0] // MINUTE * MINUTE, -(-window[1] // MINUTE) * MINUTE

@@ -99,7 +99,7 @@ def test_one_span_at_a_time_shuffled_with_repeats(case, store, ledger):
     ],
 )
 def test_from_a_file_that_has_lost_the_scopes(case, write, store, ledger):
-    """A new reader that goes by its scope needs marks in collector/files/scopes.py."""
+    """A new reader that goes by its scope must be one that `likely_scope` can recognise."""
     spans = formats.joined(map(json.loads, cases.spans_file(case).read_text().splitlines()))
     assert formats.imported(store, write(spans), run_id="r") == []
     check(ledger.run_summary("r"), case)

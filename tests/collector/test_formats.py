@@ -6,7 +6,7 @@ import pytest
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import SpanLimits, TracerProvider
 
-from spanledger.collector.files.formats import contents_of
+from spanledger.collector.files.formats import decode_document
 from spanledger.collector.limits import MAX_REQUEST_BYTES
 from spanledger.collector.otlp_json import decode_json
 from spanledger.collector.otlp_protobuf import decode_protobuf
@@ -49,7 +49,7 @@ def rich_request():
 
 
 def spans_in(text):
-    return contents_of(json.loads(text), MAX_REQUEST_BYTES).spans
+    return decode_document(json.loads(text), MAX_REQUEST_BYTES).spans
 
 
 @pytest.mark.parametrize("name", WHOLE)

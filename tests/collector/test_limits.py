@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from spanledger.collector.limits import MAX_REQUEST_BYTES, Allowance, Limit, TooLarge, Undecodable
+from spanledger.collector.limits import MAX_REQUEST_BYTES, Allowance, RequestLimit, TooLarge, Undecodable
 from spanledger.collector.otlp_json import check_json
 from spanledger.collector.otlp_protobuf import check_protobuf, decode_protobuf
 from tests.support import corpus, offenders
@@ -21,12 +21,12 @@ RESOURCE_EXHAUSTED = 8
 
 
 class Small(Allowance):
-    def __init__(self, **most):
+    def __init__(self, **maximum):
         super().__init__()
-        self._most = most
+        self._maximum = maximum
 
-    def most(self, limit):
-        return self._most.get(limit.name, 10**9)
+    def maximum(self, limit):
+        return self._maximum.get(limit.name, 10**9)
 
 
 def test_spans_are_counted_exactly_before_they_are_built():
@@ -48,7 +48,8 @@ def test_commas_in_a_text_are_no_fields():
 
 
 def test_a_larger_size_limit_raises_the_others():
-    assert [Allowance(n * MAX_REQUEST_BYTES // 2).most(Limit.SPANS) for n in (1, 2, 4)] == [100_000, 100_000, 200_000]
+    limits = [Allowance(n * MAX_REQUEST_BYTES // 2).maximum(RequestLimit.SPANS) for n in (1, 2, 4)]
+    assert limits == [100_000, 100_000, 200_000]
 
 
 def test_damaged_protobuf_is_only_ever_refused():

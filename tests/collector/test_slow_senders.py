@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from spanledger.cli.server import CLOSE_AFTER_S
-from spanledger.collector.bodies import IN_MEMORY_BYTES, REQUESTS_ON_DISK, Spool, Upload
+from spanledger.collector.bodies import IN_MEMORY_BYTES, REQUESTS_ON_DISK, Upload, UploadQuota
 from spanledger.ledger.errors import StoreBusy
 from tests.pipeline.checks import assert_equals_load, deliver, summary_of
 from tests.support import load, offenders
@@ -57,22 +57,22 @@ def test_a_stalled_call_does_not_hold_up_its_own_connection(server):
 
 def test_with_the_disk_space_for_bodies_taken_small_ones_still_pass():
     size = 2 * IN_MEMORY_BYTES
-    spool = Spool(size)
+    quota = UploadQuota(size)
     with ExitStack() as stack:
         for _ in range(REQUESTS_ON_DISK):
-            stack.enter_context(closing(Upload(spool))).add(bytes(size))
-        with closing(Upload(spool)) as upload:
+            stack.enter_context(closing(Upload(quota))).add(bytes(size))
+        with closing(Upload(quota)) as upload:
             upload.add(bytes(IN_MEMORY_BYTES))
             with pytest.raises(StoreBusy):
                 upload.add(b"x")
-    assert spool.free == REQUESTS_ON_DISK * size
+    assert quota.free == REQUESTS_ON_DISK * size
 
 
 def test_without_a_temporary_folder_two_large_bodies_wait_in_memory(monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
     body = b"ab" * IN_MEMORY_BYTES
-    spool = Spool(len(body))
-    with closing(Upload(spool)) as first, closing(Upload(spool)) as second, closing(Upload(spool)) as third:
+    quota = UploadQuota(len(body))
+    with closing(Upload(quota)) as first, closing(Upload(quota)) as second, closing(Upload(quota)) as third:
         first.add(body)
         second.add(body)
         with pytest.raises(StoreBusy):

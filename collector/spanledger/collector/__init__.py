@@ -1,1 +1,1 @@
-"""OTLP in: over HTTP, over gRPC and from files. Used through the command line; nothing here is public."""
+"""Receiving spans over HTTP, over gRPC and from files. The commands use this package, and none of it is public."""

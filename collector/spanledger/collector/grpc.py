@@ -1,4 +1,7 @@
-"""One call of `TraceService/Export`, in gRPC's terms: its headers, its one message and its status."""
+"""OTLP/gRPC: a server for `TraceService/Export`, written directly on HTTP/2.
+
+grpcio's server is no use here: it cannot read zstd or snappy, and it keeps every unfinished message in memory.
+"""
 
 import asyncio
 import base64
@@ -30,102 +33,41 @@ from spanledger.ledger.errors import BadInput, LedgerError, StoreBusy, StoreUnav
 from spanledger.ledger.spans import SpanData
 from spanledger.ledger.text import storable
 
-# JOINED One call of `TraceService/Export`, in gRPC's terms: its headers, its one message and its status.
-
+logger = logging.getLogger("spanledger")
 
 METHOD = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
 
-Headers = list[tuple[str, str]]
+_WINDOW_BYTES = 8 * 2**20  # costs no memory, since data goes to its upload at once
+_FRAME_BYTES = 256 * 1024
+_STOP_CHECK_S = 0.05
 
-RESPONSE_HEADERS = [
+_Headers = list[tuple[str, str]]
+
+_RESPONSE_HEADERS = [
     (":status", "200"),
     ("content-type", "application/grpc"),
     ("grpc-accept-encoding", ",".join(ENCODINGS)),
 ]
-SUCCESS = [("grpc-status", str(code_pb2.OK))]
+_SUCCESS = [("grpc-status", str(code_pb2.OK))]
 
 _PREFIX = struct.Struct(">?I")  # whether the message is compressed, and its length
 
 
-class NoToken(BadInput):
+class _NoToken(BadInput):
     def __init__(self) -> None:
         super().__init__("Send the token as `authorization: Bearer <token>`.")
 
 
-class Unsupported(BadInput):
+class _Unsupported(BadInput):
     pass
 
 
 _CODES: dict[type, int] = {
-    NoToken: code_pb2.UNAUTHENTICATED,
-    Unsupported: code_pb2.UNIMPLEMENTED,
+    _NoToken: code_pb2.UNAUTHENTICATED,
+    _Unsupported: code_pb2.UNIMPLEMENTED,
     TooLarge: code_pb2.RESOURCE_EXHAUSTED,
     Undecodable: code_pb2.INVALID_ARGUMENT,
 }
-
-
-class ExportCall:
-    """Each step raises a LedgerError to refuse the call."""
-
-    def __init__(self, receiver: Receiver, headers: Mapping[str, str]) -> None:
-        if headers.get(":path") != METHOD or not headers.get("content-type", "").startswith("application/grpc"):
-            raise Unsupported("This server takes traces only, through OTLP's TraceService/Export.")
-        self._encoding = headers.get("grpc-encoding", "identity")
-        if self._encoding not in ENCODINGS:
-            raise Unsupported(f"grpc-encoding must be absent or one of {', '.join(ENCODINGS)}.")
-        self._receiver, self._prefix, self._upload = receiver, b"", Upload(receiver.spool)
-
-    def add(self, data: bytes) -> None:
-        if missing := _PREFIX.size - len(self._prefix):
-            self._prefix, data = self._prefix + data[:missing], data[missing:]
-            if len(self._prefix) == _PREFIX.size:
-                self._upload.expect(_PREFIX.unpack(self._prefix)[1])
-        self._upload.add(data)
-
-    async def answer(self) -> bytes:
-        if len(self._prefix) < _PREFIX.size or _PREFIX.unpack(self._prefix)[1] != self._upload.size:
-            raise Undecodable("The call must hold one whole message.")
-        response = (await self._receiver.export_in_turn(self._decode)).SerializeToString()
-        return _PREFIX.pack(False, len(response)) + response
-
-    def _decode(self) -> list[SpanData]:
-        limit = self._receiver.max_request_bytes
-        encoding = self._encoding if _PREFIX.unpack(self._prefix)[0] else "identity"
-        return decode_protobuf(decompressed(self._upload.read(), encoding, limit), limit)
-
-    def close(self) -> None:
-        self._upload.close()
-
-
-def status_of(error: LedgerError) -> Headers:
-    code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), code_pb2.UNAVAILABLE)
-    message = storable(str(error))
-    status = [("grpc-status", str(code)), ("grpc-message", quote(message))]
-    return status + _retry_later(message) if code == code_pb2.UNAVAILABLE else status
-
-
-def _retry_later(message: str) -> Headers:
-    """The Collector reads the delay from the status details, and Python's exporter from a key of its own."""
-    delay, packed = RetryInfo(retry_delay=Duration(seconds=RETRY_AFTER_S)), AnyMessage()
-    packed.Pack(delay)
-    status = Status(code=code_pb2.UNAVAILABLE, message=message, details=[packed])
-    return [
-        (name, base64.b64encode(value.SerializeToString()).decode().rstrip("="))
-        for name, value in (("grpc-status-details-bin", status), ("google.rpc.retryinfo-bin", delay))
-    ]
-
-
-# JOINED OTLP/gRPC, straight on HTTP/2.
-# JOINED
-# JOINED grpcio's server is no use here: it cannot read zstd or snappy, and it keeps every
-# JOINED unfinished message in memory.
-
-
-logger = logging.getLogger("spanledger")
-
-WINDOW_BYTES = 8 * 2**20  # costs no memory, since data goes to its upload at once
-FRAME_BYTES = 256 * 1024
-_STOP_CHECK_S = 0.05
 
 
 class GrpcServer:
@@ -149,11 +91,46 @@ class GrpcServer:
             connection.close()
 
 
+class _ExportCall:
+    """One gRPC call, from its headers through its one message to the answer. A LedgerError refuses the call."""
+
+    def __init__(self, receiver: Receiver, headers: Mapping[str, str]) -> None:
+        if headers.get(":path") != METHOD or not headers.get("content-type", "").startswith("application/grpc"):
+            raise _Unsupported("This server takes traces only, through OTLP's TraceService/Export.")
+        self._encoding = headers.get("grpc-encoding", "identity")
+        if self._encoding not in ENCODINGS:
+            raise _Unsupported(f"grpc-encoding must be absent or one of {', '.join(ENCODINGS)}.")
+        self._receiver, self._prefix, self._upload = receiver, b"", Upload(receiver.upload_quota)
+
+    def add(self, data: bytes) -> None:
+        if missing := _PREFIX.size - len(self._prefix):
+            self._prefix, data = self._prefix + data[:missing], data[missing:]
+            if len(self._prefix) == _PREFIX.size:
+                self._upload.expect(_PREFIX.unpack(self._prefix)[1])
+        self._upload.add(data)
+
+    async def answer(self) -> bytes:
+        if len(self._prefix) < _PREFIX.size or _PREFIX.unpack(self._prefix)[1] != self._upload.size:
+            raise Undecodable("The call must hold one whole message.")
+        response = (await self._receiver.export_in_turn(self._decode)).SerializeToString()
+        return _PREFIX.pack(False, len(response)) + response
+
+    def _decode(self) -> list[SpanData]:
+        limit = self._receiver.max_request_bytes
+        encoding = self._encoding if _PREFIX.unpack(self._prefix)[0] else "identity"
+        return decode_protobuf(decompressed(self._upload.read(), encoding, limit), limit)
+
+    def close(self) -> None:
+        self._upload.close()
+
+
 class _Connection(asyncio.Protocol):
+    """One HTTP/2 connection, each of whose streams is an `_ExportCall`."""
+
     def __init__(self, server: GrpcServer) -> None:
         self._server, self._loop = server, asyncio.get_running_loop()
         self._h2 = H2Connection(H2Configuration(client_side=False, header_encoding="latin-1"))
-        self._arriving: dict[int, tuple[ExportCall, asyncio.TimerHandle]] = {}
+        self._arriving: dict[int, tuple[_ExportCall, asyncio.TimerHandle]] = {}
         self._answering: set[asyncio.Task[None]] = set()
 
     @property
@@ -163,19 +140,19 @@ class _Connection(asyncio.Protocol):
     def connection_made(self, transport: Any) -> None:
         self._transport: asyncio.Transport = transport
         self._server.connections.add(self)
-        self._unless_used = self._loop.call_later(READ_DEADLINE_S, self.close)
+        self._close_if_unused = self._loop.call_later(READ_DEADLINE_S, self.close)
         self._h2.initiate_connection()
         self._h2.update_settings(
-            {SettingCodes.INITIAL_WINDOW_SIZE: WINDOW_BYTES, SettingCodes.MAX_FRAME_SIZE: FRAME_BYTES}
+            {SettingCodes.INITIAL_WINDOW_SIZE: _WINDOW_BYTES, SettingCodes.MAX_FRAME_SIZE: _FRAME_BYTES}
         )
         # h2 applies a new frame size only after the read that acknowledges it, which may hold such frames already.
-        self._h2.max_inbound_frame_size = FRAME_BYTES
-        self._h2.increment_flow_control_window(WINDOW_BYTES)
+        self._h2.max_inbound_frame_size = _FRAME_BYTES
+        self._h2.increment_flow_control_window(_WINDOW_BYTES)
         self._flush()
 
     def connection_lost(self, _: Exception | None) -> None:
         self._server.connections.discard(self)
-        self._unless_used.cancel()
+        self._close_if_unused.cancel()
         for stream in list(self._arriving):
             self._abandon(stream)
 
@@ -221,14 +198,14 @@ class _Connection(asyncio.Protocol):
 
     def _begin(self, stream: int, headers: dict[str, str]) -> None:
         if not self._server.may_send(headers.get("authorization")):
-            raise NoToken
+            raise _NoToken
         if self._server.stopping:
             raise StoreBusy("The server is stopping. Send this again.")
-        self._unless_used.cancel()
-        call = ExportCall(self._server.receiver, headers)
+        self._close_if_unused.cancel()
+        call = _ExportCall(self._server.receiver, headers)
         self._arriving[stream] = call, self._loop.call_later(READ_DEADLINE_S, self._refuse, stream, too_slow())
 
-    def _take(self, stream: int) -> ExportCall:
+    def _take(self, stream: int) -> _ExportCall:
         call, deadline = self._arriving.pop(stream)
         deadline.cancel()
         return call
@@ -237,7 +214,7 @@ class _Connection(asyncio.Protocol):
         if stream in self._arriving:
             self._take(stream).close()
 
-    async def _answer(self, stream: int, call: ExportCall) -> None:
+    async def _answer(self, stream: int, call: _ExportCall) -> None:
         try:
             message = await call.answer()
         except LedgerError as error:
@@ -247,9 +224,9 @@ class _Connection(asyncio.Protocol):
             self._refuse(stream, StoreUnavailable("The server failed on this request. Its log names the cause."))
         else:
             with suppress(H2Error):  # the sender has given up, and will send it again
-                self._h2.send_headers(stream, RESPONSE_HEADERS)
+                self._h2.send_headers(stream, _RESPONSE_HEADERS)
                 self._h2.send_data(stream, message)
-                self._h2.send_headers(stream, SUCCESS, end_stream=True)
+                self._h2.send_headers(stream, _SUCCESS, end_stream=True)
             self._flush()
         finally:
             call.close()
@@ -257,10 +234,28 @@ class _Connection(asyncio.Protocol):
     def _refuse(self, stream: int, error: LedgerError) -> None:
         self._abandon(stream)
         with suppress(H2Error):
-            self._h2.send_headers(stream, RESPONSE_HEADERS + status_of(error), end_stream=True)
-            self._h2.reset_stream(stream, ErrorCodes.NO_ERROR)  # tells one that is still sending to stop
+            self._h2.send_headers(stream, _RESPONSE_HEADERS + _status_of(error), end_stream=True)
+            self._h2.reset_stream(stream, ErrorCodes.NO_ERROR)  # tells a client that is still sending to stop
         self._flush()
 
     def _flush(self) -> None:
         if (data := self._h2.data_to_send()) and not self._transport.is_closing():
             self._transport.write(data)
+
+
+def _status_of(error: LedgerError) -> _Headers:
+    code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), code_pb2.UNAVAILABLE)
+    message = storable(str(error))
+    status = [("grpc-status", str(code)), ("grpc-message", quote(message))]
+    return status + _retry_later(message) if code == code_pb2.UNAVAILABLE else status
+
+
+def _retry_later(message: str) -> _Headers:
+    """The trailers that say when to retry: in the status details for the Collector, and apart for Python's exporter."""
+    delay, packed = RetryInfo(retry_delay=Duration(seconds=RETRY_AFTER_S)), AnyMessage()
+    packed.Pack(delay)
+    status = Status(code=code_pb2.UNAVAILABLE, message=message, details=[packed])
+    return [
+        (name, base64.b64encode(value.SerializeToString()).decode().rstrip("="))
+        for name, value in (("grpc-status-details-bin", status), ("google.rpc.retryinfo-bin", delay))
+    ]

@@ -20,8 +20,8 @@ from spanledger.ledger.errors import StoreUnavailable
 from spanledger.ledger.spans import SpanData
 from spanledger.ledger.text import storable
 
-PATHS = ("/v1/traces", "/v1/traces/")  # Python's exporter takes a redirect for success, and drops its batch
-PROTOBUF, JSON = "application/x-protobuf", "application/json"
+_PATHS = ("/v1/traces", "/v1/traces/")  # Python's exporter takes a redirect for success, and drops its batch
+_PROTOBUF, _JSON = "application/x-protobuf", "application/json"
 
 
 def otlp_routes(receiver: Receiver) -> list[Route]:
@@ -32,19 +32,19 @@ def otlp_routes(receiver: Receiver) -> list[Route]:
         encoding = request.headers.get("content-encoding", "").strip().lower() or "identity"
         if request.method != "POST":
             return refusal(request, 405, "Send spans with POST.", {"Allow": "POST"})
-        if kind not in (PROTOBUF, JSON):
-            return refusal(request, 415, f"Content-Type must be {PROTOBUF} or {JSON}.")
+        if kind not in (_PROTOBUF, _JSON):
+            return refusal(request, 415, f"Content-Type must be {_PROTOBUF} or {_JSON}.")
         if encoding not in ENCODINGS:
             return refusal(request, 415, f"Content-Encoding must be absent or one of {', '.join(ENCODINGS)}.")
 
         def decode() -> list[SpanData]:
             plain = decompressed(upload.read(), encoding, limit)
-            if kind == PROTOBUF:
+            if kind == _PROTOBUF:
                 return decode_protobuf(plain, limit)
             return decode_json(parse_json(plain or b"{}", limit), limit)
 
         try:
-            with closing(Upload(receiver.spool)) as upload:
+            with closing(Upload(receiver.upload_quota)) as upload:
                 await _receive(request, upload)
                 return _reply(request, 200, await receiver.export_in_turn(decode))
         except TooLarge as error:
@@ -55,7 +55,7 @@ def otlp_routes(receiver: Receiver) -> list[Route]:
             return refusal(request, 503, str(error), {"Retry-After": str(RETRY_AFTER_S)})
 
     methods = ["POST", "GET", "PUT", "PATCH", "DELETE"]
-    return [Route(path, export, methods=methods, include_in_schema=False) for path in PATHS]
+    return [Route(path, export, methods=methods, include_in_schema=False) for path in _PATHS]
 
 
 def refusal(request: Request, status: int, message: str, headers: dict[str, str] | None = None) -> Response:
@@ -77,6 +77,6 @@ def _media_type(request: Request) -> str:
 
 
 def _reply(request: Request, status: int, message: Message, headers: dict[str, str] | None = None) -> Response:
-    if _media_type(request) == PROTOBUF:
-        return Response(message.SerializeToString(), status, headers, PROTOBUF)
-    return Response(json.dumps(MessageToDict(message)), status, headers, JSON)
+    if _media_type(request) == _PROTOBUF:
+        return Response(message.SerializeToString(), status, headers, _PROTOBUF)
+    return Response(json.dumps(MessageToDict(message)), status, headers, _JSON)

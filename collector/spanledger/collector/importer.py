@@ -1,4 +1,4 @@
-"""Importing files of spans."""
+"""`spanledger import`: storing the spans in files, and reporting what could not be read."""
 
 import gzip
 import io
@@ -13,9 +13,9 @@ from typing import Any
 
 import msgspec
 
-from spanledger.collector.files.broken_parts import FileGaps, Skipped
-from spanledger.collector.files.formats import FORMATS, Foreign, contents_of
-from spanledger.collector.files.pieces import Piece, Scanner
+from spanledger.collector.files.broken_parts import FileGaps, SkippedParts
+from spanledger.collector.files.formats import FORMATS, NotSpans, decode_document
+from spanledger.collector.files.scanner import Piece, Scanner
 from spanledger.collector.limits import MAX_REQUEST_BYTES
 from spanledger.ledger.dialects.reading import Batch
 from spanledger.ledger.errors import BadInput, StoreBusy
@@ -24,8 +24,8 @@ from spanledger.ledger.spans import SpanData
 from spanledger.ledger.store import Store, outlasting
 from spanledger.ledger.text import label
 
-SPANS_PER_COMMIT = 2_000
-TEXTS_PER_COMMIT = 4_000
+_SPANS_PER_COMMIT = 2_000
+_TEXTS_PER_COMMIT = 4_000
 
 _GZIP, _UTF_16 = b"\x1f\x8b", (b"\xff\xfe", b"\xfe\xff")  # Windows PowerShell's `>` writes UTF-16
 _ARCHIVE = re.compile(rb"PK\x03\x04|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d|.{257}ustar", re.DOTALL)
@@ -44,14 +44,14 @@ class Importer:
     files_read_in_part: int = 0
 
     def read(self, name: str, source: io.BufferedReader) -> None:
-        """All that can be read is kept. The rest is reported by its line, and leaves a gap."""
-        file = _File(self)
+        """Store all of a file that can be read. The rest is reported by its line, and leaves a gap."""
+        file = _FileImport(self)
         file.read(source)
         self.spans += file.spans
-        skipped = file.broken if file.from_console else file.unread
+        skipped = file.broken if file.from_console else file.skipped
         if not file.spans and skipped.stretches:
             skipped = file.broken
-            self.report(skipped.messages(name)[0] if skipped.stretches else f"{name}: {file.what_it_is()}")
+            self.report(skipped.messages(name)[0] if skipped.stretches else f"{name}: {file.why_no_spans()}")
         elif skipped.stretches:
             self.files_read_in_part += 1
             for message in skipped.messages(name):
@@ -63,16 +63,19 @@ class Importer:
         self.on_problem(problem)
 
 
-class _File:
+class _FileImport:
+    """The state of one file's import."""
+
     def __init__(self, importer: Importer) -> None:
         self._store, self._max_bytes = importer.store, importer.max_request_bytes
         self._run_id, self._began_ns = label(importer.run_id), time.time_ns()
         self._batch = Batch(importer.keep_content)
-        self._head, self._foreign = b"", ""
+        self._head, self._not_spans = b"", ""
         self.gaps = FileGaps(self._store, self._run_id)
         self.spans, self.from_console = 0, False
-        # The console exporter shares its file with all that the program prints, so there only `broken` counts.
-        self.unread, self.broken = Skipped(), Skipped()
+        # `broken` has only the skipped parts that looked like spans. It is what counts in the console exporter's
+        # output, which shares its file with all that the program prints.
+        self.skipped, self.broken = SkippedParts(), SkippedParts()
 
     def read(self, source: io.BufferedReader) -> None:
         for piece in self._pieces(source):
@@ -80,17 +83,17 @@ class _File:
                 self._skip(piece)
             else:
                 self._add(piece, piece.value)
-            if len(self._batch.facts) >= SPANS_PER_COMMIT or len(self._batch.texts) >= TEXTS_PER_COMMIT:
+            if len(self._batch.facts) >= _SPANS_PER_COMMIT or len(self._batch.texts) >= _TEXTS_PER_COMMIT:
                 self._commit()
         self._commit()
 
-    def what_it_is(self) -> str:
-        """For a file with no sign of a span."""
+    def why_no_spans(self) -> str:
+        """Tell the user what a file with no sign of a span is instead."""
         if _ARCHIVE.match(self._head):
             return "It is an archive, or compressed with something other than gzip. Unpack it first."
         if not self._head.startswith(_UTF_16) and _BINARY.search(self._head):
             return "It is binary, and not JSON. The Collector's file exporter needs `format: json` and no compression."
-        return self._foreign or f"It holds no JSON. Import {FORMATS}."
+        return self._not_spans or f"It holds no JSON. Import {FORMATS}."
 
     def _pieces(self, source: io.BufferedReader) -> Iterator[Piece]:
         line = 0
@@ -102,34 +105,36 @@ class _File:
                 line = piece.last_line
                 yield piece
         except (OSError, EOFError, zlib.error) as error:
-            yield Piece(line + 1, line + 1, problem=f"The file cannot be read from here on: {error}.", held_spans=True)
+            yield Piece(
+                line + 1, line + 1, problem=f"The file cannot be read from here on: {error}.", looks_like_spans=True
+            )
 
     def _add(self, piece: Piece, document: dict[str, Any]) -> None:
         try:
-            contents = contents_of(document, self._max_bytes)
-        except Foreign as error:
-            self._foreign = self._foreign or str(error)
+            decoded = decode_document(document, self._max_bytes)
+        except NotSpans as error:
+            self._not_spans = self._not_spans or str(error)
             return self._skip(replace(piece, problem=str(error)))
         except BadInput as error:
-            return self._skip(replace(piece, problem=str(error), held_spans=True))
-        self.from_console |= contents.from_console
+            return self._skip(replace(piece, problem=str(error), looks_like_spans=True))
+        self.from_console |= decoded.from_console
         batch, facts_before, rejected_before = self._batch, len(self._batch.facts), self._batch.rejected
         batch.rejection = ""
-        batch.read(self._filed(contents.spans))
+        batch.read(self._filed_under_run(decoded.spans))
         facts, rejected = batch.facts[facts_before:], batch.rejected - rejected_before
         self.gaps.see(facts)
-        self.spans += len(contents.spans) - rejected
-        if len(contents.spans) > rejected:
-            self.unread.end_stretch()
+        self.spans += len(decoded.spans) - rejected
+        if len(decoded.spans) > rejected:
+            self.skipped.end_stretch()
             self.broken.end_stretch()
-        if rejected or contents.missing:
-            problem = contents.missing or f"{rejected} span(s) left out: {batch.rejection}."
+        if rejected or decoded.missing:
+            problem = decoded.missing or f"{rejected} span(s) left out: {batch.rejection}."
             # A rejected span that names a run or a trace has left a gap of its own there.
-            leaves_gap = bool(contents.missing) or len(facts) < len(contents.spans)
-            self._skip(Piece(piece.line, piece.line, problem=problem, held_spans=True), leaves_gap=leaves_gap)
+            leaves_gap = bool(decoded.missing) or len(facts) < len(decoded.spans)
+            self._skip(Piece(piece.line, piece.line, problem=problem, looks_like_spans=True), leaves_gap=leaves_gap)
 
-    def _filed(self, spans: list[SpanData]) -> list[SpanData]:
-        """Under `--run`."""
+    def _filed_under_run(self, spans: list[SpanData]) -> list[SpanData]:
+        """Mark the spans as belonging to the run that `--run` names, if it was given."""
         if self._run_id:
             origins: dict[int, Origin] = {id(span.origin): span.origin for span in spans}
             filed = {
@@ -141,8 +146,8 @@ class _File:
         return spans
 
     def _skip(self, piece: Piece, *, leaves_gap: bool = True) -> None:
-        self.unread.add(piece, leaves_gap=leaves_gap)
-        if piece.held_spans:
+        self.skipped.add(piece, leaves_gap=leaves_gap)
+        if piece.looks_like_spans:
             self.broken.add(piece, leaves_gap=leaves_gap)
             self.gaps.see_broken(piece.text or f"{piece.problem} {self._head!r}")
 

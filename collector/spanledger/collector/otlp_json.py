@@ -12,19 +12,11 @@ from typing import Any
 
 import msgspec
 
-from spanledger.collector.limits import MAX_DEPTH, MAX_REQUEST_BYTES, MIB, Allowance, Limit, TooDeep, Undecodable
+from spanledger.collector.limits import MAX_DEPTH, MAX_REQUEST_BYTES, MIB, Allowance, RequestLimit, TooDeep, Undecodable
 from spanledger.collector.otlp_protobuf import PARENT_IS_REMOTE, STATUS_ERROR
 from spanledger.ledger.dialects.values import mapping, mappings
 from spanledger.ledger.facts import Origin
 from spanledger.ledger.spans import Event, SpanData
-
-# JOINED Decoding an OTLP request in JSON.
-# JOINED
-# JOINED The specification asks for hex ids and lowerCamelCase keys. Protobuf's own printers write
-# JOINED base64 ids, the names of enums
-# JOINED and often snake_case, and old versions call a scope a library. All are read, since an
-# JOINED ignored key would lose spans.
-
 
 _KEYS = frozenset(
     """resourceSpans resource scopeSpans schemaUrl scope version spans traceId spanId parentSpanId traceState flags name
@@ -39,7 +31,32 @@ _SPELLINGS = {key.lower(): key for key in _KEYS} | {
 }
 _ERROR_CODES = (STATUS_ERROR, str(STATUS_ERROR), "STATUS_CODE_ERROR", "ERROR")
 
-Fields = Mapping[str, Any]
+OtlpFields = Mapping[str, Any]
+"""An OTLP message as a JSON object, with its keys spelt as in the specification."""
+
+
+class _SkippedSpan(msgspec.Struct, gc=False):
+    """A span that is counted without being built."""
+
+
+class _Outline(msgspec.Struct, gc=False):
+    """The keys that lead to the spans, in each format. The decoder skips all else without building it."""
+
+    result: "_Outline | None" = None
+    trace: "_Outline | None" = None
+    resourceSpans: "tuple[_Outline, ...]" = ()
+    resource_spans: "tuple[_Outline, ...]" = ()
+    batches: "tuple[_Outline, ...]" = ()
+    data: "tuple[_Outline, ...]" = ()
+    scopeSpans: "tuple[_Outline, ...]" = ()
+    scope_spans: "tuple[_Outline, ...]" = ()
+    instrumentationLibrarySpans: "tuple[_Outline, ...]" = ()
+    spans: tuple[_SkippedSpan, ...] = ()
+
+    def span_count(self) -> int:
+        *inner, spans = msgspec.structs.astuple(self)
+        parts = [part for field in inner if field for part in (field if isinstance(field, tuple) else [field])]
+        return len(spans) + sum(part.span_count() for part in parts)
 
 
 def parse_json(body: bytes, max_bytes: int = MAX_REQUEST_BYTES) -> Any:
@@ -48,6 +65,21 @@ def parse_json(body: bytes, max_bytes: int = MAX_REQUEST_BYTES) -> Any:
         return json.loads(body)
     except (RecursionError, ValueError) as error:
         raise not_json(error) from None
+
+
+def check_json(body: bytes, allowance: Allowance) -> None:
+    """Raise TooLarge if a document holds too much to be parsed, since the parser has no limit of its own.
+
+    A body that is too short to do harm is left to the decoders, which count as they go.
+    """
+    brackets = allowance.check_brackets(body)
+    if len(body) > allowance.maximum(RequestLimit.FIELDS) and brackets + body.count(b",") > allowance.maximum(
+        RequestLimit.FIELDS
+    ):
+        _check_fields(body, allowance)
+    if brackets > allowance.maximum(RequestLimit.EVENTS):
+        with suppress(msgspec.DecodeError, RecursionError, UnicodeError):
+            allowance.check(RequestLimit.SPANS, msgspec.json.decode(body, type=_Outline).span_count())
 
 
 def not_json(error: Exception) -> Undecodable:
@@ -62,15 +94,15 @@ def decode_json(request: Any, max_bytes: int = MAX_REQUEST_BYTES) -> list[SpanDa
         resource = _attributes(fields_of(resource_spans.get("resource")).get("attributes"))
         for scope_spans in _groups(resource_spans, "scopeSpans", allowance):
             if listed := _list(scope_spans, "spans"):
-                allowance.spend(Limit.SPANS, len(listed))
+                allowance.spend(RequestLimit.SPANS, len(listed))
                 scope = fields_of(scope_spans.get("scope"))
                 origin = allowance.origin(resource, scope.get("name", ""), scope.get("version", ""), len(listed))
                 spans += [_span(fields_of(span), origin, allowance) for span in listed]
     return spans
 
 
-def fields_of(message: Any) -> Fields:
-    """Under the specification's names."""
+def fields_of(message: Any) -> OtlpFields:
+    """Return a message's fields under the names that the specification gives them."""
     fields = mapping(message)
     if fields.keys() <= _KEYS:
         return fields
@@ -79,6 +111,24 @@ def fields_of(message: Any) -> Fields:
         name = _SPELLINGS.get(key.replace("_", "").lower(), key)
         respelled[name] = respelled.get(name) or value
     return respelled
+
+
+def parse_id(text: Any) -> bytes:
+    """Decode an id from hex or base64. Anything else comes out with a length that no id has."""
+    with suppress(TypeError, ValueError):
+        return bytes.fromhex(text or "")
+    with suppress(TypeError, ValueError):
+        if len(text) in (11, 12, 22, 24) and len(decoded := _from_base64(text)) in (8, 16):
+            return decoded
+    return b"?" + ascii(text).encode()[:64].ljust(16)
+
+
+def parse_int(value: Any) -> int:
+    with suppress(TypeError, ValueError, OverflowError, KeyError):
+        if isinstance(value, dict):  # some releases of the JavaScript exporter write the two halves
+            return int(value["high"]) << 32 | int(value["low"]) & 0xFFFFFFFF
+        return int(value or 0)
+    return 0
 
 
 def _list(parent: Any, key: str) -> list[Any]:
@@ -92,63 +142,45 @@ def _list(parent: Any, key: str) -> list[Any]:
     return items
 
 
-def _groups(parent: Any, key: str, allowance: Allowance) -> list[Fields]:
+def _groups(parent: Any, key: str, allowance: Allowance) -> list[OtlpFields]:
     items = _list(parent, key)
-    allowance.spend(Limit.GROUPS, len(items))
+    allowance.spend(RequestLimit.GROUPS, len(items))
     if not all(isinstance(item, dict) for item in items):
         raise Undecodable(f"Not an OTLP request: `{key}` must hold objects.")
     return list(map(fields_of, items))
 
 
-def _span(span: Fields, origin: Origin, allowance: Allowance) -> SpanData:
+def _span(span: OtlpFields, origin: Origin, allowance: Allowance) -> SpanData:
     get, status = span.get, fields_of(span.get("status"))
     events, links = mappings(get("events")), mappings(get("links"))
     if events or links:
-        allowance.spend(Limit.EVENTS, len(events) + len(links))
+        allowance.spend(RequestLimit.EVENTS, len(events) + len(links))
     return SpanData(
-        id_of(get("traceId")),
-        id_of(get("spanId")),
-        id_of(get("parentSpanId")),
+        parse_id(get("traceId")),
+        parse_id(get("spanId")),
+        parse_id(get("parentSpanId")),
         str(get("name") or ""),
-        integer(get("startTimeUnixNano")),
-        integer(get("endTimeUnixNano")),
+        parse_int(get("startTimeUnixNano")),
+        parse_int(get("endTimeUnixNano")),
         _attributes(get("attributes")),
         origin,
         status.get("code") in _ERROR_CODES,
         str(status.get("message") or ""),
-        bool(integer(get("flags")) & PARENT_IS_REMOTE),
+        bool(parse_int(get("flags")) & PARENT_IS_REMOTE),
         [
             Event(
-                str(event.get("name") or ""), integer(event.get("timeUnixNano")), _attributes(event.get("attributes"))
+                str(event.get("name") or ""), parse_int(event.get("timeUnixNano")), _attributes(event.get("attributes"))
             )
             for event in map(fields_of, events)
         ],
-        links=[(id_of(link.get("traceId")), id_of(link.get("spanId"))) for link in map(fields_of, links)],
-        dropped_attributes=integer(get("droppedAttributesCount")),
+        links=[(parse_id(link.get("traceId")), parse_id(link.get("spanId"))) for link in map(fields_of, links)],
+        dropped_attributes=parse_int(get("droppedAttributesCount")),
     )
 
 
-def id_of(text: Any) -> bytes:
-    """From hex or base64. What is neither comes out with a length that no id has."""
-    with suppress(TypeError, ValueError):
-        return bytes.fromhex(text or "")
-    with suppress(TypeError, ValueError):
-        if len(text) in (11, 12, 22, 24) and len(decoded := _from_base64(text)) in (8, 16):
-            return decoded
-    return b"?" + ascii(text).encode()[:64].ljust(16)
-
-
 def _from_base64(text: str) -> bytes:
-    """Protobuf allows both alphabets, with or without padding."""
+    """Decode either alphabet, with or without padding, as protobuf allows."""
     return base64.b64decode(text + "=" * (-len(text) % 4), altchars=b"-_", validate=True)
-
-
-def integer(value: Any) -> int:
-    with suppress(TypeError, ValueError, OverflowError, KeyError):
-        if isinstance(value, dict):  # some releases of the JavaScript exporter write the two halves
-            return int(value["high"]) << 32 | int(value["low"]) & 0xFFFFFFFF
-        return int(value or 0)
-    return 0
 
 
 def _attributes(pairs: Any, depth: int = 0) -> dict[str, Any]:
@@ -166,7 +198,7 @@ def _attributes(pairs: Any, depth: int = 0) -> dict[str, Any]:
 
 
 def _value(value: Any, depth: int) -> Any:
-    """A value without its typed wrapper stands for itself."""
+    """Unwrap an `AnyValue`. A value without its typed wrapper stands for itself."""
     if not isinstance(value, dict):
         return value
     for kind, content in value.items():
@@ -192,7 +224,7 @@ def _value(value: Any, depth: int) -> Any:
 def _scalar(kind: str, content: Any) -> Any:
     with suppress(ValueError):
         if kind == "intValue" and isinstance(content, str | dict):
-            return int(content) if isinstance(content, str) else integer(content)
+            return int(content) if isinstance(content, str) else parse_int(content)
         if kind == "doubleValue" and isinstance(content, str):
             return float(content)
         if kind == "bytesValue" and isinstance(content, str):
@@ -200,48 +232,11 @@ def _scalar(kind: str, content: Any) -> Any:
     return content
 
 
-# JOINED Counting what a JSON document holds before it is parsed, since the parser has no limit of its own.
-
-
-class _Span(msgspec.Struct, gc=False):
-    pass
-
-
-class _Outline(msgspec.Struct, gc=False):
-    """The path to the spans in each format. The decoder skips all else without building it."""
-
-    result: "_Outline | None" = None
-    trace: "_Outline | None" = None
-    resourceSpans: "tuple[_Outline, ...]" = ()
-    resource_spans: "tuple[_Outline, ...]" = ()
-    batches: "tuple[_Outline, ...]" = ()
-    data: "tuple[_Outline, ...]" = ()
-    scopeSpans: "tuple[_Outline, ...]" = ()
-    scope_spans: "tuple[_Outline, ...]" = ()
-    instrumentationLibrarySpans: "tuple[_Outline, ...]" = ()
-    spans: tuple[_Span, ...] = ()
-
-    def span_count(self) -> int:
-        *inner, spans = msgspec.structs.astuple(self)
-        parts = [part for field in inner if field for part in (field if isinstance(field, tuple) else [field])]
-        return len(spans) + sum(part.span_count() for part in parts)
-
-
-def check_json(body: bytes, allowance: Allowance) -> None:
-    """Raises TooLarge. A body too short to do harm is left to the decoders, which count as they go."""
-    brackets = allowance.check_brackets(body)
-    if len(body) > allowance.most(Limit.FIELDS) and brackets + body.count(b",") > allowance.most(Limit.FIELDS):
-        _check_fields(body, allowance)
-    if brackets > allowance.most(Limit.EVENTS):
-        with suppress(msgspec.DecodeError, RecursionError, UnicodeError):
-            allowance.check(Limit.SPANS, msgspec.json.decode(body, type=_Outline).span_count())
-
-
 def _check_fields(body: bytes, allowance: Allowance) -> None:
-    """Each field follows an opening bracket or a comma that stands outside any text."""
+    """Count the fields: one follows each opening bracket and each comma that stands outside any text."""
     bare, in_text, fields = body.replace(b"\\\\", b"").replace(b'\\"', b""), 0, 0
     for start in range(0, len(bare), MIB):
         pieces = bare[start : start + MIB].split(b'"')
         fields += sum(map(b"".join(pieces[in_text::2]).count, b"{[,"))
         in_text = (in_text + len(pieces) - 1) % 2
-        allowance.check(Limit.FIELDS, fields)
+        allowance.check(RequestLimit.FIELDS, fields)

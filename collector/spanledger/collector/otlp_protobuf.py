@@ -11,26 +11,35 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 
-from spanledger.collector.limits import MAX_DEPTH, MAX_REQUEST_BYTES, Allowance, Limit, TooDeep, Undecodable
+from spanledger.collector.limits import MAX_DEPTH, MAX_REQUEST_BYTES, Allowance, RequestLimit, TooDeep, Undecodable
 from spanledger.ledger.spans import Event, SpanData
-
-# JOINED Decoding an OTLP request in protobuf.
-
 
 STATUS_ERROR = 2
 PARENT_IS_REMOTE = 0x200
-SAFE_TO_PARSE_BYTES = 2**20  # whatever it holds takes little memory, so it is counted afterwards, which is quicker
+_SAFE_TO_PARSE_BYTES = 2**20  # a smaller body takes little memory, so it is counted after parsing, which is quicker
+
+_VARINT, _FIXED_64, _LENGTH_PREFIXED, _FIXED_32 = 0, 1, 2, 5
+_SMALLEST_FIELD_BYTES = 2
+_COUNTED = {
+    "ResourceSpans": RequestLimit.GROUPS,
+    "ScopeSpans": RequestLimit.GROUPS,
+    "Span": RequestLimit.SPANS,
+    "Event": RequestLimit.EVENTS,
+    "Link": RequestLimit.EVENTS,
+}
+_Layout = dict[int, tuple["_Layout", RequestLimit | None]]
+"""Maps the tag of each field that holds a message to that message's layout, and to the limit that it counts towards."""
 
 
 def decode_protobuf(body: bytes, max_bytes: int = MAX_REQUEST_BYTES) -> list[SpanData]:
     allowance, spans = Allowance(max_bytes), []
     request = _parse(body, allowance)
-    allowance.spend(Limit.GROUPS, len(request.resource_spans))
-    for resource_spans in request.resource_spans or _nothing_in(request):
+    allowance.spend(RequestLimit.GROUPS, len(request.resource_spans))
+    for resource_spans in request.resource_spans or _checked_empty(request):
         resource = _attributes(resource_spans.resource.attributes)
-        allowance.spend(Limit.GROUPS, len(resource_spans.scope_spans))
-        for scope_spans in resource_spans.scope_spans or _nothing_in(resource_spans):
-            allowance.spend(Limit.SPANS, len(scope_spans.spans))
+        allowance.spend(RequestLimit.GROUPS, len(resource_spans.scope_spans))
+        for scope_spans in resource_spans.scope_spans or _checked_empty(resource_spans):
+            allowance.spend(RequestLimit.SPANS, len(scope_spans.spans))
             scope = scope_spans.scope
             origin = allowance.origin(resource, scope.name, scope.version, len(scope_spans.spans))
             for span in scope_spans.spans:
@@ -49,20 +58,20 @@ def decode_protobuf(body: bytes, max_bytes: int = MAX_REQUEST_BYTES) -> list[Spa
                 if span.flags & PARENT_IS_REMOTE:
                     data.parent_is_remote = True
                 if span.events:
-                    allowance.spend(Limit.EVENTS, len(span.events))
+                    allowance.spend(RequestLimit.EVENTS, len(span.events))
                     data.events = [
                         Event(one.name, one.time_unix_nano, _attributes(one.attributes)) for one in span.events
                     ]
                 if span.links:
-                    allowance.spend(Limit.EVENTS, len(span.links))
+                    allowance.spend(RequestLimit.EVENTS, len(span.links))
                     data.links = [(link.trace_id, link.span_id) for link in span.links]
                 data.dropped_attributes = span.dropped_attributes_count
                 spans.append(data)
     return spans
 
 
-def _nothing_in(message: Message) -> list[Any]:
-    """Unknown fields are ignored, unless they are all that could hold the spans."""
+def _checked_empty(message: Message) -> list[Any]:
+    """Return no items for a message that has none. Raises if it has unknown fields, which could hold the spans."""
     if unknown := UnknownFieldSet(message):
         number = unknown[0].field_number
         raise Undecodable(f"Not an OTLP trace request: it has the unknown field {number} where its spans belong.")
@@ -91,7 +100,7 @@ def _value(value: AnyValue, depth: int) -> Any:
 
 def _parse(body: bytes, allowance: Allowance) -> ExportTraceServiceRequest:
     try:
-        if len(body) > SAFE_TO_PARSE_BYTES:
+        if len(body) > _SAFE_TO_PARSE_BYTES:
             check_protobuf(body, allowance)
         return ExportTraceServiceRequest.FromString(body)
     except IndexError:
@@ -110,7 +119,7 @@ def _parse(body: bytes, allowance: Allowance) -> ExportTraceServiceRequest:
 
 @cache
 def _lenient_request_type() -> type[Message]:
-    """The same message, with bytes in place of strings."""
+    """The request's type with bytes in place of strings, which can be parsed although a text is not valid UTF-8."""
     pool = descriptor_pool.DescriptorPool()
 
     def add(file: FileDescriptor) -> None:
@@ -139,24 +148,7 @@ def _mend_text(message: Any, strict: Any) -> None:
             setattr(message, field.name, value.decode(errors="replace").encode())
 
 
-# JOINED Counting what a protobuf request holds before it is parsed, since the parser has no limit of its own.
-
-
-_VARINT, _FIXED_64, _LENGTH_PREFIXED, _FIXED_32 = 0, 1, 2, 5
-_SMALLEST_FIELD_BYTES = 2
-_COUNTED = {
-    "ResourceSpans": Limit.GROUPS,
-    "ScopeSpans": Limit.GROUPS,
-    "Span": Limit.SPANS,
-    "Event": Limit.EVENTS,
-    "Link": Limit.EVENTS,
-}
-
-Layout = dict[int, tuple["Layout", Limit | None]]
-"""For the tag of each field that holds a message: that message's layout, and the limit that it counts towards."""
-
-
-def _layout_of(message: Any, known: dict[str, Layout]) -> Layout:
+def _layout_of(message: Any, known: dict[str, _Layout]) -> _Layout:
     if message.full_name not in known:
         layout = known[message.full_name] = {}
         for field in message.fields:
@@ -165,23 +157,24 @@ def _layout_of(message: Any, known: dict[str, Layout]) -> Layout:
     return known[message.full_name]
 
 
-_REQUEST = _layout_of(ExportTraceServiceRequest.DESCRIPTOR, {})
+_REQUEST_LAYOUT = _layout_of(ExportTraceServiceRequest.DESCRIPTOR, {})
 
 
 def check_protobuf(body: bytes, allowance: Allowance) -> None:
-    """Raises TooLarge, or IndexError for a body that is no protobuf.
+    """Count what a request holds before it is parsed, since the parser has no limit of its own.
 
-    It looks inside spans only while the rest of the body is long enough to hold too many fields.
+    Raises TooLarge, or IndexError for a body that is no protobuf. It looks inside spans only while the rest of the body
+    is long enough to hold too many fields.
     """
     allowance.check_brackets(body)
-    fields_left, counts = allowance.most(Limit.FIELDS), dict.fromkeys(Limit, 0)
-    at, end, layout, size = 0, len(body), _REQUEST, len(body)
-    outer: list[tuple[int, Layout]] = []
+    fields_left, counts = allowance.maximum(RequestLimit.FIELDS), dict.fromkeys(RequestLimit, 0)
+    at, end, layout, size = 0, len(body), _REQUEST_LAYOUT, len(body)
+    outer: list[tuple[int, _Layout]] = []
     while at < size:
         while at >= end:
             end, layout = outer.pop()
         if (fields_left := fields_left - 1) < 0:
-            allowance.check(Limit.FIELDS, allowance.most(Limit.FIELDS) + 1)
+            allowance.check(RequestLimit.FIELDS, allowance.maximum(RequestLimit.FIELDS) + 1)
         tag, at = body[at], at + 1
         if tag > 127:
             tag, at = _varint(body, at - 1)
@@ -198,7 +191,7 @@ def check_protobuf(body: bytes, allowance: Allowance) -> None:
             if limit := inner[1]:
                 counts[limit] += 1
                 allowance.check(limit, counts[limit])
-            if number and (limit is Limit.GROUPS or size - at > fields_left * _SMALLEST_FIELD_BYTES):
+            if number and (limit is RequestLimit.GROUPS or size - at > fields_left * _SMALLEST_FIELD_BYTES):
                 outer.append((end, layout))
                 end, layout = at + number, inner[0]
             else:

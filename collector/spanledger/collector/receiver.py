@@ -1,4 +1,4 @@
-"""What both transports hand their requests to: it stores spans, settles them afterwards and pushes back."""
+"""The receiver that both transports hand requests to. It stores spans, settles them later, and refuses when behind."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
-from spanledger.collector.bodies import Spool
+from spanledger.collector.bodies import UploadQuota
 from spanledger.collector.limits import MAX_REQUEST_BYTES
 from spanledger.ledger.dialects.reading import Batch
 from spanledger.ledger.errors import BadInput, LedgerError, StoreBusy, StoreUnavailable
@@ -21,9 +21,9 @@ logger = logging.getLogger("spanledger")
 RETRY_AFTER_S = 1  # Python's exporter drops a batch at once if told to wait beyond its deadline
 MAX_BACKLOG_SPANS = 50_000
 SETTLE_DELAY_S = 0.25  # lets the rest of a trace arrive, and makes commits fewer
-BUSY_SPANS = range(500, 12_500)  # a backlog that shows a busy sender, and is cheaper to settle once it has grown
-BUSY_DELAYS = 3
-IDLE_CHECK_S = 2.0  # for what other processes left unsettled
+_BUSY_BACKLOG = range(500, 12_500)  # a backlog that shows a busy sender, and is cheaper to settle once it has grown
+_DELAYS_WHEN_BUSY = 3
+IDLE_CHECK_S = 2.0  # how often to look for spans that other processes left unsettled
 CHORES_INTERVAL_S = 600.0
 TURN_WAIT_S = 8.0
 
@@ -39,26 +39,26 @@ class Receiver:
         max_request_bytes: int = MAX_REQUEST_BYTES,
         max_backlog: int = MAX_BACKLOG_SPANS,
     ) -> None:
-        self.max_request_bytes, self.spool = max_request_bytes, Spool(max_request_bytes)
+        self.max_request_bytes, self.upload_quota = max_request_bytes, UploadQuota(max_request_bytes)
         self._store, self._keep_content, self._max_backlog = store, keep_content, max_backlog
         self._backlog = 0
         # Decoding holds the interpreter anyway, so more requests at once would only take more memory.
-        self._turns = ThreadPoolExecutor(2, thread_name_prefix="spanledger-intake")
-        self._work, self._stopping = threading.Event(), threading.Event()
+        self._intake_threads = ThreadPoolExecutor(2, thread_name_prefix="spanledger-intake")
+        self._has_work, self._stopping = threading.Event(), threading.Event()
         self._worker = threading.Thread(target=self._settle_in_background, name="spanledger-settler", daemon=True)
 
     def start(self) -> None:
         self._worker.start()
 
     def stop(self) -> None:
-        """Call once no request is under way. What is not settled now will be by the next reader."""
+        """Call this once no request is under way. The next reader settles whatever is not settled now."""
         self._stopping.set()
-        self._work.set()
+        self._has_work.set()
         self._worker.join(timeout=20)
 
     async def export_in_turn(self, decode: Callable[[], list[SpanData]]) -> ExportTraceServiceResponse:
-        """For a request that has arrived in full. While it waits for a turn it holds no thread."""
-        job = self._turns.submit(self.export, decode)
+        """Wait for a free thread and run `export` on it. While the request waits, it holds no thread."""
+        job = self._intake_threads.submit(self.export, decode)
         answer = asyncio.wrap_future(job)
         await asyncio.wait([answer], timeout=TURN_WAIT_S)
         if job.cancel():
@@ -66,14 +66,14 @@ class Receiver:
         return await answer
 
     def export(self, decode: Callable[[], list[SpanData]]) -> ExportTraceServiceResponse:
-        """Returns once the spans are committed. Raises BadInput if `decode` does, and else only StoreUnavailable."""
+        """Store the spans, and return once they are committed. Raises `decode`'s BadInput, or StoreUnavailable."""
         if self._is_behind():
             raise StoreBusy(_BEHIND)
         try:
             spans = decode()
         except BadInput as error:
             logger.warning("Refused a request: %r", str(error))
-            # Its frames hold all that was decoded, and would stay until the next collection of cycles.
+            # The traceback holds all that was decoded, and would stay until the next collection of cycles.
             error.__context__ = None
             raise error.with_traceback(None) from None
         self._store.counters.add(attempted=len(spans))
@@ -87,7 +87,7 @@ class Receiver:
             )
             raise StoreUnavailable("The ledger's database is unavailable. Send this again.") from error
         self._backlog += len(spans)
-        self._work.set()
+        self._has_work.set()
         response = ExportTraceServiceResponse()
         if batch.rejected:
             logger.warning("Rejected %d of %d spans: %s", batch.rejected, len(spans), batch.rejection)
@@ -96,9 +96,9 @@ class Receiver:
         return response
 
     def _is_behind(self) -> bool:
-        """`_backlog` is an upper estimate. The database is asked only when that passes the limit."""
+        """True if too many spans are unsettled. The database is asked only once `_backlog`, an upper bound, says so."""
         if self._backlog > self._max_backlog:
-            self._work.set()
+            self._has_work.set()
             try:
                 self._backlog = self._store.backlog()
             except LedgerError:
@@ -106,18 +106,18 @@ class Receiver:
         return self._backlog > self._max_backlog
 
     def _let_spans_gather(self) -> bool:
-        """True if the server is stopping."""
-        for _ in range(BUSY_DELAYS):
-            if self._stopping.wait(SETTLE_DELAY_S) or self._backlog not in BUSY_SPANS:
+        """Wait for more spans before settling, and longer for a busy sender. Returns True if the server is stopping."""
+        for _ in range(_DELAYS_WHEN_BUSY):
+            if self._stopping.wait(SETTLE_DELAY_S) or self._backlog not in _BUSY_BACKLOG:
                 break
         return self._stopping.is_set()
 
     def _settle_in_background(self) -> None:
         next_chores, failing, finished = 0.0, False, True
         while True:
-            self._work.wait(IDLE_CHECK_S if finished else SETTLE_DELAY_S)
+            self._has_work.wait(IDLE_CHECK_S if finished else SETTLE_DELAY_S)
             stopping = self._let_spans_gather()
-            self._work.clear()
+            self._has_work.clear()
             try:
                 urgent = stopping or self._backlog > self._max_backlog // 2
                 finished = self._store.settle_backlog(unhurried=not urgent)

@@ -1,1 +1,1 @@
-"""The files that people have: finding the JSON in them, and the spans in each format."""
+"""Reading files for `import`: finding the JSON objects, decoding their spans, and accounting for broken parts."""

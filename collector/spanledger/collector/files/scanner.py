@@ -1,4 +1,4 @@
-"""The JSON objects in a text, and what lies between them.
+"""Finding the JSON objects in a text, and the broken parts between them.
 
 An object may take one line or many, and stand in an array, after another one, or among a program's other output.
 """
@@ -10,23 +10,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TextIO
 
-from spanledger.collector.limits import Allowance, Limit, TooLarge, too_many_bytes
+from spanledger.collector.limits import Allowance, RequestLimit, TooLarge, too_many_bytes
 from spanledger.collector.otlp_json import check_json, not_json
 
-
-@dataclass(frozen=True)
-class Piece:
-    line: int
-    """Where it begins or, if it is broken, where the fault is."""
-    last_line: int
-    value: dict[str, Any] | None = None
-    problem: str | None = None
-    text: str = ""
-    """What could not be parsed. Of a text over the limit, only its beginning."""
-    held_spans: bool = False
-    """It could not be parsed, and looks like spans or a part of one."""
-
-
+# The keys that a document of spans begins with. They tell it from other text, even where it is broken.
 _FIRST_KEYS = r'(?:resourceSpans|resource_spans|batches|result|data|trace)"'
 _KNOWN_OBJECT = re.compile(rf'\{{ ?"(?:{_FIRST_KEYS}|name": ?"(?:[^"\\]|\\.){{0,500}}+", ?"context")')
 _OBJECT_AFTER_TEXT = re.compile(rf"\{{\s*+$|{_KNOWN_OBJECT.pattern}")
@@ -44,12 +31,27 @@ _KEPT_CHARS = 10_000
 _decode = json.JSONDecoder().raw_decode
 
 
+@dataclass(frozen=True)
+class Piece:
+    """A part of a file: either a JSON object in `value`, or text that has a `problem`."""
+
+    line: int
+    """The line where the piece begins or, if it is broken, where the fault is."""
+    last_line: int
+    value: dict[str, Any] | None = None
+    problem: str | None = None
+    text: str = ""
+    """The text that could not be parsed, or only its beginning if it is over the limit."""
+    looks_like_spans: bool = False
+    """True if the piece could not be read, and looks like spans or a part of one."""
+
+
 class Scanner:
-    """One object at a time is in memory. `max_bytes` bounds the characters in it, and in a line."""
+    """Yields a file's pieces, one in memory at a time. `max_bytes` bounds the characters of an object or a line."""
 
     def __init__(self, file: TextIO, max_bytes: int) -> None:
         self._file, self._max_chars, self._allowance = file, max_bytes, Allowance(max_bytes)
-        self.number = 0
+        self._line_number = 0
         self._line, self._at, self._too_large = "", 0, ""
 
     def __iter__(self) -> Iterator[Piece]:
@@ -57,7 +59,7 @@ class Scanner:
         while self._skip_separators():
             line, at = self._line, self._at
             if self._too_large:
-                piece = self._unread(self.number, self._too_large, line, held_spans=True)
+                piece = self._broken_piece(self._line_number, self._too_large, line, looks_like_spans=True)
                 self._at = len(line)
             elif line[at] == "]" or _ARRAY_OF_OBJECTS.match(line, at):
                 in_array, self._at = line[at] == "[", at + 1
@@ -70,12 +72,13 @@ class Scanner:
                 text, prefix = line[at : self._at], line[: self._at] if found and self._at < _KEPT_CHARS else ""
                 if found and '":' not in text:  # a logger's prefix, or output that lacked a line break
                     continue
-                # It is not quoted, since it may be the rest of a span that was cut in the middle of a prompt.
-                piece = self._unread(self.number, "Not valid JSON, or not an object.", text)
+                # The text is not quoted, since it may be the rest of a span that was cut in the middle of a prompt.
+                piece = self._broken_piece(self._line_number, "Not valid JSON, or not an object.", text)
             in_array &= piece.problem is None
             yield piece
         if in_array:
-            yield self._unread(self.number, "Not valid JSON: the file ends inside an array.", "[", held_spans=True)
+            problem = "Not valid JSON: the file ends inside an array."
+            yield self._broken_piece(self._line_number, problem, "[", looks_like_spans=True)
 
     def _skip_separators(self) -> bool:
         while True:
@@ -87,17 +90,18 @@ class Scanner:
 
     def _next_line(self) -> bool:
         line = rest = self._file.readline(self._max_chars + 1)
-        self.number += bool(line)
-        self._too_large = self._excess(line)
+        self._line_number += bool(line)
+        self._too_large = self._limit_exceeded(line)
         while len(line) > self._max_chars and rest and not rest.endswith("\n"):
             rest = self._file.readline(self._max_chars)
         self._line, self._at = f"{line[:_KEPT_CHARS]}…" if self._too_large else line.rstrip(), 0
         return bool(line)
 
-    def _excess(self, text: str) -> str:
+    def _limit_exceeded(self, text: str) -> str:
+        """The message for a limit that the text is over, or an empty string."""
         if len(text) > self._max_chars:
             return str(too_many_bytes(self._max_chars))
-        if len(text) > _KEPT_CHARS and len(text) > self._allowance.most(Limit.BRACKETS):
+        if len(text) > _KEPT_CHARS and len(text) > self._allowance.maximum(RequestLimit.BRACKETS):
             try:
                 check_json(text.encode(errors="replace"), self._allowance)
             except TooLarge as error:
@@ -105,41 +109,44 @@ class Scanner:
         return ""
 
     def _object(self, prefix: str) -> Piece:
-        first, line, start = self.number, self._line, self._at
+        first, line, start = self._line_number, self._line, self._at
         try:
             value, self._at = _decode(line, start)
             return Piece(first, first, value)
         except (RecursionError, ValueError) as error:
             self._at = len(line)
             if getattr(error, "pos", 0) < len(line):
-                return self._unread(first, str(not_json(error)), line[start:])
+                return self._broken_piece(first, str(not_json(error)), line[start:])
         text, last, problem = self._gather(line, start, prefix)
-        if text == "{" and self._line.lstrip()[:1] not in "{":  # program code, say
+        if text == "{" and self._line.lstrip()[:1] not in "{":  # a lone brace, as in program code
             return Piece(first, first, problem="Not valid JSON: '{'.", text=text)
-        if problem := problem or self._excess(text):
-            return Piece(first, last, problem=problem, text=text[:_KEPT_CHARS], held_spans=True)
+        if problem := problem or self._limit_exceeded(text):
+            return Piece(first, last, problem=problem, text=text[:_KEPT_CHARS], looks_like_spans=True)
         try:
             return Piece(first, last, _decode(text)[0])
         except (RecursionError, ValueError) as error:
             at_fault, signs = first + getattr(error, "lineno", 1) - 1, _SIGN_OF_SPANS.search(text)
-            return Piece(at_fault, last, problem=str(not_json(error)), text=text, held_spans=bool(signs))
+            return Piece(at_fault, last, problem=str(not_json(error)), text=text, looks_like_spans=bool(signs))
 
     def _gather(self, opening: str, start: int, prefix: str) -> tuple[str, int, str]:
-        """Up to the closing brace, or to the next object if this one was cut off. Also its last line and any excess."""
-        text, last, excess = io.StringIO(), self.number, ""
+        """Collect an object's lines up to its closing brace, or up to the next object if it was cut off.
+
+        Returns the text, the number of its last line, and the message for any limit that a line was over.
+        """
+        text, last, excess = io.StringIO(), self._line_number, ""
         text.write(previous := opening[start:])
         depth, _ = _follow_braces(previous, 0)
         margin, indented, is_second = _margin(opening[len(prefix) :]), False, True
         prefix = prefix.translate(_DIGITS_ALIKE)
         while depth and self._next_line():
-            # `docker logs` and its like repeat their prefix on every line.
+            # Tools such as `docker logs` repeat their prefix on every line.
             skip = len(prefix) if prefix and self._line[: len(prefix)].translate(_DIGITS_ALIKE) == prefix else 0
             line = self._line[skip:].lstrip("\ufeff")
             if content := line.lstrip():
                 if is_second and previous == "{" and content[0] not in '"}':
                     break
                 indented, is_second = indented or (is_second and _margin(line) > margin), False
-                if content[0] == "{" and _begins_anew(line, previous, margin, indented=indented):
+                if content[0] == "{" and _begins_new_object(line, previous, margin, indented=indented):
                     break
                 previous = content
             depth, end = _follow_braces(line, depth)
@@ -147,14 +154,14 @@ class Scanner:
             excess = excess or self._too_large
             if text.tell() <= self._max_chars:
                 text.write(f"\n{line[:end]}")
-            last = self.number
+            last = self._line_number
         return text.getvalue().rstrip(), last, excess
 
-    def _unread(self, line: int, problem: str, text: str, *, held_spans: bool = False) -> Piece:
-        return Piece(line, line, None, problem, text, held_spans or bool(_SIGN_OF_SPANS.search(text)))
+    def _broken_piece(self, line: int, problem: str, text: str, *, looks_like_spans: bool = False) -> Piece:
+        return Piece(line, line, None, problem, text, looks_like_spans or bool(_SIGN_OF_SPANS.search(text)))
 
 
-def _begins_anew(line: str, previous: str, margin: int, *, indented: bool) -> bool:
+def _begins_new_object(line: str, previous: str, margin: int, *, indented: bool) -> bool:
     """Whether a line that opens an object cannot belong to the one that is being gathered."""
     if previous[-1] not in "[,:":
         return _margin(line) <= margin
@@ -163,7 +170,7 @@ def _begins_anew(line: str, previous: str, margin: int, *, indented: bool) -> bo
 
 
 def _follow_braces(line: str, depth: int) -> tuple[int, int]:
-    """The depth at the end of the line, or 0 and the position where it is reached."""
+    """Return the depth and the position at the end of the line, or at the brace that brings the depth to 0."""
     if "{" in line or "}" in line:
         for token in _TEXT_OR_BRACE.finditer(line):
             depth += (token[0] == "{") - (token[0] == "}")

@@ -3,7 +3,6 @@
 Rich is imported on first use, so that `--help` stays quick.
 """
 
-import json
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -72,6 +71,8 @@ def complain(text: str) -> None:
 
 def show(body: _Answer, readable: Callable[[_Answer], None], *, as_json: bool) -> None:
     """Prints an answer as JSON, or else through `readable`."""
+    import json
+
     if as_json:
         print(json.dumps(body.model_dump(mode="json"), indent=2))
     else:

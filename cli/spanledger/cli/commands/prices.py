@@ -1,6 +1,5 @@
 """`spanledger prices`, which shows prices and changes the user's own."""
 
-import json
 import sys
 from collections.abc import Sequence
 from contextlib import closing
@@ -371,4 +370,6 @@ def _source(price: "Price") -> str:
 
 
 def _print_json(body: dict[str, Any]) -> None:
+    import json
+
     print(json.dumps(body, indent=2, default=lambda value: str(value) if hasattr(value, "year") else float(value)))

@@ -1,7 +1,5 @@
 """`usage`, `find`, `task`, `dimensions` and `export`, which answer questions about spend over all runs."""
 
-import csv
-import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -27,15 +25,7 @@ from spanledger.cli.terminal import (
     show_advice,
     table,
 )
-from spanledger.ledger.reports.wording import (
-    cost_of,
-    count,
-    duration,
-    money,
-    plural,
-    tokens_of,
-    when,
-)
+from spanledger.ledger.reports.wording import cost_of, count, duration, money, plural, tokens_of, when
 
 if TYPE_CHECKING:
     from spanledger.ledger.models import Dimensions, TaskDetail, TaskPage, Totals, UsageReport, UsageRow
@@ -66,9 +56,7 @@ def usage(
     group_by: Annotated[
         list[str],
         typer.Option(
-            "--by",
-            metavar="NAME",
-            help="Group by this dimension, such as day, model or tag:customer. Can be repeated.",
+            "--by", metavar="NAME", help="Group by this dimension, such as day, model or tag:customer. Can be repeated."
         ),
     ] = ["day"],  # noqa: B006
     where: opt.Where = None,
@@ -337,6 +325,8 @@ def _write_records(
     records: Iterator[dict[str, Any]], output: Path | None, *, what: str, steps: bool, as_lines: bool
 ) -> None:
     # Reading the first record checks the parameters, which must happen before a file is overwritten.
+    import json
+
     from spanledger.ledger.reports.spreadsheets import record_rows
 
     checked = chain(list(islice(records, 1)), records)
@@ -349,6 +339,8 @@ def _write_records(
 
 def _write_csv(rows: "Iterable[CsvRow]", output: Path | None = None) -> None:
     # Excel reads a file as UTF-8 only if it has a byte order mark.
+    import csv
+
     with opened(output, "utf-8-sig" if output else "utf-8") as file:
         if file.isatty():
             rows = ([harmless(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)

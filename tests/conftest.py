@@ -35,7 +35,7 @@ for name in list(os.environ):
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1,localhost"
-# No test speaks TLS, yet each new HTTP client would take 40 ms to load the certificates of all authorities.
+# Each new HTTP client would otherwise take 40 ms to load the certificates of all authorities.
 ssl.SSLContext.load_verify_locations = ssl.SSLContext.load_default_certs = lambda *arguments, **options: None
 share_compiled_statements()
 gc.set_threshold(50_000)  # at the default, collections take a third of the time of importing the SDKs

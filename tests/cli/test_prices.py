@@ -9,7 +9,7 @@ import pytest
 
 from spanledger.ledger import BadInput, Ledger
 from spanledger.ledger.pricing.changes import with_fields
-from spanledger.ledger.reports.advice import Commands
+from spanledger.ledger.reports.advice import ShellCommands
 from spanledger.ledger.store import Store
 from tests.support.spans import batch_of, chat, request
 
@@ -287,9 +287,11 @@ def test_the_advice_for_unpriced_models_works_when_pasted(prices, cli, send, led
 
 def test_advice_never_holds_a_password(monkeypatch):
     url = "postgresql://me:secret@db.example.com/ledger?sslmode=require"
-    assert Commands(url).ask_for_rates("m").endswith("--db 'postgresql://me@db.example.com/ledger?sslmode=require'")
+    assert (
+        ShellCommands(url).ask_for_rates("m").endswith("--db 'postgresql://me@db.example.com/ledger?sslmode=require'")
+    )
     monkeypatch.setenv("SPANLEDGER_DATABASE", url)
-    assert Commands(url).rebuild() == 'spanledger rebuild --db "$SPANLEDGER_DATABASE"'
+    assert ShellCommands(url).rebuild() == 'spanledger rebuild --db "$SPANLEDGER_DATABASE"'
 
 
 def test_the_documented_price_file_is_valid(prices, tmp_path):

@@ -11,7 +11,7 @@ from spanledger import instrumentation as scopes
 from spanledger.collector.otlp_protobuf import decode_protobuf
 from spanledger.ledger import Ledger
 from spanledger.ledger.dialects.reading import Batch
-from spanledger.ledger.reports.questions import question_of
+from spanledger.ledger.reports.questions import parse_question
 from spanledger.ledger.store import PruneSelection, Store, sweep
 from spanledger.ledger.store.db import schema
 from spanledger.ledger.store.settle import scheduler, transaction
@@ -29,7 +29,7 @@ END = {"spanledger.marker": "run_end", "spanledger.run.execution_id": "x", "span
 
 def selection_of(store, *where, **options):
     with store.reading() as snapshot:
-        return PruneSelection(where=question_of(snapshot, where=where).filters, **options)
+        return PruneSelection(where=parse_question(snapshot, where=where).filters, **options)
 
 
 def erase(store, *where):

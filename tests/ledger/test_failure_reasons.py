@@ -3,7 +3,7 @@
 import pytest
 
 from spanledger.ledger import NotFound
-from spanledger.ledger.reports.failures import pattern_of
+from spanledger.ledger.reports.failures import message_pattern
 from tests.support.spans import chat, task
 
 WITH_A_CODE = """\
@@ -74,12 +74,12 @@ Max retries exceeded: {} tokens"""
 @pytest.mark.parametrize("form", WITH_A_CODE.splitlines())
 def test_codes_stay_apart_while_the_rest_folds(form):
     one, same, other = (f"{form.format(code)} (req_{n}abc, {n}.5 s)" for n, code in enumerate((500, 500, 504)))
-    assert pattern_of(one) == pattern_of(same) != pattern_of(other)
+    assert message_pattern(one) == message_pattern(same) != message_pattern(other)
 
 
 @pytest.mark.parametrize("form", WITHOUT_A_CODE.splitlines())
 def test_a_number_that_only_looks_like_a_code_folds(form):
-    assert pattern_of(form.format(500)) == pattern_of(form.format(504))
+    assert message_pattern(form.format(500)) == message_pattern(form.format(504))
 
 
 @pytest.mark.parametrize(
@@ -100,11 +100,13 @@ def test_a_number_that_only_looks_like_a_code_folds(form):
     ],
 )
 def test_messages_that_differ_only_in_numbers_ids_or_paths(one, other):
-    assert pattern_of(one) == pattern_of(other)
+    assert message_pattern(one) == message_pattern(other)
 
 
 def test_messages_that_differ_in_words():
-    assert len({pattern_of(text) for text in ("no key 'name'", "no key 'size'", "disk is full", "disk is slow")}) == 4
+    assert (
+        len({message_pattern(text) for text in ("no key 'name'", "no key 'size'", "disk is full", "disk is slow")}) == 4
+    )
 
 
 @pytest.mark.parametrize(
@@ -115,7 +117,7 @@ def test_messages_that_differ_in_words():
     ],
 )
 def test_a_sentence_that_holds_a_path_is_no_path(one, other):
-    assert pattern_of(one) != pattern_of(other)
+    assert message_pattern(one) != message_pattern(other)
 
 
 def test_a_reason_opens_all_its_tasks_and_no_others(send, ledger):

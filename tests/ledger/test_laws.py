@@ -202,7 +202,12 @@ class Written:
         )
         for one in settlement.tasks:
             tally, key = one.tally, one.task_id
-            self.tasks[key] = (building.task_row(0, 0, one), tally.findings, one.subagents, building.tag_rows(0, one))
+            self.tasks[key] = (
+                building.task_row(0, 0, one),
+                tally.flag_details,
+                one.subagents,
+                building.tag_rows(0, one),
+            )
             final = subtotals.get(key, [])[: tally.subtotals.first_index]
             self.subtotals[key] = final + building.subtotal_rows(0, one)
             final = [row for row in flags.get(key, []) if 0 <= row.position < tally.subtotals.first_index]

@@ -3,7 +3,7 @@
 import pytest
 
 from spanledger.ledger.reports.parameters import period_of
-from spanledger.ledger.reports.questions import question_of
+from spanledger.ledger.reports.questions import parse_question
 from spanledger.ledger.reports.usage import MAX_BARS, timeline
 from tests.support.spans import chat, task
 
@@ -15,7 +15,7 @@ DAY = 24 * HOUR
 def chart(store):
     def ask(*group_by, since=None, until=None):
         with store.reading() as snapshot:
-            question = question_of(snapshot, group_by=group_by, period=period_of(since, until))
+            question = parse_question(snapshot, group_by=group_by, period=period_of(since, until))
             return timeline(snapshot.usage.groups, question, "tokens")
 
     return ask

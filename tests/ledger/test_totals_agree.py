@@ -11,7 +11,7 @@ import pytest
 
 from spanledger.api.monitoring import SpendMetrics
 from spanledger.ledger import Ledger
-from spanledger.ledger.reports.questions import question_of
+from spanledger.ledger.reports.questions import parse_question
 from spanledger.ledger.reports.usage import timeline
 from spanledger.ledger.store import Store
 from tests.releases.answers import connect
@@ -147,6 +147,6 @@ def test_the_metrics(sent, monkeypatch):
 def test_the_chart(sent):
     store, _, calls = sent
     with store.reading() as snapshot:
-        chart = timeline(snapshot.usage.groups, question_of(snapshot, group_by=["day", "agent"]), "tokens")
+        chart = timeline(snapshot.usage.groups, parse_question(snapshot, group_by=["day", "agent"]), "tokens")
     days = {day: sums for day, sums in by(calls, "day").items() if sums["tokens"] or sums["gaps"]}
     assert {bar.period: figures_of(bar.totals, days[bar.period]["tasks"]) for bar in chart.bars if bar.totals} == days

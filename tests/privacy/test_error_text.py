@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spanledger.ledger.privacy.error_text import MAX_KEPT_CHARS, Surroundings, without_values
-from spanledger.ledger.reports.failures import pattern_of
+from spanledger.ledger.privacy.error_text import MAX_KEPT_CHARS, NearbyText, without_values
+from spanledger.ledger.reports.failures import message_pattern
 from tests.ledger.test_failure_reasons import WITH_A_CODE, WITHOUT_A_CODE
 
 AROUND = [
@@ -60,7 +60,7 @@ AROUND = [
     ],
 )
 def test_where_all_the_text_is_known(message, kept):
-    assert without_values(message, Surroundings(AROUND, is_whole=True)) == kept
+    assert without_values(message, NearbyText(AROUND, is_whole=True)) == kept
 
 
 @pytest.mark.parametrize(
@@ -79,11 +79,11 @@ def test_where_all_the_text_is_known(message, kept):
     ],
 )
 def test_where_the_text_is_out_of_sight(message, written, kept):
-    assert without_values(message, Surroundings(), written=written) == (kept or message)
+    assert without_values(message, NearbyText(), written=written) == (kept or message)
 
 
 def reason_of(message):
-    return pattern_of(without_values(message, Surroundings(is_whole=True)))
+    return message_pattern(without_values(message, NearbyText(is_whole=True)))
 
 
 @pytest.mark.parametrize("form", WITH_A_CODE.splitlines())
@@ -102,7 +102,7 @@ PIECES = st.sampled_from([*"'\"`{}[]()<>:=,.-\n\\ ", ": ", " - ", "Error", "fail
 
 @given(st.lists(PIECES).map("".join), st.lists(PIECES).map("".join), st.booleans(), st.booleans())
 def test_a_word_of_the_text_never_survives(before, after, is_whole, is_written):
-    around, written = Surroundings(["tell zebracorn now"], is_whole=is_whole), [before, after] if is_written else []
+    around, written = NearbyText(["tell zebracorn now"], is_whole=is_whole), [before, after] if is_written else []
     kept = without_values(f"{before}zebracorn{after}", around, written=written)
     assert "zebracorn" not in kept
     assert len(kept) < 2 * MAX_KEPT_CHARS

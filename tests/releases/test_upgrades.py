@@ -113,7 +113,7 @@ def test_a_process_that_a_later_upgrade_leaves_behind_only_stores_spans(send, st
     send(chat())
     set_format("9999")
     send(chat())
-    refused = (ledger.runs, store.rebuild, store.do_chores, lambda: store.prune(PruneSelection("r")))
+    refused = (ledger.runs, store.rebuild, store.run_upkeep, lambda: store.prune(PruneSelection("r")))
     for work in (*refused, lambda: store.stored_prices.change(list), store.database.settling().__enter__):
         with pytest.raises(StoreUnavailable, match="now has format 9999"):
             work()

@@ -4,7 +4,7 @@ import gc
 import io
 import sys
 from importlib import import_module
-from pathlib import Path
+from pkgutil import iter_modules
 from typing import Annotated
 
 import typer
@@ -14,8 +14,8 @@ from spanledger.cli.commands import app
 from spanledger.cli.terminal import complain
 from spanledger.ledger import LedgerError
 
-for _file in Path(commands.__file__).parent.glob("[a-z]*.py"):
-    import_module(f"{commands.__name__}.{_file.stem}")  # which registers its commands
+for _module in iter_modules(commands.__path__, f"{commands.__name__}."):
+    import_module(_module.name)  # which registers its commands
 
 
 def _print_version(wanted: bool) -> None:

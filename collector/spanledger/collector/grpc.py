@@ -35,7 +35,7 @@ from spanledger.ledger.text import storable
 
 logger = logging.getLogger("spanledger")
 
-METHOD = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
+EXPORT_METHOD = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
 
 _WINDOW_BYTES = 8 * 2**20  # costs no memory, since data goes to its upload at once
 _FRAME_BYTES = 256 * 1024
@@ -95,7 +95,7 @@ class _ExportCall:
     """One gRPC call, from its headers through its one message to the answer. A LedgerError refuses the call."""
 
     def __init__(self, receiver: Receiver, headers: Mapping[str, str]) -> None:
-        if headers.get(":path") != METHOD or not headers.get("content-type", "").startswith("application/grpc"):
+        if headers.get(":path") != EXPORT_METHOD or not headers.get("content-type", "").startswith("application/grpc"):
             raise _Unsupported("This server takes traces only, through OTLP's TraceService/Export.")
         self._encoding = headers.get("grpc-encoding", "identity")
         if self._encoding not in ENCODINGS:

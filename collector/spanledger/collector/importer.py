@@ -21,7 +21,7 @@ from spanledger.ledger.dialects.reading import Batch
 from spanledger.ledger.errors import BadInput, StoreBusy
 from spanledger.ledger.facts import Origin
 from spanledger.ledger.spans import SpanData
-from spanledger.ledger.store import Store, outlasting
+from spanledger.ledger.store import Store, retry_while_busy
 from spanledger.ledger.text import label
 
 _SPANS_PER_COMMIT = 2_000
@@ -152,7 +152,7 @@ class _FileImport:
             self.gaps.see_broken(piece.text or f"{piece.problem} {self._head!r}")
 
     def _commit(self) -> None:
-        outlasting(partial(self._store.append, self._batch))
+        retry_while_busy(partial(self._store.append, self._batch))
         with suppress(StoreBusy):  # the command settles what is left at its end
             self._store.settle_backlog(unhurried=True)
         self._batch = Batch(self._batch.keep_content)

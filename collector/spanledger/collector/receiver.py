@@ -123,7 +123,7 @@ class Receiver:
                 finished = self._store.settle_backlog(unhurried=not urgent)
                 self._backlog = self._store.backlog()
                 if time.monotonic() > next_chores:
-                    self._store.do_chores()
+                    self._store.run_upkeep()
                     next_chores = time.monotonic() + CHORES_INTERVAL_S
                 failing = False
             except Exception as error:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from spanledger.ledger.state import extract_full_trace_from_state
 else:
 
-    def __getattr__(name):
+    def __getattr__(name: str) -> object:
         module = {"Ledger": "ledger", "extract_full_trace_from_state": "state"}.get(name)
         if module is None:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

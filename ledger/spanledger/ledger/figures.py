@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict
 
 _D = TypeVar("_D")
 
-Hidden = Literal["cost", "tokens", "calls", "outcomes", "tasks"]
+FigureKind = Literal["cost", "tokens", "calls", "outcomes", "tasks"]
 """The kinds of figure that a gap can make too low. A gap that hides one kind also hides those listed before it."""
 
 
@@ -41,7 +41,7 @@ class Flag:
     counted_on: Literal["call", "task", "run"]
     """A task's flag could concern any of its calls, so it shows once in each group that holds one of them."""
     advice: str
-    hides: Hidden = "calls"
+    hides: FigureKind = "calls"
     """The figures that a gap makes a lower bound. A caveat hides nothing, whatever this says."""
     of_any_model: bool = False
     """True if the flag shows that a task has unseen calls, so that no filter on a model or an agent rules it out."""
@@ -62,7 +62,7 @@ class UsageParts(PublicModel):
 class Gaps(PublicModel):
     """Reasons why spend may be missing."""
 
-    def hide(self, what: Hidden) -> bool:
+    def hide(self, what: FigureKind) -> bool:
         return any(self[name] for name in gaps_hiding(what))
 
     calls_without_usage: Annotated[
@@ -226,9 +226,9 @@ FIGURES = (*UNKNOWN_UNLESS_REPORTED, "cache_saving_nanos", "llm_step_count", "fa
 
 
 @cache
-def gaps_hiding(what: Hidden) -> frozenset[str]:
+def gaps_hiding(what: FigureKind) -> frozenset[str]:
     """The gaps that make a figure of this kind a lower bound."""
-    levels = get_args(Hidden)
+    levels = get_args(FigureKind)
     return frozenset(name for name, gap in GAPS.items() if levels.index(gap.hides) >= levels.index(what))
 
 

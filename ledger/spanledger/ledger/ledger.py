@@ -12,11 +12,11 @@ from typing import Any, Literal, Self, TypeVar
 from spanledger.ledger import models
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.pricing.price_file import PriceFile
-from spanledger.ledger.reconciling.limits import File
+from spanledger.ledger.reconciling.limits import PathOrContent
 from spanledger.ledger.reports import compare, failures, runs, sessions, tasks, usage
-from spanledger.ledger.reports.advice import Commands, arrivals_hint
+from spanledger.ledger.reports.advice import ShellCommands, arrivals_hint
 from spanledger.ledger.reports.parameters import Moment, Paging, Period, dollars, percentage, period_of
-from spanledger.ledger.reports.questions import OneOrMore, dimension_list, hints_for, question_of
+from spanledger.ledger.reports.questions import OneOrMore, dimension_list, parse_question, typo_hints
 from spanledger.ledger.reports.sessions import RoundChanges, SessionView
 from spanledger.ledger.reports.usage import GroupQuery, Measure, SpendSeries, Timeline
 from spanledger.ledger.store import (
@@ -176,7 +176,7 @@ class Ledger:
         rows = tasks.row_choice(Paging(limit, offset), sort, steps=steps, complete=complete)
         period = period_of(since, until)
         with self._store.reading() as snapshot:
-            question = question_of(snapshot, where=where, period=period, run_id=_run_if_named(snapshot, run_id))
+            question = parse_question(snapshot, where=where, period=period, run_id=_run_if_named(snapshot, run_id))
             return tasks.task_page(snapshot, question, rows, self._viewer)
 
     def dimensions(self) -> models.Dimensions:
@@ -206,7 +206,7 @@ class Ledger:
 
     def reconcile(
         self,
-        files: File | Iterable[File] = (),
+        files: PathOrContent | Iterable[PathOrContent] = (),
         *,
         fetch: str | None = None,
         base_url: str | None = None,
@@ -228,8 +228,10 @@ class Ledger:
         owners = {"project": project, "workspace": workspace, "key": key}
         bill = reconciliation.read_bill(files, fetch, base_url, owners, period_of(since, until))
         with self._store.reading() as snapshot:
-            question = question_of(snapshot, where=where)
-            return reconciliation.reconcile(snapshot, question, bill, tolerance_pct, Commands(self._store.database.url))
+            question = parse_question(snapshot, where=where)
+            return reconciliation.reconcile(
+                snapshot, question, bill, tolerance_pct, ShellCommands(self._store.database.url)
+            )
 
     def export(
         self,
@@ -247,7 +249,7 @@ class Ledger:
         period = period_of(since, until)
 
         def records(snapshot: Snapshot) -> Iterator[dict[str, Any]]:
-            question = question_of(snapshot, where=where, period=period, run_id=_run_if_named(snapshot, run_id))
+            question = parse_question(snapshot, where=where, period=period, run_id=_run_if_named(snapshot, run_id))
             if what == "calls":
                 return tasks.export_calls(snapshot, question)
             return tasks.export_tasks(snapshot, question, self._viewer, steps=steps)
@@ -296,8 +298,8 @@ class Ledger:
     def removal_filters(self, where: OneOrMore) -> tuple[tuple[Filter, ...], list[str]]:
         """The checked filters, and hints about them. These suggest no value, since it may be about to be erased."""
         with self._store.reading(settle_first=False) as snapshot:
-            question = question_of(snapshot, where=where)
-            return question.filters, hints_for(snapshot, question, suggest=False)
+            question = parse_question(snapshot, where=where)
+            return question.filters, typo_hints(snapshot, question, suggest=False)
 
     def removal_extent(self, selection: PruneSelection, runs_named: int) -> PruneExtent:
         return self._store.prune_extent(selection, runs_named)
@@ -318,7 +320,7 @@ class Ledger:
         lag_s = self._analytics.ready_to_answer() if self._analytics else None
         with self._store.reading() as snapshot:
             chosen = _run_if_named(snapshot, run_id)
-            question = question_of(snapshot, group_by=group_by, where=where, period=period, run_id=chosen)
+            question = parse_question(snapshot, group_by=group_by, where=where, period=period, run_id=chosen)
             if self._analytics and lag_s is not None:
                 with suppress(CopyUnavailable):
                     return report(snapshot, question, partial(self._analytics.groups, snapshot)), lag_s

@@ -38,7 +38,7 @@ def real_id(given: str | None) -> str | None:
     return None if given in _NO_IDS else given
 
 
-def note(value: object) -> str | None:
+def free_text(value: object) -> str | None:
     """Returns free text, such as a path or an error message, cut short and fit to store."""
     return storable(value[:MAX_NOTE_CHARS]) or None if isinstance(value, str) else label(value)
 

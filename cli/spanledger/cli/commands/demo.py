@@ -75,7 +75,7 @@ def demo(
 
     from spanledger.cli.demo_agent import DemoRun
     from spanledger.instrumentation import instrument
-    from spanledger.ledger.reports.advice import Commands
+    from spanledger.ledger.reports.advice import ShellCommands
 
     # Whatever the environment names may be a real ledger or backend, where made-up spend would pass for real.
     stays_here, db = model is None and db is None, db or OWN_DB
@@ -106,7 +106,7 @@ def demo(
             notice += " They were not exported. With --db, they are."
         (complain if as_json else say)(notice)
     if not as_json:
-        commands = Commands(db)
+        commands = ShellCommands(db)
         say()
         if summary.failed_count:
             say(f"To see why tasks failed, run:\n{commands.failures(summary.run_id)}")

@@ -108,7 +108,7 @@ def import_files(
     import io
 
     from spanledger.collector.importer import Importer
-    from spanledger.ledger.store import Store, outlasting
+    from spanledger.ledger.store import Store, retry_while_busy
 
     for name in files:
         if name != "-" and (Path(name).is_dir() or not Path(name).exists()):
@@ -126,7 +126,7 @@ def import_files(
                     importer.read("standard input" if name == "-" else name, io.BufferedReader(source, 1 << 16))
             except OSError as error:
                 importer.report(f"{name}: {error.strerror}.")
-        outlasting(store.catch_up)
+        retry_while_busy(store.catch_up)
     store.close()
     if importer.spans or not importer.problems:
         say(f"Imported {plural(importer.spans, 'span')}.")

@@ -14,7 +14,7 @@ from spanledger.ledger import BadInput
 from spanledger.ledger.reports.wording import count, money, percent, plural, when
 
 if TYPE_CHECKING:
-    from spanledger.ledger.store import Analytics, Rebuilt
+    from spanledger.ledger.store import Analytics, RebuildResult
     from spanledger.ledger.sums import Sums
 
 MODELS_SHOWN = 20
@@ -62,7 +62,7 @@ def rebuild(
     _show_rebuilt(rebuilt, start)
 
 
-def _show_rebuilt(rebuilt: "Rebuilt", since: datetime | None) -> None:
+def _show_rebuilt(rebuilt: "RebuildResult", since: datetime | None) -> None:
     which = f" with model calls from {when(since).removesuffix(' 00:00:00')} on" if since else ""
     say(f"Rebuilt {plural(rebuilt.traces, 'trace')}{which}.")
     moves = []

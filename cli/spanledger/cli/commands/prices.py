@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from spanledger.ledger.pricing.changes import PriceChange
     from spanledger.ledger.pricing.own_prices import Coverage, OwnPrice
     from spanledger.ledger.reports.quotes import Quote
-    from spanledger.ledger.store import Edit
+    from spanledger.ledger.store import PriceEdit
 
 ENTRIES_CHECKED = 50  # each is compared with all the others
 
@@ -78,7 +78,7 @@ def show_prices(
     from spanledger.ledger import Ledger
     from spanledger.ledger.pricing.book import PriceBook
     from spanledger.ledger.pricing.price_file import PriceFile, coverage_of
-    from spanledger.ledger.reports.advice import Commands, option_of
+    from spanledger.ledger.reports.advice import ShellCommands, option_of
     from spanledger.ledger.reports.quotes import moment_on, quote
 
     fields = _coverage(model, provider, host, tier, on)
@@ -89,14 +89,14 @@ def show_prices(
             stored = ledger.own_prices()
     day, call = call.since, call._replace(since=None)
     if call.model is None:
-        entries = [one for one in stored.entries if one.covers.meets(call) and (not day or one.covers.holds_on(day))]
+        entries = [one for one in stored.entries if one.covers.overlaps(call) and (not day or one.covers.holds_on(day))]
         _show_entries(entries, as_json=as_json)
         return
     found = quote(PriceBook(stored), call, moment_on(day))
     _show_quote(call, found, as_json=as_json)
     if not found.prices:
         if not as_json:
-            say(f"This command asks for its rates:\n{Commands(db).ask_for_rates(call.model)}")
+            say(f"This command asks for its rates:\n{ShellCommands(db).ask_for_rates(call.model)}")
         raise typer.Exit(1)
 
 
@@ -172,14 +172,14 @@ def remove(
         spanledger prices remove our-finetune
         spanledger prices remove --provider openai --all
     """
-    from spanledger.ledger.pricing.changes import without
+    from spanledger.ledger.pricing.changes import without_entries
     from spanledger.ledger.pricing.price_file import coverage_of
     from spanledger.ledger.reports.advice import option_of
 
     coverage = coverage_of(_coverage(model, provider, host, tier, since, until), option_of)
     if not any(coverage) and not every_match:
         raise BadInput("Say what to remove: a model, --provider, --host or --all.")
-    _change(db, lambda stored: without(stored, coverage, every_match=every_match), create=False)
+    _change(db, lambda stored: without_entries(stored, coverage, every_match=every_match), create=False)
 
 
 @command("import", of=prices_group)
@@ -197,11 +197,11 @@ def import_file(
     Examples:
         spanledger prices import prices.toml
     """
-    from spanledger.ledger.pricing.changes import merged
+    from spanledger.ledger.pricing.changes import with_entries
     from spanledger.ledger.pricing.price_file import read_price_file
 
     given = read_price_file(file).entries
-    _change(db, lambda stored: merged(() if replace else stored, given), create=True)
+    _change(db, lambda stored: with_entries(() if replace else stored, given), create=True)
 
 
 @command(of=prices_group)
@@ -222,12 +222,12 @@ def export(output: opt.Output = None, db: opt.Db = opt.DEFAULT_DB) -> None:
         file.write(prices.text)
 
 
-def _change(db: str, edit: "Edit", *, create: bool) -> None:
+def _change(db: str, edit: "PriceEdit", *, create: bool) -> None:
     """Applies `edit` to the stored prices, and says what changed and what to do next."""
     from spanledger.ledger import Ledger
     from spanledger.ledger.pricing.book import PriceBook
     from spanledger.ledger.pricing.changes import first_day_of
-    from spanledger.ledger.reports.advice import Commands
+    from spanledger.ledger.reports.advice import ShellCommands
     from spanledger.ledger.reports.quotes import cautions
     from spanledger.ledger.store import Store
 
@@ -249,7 +249,7 @@ def _change(db: str, edit: "Edit", *, create: bool) -> None:
     if is_new:
         say(f"There was no ledger at {store.name}, so one was made.")
     elif changes:
-        say(f"Stored calls keep their cost until you run:\n{Commands(db).rebuild(first_day_of(changes))}")
+        say(f"Stored calls keep their cost until you run:\n{ShellCommands(db).rebuild(first_day_of(changes))}")
 
 
 def _file_that_would_undo(changes: "list[PriceChange]") -> str | None:
@@ -361,11 +361,11 @@ def _size(price: "Price") -> str:
 
 
 def _source(price: "Price") -> str:
-    from spanledger.ledger.pricing.own_prices import plain
+    from spanledger.ledger.pricing.own_prices import plain_number
 
     listed = f"{price.provider}'s list price of {price.model}"
     if price.discount_pct:
-        return f"{price.source}: {plain(price.discount_pct)}% off {listed}"
+        return f"{price.source}: {plain_number(price.discount_pct)}% off {listed}"
     return f"{price.source}: {listed if price.source == 'genai-prices' else 'your own rates'}"
 
 

@@ -15,7 +15,7 @@ from spanledger.ledger.reports.wording import money, plural
 
 if TYPE_CHECKING:
     from spanledger.ledger import Ledger
-    from spanledger.ledger.store import Analytics, Filter, PruneExtent, PruneSelection, Store, Swept
+    from spanledger.ledger.store import Analytics, Filter, PruneExtent, PruneSelection, Store, SweepResult
 
 RUNS_NAMED = 20
 
@@ -141,7 +141,9 @@ def _remove(
     swept = sweep(store, copy)
     _show_what_remains(swept, is_sqlite=store.database.path is not None)
     # To delete old tasks is the way to make room, and so has done its job.
-    if (swept.lacks_room and (content_only or selection.where)) or (swept.failures and not swept.lacks_room):
+    if (swept.no_room_to_rewrite and (content_only or selection.where)) or (
+        swept.failures and not swept.no_room_to_rewrite
+    ):
         causes = " ".join(swept.failures) or "The disk lacks room."
         raise StoreUnavailable(f"Removed data may still be on disk. {causes} Run this command again to finish.")
 
@@ -193,8 +195,8 @@ def _show_the_rest(opening: str, extent: "PruneExtent", verb: str) -> None:
         say(f"{traces} could not be searched. `spanledger prune RUN` deletes such a trace with its run.", "yellow")
 
 
-def _show_what_remains(swept: "Swept", *, is_sqlite: bool) -> None:
-    if swept.lacks_room:
+def _show_what_remains(swept: "SweepResult", *, is_sqlite: bool) -> None:
+    if swept.no_room_to_rewrite:
         say("The disk lacks room to rewrite the ledger's file, whose free space may hold earlier forms of this data.")
     if not is_sqlite:
         say(

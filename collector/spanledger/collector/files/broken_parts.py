@@ -85,7 +85,7 @@ class FileGaps:
         self._store, self._filed_run_id = store, filed_run_id
         self._earlier: dict[tuple[str, str, int], list[RunEvent]] = defaultdict(list)
         with store.reading() as snapshot:
-            for event in snapshot.runs.named_gaps():
+            for event in snapshot.runs.dropped_span_events():
                 if key := _FILE_KEY.fullmatch(event.execution_id or ""):
                     self._earlier[key[1], key[2], int(key[3])].append(event)
         self._unseen_ids = {span for key in self._earlier for span in key[:2]}

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from spanledger.collector.limits import Allowance, RequestLimit, Undecodable
 from spanledger.collector.otlp_json import decode_json, fields_of, parse_id, parse_int
 from spanledger.ledger.dialects.producers.registry import likely_scope
-from spanledger.ledger.dialects.values import dig, flag, mapping, mappings, parsed
+from spanledger.ledger.dialects.values import boolean, dig, mapping, mappings, parsed
 from spanledger.ledger.facts import Origin
 from spanledger.ledger.spans import Attributes, Event, SpanData
 
@@ -134,7 +134,7 @@ def _jaeger_span(span: Mapping[str, Any], tags: dict[str, Any], origin: Origin, 
     parent_id, links = _jaeger_relations(trace_id, references)
 
     # Jaeger has turned these fields of the span into tags.
-    status, error = tags.pop("otel.status_code", None), flag(tags.get("error"))
+    status, error = tags.pop("otel.status_code", None), boolean(tags.get("error"))
     if error:
         del tags["error"]
     message, kind = tags.pop("otel.status_description", ""), tags.pop("span.kind", None)
@@ -185,7 +185,7 @@ def _jaeger_value(tag: Mapping[str, Any]) -> Any:
         if kind == "float64":
             return float(value)  # type: ignore[arg-type]
         if isinstance(value, str) and kind in ("int64", "bool"):
-            return int(value) if kind == "int64" else flag(value)
+            return int(value) if kind == "int64" else boolean(value)
     return value
 
 

@@ -19,7 +19,12 @@ from spanledger.instrumentation._export.sdk_spans import scope_of, span_data
 from spanledger.instrumentation._shared.runtime import keep_latest, runtime
 from spanledger.instrumentation._shared.span_attributes import usage_attributes, without_none
 from spanledger.ledger import attributes as names
-from spanledger.ledger.accounting.calls.sightings import figures_agree, has_figures, model_names, names_a_rival
+from spanledger.ledger.accounting.calls.sightings import (
+    figures_agree,
+    has_figures,
+    model_identities,
+    names_another_model,
+)
 from spanledger.ledger.accounting.trace import CLOCK_SLACK_NS
 from spanledger.ledger.dialects.producers import meter
 from spanledger.ledger.dialects.producers.conventions import OPERATION
@@ -154,10 +159,15 @@ def _match_rank(
     )
     if same_id and (same_counts or (same_scope and (during or not both_counted))):
         return False, not same_counts, not during
-    if same_scope and same_counts and (during or not other_id) and not names_a_rival(report, seen):
+    if same_scope and same_counts and (during or not other_id) and not names_another_model(report, seen):
         return True, False, not during
-    says_nothing = not (model_names(report) or has_figures(report))  # as LiteLLM's span of some streams does
-    if same_scope and during and request.expects_report and (says_nothing or model_names(seen) & model_names(report)):
+    says_nothing = not (model_identities(report) or has_figures(report))  # as LiteLLM's span of some streams does
+    if (
+        same_scope
+        and during
+        and request.expects_report
+        and (says_nothing or model_identities(seen) & model_identities(report))
+    ):
         return True, True, False
     return ()
 

@@ -35,7 +35,7 @@ from spanledger.ledger.accounting.trace import task_id_of
 from spanledger.ledger.dialects.producers.conventions import MODEL_OPERATIONS, OPERATION
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.privacy.credentials import masked, masked_name
-from spanledger.ledger.text import label, note
+from spanledger.ledger.text import free_text, label
 
 _MAX_OPEN_SPANS_LISTED = 1_000
 
@@ -87,7 +87,7 @@ def task(
     limits = limits_of("task", None, max_cost, max_tokens)
     labels = tag_attributes("task", tags, user)
     labels |= without_none({names.TASK_SUBJECT_ID: as_label(subject_id)})
-    labels |= without_none({names.TASK_SUBJECT: None if subject is None else note(masked_name(str(subject)))})
+    labels |= without_none({names.TASK_SUBJECT: None if subject is None else free_text(masked_name(str(subject)))})
 
     def enter() -> AbstractContextManager[Task]:
         if timeout is not None:
@@ -163,7 +163,7 @@ def _record_outcome(span: Span, current: Task, default_code: str | None) -> None
     error = current._error
     if error is None:
         status = "skipped" if current._skipped else "completed"
-        set_known_attributes(span, {names.TASK_STATUS: status, names.TASK_SKIP_REASON: note(current._skip_reason)})
+        set_known_attributes(span, {names.TASK_STATUS: status, names.TASK_SKIP_REASON: free_text(current._skip_reason)})
         return
     status = status_after(error)
     span.set_attribute(names.TASK_STATUS, status)

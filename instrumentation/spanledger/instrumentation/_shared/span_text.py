@@ -20,9 +20,9 @@ from opentelemetry.trace import Span
 from spanledger.instrumentation._shared.faults import contain_faults
 from spanledger.instrumentation._shared.runtime import keep_latest
 from spanledger.ledger.privacy.credentials import masked
-from spanledger.ledger.privacy.error_text import MAX_READ_CHARS, MAX_TEXT_CHARS, Surroundings, without_values
+from spanledger.ledger.privacy.error_text import MAX_READ_CHARS, MAX_TEXT_CHARS, NearbyText, without_values
 from spanledger.ledger.spans import Content, ErrorMessage
-from spanledger.ledger.text import note
+from spanledger.ledger.text import free_text
 
 _MAX_VALUES = 500
 _MAX_REDACTED = 32
@@ -115,7 +115,7 @@ class TaskText:
             last_message, kept = _last_redacted
             is_complete = self.is_complete and not self._has_tasks
             if is_complete or message != last_message:  # it may come from an inner task, whose text is not here
-                around = Surroundings(list(self._texts), is_whole=is_complete, earlier=list(self._redacted.values()))
+                around = NearbyText(list(self._texts), is_whole=is_complete, earlier=list(self._redacted.values()))
                 kept = without_values(message, around, written=_written_in_code(message, error))
             keep_latest(self._redacted, message, kept, _MAX_REDACTED)
         _last_redacted = message, kept
@@ -135,7 +135,7 @@ def error_message_of(error: BaseException | str, text: TaskText, *, kind: str | 
     """Both forms of an error's message. `kind` names the error's type where only its message is at hand."""
     whole = ""
     with suppress(Exception):
-        whole = masked(note(str(error)) or "")
+        whole = masked(free_text(str(error)) or "")
     if not whole or (kind or type(error).__name__) == "BudgetExceeded":  # we wrote that message
         return ErrorMessage(whole, whole)
     with contain_faults("taking the values out of an error"):

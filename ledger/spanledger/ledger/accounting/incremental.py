@@ -13,7 +13,7 @@ from spanledger.ledger.accounting.calls.claims import Claims
 from spanledger.ledger.accounting.calls.merge import MOST_SPANS_OF_A_CALL
 from spanledger.ledger.accounting.calls.sightings import Producer, call_id_of, max_skew_ns, producer_of
 from spanledger.ledger.accounting.settle import Settlement, Tallies, settle, settlement_of, tally_calls
-from spanledger.ledger.accounting.trace import CLOCK_SLACK_NS, TaskKey, Tree, task_id_of, task_key
+from spanledger.ledger.accounting.trace import CLOCK_SLACK_NS, SpanTree, TaskKey, task_id_of, task_key
 from spanledger.ledger.facts import Fact
 from spanledger.ledger.pricing.book import PriceBook
 
@@ -24,7 +24,7 @@ _NO_TASK, _ANY_TASK = b"", None
 
 class GrowingTrace:
     def __init__(self, facts: Iterable[Fact], prices: PriceBook, *, provisional: int = PROVISIONAL_SPANS) -> None:
-        self.tree, self._prices, self.provisional = Tree(facts), prices, provisional
+        self.tree, self._prices, self.provisional = SpanTree(facts), prices, provisional
         self._final_calls = _FinalCalls(self.tree)
         self._open = list(self.tree.spans.values())
         self._tallies: Tallies = {}
@@ -111,7 +111,7 @@ class _FinalCalls:
     shares a tool call's id or may be of the same task.
     """
 
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: SpanTree) -> None:
         self._tree = tree
         self._final = _FinalSpans()
         self._awaited: set[bytes] = set()

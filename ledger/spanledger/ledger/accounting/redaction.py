@@ -19,8 +19,8 @@ from spanledger.ledger.accounting.spans_of_tasks import FiledSpan, spans_of, wit
 from spanledger.ledger.accounting.trace import (
     NO_LABELS,
     ROUNDING_NS,
-    Place,
-    Tree,
+    PlaceInTrace,
+    SpanTree,
     run_id_of,
     task_id_of,
     without_repeats,
@@ -57,12 +57,12 @@ class Erasure:
 
 
 @dataclass(frozen=True)
-class Choice:
+class RedactionTargets:
     """The tasks, spans and runs that a redaction applies to."""
 
     tasks: Mapping[str, bool]
     """Whether each task that has a row is chosen, by its id."""
-    holds: Callable[[Fact, Place], bool] = lambda fact, place: False
+    holds: Callable[[Fact, PlaceInTrace], bool] = lambda fact, place: False
     """Says whether a span that belongs to no row is chosen."""
     runs: Container[str] = ()
     """The ids of the runs that lose their error message, since it may be that of a chosen task."""
@@ -102,7 +102,7 @@ class Redaction:
     """Redacts the chosen spans of some related traces. `calls` are the calls that those traces hold together."""
 
     def __init__(
-        self, trees: Iterable[Tree], calls: Sequence[CountedCall], choice: Choice, pseudonyms: Pseudonyms
+        self, trees: Iterable[SpanTree], calls: Sequence[CountedCall], choice: RedactionTargets, pseudonyms: Pseudonyms
     ) -> None:
         self._choice, self._pseudonyms = choice, pseudonyms
         self._erasure = choice.erasure or Erasure((), (), ())
@@ -113,7 +113,7 @@ class Redaction:
         """The `id()` of each span of another task that repeats a chosen call. These lose only their text."""
         self._names: dict[str | bytes | tuple[str, str | None], set[str]] = defaultdict(set)
         """The names that can identify the person, by task id, by trace id and by session."""
-        self._folded = cache(lambda holder: folded(self._names[holder]))
+        self._folded = cache(lambda holder: casefolded(self._names[holder]))
         self.task_ids: dict[str, str] = {}
         """The new id of each task whose id changes."""
         self._reported_as: dict[tuple[str | None, str], str] = {}
@@ -302,7 +302,9 @@ class Redaction:
         return replace(origin, run_id=run_id, tags=tags, resource=resource)
 
 
-def keep_redacted(earlier: list[Fact], others: list[Fact], pseudonyms: Pseudonyms) -> tuple[list[Fact], set[SpanKey]]:
+def redact_late_spans(
+    earlier: list[Fact], others: list[Fact], pseudonyms: Pseudonyms
+) -> tuple[list[Fact], set[SpanKey]]:
     """Redacts repeats of the `earlier` redacted spans, and their tasks' late spans. Returns what `of_trace` does."""
     by_id: dict[bytes, list[Fact]] = defaultdict(list)
     for fact in earlier:
@@ -321,7 +323,7 @@ def keep_redacted(earlier: list[Fact], others: list[Fact], pseudonyms: Pseudonym
     facts, redacted = earlier + [as_redacted(fact) for fact in others], set(map(span_key, earlier))
     facts = _in_renamed_tasks(facts, redacted)
     for was_erased in (True, False):
-        tree = Tree(facts)
+        tree = SpanTree(facts)
         choice = _late_choice(spans_of(tree).values(), redacted, pseudonyms, was_erased)
         if any(choice.tasks.values()):
             facts, more = Redaction([tree], (), choice, pseudonyms).of_trace(tree.trace_id)
@@ -337,7 +339,7 @@ def is_pseudonym(name: str | None) -> bool:
     return bool(name and _PSEUDONYM.fullmatch(name))
 
 
-def folded(names: Iterable[str | None]) -> set[str]:
+def casefolded(names: Iterable[str | None]) -> set[str]:
     """Returns the names in the form that `mentions` needs."""
     return {name.casefold() for name in names if name}
 
@@ -385,7 +387,7 @@ def _write_out_inherited_labels(fact: Fact, inherited: Labels) -> None:
 
 def _in_renamed_tasks(facts: list[Fact], redacted: set[SpanKey]) -> list[Fact]:
     """Gives late spans their task's new id. A span that only copies a task id is of the same task as its parent."""
-    tree, renamed = Tree(facts), {}
+    tree, renamed = SpanTree(facts), {}
     for child in tree.spans.values():
         if (parent := tree.parent(child)) and child.task_end is None:
             ids = {span_key(one) in redacted: tree.at(one).labels.task_id for one in (child, parent)}
@@ -401,7 +403,7 @@ def _in_renamed_tasks(facts: list[Fact], redacted: set[SpanKey]) -> list[Fact]:
 
 def _late_choice(
     spans: Iterable[FiledSpan], redacted: set[SpanKey], pseudonyms: Pseudonyms, was_erased: bool
-) -> Choice:
+) -> RedactionTargets:
     """Chooses the erased tasks, or else the redacted ones, that have late spans. Those get the task's pseudonyms."""
     earlier: dict[str, list[Fact]] = defaultdict(list)
     late: dict[str, list[Fact]] = defaultdict(list)
@@ -436,7 +438,7 @@ def _late_choice(
                     tags |= {(tag, name)} if kind == "tag" else set()
                     sessions |= {name} if kind in ("session", "run") else set()
     others = {fact.session_id for facts in late.values() for fact in facts if fact.session_id} - sessions
-    return Choice(tasks, erasure=Erasure(tags, sessions, others) if was_erased else None)
+    return RedactionTargets(tasks, erasure=Erasure(tags, sessions, others) if was_erased else None)
 
 
 def _message_key(ref: MessageRef) -> tuple[object, ...]:

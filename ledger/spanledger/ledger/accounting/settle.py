@@ -9,7 +9,7 @@ from spanledger.ledger.accounting.calls.counting import CountedCalls, TraceSpans
 from spanledger.ledger.accounting.tasks.subagents import ReportedSubagent, combine_subagents, records_from_reports
 from spanledger.ledger.accounting.tasks.tally import Tally
 from spanledger.ledger.accounting.tasks.task import Replay, SettledTask, replays_of, tasks_of
-from spanledger.ledger.accounting.trace import TaskKey, Tree, run_id_of, task_key, time_order
+from spanledger.ledger.accounting.trace import SpanTree, TaskKey, run_id_of, task_key, time_order
 from spanledger.ledger.facts import Fact
 from spanledger.ledger.pricing.book import PriceBook
 
@@ -43,8 +43,8 @@ def settle(
     `known_elsewhere` is what other traces show, as in `calls_in`. With `are_connected`, the caller has found the
     traces to be one group by the rules of `candidates`.
     """
-    trees = [Tree(facts) for facts in traces]
-    tallies: dict[Tree, Tallies] = {tree: {} for tree in trees}
+    trees = [SpanTree(facts) for facts in traces]
+    tallies: dict[SpanTree, Tallies] = {tree: {} for tree in trees}
     counted = tally_calls(
         [(tree, tree.spans.values()) for tree in trees], prices, tallies, known_elsewhere, are_connected
     )
@@ -56,7 +56,7 @@ def settle(
 def tally_calls(
     parts: list[TraceSpans],
     prices: PriceBook,
-    tallies: dict[Tree, Tallies],
+    tallies: dict[SpanTree, Tallies],
     known_elsewhere: Container[int],
     are_connected: bool = False,
 ) -> CountedCalls:
@@ -77,7 +77,7 @@ def tally_calls(
     return counted
 
 
-def settlement_of(tallies: dict[Tree, Tallies], *, only: set[TaskKey] | None = None) -> Settlement:
+def settlement_of(tallies: dict[SpanTree, Tallies], *, only: set[TaskKey] | None = None) -> Settlement:
     """Turns the tallies into rows, for all tasks or `only` some."""
     settlement = Settlement()
     all_markers = []

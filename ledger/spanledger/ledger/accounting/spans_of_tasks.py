@@ -7,7 +7,7 @@ from typing import NamedTuple
 from spanledger.ledger.accounting.calls.call import CountedCall
 from spanledger.ledger.accounting.calls.claims import claim_key
 from spanledger.ledger.accounting.settle import Settlement, Tallies, settlement_of, tally_calls
-from spanledger.ledger.accounting.trace import Place, TaskKey, Tree, task_id_of, task_key
+from spanledger.ledger.accounting.trace import PlaceInTrace, SpanTree, TaskKey, task_id_of, task_key
 from spanledger.ledger.facts import Fact
 from spanledger.ledger.pricing.book import PriceBook
 
@@ -16,12 +16,12 @@ class FiledSpan(NamedTuple):
     """A span with the task that it belongs to."""
 
     fact: Fact
-    place: Place
+    place: PlaceInTrace
     key: TaskKey
     task_id: str
 
 
-def spans_of(tree: Tree) -> dict[bytes, FiledSpan]:
+def spans_of(tree: SpanTree) -> dict[bytes, FiledSpan]:
     spans, id_of = {}, cache(partial(task_id_of, tree.trace_id))
     for span_id, fact in tree.spans.items():
         key = task_key(tree, place := tree.at(fact))
@@ -36,7 +36,7 @@ def with_replays(calls: Sequence[CountedCall], is_chosen: Callable[[CountedCall]
     return chosen | {call for call in calls if call.status == "clone" and claim_key(call) in originals}
 
 
-def spans_behind(
+def spans_to_delete(
     traces: list[list[Fact]],
     prices: PriceBook,
     known_elsewhere: Container[int],
@@ -49,7 +49,7 @@ def spans_behind(
 
     They are the tasks' own spans, their duplicates, replays and status reports, and the runs' markers.
     """
-    tallies: dict[Tree, Tallies] = {Tree(facts): {} for facts in traces}
+    tallies: dict[SpanTree, Tallies] = {SpanTree(facts): {} for facts in traces}
     calls = tally_calls([(tree, tree.spans.values()) for tree in tallies], prices, tallies, known_elsewhere).calls
     settlement, spans = settlement_of(tallies), {tree: spans_of(tree) for tree in tallies}
     doomed_calls = with_replays(calls, lambda call: spans[call.tree][call.fact.span_id].task_id in task_ids)
@@ -79,14 +79,14 @@ def _brings_a_row(fact: Fact) -> bool:
     return bool(fact.task_end or declares_usage or (fact.role == "agent" and fact.failure))
 
 
-def _keep_with_ancestors(tree: Tree, fact: Fact | None, needed: set[bytes]) -> None:
+def _keep_with_ancestors(tree: SpanTree, fact: Fact | None, needed: set[bytes]) -> None:
     while fact and fact.span_id not in needed:
         needed.add(fact.span_id)
         fact = tree.parent(fact)
 
 
 def _doomed_reports(
-    trees: Iterable[Tree], settlement: Settlement, task_ids: set[str], before_ns: int | None
+    trees: Iterable[SpanTree], settlement: Settlement, task_ids: set[str], before_ns: int | None
 ) -> Iterator[Fact]:
     doomed = [task for task in settlement.tasks if task.task_id in task_ids]
     named = {(task.session_id, name) for task in doomed for name in (task.task_id, task.labels.task_id)}

@@ -23,7 +23,7 @@ CLOCK_SLACK_NS = 2_000_000  # JavaScript rounds start times to the millisecond
 ROUNDING_NS = 2_000  # Jaeger, Grafana and the console exporter round times to about a microsecond
 
 
-class Place(Struct, gc=False):
+class PlaceInTrace(Struct, gc=False):
     """What a span inherits from its ancestors. Each span named here is the nearest of its kind."""
 
     top: Fact
@@ -48,7 +48,7 @@ class Place(Struct, gc=False):
     depth: int = 0
 
 
-class Tree:
+class SpanTree:
     def __init__(self, facts: Iterable[Fact]) -> None:
         """Takes the facts of one trace, in any order and with any repeats."""
         given = list(facts)
@@ -63,7 +63,7 @@ class Tree:
         self.trace_id = given[0].trace_id
         self.notable = _notable(given)
         """The few spans that can decide a task's outcome."""
-        self._below: dict[bytes, Place] = {}
+        self._below: dict[bytes, PlaceInTrace] = {}
         self._tops: set[bytes] = set()
 
     def grow(self, facts: list[Fact], *, forget: Iterable[Fact]) -> None:
@@ -73,16 +73,16 @@ class Tree:
         for fact in forget:
             self._below.pop(fact.span_id, None)
 
-    def above(self, fact: Fact) -> Place:
+    def above(self, fact: Fact) -> PlaceInTrace:
         """Returns the place that a span's ancestors give it."""
         if (place := self._below.get(fact.parent_id)) is not None and fact.span_id not in self._tops:
             return place
         if (parent := self.parent(fact)) is None:
-            return Place(fact, parent_missing=bool(fact.parent_id) and not fact.parent_is_elsewhere)
+            return PlaceInTrace(fact, parent_missing=bool(fact.parent_id) and not fact.parent_is_elsewhere)
         place = self.below(parent)
-        return Place(fact, parent_missing=True) if fact.span_id in self._tops else place
+        return PlaceInTrace(fact, parent_missing=True) if fact.span_id in self._tops else place
 
-    def at(self, fact: Fact) -> Place:
+    def at(self, fact: Fact) -> PlaceInTrace:
         """Returns the span's place with its own labels applied."""
         if (place := self._below.get(fact.parent_id)) is None or self._tops:
             place = self.above(fact)
@@ -92,7 +92,7 @@ class Tree:
             _apply_labels(fact, place)
         return place
 
-    def below(self, fact: Fact) -> Place:
+    def below(self, fact: Fact) -> PlaceInTrace:
         """Returns the place of a span's children. It does not recurse, since a chain can be 10,000 spans deep."""
         if (known := self._below.get(fact.span_id)) is not None:
             return known
@@ -143,7 +143,7 @@ def merged_labels(first: Labels, second: Labels) -> Labels:
     )
 
 
-def task_key(tree: Tree, place: Place) -> TaskKey:
+def task_key(tree: SpanTree, place: PlaceInTrace) -> TaskKey:
     return place.labels.task_id or (place.top.span_id if tree.reuses_ids and len(place.top.span_id) > 8 else b"")
 
 
@@ -167,7 +167,7 @@ def _notable(facts: list[Fact]) -> list[Fact]:
     return [one for one in facts if one.role in ("agent", "marker") or one.task_end or one.interrupted or one.watched]
 
 
-def _apply_labels(fact: Fact, place: Place) -> None:
+def _apply_labels(fact: Fact, place: PlaceInTrace) -> None:
     if fact.labels and fact.labels != place.labels:
         if fact.labels.task_id not in (None, place.labels.task_id) and place.labels.task_id:
             place.agent_span = None

@@ -62,7 +62,7 @@ def positive(value: object) -> float | None:
     return int(value) if value == int(value) else value
 
 
-def flag(value: object) -> bool | None:
+def boolean(value: object) -> bool | None:
     return None if value is None else str(value).lower() in ("true", "1")
 
 

@@ -37,7 +37,7 @@ _ONE_KIND_OF_OUTPUT = re.compile(r"tts|^gpt-image")
 _BILLED_BY_GROUNDED_PROMPT = re.compile(r"gemini-[12]\.")
 
 
-class Priced(Struct, gc=False):
+class CallPrice(Struct, gc=False):
     cost_nanos: int
     input_cost_nanos: int | None
     cache_saving_nanos: int
@@ -177,27 +177,29 @@ class PriceBook:
                 raise BadInput(f"{entry.covers} is to be priced as {real}, for which there would be no price.")
 
     def _knows(self, model: str, provider: str | None) -> bool:
-        return any(one.rates is not None for one in self.entries.naming([model])) or bool(find_listing(provider, model))
+        return any(one.rates is not None for one in self.entries.for_models([model])) or bool(
+            find_listing(provider, model)
+        )
 
     def tariff(self, terms: CallTerms, start_ns: int) -> Tariff | None:
         return self._tariff_in(terms, self.entries.period_of(start_ns))
 
-    def price(self, terms: CallTerms, usage: Usage, start_ns: int, charge_nanos: int | None = None) -> Priced | None:
+    def price(self, terms: CallTerms, usage: Usage, start_ns: int, charge_nanos: int | None = None) -> CallPrice | None:
         """Returns the price of this usage, or None if nothing gives one."""
         tariff, priced = self.tariff(terms, start_ns), None
         if usage.units:
             usage = _as_billed(usage, terms)
         if tariff and (rates := tariff.rates(start_ns, usage.input or 0)):
-            priced = Priced(*rates.charge(usage), rates, tariff.by_name, tariff.assumptions(rates, usage))
+            priced = CallPrice(*rates.charge(usage), rates, tariff.by_name, tariff.assumptions(rates, usage))
         if charge_nanos is None or (priced and tariff and tariff.outranks_charge):
             return priced
         stated = self._stated(self.seller_name(terms.provider, terms.host), terms.response_model or terms.request_model)
         if priced is None or not priced.cost_nanos:
-            return Priced(charge_nanos, None, 0, stated, is_stated=True)
+            return CallPrice(charge_nanos, None, 0, stated, is_stated=True)
         # The list still gives the proportions.
         share = charge_nanos / priced.cost_nanos
         for_input, saving = round((priced.input_cost_nanos or 0) * share), round(priced.cache_saving_nanos * share)
-        return Priced(charge_nanos, for_input, saving, stated, is_stated=True)
+        return CallPrice(charge_nanos, for_input, saving, stated, is_stated=True)
 
     def _tariff(self, terms: CallTerms, period: date) -> Tariff | None:
         seller = self.seller_name(terms.provider, terms.host)

@@ -28,7 +28,7 @@ def first_day_of(changes: Iterable[PriceChange]) -> date | None:
     return None if first == date.min else first
 
 
-def merged(stored: Iterable[OwnPrice], given: Iterable[OwnPrice]) -> list[OwnPrice]:
+def with_entries(stored: Iterable[OwnPrice], given: Iterable[OwnPrice]) -> list[OwnPrice]:
     return list({entry.covers: entry for entry in (*stored, *given)}.values())
 
 
@@ -37,10 +37,10 @@ def with_fields(stored: Sequence[OwnPrice], fields: EntryFields, named: KeySpell
     covers = coverage_of(fields, named)
     old = next((fields_of(entry) for entry in stored if entry.covers == covers), {})
     fitting = () if fields.get("free") else RATE_NAMES if fields.keys() & RATE_NAMES else ("same_as", "discount")
-    return merged(stored, [entry_of({key: old[key] for key in fitting if key in old} | dict(fields), named)])
+    return with_entries(stored, [entry_of({key: old[key] for key in fitting if key in old} | dict(fields), named)])
 
 
-def without(stored: Sequence[OwnPrice], wanted: Coverage, *, every_match: bool) -> list[OwnPrice]:
+def without_entries(stored: Sequence[OwnPrice], wanted: Coverage, *, every_match: bool) -> list[OwnPrice]:
     """Removes the entry, or with `every_match` each entry, that has all that `wanted` names."""
     matches = [
         entry for entry in stored if all(part in (None, own) for part, own in zip(wanted, entry.covers, strict=True))
@@ -61,6 +61,6 @@ def outranking(entry: OwnPrice, stored: Iterable[OwnPrice]) -> list[OwnPrice]:
     return [
         other
         for other in stored
-        if other.covers.rank < entry.covers.rank and other.covers.meets(entry.covers)
+        if other.covers.rank < entry.covers.rank and other.covers.overlaps(entry.covers)
         if other.rates is not None or other.discount_pct is not None or entry.discount_pct is None
     ]

@@ -41,7 +41,7 @@ class Coverage(NamedTuple):
     def holds_on(self, day: date) -> bool:
         return (self.since or date.min) <= day < (self.until or date.max)
 
-    def meets(self, other: "Coverage") -> bool:
+    def overlaps(self, other: "Coverage") -> bool:
         """Whether one call could be covered by both, under the same name."""
         first_day = max(self.since or date.min, other.since or date.min)
         names_agree = all(None in pair or pair[0] == pair[1] for pair in zip(self[:4], other[:4], strict=True))
@@ -68,7 +68,9 @@ class OwnPrice:
         if self.rates is not None:
             return rates_in_words(self.rates)
         parts = [f"priced as {_printable(self.same_as)}"] if self.same_as else []
-        return ", ".join(parts if self.discount_pct is None else [*parts, f"{plain(self.discount_pct)}% off the list"])
+        return ", ".join(
+            parts if self.discount_pct is None else [*parts, f"{plain_number(self.discount_pct)}% off the list"]
+        )
 
     def __str__(self) -> str:
         return f"{self.covers}: {self.price}"
@@ -87,7 +89,7 @@ class OwnPrices:
         """Returns the first day of the stretch around a time in which no entry begins or ends."""
         return self._first_days[bisect_right(self._changes_ns, time_ns)]
 
-    def naming(self, models: Iterable[str]) -> list[OwnPrice]:
+    def for_models(self, models: Iterable[str]) -> list[OwnPrice]:
         """Returns the entries for these models, whatever else they are limited to. The fullest spelling comes first."""
         unprefixed = (name for model in models for _, name in model_name(model).routes)
         spellings = (one for name in unprefixed for one in (name, model_name(name).alias))
@@ -98,7 +100,7 @@ class OwnPrices:
     ) -> list[OwnPrice]:
         """Returns the entries that cover a call, in order of precedence."""
         vendor = _vendor(seller, listing)
-        found = [entry for entry in self.naming(models) if entry.covers.provider in (None, seller, vendor)]
+        found = [entry for entry in self.for_models(models) if entry.covers.provider in (None, seller, vendor)]
         for entry in self._by_model.get(None, ()):
             if entry.covers.provider in (None, vendor) or (entry.covers.provider == seller != "openai"):
                 found.append(entry)
@@ -108,15 +110,15 @@ class OwnPrices:
 
 def rates_in_words(rates: Mapping[str, Decimal] | Mapping[str, float]) -> str:
     of_tokens = [
-        f"${plain(usd)} {name.removesuffix('_mtok').replace('_', ' ')}"
+        f"${plain_number(usd)} {name.removesuffix('_mtok').replace('_', ' ')}"
         for name, usd in rates.items()
         if name.endswith("_mtok")
     ]
-    others = [f"${plain(usd)} {_unit(name)}" for name, usd in rates.items() if not name.endswith("_mtok")]
+    others = [f"${plain_number(usd)} {_unit(name)}" for name, usd in rates.items() if not name.endswith("_mtok")]
     return "; ".join([f"{', '.join(of_tokens)} per million tokens", *others] if of_tokens else others) or "free"
 
 
-def plain(number: float | Decimal) -> str:
+def plain_number(number: float | Decimal) -> str:
     """Formats a number with no exponent and no trailing zeros."""
     return f"{Decimal(f'{float(number):.10g}'):f}"
 

@@ -95,7 +95,7 @@ _PART = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z']+")
 _ENDINGS = (("s", ""), ("es", ""), ("ies", "y"), ("d", ""), ("ed", ""), ("ied", "y"), ("ing", ""), ("ing", "e"))
 
 
-class Surroundings:
+class NearbyText:
     """The prompts, answers, and tools' inputs and results that an error might repeat."""
 
     def __init__(self, texts: Iterable[str] = (), *, is_whole: bool = False, earlier: Iterable[str] = ()) -> None:
@@ -141,7 +141,7 @@ class _Token:
     text: str
 
 
-def without_values(message: str, around: Surroundings, *, written: Sequence[str] = ()) -> str:
+def without_values(message: str, around: NearbyText, *, written: Sequence[str] = ()) -> str:
     """Returns what may be kept of a message. `written` are its pieces that stand in the source code that raised it."""
     whole = masked(message[:MAX_READ_CHARS]).strip()
     types, opening = _split_types(whole)
@@ -182,7 +182,7 @@ def _with_payloads_message(message: str) -> str:
     return f"{before}\n{found[2]}" if found else message
 
 
-def _tokens(message: str, around: Surroundings, written: Sequence[str]) -> Iterator[_Token]:
+def _tokens(message: str, around: NearbyText, written: Sequence[str]) -> Iterator[_Token]:
     in_code = [(start, start + len(piece)) for piece in written if (start := message.find(piece)) >= 0]
     codes = codes_in(message)
     for found in _TOKEN.finditer(message):
@@ -211,7 +211,7 @@ def _tokens(message: str, around: Surroundings, written: Sequence[str]) -> Itera
                 yield _Token(_Kind.NEUTRAL, text if (start, end) in codes or opens_with_a_count else _ELLIPSIS)
 
 
-def _is_a_term(quoted: str, around: Surroundings) -> bool:
+def _is_a_term(quoted: str, around: NearbyText) -> bool:
     """True for a quoted name that may be kept, as in `KeyError: 'choices'`, where it alone says what went wrong."""
     return (
         bool(re.fullmatch(r"[a-z_]{4,40}|[A-Z_]{4,40}", quoted))
@@ -220,12 +220,12 @@ def _is_a_term(quoted: str, around: Surroundings) -> bool:
     )
 
 
-def _is_a_known_site(host: str, around: Surroundings) -> bool:
+def _is_a_known_site(host: str, around: NearbyText) -> bool:
     names = [name for name in host.split(".")[:-1] if not _is_error_word(name)]
     return around.is_whole and not any(map(around.repeats, (host, *names)))
 
 
-def _kind_of_word(word: str, around: Surroundings, *, is_written: bool) -> _Kind:
+def _kind_of_word(word: str, around: NearbyText, *, is_written: bool) -> _Kind:
     is_common = _is_error_word(word) or re.fullmatch(_TYPE, word)
     if is_written and (is_common or _PLAIN_WORD.fullmatch(word)):
         return _Kind.WRITTEN
@@ -234,7 +234,7 @@ def _kind_of_word(word: str, around: Surroundings, *, is_written: bool) -> _Kind
     return _Kind.REPEATED if around.repeats(word) else _Kind.WRITTEN if is_written else _Kind.RARE
 
 
-def _mark_repeated_phrases(tokens: list[_Token], around: Surroundings) -> None:
+def _mark_repeated_phrases(tokens: list[_Token], around: NearbyText) -> None:
     """Marks runs of words that the nearby text has too. Any text has single common words, but not runs of them."""
     words = [token for token in tokens if token.kind in _WORD_KINDS]
     for first in range(len(words) - _REPEATED_WORDS + 1):
@@ -244,7 +244,7 @@ def _mark_repeated_phrases(tokens: list[_Token], around: Surroundings) -> None:
                 word.kind = _Kind.REPEATED
 
 
-def _clauses(tokens: list[_Token], around: Surroundings, *, has_wording: bool, is_an_answer: bool) -> Iterator[str]:
+def _clauses(tokens: list[_Token], around: NearbyText, *, has_wording: bool, is_an_answer: bool) -> Iterator[str]:
     """Yields what is kept of each clause. After the first, that is all or nothing, since a part would outline a text.
 
     `is_an_answer` says that a service sent the message. Its own wording then follows that of its client.
@@ -273,14 +273,14 @@ def _clauses(tokens: list[_Token], around: Surroundings, *, has_wording: bool, i
         before = kind
 
 
-def _may_be_a_cause(words: list[_Token], around: Surroundings) -> bool:
+def _may_be_a_cause(words: list[_Token], around: NearbyText) -> bool:
     """True if the words after a colon may be an underlying error, such as "connection refused", and not a value."""
     is_of_that_length = len(words) in _WORDS_IN_A_CAUSE or (around.is_whole and len(words) > 1)
     is_errno = [word.text for word in words] in (["Errno"], ["WinError"])
     return is_errno or (is_of_that_length and not around.repeats(" ".join(word.text for word in words)))
 
 
-def _opening(tokens: list[_Token], around: Surroundings) -> tuple[str, bool]:
+def _opening(tokens: list[_Token], around: NearbyText) -> tuple[str, bool]:
     """Returns the first clause and whether it ends in a value. It may go on after one: "order Ada not found"."""
     words = [token for token in tokens if token.kind is not _Kind.NEUTRAL]
     for word in _own_words(words, around):
@@ -293,7 +293,7 @@ def _opening(tokens: list[_Token], around: Surroundings) -> tuple[str, bool]:
     return _text_of(tokens[: values[0]]) + _ELLIPSIS + (_text_of(after) if goes_on else ""), not goes_on
 
 
-def _own_words(words: list[_Token], around: Surroundings) -> list[_Token]:
+def _own_words(words: list[_Token], around: NearbyText) -> list[_Token]:
     """Returns the rare words of an opening that are taken for the error's own, as in "warehouse offline"."""
     rare = [at for at, word in enumerate(words) if word.kind is _Kind.RARE]
     if not rare or any(word.kind is _Kind.REPEATED for word in words[: rare[-1]]):
@@ -313,7 +313,7 @@ def _text_of(tokens: list[_Token]) -> str:
     return "".join(token.text for token in tokens)
 
 
-def _lost_codes(whole: str, kept: str, around: Surroundings) -> list[str]:
+def _lost_codes(whole: str, kept: str, around: NearbyText) -> list[str]:
     """Returns the codes that were removed with the values, although they tell one failure from another."""
     numbers = [code for code in codes_in(whole).values() if code not in codes_in(kept).values()]
     names = [found[1] or found[2] for found in _NAMED_CODE.finditer(whole) if found[2] or _is_error_word(found[1])]

@@ -8,14 +8,14 @@ from spanledger.ledger.figures import GAPS
 from spanledger.ledger.model_names import model_name
 from spanledger.ledger.models import FlaggedCall, RunGaps
 from spanledger.ledger.pricing.catalogue import find_provider
-from spanledger.ledger.pricing.own_prices import plain, rates_in_words
+from spanledger.ledger.pricing.own_prices import plain_number, rates_in_words
 from spanledger.ledger.pricing.rates import RATE_NAMES
 from spanledger.ledger.reconciling.implied_prices import ImpliedPrice
 from spanledger.ledger.reconciling.ledger_side import NS_PER_S, LedgerSide, ProviderModel
 from spanledger.ledger.reconciling.lines import DAY, datetime_of
 from spanledger.ledger.reconciling.matching import price_list_id
 from spanledger.ledger.reconciling.verdicts import ALL_MODELS, Judgement, RowComparison
-from spanledger.ledger.reports.advice import Commands
+from spanledger.ledger.reports.advice import ShellCommands
 from spanledger.ledger.reports.wording import money
 
 _RUNS_LISTED = 10
@@ -132,7 +132,7 @@ class EvidenceLookup:
         return found
 
 
-def explain(row: RowComparison, judgement: Judgement, evidence: RowEvidence, commands: Commands) -> dict[str, Any]:
+def explain(row: RowComparison, judgement: Judgement, evidence: RowEvidence, commands: ShellCommands) -> dict[str, Any]:
     """The fields of a `ReconciledRow` that say what differs and what to do."""
     fields: dict[str, Any] = {"differs": list(judgement.differs), "explanation": _difference_in_words(row, judgement)}
     if judgement.verdict == "known_gap":
@@ -288,17 +288,19 @@ def _steps_for_implied_price(row: RowComparison, implied: ImpliedPrice | None) -
             return ["Export the costs by line item or model to see which rate differs."]
         if not (row.recorded.tokens and row.billed.cost_usd):
             return []
-        blended = plain(float(f"{row.billed.cost_usd / row.recorded.tokens * 1e6:.3g}"))
+        blended = plain_number(float(f"{row.billed.cost_usd / row.recorded.tokens * 1e6:.3g}"))
         return [f"The bill implies ${blended} per million tokens of all kinds, and does not split that by kind."]
     found = []
     if implied.discount_pct is not None:
-        found.append(f"{plain(implied.discount_pct)}% off the list" if implied.discount_pct else "the list price")
+        found.append(
+            f"{plain_number(implied.discount_pct)}% off the list" if implied.discount_pct else "the list price"
+        )
     if implied.by_kind:
         found.append(rates_in_words({f"{kind}_mtok": rate for kind, rate in implied.by_kind.items()}))
     return [f"The bill implies {': '.join(found)}."]
 
 
-def _price_commands(row: RowComparison, implied: ImpliedPrice, commands: Commands) -> list[str]:
+def _price_commands(row: RowComparison, implied: ImpliedPrice, commands: ShellCommands) -> list[str]:
     provider, since = row.period.provider, datetime_of(implied.since).date()
     days = {"from": since, "until": datetime_of(implied.until).date() if implied.until else None}
     # An entry for a model covers its dated snapshots too.
@@ -307,10 +309,12 @@ def _price_commands(row: RowComparison, implied: ImpliedPrice, commands: Command
     changes = []
     if implied.discount_pct is not None:
         models: list[str | None] = [None] if implied.is_for_all_models else [*names]
-        discount = {"provider": provider, "discount": f"{plain(implied.discount_pct)}%"}
+        discount = {"provider": provider, "discount": f"{plain_number(implied.discount_pct)}%"}
         changes = [commands.set_price(model, discount | days) for model in models]
     elif "input_mtok" in implied.rates:
-        rates = {key: plain(implied.rates.get(key, 0)) for key in RATE_NAMES if key in (*implied.rates, "output_mtok")}
+        rates = {
+            key: plain_number(implied.rates.get(key, 0)) for key in RATE_NAMES if key in (*implied.rates, "output_mtok")
+        }
         changes = [commands.set_price(name, {**rates, "provider": provider, **days}) for name in names]
     return [*changes, commands.rebuild(since)] if changes else []
 

@@ -4,7 +4,7 @@ import os
 
 from spanledger.ledger.errors import BadInput
 
-File = str | os.PathLike[str] | tuple[str, bytes]
+PathOrContent = str | os.PathLike[str] | tuple[str, bytes]
 """A path, or a name with the content."""
 
 MAX_FILES = 400

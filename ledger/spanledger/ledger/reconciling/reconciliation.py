@@ -17,13 +17,13 @@ from spanledger.ledger.reconciling.exports.files import read_files
 from spanledger.ledger.reconciling.fetching import FetchOptions, fetch
 from spanledger.ledger.reconciling.implied_prices import ImpliedPrice, implied_prices
 from spanledger.ledger.reconciling.ledger_side import MINUTE, LedgerSide
-from spanledger.ledger.reconciling.limits import MAX_MODELS, MAX_RESULT_ROWS, File
+from spanledger.ledger.reconciling.limits import MAX_MODELS, MAX_RESULT_ROWS, PathOrContent
 from spanledger.ledger.reconciling.lines import DAY, Amounts, Export, datetime_of
 from spanledger.ledger.reconciling.matching import pair_up
 from spanledger.ledger.reconciling.verdicts import Judgement, RowComparison, judge_period
-from spanledger.ledger.reports.advice import Commands
+from spanledger.ledger.reports.advice import ShellCommands
 from spanledger.ledger.reports.parameters import Period
-from spanledger.ledger.reports.questions import OneOrMore, hints_for
+from spanledger.ledger.reports.questions import OneOrMore, typo_hints
 from spanledger.ledger.store import Question, Snapshot
 
 _IDS_LISTED = 20
@@ -38,7 +38,7 @@ class ProviderBill(NamedTuple):
 
 
 def read_bill(
-    files: File | Iterable[File],
+    files: PathOrContent | Iterable[PathOrContent],
     fetch_from: str | None,
     base_url: str | None,
     owners: dict[str, OneOrMore],
@@ -78,9 +78,9 @@ def read_bill(
 
 
 def reconcile(
-    snapshot: Snapshot, question: Question, bill: ProviderBill, tolerance_pct: float, commands: Commands
+    snapshot: Snapshot, question: Question, bill: ProviderBill, tolerance_pct: float, commands: ShellCommands
 ) -> Reconciliation:
-    tolerance, notes = tolerance_pct / 100, [*bill.notes, *hints_for(snapshot, question)]
+    tolerance, notes = tolerance_pct / 100, [*bill.notes, *typo_hints(snapshot, question)]
     ledger = LedgerSide(snapshot, question, bill.periods)
     lookup = EvidenceLookup(ledger)
     judgements = {

@@ -60,7 +60,7 @@ def _pricing_steps(snapshot: Snapshot, models: Iterable[str | None]) -> str:
     names = sorted({model for model in models if model})
     if not names:
         return " Set `gen_ai.request.model` on their spans."
-    commands, first_day = Commands(snapshot.location), from_ns(snapshot.findings.first_unpriced_day_ns())
+    commands, first_day = ShellCommands(snapshot.location), from_ns(snapshot.advice.first_unpriced_day_ns())
     lines = [*map(commands.ask_for_rates, names[:MODELS_NAMED]), commands.rebuild(first_day and first_day.date())]
     which = f" of the first {MODELS_NAMED} of {len(names):,} models" if len(names) > MODELS_NAMED else ""
     prose = (
@@ -72,9 +72,9 @@ def _pricing_steps(snapshot: Snapshot, models: Iterable[str | None]) -> str:
 
 def arrivals_hint(snapshot: Snapshot) -> str | None:
     """Why a ledger that has received spans still has no runs. None if nothing has arrived."""
-    if not (count := snapshot.findings.span_count()):
+    if not (count := snapshot.advice.span_count()):
         return None
-    origins = snapshot.findings.latest_origins(CHUNKS_SAMPLED)
+    origins = snapshot.advice.latest_origins(CHUNKS_SAMPLED)
     services, scopes = _commonest(one.service for one in origins), _commonest(one.scope for one in origins)
     return (
         f"{count:,} {'span has' if count == 1 else 'spans have'} arrived, but no GenAI span: no model call, tool call"
@@ -95,7 +95,7 @@ def option_of(key: str) -> str:
     return "MODEL" if key == "model" else f"--{key.removesuffix('_mtok').replace('_', '-')}"
 
 
-class Commands:
+class ShellCommands:
     """Builds `spanledger` command lines for one database, quoted for a shell."""
 
     def __init__(self, database: Location) -> None:

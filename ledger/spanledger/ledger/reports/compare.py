@@ -7,7 +7,7 @@ from heapq import nlargest
 from typing import Any, NamedTuple
 
 from spanledger.ledger.errors import BadInput, NotFound
-from spanledger.ledger.figures import Hidden, gaps_hiding
+from spanledger.ledger.figures import FigureKind, gaps_hiding
 from spanledger.ledger.models import Aggregate, Bound, Change, Comparison, Gate, Side, Totals, UsageReport
 from spanledger.ledger.reports.parameters import check_choice
 from spanledger.ledger.reports.runs import read_runs
@@ -18,7 +18,7 @@ from spanledger.ledger.store import Snapshot
 from spanledger.ledger.sums import Sums, add_up
 
 # Each figure, with what a gap must hide to make it a lower bound. A rate or a mean duration describes what was seen.
-_FIGURES: dict[str, Hidden | None] = {
+_FIGURES: dict[str, FigureKind | None] = {
     "estimated_cost_usd": "cost",
     **dict.fromkeys(("total_tokens", "total_input_tokens", "total_output_tokens", "cached_input_tokens"), "tokens"),
     **dict.fromkeys(("llm_step_count", "tool_call_count"), "calls"),
@@ -160,7 +160,7 @@ class _SubjectSpend(NamedTuple):
     def nanos(self) -> Any:
         return self.sums.stated().cost_nanos
 
-    def is_whole(self, what: Hidden) -> bool:
+    def is_whole(self, what: FigureKind) -> bool:
         return gaps_hiding(what).isdisjoint(self.sums.flags())
 
 
@@ -195,7 +195,7 @@ def _compare_subjects(snapshot: Snapshot, kind: str, side_a: Side, side_b: Side,
         pair = _Pair(subject, a.spend.get(key, _SubjectSpend()), b.spend.get(key, _SubjectSpend()))
         parts["without_subject" if key == _NO_SUBJECT else _part_of(pair)].append(pair)
 
-    def bound(what: Hidden, in_a: _SubjectSpend, in_b: _SubjectSpend) -> Bound:
+    def bound(what: FigureKind, in_a: _SubjectSpend, in_b: _SubjectSpend) -> Bound:
         return _bound_of(a.has_all_tasks and in_a.is_whole(what), b.has_all_tasks and in_b.is_whole(what))
 
     def change(in_a: _SubjectSpend, in_b: _SubjectSpend) -> FieldValues:

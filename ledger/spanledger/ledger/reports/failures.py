@@ -119,11 +119,11 @@ def _pattern(task: FailedTask) -> str:
     message, subject = task.error_message or "", task.subject_path or ""
     if task.error_type == "SystemExit" and message.lstrip("-").isdigit():
         return message
-    return pattern_of(message.replace(subject, "#") if len(subject) > 3 else message)
+    return message_pattern(message.replace(subject, "#") if len(subject) > 3 else message)
 
 
 @lru_cache(maxsize=1024)
-def pattern_of(message: str) -> str:
+def message_pattern(message: str) -> str:
     """The message with its numbers, ids and paths blanked out, followed by its status and exit codes.
 
     So two messages are one reason if they have the same words and codes, whatever their ids and amounts.

@@ -8,7 +8,7 @@ from typing import get_args
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.models import Dimensions, TaskStatus
 from spanledger.ledger.reports.parameters import Period, period_range, to_ns
-from spanledger.ledger.store import DIMENSIONS, PERIODS, TAG, Filter, GroupKey, Question, Snapshot, TimeRange
+from spanledger.ledger.store import DIMENSIONS, PERIODS, TAG_PREFIX, Filter, GroupKey, Question, Snapshot, TimeRange
 from spanledger.ledger.text import label
 
 MAX_DIMENSIONS = 8
@@ -22,7 +22,7 @@ _ALL_TIME = Period()
 OneOrMore = str | Sequence[str] | None
 
 
-def question_of(
+def parse_question(
     snapshot: Snapshot,
     *,
     group_by: OneOrMore = None,
@@ -42,18 +42,18 @@ def question_of(
     return question
 
 
-def hints_for(snapshot: Snapshot, question: Question, *, suggest: bool = True) -> list[str]:
+def typo_hints(snapshot: Snapshot, question: Question, *, suggest: bool = True) -> list[str]:
     """A sentence for each tag or value that the question names and the ledger lacks. `suggest` adds near values."""
     lacking = [
-        name for name in sorted(question.names) if name.startswith(TAG) and not snapshot.dimensions.has_any(name)
+        name for name in sorted(question.names) if name.startswith(TAG_PREFIX) and not snapshot.dimensions.has_any(name)
     ]
     known = snapshot.dimensions.tags(_CANDIDATES) if lacking else []
-    hints = [f"No task has the tag {name[len(TAG) :]!r}.{_nearest_dimension(name, known)}" for name in lacking]
+    hints = [f"No task has the tag {name[len(TAG_PREFIX) :]!r}.{_nearest_dimension(name, known)}" for name in lacking]
     for one in question.filters:
         if one.dimension in (*PERIODS, "status", *lacking):
             continue
         named = {str(value) for value in one.allowed | one.excluded if value is not None}
-        if absent := sorted(named - snapshot.dimensions.among(one.dimension, named)):
+        if absent := sorted(named - snapshot.dimensions.existing_values(one.dimension, named)):
             values = snapshot.dimensions.values(one.dimension, _CANDIDATES)[0] if suggest else []
             hints += [f"Nothing has {one.dimension}={value}.{_did_you_mean(value, values)}" for value in absent[:5]]
     return hints
@@ -70,7 +70,7 @@ def _listed(terms: OneOrMore) -> list[str]:
 
 def _grouping(snapshot: Snapshot, name: str) -> str:
     """Checks a dimension to group by. `tag:a,model` is a list typed as one name, unless there is such a tag."""
-    if "," in name and not (name.startswith(TAG) and snapshot.dimensions.has_any(_dimension(snapshot, name))):
+    if "," in name and not (name.startswith(TAG_PREFIX) and snapshot.dimensions.has_any(_dimension(snapshot, name))):
         raise BadInput(f"There is no dimension {name!r}. To group by several, give each one separately.")
     return _dimension(snapshot, name)
 
@@ -78,8 +78,8 @@ def _grouping(snapshot: Snapshot, name: str) -> str:
 def _dimension(snapshot: Snapshot, name: str) -> str:
     if name.strip() in DIMENSIONS:
         return name.strip()
-    if name.startswith(TAG) and (tag := label(name[len(TAG) :])):
-        return f"{TAG}{tag}"
+    if name.startswith(TAG_PREFIX) and (tag := label(name[len(TAG_PREFIX) :])):
+        return f"{TAG_PREFIX}{tag}"
     nearest = _nearest_dimension(name, snapshot.dimensions.tags(_CANDIDATES))
     raise BadInput(f"There is no dimension {name!r}.{nearest} Choose from {', '.join(DIMENSIONS)} or tag:NAME.")
 
@@ -112,8 +112,8 @@ def _filters(snapshot: Snapshot, terms: list[str], window: TimeRange) -> tuple[t
 
 def _nearest_dimension(name: str, tags: list[str]) -> str:
     """Suggests a dimension or a tag. A tag typed without its prefix, or a dimension typed with one, is near too."""
-    by_bare_name = {one.removeprefix(TAG).lower(): one for one in (*DIMENSIONS, *reversed(tags))}
-    found = get_close_matches(name.removeprefix(TAG).lower()[:200], by_bare_name, n=1)
+    by_bare_name = {one.removeprefix(TAG_PREFIX).lower(): one for one in (*DIMENSIONS, *reversed(tags))}
+    found = get_close_matches(name.removeprefix(TAG_PREFIX).lower()[:200], by_bare_name, n=1)
     return f" Did you mean {by_bare_name[found[0]]}?" if found else ""
 
 

@@ -39,7 +39,7 @@ def quote(book: PriceBook, call: Coverage, when: datetime) -> Quote:
     applied = list(tariff.entries) if tariff else []
     sellers = {None, call.provider, *(price.provider for price in prices)}
     general = [entry for entry in book.own.entries if entry.covers.model is None and entry.covers.provider in sellers]
-    others = [entry for entry in (*book.entries.naming([call.model or ""]), *general) if entry not in applied]
+    others = [entry for entry in (*book.entries.for_models([call.model or ""]), *general) if entry not in applied]
     return Quote(prices, applied, list(tariff.assumed) if tariff else [], others)
 
 

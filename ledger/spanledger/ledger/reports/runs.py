@@ -57,7 +57,7 @@ def run_summary(snapshot: Snapshot, run_id: str) -> RunSummary:
     by_model.sort(key=lambda one: (-(one.sums.cost_nanos or 0), one.keys[1] or "", one.keys[0] or ""))
     models = [{**totals_of(one.sums), "model_provider": one.keys[0], "model_name": one.keys[1]} for one in by_model]
     unpriced = (one.keys[1] for one in by_model if one.sums.unpriced_calls)
-    advice = advice_for(snapshot, run, unpriced, partial(snapshot.findings.of_run, run_id))
+    advice = advice_for(snapshot, run, unpriced, partial(snapshot.advice.of_run, run_id))
     return RunSummary.model_validate({**run, "models": models, "advice": advice})
 
 

@@ -17,7 +17,7 @@ from spanledger.ledger.reports.advice import advice_for
 from spanledger.ledger.reports.parameters import Paging, from_ns
 from spanledger.ledger.reports.tasks import TraceViewer, call_of, row_of, subagent_of
 from spanledger.ledger.reports.totals import FieldValues, aggregate_of
-from spanledger.ledger.store import RoundRecord, Snapshot, TaskRecord, TurnPlace, TurnSums
+from spanledger.ledger.store import RoundRecord, Snapshot, TaskRecord, TurnRecord, TurnSums
 from spanledger.ledger.sums import Sums
 
 _OWN_FIGURES = ("call_count", "fallback_count", "elapsed_ms", "wall_time_ms", "anomalous_value", "nested_count")
@@ -64,9 +64,9 @@ class RoundChanges:
     """The trace of each message."""
 
 
-def _turn_numbers(in_time_order: list[TurnPlace]) -> dict[str, _TurnNumber]:
+def _turn_numbers(in_time_order: list[TurnRecord]) -> dict[str, _TurnNumber]:
     """Each task's turn, by task id. A nested task belongs to the turn of its trace that began last before it."""
-    outermost: dict[int, list[TurnPlace]] = defaultdict(list)
+    outermost: dict[int, list[TurnRecord]] = defaultdict(list)
     for place in in_time_order:
         if not place.nested:
             outermost[place.trace].append(place)
@@ -135,13 +135,13 @@ def _session_details(snapshot: Snapshot, session: FieldValues, tasks: list[TaskR
         "session": session,
         "calls": list(map(call_of, snapshot.calls.of_session(session_id, calls.limit, calls.offset))),
         "subagents": list(map(subagent_of, subagents)),
-        "advice": advice_for(snapshot, session, unpriced, partial(snapshot.findings.of_session, session_id)),
+        "advice": advice_for(snapshot, session, unpriced, partial(snapshot.advice.of_session, session_id)),
     }
 
 
 def session_usage(snapshot: Snapshot, session_id: str, viewer: TraceViewer | None, page: Paging) -> SessionUsage:
     session, tasks = _read_session(snapshot, session_id), snapshot.tasks.of_session(session_id, page.limit, page.offset)
-    numbers = _turn_numbers(snapshot.sessions.places(session_id)) if session["nested_count"] else {}
+    numbers = _turn_numbers(snapshot.sessions.turns(session_id)) if session["nested_count"] else {}
     turns = [
         _turn_of(task, session, index, numbers.get(task.task_id, _TurnNumber(index, nested=False)), viewer)
         for index, task in enumerate(tasks, page.offset + 1)
@@ -152,7 +152,7 @@ def session_usage(snapshot: Snapshot, session_id: str, viewer: TraceViewer | Non
 
 
 def session_view(snapshot: Snapshot, session_id: str, *, turns: Paging, calls: Paging, rounds: Paging) -> SessionView:
-    session, places = _read_session(snapshot, session_id), snapshot.sessions.places(session_id)
+    session, places = _read_session(snapshot, session_id), snapshot.sessions.turns(session_id)
     numbers = _turn_numbers(places)
     indexes = {
         place.id: index

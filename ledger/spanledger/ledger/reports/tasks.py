@@ -15,9 +15,9 @@ from spanledger.ledger.figures import FLAG_BITS, USAGE_COLUMNS, total
 from spanledger.ledger.models import Call, Subagent, TaskDetail, TaskPage, TaskStatus, UsagePage, UsageRow, figures_only
 from spanledger.ledger.reports.advice import advice_for
 from spanledger.ledger.reports.parameters import Paging, check_choice, from_ns
-from spanledger.ledger.reports.questions import hints_for
+from spanledger.ledger.reports.questions import typo_hints
 from spanledger.ledger.reports.totals import FieldValues, totals_of, usd
-from spanledger.ledger.store import CallRecord, Question, RowChoice, Snapshot, StepRecord, SubagentRecord, TaskRecord
+from spanledger.ledger.store import CallRecord, Question, RowOptions, Snapshot, StepRecord, SubagentRecord, TaskRecord
 from spanledger.ledger.text import PREVIEW_CHARS, storable
 
 _MARGIN_MS = 3_600_000
@@ -78,25 +78,30 @@ def _step(step: StepRecord) -> FieldValues:
     return fields
 
 
-def row_choice(page: Paging, sort: str | None, *, steps: bool, complete: bool | None) -> RowChoice:
+def row_choice(page: Paging, sort: str | None, *, steps: bool, complete: bool | None) -> RowOptions:
     check_choice("sort", sort, _SORTS)
-    return RowChoice(page.limit, page.offset, sort and _SORTS[sort], steps, complete)
+    return RowOptions(page.limit, page.offset, sort and _SORTS[sort], steps, complete)
 
 
 def usage_page(
-    snapshot: Snapshot, run_id: str, rows: RowChoice, viewer: TraceViewer | None, prefix: str | None, status: str | None
+    snapshot: Snapshot,
+    run_id: str,
+    rows: RowOptions,
+    viewer: TraceViewer | None,
+    prefix: str | None,
+    status: str | None,
 ) -> UsagePage:
     check_choice("status", status, get_args(TaskStatus))
     found = snapshot.tasks.of_run(run_id, rows, prefix and storable(prefix), status)
     return UsagePage.model_validate({"items": [row_of(task, viewer) for task in found], **rows._asdict()})
 
 
-def task_page(snapshot: Snapshot, question: Question, rows: RowChoice, viewer: TraceViewer | None) -> TaskPage:
+def task_page(snapshot: Snapshot, question: Question, rows: RowOptions, viewer: TraceViewer | None) -> TaskPage:
     """One page of the tasks that match a question."""
     items = [row_of(task, viewer) for task in snapshot.tasks.matching(question, rows)]
     is_all = not rows.offset and len(items) < rows.limit
     count = len(items) if is_all else snapshot.tasks.count_matching(question, rows.complete)
-    hints = hints_for(snapshot, question)
+    hints = typo_hints(snapshot, question)
     return TaskPage.model_validate({"items": items, **rows._asdict(), "task_count": count, "hints": hints})
 
 
@@ -106,7 +111,7 @@ def task_detail(snapshot: Snapshot, task_id: str, viewer: TraceViewer | None) ->
     row, calls = row_of(task, viewer), list(map(call_of, snapshot.calls.of_task(task)))
     subagents = list(map(subagent_of, snapshot.calls.subagents_of_task(task)))
     unpriced = (call.model_name for call in calls if "unpriced_calls" in call.lacks)
-    advice = advice_for(snapshot, row, unpriced, partial(snapshot.findings.of_task, task.id))
+    advice = advice_for(snapshot, row, unpriced, partial(snapshot.advice.of_task, task.id))
     steps = task.steps or []
     sizes = {step.step_index: size for step in steps if (size := _chars(step))}
     details: FieldValues = {"calls": calls, "subagents": subagents, "advice": advice, "hints": _about_text(steps)}
@@ -139,7 +144,7 @@ def call_of(call: CallRecord) -> Call:
     tokens = {name: 0 if is_tool else call.sums[name] for name in USAGE_COLUMNS}
     own_span = {"trace_id": call.trace_id, "span_id": call.span_id, "scope": call.scope}
     # The first release stored no bit for a call that was cut off.
-    flags = call.lacks | FLAG_BITS["cut_off_calls"] if call.status == "cut_off" else call.lacks
+    flags = call.flag_bits | FLAG_BITS["cut_off_calls"] if call.status == "cut_off" else call.flag_bits
     return Call.model_validate(
         {
             **asdict(call),

@@ -12,9 +12,9 @@ from spanledger.ledger.figures import CALL_FLAGS, GAPS, TASK_FLAGS, PublicModel
 from spanledger.ledger.models import Totals, UsageReport
 from spanledger.ledger.reports.advice import advice_for
 from spanledger.ledger.reports.parameters import Period, period_name, period_of, period_range
-from spanledger.ledger.reports.questions import hints_for, question_of
+from spanledger.ledger.reports.questions import parse_question, typo_hints
 from spanledger.ledger.reports.totals import FieldValues, totals_of
-from spanledger.ledger.store import KIND, OF_MODEL, PERIODS, GroupKey, GroupSums, Question, Snapshot, TimeRange
+from spanledger.ledger.store import KIND, MODEL_DIMENSIONS, PERIODS, GroupKey, GroupSums, Question, Snapshot, TimeRange
 from spanledger.ledger.sums import Sums, add_up
 
 MAX_GROUPS = 1_000
@@ -76,7 +76,7 @@ def usage_report(
 ) -> UsageReport:
     if top is not None and not (isinstance(top, int) and 1 <= top <= MAX_TOP):
         raise BadInput(f"top must be from 1 to {MAX_TOP:,}, not {top!r}.")
-    is_by_model = any(dimension in OF_MODEL for dimension in question.dimensions)
+    is_by_model = any(dimension in MODEL_DIMENSIONS for dimension in question.dimensions)
     groups = groups_of(question.by(*question.dimensions, KIND) if is_by_model else question)
     of_runs: dict[GroupKey, Sums] = {
         run_id: Sums(**gaps) for run_id, gaps in snapshot.run_gaps.matching(question).items()
@@ -96,8 +96,8 @@ def usage_report(
             "items": [_item(group, question.dimensions, of_runs) for group in _groups_to_list(groups, question, top)],
             "total": total,
             "group_count": len(groups),
-            "advice": advice_for(snapshot, total, unpriced, partial(snapshot.findings.matching, question)),
-            "hints": hints_for(snapshot, question),
+            "advice": advice_for(snapshot, total, unpriced, partial(snapshot.advice.matching, question)),
+            "hints": typo_hints(snapshot, question),
         }
     )
 
@@ -142,15 +142,15 @@ def _item(group: GroupSums, dimensions: tuple[str, ...], of_runs: Mapping[GroupK
 
 def _gaps_that_may_match(groups_of: GroupQuery, question: Question, matching: Sums) -> Iterator[Sums]:
     """The gaps that the filters leave out only because it is not known which model, agent or node they concern."""
-    of_model = [one for one in question.filters if one.dimension in OF_MODEL]
+    of_model = [one for one in question.filters if one.dimension in MODEL_DIMENSIONS]
     if of_model or any(one.dimension in _OF_AGENT and not one.admits(None) for one in question.filters):
-        others = (one for one in question.filters if one.dimension not in (*OF_MODEL, *_OF_AGENT))
+        others = (one for one in question.filters if one.dimension not in (*MODEL_DIMENSIONS, *_OF_AGENT))
         for group in groups_of(Question((), tuple(others), question.window)):
             yield Sums(**{name: group.sums[name] - matching[name] for name, gap in GAPS.items() if gap.of_any_model})
     if of_model:
         others = (one for one in question.filters if one not in of_model)
-        for group in groups_of(Question((*OF_MODEL, KIND), tuple(others), question.window)):
-            keys = dict(zip((*OF_MODEL, KIND), group.keys, strict=True))
+        for group in groups_of(Question((*MODEL_DIMENSIONS, KIND), tuple(others), question.window)):
+            keys = dict(zip((*MODEL_DIMENSIONS, KIND), group.keys, strict=True))
             unmet = [keys[one.dimension] for one in of_model if not one.admits(keys[one.dimension])]
             if keys[KIND] != "task" and (unmet or keys[KIND] != "model") and not any(unmet):
                 yield Sums(**{name: count for name, count in group.sums.gaps().items() if name in CALL_FLAGS})
@@ -241,7 +241,7 @@ def all_spend(snapshot: Snapshot) -> SpendSeries:
 
 def last_hour_of_spend(snapshot: Snapshot) -> SpendSeries:
     """The last hour's spend, without open tasks' own gaps, since the spans that are still to come may close them."""
-    question = question_of(snapshot, period=period_of("1h", None))
+    question = parse_question(snapshot, period=period_of("1h", None))
     by_status = snapshot.usage.groups(question.by("status"))
     parts = [Sums(open_tasks=group.task_count) if group.keys == ("open",) else group.sums for group in by_status]
     return _series(snapshot, question, parts)

@@ -2,17 +2,17 @@
 
 from spanledger.ledger.store.analytics import Analytics
 from spanledger.ledger.store.clickhouse import CopyUnavailable
-from spanledger.ledger.store.db.database import outlasting
+from spanledger.ledger.store.db.database import retry_while_busy
 from spanledger.ledger.store.db.location import FilePath, Location, default_location, url_of
-from spanledger.ledger.store.maintenance.rebuild import Rebuilt
+from spanledger.ledger.store.maintenance.rebuild import RebuildResult
 from spanledger.ledger.store.maintenance.selection import PruneExtent, PruneSelection
-from spanledger.ledger.store.maintenance.stored_prices import Edit
+from spanledger.ledger.store.maintenance.stored_prices import PriceEdit
 from spanledger.ledger.store.queries.questions import (
     DIMENSIONS,
     KIND,
-    OF_MODEL,
+    MODEL_DIMENSIONS,
     PERIODS,
-    TAG,
+    TAG_PREFIX,
     Filter,
     GroupKey,
     Question,
@@ -21,15 +21,15 @@ from spanledger.ledger.store.queries.questions import (
 from spanledger.ledger.store.queries.reconciling import BilledCall
 from spanledger.ledger.store.queries.records import GroupSums, StatusSums
 from spanledger.ledger.store.queries.runs import RunEvent, RunRecord
-from spanledger.ledger.store.queries.sessions import RoundRecord, TurnPlace, TurnSums
+from spanledger.ledger.store.queries.sessions import RoundRecord, TurnRecord, TurnSums
 from spanledger.ledger.store.queries.tasks import (
     CallRecord,
     FailedTask,
-    RowChoice,
+    RowOptions,
     StepRecord,
     SubagentRecord,
     TaskRecord,
     ThreadCall,
 )
 from spanledger.ledger.store.store import Snapshot, Store, default_prices
-from spanledger.ledger.store.sweeping import Swept, is_sweep_due, note_sweep_due, sweep
+from spanledger.ledger.store.sweeping import SweepResult, is_sweep_due, note_sweep_due, sweep

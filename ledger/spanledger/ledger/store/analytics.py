@@ -27,11 +27,11 @@ from spanledger.ledger.store.clickhouse import (
     Watermark,
     address_of,
 )
-from spanledger.ledger.store.db.database import outlasting
+from spanledger.ledger.store.db.database import retry_while_busy
 from spanledger.ledger.store.db.schema import BLOCK_SIZE, WHOLE_TASK, blocks, flags, settings, subtotals, tags, tasks
 from spanledger.ledger.store.db.settings import get_setting, put_setting
 from spanledger.ledger.store.db.statements import select_in
-from spanledger.ledger.store.queries.questions import KIND, OF_CALL, OF_TASK, Question, SpendSource
+from spanledger.ledger.store.queries.questions import CALL_DIMENSIONS, KIND, TASK_DIMENSIONS, Question, SpendSource
 from spanledger.ledger.store.queries.records import GroupSums
 from spanledger.ledger.store.store import Snapshot, Store
 
@@ -50,12 +50,12 @@ _BlockVersions = Mapping[int, int]
 
 _OFFERED, _GENERATION = "offered_to_copy_", "copy_generation"
 
-_TASKS = select(tasks.c.id, *(func.coalesce(column, "") for column in OF_TASK.values()))
+_TASKS = select(tasks.c.id, *(func.coalesce(column, "") for column in TASK_DIMENSIONS.values()))
 _SPEND = SpendSource(Question())
 _SUBTOTALS = (
     select(
         *subtotals.c["task", "position", "tag_set", "started_ns"],
-        *(func.coalesce(_SPEND.key(name), "") for name in (KIND, *OF_CALL, "user")),
+        *(func.coalesce(_SPEND.key(name), "") for name in (KIND, *CALL_DIMENSIONS, "user")),
         *subtotals.c[FIGURES],
     )
     .select_from(_SPEND.source)
@@ -127,11 +127,11 @@ class Analytics:
 
     def fill(self, *, fresh: bool = False, progress: Progress = lambda done, total: None) -> None:
         """Ships all that the copy lacks. With `fresh`, it drops the copy first."""
-        outlasting(self._store.catch_up)
+        retry_while_busy(self._store.catch_up)
         if fresh:
             self._copy.drop()
         done = 0
-        while not outlasting(self._ship_some):
+        while not retry_while_busy(self._ship_some):
             done += BLOCKS_AT_ONCE
             progress(done, done + self._count_waiting(self._watermark))
 

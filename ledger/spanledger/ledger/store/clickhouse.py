@@ -23,12 +23,12 @@ from spanledger.ledger.accounting.tasks.subtotals import NS_PER_DAY, NS_PER_MINU
 from spanledger.ledger.errors import BadInput, LedgerError
 from spanledger.ledger.figures import FIGURES, UNKNOWN_UNLESS_REPORTED
 from spanledger.ledger.store.queries.questions import (
+    CALL_DIMENSIONS,
     KIND,
-    OF_CALL,
-    OF_MODEL,
-    OF_TASK,
+    MODEL_DIMENSIONS,
     PERIODS,
-    TAG,
+    TAG_PREFIX,
+    TASK_DIMENSIONS,
     Filter,
     GroupKey,
     Question,
@@ -55,7 +55,7 @@ _FLAGS = f"Map({_NAME}, Int64)"
 
 _SUBTOTAL_COLUMNS = {
     "started_ns": "Int64",
-    **dict.fromkeys((KIND, *OF_CALL), _NAME),
+    **dict.fromkeys((KIND, *CALL_DIMENSIONS), _NAME),
     "user": "String",
     **{name: "Nullable(Int64)" if name in UNKNOWN_UNLESS_REPORTED else "Int64" for name in FIGURES},
     "tags": f"Map({_NAME}, String)",
@@ -65,7 +65,7 @@ COLUMNS = {
     "task": "UInt64 CODEC(Delta, LZ4)",
     "version": "UInt64",
     "is_deleted": "UInt8",
-    **{name: _NAME if name == "status" else "String" for name in OF_TASK},
+    **{name: _NAME if name == "status" else "String" for name in TASK_DIMENSIONS},
     "flags": _FLAGS,
     **{f"spend.{name}": f"Array({kind})" for name, kind in _SUBTOTAL_COLUMNS.items()},
 }
@@ -285,9 +285,11 @@ class _QueryBuilder:
 
     def text(self, table: str, task_keys: range | None) -> str:
         dimensions = {f"key_{at}": name for at, name in enumerate(self._question.dimensions)}
-        of_spend = {key: self._array(name) for key, name in dimensions.items() if name not in OF_TASK}
+        of_spend = {key: self._array(name) for key, name in dimensions.items() if name not in TASK_DIMENSIONS}
         # A name of low cardinality is quicker to repeat for each subtotal.
-        of_task = [f"toLowCardinality(`{name}`) AS {key}" for key, name in dimensions.items() if name in OF_TASK]
+        of_task = [
+            f"toLowCardinality(`{name}`) AS {key}" for key, name in dimensions.items() if name in TASK_DIMENSIONS
+        ]
         keys, matches = list(dimensions), self._matches()
         unrolled = {**of_spend, **{f"one_{name}": f"`spend.{name}`" for name in (*FIGURES, "flags")}}
         unrolled |= {"matches": matches} if matches else {}
@@ -308,21 +310,21 @@ class _QueryBuilder:
 
     def _conditions_on_task(self, task_keys: range | None) -> list[str]:
         filters, run_id = self._question.filters, self._question.window.run_id
-        found = [self._admits(one, f"`{one.dimension}`") for one in filters if one.dimension in OF_TASK]
+        found = [self._admits(one, f"`{one.dimension}`") for one in filters if one.dimension in TASK_DIMENSIONS]
         found += [] if run_id is None else [f"run = {self._bound(run_id, 'String')}"]
         return found if task_keys is None else [*found, f"task >= {task_keys.start}", f"task < {task_keys.stop}"]
 
     def _matches(self) -> str | None:
         """An array that says of each subtotal whether the question asks about it. None if it asks about all."""
         window = self._question.window
-        filters = [one for one in self._question.filters if one.dimension not in OF_TASK]
+        filters = [one for one in self._question.filters if one.dimension not in TASK_DIMENSIONS]
         found = [self._admits(one, self._value(one.dimension)) for one in filters]
         columns = [_column_of(one.dimension) for one in filters]
         for comparison, time_ns in ((">=", window.since_ns), ("<", window.until_ns)):
             if time_ns is not None:
                 found.append(f"started_ns {comparison} {time_ns:d}")
                 columns.append("started_ns")
-        if any(one.dimension in OF_MODEL for one in filters):
+        if any(one.dimension in MODEL_DIMENSIONS for one in filters):
             found.append("kind = 'model'")
             columns.append("kind")
         return _for_each_subtotal(f"toUInt8({' AND '.join(found)})", columns) if found else None
@@ -333,8 +335,8 @@ class _QueryBuilder:
 
     def _value(self, dimension: str) -> str:
         """The expression for one subtotal's value of the dimension."""
-        if dimension.startswith(TAG):
-            return f"tags[{self._bound(dimension.removeprefix(TAG), 'String')}]"
+        if dimension.startswith(TAG_PREFIX):
+            return f"tags[{self._bound(dimension.removeprefix(TAG_PREFIX), 'String')}]"
         return _PERIOD_STARTS.get(dimension, dimension)
 
     def _admits(self, one: Filter, value: str) -> str:
@@ -350,7 +352,7 @@ class _QueryBuilder:
 
 
 def _column_of(dimension: str) -> str:
-    return "tags" if dimension.startswith(TAG) else "started_ns" if dimension in PERIODS else dimension
+    return "tags" if dimension.startswith(TAG_PREFIX) else "started_ns" if dimension in PERIODS else dimension
 
 
 def _sum(name: str) -> str:

@@ -13,18 +13,18 @@ from spanledger.ledger.counters import LiveCounters
 from spanledger.ledger.dialects.reading import Batch
 from spanledger.ledger.errors import BadInput, LedgerError, StoreBusy, StoreUnavailable
 from spanledger.ledger.pricing.book import PriceBook
-from spanledger.ledger.pricing.changes import merged
+from spanledger.ledger.pricing.changes import with_entries
 from spanledger.ledger.pricing.price_file import read_price_file
 from spanledger.ledger.store.db import migrate, sqlite_files
-from spanledger.ledger.store.db.database import LOCK_WAIT_S, PATIENCE_S, Database, outlasting
+from spanledger.ledger.store.db.database import LOCK_WAIT_S, PATIENCE_S, Database, retry_while_busy
 from spanledger.ledger.store.db.location import FilePath, Location, default_location
 from spanledger.ledger.store.db.settings import WRITE_PROBE, put_setting
 from spanledger.ledger.store.facts import intake
 from spanledger.ledger.store.maintenance import prune, rebuild
-from spanledger.ledger.store.maintenance.rebuild import Rebuilt
+from spanledger.ledger.store.maintenance.rebuild import RebuildResult
 from spanledger.ledger.store.maintenance.selection import PruneExtent, PruneSelection, extent_of
 from spanledger.ledger.store.maintenance.stored_prices import StoredPrices
-from spanledger.ledger.store.queries.findings import DimensionQueries, FindingQueries
+from spanledger.ledger.store.queries.advice import AdviceQueries, DimensionQueries
 from spanledger.ledger.store.queries.questions import UsageQueries
 from spanledger.ledger.store.queries.reconciling import ReconcilingQueries
 from spanledger.ledger.store.queries.runs import RunGapQueries, RunQueries
@@ -54,7 +54,7 @@ class Snapshot:
         self.usage = UsageQueries(connection)
         self.run_gaps = RunGapQueries(connection)
         self.dimensions = DimensionQueries(connection)
-        self.findings = FindingQueries(connection)
+        self.advice = AdviceQueries(connection)
         self.reconciling = ReconcilingQueries(connection)
         self.rounds = RoundQueries(connection)
 
@@ -85,7 +85,7 @@ class Store:
         self._add_own_prices = None
         if prices:
             self._settler.prices = PriceBook(own := read_price_file(prices))
-            self._add_own_prices = partial(merged, given=own.entries)
+            self._add_own_prices = partial(with_entries, given=own.entries)
 
     @property
     def name(self) -> str:
@@ -105,7 +105,7 @@ class Store:
         is_first_attempt, self._has_tried_to_open = not self._has_tried_to_open, True
         if self._add_own_prices and is_first_attempt:
             self.stored_prices.check_before_creating(self._add_own_prices)
-        outlasting(partial(migrate.prepare, self.database, create=create), patience_s)
+        retry_while_busy(partial(migrate.prepare, self.database, create=create), patience_s)
         if create and self.database.path:
             sqlite_files.keep_reserve(self.database.path)
         try:
@@ -229,7 +229,7 @@ class Store:
         self.open(create=False)
         if not is_full:
             with suppress(StoreUnavailable):
-                outlasting(self.catch_up)
+                retry_while_busy(self.catch_up)
         return self
 
     def prune_extent(self, selection: PruneSelection, runs_named: int) -> PruneExtent:
@@ -251,13 +251,13 @@ class Store:
         delete = partial(prune.prune, self.database, self._settler, selection, content_only, goes_on)
         delete()
         try:
-            outlasting(self.catch_up)
+            retry_while_busy(self.catch_up)
         except StoreUnavailable as error:
             logger.warning("The spans that remain cannot be settled yet, and some may be left to prune: %s", error)
             return
         if had_backlog:
             delete()
-            outlasting(self.catch_up)
+            retry_while_busy(self.catch_up)
 
     def _make_room(self) -> bool:
         """Frees the reserve if the disk is full, and returns whether it is.
@@ -269,7 +269,7 @@ class Store:
             self.database.checkpoint("RESTART")
         return is_full
 
-    def do_chores(self) -> None:
+    def run_upkeep(self) -> None:
         """Upkeep that a server runs every few minutes."""
         prune.expire_traces_without_genai(self.database)
         if self.database.path:
@@ -277,10 +277,10 @@ class Store:
 
     def rebuild(
         self, progress: Callable[[int, int], None] = lambda done, total: None, *, since_ns: int | None = None
-    ) -> Rebuilt:
-        outlasting(self.catch_up)
+    ) -> RebuildResult:
+        retry_while_busy(self.catch_up)
         rebuilt = rebuild.rebuild(self.database, self._settler, progress, since_ns)
-        outlasting(self.catch_up)
+        retry_while_busy(self.catch_up)
         return rebuilt
 
     def close(self) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from spanledger.ledger.errors import LedgerError, StoreBusy, StoreUnavailable
 from spanledger.ledger.store.analytics import Analytics, copies_filled, outdate_copies
-from spanledger.ledger.store.db.database import Database, outlasting
+from spanledger.ledger.store.db.database import Database, retry_while_busy
 from spanledger.ledger.store.db.schema import metadata, settings
 from spanledger.ledger.store.db.settings import get_setting, put_setting
 from spanledger.ledger.store.db.sqlite_files import has_room_for_copy
@@ -21,12 +21,12 @@ _IS_DUE = "sweep_is_due"
 
 
 @dataclass
-class Swept:
+class SweepResult:
     """The result of a sweep, which says where the removed data may still be."""
 
     failures: list[str] = field(default_factory=list)
     """Why the sweep is unfinished. Another sweep may finish it."""
-    lacks_room: bool = False
+    no_room_to_rewrite: bool = False
     """The disk had no room to rewrite SQLite's file. The latest removal was still overwritten in place."""
     awaits_copy: bool = False
     """The ledger has had an analytics copy, but the caller did not give its address."""
@@ -44,13 +44,13 @@ def is_sweep_due(store: Store) -> bool:
         return bool(get_setting(connection, _IS_DUE))
 
 
-def sweep(store: Store, analytics: Analytics | None) -> Swept:
+def sweep(store: Store, analytics: Analytics | None) -> SweepResult:
     """Runs every step of the sweep, even if an earlier one failed."""
     database = store.database
-    swept = Swept(upgrade_copies=database.upgrade_copies())
+    swept = SweepResult(upgrade_copies=database.upgrade_copies())
     steps = (
-        partial(outlasting, store.catch_up),  # the sums hold the ids of runs and sessions
-        partial(outlasting, partial(_outdate_copies, database)),
+        partial(retry_while_busy, store.catch_up),  # the sums hold the ids of runs and sessions
+        partial(retry_while_busy, partial(_outdate_copies, database)),
         partial(_vacuum_sqlite if database.path else _vacuum_postgres, database, swept),
         partial(_replace_copy, database, analytics, swept),
     )
@@ -59,8 +59,8 @@ def sweep(store: Store, analytics: Analytics | None) -> Swept:
             step()
         except LedgerError as error:
             swept.failures.append(str(error))
-    if not (swept.failures or swept.lacks_room):
-        outlasting(partial(_note_swept, database))
+    if not (swept.failures or swept.no_room_to_rewrite):
+        retry_while_busy(partial(_note_swept, database))
     return swept
 
 
@@ -74,7 +74,7 @@ def _note_swept(database: Database) -> None:
         delete_in(connection, settings.c.name, [_IS_DUE])
 
 
-def _vacuum_sqlite(database: Database, swept: Swept) -> None:
+def _vacuum_sqlite(database: Database, swept: SweepResult) -> None:
     """Rewrites the file, since nothing else reaches all that earlier changes left in free pages and parts of pages."""
 
     def vacuum() -> None:
@@ -84,8 +84,8 @@ def _vacuum_sqlite(database: Database, swept: Swept) -> None:
                 connection.exec_driver_sql(f"PRAGMA {name}").scalar_one()
                 for name in ("page_count", "freelist_count", "page_size")
             )
-            swept.lacks_room = not has_room_for_copy(database.path, (pages - free) * size)
-            if not swept.lacks_room:
+            swept.no_room_to_rewrite = not has_room_for_copy(database.path, (pages - free) * size)
+            if not swept.no_room_to_rewrite:
                 connection.exec_driver_sql("VACUUM")
 
     def empty_log() -> None:
@@ -94,18 +94,18 @@ def _vacuum_sqlite(database: Database, swept: Swept) -> None:
                 raise StoreBusy(f"Another process is reading {database.name}, so its log cannot be emptied.")
 
     try:
-        outlasting(vacuum)
+        retry_while_busy(vacuum)
     finally:
-        outlasting(empty_log, READERS_WAIT_S)
+        retry_while_busy(empty_log, READERS_WAIT_S)
 
 
-def _vacuum_postgres(database: Database, swept: Swept) -> None:
+def _vacuum_postgres(database: Database, swept: SweepResult) -> None:
     """ANALYZE replaces the planner's sample of each column. VACUUM FULL would stop all readers and writers."""
     with database.connected() as connection:
         connection.exec_driver_sql(f"VACUUM (ANALYZE) {', '.join(metadata.tables)}")
 
 
-def _replace_copy(database: Database, analytics: Analytics | None, swept: Swept) -> None:
+def _replace_copy(database: Database, analytics: Analytics | None, swept: SweepResult) -> None:
     def copies() -> tuple[bool, bool]:
         with database.reading() as connection:
             return copies_filled(connection)

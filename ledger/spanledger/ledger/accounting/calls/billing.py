@@ -11,7 +11,7 @@ from spanledger.ledger.accounting.calls.usage_checks import keys_in_scope
 from spanledger.ledger.diagnosis import was_cut_off
 from spanledger.ledger.facts import ExtraPass, ModelCallFact, Usage
 from spanledger.ledger.figures import total
-from spanledger.ledger.pricing.book import PriceBook, Priced
+from spanledger.ledger.pricing.book import CallPrice, PriceBook
 from spanledger.ledger.pricing.terms import CallTerms
 from spanledger.ledger.usage_arithmetic import restatements, sum_usage
 
@@ -23,8 +23,8 @@ _terms_of = lru_cache(maxsize=1024)(CallTerms)  # a cache lookup is quicker than
 class PriceBreakdown(Struct, gc=False):
     """The price of a call's answer and of each of its passes. None stands for an unknown price."""
 
-    answer: Priced | None
-    passes: list[tuple[ExtraPass, Priced | None]]
+    answer: CallPrice | None
+    passes: list[tuple[ExtraPass, CallPrice | None]]
     """Each pass has its own model's rates, and is held against a long-context threshold by itself."""
 
     @property
@@ -33,7 +33,7 @@ class PriceBreakdown(Struct, gc=False):
         return self.answer is not None and self.answer.is_stated
 
     @property
-    def parts(self) -> list[Priced | None]:
+    def parts(self) -> list[CallPrice | None]:
         return [self.answer] if self.is_stated else [self.answer, *(priced for _, priced in self.passes)]
 
 
@@ -128,7 +128,7 @@ def _names_if_metered(call: CountedCall) -> list[str]:
     return [name for model_call in models for name in (model_call.response_model, model_call.request_model) if name]
 
 
-def _add_pass(call: CountedCall, extra: ExtraPass, priced: Priced | None, *, in_the_charge: bool) -> None:
+def _add_pass(call: CountedCall, extra: ExtraPass, priced: CallPrice | None, *, in_the_charge: bool) -> None:
     cost_nanos: int | None = 0
     if not in_the_charge:
         _flag_price(call, priced)
@@ -141,7 +141,7 @@ def _add_pass(call: CountedCall, extra: ExtraPass, priced: Priced | None, *, in_
     call.usage = sum_usage([call.usage, extra.usage])
 
 
-def _flag_price(call: CountedCall, priced: Priced | None) -> None:
+def _flag_price(call: CountedCall, priced: CallPrice | None) -> None:
     if priced is None:
         call.flag("unpriced_calls")
         return

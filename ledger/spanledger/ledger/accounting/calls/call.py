@@ -15,7 +15,7 @@ from spanledger.ledger.accounting.calls.sightings import (
     restates,
     usage_of,
 )
-from spanledger.ledger.accounting.trace import Place, Tree, time_order
+from spanledger.ledger.accounting.trace import PlaceInTrace, SpanTree, time_order
 from spanledger.ledger.facts import RANK_RAW_RESPONSE, CallLabels, Fact, Failure, ModelCallFact, ToolCallFact, Usage
 from spanledger.ledger.figures import FLAG_BITS, USAGE_COLUMNS
 from spanledger.ledger.pricing.catalogue import find_provider, seller_at
@@ -40,8 +40,8 @@ class BilledPass(Struct, gc=False):
 class CountedCall(Struct, gc=False, eq=False):
     fact: Fact
     """The span that gives the call its place."""
-    place: Place
-    tree: Tree
+    place: PlaceInTrace
+    tree: SpanTree
     sightings: list[Sighting]
     agent: str
     labels: CallLabels
@@ -65,7 +65,7 @@ class CountedCall(Struct, gc=False, eq=False):
     rates: Rates | None = None
     flags: int = 0
     """The gaps and caveats that the call counts towards, as `FLAG_BITS`."""
-    findings: tuple[tuple[str, str], ...] = ()
+    flag_details: tuple[tuple[str, str], ...] = ()
     """Pairs of a flag's name and its details in words, for the flags that have any."""
     passes: tuple[BilledPass, ...] = ()
     """The extra passes, which are included in `usage` and `cost_nanos`."""
@@ -76,7 +76,7 @@ class CountedCall(Struct, gc=False, eq=False):
 
     def flag(self, name: str, *details: str) -> None:
         self.flags |= FLAG_BITS[name]
-        self.findings += tuple((name, one) for one in details if (name, one) not in self.findings)
+        self.flag_details += tuple((name, one) for one in details if (name, one) not in self.flag_details)
 
     @property
     def kind(self) -> str:

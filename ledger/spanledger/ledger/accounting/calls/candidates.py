@@ -72,10 +72,10 @@ def connected_traces(traces: Sequence[Iterable[Fact]], known_elsewhere: Containe
     pairs = [(index, index) for index in range(len(traces))]
     parts = defaultdict(list)
     for index, facts in enumerate(traces):
-        for key in part_keys(facts):
+        for key in late_usage_keys(facts):
             parts[key].append(index)
     pairs += [(index, parts[-key][0]) for key, some in parts.items() if -key in parts for index in some]
-    return groups_of([*pairs, *search(windows, known_elsewhere).pairs])
+    return connected_components([*pairs, *find_pairs(windows, known_elsewhere).pairs])
 
 
 def windows_of(trace: int, facts: Iterable[Fact]) -> list[CallWindow]:
@@ -99,7 +99,7 @@ def windows_of(trace: int, facts: Iterable[Fact]) -> list[CallWindow]:
     return windows
 
 
-def search(windows: list[CallWindow], known_elsewhere: Container[int] = ()) -> CandidatePairs:
+def find_pairs(windows: list[CallWindow], known_elsewhere: Container[int] = ()) -> CandidatePairs:
     """Pairs traces that may hold spans of one call. `known_elsewhere` may hold the `reuse_key` of any window."""
     holders, found, pairs = defaultdict(list), CandidatePairs(set(), set(), set()), list[Pair]()
     for window in windows:
@@ -119,7 +119,7 @@ def search(windows: list[CallWindow], known_elsewhere: Container[int] = ()) -> C
     return found
 
 
-def part_keys(facts: Iterable[Fact]) -> Iterator[int]:
+def late_usage_keys(facts: Iterable[Fact]) -> Iterator[int]:
     """Yields a key for a request without usage, and its negative for a span that reports the usage, however late."""
     for fact in facts:
         if (model_call := fact.model_call) is None:
@@ -131,7 +131,7 @@ def part_keys(facts: Iterable[Fact]) -> Iterator[int]:
             yield int_digest(repr(("response", None, response_id))) * (-1 if model_call.fetched else 1)
 
 
-def groups_of(pairs: Iterable[Pair]) -> list[set[int]]:
+def connected_components(pairs: Iterable[Pair]) -> list[set[int]]:
     """Returns the connected components of a graph with these edges."""
     group_of: dict[int, set[int]] = {}
     for one, other in pairs:

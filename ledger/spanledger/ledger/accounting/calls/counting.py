@@ -16,18 +16,18 @@ from spanledger.ledger.accounting.calls.usage_checks import (
     check_wrapping_calls,
     unexplained_signs,
 )
-from spanledger.ledger.accounting.trace import Tree, time_order
+from spanledger.ledger.accounting.trace import SpanTree, time_order
 from spanledger.ledger.facts import Fact
 from spanledger.ledger.pricing.book import PriceBook
 
-TraceSpans = tuple[Tree, Iterable[Fact]]
+TraceSpans = tuple[SpanTree, Iterable[Fact]]
 """A trace, and those of its spans that are to be counted."""
 
 
 class CountedCalls(NamedTuple):
     calls: list[CountedCall]
-    excesses: list[tuple[Tree, UnaccountedTokens]]
-    unread: list[tuple[Tree, Fact, str]]
+    excesses: list[tuple[SpanTree, UnaccountedTokens]]
+    unread: list[tuple[SpanTree, Fact, str]]
     """Spans that show usage which no call explains, with their scope and keys in words."""
     claims: Claims
     trusts_ids: bool
@@ -36,8 +36,8 @@ class CountedCalls(NamedTuple):
 
 class _MergedCalls(NamedTuple):
     calls: list[CountedCall]
-    by_tree: dict[Tree, list[CountedCall]]
-    excesses: list[tuple[Tree, UnaccountedTokens]]
+    by_tree: dict[SpanTree, list[CountedCall]]
+    excesses: list[tuple[SpanTree, UnaccountedTokens]]
     trusted_ids: set[str]
 
 
@@ -73,7 +73,7 @@ def _merge_and_check(parts: list[TraceSpans], reused_ids: Container[int]) -> _Me
     sightings = [sighting for tree, facts in parts for sighting in sightings_in(tree, facts)]
     groups, trusted_ids = merge(sightings, reused_ids)
     calls = list(map(call_from, groups))
-    by_tree: dict[Tree, list[CountedCall]] = defaultdict(list)
+    by_tree: dict[SpanTree, list[CountedCall]] = defaultdict(list)
     if len(parts) == 1:
         by_tree[parts[0][0]] = list(calls)
     else:
@@ -104,7 +104,7 @@ def _bill_all(calls: list[CountedCall], prices: PriceBook) -> None:
             bill(call, prices, has_tools_below=has_tools_below)
 
 
-def _assign_to_subagents(tree: Tree, facts: Iterable[Fact], calls: list[CountedCall]) -> None:
+def _assign_to_subagents(tree: SpanTree, facts: Iterable[Fact], calls: list[CountedCall]) -> None:
     """Gives each call that is a sub-agent's its `subagent`: the span of an agent that runs under a tool."""
     if not (below_tools := [call for call in calls if call.place.tool_span]):
         return
@@ -123,6 +123,6 @@ def _assign_to_subagents(tree: Tree, facts: Iterable[Fact], calls: list[CountedC
                 call.subagent = next(iter(named or running), call.subagent)
 
 
-def _subagent_spans(tree: Tree, facts: Iterable[Fact]) -> list[Fact]:
+def _subagent_spans(tree: SpanTree, facts: Iterable[Fact]) -> list[Fact]:
     agents = [fact for fact in facts if fact.role == "agent" and tree.above(fact).tool_span]
     return sorted((agent for agent in agents if tree.at(agent).subagent is agent), key=time_order)

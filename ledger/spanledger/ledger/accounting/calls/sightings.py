@@ -12,7 +12,7 @@ from itertools import product
 from msgspec import Struct
 from msgspec.structs import replace
 
-from spanledger.ledger.accounting.trace import CLOCK_SLACK_NS, Place, Tree, time_order
+from spanledger.ledger.accounting.trace import CLOCK_SLACK_NS, PlaceInTrace, SpanTree, time_order
 from spanledger.ledger.facts import RANK_METER, RANK_RAW_RESPONSE, Fact, ModelCallFact, Reply, Usage
 from spanledger.ledger.model_names import identities_of
 from spanledger.ledger.pricing.catalogue import is_listed
@@ -31,13 +31,13 @@ _LONG_ID_CHARS = 20
 
 class Sighting(Struct, gc=False, eq=False):
     fact: Fact
-    place: Place
-    tree: Tree
+    place: PlaceInTrace
+    tree: SpanTree
     model_call: ModelCallFact | None
     """The fact's model call, completed from an ancestor where the producer leaves the response there."""
 
 
-def sightings_in(tree: Tree, facts: Iterable[Fact]) -> list[Sighting]:
+def sightings_in(tree: SpanTree, facts: Iterable[Fact]) -> list[Sighting]:
     sightings = [
         Sighting(fact, tree.at(fact), tree, fact.model_call) for fact in facts if fact.role in ("model", "tool")
     ]
@@ -86,11 +86,11 @@ def id_of(sighting: Sighting) -> str | None:
 
 def names_of(sighting: Sighting) -> frozenset[str]:
     if sighting.model_call:
-        return model_names(sighting.model_call)
+        return model_identities(sighting.model_call)
     return frozenset([sighting.fact.tool_call.name] if sighting.fact.tool_call and sighting.fact.tool_call.name else [])
 
 
-def model_names(model_call: ModelCallFact) -> frozenset[str]:
+def model_identities(model_call: ModelCallFact) -> frozenset[str]:
     return identities_of(model_call.request_model, model_call.response_model)
 
 
@@ -232,7 +232,7 @@ def is_other_work(outer: ModelCallFact, request: ModelCallFact) -> bool:
     """Whether a request made during a model call is not that call's own, as a look-up in an embedding index is not."""
     if outer.response_id and outer.response_id == request.response_id:
         return False
-    if not model_names(outer).isdisjoint(model_names(request)):
+    if not model_identities(outer).isdisjoint(model_identities(request)):
         return False
     if outer.embedding != request.embedding:
         return True
@@ -240,18 +240,18 @@ def is_other_work(outer: ModelCallFact, request: ModelCallFact) -> bool:
         has_figures(request)
         and has_figures(outer)
         and not figures_agree(outer, request)
-        and names_a_rival(outer, request)
+        and names_another_model(outer, request)
     )
 
 
-def names_a_rival(other: ModelCallFact, request: ModelCallFact) -> bool:
+def names_another_model(other: ModelCallFact, request: ModelCallFact) -> bool:
     """True if `other` names a different, listed model. An unlisted name may be the application's own for any model."""
-    theirs, ours = model_names(other), model_names(request)
+    theirs, ours = model_identities(other), model_identities(request)
     given = filter(None, (other.response_model, other.request_model))
     return bool(ours) and theirs.isdisjoint(ours) and any(map(is_listed, given))
 
 
-def _undo_running_totals(tree: Tree, sightings: list[Sighting]) -> None:
+def _undo_running_totals(tree: SpanTree, sightings: list[Sighting]) -> None:
     """Reduces each call of a tool loop, which reports the usage so far, to what it adds to the call before it."""
     last: dict[bytes, tuple[ModelCallFact, Usage]] = {}
     for sighting in sorted(sightings, key=lambda sighting: time_order(sighting.fact)):

@@ -20,7 +20,7 @@ from spanledger.ledger.accounting.calls.sightings import (
     names_of,
     usage_of,
 )
-from spanledger.ledger.accounting.trace import CLOCK_SLACK_NS, Place, Tree, task_key
+from spanledger.ledger.accounting.trace import CLOCK_SLACK_NS, PlaceInTrace, SpanTree, task_key
 from spanledger.ledger.facts import Fact, Usage, UsageSign
 from spanledger.ledger.model_names import identities_of
 from spanledger.ledger.pricing.catalogue import is_listed
@@ -47,7 +47,7 @@ class UnaccountedTokens:
     """The tokens that a span declares beyond the calls below it."""
 
     fact: Fact
-    place: Place
+    place: PlaceInTrace
     tokens: int
 
 
@@ -64,7 +64,7 @@ class _CallTotals:
 
 
 def check_declared_totals(
-    tree: Tree, facts: Iterable[Fact], calls: list[CountedCall]
+    tree: SpanTree, facts: Iterable[Fact], calls: list[CountedCall]
 ) -> tuple[list[CountedCall], list[UnaccountedTokens]]:
     """Returns the calls of remote agents, and the tokens that spans declare beyond the calls below them (rule 5)."""
     declaring = [fact for fact in facts if fact.model_call and fact.role != "model"]
@@ -73,7 +73,7 @@ def check_declared_totals(
     own: dict[bytes, _CallTotals] = defaultdict(_CallTotals)
     delegated: dict[bytes, _CallTotals] = defaultdict(_CallTotals)
 
-    def cover(place: Place, calls: int, input: int | None, output: int | None) -> None:
+    def cover(place: PlaceInTrace, calls: int, input: int | None, output: int | None) -> None:
         if span := place.total_span:
             beyond_a_tool = place.tool_span is not tree.below(span).tool_span
             (delegated if beyond_a_tool else own)[span.span_id].add(calls, input, output)
@@ -112,7 +112,7 @@ def check_declared_totals(
     return remote, excesses
 
 
-def check_wrapping_calls(calls: list[CountedCall]) -> list[tuple[Tree, UnaccountedTokens]]:
+def check_wrapping_calls(calls: list[CountedCall]) -> list[tuple[SpanTree, UnaccountedTokens]]:
     """Returns the tokens that model spans declare beyond their requests. One span may add up several requests."""
     wrapping = [call for call in calls if call.model_call and len(call.sightings) > 1]
     if not wrapping:
@@ -135,7 +135,7 @@ def check_wrapping_calls(calls: list[CountedCall]) -> list[tuple[Tree, Unaccount
     return excesses
 
 
-def unexplained_signs(tree: Tree, facts: Iterable[Fact], calls: list[CountedCall]) -> list[tuple[Fact, str]]:
+def unexplained_signs(tree: SpanTree, facts: Iterable[Fact], calls: list[CountedCall]) -> list[tuple[Fact, str]]:
     """Returns the spans with a sign of usage that no call explains, each with its scope and keys in words."""
     if not (signed := [fact for fact in facts if fact.signs]):
         return []
@@ -157,7 +157,7 @@ def _start_of(call: CountedCall) -> int:
     return call.fact.start_ns
 
 
-def _calls_beside(span: Fact, place: Place, tree: Tree, in_order: list[CountedCall]) -> list[CountedCall]:
+def _calls_beside(span: Fact, place: PlaceInTrace, tree: SpanTree, in_order: list[CountedCall]) -> list[CountedCall]:
     """Returns the calls during a span, for producers that make an agent's span a sibling of its calls."""
     first = bisect_left(in_order, span.start_ns, key=_start_of)
     last = bisect_right(in_order, span.end_ns, key=_start_of)
@@ -201,7 +201,7 @@ def _shortfall(declared: Usage, covered: list[_CallTotals]) -> tuple[int, int]:
 
 
 class _CallsAround:
-    def __init__(self, tree: Tree, calls: list[CountedCall], signed: list[Fact]) -> None:
+    def __init__(self, tree: SpanTree, calls: list[CountedCall], signed: list[Fact]) -> None:
         self._tree, self._signed = tree, signed
         self._calls = sorted(calls, key=lambda call: call.fact.start_ns)
         self._starts = [call.fact.start_ns for call in self._calls]

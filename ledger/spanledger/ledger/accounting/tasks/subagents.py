@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from spanledger.ledger.accounting.tasks.outcome import status_after
 from spanledger.ledger.accounting.tasks.tally import Tally
-from spanledger.ledger.accounting.trace import Tree, time_order
+from spanledger.ledger.accounting.trace import SpanTree, time_order
 from spanledger.ledger.facts import Fact
 from spanledger.ledger.sums import Sums
 
@@ -41,7 +41,7 @@ class ReportedSubagent(Struct, gc=False):
     record: SettledSubagent
 
 
-def record_from_span(tree: Tree, agent: Fact, tally: Tally) -> SettledSubagent:
+def record_from_span(tree: SpanTree, agent: Fact, tally: Tally) -> SettledSubagent:
     span = tree.above(agent).tool_span
     assert span is not None
     totals = tally.by_subagent.get(agent.span_id, Sums())

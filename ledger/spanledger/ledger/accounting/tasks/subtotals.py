@@ -45,7 +45,7 @@ class Subtotal(Struct, gc=False):
     sums: Sums
 
 
-Cell = tuple[int, str | None, str | None, str | None, str | None, SubtotalKind]
+DayKey = tuple[int, str | None, str | None, str | None, str | None, SubtotalKind]
 """The key of the sums by day: day, provider, model, service, environment and kind."""
 
 
@@ -55,7 +55,7 @@ class Subtotals:
         self.first_index = 0
         """The index of the first recent subtotal. Those before it are final, and their rows stand."""
         self._final: list[Subtotal] = []
-        self._final_by_cell: dict[Cell, Sums] = {}
+        self._final_by_cell: dict[DayKey, Sums] = {}
 
     def of(
         self,
@@ -77,7 +77,7 @@ class Subtotals:
             subtotal = self.recent[split] = Subtotal(split, fact.start_ns, Sums())
         return subtotal.sums
 
-    def by_cell(self) -> list[tuple[Cell, Sums]]:
+    def by_day(self) -> list[tuple[DayKey, Sums]]:
         """Returns all subtotals, in the order of their first calls. A key may come more than once."""
         return [*self._final_by_cell.items(), *[(_cell_of(one), one.sums) for one in self.recent.values()]]
 
@@ -135,6 +135,6 @@ def _copied(subtotal: Subtotal) -> Subtotal:
     return Subtotal(subtotal.split, subtotal.started_ns, copy(subtotal.sums))
 
 
-def _cell_of(subtotal: Subtotal) -> Cell:
+def _cell_of(subtotal: Subtotal) -> DayKey:
     split = subtotal.split
     return subtotal.started_ns // NS_PER_DAY, split.provider, split.model, split.service, split.environment, split.kind

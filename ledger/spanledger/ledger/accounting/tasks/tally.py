@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from spanledger.ledger.accounting.calls.call import DEFAULT_AGENT, CountedCall
 from spanledger.ledger.accounting.tasks.steps import Transcript
 from spanledger.ledger.accounting.tasks.subtotals import SubtotalKind, Subtotals, add_model_call, move_pass
-from spanledger.ledger.accounting.trace import NO_LABELS, Place, merged_labels
+from spanledger.ledger.accounting.trace import NO_LABELS, PlaceInTrace, merged_labels
 from spanledger.ledger.facts import Fact, Failure, Labels, Origin, Tags
 from spanledger.ledger.figures import total
 from spanledger.ledger.sums import Sums
@@ -61,8 +61,8 @@ class Tally:
         """How many calls hang from each span that has not arrived."""
         self.last_call_failure: Failure | None = None
         self.unread_spans = 0
-        self.findings: set[tuple[str, str]] = set()
-        self._last_place: Place | None = None
+        self.flag_details: set[tuple[str, str]] = set()
+        self._last_place: PlaceInTrace | None = None
 
     def forget_rows(self) -> None:
         """Keep the sums, but not the calls, steps and rounds that have been written and cannot change."""
@@ -88,7 +88,7 @@ class Tally:
     def is_replay(self) -> bool:
         return 0 < self.clones == self.call_count and not self.unread_spans
 
-    def note(self, fact: Fact, place: Place) -> None:
+    def note(self, fact: Fact, place: PlaceInTrace) -> None:
         """Learn where the task is filed from one of its spans. The first to say wins."""
         self._last_place = place
         if place.labels != self.labels:
@@ -124,13 +124,13 @@ class Tally:
             elif not call.place.labels.in_subagent:
                 self.rounds_with_tools.add(len(self.round_calls) - 1)
 
-    def add_unread(self, fact: Fact, place: Place, details: str) -> None:
+    def add_unread(self, fact: Fact, place: PlaceInTrace, details: str) -> None:
         self.note(fact, place)
         self.unread_spans += 1
         self.subtotal_of_span(fact, place).unread_usage += 1
         self._keep_details("unread_usage", details)
 
-    def subtotal_of_span(self, fact: Fact, place: Place, kind: SubtotalKind = "other") -> Sums:
+    def subtotal_of_span(self, fact: Fact, place: PlaceInTrace, kind: SubtotalKind = "other") -> Sums:
         """Returns the sums for a span that is no call, so that spend by day or by service shows its gaps."""
         agent = None if kind == "task" else place.agent or DEFAULT_AGENT
         tag_set = self.payers.note(place.labels, fact.origin)
@@ -149,7 +149,7 @@ class Tally:
         for one in call.passes:
             if one.model_name != call.model_name:
                 move_pass(one, sums, self._subtotal(call, "model", call.provider, one.model_name))
-        for flag, details in call.findings:
+        for flag, details in call.flag_details:
             self._keep_details(flag, details)
         if call.labels.call_kind:
             self.fallbacks += is_fallback(call)
@@ -166,9 +166,9 @@ class Tally:
 
     def _keep_details(self, flag: str, details: str) -> None:
         """Keeps a flag's details. Beyond the limit, the last in sorted order go, so arrival order does not matter."""
-        self.findings.add((flag, details))
-        if len(of_flag := [one for one in self.findings if one[0] == flag]) > _MAX_DETAILS:
-            self.findings.remove(max(of_flag))
+        self.flag_details.add((flag, details))
+        if len(of_flag := [one for one in self.flag_details if one[0] == flag]) > _MAX_DETAILS:
+            self.flag_details.remove(max(of_flag))
 
 
 class _Payers:

@@ -9,9 +9,9 @@ from spanledger.ledger.accounting.tasks.subagents import SettledSubagent, record
 from spanledger.ledger.accounting.tasks.tally import Round, Tally
 from spanledger.ledger.accounting.trace import (
     NO_LABELS,
-    Place,
+    PlaceInTrace,
+    SpanTree,
     TaskKey,
-    Tree,
     merged_labels,
     run_id_of,
     task_id_of,
@@ -59,7 +59,7 @@ class SettledTask(Struct, gc=False):
     def main_model(self) -> tuple[str | None, str | None]:
         """The provider and name of the model that used most tokens."""
         tokens: dict[tuple[str | None, str | None], int] = defaultdict(int)
-        for (_, provider, model, *_), sums in self.tally.subtotals.by_cell():
+        for (_, provider, model, *_), sums in self.tally.subtotals.by_day():
             if provider or model:
                 tokens[provider, model] += sums.total_tokens or 0
         return max(tokens, key=tokens.__getitem__, default=(None, None))
@@ -87,7 +87,7 @@ class _OutcomeSpans(Struct, gc=False):
 
 
 def tasks_of(
-    tree: Tree, tallies: dict[TaskKey, Tally], only: set[TaskKey] | None
+    tree: SpanTree, tallies: dict[TaskKey, Tally], only: set[TaskKey] | None
 ) -> tuple[list[SettledTask], list[Fact]]:
     """Returns the trace's rows, or `only` some, and the markers of dropped spans that belong to none of them."""
     wanted = tree.notable if only is None else [one for one in tree.notable if task_key(tree, tree.at(one)) in only]
@@ -104,7 +104,7 @@ def tasks_of(
     return tasks, unplaced
 
 
-def replays_of(tree: Tree, tallies: dict[TaskKey, Tally]) -> list[Replay]:
+def replays_of(tree: SpanTree, tallies: dict[TaskKey, Tally]) -> list[Replay]:
     return [
         Replay(
             (task_id_of(tree.trace_id, key), tally.labels.task_id),
@@ -117,7 +117,7 @@ def replays_of(tree: Tree, tallies: dict[TaskKey, Tally]) -> list[Replay]:
     ]
 
 
-def _outcome_spans(tree: Tree, notable: list[Fact]) -> dict[TaskKey, _OutcomeSpans]:
+def _outcome_spans(tree: SpanTree, notable: list[Fact]) -> dict[TaskKey, _OutcomeSpans]:
     evidence: dict[TaskKey, _OutcomeSpans] = defaultdict(_OutcomeSpans)
     for fact in sorted(notable, key=time_order):
         above, place = tree.above(fact), tree.at(fact)
@@ -136,14 +136,14 @@ def _outcome_spans(tree: Tree, notable: list[Fact]) -> dict[TaskKey, _OutcomeSpa
     return evidence
 
 
-def _opens_task(fact: Fact, above: Place, place: Place) -> bool:
+def _opens_task(fact: Fact, above: PlaceInTrace, place: PlaceInTrace) -> bool:
     """True for the outermost span with a task's id. Any but a workflow span must be known to have nothing above it."""
     if fact.task_end is None or place.labels.task_id in (None, above.labels.task_id):
         return False
     return fact.task_end.is_workflow or above.top is not fact or not above.parent_missing
 
 
-def _task(tree: Tree, key: TaskKey, tally: Tally, found: _OutcomeSpans) -> SettledTask:
+def _task(tree: SpanTree, key: TaskKey, tally: Tally, found: _OutcomeSpans) -> SettledTask:
     own = [span for span in found.own if span.task_end and span.task_end.is_workflow] or found.own
     labels, session_id, origin = tally.labels, tally.session_id, tally.origin
     missing = tally.missing_parents

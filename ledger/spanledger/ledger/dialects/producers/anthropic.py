@@ -3,7 +3,7 @@
 from spanledger.ledger.dialects.payloads.responses import UNKNOWN_TOOL
 from spanledger.ledger.dialects.producers.conventions import OPERATION, Reader
 from spanledger.ledger.dialects.producers.openinference import OpenInference
-from spanledger.ledger.dialects.values import NumberReader, flag
+from spanledger.ledger.dialects.values import NumberReader, boolean
 from spanledger.ledger.facts import RANK_PROVIDER_SDK, ExtraPass, ModelCallFact, Role, ToolCallFact, Usage
 from spanledger.ledger.spans import SpanData
 from spanledger.ledger.text import label
@@ -51,7 +51,7 @@ class ClaudeCode(Reader):
         return _CLAUDE_CODE_ROLES.get(span.name) or (super().role(span) if OPERATION in span.attributes else "chain")
 
     def failed(self, span: SpanData) -> bool:
-        return super().failed(span) or flag(span.attributes.get("success")) is False
+        return super().failed(span) or boolean(span.attributes.get("success")) is False
 
     def input_leaves_out_cache(self, span: SpanData) -> bool:
         return "input_tokens" in span.attributes

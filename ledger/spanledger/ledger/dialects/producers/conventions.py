@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from spanledger.ledger import attributes as names
 from spanledger.ledger.dialects.payloads.messages import from_parts, read_request
-from spanledger.ledger.dialects.values import NumberReader, dig, first_of, flag, mappings, parsed
+from spanledger.ledger.dialects.values import NumberReader, boolean, dig, first_of, mappings, parsed
 from spanledger.ledger.facts import ModelCallFact, Reply, Role, ToolCallFact, Usage, UsageSign
 from spanledger.ledger.spans import Content, Message, SpanData
 from spanledger.ledger.text import label, real_id
@@ -189,7 +189,7 @@ class Reader:
         if not _TIER_KEYS.isdisjoint(span.attributes):
             call.service_tier = label(first_of(span.attributes, _TIER_NAMES))
         if hit := get(names.CACHE_HIT):
-            call.cache_hit = bool(flag(hit))
+            call.cache_hit = bool(boolean(hit))
         if not self.reports_cache:
             call.blind_to_cache_reads = call.blind_to_cache_writes = True
         elif numbers.anomalies:  # a cache figure that was sent may have been set aside

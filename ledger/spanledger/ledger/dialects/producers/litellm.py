@@ -5,7 +5,7 @@ from typing import Any
 
 from spanledger.ledger.dialects.payloads.responses import UNKNOWN_TOOL, read_response
 from spanledger.ledger.dialects.producers.conventions import OPERATION, Reader
-from spanledger.ledger.dialects.values import NumberReader, flag, mapping, parsed_repr, positive
+from spanledger.ledger.dialects.values import NumberReader, boolean, mapping, parsed_repr, positive
 from spanledger.ledger.facts import ModelCallFact, Reply, Role
 from spanledger.ledger.spans import SpanData
 from spanledger.ledger.text import label
@@ -39,7 +39,7 @@ class LiteLlm(Reader):
     def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
         get = span.attributes.get
         call.embedding = call.embedding or "embedding" in str(get(_REQUEST_TYPE))
-        call.cache_hit = call.cache_hit or bool(flag(get("litellm.cache_hit")))
+        call.cache_hit = call.cache_hit or bool(boolean(get("litellm.cache_hit")))
         if positive(get("litellm.cost.tool_usage")):  # the newer exporter shows searches only in its estimate
             add_unit(call.usage, UNKNOWN_TOOL, 1)
         if span.name == _RAW_SPAN:

@@ -11,7 +11,7 @@ from spanledger.ledger import attributes as names
 from spanledger.ledger.dialects.payloads.counts import bounded
 from spanledger.ledger.dialects.payloads.responses import listed_passes
 from spanledger.ledger.dialects.producers.conventions import Reader
-from spanledger.ledger.dialects.values import MAX_COUNT, NumberReader, flag, mapping, parsed, positive
+from spanledger.ledger.dialects.values import MAX_COUNT, NumberReader, boolean, mapping, parsed, positive
 from spanledger.ledger.facts import RANK_METER, ModelCallFact, Role, Usage, UsageSign
 from spanledger.ledger.spans import SpanData
 from spanledger.ledger.text import label
@@ -92,13 +92,13 @@ class Meter(Reader):
         get = span.attributes.get
         conventional = {key.replace(PREFIX, _CONVENTIONS, 1): value for key, value in span.attributes.items()}
         call = super().model_call(replace(span, attributes=conventional), numbers)
-        call.enclosed = bool(flag(get(ENCLOSED)))
+        call.enclosed = bool(boolean(get(ENCLOSED)))
         if SAME_AS in span.attributes:
             call.same_as = label(get(SAME_AS))
             return call
         call.rank = RANK_METER
         call.may_be_billed = _MAY_BE_BILLED.get(label(get(OUTCOME)))
-        call.usage.by_modality = flag(get(BY_MODALITY))
+        call.usage.by_modality = boolean(get(BY_MODALITY))
         call.unread = _counts(parsed(get(UNREAD)))
         call.passes = listed_passes(get(PASSES), lambda fields: _usage_in(fields, numbers)) or None
         return call
@@ -110,7 +110,7 @@ def _fields_of(usage: Usage) -> dict[str, Any]:
 
 def _usage_in(fields: Mapping[str, Any], numbers: NumberReader) -> Usage:
     usage = usage_by_field(lambda name: numbers.count(fields.get(name)))
-    usage.units, usage.by_modality = _counts(fields.get("units")), flag(fields.get("by_modality"))
+    usage.units, usage.by_modality = _counts(fields.get("units")), boolean(fields.get("by_modality"))
     return usage
 
 

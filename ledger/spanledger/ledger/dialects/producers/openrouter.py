@@ -5,7 +5,7 @@ from typing import Any
 from spanledger.ledger.dialects.payloads.messages import as_text, read_request
 from spanledger.ledger.dialects.payloads.responses import nanos_of
 from spanledger.ledger.dialects.producers.conventions import Reader
-from spanledger.ledger.dialects.values import NumberReader, dig, flag, parsed
+from spanledger.ledger.dialects.values import NumberReader, boolean, dig, parsed
 from spanledger.ledger.facts import ModelCallFact, Role
 from spanledger.ledger.spans import Content, Message, SpanData
 
@@ -33,7 +33,7 @@ class OpenRouterBroadcast(Reader):
     def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
         call.provider = SERVICE  # the span names the model's maker, but the bill is OpenRouter's
         call.charge_nanos = nanos_of(span.attributes.get("gen_ai.usage.total_cost"))
-        if flag(_of_generation(span, "is_byok")):
+        if boolean(_of_generation(span, "is_byok")):
             # With the user's own key, OpenRouter charges its fee and the provider the rest.
             fee, rest = (nanos_of(_of_generation(span, name)) for name in ("usage", "byok_usage_inference"))
             call.charge_nanos = None if fee is None or rest is None else fee + rest

@@ -1,4 +1,4 @@
-"""Strands Agents, whose messages are span events in Bedrock's shape."""
+"""Strands Agents, whose messages are span events in Bedrock's format."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -22,7 +22,7 @@ from spanledger.ledger.dialects.payloads.responses import (
 from spanledger.ledger.dialects.payloads.vocabulary import is_ai
 from spanledger.ledger.dialects.producers.conventions import Reader, adopt
 from spanledger.ledger.dialects.stages.keys import COST_KEYS, HOST_KEYS, KeyProfile, TermKeys, left_over
-from spanledger.ledger.dialects.values import MAX_COUNT, NumberReader, first_of, flag, mapping, parsed, positive
+from spanledger.ledger.dialects.values import MAX_COUNT, NumberReader, boolean, first_of, mapping, parsed, positive
 from spanledger.ledger.facts import Fact, ModelCallFact, Reply, Usage
 from spanledger.ledger.pricing.catalogue import smallest_cached_prompt
 from spanledger.ledger.spans import Attributes, Content, Message, SpanData
@@ -211,7 +211,7 @@ def _exceeds_its_limit(call: ModelCallFact, attributes: Attributes) -> bool:
     usage, limit = call.usage, positive(attributes["gen_ai.request.max_tokens"])
     if call.raw_usage or call.partial_if_tools_below or call.passes or usage.units or not limit:
         return False
-    streamed = flag(attributes.get("gen_ai.request.stream", attributes.get("llm.is_streaming")))
+    streamed = boolean(attributes.get("gen_ai.request.stream", attributes.get("llm.is_streaming")))
     hides_reasoning = usage.reasoning is None and _REASONS_BEYOND_THE_LIMIT.search((call.request_model or "").lower())
     if streamed is False or (hides_reasoning and not streamed):
         return False
@@ -231,7 +231,7 @@ def _read_terms(call: ModelCallFact, attributes: Attributes, keys: TermKeys) -> 
             if value == "fast" and "claude" in f"{call.request_model} {call.response_model}":
                 call.service_tier = "fast"
         elif term.endswith("batch"):
-            if flag(value) and is_ai(key):
+            if boolean(value) and is_ai(key):
                 call.service_tier = call.service_tier or "batch"
         elif _SELLERS_TIERS.fullmatch(value):
             call.service_tier = call.service_tier or value

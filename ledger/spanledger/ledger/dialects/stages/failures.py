@@ -4,10 +4,10 @@ import re
 
 from spanledger.ledger import attributes as names
 from spanledger.ledger.diagnosis import http_status_in
-from spanledger.ledger.dialects.values import flag
+from spanledger.ledger.dialects.values import boolean
 from spanledger.ledger.facts import Fact, Failure
 from spanledger.ledger.spans import SpanData
-from spanledger.ledger.text import label, note
+from spanledger.ledger.text import free_text, label
 
 # LangGraph steers with exceptions, which instrumentors record as errors.
 _INTERRUPTS = ("GraphInterrupt", "NodeInterrupt", "GraphDrained")
@@ -20,7 +20,7 @@ _TYPE_IN_MESSAGE = re.compile(r"([A-Z]\w{0,80}(?:Error|Exception|Interrupt|Exit|
 def read_failure(fact: Fact, span: SpanData) -> None:
     exception = next((event.attributes for event in reversed(span.events) if event.name == "exception"), {})
     own = span.status_message or exception.get("exception.message")
-    message = note(span.error_message.whole if span.error_message else own)
+    message = free_text(span.error_message.whole if span.error_message else own)
     declared = label(span.attributes.get("error.type"))
     kind = declared or label(exception.get("exception.type"))
     if kind is None and (named := _TYPE_IN_MESSAGE.match(message or "")):
@@ -34,7 +34,7 @@ def read_failure(fact: Fact, span: SpanData) -> None:
         fact.failure = failure = Failure(kind or None, message, http_status_in(*evidence))
         if is_shortened and message:
             failure.code = label(span.attributes.get(names.ERROR_CODE)) or ""
-            failure.cut_off = bool(flag(span.attributes.get(names.ERROR_CUT_OFF)))
+            failure.cut_off = bool(boolean(span.attributes.get(names.ERROR_CUT_OFF)))
     if _was_never_sent(fact, span):
         fact.role, fact.model_call = "chain", None
 

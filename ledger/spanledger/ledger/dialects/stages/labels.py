@@ -8,11 +8,11 @@ from typing import Any
 from spanledger.ledger import attributes as names
 from spanledger.ledger.dialects.producers.conventions import OPERATION, Reader
 from spanledger.ledger.dialects.stages.keys import FLAT_NODE_KEYS, NODE_NAME, KeyProfile
-from spanledger.ledger.dialects.values import NumberReader, dig, flag, parsed
+from spanledger.ledger.dialects.values import NumberReader, boolean, dig, parsed
 from spanledger.ledger.facts import CallLabels, Fact, Labels, Marker, StatusReport, TaskEnd
 from spanledger.ledger.privacy.credentials import masked, masked_name
 from spanledger.ledger.spans import Attributes, SpanData, tags_in
-from spanledger.ledger.text import label, note
+from spanledger.ledger.text import free_text, label
 
 _NO_LABELS = Labels()
 _NO_CALL_LABELS = CallLabels()
@@ -37,8 +37,8 @@ def read_labels(fact: Fact, reader: Reader, span: SpanData, keys: KeyProfile, nu
 def _read_declared(fact: Fact, attributes: Attributes, numbers: NumberReader) -> None:
     get = attributes.get
     fact.session_id = label(get(names.SESSION_ID)) or fact.session_id
-    fact.interrupted = fact.interrupted or bool(flag(get(names.INTERRUPTED)))
-    fact.parent_is_elsewhere = fact.parent_is_elsewhere or bool(flag(get(names.PARENT_UNRECORDED)))
+    fact.interrupted = fact.interrupted or bool(boolean(get(names.INTERRUPTED)))
+    fact.parent_is_elsewhere = fact.parent_is_elsewhere or bool(boolean(get(names.PARENT_UNRECORDED)))
     if (labels := _labels(attributes)) != _NO_LABELS:
         fact.labels = labels
     if names.MARKER in attributes:
@@ -48,7 +48,7 @@ def _read_declared(fact: Fact, attributes: Attributes, numbers: NumberReader) ->
     if fact.role in ("model", "tool") and (call_labels := _call_labels(attributes, numbers)) != _NO_CALL_LABELS:
         fact.call_labels = call_labels
     task_end = _task_end(attributes, numbers)
-    if not flag(get(names.TASK_INHERITED)) and (labels.task_id or task_end != _NO_TASK_END):
+    if not boolean(get(names.TASK_INHERITED)) and (labels.task_id or task_end != _NO_TASK_END):
         task_end.is_workflow = get(OPERATION) == "invoke_workflow"
         fact.task_end = task_end
 
@@ -58,7 +58,7 @@ def _labels(attributes: Attributes) -> Labels:
     return Labels(
         run_id=label(get(names.RUN_ID)),
         task_id=label(get(names.TASK_ID)),
-        subject=(subject := note(get(names.TASK_SUBJECT))) and masked_name(subject),
+        subject=(subject := free_text(get(names.TASK_SUBJECT))) and masked_name(subject),
         subject_id=label(get(names.TASK_SUBJECT_ID)),
         tool_invocation_mode=label(get(names.TOOL_INVOCATION_MODE)),
         tags=tags_in(attributes),
@@ -73,12 +73,12 @@ def _call_labels(attributes: Attributes, numbers: NumberReader) -> CallLabels:
         elapsed_ms=numbers.milliseconds(get(names.ELAPSED_MS)),
         first_item_ms=numbers.milliseconds(get(names.FIRST_ITEM_MS)),
         first_text_ms=numbers.milliseconds(get(names.FIRST_TEXT_MS)),
-        had_event=flag(get(names.HAD_EVENT)),
+        had_event=boolean(get(names.HAD_EVENT)),
         metric_key=label(get(names.METRIC_KEY)),
         call_kind=label(get(names.CALL_KIND)),
         event_id=label(get(names.EVENT_ID)),
         event_name=label(get(names.EVENT_NAME)),
-        used_fallback=flag(get(names.USED_FALLBACK)),
+        used_fallback=boolean(get(names.USED_FALLBACK)),
         deduplicated_from=label(get(names.DEDUPLICATED_FROM)),
     )
 
@@ -90,7 +90,7 @@ def _task_end(attributes: Attributes, numbers: NumberReader) -> TaskEnd:
         wall_time_ms=numbers.milliseconds(get(names.TASK_WALL_TIME_MS)),
         diagnostic_code=label(get(names.DIAGNOSTIC_CODE)),
         default_diagnostic_code=label(get(names.DEFAULT_DIAGNOSTIC_CODE)),
-        skip_reason=(reason := note(get(names.TASK_SKIP_REASON))) and masked(reason),
+        skip_reason=(reason := free_text(get(names.TASK_SKIP_REASON))) and masked(reason),
         open_spans=_span_ids(get(names.TASK_OPEN_SPANS)),
         open_calls=_span_ids(get(names.TASK_OPEN_CALLS)),
     )
@@ -106,7 +106,7 @@ def _marker(fact: Fact, attributes: Attributes, numbers: NumberReader) -> Marker
         case "run_start":
             return Marker("run_start", label(get(names.RUN_EXECUTION_ID)))
         case "run_end":
-            status, error = label(get(names.RUN_STATUS)), note(get(names.RUN_ERROR_MESSAGE))
+            status, error = label(get(names.RUN_STATUS)), free_text(get(names.RUN_ERROR_MESSAGE))
             return Marker("run_end", label(get(names.RUN_EXECUTION_ID)), status, error)
         case "dropped":
             return Marker("dropped", dropped_spans=numbers.count(get(names.DROPPED_SPANS)) or 0)

@@ -17,9 +17,9 @@ from spanledger.ledger import attributes as names
 from spanledger.ledger.diagnosis import with_message
 from spanledger.ledger.facts import Fact, MessageRef
 from spanledger.ledger.privacy.credentials import masked, masked_json
-from spanledger.ledger.privacy.error_text import Surroundings, without_values
+from spanledger.ledger.privacy.error_text import NearbyText, without_values
 from spanledger.ledger.spans import Content, Message, SpanData, ToolRequest
-from spanledger.ledger.text import PREVIEW_CHARS, int_digest, note, storable
+from spanledger.ledger.text import PREVIEW_CHARS, free_text, int_digest, storable
 
 MAX_ARGUMENT_DEPTH = 64
 _FINGERPRINT_KEY = os.urandom(16)
@@ -36,7 +36,7 @@ class TextKeeper:
         """Each message's text and tool calls (as JSON), by trace id and digest."""
         self._keep_content = keep_content
         self._spans: dict[bytes, list[SpanData]] = defaultdict(list)
-        self._around: dict[bytes, Surroundings] = {}
+        self._around: dict[bytes, NearbyText] = {}
 
     def see(self, spans: Iterable[SpanData]) -> None:
         """Notes spans before they are read, since an error may repeat the text of any span of its trace."""
@@ -90,12 +90,12 @@ class TextKeeper:
 
     def _kept_of_error(self, message: str, span: SpanData) -> str | None:
         if both := span.error_message:
-            return note(both.whole if self._keep_content else both.without_values)
+            return free_text(both.whole if self._keep_content else both.without_values)
         if self._keep_content or span.attributes.get(names.ERROR_WITHOUT_VALUES) is True:
             return masked(message)
         if span.trace_id not in self._around:
             others = (one for one in reversed(self._spans[span.trace_id]) if one is not span)
-            self._around[span.trace_id] = Surroundings(text for one in (span, *others) for text in _texts_on(one))
+            self._around[span.trace_id] = NearbyText(text for one in (span, *others) for text in _texts_on(one))
         return without_values(message, self._around[span.trace_id]) or None
 
 

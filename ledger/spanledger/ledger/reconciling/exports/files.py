@@ -10,7 +10,7 @@ from typing import cast
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.reconciling.exports import anthropic, openai, openrouter
 from spanledger.ledger.reconciling.exports.table import Page, csv_table, pages_in
-from spanledger.ledger.reconciling.limits import MAX_BYTES, MAX_FILES, File, too_large
+from spanledger.ledger.reconciling.limits import MAX_BYTES, MAX_FILES, PathOrContent, too_large
 from spanledger.ledger.reconciling.lines import Export
 from spanledger.ledger.text import label
 
@@ -25,9 +25,11 @@ _NOT_TEXT = {
 _WHAT_IS_READ = "It reads the usage and cost exports of OpenAI, Anthropic and OpenRouter, as CSV or JSON."
 
 
-def read_files(given: File | Iterable[File]) -> list[Export]:
+def read_files(given: PathOrContent | Iterable[PathOrContent]) -> list[Export]:
     is_named_content = isinstance(given, tuple) and len(given) == 2 and isinstance(given[1], bytes)
-    files = cast(list[File], [given] if is_named_content or isinstance(given, str | os.PathLike) else list(given))
+    files = cast(
+        list[PathOrContent], [given] if is_named_content or isinstance(given, str | os.PathLike) else list(given)
+    )
     if len(files) > MAX_FILES:
         raise BadInput(f"At most {MAX_FILES} files can be reconciled at once, not {len(files):,}.")
     contents, bytes_left = [], MAX_BYTES

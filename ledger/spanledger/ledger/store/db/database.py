@@ -321,7 +321,7 @@ def format_of(connection: Connection) -> str | None:
     return connection.exec_driver_sql(f"SELECT version_num FROM {VERSION_TABLE}").scalar()
 
 
-def outlasting(job: Callable[[], T], patience_s: float = PATIENCE_S) -> T:
+def retry_while_busy(job: Callable[[], T], patience_s: float = PATIENCE_S) -> T:
     """Runs the job, and retries while the database is busy. The job must be safe to repeat.
 
     One long wait for a lock would hold up all who queue behind it. Short waits give them a turn in between.

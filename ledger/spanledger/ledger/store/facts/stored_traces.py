@@ -20,8 +20,8 @@ from spanledger.ledger.accounting.redaction import (
     Pseudonyms,
     SpanKey,
     is_pseudonym,
-    keep_redacted,
     messages_of,
+    redact_late_spans,
     span_key,
 )
 from spanledger.ledger.facts import Fact
@@ -166,7 +166,7 @@ def _add_redacted(trace: StoredTrace, redacted: list[Fact]) -> None:
     stored, arrived = redacted + trace.old + trace.new, {fact.span_id for fact in trace.new}
     facts, trace.redacted = stored, set(map(span_key, redacted))
     if len(stored) > len(redacted):
-        facts, trace.redacted = keep_redacted(redacted, stored[len(redacted) :], pseudonyms := Pseudonyms())
+        facts, trace.redacted = redact_late_spans(redacted, stored[len(redacted) :], pseudonyms := Pseudonyms())
         trace.pseudonyms = pseudonyms if facts != stored or len(trace.redacted) > len(redacted) else None
     trace.old, trace.new = [], []
     for fact in facts:

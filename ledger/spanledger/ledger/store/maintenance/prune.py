@@ -12,13 +12,13 @@ from itertools import chain
 
 from sqlalchemy import ColumnElement, Connection, case, func, select, text, true
 
-from spanledger.ledger.accounting.calls.candidates import groups_of
+from spanledger.ledger.accounting.calls.candidates import connected_components
 from spanledger.ledger.accounting.redaction import KEY_BYTES
 from spanledger.ledger.accounting.settle import settle
-from spanledger.ledger.accounting.spans_of_tasks import spans_behind
+from spanledger.ledger.accounting.spans_of_tasks import spans_to_delete
 from spanledger.ledger.errors import StoreBusy, StoreUnavailable
 from spanledger.ledger.store.db import schema
-from spanledger.ledger.store.db.database import Database, outlasting
+from spanledger.ledger.store.db.database import Database, retry_while_busy
 from spanledger.ledger.store.db.schema import HAS_NO_GENAI, SET_ASIDE, run_events, settings, tasks, traces
 from spanledger.ledger.store.db.settings import get_setting, put_setting
 from spanledger.ledger.store.db.statements import batches, delete_in, select_in
@@ -123,7 +123,7 @@ def _remove_in_portions(database: Database, keys: list[int], remove: Callable[[l
     size, failures = len(keys), 0
     while keys:
         try:
-            outlasting(partial(remove, keys[:size]))
+            retry_while_busy(partial(remove, keys[:size]))
             keys, failures = keys[size:], 0
         except StoreUnavailable as error:
             failures += 1
@@ -169,7 +169,7 @@ def _delete_in_part(txn: SettleTransaction, group: set[int], selection: PruneSel
     first_holders = related_traces.first_holders(connection, related_traces.keys_claimed_by(connection, group))
     doomed_tasks = select_in(connection, select(tasks.c.task_id).where(selection.tasks), tasks.c.trace, group)
     doomed_runs = select_in(connection, select(run_events.c.run_id).where(selection.events), run_events.c.trace, group)
-    doomed = spans_behind(
+    doomed = spans_to_delete(
         [trace.old + trace.new for trace in stored],
         txn.prices,
         {key for key, holder in first_holders.items() if holder not in group},
@@ -226,7 +226,7 @@ def _plan_deletion(
         txn.locks.require(reached)
 
     whole, in_part = selected.difference(*pairs), (with_selected_rows - selected).difference(*pairs)
-    for group in groups_of(pairs):
+    for group in connected_components(pairs):
         if group <= selected:
             whole |= group
         elif group & with_selected_rows:

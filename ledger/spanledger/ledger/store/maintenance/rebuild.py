@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, func, select
 
-from spanledger.ledger.store.db.database import Database, outlasting
+from spanledger.ledger.store.db.database import Database, retry_while_busy
 from spanledger.ledger.store.db.schema import calls, subtotals, tasks, traces
 from spanledger.ledger.store.maintenance.selection import pages_where
 from spanledger.ledger.store.queries.records import groups_from
@@ -19,7 +19,7 @@ SumsByModel = dict[tuple[str | None, str | None], Sums]
 """Sums keyed by provider and model."""
 
 
-class Rebuilt(NamedTuple):
+class RebuildResult(NamedTuple):
     traces: int
     before: SumsByModel
     """The sums of the rebuilt traces alone, so that spans which arrive meanwhile do not pass for a change."""
@@ -28,7 +28,7 @@ class Rebuilt(NamedTuple):
 
 def rebuild(
     database: Database, settler: Settler, progress: Callable[[int, int], None], since_ns: int | None
-) -> Rebuilt:
+) -> RebuildResult:
     """Settles stored traces afresh in short transactions, so that the ledger stays usable and complete meanwhile."""
     with database.reading() as connection:
         chosen = _conditions_on_traces(connection, since_ns)
@@ -38,11 +38,11 @@ def rebuild(
     for page in pages_where(database.reading, *chosen) if total else ():
         progress(done, total)
         for versions in in_transactions(page):
-            outlasting(partial(settler.settle, versions, afresh=True))
+            retry_while_busy(partial(settler.settle, versions, afresh=True))
             done += len(versions)
             progress(done, total)
     with database.reading() as connection:
-        return Rebuilt(done, before, _sums(connection, chosen))
+        return RebuildResult(done, before, _sums(connection, chosen))
 
 
 def _conditions_on_traces(connection: Connection, since_ns: int | None) -> list[ColumnElement[bool]]:

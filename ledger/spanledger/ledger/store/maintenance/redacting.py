@@ -11,13 +11,20 @@ from msgspec.structs import replace
 from sqlalchemy import Column, Connection, bindparam, select
 
 from spanledger.ledger.accounting.calls.call import CountedCall
-from spanledger.ledger.accounting.calls.candidates import groups_of
+from spanledger.ledger.accounting.calls.candidates import connected_components
 from spanledger.ledger.accounting.calls.counting import calls_in
-from spanledger.ledger.accounting.redaction import Choice, Erasure, Pseudonyms, Redaction, folded, is_pseudonym
-from spanledger.ledger.accounting.trace import Tree
+from spanledger.ledger.accounting.redaction import (
+    Erasure,
+    Pseudonyms,
+    Redaction,
+    RedactionTargets,
+    casefolded,
+    is_pseudonym,
+)
+from spanledger.ledger.accounting.trace import SpanTree
 from spanledger.ledger.facts import Usage
 from spanledger.ledger.figures import FLAG_BITS
-from spanledger.ledger.pricing.book import PriceBook, Priced
+from spanledger.ledger.pricing.book import CallPrice, PriceBook
 from spanledger.ledger.pricing.rates import Rates
 from spanledger.ledger.pricing.terms import CallTerms
 from spanledger.ledger.store.db import schema
@@ -92,8 +99,8 @@ class _RedactionBatch:
         erasure = self._erasure() if self._selection.erases else None
         chosen = {row.task_id: bool(row.is_selected) or row.session_id in self._ended for row in self._rows}
         fill_in_sizes(self._connection, {trace.key: trace.old + trace.new for trace in self._readable})
-        trees = {trace.key: Tree(trace.old + trace.new) for trace in self._readable}
-        choice = Choice(chosen, self._selection.holds_span, self._matches.runs, erasure)
+        trees = {trace.key: SpanTree(trace.old + trace.new) for trace in self._readable}
+        choice = RedactionTargets(chosen, self._selection.holds_span, self._matches.runs, erasure)
         redaction = Redaction(trees.values(), self._calls(trees), choice, self._pseudonyms)
 
         changed, unchanged = [], {}
@@ -194,7 +201,7 @@ class _RedactionBatch:
         ended = self._ended | (runs & self._matches.own_runs)
         return Erasure(self._selection.matched_tags, ended, {one for one in shared if one and not is_pseudonym(one)})
 
-    def _calls(self, trees: dict[int, Tree]) -> list[CountedCall]:
+    def _calls(self, trees: dict[int, SpanTree]) -> list[CountedCall]:
         """Counts the calls of each group of linked traces. A set-aside trace may fail again, and is then left out."""
         set_aside = {trace.key for trace in self._readable if trace.is_set_aside}
 
@@ -203,7 +210,7 @@ class _RedactionBatch:
             return calls_in([*parts], self._txn.prices, (), are_connected=False).calls
 
         found = []
-        for group in groups_of(self._links | {(key, key) for key in trees}):
+        for group in connected_components(self._links | {(key, key) for key in trees}):
             if group & set_aside:
                 with suppress(Exception):
                     found += among_traces(group)
@@ -254,7 +261,7 @@ class _RedactionBatch:
         _rename(connection, [*tasks.c["user_id", "subject_path", "subject_id"], *of_calls], keys, name)
         of_person = {one for row in set_aside_rows for one in (row.user_id, row.subject_path, row.subject_id)}
         of_person |= {row.session_id for row in set_aside_rows if row.session_id in erasure.ended}
-        names = folded(of_person | self._selection.matched_names)
+        names = casefolded(of_person | self._selection.matched_names)
         for key, _, tag, value in select_in(connection, select(tags), tags.c.task, keys):
             if erasure.is_personal(tag, value, names):
                 is_this = (tags.c.task == key, tags.c.name == tag, tags.c.value == value)
@@ -303,7 +310,7 @@ class _KeptPrices(PriceBook):
 
     def __init__(self, connection: Connection, task_keys: Collection[int], usual: PriceBook) -> None:
         super().__init__(usual.own)
-        self._kept: dict[_PriceKey, Priced | None] = {}
+        self._kept: dict[_PriceKey, CallPrice | None] = {}
         ambiguous = set()
         for row in select_in(connection, _MODEL_CALLS, calls.c.task, task_keys):
             for key, priced in _stored_prices_of(row):
@@ -312,7 +319,7 @@ class _KeptPrices(PriceBook):
         for key in ambiguous:
             del self._kept[key]
 
-    def price(self, terms: CallTerms, usage: Usage, start_ns: int, charge_nanos: int | None = None) -> Priced | None:
+    def price(self, terms: CallTerms, usage: Usage, start_ns: int, charge_nanos: int | None = None) -> CallPrice | None:
         today = super().price(terms, usage, start_ns, charge_nanos)
         key = (start_ns, terms.response_model or terms.request_model, usage.input or 0, usage.output or 0)
         if (kept := self._kept.get(key, today)) is None or kept is today:
@@ -322,7 +329,7 @@ class _KeptPrices(PriceBook):
         return replace(kept, cache_saving_nanos=saving)
 
 
-def _stored_prices_of(row: Any) -> Iterator[tuple[_PriceKey, Priced | None]]:
+def _stored_prices_of(row: Any) -> Iterator[tuple[_PriceKey, CallPrice | None]]:
     """Splits a call's row into its answer and its passes. A pass's rates are not stored, so only its cost is kept."""
     details = json.loads(row.details or "{}")
     tokens_in, tokens_out, cost = row.input_tokens or 0, row.output_tokens or 0, row.cost_nanos or 0
@@ -332,10 +339,10 @@ def _stored_prices_of(row: Any) -> Iterator[tuple[_PriceKey, Priced | None]]:
         own_cost = round((usd or 0) * 10**9)
         tokens_in, tokens_out, cost = tokens_in - own_in, tokens_out - own_out, cost - own_cost
         if usd is None or rates:
-            priced = Priced(own_cost, None, 0, rates) if rates and usd is not None else None
+            priced = CallPrice(own_cost, None, 0, rates) if rates and usd is not None else None
             yield (row.started_ns, extra["model_name"], own_in, own_out), priced
     by_name, assumptions = bool(row.lacks & FLAG_BITS["calls_priced_by_name"]), tuple(details.get("assumptions", ()))
-    priced = Priced(cost, row.input_cost_nanos, 0, rates, by_name, assumptions, is_stated) if rates else None
+    priced = CallPrice(cost, row.input_cost_nanos, 0, rates, by_name, assumptions, is_stated) if rates else None
     yield (row.started_ns, row.name, tokens_in, tokens_out), priced
 
 

@@ -12,14 +12,20 @@ from msgspec import field
 from msgspec.structs import replace
 from sqlalchemy import ColumnElement, Connection, and_, false, func, or_, select, text, true, tuple_, union
 
-from spanledger.ledger.accounting.redaction import PSEUDONYM_DIGITS, PSEUDONYM_PREFIX, folded, is_pseudonym, mentions
-from spanledger.ledger.accounting.trace import Place, Tree, run_id_of
+from spanledger.ledger.accounting.redaction import (
+    PSEUDONYM_DIGITS,
+    PSEUDONYM_PREFIX,
+    casefolded,
+    is_pseudonym,
+    mentions,
+)
+from spanledger.ledger.accounting.trace import PlaceInTrace, SpanTree, run_id_of
 from spanledger.ledger.facts import Fact
 from spanledger.ledger.store.db.database import Database
 from spanledger.ledger.store.db.schema import HAS_GENAI, SET_ASIDE, calls, run_events, subtotals, tasks, traces
 from spanledger.ledger.store.db.statements import among, batches, select_in, summed
 from spanledger.ledger.store.facts.stored_traces import StoredTrace, find_traces, load_readable
-from spanledger.ledger.store.queries.questions import TAG, Filter, Question, task_matches
+from spanledger.ledger.store.queries.questions import TAG_PREFIX, Filter, Question, task_matches
 from spanledger.ledger.store.queries.records import Record, flagged_records
 from spanledger.ledger.store.settle.scheduler import in_transactions
 from spanledger.ledger.store.sums import flags_by, sums_by
@@ -59,20 +65,20 @@ class PruneSelection:
         """True if the run and the time are selected. It does not check the filters."""
         return self.run_id in (None, run_id) and (self.before_ns is None or started_ns < self.before_ns)
 
-    def holds_span(self, fact: Fact, place: Place) -> bool:
+    def holds_span(self, fact: Fact, place: PlaceInTrace) -> bool:
         """True if a span that belongs to no task is selected."""
         origin, labels = fact.origin, place.labels
         run_id = run_id_of(origin, labels, place.session_id, fact.trace_id)
         if not self.holds(run_id, fact.start_ns):
             return False
-        values = {f"{TAG}{name}": value for name, value in origin.tags + labels.tags}
+        values = {f"{TAG_PREFIX}{name}": value for name, value in origin.tags + labels.tags}
         values |= {"run": run_id} if run_id != fact.trace_id.hex() else {}
         own = {"session": place.session_id, "user": labels.user}
         return self.admits({**values, **own, "service": origin.service, "environment": origin.environment})
 
     def sessions_in(self, trace: StoredTrace) -> _SessionsOfSpans:
         """Sorts a trace's sessions by the labels of its spans, for when its rows cannot tell."""
-        tree, found = Tree(trace.old + trace.new), _SessionsOfSpans(set(), set())
+        tree, found = SpanTree(trace.old + trace.new), _SessionsOfSpans(set(), set())
         for fact in tree.spans.values():
             place = tree.at(fact)
             (found.held if self.holds_span(fact, place) else found.others).add(place.session_id)
@@ -84,13 +90,13 @@ class PruneSelection:
 
     @cached_property
     def matched_tags(self) -> set[tuple[str, str]]:
-        by_tag = (one for one in self.where if one.dimension.startswith(TAG))
-        return {(one.dimension[len(TAG) :], str(value)) for one in by_tag for value in one.allowed - {None}}
+        by_tag = (one for one in self.where if one.dimension.startswith(TAG_PREFIX))
+        return {(one.dimension[len(TAG_PREFIX) :], str(value)) for one in by_tag for value in one.allowed - {None}}
 
     @cached_property
     def matched_names(self) -> set[str]:
         """The users and tag values that the filters ask for. A single call may have one that its task lacks."""
-        by_payer = (one for one in self.where if one.dimension == "user" or one.dimension.startswith(TAG))
+        by_payer = (one for one in self.where if one.dimension == "user" or one.dimension.startswith(TAG_PREFIX))
         return {str(value) for one in by_payer for value in one.allowed - {None}}
 
     @cached_property
@@ -180,7 +186,9 @@ class FilterMatches:
         if self.selection.erases:
             self.add_sessions(connection, (one for one, _ in with_tasks))
             own = {one: names - self.shared_sessions | self.selection.matched_names for one, names in naming.items()}
-            named = {one for one in own if mentions(one, folded(own[one]))} - self.own_sessions - self.shared_sessions
+            named = (
+                {one for one in own if mentions(one, casefolded(own[one]))} - self.own_sessions - self.shared_sessions
+            )
             self.shared_runs = self._with_other_tasks(connection, named)
             self.own_runs = named - self.shared_runs
         self._search_without_tasks(connection, known={trace for _, trace in with_tasks})

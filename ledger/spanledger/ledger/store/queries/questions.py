@@ -17,12 +17,12 @@ from spanledger.ledger.store.db.statements import ZERO, MonthStart, rounded_down
 from spanledger.ledger.store.queries.records import GroupSums, Queries, groups_from
 from spanledger.ledger.store.sums import SUBTOTALS_OF_TASKS, added_up, grouped, lines_of
 
-TAG = "tag:"
+TAG_PREFIX = "tag:"
 PERIODS = ("hour", "day", "month")
-OF_MODEL = ("model", "model_family", "provider")
-OF_CALL = (*OF_MODEL, "agent", "node", "service", "environment")
-OF_TASK = {"run": tasks.c.run_id, "session": tasks.c.session_id, "status": tasks.c.status}
-DIMENSIONS = (*PERIODS, *OF_CALL, "run", "session", "user", "status")
+MODEL_DIMENSIONS = ("model", "model_family", "provider")
+CALL_DIMENSIONS = (*MODEL_DIMENSIONS, "agent", "node", "service", "environment")
+TASK_DIMENSIONS = {"run": tasks.c.run_id, "session": tasks.c.session_id, "status": tasks.c.status}
+DIMENSIONS = (*PERIODS, *CALL_DIMENSIONS, "run", "session", "user", "status")
 """What a user can group and filter by, besides `tag:NAME`."""
 KIND = "kind"
 """A dimension for reports and not for users: the `Kind` of a subtotal."""
@@ -133,22 +133,22 @@ class SpendSource:
         """`rows` is the table of spend, and `joined` is that table joined with its tasks."""
         self.question, self.rows, self.source = question, rows, joined
         self._tags: dict[str, ColumnElement[Any]] = {}
-        for name in sorted(name for name in question.names if name.startswith(TAG)):
+        for name in sorted(name for name in question.names if name.startswith(TAG_PREFIX)):
             tag = tags.alias()
             is_of_row = (tag.c.task == rows.c.task) & (tag.c.tag_set == rows.c.tag_set)
-            self.source = self.source.outerjoin(tag, is_of_row & (tag.c.name == name[len(TAG) :]))
+            self.source = self.source.outerjoin(tag, is_of_row & (tag.c.name == name[len(TAG_PREFIX) :]))
             self._tags[name] = tag.c.value
 
     def column(self, name: str) -> ColumnElement[Any]:
         return self.rows.c[name]
 
     def key(self, dimension: str) -> ColumnElement[Any]:
-        if dimension in (*OF_CALL, KIND):
+        if dimension in (*CALL_DIMENSIONS, KIND):
             return self.column(dimension)
         if dimension == "user":
             return func.coalesce(self.rows.c.user_id, tasks.c.user_id)
-        if dimension in OF_TASK:
-            return OF_TASK[dimension]
+        if dimension in TASK_DIMENSIONS:
+            return TASK_DIMENSIONS[dimension]
         if dimension not in PERIODS:
             return self._tags[dimension]
         time = self.column("started_ns")
@@ -164,7 +164,7 @@ class SpendSource:
         found = within(self.question.window, tasks.c.run_id, self.column("started_ns"))
         found += [_among(self.key(one.dimension), one.allowed) for one in filters if one.allowed]
         found += [~_among(self.key(one.dimension), one.excluded) for one in filters if one.excluded]
-        return [*found, self.is_of_model()] if any(one.dimension in OF_MODEL for one in filters) else found
+        return [*found, self.is_of_model()] if any(one.dimension in MODEL_DIMENSIONS for one in filters) else found
 
     def is_of_model(self) -> ColumnElement[bool]:
         return self.rows.c.kind == "model"

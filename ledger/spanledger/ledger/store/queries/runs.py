@@ -168,7 +168,7 @@ class RunQueries(Queries):
         rows = select_in(self._connection, query.group_by(tasks.c.run_id), traces.c.trace_id, trace_ids)
         return dict(sorted(map(tuple, rows), reverse=True))
 
-    def named_gaps(self) -> list[RunEvent]:
+    def dropped_span_events(self) -> list[RunEvent]:
         """Returns the events for dropped spans whose marker says what they were dropped from."""
         query = select(run_events).where(run_events.c.dropped_spans > 0, run_events.c.execution_id.is_not(None))
         return records(RunEvent, self._connection.execute(query).all())

@@ -35,7 +35,7 @@ class TurnSums(StatusSums):
     nested_count: int
 
 
-class TurnPlace(Record):
+class TurnRecord(Record):
     """The fields of a session's task that give it its turn number."""
 
     id: int
@@ -74,10 +74,12 @@ class SessionQueries(Queries):
         rows = select_in(self._connection, _BY_STATUS, tasks.c.session_id, session_ids)
         return flagged_records(TurnSums, rows, select_in(self._connection, _FLAGS, tasks.c.session_id, session_ids))
 
-    def places(self, session_id: str) -> list[TurnPlace]:
+    def turns(self, session_id: str) -> list[TurnRecord]:
         """Returns all the session's tasks, in time order."""
-        query = select(*(tasks.c[name] for name in TurnPlace.__struct_fields__)).where(tasks.c.session_id == session_id)
-        return [TurnPlace(*row) for row in self._connection.execute(query.order_by(*IN_ORDER))]
+        query = select(*(tasks.c[name] for name in TurnRecord.__struct_fields__)).where(
+            tasks.c.session_id == session_id
+        )
+        return [TurnRecord(*row) for row in self._connection.execute(query.order_by(*IN_ORDER))]
 
     def round_count(self, session_id: str) -> int:
         return self._connection.scalar(select(func.count()).where(*_rounds_of(session_id))) or 0

@@ -47,6 +47,7 @@ _SUBJECT = [func.max(column).label(column.name) for column in tasks.c["subject_i
 _IS_COUNTED = calls.c.status != "clone"
 _CALL_COLUMNS = (
     calls,
+    calls.c.lacks.label("flag_bits"),
     *tasks.c["task_id", "trace_id", "run_id", "session_id"],
     CallSource(Question()).key("user").label("user"),
     select(schema.price_entries.c.entry).where(schema.price_entries.c.id == calls.c.price_entry).label("price"),
@@ -54,7 +55,7 @@ _CALL_COLUMNS = (
 _CALLS = select(*_CALL_COLUMNS).join_from(tasks, calls, calls.c.task == tasks.c.id)
 
 
-class RowChoice(NamedTuple):
+class RowOptions(NamedTuple):
     """The paging, order and options that every list of usage rows takes."""
 
     limit: int
@@ -148,7 +149,7 @@ class CallRecord(Record):
     started_ns: int
     elapsed_ms: int
     ttft_ms: int | None
-    lacks: int
+    flag_bits: int
     """The call's gaps and caveats, as `FLAG_BITS`."""
     name: str | None
     """The model's name, or the tool's."""
@@ -214,7 +215,7 @@ class TaskQueries(Queries):
     def one(self, task_id: str) -> TaskRecord | None:
         return next(iter(self._read(select(tasks).where(tasks.c.task_id == task_id), with_steps=True)), None)
 
-    def of_run(self, run_id: str, rows: RowChoice, subject_prefix: str | None, status: str | None) -> list[TaskRecord]:
+    def of_run(self, run_id: str, rows: RowOptions, subject_prefix: str | None, status: str | None) -> list[TaskRecord]:
         # Sorting ids alone is much quicker than sorting whole rows.
         chosen = select(tasks.c.id).where(tasks.c.run_id == run_id, *_completeness_conditions(rows.complete))
         if subject_prefix:
@@ -224,14 +225,14 @@ class TaskQueries(Queries):
             chosen = chosen.where(tasks.c.status == status)
         return self._page(chosen, rows)
 
-    def matching(self, question: Question, rows: RowChoice) -> list[TaskRecord]:
+    def matching(self, question: Question, rows: RowOptions) -> list[TaskRecord]:
         return self._page(_matching(question, rows.complete), rows)
 
     def count_matching(self, question: Question, complete: bool | None) -> int:
         found = _matching(question, complete).subquery()
         return self._connection.scalar(select(func.count()).select_from(found)) or 0
 
-    def _page(self, chosen: Select[Any], rows: RowChoice) -> list[TaskRecord]:
+    def _page(self, chosen: Select[Any], rows: RowOptions) -> list[TaskRecord]:
         order = (tasks.c[rows.largest_first].desc().nulls_last(), *IN_ORDER) if rows.largest_first else IN_ORDER
         page = chosen.order_by(*order).limit(rows.limit).offset(rows.offset)
         return self._read(select(tasks).where(tasks.c.id.in_(page)).order_by(*order), with_steps=rows.with_steps)

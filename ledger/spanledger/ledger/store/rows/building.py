@@ -10,7 +10,7 @@ from msgspec.structs import asdict, astuple
 
 from spanledger.ledger.accounting.calls.call import DEFAULT_AGENT, NO_CALL_LABELS, CountedCall
 from spanledger.ledger.accounting.tasks.subagents import SettledSubagent
-from spanledger.ledger.accounting.tasks.subtotals import Cell, add_model_call
+from spanledger.ledger.accounting.tasks.subtotals import DayKey, add_model_call
 from spanledger.ledger.accounting.tasks.tally import is_fallback
 from spanledger.ledger.accounting.tasks.task import SettledTask
 from spanledger.ledger.facts import Fact, ModelCallFact
@@ -27,7 +27,7 @@ TableRow = Any
 _TaskRow, _CallRow, _StepRow = row_type(schema.tasks), row_type(schema.calls), row_type(schema.steps)
 _SubtotalRow, _FlagRow, _TagRow = row_type(schema.subtotals), row_type(schema.flags), row_type(schema.tags)
 _SubagentRow, _RunEventRow = row_type(schema.subagents), row_type(schema.run_events)
-_PriceRow, _FindingRow = row_type(schema.price_entries), row_type(schema.findings)
+_PriceRow, _FlagDetailRow = row_type(schema.price_entries), row_type(schema.findings)
 _USAGE_COLUMNS = tuple(USAGE_COLUMNS.items())
 _WITHOUT_PARENT = FLAG_BITS["calls_without_parent"]
 _MAX_NANOS = 2**63 - 1
@@ -60,7 +60,7 @@ def task_row(key: int, trace: int, task: SettledTask) -> TableRow:
         user_id=labels.user,
         service=task.origin.service,
         environment=task.origin.environment,
-        shape=_hash_of_cells(frozenset([cell for cell, _ in tally.subtotals.by_cell()])),
+        shape=_hash_of_cells(frozenset([cell for cell, _ in tally.subtotals.by_day()])),
         tag_set=task.tag_sets.index(labels.tags),
         **asdict(task.outcome),
         **figures,
@@ -133,7 +133,7 @@ def _fill_model_call(row: TableRow, call: CountedCall, model_call: ModelCallFact
             setattr(row, column, figure)
     row.price_entry = call.rates and call.rates.entry_id
     row.ttft_ms = model_call.ttft_ms if call.labels.first_item_ms is None else call.labels.first_item_ms
-    if (call.usage.units or call.passes or call.findings) and (details := _details(call)):
+    if (call.usage.units or call.passes or call.flag_details) and (details := _details(call)):
         row.details = json.dumps(details, sort_keys=True)
 
 
@@ -149,7 +149,7 @@ def _details(call: CountedCall) -> dict[str, Any]:
         }
         for one in call.passes
     ]
-    assumptions = [detail for flag, detail in call.findings if flag == "calls_at_assumed_rate"]
+    assumptions = [detail for flag, detail in call.flag_details if flag == "calls_at_assumed_rate"]
     fields = {"units": call.usage.units, "passes": passes, "assumptions": assumptions}
     return {name: value for name, value in fields.items() if value}
 
@@ -177,7 +177,7 @@ def step_rows(key: int, task: SettledTask, traces: dict[bytes, int]) -> list[Tab
 
 
 @lru_cache(maxsize=4096)
-def _hash_of_cells(cells: frozenset[Cell]) -> int:
+def _hash_of_cells(cells: frozenset[DayKey]) -> int:
     """The value of `tasks.shape`, which lets the sums by day count each task once in any grouping."""
     return int_digest(repr(sorted(map(repr, cells))))
 
@@ -219,8 +219,8 @@ def flag_rows(key: int, task: SettledTask) -> list[TableRow]:
 
 
 def finding_rows(key: int, task: SettledTask) -> list[TableRow]:
-    found = sorted(task.tally.findings)
-    return [_FindingRow(task=key, run_id=task.run_id, flag=flag, particulars=detail) for flag, detail in found]
+    found = sorted(task.tally.flag_details)
+    return [_FlagDetailRow(task=key, run_id=task.run_id, flag=flag, particulars=detail) for flag, detail in found]
 
 
 def tag_rows(key: int, task: SettledTask) -> list[TableRow]:

@@ -16,7 +16,7 @@ from functools import partial
 from sqlalchemy import Connection, bindparam, select
 
 from spanledger.ledger.accounting.calls import candidates
-from spanledger.ledger.accounting.calls.candidates import Pair, part_keys
+from spanledger.ledger.accounting.calls.candidates import Pair, late_usage_keys
 from spanledger.ledger.accounting.calls.claims import LAST_RESORT, Claims
 from spanledger.ledger.accounting.settle import Settlement
 from spanledger.ledger.store.db.schema import claims, links
@@ -44,7 +44,7 @@ _FIRST_HOLDERS = f"""
 def links_of(group: list[StoredTrace], result: Settlement) -> Iterator[Link]:
     """Yields the links of a settled group. The group stays together, so its first trace holds those of the result."""
     for trace in group:
-        yield from ((trace.key, key, -key) for key in part_keys(trace.new))
+        yield from ((trace.key, key, -key) for key in late_usage_keys(trace.new))
     yield from _declared_links(group[0].key, result)
 
 
@@ -116,11 +116,13 @@ class LikelyDuplicates:
 
     def search(self, connection: Connection, traces: list[StoredTrace]) -> set[tuple[int, int]]:
         """Searches around these traces. Returns each stored trace that trusts a reused id, with the id's hash."""
-        found = candidates.search(matching_windows(connection, traces, partial(_trusting_traces, connection)))
+        found = candidates.find_pairs(matching_windows(connection, traces, partial(_trusting_traces, connection)))
         self.reused.update(dict.fromkeys(map(candidates.reuse_key, found.reusing)))
         self.trusting |= found.trusting
         own = {trace.key for trace in traces}
-        groups = [frozenset(group) for group in candidates.groups_of(found.pairs) if not group.isdisjoint(own)]
+        groups = [
+            frozenset(group) for group in candidates.connected_components(found.pairs) if not group.isdisjoint(own)
+        ]
         self._groups.update(groups)
         reached = set[int]().union(*groups)
         self.pairs.update(pair for pair in found.pairs if pair[0] in reached)

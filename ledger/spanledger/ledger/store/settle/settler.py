@@ -13,7 +13,7 @@ from spanledger.ledger.counters import LiveCounters
 from spanledger.ledger.errors import LedgerError
 from spanledger.ledger.pricing.book import PriceBook
 from spanledger.ledger.pricing.price_file import parse_price_file
-from spanledger.ledger.privacy.error_text import Surroundings, without_values
+from spanledger.ledger.privacy.error_text import NearbyText, without_values
 from spanledger.ledger.store.db.database import Database, DataRefused
 from spanledger.ledger.store.db.schema import SET_ASIDE, run_events, tasks, traces
 from spanledger.ledger.store.db.settings import PRICE_FILE, get_setting
@@ -165,7 +165,7 @@ def _set_aside(database: Database, connection: Connection, trace: StoredTrace, e
     """Marks a trace that cannot be settled. It keeps its facts and rows, and each run that it may be in gets a gap."""
     is_expected = isinstance(error, LedgerError | DamagedFacts)
     # Any reader sees the cause, and an error that we did not foresee may quote what the trace holds.
-    message = str(error) if is_expected else f"{type(error).__name__}: {without_values(str(error), Surroundings())}"
+    message = str(error) if is_expected else f"{type(error).__name__}: {without_values(str(error), NearbyText())}"
     cause = message[:_MAX_CAUSE_CHARS].encode("ascii", "backslashreplace").decode().replace("\\u2026", "...")
     if not trace.is_set_aside:
         logger.error("Set trace %s aside: %s", trace.trace_id.hex(), cause, exc_info=None if is_expected else error)

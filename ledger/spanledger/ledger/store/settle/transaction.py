@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from sqlalchemy import Connection
 
-from spanledger.ledger.accounting.calls.candidates import groups_of
+from spanledger.ledger.accounting.calls.candidates import connected_components
 from spanledger.ledger.accounting.incremental import PROVISIONAL_SPANS, GrowingTrace
 from spanledger.ledger.accounting.settle import Settlement, settle
 from spanledger.ledger.accounting.trace import without_repeats
@@ -96,7 +96,7 @@ class SettleTransaction:
         fresh: set[int] = set()
         while wanted:
             keys = self._load_with_related(wanted)
-            together = [members for members in groups_of(self._pairs) if members & keys]
+            together = [members for members in connected_components(self._pairs) if members & keys]
             links: set[related_traces.Link] = set()
             for members in [*({key} for key in sorted(keys.difference(*together))), *together]:
                 if members & self._unavailable:

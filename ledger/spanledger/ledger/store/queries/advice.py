@@ -9,13 +9,13 @@ from spanledger.ledger.facts import Origin
 from spanledger.ledger.store.db import schema
 from spanledger.ledger.store.db.schema import days, findings, run_events, subtotals, tags, tasks
 from spanledger.ledger.store.facts.stored_traces import UNREADABLE, unpack
-from spanledger.ledger.store.queries.questions import OF_TASK, TAG, Question, near_in_time, task_matches
+from spanledger.ledger.store.queries.questions import TAG_PREFIX, TASK_DIMENSIONS, Question, near_in_time, task_matches
 from spanledger.ledger.store.queries.records import Queries
 
 _MAX_ROWS_READ = 2_000
 
 
-class FindingQueries(Queries):
+class AdviceQueries(Queries):
     """Each method that takes a flag returns that flag's details, distinct and sorted."""
 
     def of_run(self, run_id: str, flag: str, limit: int) -> list[str]:
@@ -69,12 +69,12 @@ class DimensionQueries(Queries):
 
     def tags(self, limit: int) -> list[str]:
         """Returns the names of tags as dimensions (`tag:NAME`), the commonest first."""
-        return [f"{TAG}{name}" for name in self._commonest(select(tags.c.name.label("value")), limit)[0]]
+        return [f"{TAG_PREFIX}{name}" for name in self._commonest(select(tags.c.name.label("value")), limit)[0]]
 
     def has_any(self, dimension: str) -> bool:
         return self._connection.scalar(_values(dimension).limit(1)) is not None
 
-    def among(self, dimension: str, wanted: set[str]) -> set[str]:
+    def existing_values(self, dimension: str, wanted: set[str]) -> set[str]:
         """Returns the `wanted` values that exist. It stops reading once it has seen them all."""
         values, found = _values(dimension), set[str]()
         while missing := wanted - found:
@@ -95,12 +95,12 @@ class DimensionQueries(Queries):
 
 
 def _values(dimension: str) -> Select[Any]:
-    if dimension.startswith(TAG):
-        return select(tags.c.value).where(tags.c.name == dimension[len(TAG) :])
+    if dimension.startswith(TAG_PREFIX):
+        return select(tags.c.value).where(tags.c.name == dimension[len(TAG_PREFIX) :])
     if dimension == "user":
         column = union_all(select(tasks.c.user_id), select(subtotals.c.user_id)).subquery().c.user_id
     elif dimension in days.c:
         column = select(days.c[dimension]).where(days.c.flag.is_(None)).subquery().c[0]
     else:
-        column = OF_TASK[dimension] if dimension in OF_TASK else subtotals.c[dimension]
+        column = TASK_DIMENSIONS[dimension] if dimension in TASK_DIMENSIONS else subtotals.c[dimension]
     return select(column.label("value")).where(column.is_not(None))

@@ -45,7 +45,7 @@ _STEPS = (
 _SUBJECT = [func.max(column).label(column.name) for column in tasks.c["subject_id", "subject_path"]]
 
 _IS_COUNTED = calls.c.status != "clone"
-_CALL_COLUMNS = (
+_CALL_COLUMNS: tuple[Any, ...] = (
     calls,
     calls.c.lacks.label("flag_bits"),
     *tasks.c["task_id", "trace_id", "run_id", "session_id"],

@@ -4,6 +4,7 @@ import os
 import shlex
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
 
@@ -73,6 +74,8 @@ def test_with_no_options_it_needs_no_key_and_its_simulated_spend_reaches_no_real
     assert "A budget of $0.005 a task stopped docs/faq.md." in result.stdout
     assert "The ledger agrees with the bill" in result.stdout
     assert "They were not exported." in result.stdout
+    in_readme = (Path(__file__).parents[2] / "README.md").read_text().split("```text\n")[1].partition("```")[0]
+    assert [line for line in in_readme.splitlines() if line not in result.stdout] == []
     assert paths == []
     assert {file.name.partition(".")[0] for file in tmp_path.iterdir()} == {"spanledger-demo"}
     assert "docs/faq.md" in run_command(capfd, monkeypatch, *printed(result, "failures")).out

@@ -1,7 +1,9 @@
 """What is left of an error's message without its values."""
 
+import re
+
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from spanledger.ledger.privacy.error_text import MAX_KEPT_CHARS, NearbyText, without_values
@@ -30,6 +32,9 @@ AROUND = [
             "Error code: 400 - We could not parse the JSON body, jane",
             "Error code: 400 - We could not parse the JSON body, …",
         ),
+        ("zebracorn's order not found", "… order not found"),
+        ("no such bucket zebracorn-eu", "no such bucket …"),
+        ("cannot reach https://zebracorn-eu.example/x", "cannot reach …"),
         ("no such customer zebracorn", "no such customer …"),
         ("customer Ada Lovelace not found", "customer … not found"),
         ("cannot parse The buyer wants a refund", "cannot parse …"),
@@ -102,6 +107,8 @@ PIECES = st.sampled_from([*"'\"`{}[]()<>:=,.-\n\\ ", ": ", " - ", "Error", "fail
 
 @given(st.lists(PIECES).map("".join), st.lists(PIECES).map("".join), st.booleans(), st.booleans())
 def test_a_word_of_the_text_never_survives(before, after, is_whole, is_written):
+    assume(not (before[-1:].isalnum() or after[:1].isalnum()))  # that would make it another word
+    assume(not re.match(r"[\w.]*Error", after))  # and that the name of the error's type, which is always kept
     around, written = NearbyText(["tell zebracorn now"], is_whole=is_whole), [before, after] if is_written else []
     kept = without_values(f"{before}zebracorn{after}", around, written=written)
     assert "zebracorn" not in kept

@@ -221,8 +221,14 @@ def _is_a_term(quoted: str, around: NearbyText) -> bool:
 
 
 def _is_a_known_site(host: str, around: NearbyText) -> bool:
-    names = [name for name in host.split(".")[:-1] if not _is_error_word(name)]
-    return around.is_whole and not any(map(around.repeats, (host, *names)))
+    names = [name for name in host.split(".")[:-1] or [host] if not _is_error_word(name)]
+    return around.is_whole and not (around.repeats(host) or any(_repeats_any_of(name, around) for name in names))
+
+
+def _repeats_any_of(word: str, around: NearbyText) -> bool:
+    """True if the nearby text has the word or an uncommon part of it, such as the "ada" of "ada's" or "ada-eu"."""
+    parts = (part for part in _WORDS.findall(word) if len(part) > 1 and not _is_error_word(part))
+    return any(map(around.repeats, (word, *parts)))
 
 
 def _kind_of_word(word: str, around: NearbyText, *, is_written: bool) -> _Kind:
@@ -231,7 +237,7 @@ def _kind_of_word(word: str, around: NearbyText, *, is_written: bool) -> _Kind:
         return _Kind.WRITTEN
     if is_common and not around.is_all_of_a_text(word):
         return _Kind.COMMON
-    return _Kind.REPEATED if around.repeats(word) else _Kind.WRITTEN if is_written else _Kind.RARE
+    return _Kind.REPEATED if _repeats_any_of(word, around) else _Kind.WRITTEN if is_written else _Kind.RARE
 
 
 def _mark_repeated_phrases(tokens: list[_Token], around: NearbyText) -> None:

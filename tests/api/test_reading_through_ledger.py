@@ -2,6 +2,8 @@
 
 import ast
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -25,3 +27,8 @@ def test_only_the_ledger_reads(file):
     imported = {node.name for node in ast.walk(tree) if isinstance(node, ast.alias)}
     of_others = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
     assert not WAYS_TO_READ & {*imported, *(node.attr for node in of_others if ast.unparse(node.value) != "self")}
+
+
+def test_the_models_can_be_reached_from_the_package_alone():
+    program = "import spanledger.ledger as ledger; print(ledger.models.RunSummary.__name__, 'Ledger' in dir(ledger))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "RunSummary True\n"

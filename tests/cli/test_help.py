@@ -51,7 +51,7 @@ def test_its_examples_can_be_pasted(help_of, path):
 @each_command
 def test_it_is_in_a_users_words(help_of, path):
     text = help_of(*path)
-    assert not re.search(r"\[\[|[{}]|<[a-z]|\b(TEXT|INTEGER|FLOAT|None)\b|API's body", text)
+    assert not re.search(r"\[\[|[{}]|<[a-z]|x[<>]=|\[\]|\b(TEXT|INTEGER|FLOAT|None)\b|API's body", text)
     assert max(map(len, text.splitlines())) <= 80
     description = text.partition("\n\n")[2].partition("\nOptions:")[0]
     for one in COMMANDS[path].params:

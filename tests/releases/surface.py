@@ -76,11 +76,13 @@ def _members(path, names, kind):
 
 
 def _result(path, names, function):
-    """The members of a handle that it returns. The fields of the public models are listed under the routes."""
+    """The members of what it returns. `Ledger` returns what the routes do, so those fields are listed under them."""
     returned = get_type_hints(function).get("return")
     for kind in (get_origin(returned) or returned, *get_args(returned)):  # a block, and what its `with` gives
         is_ours = inspect.isclass(kind) and kind.__module__.startswith("spanledger.")
-        if is_ours and not issubclass(kind, BaseModel) and kind.__name__ not in _CONSTRUCTED_BY_USERS:
+        if is_ours and issubclass(kind, BaseModel):
+            yield from ((f"{path}.{name}", [*names, name]) for name in kind.model_fields)
+        elif is_ours and kind.__name__ not in _CONSTRUCTED_BY_USERS:
             yield from _members(path, names, kind)
 
 

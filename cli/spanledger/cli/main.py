@@ -36,6 +36,7 @@ def _options(
 
     Examples:
         spanledger demo
+        spanledger report --db spanledger-demo.db
         spanledger import traces.jsonl
         spanledger usage --by model --since 7d
         spanledger report --help

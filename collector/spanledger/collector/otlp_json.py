@@ -54,9 +54,9 @@ class _Outline(msgspec.Struct, gc=False):
     spans: tuple[_SkippedSpan, ...] = ()
 
     def span_count(self) -> int:
-        *inner, spans = msgspec.structs.astuple(self)
-        parts = [part for field in inner if field for part in (field if isinstance(field, tuple) else [field])]
-        return len(spans) + sum(part.span_count() for part in parts)
+        fields = filter(None, msgspec.structs.astuple(self))
+        parts = (part for field in fields for part in (field if isinstance(field, tuple) else [field]))
+        return sum(part.span_count() if isinstance(part, _Outline) else 1 for part in parts)
 
 
 def parse_json(body: bytes, max_bytes: int = MAX_REQUEST_BYTES) -> Any:

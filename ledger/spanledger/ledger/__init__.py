@@ -17,7 +17,12 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
+        if name == "models":
+            return import_module(f"{__name__}.models")
         module = {"Ledger": "ledger", "extract_full_trace_from_state": "state"}.get(name)
         if module is None:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(import_module(f"{__name__}.{module}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "models"]

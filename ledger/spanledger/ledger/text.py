@@ -26,8 +26,10 @@ def storable(text: str) -> str:
 
 def label(value: object) -> str | None:
     """Returns a name or an id fit to store. An overlong one ends in a hash, so that distinct ones stay distinct."""
+    if value is None:
+        return None
     if not isinstance(value, str):
-        return None if value is None or not isinstance(value, (int, float)) else str(value)
+        return str(value) if isinstance(value, (int, float)) else None
     if len(value) > MAX_LABEL_CHARS:
         value = f"{value[: MAX_LABEL_CHARS - 17]}~{hex_digest(value)[:16]}"
     return (value if value.isascii() and "\0" not in value else storable(value)) or None

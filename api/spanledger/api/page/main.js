@@ -46,7 +46,7 @@ async function checkedView() {
   return [title, unknown.map((name) => warning(`This view has no parameter \`${name}\`, so it was ignored.`)), content];
 }
 
-document.querySelector(`nav a[href="${tab}"]`).setAttribute("aria-current", "true");
+document.querySelector(`nav a[href="${tab}"]`)?.setAttribute("aria-current", "true");
 const watchdog = setTimeout(() => fill(main, note("The server has not answered yet. Still waiting…")), PATIENCE_MS);
 try {
   fill(main, await checkedView());

@@ -9,7 +9,7 @@ import { figure, figures } from "./totals.js";
 
 const ROWS_AT_ONCE = 100;
 const DAY_MS = 86_400_000;
-const INVITATION = "Drop the usage and cost exports of OpenAI, Anthropic or OpenRouter here, as CSV or JSON. They are not stored.";
+const INVITATION = "Drop a provider's usage and cost exports here, such as OpenAI's or Anthropic's, as CSV or JSON. They are not stored.";
 
 export function reconcileView() {
   const files = new Map();

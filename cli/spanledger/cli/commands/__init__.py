@@ -5,6 +5,7 @@ All these modules are imported at start-up, so they import the ledger, but for i
 functions that need it.
 """
 
+import re
 from collections.abc import Callable
 from inspect import cleandoc
 from typing import Any, TypeVar
@@ -13,6 +14,8 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 _Function = TypeVar("_Function", bound=Callable[..., None])
+
+_RANGE = re.compile(r"(; )?([\d.]+<=)?x[<>]=[\d.]+")
 
 
 class _HelpWithExamples:
@@ -35,6 +38,12 @@ class _Command(_HelpWithExamples, TyperCommand):
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         """Gives each argument's metavar as it is. Releases of typer differ in the brackets that they add."""
         return ["[OPTIONS]", *(str(one.metavar) for one in self.params if one.param_type_name == "argument")]
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        """Leaves out typer's notation for a range, such as 1<=x<=64. A value outside it gets an error that says so."""
+        records = filter(None, (one.get_help_record(ctx) for one in self.get_params(ctx)))
+        with formatter.section("Options"):
+            formatter.write_dl([(names, _RANGE.sub("", text).removesuffix("  []")) for names, text in records])
 
 
 class _Group(_HelpWithExamples, TyperGroup):

@@ -98,7 +98,7 @@ def import_files(
 ) -> None:
     """Read spans from files.
 
-    Each FILE holds OTLP/JSON, a download from Jaeger, Tempo or Grafana, or the output of Python's console exporter, and
+    Each FILE holds spans as JSON, such as OTLP, a download from Jaeger or the output of Python's console exporter, and
     may be compressed with gzip. Use - for standard input. Importing twice changes nothing.
 
     Examples:

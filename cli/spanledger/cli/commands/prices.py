@@ -128,8 +128,8 @@ def set_entry(
     """Add or change one of your own prices.
 
     MODEL is a model's or a deployment's name. Without it, the entry covers every model of a --provider or --host. Give
-    rates, --discount, --same-as or --free. Write the word USD as a rate to be asked for it. Stored calls keep their
-    cost until you run `spanledger rebuild`.
+    rates, --discount, --same-as or --free. If you type USD in place of a rate, the command asks for that rate. Stored
+    calls keep their cost until you run `spanledger rebuild`.
 
     Examples:
         spanledger prices set our-finetune --input 0.30 --output 1.20

@@ -299,7 +299,7 @@ def _show_task(task: "TaskDetail") -> None:
     )
     table(
         "Calls",
-        (">#", "Model or tool", "Status", ">Input", ">Cached", ">Output", ">Time", ">Cost", "Lacks"),
+        (">#", "Model or tool", "Status", ">Input", ">Cached", ">Output", ">Time", ">Cost", "Gaps and caveats"),
         (
             (
                 str(call.call_index),

@@ -53,9 +53,9 @@ def reconcile(
 ) -> None:
     """Compare the ledger with a provider's bill.
 
-    Each FILE is a usage or cost export of OpenAI, Anthropic or OpenRouter, as CSV or JSON. --fetch downloads them
-    instead, with the key in OPENAI_ADMIN_KEY, ANTHROPIC_ADMIN_KEY or OPENROUTER_MANAGEMENT_KEY. --where narrows only
-    the ledger. The command exits with status 1 if the two differ.
+    Each FILE is a provider's usage or cost export, such as OpenAI's or Anthropic's, as CSV or JSON. --fetch downloads
+    them instead, with the key in OPENAI_ADMIN_KEY, ANTHROPIC_ADMIN_KEY or OPENROUTER_MANAGEMENT_KEY. --where narrows
+    only the ledger. The command exits with status 1 if the two differ.
 
     Examples:
         spanledger reconcile usage.csv cost.csv

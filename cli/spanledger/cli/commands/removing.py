@@ -70,7 +70,10 @@ def prune(
 
 @command()
 def erase(
-    where: opt.Where = None,
+    where: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="Whose data to erase, as in user=ann or tag:customer=acme."),
+    ] = None,
     yes: Yes = False,
     dry_run: DryRun = False,
     analytics: opt.AnalyticsUrl = None,

@@ -53,7 +53,10 @@ def span_ended(span: ReadableSpan) -> None:
 
 
 def spans_around_request() -> SurroundingSpans:
-    """Look at the open spans. In doubt a request `may_be_reported`, which only keeps it out of other backends' sums."""
+    """Returns what the open spans say about the request that is being sent.
+
+    In doubt `may_be_reported` is set, which only keeps the request's counts out of other backends' sums.
+    """
     current = trace.get_current_span()
     spans = {
         span.context.span_id: span

@@ -233,7 +233,7 @@ def make_current(scope: Scope, span: Span | None = None) -> None:
 
 
 def restore_enclosing_blocks() -> None:
-    """Call before work begins, so that it is filed under the blocks that its code stands in."""
+    """Makes current the blocks that the calling generator opened, and drops abandoned ones. Call it before a span."""
     _drop_abandoned()
     if _blocks_by_generator and (own := next(filter(None, map(_blocks_by_generator.get, _stack())), None)):
         innermost, current = own[-1], set(_current_blocks())

@@ -198,5 +198,6 @@ def _patch_tracer(tracer: trace.Tracer) -> trace.Tracer:
 
 
 def _unseeded(generator: IdGenerator) -> IdGenerator:
-    """Replace only the default generator. `type()` would not see through the proxy that an earlier patch left."""
+    """Swaps the SDK's default id generator for one that `random.seed()` cannot make repeat. Any other is kept."""
+    # `type()` would not see through the proxy that an earlier patch left.
     return _UnseededIds() if generator.__class__ is RandomIdGenerator else generator

@@ -196,7 +196,7 @@ class _FinalCalls:
         return final.span_ids.isdisjoint(ancestors)
 
     def _until_entries(self, facts: list[Fact]) -> Iterator[tuple[Hashable, int]]:
-        """Yields the entries of `until_ns` that these spans call for."""
+        """Yields, by task and by call id, the time until which a new span could still change these spans' calls."""
         for fact in facts:
             yield self.task_of(fact), self._reach_ns(fact)
             if fact.role in self._merging_roles:
@@ -225,7 +225,7 @@ class _FinalCalls:
         )
 
     def _is_involved(self, fact: Fact) -> bool:
-        """Whether the span takes part in making calls, beyond lending its labels."""
+        """True if the span describes a call or is a sub-agent. Other spans only pass their labels down."""
         if fact.role == "agent" and self._tree.above(fact).tool_span:
             return True
         return fact.model_call is not None or fact.tool_call is not None or bool(fact.replies or fact.signs)
@@ -245,7 +245,7 @@ class _FinalCalls:
 
 
 def _reaches_far(fact: Fact) -> bool:
-    """Whether the span can change a call that lies any time away."""
+    """True if the span can change a call however far apart they are in time, as a fetch or a metric key can."""
     if fact.model_call and (fact.model_call.fetched or fact.model_call.stream_key or fact.model_call.running_total):
         return True
     return bool(fact.call_labels and (fact.call_labels.metric_key or fact.call_labels.deduplicated_from))

@@ -324,7 +324,7 @@ def redact_late_spans(
     facts = _in_renamed_tasks(facts, redacted)
     for was_erased in (True, False):
         tree = SpanTree(facts)
-        choice = _late_choice(spans_of(tree).values(), redacted, pseudonyms, was_erased)
+        choice = _targets_for_late_spans(spans_of(tree).values(), redacted, pseudonyms, was_erased)
         if any(choice.tasks.values()):
             facts, more = Redaction([tree], (), choice, pseudonyms).of_trace(tree.trace_id)
             redacted |= more
@@ -401,10 +401,10 @@ def _in_renamed_tasks(facts: list[Fact], redacted: set[SpanKey]) -> list[Fact]:
     ]
 
 
-def _late_choice(
+def _targets_for_late_spans(
     spans: Iterable[FiledSpan], redacted: set[SpanKey], pseudonyms: Pseudonyms, was_erased: bool
 ) -> RedactionTargets:
-    """Chooses the erased tasks, or else the redacted ones, that have late spans. Those get the task's pseudonyms."""
+    """Selects the erased or else the redacted tasks that have received more spans, so that those are treated alike."""
     earlier: dict[str, list[Fact]] = defaultdict(list)
     late: dict[str, list[Fact]] = defaultdict(list)
     tasks: dict[str, bool] = {}

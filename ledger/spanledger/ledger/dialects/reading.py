@@ -77,10 +77,7 @@ class Batch:
             read_labels(fact, reader, span, keys, numbers)
             if fact.role not in ("model", "marker"):
                 find_signs(fact, reader, span, keys)
-            if content:
-                self._text_keeper.keep_messages(fact, span, content)
-            if fact.failure or fact.marker:
-                self._text_keeper.keep_error_message(fact, span)
+            self._text_keeper.keep(fact, span, content)
             fact.anomalies += numbers.anomalies
         self.anomalies += fact.anomalies
         return fact

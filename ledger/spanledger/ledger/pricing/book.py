@@ -286,7 +286,7 @@ def _is_profile_of(asked: Listing, answered: Listing) -> bool:
 
 
 def _as_billed(usage: Usage, terms: CallTerms) -> Usage:
-    """Counts a prompt's searches as one before Gemini 3, which is billed once however many queries it made."""
+    """Caps the web searches at 1 for Gemini before version 3, which bills for each prompt and not for each query."""
     units, model = usage.units or {}, terms.response_model or terms.request_model or ""
     if units.get("web_searches", 0) > 1 and _BILLED_BY_GROUNDED_PROMPT.search(model):
         return replace(usage, units={**units, "web_searches": 1})

@@ -40,7 +40,7 @@ _CostParts = tuple[int, int, int]
 
 
 class Rates:
-    """Dollars for each unit, under genai-prices' names. Tokens without a rate are charged at their total's."""
+    """Dollars for each unit, under genai-prices' names. Tokens with no rate of their own get the plain one."""
 
     def __init__(self, rates: Mapping[str, Decimal], description: Mapping[str, Any]) -> None:
         def rate(name: str, parent: int = 0) -> int:

@@ -262,7 +262,7 @@ def _movement(pair: _Pair) -> tuple[float, int]:
 
 
 def check_spend(report: UsageReport, limits: GateLimits) -> Gate | None:
-    """The gate of `usage`. A quiet period passes, unless the question has a typing mistake that would pass for ever."""
+    """Checks `usage --max-cost`. A period with no spend passes, unless a filter names an unknown tag or value."""
     is_quiet = report.total.complete and not (report.total.llm_step_count or report.total.estimated_cost_usd)
     if is_quiet and limits.max_cost is not None:
         return Gate(passed=not report.hints, reasons=report.hints)

@@ -89,10 +89,10 @@ def period_of(since: Moment | None, until: Moment | None) -> Period:
     if end or not (isinstance(since, str) and _relative(since.strip())):
         return Period(start, end, end)
     midnight = datetime.combine(_this_minute().date() + timedelta(days=1), time(), UTC)
-    return Period(start, None, midnight if named_day(since.strip()) else present())
+    return Period(start, None, midnight if named_day(since.strip()) else latest_plausible_time())
 
 
-def present() -> datetime:
+def latest_plausible_time() -> datetime:
     """The latest time that can be true. A span that is dated later comes from a wrong clock."""
     return _this_minute() + CLOCK_SKEW
 

@@ -17,7 +17,7 @@ from msgspec.structs import asdict
 from spanledger.ledger.errors import BadInput, NotFound
 from spanledger.ledger.models import RunKind, RunPage, RunStatus, RunSummary, ToolReport, ToolUsage
 from spanledger.ledger.reports.advice import advice_for, arrivals_hint
-from spanledger.ledger.reports.parameters import Paging, check_choice, from_ns, present, to_ns
+from spanledger.ledger.reports.parameters import Paging, check_choice, from_ns, latest_plausible_time, to_ns
 from spanledger.ledger.reports.totals import FieldValues, aggregate_of, totals_of
 from spanledger.ledger.store import RunRecord, Snapshot, StatusSums, ThreadCall
 from spanledger.ledger.sums import Sums
@@ -33,7 +33,7 @@ _TOOL_COST_METHOD = (
 def resolve_run(snapshot: Snapshot, run_id: str | None) -> str:
     """The id of an existing run, or that of the latest if `run_id` is None. Raises NotFound."""
     if run_id is None:
-        if not (latest := snapshot.runs.latest(to_ns(present()))):
+        if not (latest := snapshot.runs.latest(to_ns(latest_plausible_time()))):
             raise NotFound(f"The ledger has no runs yet. {arrivals_hint(snapshot) or ''}".strip())
         return latest
     if not snapshot.runs.exists(run_id):

@@ -24,6 +24,10 @@ _FIRST_COLUMNS = {
         total_tokens cached_input_tokens cache_write_tokens cache_write_1h_tokens reasoning_tokens
         estimated_cost_usd started_at ttft_ms elapsed_ms tool_latency_ms error_type error_message lacks spans price
     """,
+    "groups": """
+        task_count estimated_cost_usd cached_input_tokens cache_write_tokens reasoning_tokens total_input_tokens
+        total_output_tokens total_tokens llm_step_count tool_call_count failed_llm_step_count complete gaps caveats
+    """,
 }
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 
@@ -31,8 +35,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 def record_rows(records: Iterable[dict[str, Any]], what: str, *, steps: bool) -> Iterator[CsvRow]:
     """A header, and then a row for each task or call."""
     fields = Call.model_fields if what == "calls" else UsageRow.model_fields
-    named = dict.fromkeys([*_FIRST_COLUMNS[what].split(), *fields])
-    yield (columns := [name for name in named if steps or name != "steps"])
+    yield (columns := [name for name in _columns(what, fields) if steps or name != "steps"])
     for record in records:
         yield [_cell(record[name]) for name in columns]
 
@@ -43,11 +46,7 @@ def answer_rows(answer: UsageReport | TaskPage) -> Iterator[CsvRow]:
     if isinstance(answer, TaskPage):
         yield from record_rows(items, "tasks", steps=any("steps" in item for item in items))
         return
-    figures = [
-        "task_count",
-        "estimated_cost_usd",
-        *(name for name in Totals.model_fields if name != "estimated_cost_usd"),
-    ]
+    figures = _columns("groups", Totals.model_fields)
     yield [*answer.dimensions, *figures]
     for item in items:
         yield [_cell(value) for value in (*item["keys"].values(), *(item[name] for name in figures))]
@@ -57,6 +56,10 @@ def as_csv(rows: Iterable[CsvRow]) -> str:
     text = io.StringIO()
     csv.writer(text).writerows(rows)
     return text.getvalue()
+
+
+def _columns(what: str, fields: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys([*_FIRST_COLUMNS[what].split(), *fields]))
 
 
 def _cell(value: Any) -> Any:

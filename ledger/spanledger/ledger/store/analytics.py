@@ -205,7 +205,7 @@ class Analytics:
         return watermark
 
     def _watermark_to_fill_from(self) -> Watermark:
-        """Drops a copy from before a removal, since ClickHouse keeps replaced rows on disk for an unknown time."""
+        """Returns where filling resumes. A copy from before a removal is made anew, since ClickHouse keeps old rows."""
         watermark = self._trusted_watermark()
         with self._store.database.reading() as connection:
             current = _generation(connection)

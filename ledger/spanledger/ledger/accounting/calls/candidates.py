@@ -43,13 +43,13 @@ class CallWindow(Struct, array_like=True, omit_defaults=True, frozen=True, gc=Fa
     producer: int
     id: int
     """The hash of the response id or tool call id, or 0 if there is none."""
-    is_vague: bool = True
+    has_partial_counts: bool = True
     """True if the counts cannot be compared whole, so that they do not tell this call from another."""
     resource: int = 0
     """A hash of a model span's resource. A tool's window has 0."""
     service: int = 0
     input: int | None = None
-    readings: tuple[int, ...] = ()
+    count_hashes: tuple[int, ...] = ()
     """A hash of each pair of counts that another producer may state for this call."""
     has_long_id: bool = False
     is_root: bool = False
@@ -155,20 +155,21 @@ def reuse_key(window: CallWindow) -> int:
 
 def needs_clues(window: CallWindow) -> bool:
     """True for a model call whose id does not suffice to find its other spans, even if nobody reuses it."""
-    return window.resource > 0 and (window.is_vague or window.is_linked or not window.has_long_id)
+    return window.resource > 0 and (window.has_partial_counts or window.is_linked or not window.has_long_id)
 
 
 def clues_of(windows: Iterable[CallWindow], *, sought: bool = False) -> set[int]:
-    """Returns the *clues*: numbers for the store's index. Of two calls paired by time, each holds one the other seeks.
+    """Returns the *clues*: the hashes that the store indexes these calls under, or with `sought` those to look up.
 
-    A vague window holds the negative of its id and resource too, and that is what all the others seek.
+    Two calls that may be one have a clue in common between the two sets. A window with partial counts is also indexed
+    under the negatives of its id and resource, which all other windows look up.
     """
     clues: list[int] = []
     sign = -1 if sought else 1
     for window in windows:
         if window.resource:
-            clues += *window.readings, sign * window.id, sign * window.resource
-            if window.is_vague:
+            clues += *window.count_hashes, sign * window.id, sign * window.resource
+            if window.has_partial_counts:
                 clues += -sign * window.id, -sign * window.resource
         else:
             clues.append(window.id)
@@ -178,7 +179,9 @@ def clues_of(windows: Iterable[CallWindow], *, sought: bool = False) -> set[int]
 def with_any_clue(windows: list[CallWindow], clues: set[int]) -> list[CallWindow]:
     """Returns the windows that hold or seek one of these clues."""
     plain = set(map(abs, clues))
-    return [one for one in windows if one.id in plain or one.resource in plain or not plain.isdisjoint(one.readings)]
+    return [
+        one for one in windows if one.id in plain or one.resource in plain or not plain.isdisjoint(one.count_hashes)
+    ]
 
 
 def _id_and_counts(model_call: ModelCallFact) -> tuple[object, ...]:
@@ -196,11 +199,11 @@ def _model_window(trace: int, fact: Fact, model_call: ModelCallFact) -> CallWind
     if fact.linked_traces:
         start_ns, end_ns = max(start_ns - LONGEST_SKEW_NS, 0), end_ns + LONGEST_SKEW_NS
     usage = model_call.raw_usage or (_UNKNOWN if model_call.partial else model_call.usage)
-    readings = []
+    count_hashes = []
     if usage.input is not None:
-        readings = [int(input * 65_599 + output) & 0x7FFFFFFF for input, output in count_variants(model_call)]
+        count_hashes = [int(input * 65_599 + output) & 0x7FFFFFFF for input, output in count_variants(model_call)]
         if response_id and not has_long_id:  # the id cannot find a stream whose first event was counted twice
-            readings += [reading + 1 for reading in readings]
+            count_hashes += [reading + 1 for reading in count_hashes]
     producer, service = _hashes(origin.scope, origin.service)
     return CallWindow(
         trace,
@@ -208,11 +211,11 @@ def _model_window(trace: int, fact: Fact, model_call: ModelCallFact) -> CallWind
         end_ns,
         producer,
         id_hash(response_id),
-        not readings or usage.output is None or model_call.output_may_be_high or fact.failure is not None,
+        not count_hashes or usage.output is None or model_call.output_may_be_high or fact.failure is not None,
         origin.resource % 65_521 + 1,
         service,
         usage.input,
-        tuple(readings),
+        tuple(count_hashes),
         has_long_id,
         not fact.parent_id,
         bool(fact.linked_traces),
@@ -256,20 +259,20 @@ def _pairs_by_time(windows: list[CallWindow], reused_ids: set[int]) -> Iterator[
     if not seekers:
         return
     holders: dict[_MatchKey, list[CallWindow]] = defaultdict(list)
-    with_vague = any(window.is_vague for window in windows)
+    with_vague = any(window.has_partial_counts for window in windows)
     for window in windows:
         for key in _keys_held(window, with_vague):
             if key in seekers:
                 holders[key].append(window)
     for key, some in holders.items():
         if _in_several_traces(seekers[key] + some):
-            yield from _sweep(seekers[key], some, attrgetter("producer"), 0)
+            yield from _overlapping_pairs(seekers[key], some, attrgetter("producer"), 0)
             if key[0] == "counts":
-                yield from _sweep(seekers[key], some, attrgetter("service"), NEARLY_AT_ONCE_NS)
+                yield from _overlapping_pairs(seekers[key], some, attrgetter("service"), NEARLY_AT_ONCE_NS)
 
 
 def _keys_held(window: CallWindow, with_vague: bool) -> Iterator[_MatchKey]:
-    for reading in window.readings:
+    for reading in window.count_hashes:
         yield "counts", reading, 0
         if window.id:
             yield "counts", reading, window.id
@@ -280,20 +283,20 @@ def _keys_held(window: CallWindow, with_vague: bool) -> Iterator[_MatchKey]:
 
 def _keys_sought(window: CallWindow) -> Iterator[_MatchKey]:
     """Yields the keys that a like span would hold. Different ids tell calls apart, unless one trace links the other."""
-    for reading in window.readings:
+    for reading in window.count_hashes:
         yield "counts", reading, 0 if window.is_linked else window.id
-    if window.is_vague and window.id:
+    if window.has_partial_counts and window.id:
         yield "id", window.id, window.input
-    if window.is_vague and window.resource:  # one of the two must be a span that has lost its parent
+    if window.has_partial_counts and window.resource:  # one of the two must be a span that has lost its parent
         for is_root in {True, not window.is_root}:
             for has_id in {False, not window.id}:
                 yield "resource", window.resource, is_root, has_id, window.input
 
 
-def _sweep(
+def _overlapping_pairs(
     seekers: list[CallWindow], holders: list[CallWindow], side_of: Callable[[CallWindow], int], slack_ns: int
 ) -> Iterator[Pair]:
-    """Connects each seeker with the holders of other sides near it, in linear time however many are under way."""
+    """Pairs each of `seekers` with the `holders` that are near in time and differ in `side_of`, in linear time."""
     running: dict[tuple[int, bool], list[CallWindow]] = {}
     arrivals = [(window, True) for window in seekers] + [(window, False) for window in holders]
     for window, seeks in sorted(arrivals, key=lambda arrival: arrival[0].start_ns):
@@ -312,7 +315,7 @@ def _in_several_traces(windows: list[CallWindow]) -> bool:
 
 
 def _share_counts(one: CallWindow, other: CallWindow) -> bool:
-    return not set(one.readings).isdisjoint(other.readings)
+    return not set(one.count_hashes).isdisjoint(other.count_hashes)
 
 
 def _apart_ns(one: CallWindow, other: CallWindow) -> int:

@@ -168,13 +168,13 @@ def _merge_nested(groups: _Partition, sightings: list[Sighting]) -> None:
         doubts = {
             inner: found
             for inner in reversed(nested[outer])
-            if (found := _doubts_if_nested(outer, inner, groups.of(inner))) is not None
+            if (found := _nested_match_rank(outer, inner, groups.of(inner))) is not None
         }
         if doubts:
             groups.join(outer, min(doubts, key=doubts.__getitem__))
 
 
-def _doubts_if_nested(outer: Sighting, inner: Sighting, group: _SameCall) -> tuple[bool, ...] | None:
+def _nested_match_rank(outer: Sighting, inner: Sighting, group: _SameCall) -> tuple[bool, ...] | None:
     """Returns a key that sorts the likeliest inner span first, or None if the two are not one call."""
     request = meter_sighting_in(group)
     if request is None or request.fact.origin.service != outer.fact.origin.service:
@@ -416,7 +416,11 @@ def _look_alike(earlier: CountedCall, later: CountedCall, trusted_ids: set[str])
 
 
 def _alike_by_id(one: Sighting, other: Sighting) -> bool:
-    """Judges two spans with one id. Under a long id, counts may be miscounted, or a name be a gateway's route."""
+    """True if two spans with one response id look like one call. They must be near in time.
+
+    A short id needs like counts and no other model. A long id needs only one of the two, since a producer may
+    miscount, and a gateway may name its route in place of the model.
+    """
     response_id, has_other_name = id_of(one) or "", names_conflict(one, other)
     if is_long_id(response_id):
         is_alike = counts_agree(one, other) or not has_other_name

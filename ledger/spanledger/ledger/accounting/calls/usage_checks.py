@@ -287,7 +287,7 @@ class _CallsAround:
 
 
 def _usages(call: CountedCall) -> list[Usage]:
-    """Returns all that the call billed, then each span's own account of it, which a replayed answer keeps."""
+    """Returns each form in which another span may repeat this call's usage: its total, each span's, and each pass's."""
     assert call.model_call is not None
     own = [
         usage for one in call.sightings if one.model_call for usage in (usage_of(one.model_call), one.model_call.usage)

@@ -85,7 +85,7 @@ class Subtotals:
         return add_up([*self._final_by_cell.values(), *[one.sums for one in self.recent.values()]])
 
     def finalise(self) -> None:
-        """Makes all but the last minute final, since no call will be added that begins before the last one."""
+        """Freezes the subtotals of every minute but the latest, which alone can still gain calls."""
         last_minute = max((split.minute for split in self.recent), default=0)
         for split in list(takewhile(lambda split: split.minute < last_minute, self.recent)):
             self._final.append(subtotal := self.recent.pop(split))

@@ -46,25 +46,25 @@ class TextKeeper:
             self._spans[span.trace_id].append(span)
             self._around.pop(span.trace_id, None)
 
-    def keep_messages(self, fact: Fact, span: SpanData, content: Content) -> None:
-        result = content.result
-        if call := fact.model_call:
-            call.prompt = tuple([self._keep(span, one) for one in content.prompt if one.text or one.role == "tool"])
-            if result and (result.text or result.tool_calls):
-                call.answer = self._keep(span, result)
-                if result.tool_calls:
-                    call.asked_for_tools = tuple([(one.id, one.name) for one in result.tool_calls])
-        elif fact.tool_call and result and result.text:
-            fact.tool_call.result = self._keep(span, result)
-
-    def keep_error_message(self, fact: Fact, span: SpanData) -> None:
+    def keep(self, fact: Fact, span: SpanData, content: Content | None) -> None:
+        """`content` has the messages of the fact's call, if it is one."""
+        if content:
+            result = content.result
+            if call := fact.model_call:
+                call.prompt = tuple([self._ref(span, one) for one in content.prompt if one.text or one.role == "tool"])
+                if result and (result.text or result.tool_calls):
+                    call.answer = self._ref(span, result)
+                    if result.tool_calls:
+                        call.asked_for_tools = tuple([(one.id, one.name) for one in result.tool_calls])
+            elif fact.tool_call and result and result.text:
+                fact.tool_call.result = self._ref(span, result)
         if (failure := fact.failure) and failure.message:
             kept = self._kept_of_error(failure.message, span)
             fact.failure = failure if kept == failure.message else with_message(failure, kept)
         if fact.marker and fact.marker.error_message:
             fact.marker.error_message = self._kept_of_error(fact.marker.error_message, span)
 
-    def _keep(self, span: SpanData, message: Message) -> MessageRef:
+    def _ref(self, span: SpanData, message: Message) -> MessageRef:
         text, calls = message.text or None, None
         ref = MessageRef(message.role, None, message.position, message.tool_call_id, message.name)
         ref.chars = len(text) if text else None

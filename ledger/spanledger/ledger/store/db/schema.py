@@ -158,7 +158,8 @@ calls = _table(
     _required("lacks", Integer),  # the call's gaps and caveats, as `FLAG_BITS`
     *_texts("name", "provider", "request_id", "finish_reason"),
     *_numbers(
-        *UNKNOWN_UNLESS_REPORTED, "cache_write_1h_tokens", "price_entry", "input_cost_nanos", "result_chars", "thread"
+        *dict.fromkeys((*UNKNOWN_UNLESS_REPORTED, "cache_write_1h_tokens")),
+        *("price_entry", "input_cost_nanos", "result_chars", "thread"),
     ),
     *_texts("merged_spans", "error_type", "error_message"),
     # NULL stands for the default agent and call kind.

@@ -77,7 +77,7 @@ def append(database: Database, batch: Batch) -> None:
 
 
 def note_late(database: Database, connection: Connection, keys: Collection[int]) -> None:
-    """Notes what `append` would have, for traces that a process of another format stored to. The caller locks them."""
+    """Fills in the call index, start, run and session of traces that another release stored. The caller locks them."""
     # Read before the facts, so that a trace which receives more meanwhile stays unnoted.
     known = select_in(connection, select(traces), traces.c.id, keys)
     readable, _ = load_readable(connection, find_traces(connection, keys))  # the settler sets the damaged ones aside

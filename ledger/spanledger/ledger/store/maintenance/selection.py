@@ -127,7 +127,8 @@ class PruneSelection:
 
     @property
     def _has_only_early_spend(self) -> ColumnElement[bool]:
-        """Checks both tables: a subtotal has only its first call's time, and a gap may have a subtotal and no call."""
+        """The condition that all of a task's calls and gaps began before `before_ns`."""
+        # It needs both tables: a subtotal has only its first call's time, and a gap may have a subtotal and no call.
         if self.before_ns is None:
             return true()
         later = (
@@ -199,7 +200,7 @@ class FilterMatches:
         self.traces = list(dict.fromkeys(in_order))
 
     def _with_other_tasks(self, connection: Connection, ids: set[str]) -> set[str]:
-        """Returns the session or run ids that an unselected task has. An erased task has no claim to its session's."""
+        """Returns those of the ids that an unselected task uses too. An erased task does not count for its session."""
         found: set[str] = set()
         for column, counts in (
             (tasks.c.session_id, ~WAS_ERASED),

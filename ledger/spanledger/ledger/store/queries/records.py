@@ -31,7 +31,9 @@ def records(kind: type[_R], rows: Sequence[Any]) -> list[_R]:
     if not rows:
         return []
     at = {name: index for index, name in enumerate((*rows[0]._fields, "sums"))}
-    fields = itemgetter(*(at[name] for name in kind.__struct_fields__ if name in at))
+    places = [at[name] for name in kind.__struct_fields__ if name in at]
+    # With a single index, `itemgetter` would give the bare value.
+    fields = itemgetter(*places) if len(places) > 1 else itemgetter(slice(places[0], places[0] + 1))
     if "sums" not in kind.__struct_fields__:
         return [kind(*fields(row)) for row in map(tuple, rows)]
     figures = itemgetter(*(at[name] for name in FIGURES if name in at))

@@ -67,7 +67,7 @@ def _status_from_tasks(verdicts: dict[str, str], without_tasks: str) -> ColumnEl
 
 
 def _of_worst_end(column: ColumnElement[Any]) -> Any:
-    """A column of the run's worst end event. It prefers the ends of the last attempt, if that has any."""
+    """A subquery for a column of the run's end event with the worst status. Ends since its latest start come first."""
     start = run_events.alias()
     is_later = (start.c.run_id == run_events.c.run_id) & (start.c.at_ns > run_events.c.at_ns)
     is_superseded = select(start.c.kind).where(start.c.kind == "run_start", is_later).correlate(run_events).exists()

@@ -42,7 +42,7 @@ _FIRST_HOLDERS = f"""
 
 
 def links_of(group: list[StoredTrace], result: Settlement) -> Iterator[Link]:
-    """Yields the links of a settled group. The group stays together, so its first trace holds those of the result."""
+    """Yields the keys by which later traces find this group. Those of the whole group go under its first trace."""
     for trace in group:
         yield from ((trace.key, key, -key) for key in late_usage_keys(trace.new))
     yield from _declared_links(group[0].key, result)

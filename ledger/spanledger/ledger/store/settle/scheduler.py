@@ -78,7 +78,7 @@ class SettleScheduler:
             return int(connection.scalar(_BACKLOG) or 0)
 
     def is_stuck(self) -> bool:
-        """Whether this process has long been failing to catch up, or waiting for what does not get done."""
+        """True if settling has been failing, or making no progress, for `STUCK_AFTER_S`."""
         idle_since = self._trying_since and max(self._trying_since, self._settler.committed_at)
         waits = (idle_since, self._failing_since, self._summing_since, *self._held_since.values())
         return any(since and time.monotonic() - since > STUCK_AFTER_S for since in waits)

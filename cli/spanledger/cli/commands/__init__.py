@@ -43,7 +43,7 @@ class _Command(_HelpWithExamples, TyperCommand):
         """Leaves out typer's notation for a range, such as 1<=x<=64. A value outside it gets an error that says so."""
         records = filter(None, (one.get_help_record(ctx) for one in self.get_params(ctx)))
         with formatter.section("Options"):
-            formatter.write_dl([(names, _RANGE.sub("", text).removesuffix("  []")) for names, text in records])
+            formatter.write_dl([(names, _RANGE.sub("", text).removesuffix("[]").rstrip()) for names, text in records])
 
 
 class _Group(_HelpWithExamples, TyperGroup):

@@ -54,9 +54,11 @@ class _Outline(msgspec.Struct, gc=False):
     spans: tuple[_SkippedSpan, ...] = ()
 
     def span_count(self) -> int:
-        fields = filter(None, msgspec.structs.astuple(self))
-        parts = (part for field in fields for part in (field if isinstance(field, tuple) else [field]))
-        return sum(part.span_count() if isinstance(part, _Outline) else 1 for part in parts)
+        count = 0
+        for field in filter(None, msgspec.structs.astuple(self)):
+            parts = field if isinstance(field, tuple) else (field,)
+            count += sum(map(_Outline.span_count, parts)) if isinstance(parts[0], _Outline) else len(parts)
+        return count
 
 
 def parse_json(body: bytes, max_bytes: int = MAX_REQUEST_BYTES) -> Any:

@@ -228,7 +228,7 @@ def _is_a_known_site(host: str, around: NearbyText) -> bool:
 def _repeats_any_of(word: str, around: NearbyText) -> bool:
     """True if the nearby text has the word or an uncommon part of it, such as the "ada" of "ada's" or "ada-eu"."""
     parts = (part for part in _WORDS.findall(word) if len(part) > 1 and not _is_error_word(part))
-    return any(map(around.repeats, (word, *parts)))
+    return any(map(around.repeats, {word, *parts}))
 
 
 def _kind_of_word(word: str, around: NearbyText, *, is_written: bool) -> _Kind:

@@ -111,6 +111,8 @@ class Reply(_Stored):
     passes: tuple[ExtraPass, ...] | None = None
     unread: dict[str, float] | None = None
     """Counts in the response that we do not recognise and that may be billed, by key."""
+    quoted_nanos: int | None = None
+    refusal: str | None = None
 
 
 class ModelCallFact(_Stored):
@@ -168,6 +170,10 @@ class ModelCallFact(_Stored):
     """The producer counts tokens itself where the provider sends none."""
     may_be_replayed: bool = False
     """The span mentions a hit in a cache other than the provider's prompt cache, such as a gateway's."""
+    quoted_nanos: int | None = None
+    """A `cost` in the response's usage. It is the charge if the seller is OpenRouter, and else a proxy's estimate."""
+    refusal: str | None = None
+    """The category of a refusal, where the response has a place for one. It is "none" if that place is empty."""
 
 
 class ToolCallFact(_Stored):

@@ -194,6 +194,14 @@ class Caveats(PublicModel):
             details_intro="The price assumes",
         ),
     ] = 0
+    calls_at_old_prices: Annotated[
+        int,
+        Flag(
+            "call",
+            "The price list was more than 60 days old when these calls were made, and rates may have changed since.",
+            bit=9,
+        ),
+    ] = 0
     possible_duplicates: Annotated[
         int,
         Flag(

@@ -1,8 +1,9 @@
 """The price of a call: by the user's own entries, else the seller's stated charge, else genai-prices' list."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
@@ -13,8 +14,8 @@ from msgspec.structs import replace
 
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.facts import Usage
-from spanledger.ledger.pricing.catalogue import Listing, find_listing, find_provider, seller_at
-from spanledger.ledger.pricing.own_prices import OwnPrice, OwnPrices
+from spanledger.ledger.pricing.catalogue import Listing, PriceTable, bundled_table
+from spanledger.ledger.pricing.own_prices import OwnPrice, OwnPrices, first_ns_of
 from spanledger.ledger.pricing.price_file import PriceFile
 from spanledger.ledger.pricing.rates import MODALITIES, RATE_NAMES, ROUTER_FEE, Rates
 from spanledger.ledger.pricing.terms import (
@@ -29,6 +30,8 @@ from spanledger.ledger.pricing.terms import (
 
 SizeBands = list[tuple[int, Rates]]
 """Rates, each with the count of input tokens above which it applies. The largest count comes first."""
+
+DAYS_UNTIL_OLD = 60
 
 _MOSTLY_MEDIA = re.compile(r"audio|realtime|live|transcribe|sonic|image|banana|omni")
 _ALWAYS_SEARCHES = re.compile(r"search-(preview|api)")
@@ -47,6 +50,8 @@ class CallPrice(Struct, gc=False):
     assumptions: tuple[str, ...] = ()
     is_stated: bool = False
     """True if the cost is the charge that the seller stated."""
+    is_old: bool = False
+    """True if the rates come from a table that was old when the call was made."""
 
 
 class Tariff:
@@ -164,12 +169,20 @@ class Tariff:
 
 
 class PriceBook:
-    def __init__(self, own: PriceFile | None = None) -> None:
-        self.own = own or PriceFile()
+    def __init__(
+        self, own: PriceFile | None = None, table: PriceTable | None = None, as_of: date | None = None
+    ) -> None:
+        """`as_of` is the day on which the table was current. The bundled table is the default."""
+        self.own, self._table, self.as_of = own or PriceFile(), table, as_of
+        self._old_from_ns = math.inf if as_of is None else first_ns_of(as_of + timedelta(DAYS_UNTIL_OLD + 1))
         self.entries = OwnPrices(self.own.entries)
         self._tariff_in = lru_cache(maxsize=4096)(self._tariff)
         self.seller_name = lru_cache(maxsize=256)(self._seller_name)
         self._stated = lru_cache(maxsize=1024)(_stated_charge)
+
+    @property
+    def table(self) -> PriceTable:
+        return self._table or bundled_table()  # which is slow to load, and so is not loaded before it is needed
 
     def check_aliases(self) -> None:
         for entry in self.own.entries:
@@ -178,7 +191,7 @@ class PriceBook:
 
     def _knows(self, model: str, provider: str | None) -> bool:
         return any(one.rates is not None for one in self.entries.for_models([model])) or bool(
-            find_listing(provider, model)
+            self.table.find_listing(provider, model)
         )
 
     def tariff(self, terms: CallTerms, start_ns: int) -> Tariff | None:
@@ -191,6 +204,7 @@ class PriceBook:
             usage = _as_billed(usage, terms)
         if tariff and (rates := tariff.rates(start_ns, usage.input or 0)):
             priced = CallPrice(*rates.charge(usage), rates, tariff.by_name, tariff.assumptions(rates, usage))
+            priced.is_old = start_ns >= self._old_from_ns and not tariff.is_own
         if charge_nanos is None or (priced and tariff and tariff.outranks_charge):
             return priced
         stated = self._stated(self.seller_name(terms.provider, terms.host), terms.response_model or terms.request_model)
@@ -204,11 +218,11 @@ class PriceBook:
     def _tariff(self, terms: CallTerms, period: date) -> Tariff | None:
         seller = self.seller_name(terms.provider, terms.host)
         given = [model.lower() for model in (terms.response_model, terms.request_model) if model]
-        listing, assumed = _listing_of(given, terms)
+        listing, assumed = _listing_of(self.table, given, terms)
         own = self.entries.covering(given, seller, listing, terms, period)
         alias = next((entry for entry in own if entry.same_as or entry.rates is not None), None)
         if alias and (real := alias.same_as):
-            listing, assumed = _listing_as(real, seller, terms)
+            listing, assumed = _listing_as(self.table, real, seller, terms)
             of_real = self.entries.covering([real], seller, listing, terms, period)
             discounts = [entry for entry in own if entry.covers.model and entry.discount_pct is not None]
             own = [*discounts, *(entry for entry in of_real if not entry.same_as)]
@@ -228,7 +242,7 @@ class PriceBook:
 
     def _seller_name(self, spelling: str | None, host: str | None) -> str | None:
         """Returns one name for each seller, so that reports do not split by spelling."""
-        provider = seller_at(host) or find_provider(spelling)
+        provider = self.table.seller_at(host) or self.table.find_provider(spelling)
         return provider.id if provider else spelling and spelling.lower()
 
 
@@ -239,10 +253,10 @@ def _price_above(start: int, price: Decimal | TieredPrices) -> Decimal:
     return max(passed, key=lambda tier: tier.start).price if passed else price.base
 
 
-def _listing_of(given: list[str], terms: CallTerms) -> tuple[Listing | None, list[str]]:
+def _listing_of(table: PriceTable, given: list[str], terms: CallTerms) -> tuple[Listing | None, list[str]]:
     """Returns the listing of the first name that has one, and what has to be assumed to use it."""
-    host = seller_at(terms.host)
-    listings = [find_listing(host.id if host else terms.provider, name) for name in given]
+    host = table.seller_at(terms.host)
+    listings = [table.find_listing(host.id if host else terms.provider, name) for name in given]
     if not (listing := next(filter(None, listings), None)):
         return None, []
     # Only Bedrock's request names the inference profile, on which the rate depends.
@@ -254,9 +268,11 @@ def _listing_of(given: list[str], terms: CallTerms) -> tuple[Listing | None, lis
     return listing, assumed
 
 
-def _listing_as(model: str, seller: str | None, terms: CallTerms) -> tuple[Listing | None, list[str]]:
+def _listing_as(
+    table: PriceTable, model: str, seller: str | None, terms: CallTerms
+) -> tuple[Listing | None, list[str]]:
     """Returns the listing of the model that the user named. Only the tier and the region can then be assumed."""
-    if not (found := find_listing(None if "/" in model else seller, model)):
+    if not (found := table.find_listing(None if "/" in model else seller, model)):
         return None, []
     listing = Listing(found.provider, found.model, by_name=False)
     stated = CallTerms(seller, model, tier=terms.tier, region=terms.region)

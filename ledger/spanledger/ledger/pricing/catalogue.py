@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
-from genai_prices.data_snapshot import DataSnapshot, find_provider_by_id
+from genai_prices.data_snapshot import find_provider_by_id
 from genai_prices.types import ModelInfo, Provider
 
 from spanledger.ledger.model_names import model_name
@@ -42,38 +42,68 @@ class Listing:
     """True if the call's provider does not list the model, so that this may be another seller's price."""
 
 
+class PriceTable:
+    """One version of genai-prices' table. The library's own is not used, since its other users can replace it."""
+
+    def __init__(self, providers: list[Provider]) -> None:
+        self.providers = providers
+        self.seller_at = lru_cache(maxsize=256)(self._seller_at)
+
+    def find_provider(self, spelling: str | None) -> Provider | None:
+        if not spelling:
+            return None
+        name = spelling.strip().lower()
+        name = next((host for pattern, host in _PROVIDER_SPELLINGS if pattern.search(name)), name)
+        providers = self.providers
+        return find_provider_by_id(providers, name) or find_provider_by_id(providers, re.split(r"[._]", name)[0])
+
+    def _seller_at(self, host: str | None) -> Provider | None:
+        """Returns the seller whose API a host name belongs to."""
+        if not host:
+            return None
+        address = f"https://{_OTHER_ADDRESSES.get(host, host)}/"
+        return next((one for one in self.providers if re.match(one.api_pattern, address)), None)
+
+    def find_listing(self, provider_spelling: str | None, model: str) -> Listing | None:
+        names, providers = model_name(model.lower()).routes, self.providers
+        if host := self.find_provider(provider_spelling):
+            for _, name in names:
+                if found := host.find_model(name, all_providers=providers):
+                    return Listing(host, found, by_name=False)
+        for prefix, name in reversed(names):
+            makers = [maker for maker in providers if maker.model_match and maker.model_match.is_match(name)]
+            for seller in filter(None, [self.find_provider(prefix), *makers]):
+                if found := seller.find_model(name, all_providers=providers):
+                    named = provider_spelling is None and seller is self.find_provider(prefix)
+                    return Listing(seller, found, by_name=not named)
+        return next(filter(None, (self._sole_listing(name) for _, name in names)), None)
+
+    def _sole_listing(self, name: str) -> Listing | None:
+        """Finds a name that one host has coined, such as a Bedrock id. A loose match could be somebody's own model."""
+        if _BEDROCK_ID.match(name) and (aws := self.find_provider("aws")) and (found := aws.find_model(name)):
+            return Listing(aws, found, by_name=True)
+        listed = [(host, model) for host in self.providers for model in host.models if model.id.lower() == name]
+        return Listing(*listed[0], by_name=True) if len(listed) == 1 else None
+
+
+@cache
+def bundled_table() -> PriceTable:
+    """The table of the installed genai-prices. Recognising a seller or a model needs no newer one."""
+    from genai_prices.data import providers
+
+    return PriceTable(providers)
+
+
 def find_provider(spelling: str | None) -> Provider | None:
-    if not spelling:
-        return None
-    name = spelling.strip().lower()
-    name = next((host for pattern, host in _PROVIDER_SPELLINGS if pattern.search(name)), name)
-    providers = _bundled().providers
-    return find_provider_by_id(providers, name) or find_provider_by_id(providers, re.split(r"[._]", name)[0])
+    return bundled_table().find_provider(spelling)
 
 
-@lru_cache(maxsize=256)
 def seller_at(host: str | None) -> Provider | None:
-    """Returns the seller whose API a host name belongs to."""
-    if not host:
-        return None
-    address = f"https://{_OTHER_ADDRESSES.get(host, host)}/"
-    return next((one for one in _bundled().providers if re.match(one.api_pattern, address)), None)
+    return bundled_table().seller_at(host)
 
 
 def find_listing(provider_spelling: str | None, model: str) -> Listing | None:
-    names = model_name(model.lower()).routes
-    providers = _bundled().providers
-    if host := find_provider(provider_spelling):
-        for _, name in names:
-            if found := host.find_model(name, all_providers=providers):
-                return Listing(host, found, by_name=False)
-    for prefix, name in reversed(names):
-        makers = [maker for maker in providers if maker.model_match and maker.model_match.is_match(name)]
-        for seller in filter(None, [find_provider(prefix), *makers]):
-            if found := seller.find_model(name, all_providers=providers):
-                named = provider_spelling is None and seller is find_provider(prefix)
-                return Listing(seller, found, by_name=not named)
-    return next(filter(None, (_sole_listing(name) for _, name in names)), None)
+    return bundled_table().find_listing(provider_spelling, model)
 
 
 @lru_cache(maxsize=1024)
@@ -86,20 +116,3 @@ def smallest_cached_prompt(model: str | None) -> int:
     """Returns the fewest tokens that a model can cache. Below that, an absent cache figure can only be zero."""
     name = (model or "").lower()
     return next((tokens for pattern, tokens in _CACHE_MINIMUMS if pattern.search(name)), _DEFAULT_CACHE_MINIMUM)
-
-
-@cache
-def _bundled() -> DataSnapshot:
-    # A table of our own: the library's shared one can be replaced from the network by its other users.
-    from genai_prices.data import providers
-
-    return DataSnapshot(providers=providers, from_auto_update=False)
-
-
-def _sole_listing(name: str) -> Listing | None:
-    """Finds a name that one host has coined, such as a Bedrock id. A loose match could price somebody's own model."""
-    providers = _bundled().providers
-    if _BEDROCK_ID.match(name) and (aws := find_provider("aws")) and (found := aws.find_model(name)):
-        return Listing(aws, found, by_name=True)
-    listed = [(host, model) for host in providers for model in host.models if model.id.lower() == name]
-    return Listing(*listed[0], by_name=True) if len(listed) == 1 else None

@@ -83,7 +83,7 @@ class OwnPrices:
             self._by_model[entry.covers.model].append(entry)
         changes = {day for entry in entries for day in (entry.covers.since, entry.covers.until) if day}
         self._first_days = [date.min, *sorted(changes)]
-        self._changes_ns = [(day - _EPOCH).days * _NS_PER_DAY for day in self._first_days[1:]]
+        self._changes_ns = [first_ns_of(day) for day in self._first_days[1:]]
 
     def period_of(self, time_ns: int) -> date:
         """Returns the first day of the stretch around a time in which no entry begins or ends."""
@@ -106,6 +106,10 @@ class OwnPrices:
                 found.append(entry)
         found = [entry for entry in found if _admits(entry.covers, terms, day)]
         return sorted(found, key=lambda entry: entry.covers.rank)
+
+
+def first_ns_of(day: date) -> int:
+    return (day - _EPOCH).days * _NS_PER_DAY
 
 
 def rates_in_words(rates: Mapping[str, Decimal] | Mapping[str, float]) -> str:

@@ -115,7 +115,7 @@ def _price(call: CountedCall, model_call: ModelCallFact, prices: PriceBook) -> N
             or (model_call.blind_to_cache_writes and usage.cache_write is None and priced.rates.depends_on_cache_writes)
         ):
             call.flag("calls_without_cache_detail")
-    if not priced or priced.by_name or priced.assumptions:
+    if not priced or priced.by_name or priced.assumptions or priced.is_old:
         _flag_price(call, priced)
     for extra, its_price in whole.passes:
         _add_pass(call, extra, its_price, in_the_charge=whole.is_stated)
@@ -147,6 +147,8 @@ def _flag_price(call: CountedCall, priced: CallPrice | None) -> None:
         return
     if priced.by_name:
         call.flag("calls_priced_by_name")
+    if priced.is_old:
+        call.flag("calls_at_old_prices")
     if priced.assumptions:
         call.flag("calls_at_assumed_rate", *priced.assumptions)
 

@@ -300,6 +300,7 @@ def _share_replies(replies: tuple[Reply, ...], sightings: list[Sighting]) -> Non
                 model_call.service_tier = model_call.service_tier or reply.service_tier
                 model_call.region, model_call.passes = reply.region, reply.passes
                 model_call.charge_nanos = model_call.charge_nanos if reply.charge_nanos is None else reply.charge_nanos
+                model_call.quoted_nanos, model_call.refusal = reply.quoted_nanos, reply.refusal
                 break
 
 

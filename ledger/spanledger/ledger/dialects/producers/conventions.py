@@ -251,6 +251,6 @@ def adopt(call: ModelCallFact, reply: Reply) -> None:
     call.cache_hit = call.cache_hit or reply.cache_hit
     call.region = reply.region or call.region
     call.passes = reply.passes or call.passes
-    call.unread = reply.unread
+    call.unread, call.quoted_nanos, call.refusal = reply.unread, reply.quoted_nanos, reply.refusal
     if reply.charge_nanos is not None:
         call.charge_nanos = reply.charge_nanos

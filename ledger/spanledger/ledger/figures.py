@@ -189,7 +189,7 @@ class Caveats(PublicModel):
         Flag(
             "call",
             "The span or the price list lacks something that the charge depends on, so a rate was assumed."
-            " `instrument()` reads what spans leave out, and `spanledger prices set` can give what the list lacks.",
+            " `instrument()` reads what spans leave out.",
             bit=7,
             details_intro="The price assumes",
         ),
@@ -223,6 +223,9 @@ FLAGS = GAPS | CAVEATS
 FLAG_BITS = {name: 1 << flag.bit for name, flag in FLAGS.items() if flag.bit is not None}
 CALL_FLAGS = tuple(name for name, flag in FLAGS.items() if flag.counted_on == "call")
 TASK_FLAGS = tuple(name for name, flag in FLAGS.items() if flag.counted_on == "task")
+
+REMEDIES = "remedies"
+"""The name under which accounting notes, beside the details of flags, each price that would end an assumption."""
 
 USAGE_PARTS = {name: source.field for name, source in _declared(UsageParts, FromUsage).items()}
 USAGE_COLUMNS = {"input_tokens": "input", "output_tokens": "output", **USAGE_PARTS}

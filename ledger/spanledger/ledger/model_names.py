@@ -40,6 +40,11 @@ class ModelName(NamedTuple):
     alias: str
     """The given name without a final full date. A short date stays, since `gpt-4-0314` has a price of its own."""
 
+    @property
+    def spellings(self) -> list[str]:
+        """The names under which a price may be given for this one, the fullest first."""
+        return [one for _, name in self.routes for one in (name, model_name(name).alias)]
+
 
 @lru_cache(maxsize=8192)
 def model_name(given: str) -> ModelName:

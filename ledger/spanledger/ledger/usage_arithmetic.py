@@ -9,6 +9,10 @@ from spanledger.ledger.facts import ExtraPass, Usage
 from spanledger.ledger.figures import total
 
 TOOL_PROMPT = "input_tool_tokens"
+SEARCH_CONTEXT = "input_search_tokens"
+"""The part of the input that Google's Search or Maps gave to Gemini, which is not billed."""
+UNKNOWN_TOOL = "provider_tool_calls"
+"""The unit of a provider's tool that we do not know. No list has a rate for it, so its call gets a caveat."""
 COUNT_FIELDS = tuple(name for name in Usage.__struct_fields__ if name not in ("units", "by_modality"))
 
 

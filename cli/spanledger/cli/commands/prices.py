@@ -32,6 +32,7 @@ Host = Annotated[str | None, typer.Option(metavar="NAME", help="For calls to thi
 Tier = Annotated[
     str | None, typer.Option(metavar="NAME", help="For calls at this service tier, such as standard or batch.")
 ]
+Region = Annotated[str | None, typer.Option(metavar="NAME", help="For calls in this region, such as eu or us-gov.")]
 FromDay = Annotated[
     str | None, typer.Option("--from", metavar="DAY", help="For calls from this day (UTC) on, such as 2026-12-01.")
 ]
@@ -60,6 +61,7 @@ def show_prices(
     provider: Provider = None,
     host: Host = None,
     tier: Tier = None,
+    region: Region = None,
     on: Annotated[
         str | None, typer.Option(metavar="DAY", help="Show the price on this day (UTC) instead of now.")
     ] = None,
@@ -81,7 +83,7 @@ def show_prices(
     from spanledger.ledger.reports.advice import ShellCommands, option_of
     from spanledger.ledger.reports.quotes import moment_on, quote
 
-    fields = _coverage(model, provider, host, tier, on)
+    fields = _coverage(model, provider, host, tier, region, on)
     call = coverage_of(fields, lambda key: "--on" if key == "from" else option_of(key))
     stored = PriceFile()
     if db != opt.DEFAULT_DB or Path(db).exists():  # list prices need no ledger
@@ -121,6 +123,7 @@ def set_entry(
     provider: Provider = None,
     host: Host = None,
     tier: Tier = None,
+    region: Region = None,
     since: FromDay = None,
     until: UntilDay = None,
     db: opt.Db = opt.DEFAULT_DB,
@@ -149,7 +152,7 @@ def set_entry(
     price = _given({**price, "free": free or None, "discount": discount, "same_as": same_as})
     if not price:
         raise BadInput("Say what the calls cost: --input and --output, --discount, --same-as or --free.")
-    fields = _coverage(model, provider, host, tier, since, until) | price
+    fields = _coverage(model, provider, host, tier, region, since, until) | price
     _change(db, lambda stored: with_fields(stored, fields, option_of), create=True)
 
 
@@ -159,6 +162,7 @@ def remove(
     provider: Provider = None,
     host: Host = None,
     tier: Tier = None,
+    region: Region = None,
     since: FromDay = None,
     until: UntilDay = None,
     every_match: Annotated[bool, typer.Option("--all", help="Remove every entry that matches.")] = False,
@@ -176,7 +180,7 @@ def remove(
     from spanledger.ledger.pricing.price_file import coverage_of
     from spanledger.ledger.reports.advice import option_of
 
-    coverage = coverage_of(_coverage(model, provider, host, tier, since, until), option_of)
+    coverage = coverage_of(_coverage(model, provider, host, tier, region, since, until), option_of)
     if not any(coverage) and not every_match:
         raise BadInput("Say what to remove: a model, --provider, --host or --all.")
     _change(db, lambda stored: without_entries(stored, coverage, every_match=every_match), create=False)
@@ -267,7 +271,7 @@ def _file_that_would_undo(changes: "list[PriceChange]") -> str | None:
 
 
 def _coverage(*values: str | None) -> dict[str, Any]:
-    """The given values under a price file's keys. They come in the order model, provider, host, tier, from, until."""
+    """The given values under a price file's keys. They come in the order of `COVERAGE_KEYS`."""
     from spanledger.ledger.pricing.price_file import COVERAGE_KEYS
     from spanledger.ledger.reports.parameters import named_day
 

@@ -5,9 +5,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from spanledger.instrumentation._meter.endpoints import ModelRequest
+from spanledger.ledger.dialects.payloads.provider_tools import OTHER_WORK
 from spanledger.ledger.dialects.payloads.responses import read_response
 from spanledger.ledger.dialects.producers.conventions import FETCH
-from spanledger.ledger.dialects.values import NumberReader, dig, mapping, mappings, positive
+from spanledger.ledger.dialects.values import NumberReader, dig, first_of, mapping, mappings, positive
 from spanledger.ledger.facts import RANK_METER, ModelCallFact, Usage
 from spanledger.ledger.figures import total
 from spanledger.ledger.text import label
@@ -16,11 +17,13 @@ from spanledger.ledger.usage_arithmetic import add_unit
 Header = Callable[[str], str | None]
 
 _MAX_TOOL_CALLS = 10_000
+_MAX_GROUNDED_EVENTS = 64
 
 may_change_the_bill = re.compile(
     rb'"(?:usage"\s*:\s*\{|(?:finish_reason|stop_reason|error)"\s*:\s*["{]|finishReason"|stopReason"|blockReason"'
     rb'|groundingMetadata"|server_tool_use"|message_stop"|response\.(?:completed|incomplete|failed)"|error"\s*[,}]'
-    rb'|interaction"|amazon-bedrock-inv)'
+    rb'|interaction"|amazon-bedrock-|executed_tools"|executableCode"|urlContextMetadata"|status_code"\s*:\s*[1-9]'
+    rb'|web_search"\s*:|search_(?:info|results?)")'
 ).search
 """Finds the events of a stream that must be decoded. The one prefix that all its branches share keeps it quick."""
 
@@ -36,11 +39,25 @@ _COPIED_FIELDS = frozenset(
     (
         *("id", "responseId", "model", "modelVersion", "service_tier", "serviceTier", "performanceConfig", "trace"),
         *("usageMetadata", "x_groq", "tool_usage", "svg_usage", "tools", "background", "groundingMetadata"),
+        "amazon-bedrock-trace",
     )
 )
 _INPUT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 _LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete", "response.failed")
 _ENDING_STATUSES = ("completed", "incomplete", "failed", "cancelled", "requires_action")
+_ANSWER_FIELDS = (
+    *BULK_FIELDS,
+    "choices",
+    "content",
+    "output",
+    "candidates",
+    "predictions",
+    "result",
+    "results",
+    "text",
+)
+_ERROR_CODES = ("code", "error_code", "errcode", "status_code")
+_SUCCESS = re.compile(r"0+|20+|ok|success", re.IGNORECASE)
 _BEDROCK_METRICS = "amazon-bedrock-invocationMetrics"
 
 _BEDROCK_COUNTS = {
@@ -69,6 +86,7 @@ class AnswerBuilder:
         """True once nothing that follows can matter."""
         self.is_intact = True
         self.error: str | None = None
+        self._executed: dict[str, dict[str, Any]] = {}
 
     @property
     def is_pending(self) -> bool:
@@ -76,7 +94,7 @@ class AnswerBuilder:
 
     def take_whole(self, body: dict[str, Any], *, is_intact: bool) -> None:
         self.body, self.is_finished, self.is_intact = body, True, is_intact
-        if body.get("error") and not (body.get("usage") or body.get("choices")):
+        if _is_error(body):
             self._take_error(body)
 
     def take_oversized_event(self, fields: dict[str, Any]) -> None:
@@ -98,12 +116,13 @@ class AnswerBuilder:
             self._take_fields(metadata)
         if kind == "message_delta":
             self._take_finish_reason(dig(event, "delta", "stop_reason"))
+            self.body["stop_details"] = dig(event, "delta", "stop_details") or self.body.get("stop_details")
         elif kind == "content_block_start":
             self._take_block(mapping(event.get("content_block")))
         elif kind == "message-end":  # Cohere
             self._take_usage(mapping(dig(event, "delta", "usage")))
             self.is_finished = True
-        elif kind == "error" or event.get("error"):
+        elif kind == "error" or event.get("error") or ("base_resp" in event and _is_error(event)):
             self._take_error(event)
             self.is_over = True  # SDKs raise here, and not all of them close the response
         elif isinstance(kind, str) and kind.endswith((".done", ".completed")) and event.get("usage"):
@@ -124,12 +143,16 @@ class AnswerBuilder:
         body = self.body
         for name in _COPIED_FIELDS.intersection(event):
             body[name] = event[name] or body.get(name)
+        body |= {name: True for name, value in event.items() if value and OTHER_WORK.search(name)}
+        if dig(event, "start", "toolUse", "type") == "server_tool_use":  # Bedrock's Converse
+            body["output"] = {"message": {"content": [event["start"]]}}
         for choice in mappings(event.get("choices")):
+            self._take_executed_tools(mappings(dig(choice, "delta", "executed_tools")))
             self._take_finish_reason(choice.get("finish_reason"))
             self._take_usage(mapping(choice.get("usage")))  # Moonshot
-        for index, candidate in enumerate(mappings(event.get("candidates"))):
+        for candidate in mappings(event.get("candidates")):
             self._take_finish_reason(candidate.get("finishReason"))
-            self._take_searches(candidate.get("index", index), dig(candidate, "groundingMetadata", "webSearchQueries"))
+            self._take_grounding(candidate)
         self._take_finish_reason(event.get("stopReason") or dig(event, "promptFeedback", "blockReason"))
         if usage := mapping(event.get("usage")):
             self._take_usage(usage)
@@ -154,13 +177,20 @@ class AnswerBuilder:
             if len(blocks) < _MAX_TOOL_CALLS:
                 blocks.append({"type": block["type"], "name": block.get("name")})
 
-    def _take_searches(self, index: object, queries: object) -> None:
-        if isinstance(queries, list) and queries:
-            candidates = [one for one in mappings(self.body.get("candidates")) if one["index"] != index]
-            self.body["candidates"] = [
-                *candidates[:64],
-                {"index": index, "groundingMetadata": {"webSearchQueries": queries}},
-            ]
+    def _take_executed_tools(self, tools: list[Mapping[str, Any]]) -> None:
+        """Groq sends each tool twice under one index, when it starts and with its output."""
+        for tool in tools if len(self._executed) < _MAX_TOOL_CALLS else ():
+            known = self._executed.setdefault(str(tool.get("index")), {})
+            known |= {name: tool[name] for name in ("type", "name") if tool.get(name)}
+            self.body["choices"] = [{"message": {"executed_tools": list(self._executed.values())}}]
+
+    def _take_grounding(self, candidate: Mapping[str, Any]) -> None:
+        kept = {name: candidate[name] for name in ("groundingMetadata", "urlContextMetadata") if candidate.get(name)}
+        if any("executableCode" in part for part in mappings(dig(candidate, "content", "parts"))):
+            kept["content"] = {"parts": [{"executableCode": True}]}
+        candidates = mappings(self.body.get("candidates"))
+        if kept and kept not in candidates:
+            self.body["candidates"] = [*candidates[:_MAX_GROUNDED_EVENTS], kept]
 
     def _take_finish_reason(self, reason: object) -> None:
         if reason and isinstance(reason, str) and reason != "error":
@@ -168,8 +198,21 @@ class AnswerBuilder:
 
     def _take_error(self, holder: Mapping[str, Any]) -> None:
         """Note only the kind of an error, since its message may quote the prompt."""
-        kinds = (dig(holder, "error", "type"), dig(holder, "error", "code"), holder.get("code"))
+        kinds = (dig(holder, "error", "type"), dig(holder, "error", "code"), _error_code(holder))
         self.error = next((str(kind)[:64] for kind in kinds if isinstance(kind, str | int) and kind), "error")
+
+
+def _is_error(body: Mapping[str, Any]) -> bool:
+    """Whether a body that came with HTTP 200 tells of an error, and holds neither an answer nor a count."""
+    if any(map(body.get, _ANSWER_FIELDS)) or any(map(positive, mapping(body.get("usage")).values())):
+        return False
+    says_so = "error" in (body.get("type"), body.get("object"), body.get("status")) or body.get("success") is False
+    return says_so or bool(body.get("error") or body.get("errors") or _error_code(body))
+
+
+def _error_code(body: Mapping[str, Any]) -> Any:
+    codes = (first_of(holder, _ERROR_CODES) for holder in (body, mapping(body.get("base_resp"))))
+    return next((code for code in codes if code and not _SUCCESS.fullmatch(str(code))), None)
 
 
 def billing_headers(request: ModelRequest, header: Header) -> dict[str, str]:
@@ -200,6 +243,7 @@ def call_from_answer(request: ModelRequest, answer: AnswerBuilder, headers: Mapp
     call.usage, call.passes, call.unread = reply.usage, reply.passes, reply.unread
     call.response_id, call.response_model = reply.response_id, reply.model
     call.region, call.charge_nanos = reply.region, reply.charge_nanos
+    call.quoted_nanos, call.refusal = reply.quoted_nanos, reply.refusal
     call.finish_reason = reply.finish_reason or label(body.get("finish_reason"))
     call.service_tier = _tier(request, reply.service_tier, headers)
     _complete_usage(call, request, body, numbers)

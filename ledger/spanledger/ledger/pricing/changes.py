@@ -7,7 +7,7 @@ from typing import NamedTuple
 from spanledger.ledger.errors import BadInput, NotFound
 from spanledger.ledger.pricing.own_prices import Coverage, OwnPrice
 from spanledger.ledger.pricing.price_file import EntryFields, KeySpelling, coverage_of, entry_of, fields_of
-from spanledger.ledger.pricing.rates import RATE_NAMES
+from spanledger.ledger.pricing.rates import RATE_NAMES, is_whole_price
 
 
 class PriceChange(NamedTuple):
@@ -35,8 +35,12 @@ def with_entries(stored: Iterable[OwnPrice], given: Iterable[OwnPrice]) -> list[
 def with_fields(stored: Sequence[OwnPrice], fields: EntryFields, named: KeySpelling) -> list[OwnPrice]:
     """Sets an entry's fields. A stored entry of the same coverage keeps those that can stand beside the new ones."""
     covers = coverage_of(fields, named)
-    old = next((fields_of(entry) for entry in stored if entry.covers == covers), {})
-    fitting = () if fields.get("free") else RATE_NAMES if fields.keys() & RATE_NAMES else ("same_as", "discount")
+    before = next((entry for entry in stored if entry.covers == covers), OwnPrice(covers))
+    old, fitting = fields_of(before), ("same_as", "discount", *before.fees)
+    if fields.get("free"):
+        fitting = ()
+    elif is_whole_price(fields.keys() & RATE_NAMES) or (before.rates and not fields.keys() & {"same_as", "discount"}):
+        fitting = RATE_NAMES
     return with_entries(stored, [entry_of({key: old[key] for key in fitting if key in old} | dict(fields), named)])
 
 
@@ -62,5 +66,6 @@ def outranking(entry: OwnPrice, stored: Iterable[OwnPrice]) -> list[OwnPrice]:
         other
         for other in stored
         if other.covers.rank < entry.covers.rank and other.covers.overlaps(entry.covers)
+        if other.sets_the_price and entry.sets_the_price
         if other.rates is not None or other.discount_pct is not None or entry.discount_pct is None
     ]

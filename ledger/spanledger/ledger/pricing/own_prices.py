@@ -9,10 +9,10 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from spanledger.ledger.model_names import model_name
-from spanledger.ledger.pricing.catalogue import Listing, find_provider
-from spanledger.ledger.pricing.terms import CallTerms
+from spanledger.ledger.pricing.catalogue import Listing
+from spanledger.ledger.pricing.terms import Sale
 
-STANDARD_TIER = "standard"
+STANDARD_TIER, GLOBAL_REGION = "standard", "global"
 
 _NS_PER_DAY = 86_400 * 10**9
 _EPOCH = date(1970, 1, 1)
@@ -25,6 +25,7 @@ class Coverage(NamedTuple):
     provider: str | None = None
     host: str | None = None
     tier: str | None = None
+    region: str | None = None
     since: date | None = None
     until: date | None = None
 
@@ -35,7 +36,7 @@ class Coverage(NamedTuple):
     @property
     def rank(self) -> tuple[int, ...]:
         """The order of precedence. Where several entries cover a call, the lowest applies."""
-        unsaid = (part is None for part in (self.model, self.tier, self.host, self.provider))
+        unsaid = (part is None for part in (self.model, self.tier, self.region, self.host, self.provider))
         return (*unsaid, -(self.since or date.min).toordinal(), (self.until or date.max).toordinal())
 
     def holds_on(self, day: date) -> bool:
@@ -44,33 +45,41 @@ class Coverage(NamedTuple):
     def overlaps(self, other: "Coverage") -> bool:
         """Whether one call could be covered by both, under the same name."""
         first_day = max(self.since or date.min, other.since or date.min)
-        names_agree = all(None in pair or pair[0] == pair[1] for pair in zip(self[:4], other[:4], strict=True))
+        names_agree = all(None in pair or pair[0] == pair[1] for pair in zip(self[:-2], other[:-2], strict=True))
         return names_agree and self.holds_on(first_day) and other.holds_on(first_day)
 
     def __str__(self) -> str:
-        words = ("at", "on the host", "at the tier", "from", "until")
+        words = ("at", "on the host", "at the tier", "in the region", "from", "until")
         limits = [f"{word} {_printable(str(part))}" for word, part in zip(words, self[1:], strict=True) if part]
         return " ".join(["every model" if self.model is None else _printable(self.model), *limits])
 
 
 @dataclass(frozen=True)
 class OwnPrice:
-    """One of the user's entries. It has rates, or else a discount, a model to be priced as, or both."""
+    """One of the user's entries. It has rates, or else any of a discount, a model to be priced as, and fees."""
 
     covers: Coverage
     rates: Mapping[str, Decimal] | None = field(default=None, hash=False)
     """The rates are empty for a free model."""
     discount_pct: Decimal | None = None
     same_as: str | None = None
+    fees: Mapping[str, Decimal] = field(default_factory=dict, hash=False)
+    """Single rates that are added to the price that a call otherwise has."""
+
+    @property
+    def sets_the_price(self) -> bool:
+        return self.rates is not None or self.discount_pct is not None or self.same_as is not None
 
     @property
     def price(self) -> str:
         if self.rates is not None:
             return rates_in_words(self.rates)
-        parts = [f"priced as {_printable(self.same_as)}"] if self.same_as else []
-        return ", ".join(
-            parts if self.discount_pct is None else [*parts, f"{plain_number(self.discount_pct)}% off the list"]
+        parts = (
+            self.same_as and f"priced as {_printable(self.same_as)}",
+            self.discount_pct is not None and f"{plain_number(self.discount_pct)}% off the list",
+            self.fees and f"with {rates_in_words(self.fees)}",
         )
+        return ", ".join(map(str, filter(None, parts)))
 
     def __str__(self) -> str:
         return f"{self.covers}: {self.price}"
@@ -91,20 +100,17 @@ class OwnPrices:
 
     def for_models(self, models: Iterable[str]) -> list[OwnPrice]:
         """Returns the entries for these models, whatever else they are limited to. The fullest spelling comes first."""
-        unprefixed = (name for model in models for _, name in model_name(model).routes)
-        spellings = (one for name in unprefixed for one in (name, model_name(name).alias))
+        spellings = (one for model in models for one in model_name(model).spellings)
         return [entry for name in dict.fromkeys(spellings) for entry in self._by_model.get(name, ())]
 
-    def covering(
-        self, models: Iterable[str], seller: str | None, listing: Listing | None, terms: CallTerms, day: date
-    ) -> list[OwnPrice]:
+    def covering(self, models: Iterable[str], sale: Sale, listing: Listing | None, day: date) -> list[OwnPrice]:
         """Returns the entries that cover a call, in order of precedence."""
-        vendor = _vendor(seller, listing)
+        seller, vendor = sale.seller, _vendor(sale, listing)
         found = [entry for entry in self.for_models(models) if entry.covers.provider in (None, seller, vendor)]
         for entry in self._by_model.get(None, ()):
             if entry.covers.provider in (None, vendor) or (entry.covers.provider == seller != "openai"):
                 found.append(entry)
-        found = [entry for entry in found if _admits(entry.covers, terms, day)]
+        found = [entry for entry in found if _admits(entry.covers, sale, day)]
         return sorted(found, key=lambda entry: entry.covers.rank)
 
 
@@ -135,14 +141,16 @@ def _printable(name: str) -> str:
     return name if name.isprintable() else ascii(name)
 
 
-def _vendor(seller: str | None, listing: Listing | None) -> str | None:
+def _vendor(sale: Sale, listing: Listing | None) -> str | None:
     """Returns the provider whose list prices the call. Any OpenAI-compatible client says that it calls OpenAI."""
-    return listing.provider.id if listing and (seller == "openai" or not find_provider(seller)) else seller
+    is_unknown = sale.seller == "openai" or not (sale.host_of or sale.named)
+    return listing.provider.id if listing and is_unknown else sale.seller
 
 
-def _admits(covers: Coverage, terms: CallTerms, day: date) -> bool:
+def _admits(covers: Coverage, sale: Sale, day: date) -> bool:
     return (
         covers.holds_on(day)
-        and covers.tier in (None, terms.special_tier or STANDARD_TIER)
-        and (covers.host is None or covers.host.strip("[]") == terms.host)
+        and covers.tier in (None, sale.tier or STANDARD_TIER)
+        and covers.region in (None, sale.region or GLOBAL_REGION)
+        and (covers.host is None or covers.host.strip("[]") == sale.terms.host)
     )

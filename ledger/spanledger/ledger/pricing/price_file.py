@@ -3,6 +3,7 @@
 An entry's fields are checked here once, whether they come from a file or from the terminal.
 """
 
+import json
 import re
 import tomllib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,6 +11,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
+from functools import lru_cache
+from itertools import permutations
 from os import PathLike
 from typing import Any
 from urllib.parse import urlsplit
@@ -19,12 +22,12 @@ import tomli_w
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.pricing.catalogue import find_provider
 from spanledger.ledger.pricing.own_prices import STANDARD_TIER, Coverage, OwnPrice
-from spanledger.ledger.pricing.rates import RATE_NAMES
+from spanledger.ledger.pricing.rates import RATE_NAMES, is_whole_price
 from spanledger.ledger.pricing.terms import CallTerms
 from spanledger.ledger.text import storable
 
 _MAX_RATE = 1_000_000
-COVERAGE_KEYS = ("model", "provider", "host", "tier", "from", "until")
+COVERAGE_KEYS = ("model", "provider", "host", "tier", "region", "from", "until")
 _OTHER_KEYS = ("free", "discount", "same_as")
 
 EntryFields = Mapping[str, Any]
@@ -84,26 +87,26 @@ def entry_of(fields: EntryFields, named: KeySpelling) -> OwnPrice:
             raise BadInput(f"{named(key)} is not a known key. Use one of {known}")
     covers, same_as = coverage_of(fields, named), _name(fields, "same_as", named)
     discount = _discount(fields["discount"], named) if "discount" in fields else None
-    rates = _rates_of({key: value for key, value in fields.items() if key == "free" or key in RATE_NAMES}, named)
+    rates, fees = _rates_of({key: value for key, value in fields.items() if key == "free" or key in RATE_NAMES}, named)
     if rates is not None and (same_as or discount is not None):
         raise BadInput(f"{named('same_as' if same_as else 'discount')} cannot stand beside rates. Keep one of the two")
-    if rates is None and not same_as and discount is None:
+    if rates is None and not (same_as or fees) and discount is None:
         raise BadInput(f"{named('input_mtok')} is missing. An entry needs rates, a discount or a real model")
-    if covers.model is None and (rates or same_as):
-        raise BadInput(f"{named('model')} is missing. Without one, an entry can only be a discount, or free")
+    if covers.model is None and (rates or same_as or any(name.endswith("_mtok") for name in fees)):
+        raise BadInput(f"{named('model')} is missing. Without one, an entry can only be a discount, a fee, or free")
     if covers.model is None and not (covers.provider or covers.host):
         raise BadInput(f"{named('provider')} is missing. An entry names a model, a provider or a host")
-    return OwnPrice(covers, rates, discount, same_as)
+    return OwnPrice(covers, rates, discount, same_as, fees)
 
 
 def coverage_of(fields: EntryFields, named: KeySpelling) -> Coverage:
-    model, provider, host, tier = (_name(fields, key, named) for key in COVERAGE_KEYS[:4])
-    since, until = (_day(fields, key, named) for key in COVERAGE_KEYS[4:])
+    model, provider, host, tier, region = (_name(fields, key, named) for key in COVERAGE_KEYS[:-2])
+    since, until = (_day(fields, key, named) for key in COVERAGE_KEYS[-2:])
     if since and until and until <= since:
         raise BadInput(f"{named('until')} must be after {since}, since that day itself is not included")
     seller = find_provider(provider)
     tier = tier and (CallTerms(None, None, tier=tier).special_tier or STANDARD_TIER)
-    return Coverage(model, seller.id if seller else provider, host and _host(host, named), tier, since, until)
+    return Coverage(model, seller.id if seller else provider, host and _host(host, named), tier, region, since, until)
 
 
 def fields_of(entry: OwnPrice) -> dict[str, Any]:
@@ -113,13 +116,19 @@ def fields_of(entry: OwnPrice) -> dict[str, Any]:
         "same_as": entry.same_as,
         "discount": None if entry.discount_pct is None else f"{entry.discount_pct:f}%",
         "free": entry.rates == {} or None,
-        **(entry.rates or {}),
+        **(entry.rates or entry.fees),
     }
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def _rates_of(fields: EntryFields, named: KeySpelling) -> dict[str, Decimal] | None:
-    """Returns the rates in the fields: empty for a free model, and None if they give no price."""
+@lru_cache(maxsize=1024)
+def remedy_as_text(covers: Coverage, rates: tuple[str, ...]) -> str:
+    """Writes an entry whose rates are still to be given, as a JSON list of its fields and of the rates' names."""
+    return json.dumps([fields_of(OwnPrice(covers)), rates])
+
+
+def _rates_of(fields: EntryFields, named: KeySpelling) -> tuple[dict[str, Decimal] | None, dict[str, Decimal]]:
+    """Returns the rates of a whole price, which are empty for a free model, or else None and the single fees."""
     for name, value in fields.items():
         if name == "free":
             if not isinstance(value, bool):
@@ -131,12 +140,11 @@ def _rates_of(fields: EntryFields, named: KeySpelling) -> dict[str, Decimal] | N
     if fields.get("free"):
         if rates:
             raise BadInput(f"{named('free')} is set, so the model can have no rates")
-        return rates
-    # A speech model, say, is billed by no token.
-    for name in ("input_mtok", "output_mtok") if any(one.endswith("_mtok") for one in rates) else ():
-        if name not in rates:
+        return rates, {}
+    for name, other in permutations(("input_mtok", "output_mtok")):
+        if other in rates and name not in rates:
             raise BadInput(f"{named(name)} is missing. Write 0 if it costs nothing")
-    return rates or None
+    return (rates, {}) if is_whole_price(rates) else (None, rates)
 
 
 def _name(fields: EntryFields, key: str, named: KeySpelling) -> str | None:
@@ -201,10 +209,11 @@ def _price_tables(document: dict[str, Any]) -> Iterator[OwnPrice]:
 
 def _model_tables(document: dict[str, Any]) -> Iterator[OwnPrice]:
     for name, table in _section(document, "models"):
-        yield OwnPrice(Coverage(name), _rates_in_table(f'models."{name}"', table))
+        yield _entry_in_table(name, table)
 
 
-def _rates_in_table(place: str, table: Any) -> dict[str, Decimal]:
+def _entry_in_table(model: str, table: Any) -> OwnPrice:
+    place = f'models."{model}"'
     if not isinstance(table, dict):
         raise BadInput(f"{place} must be a table of rates")
     for key, value in table.items():
@@ -214,9 +223,10 @@ def _rates_in_table(place: str, table: Any) -> dict[str, Decimal]:
             raise BadInput(f"{place}.{key} needs an entry that begins with [[prices]] and has the key `model`")
         if key != "free" and key not in RATE_NAMES:
             raise BadInput(f"{place}.{key} is not a known key. Use free or one of {', '.join(RATE_NAMES)}")
-    if (rates := _rates_of(table, lambda key: f"{place}.{key}")) is None:
+    rates, fees = _rates_of(table, lambda key: f"{place}.{key}")
+    if rates is None and not fees:
         raise BadInput(f"{place}.input_mtok is missing. Write 0 if it costs nothing")
-    return rates
+    return OwnPrice(Coverage(model), rates, fees=fees)
 
 
 def _aliases(document: dict[str, Any]) -> Iterator[OwnPrice]:

@@ -1,15 +1,16 @@
 """The units that are billed, under genai-prices' names, and applying one set of rates in integer arithmetic."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Any
 
 from genai_prices.data_units import unit_data
 
 from spanledger.ledger.facts import Usage
+from spanledger.ledger.pricing.sellers import FEE_UNITS
 from spanledger.ledger.text import int_digest
-from spanledger.ledger.usage_arithmetic import TOOL_PROMPT
+from spanledger.ledger.usage_arithmetic import SEARCH_CONTEXT, TOOL_PROMPT, UNKNOWN_TOOL
 
 MODALITIES = ("audio", "image", "video")
 
@@ -17,13 +18,14 @@ _SEPARATE_UNITS = {
     name: (str(unit["price_key"]), int(unit["per"]))
     for name, unit in unit_data.items()
     if "token" not in name and name != "requests"
-}
+} | {unit: (f"{unit}_kcount", 1000) for unit in ("images", UNKNOWN_TOOL, *FEE_UNITS)}
 """The units that are not tokens, each with the name of its rate and the count that the rate is for."""
 
 MAIN_RATES = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok")
 _TOKEN_RATES = (
     *MAIN_RATES,
     "cache_write_1h_mtok",
+    "cache_write_12h_mtok",
     "output_reasoning_mtok",
     "output_citation_mtok",
     *(f"{side}_{modality}_mtok" for modality in MODALITIES for side in ("input", "output")),
@@ -60,7 +62,9 @@ class Rates:
             unit: _scaled(rates[name], per) for unit, (name, per) in _SEPARATE_UNITS.items() if name in rates
         }
         self._on_top["output_citation_tokens"] = rate("output_citation_mtok", self._output) - self._output
-        self._on_top[TOOL_PROMPT] = 0
+        self._on_top[TOOL_PROMPT], self._on_top[SEARCH_CONTEXT] = 0, -self._input
+        if "cache_write_12h_mtok" in rates:
+            self._on_top["cache_write_12h_tokens"] = rate("cache_write_12h_mtok") - self._write
         for modality in MODALITIES:
             fresh = rate(f"input_{modality}_mtok", self._input)
             cached = rate(f"cache_{modality}_read_mtok", self._read if "cache_read_mtok" in rates else fresh)
@@ -69,6 +73,7 @@ class Rates:
             self._on_top[f"output_{modality}_tokens"] = rate(f"output_{modality}_mtok", self._output) - self._output
         self.is_free = not rates
         self.counts_tokens = "input_mtok" in rates or "output_mtok" in rates
+        self.lacks_cache_read = bool(self._input) and "cache_read_mtok" not in rates
         self.depends_on_cache_reads = self._read != self._input
         self.depends_on_cache_writes = self._write != self._input
         self.depends_on_cache_lifetime = self._write_1h != self._write
@@ -80,6 +85,12 @@ class Rates:
 
     def depends_on(self, unit: str) -> bool:
         return bool(self._on_top.get(unit))
+
+    def used_by(self, usage: Usage) -> list[str]:
+        """Returns the names of the rates that this usage is charged at, beside the main ones."""
+        counts = {"cache_write_1h_mtok": usage.cache_write_1h, "output_reasoning_mtok": usage.reasoning}
+        used = ("requests_kcount", *filter(counts.get, counts), *map(rate_of, usage.units or ()))
+        return [name for name in used if name and name in self.names]
 
     def charge(self, usage: Usage) -> _CostParts:
         read, written, reasoning = usage.cache_read or 0, usage.cache_write or 0, usage.reasoning or 0
@@ -102,6 +113,17 @@ class Rates:
             for_input // _SCALE if for_input > 0 else 0,
             (saving + _HALF) // _SCALE if saving else 0,
         )
+
+
+def rate_of(unit: str) -> str | None:
+    """Returns the name of a unit's rate, or None if no rate can be given for it."""
+    name = _SEPARATE_UNITS[unit][0] if unit in _SEPARATE_UNITS else unit.replace("_tokens", "_mtok")
+    return name if name in RATE_NAMES else None
+
+
+def is_whole_price(names: Iterable[str]) -> bool:
+    """Whether rates say what a model's work costs: by the token, or like a speech model by the character or hour."""
+    return any(name in ("input_mtok", "output_mtok") or not name.endswith(("_mtok", "_kcount")) for name in names)
 
 
 def _scaled(usd: Decimal, per: int) -> int:

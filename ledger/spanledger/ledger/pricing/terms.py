@@ -1,26 +1,17 @@
-"""What a call's price depends on beside its model and usage, and what the list does not say about that."""
+"""What a call's price depends on beside its usage: the terms on its span, and the sale that they describe."""
 
 import re
-from decimal import Decimal
 from typing import NamedTuple
 
 from spanledger.ledger.model_names import model_name
-from spanledger.ledger.pricing.catalogue import Listing
-
-US_INFERENCE = Decimal("1.1")  # Anthropic's multiplier on every token rate
-AZURE_ROUTER_FEE_MTOK = Decimal("0.14")
+from spanledger.ledger.pricing import sellers
+from spanledger.ledger.pricing.catalogue import Listing, PriceTable
 
 _STANDARD_TIERS = ("", "auto", "default", "standard", "standard_only", "on_demand", "unspecified", "none")
 _NO_REGION = ("", "global", "not_available", "none")
-_TIER_CONTEXTS = {"fast": {"service_tier": "fast", "speed": "fast"}, "batch": {"processing": "batch"}}
-_OPEN_WEIGHTS = re.compile(
-    r"llama|qwen|qwq|deepseek|mi[sx]tral|ministral|devstral|magistral|gemma|gpt-oss|\bphi-|\bglm|kimi|minimax|nemotron"
-    r"|olmo|granite|hermes|whisper-large"
-)
 _ROUTER = re.compile(r"model[-_]?router")
-_BEDROCK_PROFILE = re.compile(r"(^|/)[a-z-]+\.anthropic\.")
-_REGIONAL_HOST = re.compile(r"^(?:([a-z]{2})\.api\.openai\.com|([a-z0-9-]+)-aiplatform\.googleapis\.com)$")
-_REGIONAL_PREMIUM = re.compile(r"claude-[a-z]+-(4-[5-9]|[5-9])|gpt-(5\.[4-9]|[6-9])")
+_BEDROCK_PROFILE = re.compile(r"(?:^|/)([a-z-]+)\.[a-z]+\.[a-z]|^arn:[\w-]+:bedrock:([a-z0-9-]+):")
+_CLIENTS = ("openai", "anthropic", "litellm")
 
 
 class CallTerms(NamedTuple):
@@ -43,59 +34,54 @@ class CallTerms(NamedTuple):
         region = (self.region or "").lower()
         return None if region in _NO_REGION else region
 
-    @property
-    def is_routed(self) -> bool:
-        return bool(_ROUTER.search((self.request_model or "").lower()))
+
+class Sale:
+    """Who sold a call, where, and by which entry of the table, as far as its terms show."""
+
+    def __init__(self, table: PriceTable, terms: CallTerms) -> None:
+        self.terms, self.tier = terms, terms.special_tier
+        self.names = [model.lower() for model in (terms.response_model, terms.request_model) if model]
+        self.seller = table.seller_name(terms.provider, terms.host)
+        self.host_of, region_of_host = table.place_of(terms.host)
+        self.is_at_sellers_api = self.host_of is not None and self.host_of.id not in sellers.RENTED_HOSTS
+        self.named = table.find_provider(terms.provider)
+        self.names_only_a_client = (self.named.id if self.named else self.seller) in _CLIENTS
+        """True if the span's provider may be no more than the maker of the client, which reaches any server."""
+        routes = [prefix for name in self.names for prefix, _ in model_name(name).routes if prefix]
+        places = [one.lower() for one in (terms.host, terms.provider, *routes) if one]
+        self.subscription = next(filter(sellers.SUBSCRIPTION.search, places), None)
+        self.is_vertex = any("vertex" in one or "aiplatform" in one for one in places)
+        self.is_routed = bool(_ROUTER.search((terms.request_model or "").lower()))
+        self.profile = next((found[1] or found[2] for found in map(_BEDROCK_PROFILE.search, self.names) if found), None)
+        """The region in a Bedrock model's name."""
+        self.listed_name, self.listing = self._listing(table)
+        profile = self.profile if self.listing and self.listing.provider.id == "aws" else None
+        is_government = any("gov" in one for one in (profile or "", (terms.provider or "").lower()))
+        regions = ("us-gov" if is_government else None, region_of_host, terms.special_region, profile)
+        self.region = next((one for one in regions if one and one not in _NO_REGION), None)
+
+    def _listing(self, table: PriceTable) -> tuple[str | None, Listing | None]:
+        """Returns the first name that the table has, and its listing."""
+        seller = self.host_of.id if self.host_of else self.terms.provider
+        found = [(name, listing) for name in self.names if (listing := table.find_listing(seller, name))]
+        if not found:
+            return None, None
+        # Only Bedrock's request names the inference profile, on which the rate depends.
+        (_, answered), (_, asked) = found[0], found[-1]
+        is_profile = answered.provider.id == "aws" and _without_profile(asked) == _without_profile(answered)
+        name, listing = found[-1 if is_profile else 0]
+        return name, listing._replace(by_name=False) if listing.by_name and self._is_proxied(listing) else listing
+
+    def _is_proxied(self, listing: Listing) -> bool:
+        """True if a client of one maker has reached another's model through a host that sells none itself."""
+        return bool(
+            self.terms.host
+            and not self.is_at_sellers_api
+            and self.names_only_a_client
+            and listing.provider.id in sellers.MAKERS_OF_CLOSED_MODELS
+            and not sellers.can_run_anywhere(listing.provider.id, listing.id)
+        )
 
 
-def tier_context(listing: Listing, tier: str | None) -> dict[str, str] | None:
-    """Returns genai-prices' context for a tier, or None where the seller's list does not have that tier."""
-    if tier is None:
-        return None
-    # A host that borrows the maker's entry does not offer the maker's tiers, but for batches at half price.
-    if tier != "batch" and not any(listing.model is own for own in listing.provider.models):
-        return None
-    context = _TIER_CONTEXTS.get(tier, {"service_tier": tier})
-    return context if any(one.when.items() <= context.items() for one in listing.model.price_variants or ()) else None
-
-
-def has_us_premium(listing: Listing, terms: CallTerms) -> bool:
-    return (
-        terms.special_region == "us" and "claude" in listing.model.id and listing.provider.id in ("anthropic", "azure")
-    )
-
-
-def assumed_of_terms(listing: Listing, terms: CallTerms, *, host_is_known: bool) -> list[str]:
-    """Returns what has to be assumed to apply a listing on these terms, in words for the user."""
-    seller, model = listing.provider.id, listing.model.id
-    names = " ".join(filter(None, (terms.response_model, terms.request_model))).lower()
-    assumed = []
-    if (tier := terms.special_tier) and not tier_context(listing, tier):
-        assumed.append(assumed_of_tier(tier, model))
-    if (region := terms.special_region or _region_of_host(terms.host, model)) and not has_us_premium(listing, terms):
-        assumed.append(f"the global rate of {model} in the region {region}")
-    if model.startswith("regional.") and not any(map(_BEDROCK_PROFILE.search, names.split())):
-        assumed.append("Bedrock's regional rate, since the span does not name the inference profile")
-    if (
-        model_name(terms.response_model or terms.request_model or "").is_fine_tune
-        and not model_name(model).is_fine_tune
-    ):
-        assumed.append(f"the rate of {model} for a fine-tune of it")
-    if _OPEN_WEIGHTS.search(model.lower()):
-        if terms.host and not host_is_known:
-            assumed.append(f"{seller}'s rate for {model}, which was served by {terms.host}")
-        elif seller == "openrouter" and "free" not in model:
-            assumed.append(
-                f"OpenRouter's listed rate for {model}, though the charge depends on the host that served it"
-            )
-    return assumed
-
-
-def assumed_of_tier(tier: str | None, model: str) -> str:
-    return f"the standard rate for the tier {tier}, which is not listed for {model}"
-
-
-def _region_of_host(host: str | None, model: str) -> str | None:
-    """Returns the region of an OpenAI or Vertex endpoint, if the model is a newer one that costs more there."""
-    found = _REGIONAL_HOST.match(host or "")
-    return found[1] or found[2] if found and _REGIONAL_PREMIUM.search(model) else None
+def _without_profile(listing: Listing) -> str:
+    return listing.id.partition(".")[2]

@@ -1,14 +1,15 @@
 """What the user can do about a gap, a caveat or an empty ledger, with commands that can be pasted into a shell."""
 
+import json
 import os
 import shlex
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import date
 from typing import Any
 
 from spanledger.ledger.errors import BadInput
-from spanledger.ledger.figures import FLAGS
+from spanledger.ledger.figures import FLAGS, REMEDIES
 from spanledger.ledger.models import Advice
 from spanledger.ledger.pricing.rates import MAIN_RATES, RATE_NAMES
 from spanledger.ledger.reports.parameters import from_ns
@@ -16,6 +17,7 @@ from spanledger.ledger.store import Location, Snapshot, default_location, defaul
 
 MODELS_NAMED = 5
 DETAILS_NAMED = 8
+REMEDIES_READ = 200
 _AWAITING_PARENT = "Calls are waiting for the span above them, which is sent when their task ends."
 
 CHUNKS_SAMPLED = 50
@@ -42,6 +44,8 @@ def advice_for(
             and (found := details_of(name, DETAILS_NAMED))
         ):
             messages[name] += f" {flag.details_intro} {'; '.join(found)}."
+    if totals["caveats"]["calls_at_assumed_rate"] and (remedies := details_of(REMEDIES, REMEDIES_READ)):
+        messages["calls_at_assumed_rate"] += _remedy_steps(snapshot, remedies)
     in_progress = {"open_tasks", "open_runs"}
     if totals.get("calls_awaiting_parent") == totals["gaps"]["calls_without_parent"]:
         in_progress.add("calls_without_parent")
@@ -60,14 +64,30 @@ def _pricing_steps(snapshot: Snapshot, models: Iterable[str | None]) -> str:
     names = sorted({model for model in models if model})
     if not names:
         return " Set `gen_ai.request.model` on their spans."
-    commands, first_day = ShellCommands(snapshot.location), from_ns(snapshot.advice.first_unpriced_day_ns())
-    lines = [*map(commands.ask_for_rates, names[:MODELS_NAMED]), commands.rebuild(first_day and first_day.date())]
-    which = f" of the first {MODELS_NAMED} of {len(names):,} models" if len(names) > MODELS_NAMED else ""
+    entries = [({"model": name}, MAIN_RATES) for name in names]
+    return _steps(snapshot, "unpriced_calls", entries, "`--same-as MODEL` or `--free` can stand for the rates.")
+
+
+def _remedy_steps(snapshot: Snapshot, remedies: list[str]) -> str:
+    rates_by_entry: dict[tuple[tuple[str, str], ...], list[str]] = defaultdict(list)
+    for fields, rates in map(json.loads, remedies):
+        rates_by_entry[tuple(fields.items())] += rates
+    entries = [(dict(fields), rates) for fields, rates in rates_by_entry.items()]
+    instead = "In place of the token rates, write `--discount 0%` if you pay those that were assumed, or `--free`."
+    has_token_rates = any(MAIN_RATES[0] in rates for _, rates in entries)
+    return _steps(snapshot, "calls_at_assumed_rate", entries, instead if has_token_rates else "")
+
+
+def _steps(snapshot: Snapshot, flag: str, entries: Sequence[tuple[dict[str, str], Sequence[str]]], instead: str) -> str:
+    """The commands that end a flag: one that asks for the rates of each entry, and one that prices the calls again."""
+    commands, first_day = ShellCommands(snapshot.location), from_ns(snapshot.advice.first_day_ns(flag))
+    lines = [commands.ask_for_rates(covers.pop("model"), rates, covers) for covers, rates in entries[:MODELS_NAMED]]
+    which = f" of the first {MODELS_NAMED} of {len(entries):,} models" if len(entries) > MODELS_NAMED else ""
     prose = (
         f" These commands set the rates{which}, and price the stored calls. In place of each {ASK}, write dollars per"
-        " million tokens, or leave it and be asked. `--same-as MODEL` or `--free` can stand for the rates."
+        f" million tokens, or per thousand for a `kcount`, or leave it and be asked. {instead}"
     )
-    return "\n".join([prose, *lines])
+    return "\n".join([prose.rstrip(), *lines, commands.rebuild(first_day and first_day.date())])
 
 
 def arrivals_hint(snapshot: Snapshot) -> str | None:
@@ -105,8 +125,10 @@ class ShellCommands:
         """The `prices set` command for `fields`, which has the keys of a price file."""
         return self._command("prices set", model, fields)
 
-    def ask_for_rates(self, model: str) -> str:
-        return self.set_price(model, dict.fromkeys(MAIN_RATES, ASK))
+    def ask_for_rates(
+        self, model: str, rates: Iterable[str] = MAIN_RATES, covers: Mapping[str, str] | None = None
+    ) -> str:
+        return self.set_price(model, {**(covers or {}), **dict.fromkeys(rates, ASK)})
 
     def rebuild(self, since: date | None = None) -> str:
         # The file in $SPANLEDGER_PRICES could overwrite the very entries that are to be applied.

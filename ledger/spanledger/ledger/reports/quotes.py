@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from spanledger.ledger.models import Price
 from spanledger.ledger.pricing.book import PriceBook
-from spanledger.ledger.pricing.catalogue import find_listing, find_provider
 from spanledger.ledger.pricing.changes import outranking
 from spanledger.ledger.pricing.own_prices import Coverage, OwnPrice
 from spanledger.ledger.pricing.rates import RATE_NAMES
@@ -30,17 +29,19 @@ class Quote(NamedTuple):
 
 
 def quote(book: PriceBook, call: Coverage, when: datetime) -> Quote:
-    terms = CallTerms(call.provider, call.model, tier=call.tier, host=call.host and call.host.strip("[]"))
+    terms = CallTerms(
+        call.provider, call.model, tier=call.tier, host=call.host and call.host.strip("[]"), region=call.region
+    )
     tariff = book.tariff(terms, to_ns(when))
     bands = tariff.bands(to_ns(when)) if tariff else []
-    prices = [Price.model_validate(json.loads(rates.entry)) for _, rates in reversed(bands)]
+    prices = [Price.model_validate(json.loads(band.rates.entry)) for band in reversed(bands)]
     for price in prices:
         price.rates = {name: price.rates[name] for name in RATE_NAMES if name in price.rates} | price.rates
     applied = list(tariff.entries) if tariff else []
     sellers = {None, call.provider, *(price.provider for price in prices)}
     general = [entry for entry in book.own.entries if entry.covers.model is None and entry.covers.provider in sellers]
     others = [entry for entry in (*book.entries.for_models([call.model or ""]), *general) if entry not in applied]
-    return Quote(prices, applied, list(tariff.assumed) if tariff else [], others)
+    return Quote(prices, applied, tariff.assumed_of_any_call(to_ns(when)) if tariff else [], others)
 
 
 def moment_on(day: date | None) -> datetime:
@@ -51,12 +52,12 @@ def moment_on(day: date | None) -> datetime:
 def cautions(entry: OwnPrice, book: PriceBook) -> Iterator[str]:
     """Ways in which an entry may not do what its author meant."""
     covers = entry.covers
-    if covers.provider and not find_provider(covers.provider):
+    if covers.provider and not book.table.find_provider(covers.provider):
         yield f"{covers.provider} is no seller in the price list. The entry covers calls whose spans give that name."
     is_bare_discount = entry.rates is None and not entry.same_as
-    if covers.model and is_bare_discount and not find_listing(covers.provider, covers.model):
-        yield f"{covers.model} is not in the price list. The discount holds only where a listed model prices its calls."
-    if entry.rates and (listed := quote(PriceBook(), covers, moment_on(covers.since)).prices):
+    if covers.model and is_bare_discount and not book.table.find_listing(covers.provider, covers.model):
+        yield f"{covers.model} is not in the price list. The entry holds only where a listed model prices its calls."
+    if entry.rates and (listed := quote(PriceBook(table=book.table), covers, moment_on(covers.since)).prices):
         if lacking := [name for name in listed[0].rates if name not in entry.rates]:
             yield (
                 f"The list has rates for {covers.model} that the entry lacks: {', '.join(lacking)}."

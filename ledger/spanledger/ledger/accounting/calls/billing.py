@@ -10,11 +10,14 @@ from spanledger.ledger.accounting.calls.sightings import meter_sighting_in, usag
 from spanledger.ledger.accounting.calls.usage_checks import keys_in_scope
 from spanledger.ledger.diagnosis import was_cut_off
 from spanledger.ledger.facts import ExtraPass, ModelCallFact, Usage
-from spanledger.ledger.figures import total
+from spanledger.ledger.figures import REMEDIES, total
 from spanledger.ledger.pricing.book import CallPrice, PriceBook
+from spanledger.ledger.pricing.price_file import remedy_as_text
+from spanledger.ledger.pricing.sellers import REFUSAL_IS_BILLED, REFUSALS, is_openrouter
 from spanledger.ledger.pricing.terms import CallTerms
 from spanledger.ledger.usage_arithmetic import restatements, sum_usage
 
+_MOST_TOKENS_OF_NO_OUTPUT = 8  # an empty answer may still count a few
 _NO_FINISH = (None, "error", "unknown", "other")
 
 _terms_of = lru_cache(maxsize=1024)(CallTerms)  # a cache lookup is quicker than building the tuple
@@ -83,19 +86,38 @@ def price_call(
     )
     if other_names:
         terms = _with_best_name(terms, model_call, prices, start_ns, other_names)
-    call = PriceBreakdown(prices.price(terms, usage_of(model_call), start_ns, model_call.charge_nanos), [])
+    charge_nanos = model_call.charge_nanos
+    if charge_nanos is None and model_call.quoted_nanos is not None and is_openrouter(terms.provider, terms.host):
+        charge_nanos = model_call.quoted_nanos
+    call = PriceBreakdown(prices.price(terms, usage_of(model_call), start_ns, charge_nanos), [])
+    if model_call.finish_reason in REFUSALS and call.answer and not call.is_stated:
+        _price_refusal(call.answer, model_call)
     for extra in model_call.passes or ():
         own = terms._replace(response_model=extra.model, request_model=None) if extra.model else terms
         call.passes.append((extra, None if call.is_stated else prices.price(own, extra.usage, start_ns)))
     return call
 
 
+def _price_refusal(priced: CallPrice, model_call: ModelCallFact) -> None:
+    """Claude reports the tokens of a refusal whether or not it bills them. Only the category tells."""
+    output, is_billed = usage_of(model_call).output or 0, REFUSAL_IS_BILLED.get(model_call.refusal or "")
+    is_claude = "claude" in f"{model_call.response_model} {model_call.request_model}".lower()
+    if is_billed or output > _MOST_TOKENS_OF_NO_OUTPUT or not (priced.cost_nanos and (is_claude or model_call.refusal)):
+        return
+    if is_billed is False and not output:
+        priced.cost_nanos = priced.input_cost_nanos = priced.cache_saving_nanos = 0
+        priced.assumptions, priced.remedy, priced.by_name, priced.is_old = (), None, False, False
+    else:
+        priced.assumptions += ("that Claude's refusal was billed, though most that come before any output are free",)
+
+
 def _is_complete(usage: Usage, call: CountedCall, model_call: ModelCallFact) -> bool:
     """True if the usage has every count that the price needs, and none contradicts another."""
     if call.rates and not call.rates.counts_tokens and not call.rates.is_free:  # billed by the character or second
-        return any(map(call.rates.depends_on, usage.units or ())) or "requests_kcount" in call.rates.names
-    if not usage.input:
-        return bool(usage.units and not call.rates and not usage.output)  # it is unpriced, which is its gap
+        return bool(call.rates.used_by(usage))
+    if not usage.input:  # a guardrail has stopped the prompt, or the call is unpriced, which is its gap
+        is_stopped = model_call.finish_reason == "guardrail_intervened"
+        return bool(usage.units and (is_stopped or not call.rates) and not usage.output)
     return not (
         (usage.output is None and not model_call.embedding)
         or (model_call.partial and not model_call.raw_usage)
@@ -137,6 +159,8 @@ def _add_pass(call: CountedCall, extra: ExtraPass, priced: CallPrice | None, *, 
         call.cache_saving_nanos += priced.cache_saving_nanos if priced else 0
         if priced and extra.usage.cache_read is None and call.usage.cache_read:
             call.flag("calls_at_assumed_rate", f"that a {extra.kind} pass read nothing from the cache")
+    if extra.usage.input is None and not extra.usage.units:
+        call.flag("calls_without_usage")
     call.passes += (BilledPass(extra.kind, extra.model or call.model_name, extra.usage, cost_nanos),)
     call.usage = sum_usage([call.usage, extra.usage])
 
@@ -151,6 +175,8 @@ def _flag_price(call: CountedCall, priced: CallPrice | None) -> None:
         call.flag("calls_at_old_prices")
     if priced.assumptions:
         call.flag("calls_at_assumed_rate", *priced.assumptions)
+    if priced.remedy:
+        call.note(REMEDIES, remedy_as_text(*priced.remedy))
 
 
 def _flag_unread(call: CountedCall, unread: dict[str, float]) -> None:

@@ -76,6 +76,9 @@ class CountedCall(Struct, gc=False, eq=False):
 
     def flag(self, name: str, *details: str) -> None:
         self.flags |= FLAG_BITS[name]
+        self.note(name, *details)
+
+    def note(self, name: str, *details: str) -> None:
         self.flag_details += tuple((name, one) for one in details if (name, one) not in self.flag_details)
 
     @property

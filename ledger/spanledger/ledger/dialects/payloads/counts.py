@@ -168,8 +168,8 @@ def take_counts(usage: Usage, counts: CountsByKey, *, input_leaves_out_cache: bo
             usage.by_modality = True
         elif kind not in (*_NO_UNIT, "part", "loose"):
             usage.units = {kind: count, **(usage.units or {})}
-    if short_lived or usage.cache_write_1h:
-        usage.cache_write = max(usage.cache_write or 0, short_lived + (usage.cache_write_1h or 0))
+    if by_lifetime := short_lived + (usage.cache_write_1h or 0) + int(found.get("cache_write_12h_tokens", 0)):
+        usage.cache_write = max(usage.cache_write or 0, by_lifetime)
         if usage.cache_write_1h is None and short_lived == usage.cache_write:
             usage.cache_write_1h = 0
     _make_inclusive(usage, int(found.get("total", 0)), int(found.get("tool_prompt", 0)), input_leaves_out_cache)

@@ -1,10 +1,18 @@
 """A provider's response: its usage object, the tools that the provider ran, and all else that the charge depends on."""
 
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from spanledger.ledger.dialects.payloads.counts import CountsByKey, counts_in, take_counts
+from spanledger.ledger.dialects.payloads.provider_tools import (
+    add_grounding,
+    add_guardrails,
+    mentions_other_work,
+    units_in,
+)
+from spanledger.ledger.dialects.payloads.provider_tools import add_provider_tools as add_provider_tools
+from spanledger.ledger.dialects.payloads.provider_tools import unit_of_part as unit_of_part
+from spanledger.ledger.dialects.payloads.provider_tools import unit_of_request as unit_of_request
 from spanledger.ledger.dialects.values import (
     NumberReader,
     dig,
@@ -19,6 +27,7 @@ from spanledger.ledger.facts import ExtraPass, Reply, Usage
 from spanledger.ledger.figures import total
 from spanledger.ledger.pricing.rates import MODALITIES
 from spanledger.ledger.text import label
+from spanledger.ledger.usage_arithmetic import UNKNOWN_TOOL as UNKNOWN_TOOL
 from spanledger.ledger.usage_arithmetic import add_unit, sum_usage
 
 RawUsage = Mapping[str, Any]
@@ -44,9 +53,12 @@ def read_response(body: Mapping[str, Any], numbers: NumberReader) -> Reply:
         finish_reason=label(_finish_reason(body)),
         service_tier=label(_tier(body, raw)),
         region=label(raw.get("inference_geo")),
-        charge_nanos=_charge(raw),
         unread=unread or None,
     )
+    if "cost" in raw or "cost_in_usd_ticks" in raw:
+        _read_charge(reply, raw)
+    if details := mapping(body.get("stop_details")):
+        reply.refusal = label(details.get("category")) or "none"
     if "iterations" in raw:
         _read_passes(reply, raw, numbers)
     _read_provider_tools(reply, body, raw, numbers)
@@ -55,7 +67,9 @@ def read_response(body: Mapping[str, Any], numbers: NumberReader) -> Reply:
 
 def listed_passes(attribute: Any, usage_of: Callable[[RawUsage], Usage]) -> tuple[ExtraPass, ...]:
     """Reads passes from a JSON list, each of whose items has a `kind`, a `model` and its counts."""
-    items = mappings(parsed(attribute))[:MAX_PASSES]
+    if not isinstance(listed := parsed(attribute or ()), list | tuple):
+        return (ExtraPass("unreadable", Usage()),)  # a limit on its length has cut it, which makes a gap
+    items = mappings(listed)[:MAX_PASSES]
     return tuple(ExtraPass(label(one.get("kind")) or "pass", usage_of(one), label(one.get("model"))) for one in items)
 
 
@@ -80,18 +94,22 @@ def _tier(body: Mapping[str, Any], raw: RawUsage) -> Any:
     return tier or body.get("service_tier") or dig(body, "serviceTier", "type")
 
 
-def _charge(raw: RawUsage) -> int | None:
-    """Returns the seller's stated charge. Proxies write an estimate under `cost` too, so only sellers' forms count."""
+def _read_charge(reply: Reply, raw: RawUsage) -> None:
+    """Reads the seller's stated charge. Proxies write an estimate under `cost` too, so a bare one is only quoted."""
     cost = raw.get("cost")
     if is_mapping(cost):  # Perplexity
-        return nanos_of(dig(cost, "total_cost"))
-    if ticks := positive(raw.get("cost_in_usd_ticks")):
-        return nanos_of(ticks / _XAI_TICKS_PER_USD)
-    if (fee := nanos_of(cost)) is None or not ("is_byok" in raw or "cost_details" in raw):
-        return None
-    # With the user's own key, OpenRouter charges its fee and the provider the rest.
-    upstream = nanos_of(dig(raw, "cost_details", "upstream_inference_cost")) if raw.get("is_byok") else 0
-    return None if upstream is None else fee + upstream
+        reply.charge_nanos = nanos_of(dig(cost, "total_cost"))
+    elif ticks := positive(raw.get("cost_in_usd_ticks")):
+        reply.charge_nanos = nanos_of(ticks / _XAI_TICKS_PER_USD)
+    elif not ("is_byok" in raw or "cost_details" in raw):
+        reply.quoted_nanos = nanos_of(cost)
+    elif (fee := nanos_of(cost)) is not None:
+        # With the user's own key, OpenRouter charges its fee and the provider the rest.
+        upstream = nanos_of(dig(raw, "cost_details", "upstream_inference_cost")) if raw.get("is_byok") else 0
+        if upstream is not None:
+            reply.charge_nanos = fee + upstream
+        elif fee:
+            reply.unread = {**(reply.unread or {}), "usage.cost, a fee beside the provider's own charge": 0.5}
 
 
 def _read_passes(reply: Reply, raw: RawUsage, numbers: NumberReader) -> None:
@@ -120,7 +138,7 @@ def _read_passes(reply: Reply, raw: RawUsage, numbers: NumberReader) -> None:
 
 def _read_provider_tools(reply: Reply, body: Mapping[str, Any], raw: RawUsage, numbers: NumberReader) -> None:
     usage, stated = reply.usage, mapping(body.get("tool_usage"))
-    units = [unit for part in mappings(first_of(body, ("output", "content"))) if (unit := unit_of_part(part))]
+    units = units_in(body)
     if "web_search" in stated or "web_search_requests" in mapping(raw.get("server_tool_use")):
         units = [unit for unit in units if unit != "web_searches"]
         add_unit(usage, "web_searches", numbers.count(dig(stated, "web_search", "num_requests")))
@@ -134,14 +152,11 @@ def _read_provider_tools(reply: Reply, body: Mapping[str, Any], raw: RawUsage, n
             *(reply.passes or ()),
             ExtraPass("svg", read_usage(drawn, numbers)[0], label(drawn.get("model"))),
         )
-    for tool in mappings(raw.get("grounding_tool_count")):
-        unit = "web_searches" if tool.get("type") == "google_search" else UNKNOWN_TOOL
-        add_unit(usage, unit, numbers.count(tool.get("count")))
-    for candidate in mappings(body.get("candidates")) or [body]:
-        grounding = mapping(first_of(candidate, ("groundingMetadata", "grounding_metadata")))
-        queries = first_of(grounding, ("webSearchQueries", "web_search_queries"))
-        units += ["web_searches" for query in queries if query] if isinstance(queries, list) else []
     add_provider_tools(usage, units)
+    add_grounding(usage, body, raw, numbers)
+    add_guardrails(usage, body, numbers)
+    if not usage.units and mentions_other_work(body):
+        add_unit(usage, UNKNOWN_TOOL, 1)
 
 
 # Usage objects as providers and LangChain write them, converted so that totals include their parts.
@@ -285,64 +300,3 @@ def langchain_usage(raw: RawUsage, numbers: NumberReader) -> Usage:
             if count := detail(side, modality):
                 add_unit(usage, f"{side}_{modality}_tokens", count)
     return usage
-
-
-# Tools that the provider runs itself, and bills beside the tokens.
-
-
-UNKNOWN_TOOL = "provider_tool_calls"
-"""The unit of a tool that we do not know. No list has a rate for it, so its call gets a caveat."""
-
-# The unit that a tool is billed in, by a word in its name. A tool with None costs only its tokens.
-_UNITS: dict[str, str | None] = {
-    "fetch": None,
-    "url_context": None,
-    "tool_search": None,
-    "mcp": None,
-    "advisor": None,  # its tokens are a pass of the request
-    "file_search": "storage_searches",
-    "x_search": "social_searches",
-    "search": "web_searches",
-    "code": "code_executions",
-    "image": "images",
-}
-_CALL_PARTS = ("server_tool_call", "server_tool_use", "builtin-tool-call")
-_RESPONSE_ITEMS = (
-    "web_search_call",
-    "file_search_call",
-    "x_search_call",
-    "code_interpreter_call",
-    "image_generation_call",
-)
-_PROVIDERS_IDS = ("srvtoolu_", "ws_", "fs_", "ci_", "ig_")
-
-
-def unit_of_part(part: Mapping[str, Any]) -> str | None:
-    """Returns the unit that a part of an answer is billed in, if it is a call of a tool that the provider ran."""
-    kind = part.get("type")
-    if kind in _RESPONSE_ITEMS:
-        return _unit(kind, part)
-    run_by_provider = kind in ("tool_call", "tool-call") and (part.get("builtin") or part.get("providerExecuted"))
-    if kind not in _CALL_PARTS and not run_by_provider:
-        return None
-    details = mapping(part.get("server_tool_call") or parsed(part.get("arguments")))
-    return _unit(part.get("name") or part.get("toolName") or details.get("type"), {**details, **part})
-
-
-def unit_of_request(call_id: str | None, name: str | None, arguments: Any) -> str | None:
-    """Returns the unit of a provider's tool that a producer wrote as an ordinary tool call. Only its id shows that."""
-    return _unit(name, mapping(arguments)) if call_id and call_id.startswith(_PROVIDERS_IDS) else None
-
-
-def _unit(name: object, call: Mapping[str, Any]) -> str | None:
-    if call.get("status") == "failed" or dig(call, "action", "type") not in (None, "search"):
-        return None  # opening a page that a search found is free
-    spelt = str(name).lower()
-    return next((unit for word, unit in _UNITS.items() if word in spelt), UNKNOWN_TOOL)
-
-
-def add_provider_tools(usage: Usage, units: Sequence[str]) -> None:
-    """Counts the tools' calls, unless the provider states its own count, which leaves out unbilled calls."""
-    for unit, count in Counter(units).items() if units else ():
-        if unit not in (usage.units or ()):
-            add_unit(usage, unit, count)

@@ -9,7 +9,7 @@ from msgspec.structs import asdict, replace
 
 from spanledger.ledger import attributes as names
 from spanledger.ledger.dialects.payloads.counts import bounded
-from spanledger.ledger.dialects.payloads.responses import listed_passes
+from spanledger.ledger.dialects.payloads.responses import listed_passes, nanos_of
 from spanledger.ledger.dialects.producers.conventions import Reader
 from spanledger.ledger.dialects.values import MAX_COUNT, NumberReader, boolean, mapping, parsed, positive
 from spanledger.ledger.facts import RANK_METER, ModelCallFact, Role, Usage, UsageSign
@@ -27,6 +27,9 @@ ENCLOSED = f"{PREFIX}enclosed"
 BY_MODALITY = f"{PREFIX}by_modality"
 PASSES = f"{PREFIX}passes"
 UNREAD = f"{PREFIX}unread"
+QUOTED_USD = f"{PREFIX}quoted_usd"
+REFUSAL = f"{PREFIX}refusal"
+MAY_BE_REPLAYED = f"{PREFIX}may_be_replayed"
 JOB = f"{PREFIX}job"
 SAME_AS = f"{PREFIX}same_as"
 
@@ -34,6 +37,7 @@ WEBSOCKET = "a WebSocket to a model"
 """The value of `JOB` for a WebSocket. As with a batch, the meter sees it begin and never sees its usage."""
 
 _CONVENTIONS = "gen_ai."
+_PIECE_CHARS = 16
 
 
 class AttemptOutcome(StrEnum):
@@ -66,8 +70,12 @@ def billing_attributes(call: ModelCallFact) -> dict[str, Any]:
         names.SERVICE_TIER: call.service_tier,
         names.REGION: call.region,
         names.CHARGE_USD: None if call.charge_nanos is None else call.charge_nanos / 10**9,
-        PASSES: json.dumps(passes) if passes else None,
-        UNREAD: json.dumps(bounded(call.unread)) if call.unread else None,
+        PASSES: _in_pieces(passes),
+        UNREAD: _in_pieces(bounded(call.unread or {})),
+        QUOTED_USD: None if call.quoted_nanos is None else call.quoted_nanos / 10**9,
+        REFUSAL: call.refusal,
+        names.CACHE_HIT: call.cache_hit or None,
+        MAY_BE_REPLAYED: call.may_be_replayed or None,
     }
 
 
@@ -99,9 +107,22 @@ class Meter(Reader):
         call.rank = RANK_METER
         call.may_be_billed = _MAY_BE_BILLED.get(label(get(OUTCOME)))
         call.usage.by_modality = boolean(get(BY_MODALITY))
-        call.unread = _counts(parsed(get(UNREAD)))
-        call.passes = listed_passes(get(PASSES), lambda fields: _usage_in(fields, numbers)) or None
+        call.quoted_nanos, call.refusal = nanos_of(get(QUOTED_USD)), label(get(REFUSAL))
+        call.may_be_replayed = bool(boolean(get(MAY_BE_REPLAYED)))
+        if unread := _joined(get(UNREAD)):
+            call.unread = _counts(parsed(unread)) or {"counts whose names were cut off": 0.5}
+        call.passes = listed_passes(_joined(get(PASSES)), lambda fields: _usage_in(fields, numbers)) or None
         return call
+
+
+def _in_pieces(structure: object) -> list[str] | None:
+    """Returns JSON as a list of short strings. A limit on the length of attributes cuts only each string of a list."""
+    text = json.dumps(structure) if structure else ""
+    return [text[start : start + _PIECE_CHARS] for start in range(0, len(text), _PIECE_CHARS)] or None
+
+
+def _joined(pieces: object) -> str:
+    return "".join(map(str, pieces)) if isinstance(pieces, str | list | tuple) else ""
 
 
 def _fields_of(usage: Usage) -> dict[str, Any]:

@@ -34,9 +34,9 @@ class AdviceQueries(Queries):
         near = near_in_time(self._connection, question.window, findings.c.task)
         return self._details(flag, limit, and_(has_spend, *near), true())
 
-    def first_unpriced_day_ns(self) -> int | None:
-        """The first day with an unpriced call, in the whole ledger."""
-        query = select(func.min(days.c.started_ns)).where(days.c.flag == "unpriced_calls")
+    def first_day_ns(self, flag: str) -> int | None:
+        """The first day with a call that has this flag, in the whole ledger."""
+        query = select(func.min(days.c.started_ns)).where(days.c.flag == flag)
         first: int | None = self._connection.scalar(query)
         return first
 

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from spanledger.ledger import BadInput
 from spanledger.ledger.facts import Usage
-from spanledger.ledger.pricing.tariff import Tariff
 from spanledger.ledger.pricing.catalogue import Listing, bundled_table
 from spanledger.ledger.pricing.price_file import read_price_file
+from spanledger.ledger.pricing.tariff import Tariff
 from spanledger.ledger.pricing.terms import CallTerms, Sale
 from spanledger.ledger.store import Store
 from tests.support.spans import BASE_NS, SDK, agent, batch_of, chat, request

@@ -9,6 +9,7 @@ from spanledger.ledger.facts import ExtraPass, Usage
 from spanledger.ledger.figures import total
 
 TOOL_PROMPT = "input_tool_tokens"
+CITATIONS = "output_citation_tokens"
 SEARCH_CONTEXT = "input_search_tokens"
 """The part of the input that Google's Search or Maps gave to Gemini, which is not billed."""
 UNKNOWN_TOOL = "provider_tool_calls"
@@ -47,8 +48,9 @@ def input_variants(usage: Usage) -> set[float]:
 
 
 def output_variants(usage: Usage) -> set[float]:
-    """Returns each way to state this output: with or without reasoning."""
-    return {usage.output or 0, (usage.output or 0) - (usage.reasoning or 0)}
+    """Returns each way to state this output: with or without reasoning, and citations."""
+    visible = (usage.output or 0) - (usage.reasoning or 0)
+    return {usage.output or 0, visible, visible - (usage.units.get(CITATIONS, 0) if usage.units else 0)}
 
 
 def total_variants(usage: Usage) -> set[float]:

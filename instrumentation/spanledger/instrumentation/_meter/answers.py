@@ -69,6 +69,8 @@ _BEDROCK_COUNTS = {
 _LATENCY, _BEDROCK_TIER = "x-amzn-bedrock-performanceconfig-latency", "x-amzn-bedrock-service-tier"
 _GEMINI_TIER = "x-gemini-service-tier"
 _TIERS_THAT_ARE_GRANTED = ("flex", "priority", "fast")
+_CACHE_HEADERS = ("cf-aig-cache-status", "helicone-cache", "x-portkey-cache-status", "x-openrouter-cache-status")
+_HIT = re.compile(r"\bhit\b", re.IGNORECASE)
 _BILLING_HEADERS = (_LATENCY, _BEDROCK_TIER, _GEMINI_TIER, *(header for _, header in _BEDROCK_COUNTS.values()))
 
 
@@ -216,10 +218,9 @@ def _error_code(body: Mapping[str, Any]) -> Any:
 
 
 def billing_headers(request: ModelRequest, header: Header) -> dict[str, str]:
-    """The response's headers that bear on the bill. Only Bedrock and Google send any."""
-    if not request.provider.startswith(("aws", "gcp")):
-        return {}
-    return {name: value for name in _BILLING_HEADERS if (value := header(name))}
+    """The response's headers that bear on the bill: a gateway's, and those of Bedrock and Google."""
+    names = (*_CACHE_HEADERS, *_BILLING_HEADERS) if request.provider.startswith(("aws", "gcp")) else _CACHE_HEADERS
+    return {name: value for name in names if (value := header(name))}
 
 
 def call_from_request(request: ModelRequest) -> ModelCallFact:
@@ -246,6 +247,7 @@ def call_from_answer(request: ModelRequest, answer: AnswerBuilder, headers: Mapp
     call.quoted_nanos, call.refusal = reply.quoted_nanos, reply.refusal
     call.finish_reason = reply.finish_reason or label(body.get("finish_reason"))
     call.service_tier = _tier(request, reply.service_tier, headers)
+    call.cache_hit = any(_HIT.search(headers.get(name, "")) for name in _CACHE_HEADERS)
     _complete_usage(call, request, body, numbers)
     if numbers.anomalies:
         call.unread = {**(call.unread or {}), "counts that are no whole numbers": 0.5}

@@ -11,7 +11,7 @@ from spanledger.ledger.dialects.payloads.vocabulary import Strength, meaning_of,
 from spanledger.ledger.dialects.values import MAX_COUNT, is_mapping, mapping, mappings, parsed, positive
 from spanledger.ledger.facts import Usage
 from spanledger.ledger.text import storable
-from spanledger.ledger.usage_arithmetic import COUNT_FIELDS, TOOL_PROMPT, add_unit, restatements
+from spanledger.ledger.usage_arithmetic import CITATIONS, COUNT_FIELDS, TOOL_PROMPT, add_unit, restatements
 
 MAX_COUNTS = 32
 MAX_KEY_CHARS = 128
@@ -161,6 +161,8 @@ def take_counts(usage: Usage, counts: CountsByKey, *, input_leaves_out_cache: bo
         if (meaning := meaning_of(key)) and count <= MAX_COUNT:
             found[meaning.kind] = max(count, found.get(meaning.kind, 0))
     short_lived = int(found.pop("cache_write_5m", 0))
+    if CITATIONS in found and usage.output is not None:  # Perplexity counts these and reasoning beside the output
+        usage.output += int(found[CITATIONS] + (usage.reasoning or found.get("reasoning", 0)))
     for kind, count in found.items():
         if kind in _PARTS:
             setattr(usage, kind, getattr(usage, kind) or int(count))

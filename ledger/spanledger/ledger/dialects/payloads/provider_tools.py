@@ -102,7 +102,7 @@ def _unit_of_groqs_tool(tool: Mapping[str, Any]) -> str:
 
 def mentions_other_work(body: Mapping[str, Any]) -> bool:
     """True if a response shows searches or a guardrail, in a form that does not say how much of them is billed."""
-    return body.get("stopReason") == "guardrail_intervened" or any(
+    return "guardrail_intervened" in (body.get("stopReason"), body.get("finish_reason")) or any(
         value and OTHER_WORK.search(str(key)) for key, value in body.items()
     )
 

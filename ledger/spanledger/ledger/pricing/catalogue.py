@@ -125,7 +125,8 @@ class PriceTable:
                 if found := seller.find_model(name, all_providers=providers):
                     named = provider_spelling is None and seller is self.find_provider(prefix)
                     return self._listing(seller, found, by_name=not named)
-        return next(filter(None, (self._sole_listing(name) for _, name in names)), None)
+        sole = next(filter(None, (self._sole_listing(name) for _, name in names)), None)
+        return sole and sole._replace(by_name=sole.provider is not host)
 
     def _sole_listing(self, name: str) -> Listing | None:
         """Finds a name that one host has coined, such as a Bedrock id. A loose match could be somebody's own model."""

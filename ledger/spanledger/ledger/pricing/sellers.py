@@ -213,6 +213,10 @@ _OMISSIONS = (
         lambda usage: "web_searches" in (usage.units or ()),
         rate="web_searches_kcount",
     ),
+    # LiteLLM's copy of Azure's price list differs from OpenAI's for these.
+    Omission(
+        "azure", r"gpt-5\.6-sol$|gpt-4-turbo", "OpenAI's rate for {model}, which Azure sells at a rate of its own"
+    ),
     Omission("databricks", "", "the rate of {model} in the cheapest regions of Databricks"),
     Omission("modal", "", "Modal's rate for each token of {model}, though an application of your own pays for time"),
     Omission(

@@ -9,6 +9,7 @@ import re
 import pytest
 
 from spanledger.ledger import BadInput
+from spanledger.ledger.pricing.catalogue import bundled_table
 from spanledger.ledger.reconciling import limits
 from spanledger.ledger.reconciling.exports.openai import parse_line_item
 from spanledger.ledger.reconciling.lines import token_kind_in
@@ -147,7 +148,7 @@ def test_a_path_is_read_unless_it_is_missing_or_too_large(ledger, tmp_path):
     ],
 )
 def test_names_meet_only_if_they_are_of_one_model(provider, in_export, in_ledger, are_one):
-    keys = match_model_names(provider, [in_export], [in_ledger], {})
+    keys = match_model_names(provider, [in_export], [in_ledger], {}, bundled_table())
     assert (keys[in_export] == keys[in_ledger]) == are_one
 
 

@@ -33,6 +33,7 @@ Prices = Annotated[
         envvar="SPANLEDGER_PRICES", metavar="FILE", help="First add this TOML file's prices to the stored ones."
     ),
 ]
+PRICES_URL = "SPANLEDGER_PRICES_URL"
 NoContent = Annotated[bool, typer.Option("--no-content", help="Store figures only, and no message text.")]
 MaxRequestMib = Annotated[
     int,

@@ -1,4 +1,4 @@
-"""The process that `serve` runs: both OTLP receivers, the API and the page, and pruning by age."""
+"""The process that `serve` runs: both OTLP receivers, the API and the page, and its chores."""
 
 import asyncio
 import gc
@@ -8,7 +8,9 @@ import signal
 import socket
 import sys
 import threading
-from contextlib import nullcontext, suppress
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from contextlib import ExitStack, nullcontext, suppress
 
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -20,12 +22,14 @@ from spanledger.collector.grpc import GrpcServer
 from spanledger.collector.http import otlp_routes, refusal
 from spanledger.collector.receiver import Receiver
 from spanledger.ledger import BadInput, Ledger, LedgerError
+from spanledger.ledger.pricing.published import fetch_table
 from spanledger.ledger.reports.parameters import moment, to_ns
 from spanledger.ledger.store import Analytics, PruneSelection, Store
 
 logger = logging.getLogger("spanledger")
 
 PRUNE_INTERVAL_S = 600.0
+PRICE_CHECK_INTERVAL_S = 3_600.0
 
 CLOSE_AFTER_S = READ_DEADLINE_S + 2  # the OTLP route first gets its chance to say why
 
@@ -34,36 +38,64 @@ OPEN_FILES = 65_536
 THREAD_SWITCH_S = 0.001
 
 
-class Retention:
-    """The thread behind `serve --retain`, which keeps pruning all that is older than `age`."""
+class Chore(ABC):
+    """Work that the server repeats on a thread of its own. A failure is logged, and the next round tries again."""
 
-    def __init__(self, store: Store, age: str) -> None:
-        # Months and minutes are both written with an m, and to mistake one for the other would be a disaster.
-        if not re.fullmatch(r"[1-9]\d{0,3} ?[hdw]", age.strip(), re.IGNORECASE):
-            raise BadInput(f"--retain must be an age in hours, days or weeks, such as 90d, not {age!r}.")
-        self._store, self._age = store, age
+    def __init__(self, name: str, interval_s: float, *, stop_wait_s: float) -> None:
+        self._name, self._interval_s, self._stop_wait_s = name, interval_s, stop_wait_s
         self._stopping = threading.Event()
-        self._worker = threading.Thread(target=self._work, name="spanledger-retention", daemon=True)
+        self._worker = threading.Thread(target=self._work, name=f"spanledger: {name}", daemon=True)
 
     def __enter__(self) -> None:
         self._worker.start()
 
     def __exit__(self, *_: object) -> None:
         self._stopping.set()
-        self._worker.join(timeout=10)
+        self._worker.join(self._stop_wait_s)
+
+    @abstractmethod
+    def _round(self) -> None: ...
 
     def _work(self) -> None:
         while not self._stopping.is_set():
-            oldest = moment(self._age, "--retain")
-            assert oldest is not None
             try:
-                # A run keeps its start and its gaps for a later task, which may still wait to be settled.
-                with suppress(LedgerError):
-                    self._store.catch_up()
-                self._store.prune(PruneSelection(before_ns=to_ns(oldest)), goes_on=lambda: not self._stopping.is_set())
+                self._round()
             except Exception as error:
-                logger.warning("Cannot prune for now: %s", error, exc_info=not isinstance(error, LedgerError))
-            self._stopping.wait(PRUNE_INTERVAL_S)
+                logger.warning("Cannot %s for now: %s", self._name, error, exc_info=not isinstance(error, LedgerError))
+            self._stopping.wait(self._interval_s)
+
+
+class Retention(Chore):
+    """`serve --retain`, which keeps pruning all that is older than `age`."""
+
+    def __init__(self, store: Store, age: str) -> None:
+        # Months and minutes are both written with an m, and to mistake one for the other would be a disaster.
+        if not re.fullmatch(r"[1-9]\d{0,3} ?[hdw]", age.strip(), re.IGNORECASE):
+            raise BadInput(f"--retain must be an age in hours, days or weeks, such as 90d, not {age!r}.")
+        super().__init__("prune", PRUNE_INTERVAL_S, stop_wait_s=10)
+        self._store, self._age = store, age
+
+    def _round(self) -> None:
+        oldest = moment(self._age, "--retain")
+        assert oldest is not None
+        # A run keeps its start and its gaps for a later task, which may still wait to be settled.
+        with suppress(LedgerError):
+            self._store.catch_up()
+        self._store.prune(PruneSelection(before_ns=to_ns(oldest)), goes_on=lambda: not self._stopping.is_set())
+
+
+class PriceUpdates(Chore):
+    """`serve --update-prices`. The ledger says when one is due, so restarts and other servers add no fetches."""
+
+    def __init__(self, store: Store, url: str | None) -> None:
+        super().__init__("update prices", PRICE_CHECK_INTERVAL_S, stop_wait_s=1)
+        self._store, self._url = store, url
+
+    def _round(self) -> None:
+        if self._store.stored_prices.is_update_due():
+            changes = self._store.stored_prices.replace_table(fetch_table(self._url))
+            if not changes.is_empty:
+                logger.warning("The price table changed. %s Stored calls keep their cost until `rebuild`.", changes)
 
 
 class _ProtocolWithDeadline(HttpToolsProtocol):
@@ -110,7 +142,7 @@ def run_server(
     access: Access,
     *,
     analytics: Analytics | None,
-    retention: Retention | None,
+    chores: Iterable[Chore],
     host: str,
     port: int,
     grpc_port: int,
@@ -153,7 +185,9 @@ def run_server(
     print(f"OTLP/HTTP: http://{_address(listener)}/v1/traces", file=sys.stderr)
     print(f"OTLP/gRPC: {_address(grpc_listener)}", file=sys.stderr, flush=True)
     try:
-        with analytics.following() if analytics else nullcontext(), retention or nullcontext():
+        with analytics.following() if analytics else nullcontext(), ExitStack() as running:
+            for chore in chores:
+                running.enter_context(chore)
             asyncio.run(serve())
     finally:
         receiver.stop()

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from rich.console import Console
     from rich.progress import Progress
 
-    from spanledger.ledger.models import Advice, Gate
+    from spanledger.ledger.models import Advice, Gate, Priced
 
 _Answer = TypeVar("_Answer", bound="BaseModel")
 
@@ -140,6 +140,11 @@ def show_advice(advice: "list[Advice]", *, went_well: bool = True) -> None:
             say(heading, style)
             for item in items:
                 say(f"  {item.name} ({item.count:,}): {item.message}")
+
+
+def show_price_date(answer: "Priced") -> None:
+    if answer.prices_as_of:
+        say(f"List prices are as of {answer.prices_as_of}.", "dim")
 
 
 def end_with_gate(gate: "Gate | None", *, has_body: bool) -> None:

@@ -11,10 +11,11 @@ from typing import Any, Literal, Self, TypeVar
 
 from spanledger.ledger import models
 from spanledger.ledger.errors import BadInput
+from spanledger.ledger.pricing.book import PriceBook
 from spanledger.ledger.pricing.price_file import PriceFile
 from spanledger.ledger.reconciling.limits import PathOrContent
 from spanledger.ledger.reports import compare, failures, runs, sessions, tasks, usage
-from spanledger.ledger.reports.advice import ShellCommands, arrivals_hint
+from spanledger.ledger.reports.advice import arrivals_hint
 from spanledger.ledger.reports.parameters import Moment, Paging, Period, dollars, percentage, period_of
 from spanledger.ledger.reports.questions import OneOrMore, dimension_list, parse_question, typo_hints
 from spanledger.ledger.reports.sessions import RoundChanges, SessionView
@@ -227,11 +228,9 @@ class Ledger:
         tolerance_pct = percentage(tolerance, "The tolerance") or 0.0
         owners = {"project": project, "workspace": workspace, "key": key}
         bill = reconciliation.read_bill(files, fetch, base_url, owners, period_of(since, until))
+        table = self.price_book().table
         with self._store.reading() as snapshot:
-            question = parse_question(snapshot, where=where)
-            return reconciliation.reconcile(
-                snapshot, question, bill, tolerance_pct, ShellCommands(self._store.database.url)
-            )
+            return reconciliation.reconcile(snapshot, parse_question(snapshot, where=where), bill, tolerance_pct, table)
 
     def export(
         self,
@@ -294,6 +293,9 @@ class Ledger:
 
     def own_prices(self) -> PriceFile:
         return self._store.stored_prices.current()
+
+    def price_book(self) -> PriceBook:
+        return self._store.stored_prices.book()
 
     def removal_filters(self, where: OneOrMore) -> tuple[tuple[Filter, ...], list[str]]:
         """The checked filters, and hints about them. These suggest no value, since it may be about to be erased."""

@@ -100,6 +100,13 @@ class Advice(PublicModel):
     """Whether the gap comes from work that has not ended, so that it should close when the work does."""
 
 
+class Priced(PublicModel):
+    """An answer that says how old the ledger's list prices are."""
+
+    prices_as_of: date | None
+    """The date of the price table now in use. Stored calls keep the prices of an earlier one until `rebuild`."""
+
+
 class Counts(UsageParts):
     """Tokens and calls."""
 
@@ -174,7 +181,7 @@ class Run(Aggregate):
     error_message: Text
 
 
-class RunSummary(Run):
+class RunSummary(Priced, Run):
     """A run, with its cost by model and advice on its gaps and caveats."""
 
     models: list[ModelTotals]
@@ -195,7 +202,7 @@ class UsageGroup(Totals):
     """The group's value for each dimension. Null means that the spend has none."""
 
 
-class UsageReport(PublicModel):
+class UsageReport(Priced):
     """The answer to a question about spend."""
 
     dimensions: list[str]
@@ -271,7 +278,7 @@ class ComparisonPart(SpendChange):
     subject_count: int
 
 
-class Comparison(PublicModel):
+class Comparison(Priced):
     """Two runs or two sessions side by side. A is the baseline."""
 
     kind: Literal["runs", "sessions"]
@@ -510,7 +517,7 @@ class TaskPage(UsagePage):
     hints: list[str]
 
 
-class TaskDetail(UsageRow):
+class TaskDetail(Priced, UsageRow):
     """A usage row with its calls and sub-agents."""
 
     calls: list[Call]
@@ -554,7 +561,7 @@ class Session(Aggregate, ConversationFigures):
     """The number of turns that declared another `tool_invocation_mode` than the session's."""
 
 
-class SessionUsage(PublicModel):
+class SessionUsage(Priced):
     """A session, with one page of its turns and one of its calls."""
 
     session: Session
@@ -718,7 +725,7 @@ class ExportFile(PublicModel):
     until: datetime
 
 
-class Reconciliation(PublicModel):
+class Reconciliation(Priced):
     """The ledger against a provider's exports."""
 
     agrees: bool

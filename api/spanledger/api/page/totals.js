@@ -1,7 +1,7 @@
 // The headline figures of a run, a task or a session, and what they lack.
 import { el } from "./dom.js";
 import { costOf, count, counted, money, percent, tokensOf } from "./format.js";
-import { section, withCode } from "./layout.js";
+import { note, section, withCode } from "./layout.js";
 
 const EFFECTS = { gap: "Gap: spend may be missing", caveat: "Caveat: the cost may be off" };
 
@@ -29,6 +29,8 @@ export function wasteFigure(totals) {
   const [cost, tokens] = [costOf(waste, "wasted_cost_usd"), tokensOf(waste, "wasted_tokens")];
   return figure("Spent on failures", cost, tokens, " tokens; includes cancelled work");
 }
+
+export const priceDate = ({ prices_as_of }) => prices_as_of && note(`List prices are as of ${prices_as_of}.`);
 
 export function adviceSection(advice) {
   const lasting = advice.filter((one) => !one.in_progress);

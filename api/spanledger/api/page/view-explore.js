@@ -8,7 +8,7 @@ import { choices, heading, note, problem, runLink, section, sessionLink, warning
 import { Paging } from "./paging.js";
 import { askedQuestion, downloads, OF_MODEL, PERIODS, questionForm, tasksAddress, valueName } from "./question.js";
 import { measured, name, number, table } from "./table.js";
-import { adviceSection, figures, spendFigures } from "./totals.js";
+import { adviceSection, figures, priceDate, spendFigures } from "./totals.js";
 
 const LINKS = { run: runLink, session: sessionLink };
 
@@ -29,6 +29,7 @@ async function answer(question) {
     adviceSection(report.advice),
     await timelineSection(question, report.dimensions),
     groupsSection(question, report),
+    priceDate(report),
   ];
 }
 

@@ -6,7 +6,7 @@ import { choices, failure, heading, link, note, section, status, statusName } fr
 import { Paging } from "./paging.js";
 import { measured, name, number, table, word } from "./table.js";
 import { chosenSort, taskSections } from "./task-table.js";
-import { adviceSection, cacheFigure, figure, figures, spendFigures, wasteFigure } from "./totals.js";
+import { adviceSection, cacheFigure, figure, figures, priceDate, spendFigures, wasteFigure } from "./totals.js";
 import { reasonsSection } from "./view-failures.js";
 
 const STATUSES = ["completed", "failed", "skipped", "cancelled", "interrupted", "open"];
@@ -37,6 +37,7 @@ export async function runView(id) {
     await taskSections(tasks.items, paging, { total, fetchTasks, controls: statusChoices(run) }),
     reasonsSection(failures),
     toolsSection(run, await get(path`runs/${id}/tools`)),
+    priceDate(run),
   ];
 }
 

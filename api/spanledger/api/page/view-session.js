@@ -7,7 +7,7 @@ import { costOf, count, counted, duration, text, tokensOf } from "./format.js";
 import { choices, detail, heading, link, problem, section, status, warning } from "./layout.js";
 import { Paging } from "./paging.js";
 import { measured, name, number, table, word } from "./table.js";
-import { adviceSection, cacheFigure, figure, figures, spendFigures } from "./totals.js";
+import { adviceSection, cacheFigure, figure, figures, priceDate, spendFigures } from "./totals.js";
 
 const FIRST_RETRY_MS = 500;
 const LAST_RETRY_MS = 5000;
@@ -76,7 +76,8 @@ export async function sessionView(id) {
   return [heading(id, { kind: "Session", facts }), trouble, content];
 }
 
-function sections({ session, advice, turns, turn_count, subagents, calls, rounds, round_count, labels }, pages) {
+function sections(view, pages) {
+  const { session, advice, turns, turn_count, subagents, calls, rounds, round_count, labels } = view;
   const turnsHere = turns.filter((turn) => !turn.nested).length;
   return [
     summary(session, turn_count, advice),
@@ -85,6 +86,7 @@ function sections({ session, advice, turns, turn_count, subagents, calls, rounds
     section("turns", "Turns", pages.turns.around(turnsTable(turns, turnsHere === turn_count), turnsHere, turn_count)),
     sessionSubagents(subagents, turns),
     section("calls", "Calls", pages.calls.around(callsTable(calls, labels), calls.length, session.call_count)),
+    priceDate(view),
   ];
 }
 

@@ -8,7 +8,7 @@ import { failure, folded, heading, note, runLink, section, sessionLink, status, 
 import { Paging } from "./paging.js";
 import { backLink } from "./place.js";
 import { table } from "./table.js";
-import { adviceSection, figure, figures, spendFigures } from "./totals.js";
+import { adviceSection, figure, figures, priceDate, spendFigures } from "./totals.js";
 
 const ROLES = { system: "System", human: "User", ai: "Model", tool: "Tool" };
 
@@ -37,6 +37,7 @@ export async function taskView(id) {
     stepsSection(task),
     subagentsSection(task.subagents),
     callsSection(task),
+    priceDate(task),
   ];
 }
 

@@ -34,6 +34,16 @@ def serve(
     ] = False,
     no_content: opt.NoContent = False,
     prices: opt.Prices = None,
+    update_prices: Annotated[
+        bool,
+        typer.Option(
+            "--update-prices", envvar="SPANLEDGER_UPDATE_PRICES", help="Fetch the published price table once a day."
+        ),
+    ] = False,
+    prices_url: Annotated[
+        str | None,
+        typer.Option(envvar=opt.PRICES_URL, metavar="URL", help="With --update-prices, fetch it from this address."),
+    ] = None,
     max_request_mib: opt.MaxRequestMib = 64,
     trace_viewer: Annotated[
         str | None,
@@ -69,7 +79,7 @@ def serve(
         spanledger serve --db usage.db --trace-viewer http://localhost:16686
     """
     from spanledger.api.access import Access
-    from spanledger.cli.server import Retention, run_server
+    from spanledger.cli.server import Chore, PriceUpdates, Retention, run_server
     from spanledger.collector.receiver import Receiver
     from spanledger.ledger import Ledger
     from spanledger.ledger.store import Analytics, Store
@@ -79,9 +89,10 @@ def serve(
     copy = Analytics(store, analytics) if analytics else None
     ledger = Ledger(store, analytics=copy or False, trace_viewer=trace_viewer, tempo_datasource=tempo_datasource)
     receiver = Receiver(store, keep_content=not no_content, max_request_bytes=max_request_mib * 2**20)
-    retention = Retention(store, retain) if retain else None
+    chores: list[Chore] = [Retention(store, retain)] if retain else []
+    chores += [PriceUpdates(store, prices_url)] if update_prices else []
     run_server(
-        store, ledger, receiver, access, analytics=copy, retention=retention, host=host, port=port, grpc_port=grpc_port
+        store, ledger, receiver, access, analytics=copy, chores=chores, host=host, port=port, grpc_port=grpc_port
     )
 
 

@@ -23,6 +23,7 @@ from spanledger.cli.terminal import (
     say,
     show,
     show_advice,
+    show_price_date,
     table,
 )
 from spanledger.ledger.reports.wording import cost_of, count, duration, money, plural, tokens_of, when
@@ -236,6 +237,7 @@ def _show_usage(report: "UsageReport") -> None:
         [*rows, ("Total", *[""] * len(names), *_figures(report.total))],
     )
     show_advice(report.advice)
+    show_price_date(report)
 
 
 def _figures(totals: "Totals") -> tuple[str, ...]:
@@ -317,6 +319,7 @@ def _show_task(task: "TaskDetail") -> None:
         ),
     )
     show_advice(task.advice)
+    show_price_date(task)
     for hint in task.hints:
         say(hint)
 

@@ -8,7 +8,17 @@ import typer
 from spanledger.cli import options as opt
 from spanledger.cli.commands import command
 from spanledger.cli.commands.questions import task_table
-from spanledger.cli.terminal import end_with_gate, facts, one_line, part_shown, say, show, show_advice, table
+from spanledger.cli.terminal import (
+    end_with_gate,
+    facts,
+    one_line,
+    part_shown,
+    say,
+    show,
+    show_advice,
+    show_price_date,
+    table,
+)
 from spanledger.ledger import BadInput
 from spanledger.ledger.reports.wording import (
     cost_and_tokens,
@@ -157,6 +167,7 @@ def show_run(ledger: "Ledger", run: "RunSummary") -> None:
     )
     _show_expensive_tasks(ledger, run)
     show_advice(run.advice, went_well=run.outcome == "completed")
+    show_price_date(run)
 
 
 def _show_expensive_tasks(ledger: "Ledger", run: "RunSummary") -> None:
@@ -256,6 +267,7 @@ def _show_session(usage: "SessionUsage") -> None:
         ),
     )
     show_advice(usage.advice)
+    show_price_date(usage)
 
 
 def _number(turn: "Turn") -> str:

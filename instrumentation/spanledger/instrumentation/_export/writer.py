@@ -1,4 +1,4 @@
-"""A bounded queue of ended spans, and the one thread that stores them.
+"""A bounded queue of ended spans, and the one thread that stores them and keeps up with the ledger's prices.
 
 Nothing here can raise into the agent or wait on its thread. Spans that are lost are stored later as gaps.
 """
@@ -9,6 +9,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from weakref import WeakSet
 
@@ -17,7 +18,7 @@ from opentelemetry import context as otel_context
 from spanledger.instrumentation._export import process_end
 from spanledger.instrumentation._export.round_listener import OnRound, RoundListener
 from spanledger.instrumentation._export.sdk_spans import size_of
-from spanledger.instrumentation._shared.faults import logger
+from spanledger.instrumentation._shared.faults import contain_faults, logger
 from spanledger.ledger import attributes as names
 from spanledger.ledger.counters import Counters
 from spanledger.ledger.dialects.reading import Batch
@@ -34,6 +35,7 @@ _SPANS_PER_COMMIT = 1_000
 _GATHER_S = 0.25
 SETTLE_EVERY_S = 2.0  # while spans keep coming and nobody waits, since most of a settle's cost is fixed
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 0.05, 2.0
+POLL_EVERY_S = 1.0
 
 _MAX_TASKS = 10_000
 _MAX_RUNS = 10_000
@@ -62,7 +64,7 @@ class SpanWriter:
         self._losses, self._lost_since_flush = _DroppedSpans(), False
         self._loss_facts: list[Fact] = []
         self._flush_goal = 0
-        self._settle_due = 0.0
+        self._settle_due, self._poll_due = 0.0, time.monotonic() + POLL_EVERY_S
         self._hurry = self._stopping = self._is_failing = self.is_stalled = False
         self._store_error: Exception | None = None
         """Why the last attempt to store failed. Each attempt's is a new object."""
@@ -191,13 +193,32 @@ class SpanWriter:
 
     def _wait(self, pause_s: float, *, busy: bool) -> bool:
         """Wait for work, and then for more of it to gather. Returns False once the writer is stopping."""
+        has_work = False
+        while not has_work:
+            if time.monotonic() >= self._poll_due and not (self._hurry or self._stopping):
+                self._poll()
+            with self._changed:
+                has_work = self._changed.wait_for(
+                    lambda: bool(busy or self._queue or self._losses or self._must_follow_file or self._stopping),
+                    max(self._poll_due - time.monotonic(), _GATHER_S),
+                )
         with self._changed:
-            self._changed.wait_for(
-                lambda: busy or self._queue or self._losses or self._must_follow_file or self._stopping
-            )
             self._changed.wait_for(lambda: self._hurry or self._stopping, pause_s * _jitter.uniform(0.8, 1))
             self._hurry = False
             return not self._stopping
+
+    def _poll(self) -> None:
+        """Take up what other processes have changed and budgets depend on, so that no request waits for that."""
+        # In an outage the last prices stay in force. It is reported once there are spans to store.
+        with contain_faults("looking for new prices"), suppress(LedgerError):
+            self._open()
+            self.store.refresh_prices()
+        self._poll_due = time.monotonic() + POLL_EVERY_S
+
+    def _open(self) -> None:
+        if not self._is_open:
+            self.store.open(create=True, patience_s=0)
+            self._is_open = True
 
     def _next_batch(self) -> tuple[list[SpanData], Batch]:
         """Read the oldest spans. They stay in the queue, and count against its limit, until they are stored."""
@@ -209,9 +230,7 @@ class SpanWriter:
         return spans, batch
 
     def _store(self, spans: list[SpanData], batch: Batch) -> None:
-        if not self._is_open:
-            self.store.open(create=True, patience_s=0)
-            self._is_open = True
+        self._open()
         self._follow_file()
         if self._listener:
             self._listener.watch(self.store, {span.trace_id for span in spans})

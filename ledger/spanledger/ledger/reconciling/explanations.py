@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from spanledger.ledger.figures import GAPS
 from spanledger.ledger.model_names import model_name
 from spanledger.ledger.models import FlaggedCall, RunGaps
-from spanledger.ledger.pricing.catalogue import find_provider
 from spanledger.ledger.pricing.own_prices import plain_number, rates_in_words
 from spanledger.ledger.pricing.rates import RATE_NAMES
 from spanledger.ledger.reconciling.implied_prices import ImpliedPrice
@@ -48,6 +47,8 @@ class RowEvidence(NamedTuple):
     price_sources: set[str]
     implied: ImpliedPrice | None
     is_narrowed: bool
+    is_listed: bool
+    """Whether the price list has the row's model."""
 
 
 class EvidenceLookup:
@@ -97,6 +98,7 @@ class EvidenceLookup:
             price_sources={one["source"] for one in priced},
             implied=implied,
             is_narrowed=bool(ledger.question().filters),
+            is_listed=bool(row.model and price_list_id(ledger.table, period.provider, row.model)),
         )
 
     def _gaps(self, row: RowComparison) -> _GapsByRun:
@@ -106,7 +108,7 @@ class EvidenceLookup:
         parts = [self._gaps_of_runs((period.start, period.end))]
         for day in period.days:
             for (provider, model), by_run in self._gaps_by_day.get(day, {}).items():
-                may_be_of_provider = provider == period.provider or not find_provider(provider)
+                may_be_of_provider = provider == period.provider or not self._ledger.table.find_provider(provider)
                 if may_be_of_provider and (model is None or row.item or model_name(model).family in families):
                     parts.append(by_run)
         for run_id, gaps in (item for part in parts for item in part.items()):
@@ -199,7 +201,7 @@ def _steps_for_missing(row: RowComparison, evidence: RowEvidence) -> list[str]:
             f"The ledger has this model under {others}. If those are the calls, give their spans the seller's"
             " server.address or gen_ai.provider.name."
         )
-    elif row.model and not row.recorded_models and not price_list_id(row.period.provider, row.model):
+    elif row.model and not row.recorded_models and not evidence.is_listed:
         steps.append("This name matches no model of that day in the ledger, and none in the price list.")
     if "batch" in _tiers(row):
         steps.append("The bill includes batch requests, which run at the provider and may leave no span.")

@@ -13,6 +13,7 @@ from msgspec import Struct, field
 from msgspec.structs import astuple
 
 from spanledger.ledger.figures import CALL_FLAGS
+from spanledger.ledger.pricing.catalogue import PriceTable
 from spanledger.ledger.reconciling.combining import BilledPeriod
 from spanledger.ledger.reconciling.lines import DAY, TOKEN_COUNTS, Amounts, ChargeKind, Interval
 from spanledger.ledger.reports.totals import usd
@@ -66,8 +67,8 @@ class RecordedUsage(Struct):
 class LedgerSide:
     """The ledger's usage by provider and model, in slots of time cut at each midnight and each edge of a period."""
 
-    def __init__(self, snapshot: Snapshot, question: Question, periods: list[BilledPeriod]) -> None:
-        self.snapshot, self._question = snapshot, question
+    def __init__(self, snapshot: Snapshot, question: Question, periods: list[BilledPeriod], table: PriceTable) -> None:
+        self.snapshot, self._question, self.table = snapshot, question, table
         self.providers = {period.provider for period in periods}
         edges = {edge for period in periods for window in period.windows for edge in _in_minutes(window)}
         # A call may be billed on the day after its start.

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msgspec import Struct, structs
 
 from spanledger.ledger.model_names import model_name
-from spanledger.ledger.pricing.catalogue import find_listing, find_provider
+from spanledger.ledger.pricing.catalogue import PriceTable
 from spanledger.ledger.reconciling.combining import BilledPeriod
 from spanledger.ledger.reconciling.exports.openai import openai_report_of
 from spanledger.ledger.reconciling.ledger_side import NS_PER_S, LedgerSide, RecordedUsage, RequestMismatches
@@ -58,7 +58,11 @@ class Pairing:
     """
 
     def __init__(
-        self, period: BilledPeriod, recorded_names: Iterable[str | None], priced_as: Mapping[str, str]
+        self,
+        period: BilledPeriod,
+        recorded_names: Iterable[str | None],
+        priced_as: Mapping[str, str],
+        table: PriceTable,
     ) -> None:
         self.period = period
         self.left_out: set[str] = set()
@@ -68,7 +72,7 @@ class Pairing:
         usage_lines = [line for lines in self._usage.values() for line in lines]
         cost_lines = [*period.reports.get(COST, ()), *period.reports.get(ACTIVITY, ())]
         names = {line.model for line in (*usage_lines, *cost_lines) if line.model}
-        self._keys = match_model_names(period.provider, names, filter(None, recorded_names), priced_as)
+        self._keys = match_model_names(period.provider, names, filter(None, recorded_names), priced_as, table)
         self._usage_is_pooled, self._cost_is_pooled = (
             any(line.charge == "model" and line.model is None for line in lines) for lines in (usage_lines, cost_lines)
         )
@@ -184,11 +188,15 @@ def pair_up(periods: list[BilledPeriod], ledger: LedgerSide, tolerance: float, n
             if usage.requests or usage.fees or not usage.amounts.is_empty
         ]
         own = [(model, usage) for (provider, model), usage in recorded if provider == period.provider]
-        unclaimed = [(model, usage) for (provider, model), usage in recorded if model and not find_provider(provider)]
+        unclaimed = [
+            (model, usage)
+            for (provider, model), usage in recorded
+            if model and not ledger.table.find_provider(provider)
+        ]
         late = [
             model for provider, midnight, model in overnight if (provider, midnight) == (period.provider, period.start)
         ]
-        pairing = Pairing(period, [*(model for model, _ in (*own, *unclaimed)), *late], aliases)
+        pairing = Pairing(period, [*(model for model, _ in (*own, *unclaimed)), *late], aliases, ledger.table)
         for model, usage in own:
             pairing.add_recorded(model, usage)
         adopted.update(model for model, usage in unclaimed if _add_if_closer([(pairing, usage)], model))
@@ -226,7 +234,7 @@ def _billed_amounts(row: RowComparison) -> Amounts:
 
 
 def match_model_names(
-    provider: str, billed: Iterable[str], recorded: Iterable[str], priced_as: Mapping[str, str]
+    provider: str, billed: Iterable[str], recorded: Iterable[str], priced_as: Mapping[str, str], table: PriceTable
 ) -> dict[str, ModelKey]:
     """Give each name in the export and in the ledger a key, which is equal for names of the same model.
 
@@ -238,14 +246,14 @@ def match_model_names(
     families, recorded_families = ({name.family for name in side.values()} for side in (names, of_ledger))
     # Two names that are left over are one model if the price list has them in one entry.
     left_over = {
-        price_list_id(provider, name): key for name, key in names.items() if key.family not in recorded_families
+        price_list_id(table, provider, name): key for name, key in names.items() if key.family not in recorded_families
     }
     for name, key in of_ledger.items():
         if key.family not in families:
             real = priced_as.get(name, name)
             if model_name(real).family in families:
                 key = ModelKey(model_name(real).family)
-            elif (listing_id := price_list_id(provider, real)) and listing_id in left_over:
+            elif (listing_id := price_list_id(table, provider, real)) and listing_id in left_over:
                 key = ModelKey(left_over[listing_id].family)
         names[name] = key
     snapshots = defaultdict(set)
@@ -255,9 +263,9 @@ def match_model_names(
 
 
 @lru_cache(maxsize=8192)
-def price_list_id(provider: str, model: str) -> str | None:
+def price_list_id(table: PriceTable, provider: str, model: str) -> str | None:
     """The id of the model's entry in the price list, if it has one."""
-    listing = find_listing(provider, model) or find_listing(provider, model_name(model).family)
+    listing = table.find_listing(provider, model) or table.find_listing(provider, model_name(model).family)
     return listing.model.id if listing else None
 
 
@@ -275,7 +283,7 @@ def _aliases(periods: list[BilledPeriod], ledger: LedgerSide) -> dict[str, str]:
         for period in periods
         for (provider, model), _ in ledger.usage_during(period)
         if model and provider == period.provider and model_name(model).family not in families
-        if not price_list_id(provider, model) and (used := ledger.prices_used(period, [model]))
+        if not price_list_id(ledger.table, provider, model) and (used := ledger.prices_used(period, [model]))
     }
 
 

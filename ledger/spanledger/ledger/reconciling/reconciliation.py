@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Sequence
+from datetime import date
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from msgspec.structs import asdict
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.figures import total
 from spanledger.ledger.models import AGREEING, ExportFile, ReconciledDay, ReconciledRow, Reconciliation
+from spanledger.ledger.pricing.catalogue import PriceTable
 from spanledger.ledger.reconciling import combining
 from spanledger.ledger.reconciling.combining import BilledPeriod, billed_periods
 from spanledger.ledger.reconciling.explanations import EvidenceLookup, explain
@@ -78,10 +80,10 @@ def read_bill(
 
 
 def reconcile(
-    snapshot: Snapshot, question: Question, bill: ProviderBill, tolerance_pct: float, commands: ShellCommands
+    snapshot: Snapshot, question: Question, bill: ProviderBill, tolerance_pct: float, table: PriceTable
 ) -> Reconciliation:
     tolerance, notes = tolerance_pct / 100, [*bill.notes, *typo_hints(snapshot, question)]
-    ledger = LedgerSide(snapshot, question, bill.periods)
+    ledger, commands = LedgerSide(snapshot, question, bill.periods, table), ShellCommands(snapshot.location)
     lookup = EvidenceLookup(ledger)
     judgements = {
         row: lookup.with_known_gaps(row, judgement)
@@ -97,7 +99,7 @@ def reconcile(
         elif judgement.verdict != "match":
             explanation = explain(row, judgement, lookup.evidence(row, judgement, implied.get(row)), commands)
         results.append((row, _row_of(row, judgement, explanation)))
-    return _reconciliation_of(results, bill.exports, tolerance_pct, notes)
+    return _reconciliation_of(results, bill.exports, tolerance_pct, notes, snapshot.prices.as_of())
 
 
 def _check_size(periods: list[BilledPeriod]) -> None:
@@ -143,7 +145,11 @@ def _row_of(row: RowComparison, judgement: Judgement, explanation: dict[str, Any
 
 
 def _reconciliation_of(
-    found: list[tuple[RowComparison, ReconciledRow]], exports: list[Export], tolerance_pct: float, notes: list[str]
+    found: list[tuple[RowComparison, ReconciledRow]],
+    exports: list[Export],
+    tolerance_pct: float,
+    notes: list[str],
+    prices_as_of: date | None,
 ) -> Reconciliation:
     found = sorted(found, key=lambda pair: _row_order(pair[1]))
     rows = [row for _, row in found]
@@ -165,6 +171,7 @@ def _reconciliation_of(
         notes=list(dict.fromkeys(notes)),
         days=days,
         rows=rows,
+        prices_as_of=prices_as_of,
         **whole,
     )
 

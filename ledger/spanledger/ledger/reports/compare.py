@@ -65,6 +65,7 @@ def compare(snapshot: Snapshot, a: str, b: str, limits: GateLimits, *, kind: str
             **subjects,
             "warnings": list(_warnings(side_a, side_b, subjects["only_in_a_count"], subjects["only_in_b_count"])),
             "gate": check_gate(b, side_b, limits, baseline=(a, side_a)),
+            "prices_as_of": snapshot.prices.as_of(),
         }
     )
 

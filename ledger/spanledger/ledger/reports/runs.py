@@ -58,7 +58,9 @@ def run_summary(snapshot: Snapshot, run_id: str) -> RunSummary:
     models = [{**totals_of(one.sums), "model_provider": one.keys[0], "model_name": one.keys[1]} for one in by_model]
     unpriced = (one.keys[1] for one in by_model if one.sums.unpriced_calls)
     advice = advice_for(snapshot, run, unpriced, partial(snapshot.advice.of_run, run_id))
-    return RunSummary.model_validate({**run, "models": models, "advice": advice})
+    return RunSummary.model_validate(
+        {**run, "models": models, "advice": advice, "prices_as_of": snapshot.prices.as_of()}
+    )
 
 
 def read_runs(snapshot: Snapshot, run_ids: Sequence[str]) -> list[FieldValues]:

@@ -12,7 +12,7 @@ from msgspec.structs import asdict
 
 from spanledger.ledger.errors import NotFound
 from spanledger.ledger.figures import PublicModel, total
-from spanledger.ledger.models import Advice, Call, Session, SessionPage, SessionUsage, Subagent, Turn
+from spanledger.ledger.models import Advice, Call, Priced, Session, SessionPage, SessionUsage, Subagent, Turn
 from spanledger.ledger.reports.advice import advice_for
 from spanledger.ledger.reports.parameters import Paging, from_ns
 from spanledger.ledger.reports.tasks import TraceViewer, call_of, row_of, subagent_of
@@ -37,7 +37,7 @@ class TurnLabel(PublicModel):
     status: str
 
 
-class SessionView(PublicModel):
+class SessionView(Priced):
     """All that the page shows of a session, from one state of the ledger. Each of its three lists has its own page."""
 
     session: Session
@@ -136,6 +136,7 @@ def _session_details(snapshot: Snapshot, session: FieldValues, tasks: list[TaskR
         "calls": list(map(call_of, snapshot.calls.of_session(session_id, calls.limit, calls.offset))),
         "subagents": list(map(subagent_of, subagents)),
         "advice": advice_for(snapshot, session, unpriced, partial(snapshot.advice.of_session, session_id)),
+        "prices_as_of": snapshot.prices.as_of(),
     }
 
 

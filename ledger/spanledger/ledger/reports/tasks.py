@@ -115,7 +115,7 @@ def task_detail(snapshot: Snapshot, task_id: str, viewer: TraceViewer | None) ->
     steps = task.steps or []
     sizes = {step.step_index: size for step in steps if (size := _chars(step))}
     details: FieldValues = {"calls": calls, "subagents": subagents, "advice": advice, "hints": _about_text(steps)}
-    return TaskDetail.model_validate({**row, **details, "step_chars": sizes})
+    return TaskDetail.model_validate({**row, **details, "step_chars": sizes, "prices_as_of": snapshot.prices.as_of()})
 
 
 def _about_text(steps: list[StepRecord]) -> list[str]:

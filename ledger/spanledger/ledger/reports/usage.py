@@ -98,6 +98,7 @@ def usage_report(
             "group_count": len(groups),
             "advice": advice_for(snapshot, total, unpriced, partial(snapshot.advice.matching, question)),
             "hints": typo_hints(snapshot, question),
+            "prices_as_of": snapshot.prices.as_of(),
         }
     )
 

@@ -25,11 +25,13 @@ from spanledger.ledger.store.maintenance.rebuild import RebuildResult
 from spanledger.ledger.store.maintenance.selection import PruneExtent, PruneSelection, extent_of
 from spanledger.ledger.store.maintenance.stored_prices import StoredPrices
 from spanledger.ledger.store.queries.advice import AdviceQueries, DimensionQueries
+from spanledger.ledger.store.queries.prices import PriceQueries
 from spanledger.ledger.store.queries.questions import UsageQueries
 from spanledger.ledger.store.queries.reconciling import ReconcilingQueries
 from spanledger.ledger.store.queries.runs import RunGapQueries, RunQueries
 from spanledger.ledger.store.queries.sessions import RoundQueries, SessionQueries
 from spanledger.ledger.store.queries.tasks import CallQueries, TaskQueries
+from spanledger.ledger.store.settle.prices import LoadedPrices
 from spanledger.ledger.store.settle.scheduler import SettleScheduler
 from spanledger.ledger.store.settle.settler import Settler
 
@@ -57,6 +59,7 @@ class Snapshot:
         self.advice = AdviceQueries(connection)
         self.reconciling = ReconcilingQueries(connection)
         self.rounds = RoundQueries(connection)
+        self.prices = PriceQueries(connection)
 
 
 class Store:
@@ -74,8 +77,9 @@ class Store:
         """
         self.database = Database(default_location() if location is None else location, lock_wait_s=lock_wait_s)
         self.counters = LiveCounters()
-        self.stored_prices = StoredPrices(self.database)
-        self._settler = Settler(self.database, self.counters)
+        self._prices = LoadedPrices(self.database)
+        self.stored_prices = StoredPrices(self.database, self._prices)
+        self._settler = Settler(self.database, self.counters, self._prices)
         self._scheduler = SettleScheduler(self.database, self._settler, own_traces_only=own_traces_only)
         self.replacements = 0
         """How often the SQLite file was found to be deleted or replaced."""
@@ -84,7 +88,7 @@ class Store:
         self._has_tried_to_open = False
         self._add_own_prices = None
         if prices:
-            self._settler.prices = PriceBook(own := read_price_file(prices))
+            self._prices.book = PriceBook(own := read_price_file(prices))
             self._add_own_prices = partial(with_entries, given=own.entries)
 
     @property
@@ -94,12 +98,20 @@ class Store:
 
     def prices(self) -> PriceBook:
         """The stored prices as they were last loaded, or until then this process's price file. It runs no query."""
-        return self._settler.prices
+        return self._prices.book
+
+    def refresh_prices(self) -> None:
+        """Takes up prices that another process has changed. If none has, it costs one small query."""
+        if self.database.path and not self.database.path.exists():
+            return  # making a new file is left to the next write
+        self.follow_replaced_file(create=False)
+        self._prices.refresh()
 
     def reset_in_child(self) -> None:
         """Call after a fork. The parent keeps its counters, and settles the traces that it stored."""
         self.counters = self._settler.counters = LiveCounters()
         self._scheduler.forget_traces()
+        self._prices.reset_in_child()
 
     def open(self, *, create: bool, patience_s: float = PATIENCE_S) -> "Store":
         is_first_attempt, self._has_tried_to_open = not self._has_tried_to_open, True
@@ -115,7 +127,11 @@ class Store:
                 raise
             # Nobody is there to mend the file now, and the spans that wait must not be lost over it.
             logger.warning("This process's price file was not added to the prices in %s: %s", self.name, error)
-        self._settler.load_prices()
+        if create:
+            with suppress(StoreUnavailable):  # the prices are loaded even so, and settling notes their use
+                self._prices.load(to_price=True)
+        else:
+            self._prices.open_to_read()
         return self
 
     def _store_own_prices(self, patience_s: float) -> None:

@@ -6,6 +6,8 @@ from spanledger.ledger.store.db.schema import settings
 from spanledger.ledger.store.db.statements import row_type, upsert_rows
 
 PRICE_FILE = "price_file"
+PRICE_TABLE = "price_table"
+PRICE_STATE = "price_state"
 WRITE_PROBE = "write_probe"
 LAST_ROUND_SEQ = "last_round_seq"
 LAST_BLOCK_VERSION = "last_block_version"

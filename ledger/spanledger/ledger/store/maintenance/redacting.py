@@ -309,7 +309,7 @@ class _KeptPrices(PriceBook):
     """
 
     def __init__(self, connection: Connection, task_keys: Collection[int], usual: PriceBook) -> None:
-        super().__init__(usual.own)
+        super().__init__(usual.own, usual.table, usual.as_of)
         self._kept: dict[_PriceKey, CallPrice | None] = {}
         ambiguous = set()
         for row in select_in(connection, _MODEL_CALLS, calls.c.task, task_keys):
@@ -342,7 +342,8 @@ def _stored_prices_of(row: Any) -> Iterator[tuple[_PriceKey, CallPrice | None]]:
             priced = CallPrice(own_cost, None, 0, rates) if rates and usd is not None else None
             yield (row.started_ns, extra["model_name"], own_in, own_out), priced
     by_name, assumptions = bool(row.lacks & FLAG_BITS["calls_priced_by_name"]), tuple(details.get("assumptions", ()))
-    priced = CallPrice(cost, row.input_cost_nanos, 0, rates, by_name, assumptions, is_stated) if rates else None
+    is_old = bool(row.lacks & FLAG_BITS["calls_at_old_prices"])
+    priced = CallPrice(cost, row.input_cost_nanos, 0, rates, by_name, assumptions, is_stated, is_old) if rates else None
     yield (row.started_ns, row.name, tokens_in, tokens_out), priced
 
 

@@ -12,11 +12,9 @@ from sqlalchemy import Connection, select
 from spanledger.ledger.counters import LiveCounters
 from spanledger.ledger.errors import LedgerError
 from spanledger.ledger.pricing.book import PriceBook
-from spanledger.ledger.pricing.price_file import parse_price_file
 from spanledger.ledger.privacy.error_text import NearbyText, without_values
 from spanledger.ledger.store.db.database import Database, DataRefused
 from spanledger.ledger.store.db.schema import SET_ASIDE, run_events, tasks, traces
-from spanledger.ledger.store.db.settings import PRICE_FILE, get_setting
 from spanledger.ledger.store.db.statements import insert_rows, row_type
 from spanledger.ledger.store.facts.intake import note_late
 from spanledger.ledger.store.facts.stored_traces import (
@@ -28,6 +26,7 @@ from spanledger.ledger.store.facts.stored_traces import (
     mark_settled,
 )
 from spanledger.ledger.store.settle.locks import LockContended, SettleLocks
+from spanledger.ledger.store.settle.prices import LoadedPrices
 from spanledger.ledger.store.settle.transaction import GrowingTraces, SettleTransaction
 from spanledger.ledger.store.sums import mark_stale
 
@@ -46,19 +45,15 @@ _EventRow = row_type(run_events)
 
 
 class Settler:
-    def __init__(self, database: Database, counters: LiveCounters) -> None:
-        self._database, self.counters = database, counters
-        self.prices = PriceBook()
+    def __init__(self, database: Database, counters: LiveCounters, prices: LoadedPrices) -> None:
+        self._database, self.counters, self._prices = database, counters, prices
+        self._growing_priced_by: PriceBook | None = None
         self.committed_at = 0.0
         self.forget_traces()
 
     def forget_traces(self) -> None:
         self._growing: GrowingTraces = {}
         self.resting_until: dict[int, float] = {}
-
-    def load_prices(self) -> None:
-        with self._database.reading() as connection:
-            self._current_prices(connection)
 
     def note_late(self, keys: Collection[int]) -> None:
         """Uses a transaction of its own, since every settler must see a trace's call windows before it is settled."""
@@ -115,22 +110,22 @@ class Settler:
 
     @contextmanager
     def _transaction(self, waiting_for: Collection[int] = ()) -> Iterator[SettleTransaction]:
-        with self._database.settling() as connection:
-            locks = SettleLocks(connection)
-            locks.wait_for(waiting_for)
-            began = time.monotonic()
-            txn = SettleTransaction(connection, locks, self._current_prices(connection), self._growing)
-            yield txn
+        while True:
+            with self._database.settling() as connection:
+                locks = SettleLocks(connection)
+                locks.wait_for(waiting_for)
+                began = time.monotonic()
+                if prices := self._prices.if_current(connection):
+                    if prices is not self._growing_priced_by:
+                        self._growing_priced_by, self._growing = prices, {}
+                    txn = SettleTransaction(connection, locks, prices, self._growing)
+                    yield txn
+                    break
+            self._prices.load(to_price=True)  # with no lock held, or every process would make the others wait for it
         self.counters.add(anomalous_value=txn.mode_conflicts)
         now = self.committed_at = time.monotonic()
         self.resting_until.update(dict.fromkeys(txn.long_traces, now + (now - began) * REST_PER_WORK))
         self._remember(txn.grown)
-
-    def _current_prices(self, connection: Connection) -> PriceBook:
-        """The price file lives in the database, so that every process prices alike."""
-        if (stored := get_setting(connection, PRICE_FILE)) != self.prices.own.text:
-            self.prices, self._growing = PriceBook(parse_price_file(stored)), {}
-        return self.prices
 
     def _remember(self, grown: GrowingTraces) -> None:
         """Keeps growing traces in memory. Call it after the commit, since their next step builds on these rows."""

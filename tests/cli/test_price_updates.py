@@ -201,7 +201,7 @@ def test_every_summary_has_the_date(cli, update, send, ledger):
     answers = [ledger.run_summary(), ledger.usage(), ledger.task(task_id), ledger.session_usage("s")]
     assert {one.prices_as_of for one in (*answers, ledger.compare("r", "r"))} == {DAY_OF_SPANS}
     assert cli("report", "--json").json["prices_as_of"] == "2026-12-25"
-    for command in (["report"], ["usage"], ["task", task_id], ["session", "s"]):
+    for command in (["report"], ["usage"], ["task", task_id], ["report", "--session", "s"]):
         assert "List prices are as of 2026-12-25." in cli(*command).out
 
 

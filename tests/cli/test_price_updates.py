@@ -183,6 +183,49 @@ def test_a_call_more_than_60_days_after_the_first_use_has_the_caveat(age, flagge
     assert (summary.prices_as_of, summary.caveats.calls_at_old_prices, summary.complete) == (first_day, flagged, True)
 
 
+def test_the_caveats_advice_ends_it_even_if_the_table_has_not_changed(cli, site, call, monkeypatch):
+    set_today(monkeypatch, DAY_OF_SPANS - timedelta(90))
+    (advice,) = call().advice
+    set_today(monkeypatch, DAY_OF_SPANS)
+    site.body = published()
+    monkeypatch.delenv("SPANLEDGER_DATABASE")
+    outcomes = [cli(*shlex.split(command)[1:]) for command in advice.message.splitlines()[1:]]
+    assert ([one.status for one in outcomes], "No price changed." in outcomes[0].out) == ([0, 0], True)
+    summary = cli("report", "--json", *shlex.split(advice.message.splitlines()[-1])[-2:]).json
+    assert (summary["advice"], summary["prices_as_of"]) == ([], "2026-12-25")
+
+
+@pytest.mark.parametrize(
+    ("fields", "doubted"),
+    [
+        ({"prices": GPT_7["prices"] | {"input_thought_mtok": 3}}, "input_thought_mtok"),
+        ({"prices": GPT_7["prices"] | {"input_text_mtok": 3}}, "input_text_mtok"),
+        (
+            {"prices": [{"constraint": {"start_date": "2026-01-01", "weekdays": [1]}, "prices": GPT_7["prices"]}]},
+            "weekdays",
+        ),
+        ({"prices": {"input_mtok": {"base": 10, "tiers": [], "mode": "marginal"}, "output_mtok": 100}}, "mode"),
+        ({"minimum_charge": 0.5}, "minimum_charge"),
+        ({"released": "2026-12-20", "successor": None}, None),
+    ],
+)
+def test_a_model_with_a_rule_that_cannot_be_applied_is_doubted(fields, doubted, update, call):
+    updated, summary = update(published(GPT_7 | fields)), call("gpt-7")
+    assert (updated.status, summary.estimated_cost_usd, call().advice) == (0, GPT_7_USD, [])
+    if doubted:
+        (advice,) = summary.advice
+        assert (advice.name, doubted in advice.message, doubted in updated.err) == ("calls_at_assumed_rate", True, True)
+    else:
+        assert (summary.advice, updated.err) == ([], "")
+
+
+def test_prices_show_quotes_the_ledgers_table_with_its_date(cli, update):
+    update(published(GPT_7))
+    quoted = cli("prices", "show", "gpt-7", "--json").json
+    assert (quoted["prices"][0]["rates"], quoted["prices_as_of"]) == (GPT_7["prices"], "2026-12-25")
+    assert "List prices are as of 2026-12-25." in cli("prices", "show", "gpt-7").out
+
+
 def test_removing_text_moves_neither_the_cost_nor_the_caveat(update, call, database, monkeypatch):
     set_today(monkeypatch, DAY_OF_SPANS - timedelta(90))
     call()

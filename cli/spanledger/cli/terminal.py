@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import date
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO, TypeVar
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from rich.console import Console
     from rich.progress import Progress
 
-    from spanledger.ledger.models import Advice, Gate, Priced
+    from spanledger.ledger.models import Advice, Gate
 
 _Answer = TypeVar("_Answer", bound="BaseModel")
 
@@ -142,9 +143,9 @@ def show_advice(advice: "list[Advice]", *, went_well: bool = True) -> None:
                 say(f"  {item.name} ({item.count:,}): {item.message}")
 
 
-def show_price_date(answer: "Priced") -> None:
-    if answer.prices_as_of:
-        say(f"List prices are as of {answer.prices_as_of}.", "dim")
+def show_price_date(as_of: date | None) -> None:
+    if as_of:
+        say(f"List prices are as of {as_of}.", "dim")
 
 
 def end_with_gate(gate: "Gate | None", *, has_body: bool) -> None:

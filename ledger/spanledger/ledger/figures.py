@@ -198,7 +198,7 @@ class Caveats(PublicModel):
         int,
         Flag(
             "call",
-            "The price list was more than 60 days old when these calls were made, and rates may have changed since.",
+            "The price table was more than 60 days old when these calls were made, so its rates may be out of date.",
             bit=9,
         ),
     ] = 0

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from contextlib import closing
+from datetime import date
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,7 +12,7 @@ import typer
 
 from spanledger.cli import options as opt
 from spanledger.cli.commands import command, group
-from spanledger.cli.terminal import check_output, complain, facts, harmless, opened, say, table
+from spanledger.cli.terminal import check_output, complain, facts, harmless, opened, say, show_price_date, table
 from spanledger.ledger import BadInput
 from spanledger.ledger.reports.wording import count
 
@@ -40,7 +41,7 @@ UntilDay = Annotated[str | None, typer.Option(metavar="DAY", help="For calls bef
 
 prices_group = group(
     "prices",
-    """Show what models cost, and set your own prices.
+    """Show, update and set what models cost.
 
     Your own prices are stored in the ledger as entries, and win over the list prices.
 
@@ -79,23 +80,25 @@ def show_prices(
     """
     from spanledger.ledger import Ledger
     from spanledger.ledger.pricing.book import PriceBook
-    from spanledger.ledger.pricing.price_file import PriceFile, coverage_of
+    from spanledger.ledger.pricing.price_file import coverage_of
     from spanledger.ledger.reports.advice import ShellCommands, option_of
     from spanledger.ledger.reports.quotes import moment_on, quote
 
     fields = _coverage(model, provider, host, tier, region, on)
     call = coverage_of(fields, lambda key: "--on" if key == "from" else option_of(key))
-    stored = PriceFile()
+    book = PriceBook()
     if db != opt.DEFAULT_DB or Path(db).exists():  # list prices need no ledger
         with Ledger(db) as ledger:
-            stored = ledger.own_prices()
+            book = ledger.price_book()
     day, call = call.since, call._replace(since=None)
     if call.model is None:
-        entries = [one for one in stored.entries if one.covers.overlaps(call) and (not day or one.covers.holds_on(day))]
-        _show_entries(entries, as_json=as_json)
+        entries = [
+            one for one in book.own.entries if one.covers.overlaps(call) and (not day or one.covers.holds_on(day))
+        ]
+        _show_entries(entries, book.as_of, as_json=as_json)
         return
-    found = quote(PriceBook(stored), call, moment_on(day))
-    _show_quote(call, found, as_json=as_json)
+    found = quote(book, call, moment_on(day))
+    _show_quote(call, found, book.as_of, as_json=as_json)
     if not found.prices:
         if not as_json:
             say(f"This command asks for its rates:\n{ShellCommands(db).ask_for_rates(call.model)}")
@@ -229,7 +232,6 @@ def export(output: opt.Output = None, db: opt.Db = opt.DEFAULT_DB) -> None:
 def _change(db: str, edit: "PriceEdit", *, create: bool) -> None:
     """Applies `edit` to the stored prices, and says what changed and what to do next."""
     from spanledger.ledger import Ledger
-    from spanledger.ledger.pricing.book import PriceBook
     from spanledger.ledger.pricing.changes import first_day_of
     from spanledger.ledger.reports.advice import ShellCommands
     from spanledger.ledger.reports.quotes import cautions
@@ -240,7 +242,7 @@ def _change(db: str, edit: "PriceEdit", *, create: bool) -> None:
         is_new = create and store.stored_prices.check_before_creating(edit)
         store.open(create=create)
         changes = store.stored_prices.change(edit)
-        book = PriceBook(ledger.own_prices())
+        book = ledger.price_book()
     _show_changes(changes)
     for change in changes[:ENTRIES_CHECKED]:
         for caution in cautions(change.new, book) if change.new else ():
@@ -309,18 +311,20 @@ def _ask(key: str, model: str | None) -> str:
     return answer.strip()
 
 
-def _show_entries(entries: "Sequence[OwnPrice]", *, as_json: bool) -> None:
+def _show_entries(entries: "Sequence[OwnPrice]", as_of: date | None, *, as_json: bool) -> None:
     from spanledger.ledger.pricing.price_file import fields_of
 
     if as_json:
         _print_json({"entries": list(map(fields_of, entries))})
-    elif entries:
+        return
+    if entries:
         _entry_table("Your own prices", entries)
     else:
         say("No prices of your own are stored. `spanledger prices show MODEL` gives a model's list price.")
+    show_price_date(as_of)
 
 
-def _show_quote(call: "Coverage", found: "Quote", *, as_json: bool) -> None:
+def _show_quote(call: "Coverage", found: "Quote", as_of: date | None, *, as_json: bool) -> None:
     from spanledger.ledger.pricing.own_prices import rates_in_words
     from spanledger.ledger.pricing.price_file import fields_of
 
@@ -332,6 +336,7 @@ def _show_quote(call: "Coverage", found: "Quote", *, as_json: bool) -> None:
                 "assumptions": found.assumptions,
                 "entries": list(map(fields_of, found.entries)),
                 "other_entries": list(map(fields_of, found.other_entries)),
+                "prices_as_of": as_of,
             }
         )
         return
@@ -344,6 +349,7 @@ def _show_quote(call: "Coverage", found: "Quote", *, as_json: bool) -> None:
             *(("It assumes", assumption) for assumption in found.assumptions),
         )
     _entry_table("Your entries that do not apply on these terms", found.other_entries)
+    show_price_date(as_of)
 
 
 def _show_changes(changes: "Sequence[PriceChange]") -> None:

@@ -237,7 +237,7 @@ def _show_usage(report: "UsageReport") -> None:
         [*rows, ("Total", *[""] * len(names), *_figures(report.total))],
     )
     show_advice(report.advice)
-    show_price_date(report)
+    show_price_date(report.prices_as_of)
 
 
 def _figures(totals: "Totals") -> tuple[str, ...]:
@@ -319,7 +319,7 @@ def _show_task(task: "TaskDetail") -> None:
         ),
     )
     show_advice(task.advice)
-    show_price_date(task)
+    show_price_date(task.prices_as_of)
     for hint in task.hints:
         say(hint)
 

@@ -167,7 +167,7 @@ def show_run(ledger: "Ledger", run: "RunSummary") -> None:
     )
     _show_expensive_tasks(ledger, run)
     show_advice(run.advice, went_well=run.outcome == "completed")
-    show_price_date(run)
+    show_price_date(run.prices_as_of)
 
 
 def _show_expensive_tasks(ledger: "Ledger", run: "RunSummary") -> None:
@@ -267,7 +267,7 @@ def _show_session(usage: "SessionUsage") -> None:
         ),
     )
     show_advice(usage.advice)
-    show_price_date(usage)
+    show_price_date(usage.prices_as_of)
 
 
 def _number(turn: "Turn") -> str:

@@ -46,6 +46,8 @@ def advice_for(
             messages[name] += f" {flag.details_intro} {'; '.join(found)}."
     if totals["caveats"]["calls_at_assumed_rate"] and (remedies := details_of(REMEDIES, REMEDIES_READ)):
         messages["calls_at_assumed_rate"] += _remedy_steps(snapshot, remedies)
+    if totals["caveats"]["calls_at_old_prices"]:
+        messages["calls_at_old_prices"] += _update_steps(snapshot)
     in_progress = {"open_tasks", "open_runs"}
     if totals.get("calls_awaiting_parent") == totals["gaps"]["calls_without_parent"]:
         in_progress.add("calls_without_parent")
@@ -65,7 +67,8 @@ def _pricing_steps(snapshot: Snapshot, models: Iterable[str | None]) -> str:
     if not names:
         return " Set `gen_ai.request.model` on their spans."
     entries = [({"model": name}, MAIN_RATES) for name in names]
-    return _steps(snapshot, "unpriced_calls", entries, "`--same-as MODEL` or `--free` can stand for the rates.")
+    instead = "`--same-as MODEL` or `--free` can stand for the rates. For a new model, `prices update` may find them."
+    return _steps(snapshot, "unpriced_calls", entries, instead)
 
 
 def _remedy_steps(snapshot: Snapshot, remedies: list[str]) -> str:
@@ -78,16 +81,28 @@ def _remedy_steps(snapshot: Snapshot, remedies: list[str]) -> str:
     return _steps(snapshot, "calls_at_assumed_rate", entries, instead if has_token_rates else "")
 
 
+def _update_steps(snapshot: Snapshot) -> str:
+    prose = " These commands fetch the latest table, and price the stored calls by it."
+    return "\n".join(
+        [prose, ShellCommands(snapshot.location).update_prices(), _rebuild(snapshot, "calls_at_old_prices")]
+    )
+
+
+def _rebuild(snapshot: Snapshot, flag: str) -> str:
+    first_day = from_ns(snapshot.advice.first_day_ns(flag))
+    return ShellCommands(snapshot.location).rebuild(first_day and first_day.date())
+
+
 def _steps(snapshot: Snapshot, flag: str, entries: Sequence[tuple[dict[str, str], Sequence[str]]], instead: str) -> str:
     """The commands that end a flag: one that asks for the rates of each entry, and one that prices the calls again."""
-    commands, first_day = ShellCommands(snapshot.location), from_ns(snapshot.advice.first_day_ns(flag))
+    commands = ShellCommands(snapshot.location)
     lines = [commands.ask_for_rates(covers.pop("model"), rates, covers) for covers, rates in entries[:MODELS_NAMED]]
     which = f" of the first {MODELS_NAMED} of {len(entries):,} models" if len(entries) > MODELS_NAMED else ""
     prose = (
         f" These commands set the rates{which}, and price the stored calls. In place of each {ASK}, write dollars per"
         f" million tokens, or per thousand for a `kcount`, or leave it and be asked. {instead}"
     )
-    return "\n".join([prose.rstrip(), *lines, commands.rebuild(first_day and first_day.date())])
+    return "\n".join([prose.rstrip(), *lines, _rebuild(snapshot, flag)])
 
 
 def arrivals_hint(snapshot: Snapshot) -> str | None:
@@ -129,6 +144,9 @@ class ShellCommands:
         self, model: str, rates: Iterable[str] = MAIN_RATES, covers: Mapping[str, str] | None = None
     ) -> str:
         return self.set_price(model, {**(covers or {}), **dict.fromkeys(rates, ASK)})
+
+    def update_prices(self) -> str:
+        return self._command("prices update", None, {})
 
     def rebuild(self, since: date | None = None) -> str:
         # The file in $SPANLEDGER_PRICES could overwrite the very entries that are to be applied.

@@ -310,6 +310,7 @@ class _KeptPrices(PriceBook):
 
     def __init__(self, connection: Connection, task_keys: Collection[int], usual: PriceBook) -> None:
         super().__init__(usual.own, usual.table, usual.as_of)
+        self._usual = usual
         self._kept: dict[_PriceKey, CallPrice | None] = {}
         ambiguous = set()
         for row in select_in(connection, _MODEL_CALLS, calls.c.task, task_keys):
@@ -320,13 +321,13 @@ class _KeptPrices(PriceBook):
             del self._kept[key]
 
     def price(self, terms: CallTerms, usage: Usage, start_ns: int, charge_nanos: int | None = None) -> CallPrice | None:
-        today = super().price(terms, usage, start_ns, charge_nanos)
+        today = self._usual.price(terms, usage, start_ns, charge_nanos)
         key = (start_ns, terms.response_model or terms.request_model, usage.input or 0, usage.output or 0)
         if (kept := self._kept.get(key, today)) is None or kept is today:
             return kept
         # A row does not hold what the cache saved, and a seller's charge has no rates to work that out from.
         saving = today.cache_saving_nanos if kept.is_stated and today else kept.rates.charge(usage)[2]
-        return replace(kept, cache_saving_nanos=saving)
+        return replace(kept, cache_saving_nanos=saving, remedy=today.remedy if today and kept.assumptions else None)
 
 
 def _stored_prices_of(row: Any) -> Iterator[tuple[_PriceKey, CallPrice | None]]:

@@ -60,9 +60,9 @@ def _aws_session():
     return boto3.Session(**_AWS_KEYS)
 
 
-def bedrock_at(url, attempts=1, **options):
+def bedrock_at(url, attempts=1, service="bedrock-runtime", **options):
     config = Config(retries={"total_max_attempts": attempts, "mode": "standard"}, **options)
-    return _aws_session().client("bedrock-runtime", endpoint_url=url, config=config)
+    return _aws_session().client(service, endpoint_url=url, config=config)
 
 
 def async_bedrock_at(url):

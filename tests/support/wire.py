@@ -90,7 +90,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif answer is not HANG_UP:
             self._send(answer)
 
-    do_GET = do_POST
+    do_GET = do_PUT = do_DELETE = do_POST
 
     def _send(self, answer):
         self.send_response(answer.status)

@@ -31,7 +31,7 @@ BULK_FIELDS = ("data", "embedding", "embeddings")
 """The fields that hold vectors or pictures, which are never decoded."""
 FIELD_AT_AN_END = re.compile(
     r'"(usage|usageMetadata|tool_usage|svg_usage|groundingMetadata|tools|model|modelVersion|id|responseId|service_tier'
-    r'|status|finish_reason|finishReason|stop_reason|background)"\s*:\s*'
+    r'|status|finish_reason|finishReason|stop_reason|background|prompt_eval_count)"\s*:\s*'
 )
 """The fields to look for at the two ends of a document that is too large to keep."""
 
@@ -77,6 +77,9 @@ _BILLING_HEADERS = (_LATENCY, _BEDROCK_TIER, _GEMINI_TIER, *(header for _, heade
 class AnswerBuilder:
     """Folds a stream's events into the response that the provider would have sent whole, less its text."""
 
+    may_matter: Callable[[bytes], object] = may_change_the_bill
+    bulk_fields: tuple[str, ...] = BULK_FIELDS
+
     def __init__(self) -> None:
         self.body: dict[str, Any] = {}
         self.is_stream = False
@@ -89,6 +92,9 @@ class AnswerBuilder:
         self.is_intact = True
         self.error: str | None = None
         self._executed: dict[str, dict[str, Any]] = {}
+        self.is_no_call = False
+        self.unread: str | None = None
+        """What else may be billed, which the answer does not count."""
 
     @property
     def is_pending(self) -> bool:
@@ -249,6 +255,8 @@ def call_from_answer(request: ModelRequest, answer: AnswerBuilder, headers: Mapp
     call.service_tier = _tier(request, reply.service_tier, headers)
     call.cache_hit = any(_HIT.search(headers.get(name, "")) for name in _CACHE_HEADERS)
     _complete_usage(call, request, body, numbers)
+    if answer.unread:
+        call.unread = {**(call.unread or {}), answer.unread: 0.5}
     if numbers.anomalies:
         call.unread = {**(call.unread or {}), "counts that are no whole numbers": 0.5}
     if not answer.is_intact and request.operation == "chat" and body.get("tools") and "tool_usage" not in body:

@@ -22,7 +22,10 @@ from spanledger.instrumentation._meter.answers import (
     proves_a_model,
 )
 from spanledger.instrumentation._meter.bodies import BodyParser, Sink, decompressing, parser_for
+from spanledger.instrumentation._meter.endpoint_table import AnswerFormat
 from spanledger.instrumentation._meter.endpoints import ModelRequest, remember_as_proven
+from spanledger.instrumentation._meter.hosted_work import HostedWorkAnswer
+from spanledger.instrumentation._meter.other_answers import AssistantsRunAnswer, OllamaAnswer, XaiGrpcAnswer
 from spanledger.instrumentation._meter.other_producers import spans_around_request
 from spanledger.instrumentation._scopes import pairing
 from spanledger.instrumentation._scopes.budgets import OpenCall
@@ -53,6 +56,12 @@ _NEVER_SENT = frozenset(
 # These errors come after sending, although LiteLLM's transport reports some of them as a failure to connect.
 _SENT = frozenset(("ServerDisconnectedError", "SocketTimeoutError", "ClientPayloadError", "ClientOSError"))
 
+_BUILDERS = {
+    AnswerFormat.OLLAMA: OllamaAnswer,
+    AnswerFormat.XAI_GRPC: XaiGrpcAnswer,
+    AnswerFormat.ASSISTANTS_RUN: AssistantsRunAnswer,
+}
+
 _under_way: dict["Attempt", int] = {}
 """The open attempts, each with the id of the process that sent it. Whoever takes one out of this ends it."""
 _in_background: OrderedDict[str, OpenCall] = OrderedDict()
@@ -66,7 +75,7 @@ class Attempt:
         self.request, self._start_ns, self._steady_start_ns = request, time.time_ns(), time.monotonic_ns()
         self._handled_before = id(sys.exception())
         self._call = OpenCall()
-        self._answer = AnswerBuilder()
+        self._answer: AnswerBuilder = _BUILDERS.get(request.answer, AnswerBuilder)()
         self._status: int | None = None
         self._headers: dict[str, str] = {}
         self._content_type = ""
@@ -77,6 +86,8 @@ class Attempt:
             self._open()
         else:  # the request gets no span unless its answer proves that a model gave it
             self._context = copy_context()
+        if request.answer is AnswerFormat.HOSTED_WORK:
+            self._answer = HostedWorkAnswer(request, _record_hosted_call, is_enclosed=self._around.is_enclosed)
         _under_way[self] = os.getpid()
 
     def _open(self) -> None:
@@ -94,6 +105,10 @@ class Attempt:
     def wants_body(self) -> bool:
         return self._sink is not None
 
+    @property
+    def has_responded(self) -> bool:
+        return self._status is not None
+
     def responded(self, status: int, header: Header = lambda _: None, *, is_decompressed: bool = False) -> None:
         with contain_faults("reading a response's headers"):
             self._status, self._content_type = status, (header("content-type") or "").lower()
@@ -101,7 +116,7 @@ class Attempt:
                 self._end(
                     AttemptOutcome.CUT_OFF if status in _GATEWAY_TIMEOUTS else AttemptOutcome.REFUSED, str(status)
                 )
-            elif status >= 300 or self.request.job:
+            elif status >= 300 or (self.request.job and self.request.answer is not AnswerFormat.HOSTED_WORK):
                 self._end(AttemptOutcome.NO_CALL if status >= 300 else AttemptOutcome.JOB_SUBMITTED)
             elif self.request.operation == "speech" and "event-stream" not in self._content_type:
                 self._end(AttemptOutcome.ANSWERED)  # it is billed by the request's text
@@ -149,7 +164,8 @@ class Attempt:
 
     def _take(self, data: bytes) -> None:
         if self._parser is None:
-            self._parser = parser_for(self._content_type, data, self._answer)
+            in_lines = self.request.streamed and self.request.answer is AnswerFormat.OLLAMA
+            self._parser = parser_for(self._content_type, data, self._answer, in_lines=in_lines)
             self._first_chunk_ns = self._now_ns()
         self._parser.feed(data)
 
@@ -165,7 +181,11 @@ class Attempt:
         # Bedrock's headers have the counts even where the body is never read.
         is_whole = answer.is_finished or (not answer.is_stream and (has_usage or not interruption))
         with contain_faults("recording a request"):
-            if answer.error and not (answer.is_finished and has_usage):
+            if answer.is_no_call:
+                self._end(AttemptOutcome.NO_CALL)
+            elif self.request.job:
+                self._end(AttemptOutcome.JOB_SUBMITTED)
+            elif answer.error and not (answer.is_finished and has_usage):
                 self._end(
                     AttemptOutcome.CUT_OFF if has_usage or answer.has_begun else AttemptOutcome.REFUSED,
                     answer.error,
@@ -271,6 +291,17 @@ class Attempt:
     def _named(self, attributes: dict[str, Any]) -> dict[str, Any]:
         known = without_none(attributes)
         return meter.under_own_names(known) if self._uses_own_names else known
+
+
+def awaits_usage(response_id: str) -> bool:
+    return response_id in _in_background
+
+
+def _record_hosted_call(call: ModelCallFact) -> None:
+    """Record a call that a seller has made for hosted work. It has been made already, so no budget can stop it."""
+    with contain_faults("recording a request"):
+        request = ModelRequest("chat", call.host, call.provider or "", None, call.request_model)
+        Attempt(request)._end(AttemptOutcome.ANSWERED, None, call)
 
 
 def abandon_all() -> None:

@@ -1,6 +1,6 @@
 """From a body's bytes to its JSON events, a piece at a time and in bounded memory.
 
-A body may be compressed, and may hold one JSON document, server-sent events or Amazon's frames.
+A body may be compressed, and may hold one JSON document, lines of JSON, server-sent events or Amazon's frames.
 """
 
 import json
@@ -16,7 +16,7 @@ from typing import Any
 
 import msgspec
 
-from spanledger.instrumentation._meter.answers import BULK_FIELDS, FIELD_AT_AN_END, AnswerBuilder, may_change_the_bill
+from spanledger.instrumentation._meter.answers import BULK_FIELDS, FIELD_AT_AN_END, AnswerBuilder
 from spanledger.instrumentation._meter.endpoints import decode_fields
 from spanledger.ledger.dialects.values import dig, parsed
 
@@ -46,10 +46,12 @@ class BodyParser:
         """Take what is left when no more bytes will come, whether or not the body is whole."""
 
 
-def parser_for(content_type: str, start: bytes, answer: AnswerBuilder) -> BodyParser:
+def parser_for(content_type: str, start: bytes, answer: AnswerBuilder, *, in_lines: bool = False) -> BodyParser:
     """The parser for a body. Servers that imitate a provider often mislabel an answer, so its first bytes decide."""
     if "amazon.eventstream" in content_type:
         return _AmazonFrameParser(answer)
+    if in_lines:
+        return _JsonLinesParser(answer)
     start = start[:64].removeprefix(b"\xef\xbb\xbf").lstrip()
     if start.startswith((b"{", b"[")):
         return _DocumentParser(answer)
@@ -81,7 +83,7 @@ class _DocumentParser(BodyParser):
 
     def finish(self) -> None:
         taken = self._pieces.take()
-        document = _decoded(taken) if isinstance(taken, bytes) else taken
+        document = _decoded(taken, self._answer.bulk_fields) if isinstance(taken, bytes) else taken
         if isinstance(document, dict):
             self._answer.take_whole(document, is_intact=isinstance(taken, bytes))
         for event in document if isinstance(document, list) else ():  # Gemini streams so unless asked for events
@@ -141,12 +143,12 @@ class _ServerSentEventParser(_StreamParser):
             self._answer.take_oversized_event(taken)
 
     def _take_events(self, events: bytes) -> None:
-        if not (self._opening or may_change_the_bill(events)):
+        if not (self._opening or self._answer.may_matter(events)):
             if b'"usageMetadata"' in events:
                 self._running_total = events
             return
         for event in _END_OF_EVENT.split(events):
-            if b"data:" in event and (self._opening or may_change_the_bill(event) or b'"usageMetadata"' in event):
+            if b"data:" in event and (self._opening or self._answer.may_matter(event) or b'"usageMetadata"' in event):
                 self._opening, self._running_total = max(self._opening - 1, 0), b""
                 self._decode(event)
 
@@ -160,6 +162,28 @@ class _ServerSentEventParser(_StreamParser):
                 self._answer.is_finished = self._answer.is_over = True
             else:
                 self._answer.take_event(_decoded(line))
+
+
+class _JsonLinesParser(_StreamParser):
+    """Ollama's streams, in which only the last line has figures."""
+
+    def __init__(self, answer: AnswerBuilder) -> None:
+        super().__init__(answer)
+        self._line = _DocumentBuffer()
+
+    def feed(self, data: bytes) -> None:
+        *ends, rest = data.split(b"\n")
+        for end in ends:
+            self._line.add(end)
+            self.finish()
+        self._line.add(rest)
+
+    def finish(self) -> None:
+        if not isinstance(line := self._line.take(), bytes):
+            self._answer.take_oversized_event(line)
+        elif line and (self._opening or self._answer.may_matter(line)):
+            self._opening = 0
+            self._answer.take_event(_decoded(line))
 
 
 class _AmazonFrameParser(_StreamParser):
@@ -187,7 +211,7 @@ class _AmazonFrameParser(_StreamParser):
         if b"\x05chunk" in headers:  # the model's own event, wrapped
             wrapped: Any = dig(_decoded(payload), "bytes")
             payload = a2b_base64(wrapped) if isinstance(wrapped, str) else b""
-        if self._opening or may_change_the_bill(payload):
+        if self._opening or self._answer.may_matter(payload):
             self._opening = max(self._opening - 1, 0)
             self._answer.take_event(_decoded(payload))
 
@@ -250,14 +274,14 @@ def _fields_in(end: bytes) -> dict[str, Any]:
     return fields
 
 
-def _decoded(document: bytes) -> Any:
+def _decoded(document: bytes, bulk_fields: tuple[str, ...] = BULK_FIELDS) -> Any:
     """The document's value, or None if it is not JSON. Vectors and pictures are skipped, which saves much time."""
     with suppress(ValueError, RecursionError):
         if len(document) <= _SMALL_BYTES:
             return msgspec.json.decode(document)
         fields = decode_fields(document)
         return {
-            name: _placeholder(raw) if name in BULK_FIELDS else msgspec.json.decode(raw) for name, raw in fields.items()
+            name: _placeholder(raw) if name in bulk_fields else msgspec.json.decode(raw) for name, raw in fields.items()
         }
     return parsed(document.decode("utf-8-sig", errors="replace"))
 

@@ -2,26 +2,34 @@
 
 Other services have paths like a model's. So a path only makes a candidate, and evidence makes it certain: an SDK's
 header, a seller's host, the body's fields or a listed model. Without any of those, the answer decides.
+On a seller's own host, a POST that the table does not know is taken to be billed.
 """
 
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import msgspec
 
+from spanledger.instrumentation._meter import endpoint_table as table
+from spanledger.instrumentation._meter.endpoint_table import AWS, GEMINI, OLLAMA, VERTEX, AnswerFormat, Endpoint
 from spanledger.instrumentation._shared.runtime import keep_latest
 from spanledger.ledger.dialects.producers.conventions import FETCH
 from spanledger.ledger.dialects.producers.meter import WEBSOCKET
+from spanledger.ledger.dialects.values import mappings
 from spanledger.ledger.pricing.catalogue import is_listed, seller_at
+from spanledger.ledger.pricing.sellers import GUARDRAILS, RENTED_HOSTS
 from spanledger.ledger.text import label
 
 RequestBody = bytes | bytearray | str | Mapping[str, Any] | None
 """A request's body as it is sent, or the fields that it is made of. None if reading it would use it up."""
 
 _MAX_PROVEN_ROUTES = 1_024
+_MAX_SEGMENTS_NAMED = 10
+_OLLAMA_PORT = 11434
 
 
 class HttpRequest(NamedTuple):
@@ -51,179 +59,89 @@ class ModelRequest:
     """The length of the text that is to be spoken."""
     unproven_route: tuple[object, ...] | None = None
     """The host, port, path and model, if only the path suggests a model. The answer must then prove it."""
+    answer: AnswerFormat = AnswerFormat.MODEL
+    work_id: str | None = None
+    """The id of the hosted session or run that the request is about, if its path has one."""
+    is_free: bool = False
+    """True if the request only fetches or cancels, so that no budget stops it."""
 
     @property
     def is_certain(self) -> bool:
         return self.unproven_route is None
 
 
-class _Endpoint(NamedTuple):
-    operation: str
-    path: re.Pattern[str]
-    provider: str
-    requires: tuple[str, ...]
-    """The body's fields without which a request is something else, even on a seller's host. `a|b` means either."""
-    proven_by: tuple[str, ...]
-    """The body's fields that prove, on any host, that a request goes to a model."""
-    job: str | None
-    """What the request starts, such as "a batch", if that is billed later and out of the meter's sight."""
+def _any_path_of(endpoints: list[Endpoint]) -> re.Pattern[str]:
+    """One pattern for all these paths. They all begin with a slash, which keeps a search quick."""
+    return re.compile("|".join(re.sub(r"\?P<\w+>", "?:", one.path.pattern) for one in endpoints))
 
 
-def _endpoint(
-    operation: str,
-    path: str,
-    provider: str = "openai",
-    *,
-    requires: str = "",
-    proven_by: str = "",
-    job: str | None = None,
-) -> _Endpoint:
-    return _Endpoint(
-        operation, re.compile(f"(?:{path})/?$"), provider, tuple(requires.split()), tuple(proven_by.split()), job
-    )
-
-
-_AZURE = r"/openai/deployments/(?P<model>[^/]+)"
-_GOOGLE = r"/(?:models|tunedModels|endpoints)/(?P<model>[^/:]+)"
-_PUBLISHED = r"(?:/publishers/[^/]+|/v1(?:beta|alpha))/models/(?P<model>(?!count-tokens)[^/:]+)"
-_BEDROCK = "/model/(?P<model>.+)/(?:converse|converse-stream|invoke|invoke-with-response-stream)"
-_RESPONSE_INPUT = "input|prompt|previous_response_id|conversation|instructions"
-_OPENAI_ENDPOINTS = (  # operation, path, requires, proven_by
-    ("chat", "/chat/completions", "", "messages"),
-    ("chat", "/responses(?:/compact)?", f"model|prompt {_RESPONSE_INPUT}", f"model {_RESPONSE_INPUT}"),
-    ("text_completion", "/completions", "model prompt", "model prompt"),
-    ("embeddings", "/embeddings", "model input", "model input"),
-    ("image_generation", "/images/(?:generations|edits)", "prompt", "model prompt"),
-    ("image_generation", "/images/variations", "", "model image"),
-    ("speech", "/audio/speech", "input", "model input"),
-    ("transcription", "/audio/(?:transcriptions|translations)", "", "model file"),
-)
-_FETCHES = r"/responses/resp_[^/]+|/v1\w*/interactions/[^/]+"
-_GEMINI, _VERTEX, _AWS = "gcp.gemini", "gcp.vertex_ai", "aws.bedrock"
-
-# The first whose path fits wins.
-_POSTS = (
-    *(
-        _endpoint(kind, _AZURE + path, "azure.ai.openai", proven_by=proven_by)
-        for kind, path, _, proven_by in _OPENAI_ENDPOINTS
-    ),
-    *(
-        _endpoint(kind, path, requires=requires, proven_by=proven_by)
-        for kind, path, requires, proven_by in _OPENAI_ENDPOINTS
-    ),
-    _endpoint("chat", "/messages", "anthropic", requires="model messages", proven_by="model messages"),
-    _endpoint(
-        "generate_content", f"{_GOOGLE}:(?:generateContent|streamGenerateContent)", _GEMINI, proven_by="contents"
-    ),
-    _endpoint("embeddings", f"{_GOOGLE}:(?:embedContent|batchEmbedContents)", _GEMINI, proven_by="content|requests"),
-    _endpoint("chat", f"{_PUBLISHED}:(?:rawPredict|streamRawPredict)", _VERTEX, proven_by="messages"),
-    _endpoint("image_generation", f"{_PUBLISHED}:predict", _GEMINI, proven_by="instances"),
-    _endpoint(
-        "generate_content",
-        r"/v1\w*(?:/projects/.+)?/interactions",
-        _GEMINI,
-        requires="model|agent input",
-        proven_by="model input",
-    ),
-    _endpoint("chat", _BEDROCK, _AWS, proven_by="messages|inputText"),
-    _endpoint("chat", r"/v1\w*/decisions", requires="model", proven_by="model questions"),
-    _endpoint("chat", "/v2/chat", requires="model", proven_by="model messages"),
-    _endpoint("chat", "/v1/ocr", requires="model", proven_by="model document"),
-    _endpoint("embeddings", "/v[12]/embed", requires="model", proven_by="model texts|inputs|images"),
-    _endpoint("rerank", "/v[12]/rerank", requires="model", proven_by="model query documents"),
-    _endpoint(FETCH, f"(?:{_FETCHES})/cancel"),
-    _endpoint("batch", "/v1/messages/batches", "anthropic", proven_by="requests", job="a batch"),
-    _endpoint("batch", "/batches", requires="input_file_id", proven_by="endpoint completion_window", job="a batch"),
-    _endpoint(
-        "batch", f"{_GOOGLE}:(?:batchGenerateContent|asyncBatchEmbedContent)", _GEMINI, proven_by="batch", job="a batch"
-    ),
-    _endpoint("batch", "/locations/[^/]+/batchPredictionJobs", _VERTEX, proven_by="model inputConfig", job="a batch"),
-    _endpoint("batch", "/model-invocation-job", _AWS, proven_by="modelId inputDataConfig", job="a batch"),
-    _endpoint(
-        "video",
-        "/v1/videos(?:/edits|/extensions|/[^/]+/remix)?",
-        requires="prompt",
-        proven_by="model prompt",
-        job="a video",
-    ),
-    _endpoint("video", f"{_GOOGLE}:predictLongRunning", _GEMINI, proven_by="instances", job="a video"),
-    _endpoint(
-        "invocation",
-        "/async-invoke",
-        _AWS,
-        requires="modelId",
-        proven_by="modelInput",
-        job="an asynchronous invocation",
-    ),
-    _endpoint(
-        "cache",
-        "/cachedContents",
-        _GEMINI,
-        requires="model",
-        proven_by="contents|systemInstruction",
-        job="a stored cache",
-    ),
-)
-_ENDPOINTS = {"POST": _POSTS, "GET": (_endpoint(FETCH, _FETCHES),)}
-
-# This one search lets other traffic pass, so every path above must match it too.
-may_go_to_a_model = re.compile(
-    r"completions|/responses|/messages|/embed|/images/|/audio/|:[a-z]\w+/?$|/model|/interactions|/batch|/videos"
-    r"|/decisions|/v2/chat|/ocr|/rerank|/async-invoke|/cachedContents"
-).search
+_BY_METHOD = {method: [one for one in table.BILLED if one.method == method] for method in ("POST", "GET", "PUT")}
+_ANY_PATH = {method: _any_path_of(endpoints) for method, endpoints in _BY_METHOD.items()}
+_KNOWN_WORDS = frozenset(re.findall(r"[A-Za-z][\w-]+", " ".join(one.pattern for one in _ANY_PATH.values())))
+_VERSION = re.compile(r"v\d(?:(?:alpha|beta)\d?)?")
+_WORD = re.compile(r"[a-z]{2,20}(?:[A-Z_-][a-z]{1,20}){0,3}")
 _WEBSOCKETS = re.compile(r"/(?:v1|openai)/(?:realtime|responses|live/sessions)\b|/ws/google\.[\w./]+Bidi")
 _NAMES_A_MODEL = re.compile(r"/realtime[\w/]*\?(?:.*&)?(?:model=|deployment=|intent=transcription|call_id=rtc_)")
-_VERSIONED = re.compile(r"/v1/(?:messages|responses|completions|embeddings|audio/speech|images/\w+)/?$")
 _SDKS = re.compile(r"(?:Async)?(?:(?:Azure)?OpenAI|Anthropic|Groq|Together|Cerebras)\w*/|litellm/|google-genai-sdk/")
-_SIGNED_FOR_BEDROCK = "/bedrock/aws4_request"
-# The price table gives these to a seller, but they serve much else, or anybody's application.
-_SHARED_HOSTS = re.compile(
-    r"(?<!generativelanguage)(?<!aiplatform)(?<!claude)\.googleapis\.com$"
-    r"|\.(?:azure-api\.net|cognitiveservices\.azure\.com|modal\.run|modal\.direct)$"
-)
+_SIGNED_FOR_BEDROCK = re.compile(r"/bedrock[\w-]*/aws4_request")
+_BEDROCK_HOSTS = re.compile(table.BEDROCK_HOSTS)
 _ROLES = ("user", "system", "developer", "assistant", "tool", "function")
 _KEYS_OF_ITEMS = {"instances": ("prompt", "content", "image"), "requests": ("params", "content")}
 _FORM_FIELD = re.compile(rb'; name="(\w{1,40})"(?:; filename[^\r\n]*)?\r\n(?:[^\r\n]+\r\n)*\r\n([^\r\n]{0,256})')
 _PROVIDER_BY_MODEL = (
     (re.compile(r"(?:^|/)(?:gpt-|chatgpt-|o\d)"), "openai"),
     (re.compile(r"(?:^|/)claude-"), "anthropic"),
-    (re.compile(r"(?:^|/)gemini-"), _GEMINI),
+    (re.compile(r"(?:^|/)gemini-"), GEMINI),
 )
-_SHORT_FIELDS = ("model", "stream", "service_tier", "completion_window")
+_SHORT_FIELDS = ("model", "stream", "service_tier", "completion_window", "foundationModel")
 
 decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _decode_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _proven_routes: OrderedDict[tuple[object, ...], None] = OrderedDict()
 
 
+def may_go_to_a_model(method: str, host: str, path: str) -> bool:
+    """The quick test that lets other traffic pass."""
+    paths = _ANY_PATH.get(method)
+    return paths is not None and (paths.search(path) is not None or (method == "POST" and is_sellers_host(host)))
+
+
 def model_request(http: HttpRequest) -> ModelRequest | None:
-    """What an HTTP request asks of a model, or None for all other traffic."""
+    """What an HTTP request asks of a model, or None if it is free or goes to no model."""
+    for endpoint in _BY_METHOD.get(http.method, ()):
+        if (found := endpoint.path.search(http.path)) and (request := _request_to(endpoint, found, http)):
+            return None if request.job and request.work_id and _only_interrupts(http) else request
+    if http.method != "POST" or not is_sellers_host(http.host) or is_free(http.host, http.path):
+        return None
+    job = f"an unknown endpoint (POST {http.host}{_without_ids(http.path, new_words_of=http.host)})"
+    return ModelRequest("job", http.host, AWS if _BEDROCK_HOSTS.fullmatch(http.host) else "unknown", job, None)
+
+
+def is_free(host: str, path: str) -> bool:
+    """True if a POST to this path is known to cost nothing, provided that it fits no billed endpoint."""
+    return any(hosts.fullmatch(host) and paths.search(path) for hosts, paths in table.FREE)
+
+
+def _request_to(endpoint: Endpoint, found: re.Match[str], http: HttpRequest) -> ModelRequest | None:
+    """The request, or None if it only has a path like this endpoint's."""
     host, path = http.host, http.path
-    for endpoint in _ENDPOINTS.get(http.method.upper(), ()):
-        if found := endpoint.path.search(path):
-            break
-    else:
+    is_sellers = _is_for_the_seller_of(endpoint, http)
+    answer_may_prove = not endpoint.job and endpoint.answer in (AnswerFormat.MODEL, AnswerFormat.OLLAMA)
+    if not (is_sellers or endpoint.proven_by or answer_may_prove):
         return None
     read = _fields_of(http, (*_SHORT_FIELDS, "input") if endpoint.operation == "speech" else _SHORT_FIELDS)
     if read is not None and not _has_fields(endpoint.requires, read.__contains__):
         return None
+    if read is None and endpoint.requires and any(paths.search(path) for _, paths in table.FREE):
+        is_sellers = False  # only the body would tell this endpoint from a free one
     in_path = found.groupdict().get("model")
     fields = {**(read or {}), **({"model": in_path} if in_path else {})}
-    model = label(_text(fields.get("model")))
+    model = GUARDRAILS if endpoint.operation == "guardrail" else None
+    model = model or label(_text(fields.get("model") or fields.get("foundationModel")))
     route = host, http.port, path, model
-    # A seller has free endpoints with such paths too, which only the body would tell apart.
-    may_be_free = read is None and endpoint.requires and not _VERSIONED.search(path)
-    is_certain = (
-        (not may_be_free and _is_for_a_seller(host, http.header))
-        or (
-            endpoint.proven_by
-            and _has_fields(endpoint.proven_by, lambda name: name in fields and _is_plausible(name, fields[name]))
-        )
-        or route in _proven_routes
-        or (model and is_listed(model))
-    )
-    if endpoint.job and not is_certain:
-        return None  # its answer has no usage to prove it by
+    is_certain = is_sellers or route in _proven_routes or _body_proves(endpoint, fields, model)
+    if not (is_certain or answer_may_prove):
+        return None
     operation = "embeddings" if in_path and "embed" in in_path and not endpoint.job else endpoint.operation
     spoken = _text(fields.get("input")) if operation == "speech" else None
     window = _text(fields.get("completion_window"))
@@ -231,12 +149,16 @@ def model_request(http: HttpRequest) -> ModelRequest | None:
         operation,
         host,
         _provider(endpoint, host, path, model),
-        endpoint.job,
+        endpoint.job and f"{endpoint.job} ({http.method} {_without_ids(found[0])})",
         model,
-        streamed=fields.get("stream") in (True, "true") or "stream" in path.rpartition("/")[2],
+        streamed=fields.get("stream", endpoint.provider == OLLAMA and operation != "embeddings") in (True, "true")
+        or "stream" in path.rpartition("/")[2],
         tier=label(f"completion_window_{window}" if window else _text(fields.get("service_tier"))),
         characters=None if spoken is None else len(spoken),
         unproven_route=None if is_certain else route,
+        answer=endpoint.answer,
+        work_id=found.groupdict().get("work"),
+        is_free=operation == FETCH,
     )
 
 
@@ -247,7 +169,7 @@ def model_connection(host: str, path_and_query: str, header: Callable[[str], obj
     is_geminis = "google" in found[0]
     if not (is_geminis or _NAMES_A_MODEL.search(path_and_query) or _is_for_a_seller(host, header)):
         return None
-    return ModelRequest("connection", host, _GEMINI if is_geminis else "openai", WEBSOCKET, None)
+    return ModelRequest("connection", host, GEMINI if is_geminis else "openai", WEBSOCKET, None)
 
 
 def remember_as_proven(route: tuple[object, ...]) -> None:
@@ -255,8 +177,13 @@ def remember_as_proven(route: tuple[object, ...]) -> None:
     keep_latest(_proven_routes, route, None, _MAX_PROVEN_ROUTES)
 
 
+@lru_cache(maxsize=4096)
 def is_sellers_host(host: str) -> bool:
-    return seller_at(host) is not None and not _SHARED_HOSTS.search(host)
+    if table.SELLERS_HOSTS.fullmatch(host):
+        return True
+    is_a_domain = "." in host and not host[-1].isdigit()  # so that local traffic never loads the price table
+    seller = seller_at(host) if is_a_domain and not table.SHARED_HOSTS.fullmatch(host) else None
+    return seller is not None and seller.id not in RENTED_HOSTS
 
 
 def header_reader(headers: Any) -> Callable[[str], object]:
@@ -270,9 +197,52 @@ def _is_for_a_seller(host: str, header: Callable[[str], object]) -> bool:
     return bool(
         _SDKS.search(str(header("user-agent")))
         or header("anthropic-version")
-        or _SIGNED_FOR_BEDROCK in str(header("authorization"))
+        or header("openai-beta")
+        or _SIGNED_FOR_BEDROCK.search(str(header("authorization")))
         or is_sellers_host(host)
     )
+
+
+def _is_for_the_seller_of(endpoint: Endpoint, http: HttpRequest) -> bool:
+    """Ollama's and Bedrock's paths are so plain that another seller's SDK is no evidence for them."""
+    host, header = http.host, http.header
+    if endpoint.provider == OLLAMA:
+        return http.port == _OLLAMA_PORT or host == "ollama.com" or "ollama" in str(header("user-agent"))
+    if endpoint.provider == AWS and not endpoint.proven_by:
+        authorization = str(header("authorization"))
+        has_api_key = "Bearer " in authorization and "botocore" in str(header("user-agent")).lower()
+        return bool(has_api_key or _SIGNED_FOR_BEDROCK.search(authorization) or _BEDROCK_HOSTS.fullmatch(host))
+    return _is_for_a_seller(host, header)
+
+
+def _body_proves(endpoint: Endpoint, fields: Mapping[str, Any], model: str | None) -> bool:
+    return bool(endpoint.proven_by) and (
+        _has_fields(endpoint.proven_by, lambda name: name in fields and _is_plausible(name, fields[name]))
+        or bool(model and is_listed(model))
+    )
+
+
+def _only_interrupts(http: HttpRequest) -> bool:
+    events = mappings((_fields_of(http, ("events",)) or {}).get("events"))
+    return bool(events) and all(event.get("type") in table.INTERRUPTS for event in events)
+
+
+def _without_ids(path: str, new_words_of: str | None = None) -> str:
+    """The path with `*` for each segment that may be an id or a user's text.
+
+    Given the host of an unknown endpoint, words that the table lacks are kept where only an API's own names can be.
+    """
+    named: list[str] = []
+    for segment in path.split("/")[1 : _MAX_SEGMENTS_NAMED + 1]:
+        name, _, verb = segment.partition(":")
+        names_a_resource = all(_VERSION.fullmatch(one) or one == "api" for one in named) or named[-2:-1] == [
+            "locations"
+        ]
+        is_new = new_words_of and names_a_resource and _WORD.fullmatch(name)
+        is_new_verb = (new_words_of or "").endswith(".googleapis.com") and _WORD.fullmatch(verb)
+        name = name if not name or name in _KNOWN_WORDS or _VERSION.fullmatch(name) or is_new else "*"
+        named.append(f"{name}:{verb}" if verb in _KNOWN_WORDS or is_new_verb else name)
+    return f"/{'/'.join(named)}"
 
 
 def _has_fields(names: tuple[str, ...], is_there: Callable[[str], bool]) -> bool:
@@ -321,12 +291,12 @@ def _text(value: object) -> str | None:
     return value if isinstance(value, str) else None
 
 
-def _provider(endpoint: _Endpoint, host: str, path: str, model: str | None) -> str:
+def _provider(endpoint: Endpoint, host: str, path: str, model: str | None) -> str:
     """The provider to record. The ledger prefers a host that it knows, and a proxy serves any maker's models."""
     if "/publishers/" in path or "/locations/" in path:
-        return _VERTEX
+        return VERTEX
     if host.startswith("bedrock"):
-        return _AWS
+        return AWS
     if endpoint.provider not in ("openai", "anthropic"):
         return endpoint.provider
     return next((maker for pattern, maker in _PROVIDER_BY_MODEL if pattern.search(model or "")), endpoint.provider)

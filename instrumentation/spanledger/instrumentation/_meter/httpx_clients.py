@@ -77,7 +77,7 @@ def request_of(prepared: Any) -> ModelRequest | None:
 
 def _may_be_metered(prepared: Any) -> bool:
     path = getattr(getattr(prepared, "url", None), "path", None)
-    return isinstance(path, str) and bool(may_go_to_a_model(path))
+    return isinstance(path, str) and may_go_to_a_model(prepared.method, prepared.url.host, path)
 
 
 def _body_of(prepared: Any) -> RequestBody:

@@ -6,6 +6,7 @@ from types import ModuleType
 
 from spanledger.instrumentation._meter import (
     aiohttp_clients,
+    grpc_clients,
     httpx_clients,
     litellm_native,
     urllib3_clients,
@@ -21,6 +22,8 @@ _PATCHES: dict[str, Callable[[ModuleType], None]] = {
     "httpx2": httpx_clients.patch,
     "aiohttp": aiohttp_clients.patch,
     "urllib3": urllib3_clients.patch,
+    "grpc._channel": grpc_clients.patch,
+    "grpc.aio._call": grpc_clients.patch_async,
     "websockets.sync.client": websocket_clients.patch,
     "websockets.asyncio.client": websocket_clients.patch,
     "litellm.rust_bridge.runtime": litellm_native.patch,

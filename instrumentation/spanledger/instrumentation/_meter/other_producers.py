@@ -38,7 +38,9 @@ class SurroundingSpans(NamedTuple):
 
 
 def span_started(span: ReadableSpan) -> None:
-    if not scope_of(span).startswith((TRACER_NAME, LANGCHAIN)):  # ours are current while their requests are sent
+    # Ours are current while their requests are sent, but an SDK may open a span of its own within a `model_call`.
+    scope = scope_of(span)
+    if not scope.startswith((TRACER_NAME, LANGCHAIN)) or (scope == TRACER_NAME and span.kind is trace.SpanKind.CLIENT):
         still_open = [ref for ref in _started.get() if (other := ref()) is not None and other.end_time is None]
         _started.set((weakref.ref(span), *still_open[:_MAX_OPEN_SPANS]))
 

@@ -5,6 +5,7 @@ lie transports, middlewares and retries, which may read an answer or ask again. 
 meters each try, and one further out meters a request only if no hook beneath it has seen that.
 """
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,7 +13,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 from weakref import WeakSet
 
-from spanledger.instrumentation._meter.attempt import Attempt
+from spanledger.instrumentation._meter.attempt import Attempt, awaits_usage
 from spanledger.instrumentation._meter.endpoints import (
     HttpRequest,
     ModelRequest,
@@ -28,6 +29,8 @@ from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.faults import contain_faults
 from spanledger.instrumentation._shared.runtime import runtime
 from spanledger.ledger.dialects.producers.conventions import FETCH
+
+_HOST_AND_PATH = re.compile(r"(?:\w+:)?//(?:[^/?#@]*+@)?([^/?#:]*)[^/?#]*([^?#]*)")  # far quicker than urlsplit
 
 
 class PendingRequest:
@@ -72,6 +75,8 @@ def request_to_meter(http: HttpRequest) -> ModelRequest | None:
     with contain_faults("reading a request"):
         if not runtime.meter or (request := model_request(http)) is None:
             return None
+        if request.work_id and awaits_usage(request.work_id):
+            request.operation = FETCH  # it continues a run, whose usage belongs to the request that began it
         if (outer := enclosing_request()) is None:
             patches.reapply_lost()
         elif http.body is None and outer.request.operation == request.operation and not outer.stays_in_process():
@@ -81,7 +86,8 @@ def request_to_meter(http: HttpRequest) -> ModelRequest | None:
 
 
 def model_request_at(method: str, url: str, headers: Any, body: object) -> ModelRequest | None:
-    if not may_go_to_a_model(unquote(url.partition("?")[0])):
+    method, address = method.upper(), _HOST_AND_PATH.match(url)
+    if not (address and may_go_to_a_model(method, address[1].lower(), unquote(address[2]))):
         return None
     try:
         parts = urlsplit(url)
@@ -96,7 +102,7 @@ def admit(request: ModelRequest, prepared: object = None) -> None:
     """Raise BudgetExceeded if a budget forbids the request. A `prepared` one is not checked again when it is sent."""
     with contain_faults("finding a request's task"):
         restore_enclosing_blocks()
-    if request.is_certain and request.operation != FETCH:
+    if request.is_certain and not request.is_free:
         try:
             check_budgets()
         except BudgetExceeded:

@@ -94,7 +94,7 @@ class Meter(Reader):
             return ()
         if span.attributes.get(JOB) == WEBSOCKET:
             return (UsageSign("connection", {f"{WEBSOCKET}, whose messages the meter does not read": 0}),)
-        return (UsageSign("job", {f"{label(span.attributes.get(JOB))}, which is billed after it is submitted": 0}),)
+        return (UsageSign("job", {f"{label(span.attributes.get(JOB))}, whose cost the meter cannot read": 0}),)
 
     def model_call(self, span: SpanData, numbers: NumberReader) -> ModelCallFact:
         get = span.attributes.get

@@ -9,6 +9,7 @@ import httpx2
 import pytest
 from genai_prices import UpdatePrices, data_snapshot
 from genai_prices.data_units import unit_data
+from sqlalchemy import event
 
 from spanledger.ledger import Ledger
 from spanledger.ledger.pricing.catalogue import bundled_table
@@ -264,6 +265,20 @@ def test_each_version_of_the_package_has_its_own_date_and_a_reader_claims_none(c
         summary = call()
         assert summary.prices_as_of == DAY_OF_SPANS - timedelta(as_of)
         assert summary.caveats.calls_at_old_prices == (as_of > 60)
+
+
+@both_databases
+def test_a_ledger_with_no_date_gets_one_unless_it_is_read_only(call, database):
+    call()
+    with (store := Store(database)).database.writing() as connection:
+        connection.exec_driver_sql("DELETE FROM spanledger_settings WHERE name = 'price_state'")
+    store.close()
+    only_reads = "PRAGMA query_only = ON" if store.database.path else "SET default_transaction_read_only = on"
+    event.listen(store.database._engine, "connect", lambda connection, _: connection.execute(only_reads))
+    with Ledger(store.open(create=False)) as ledger:
+        assert ledger.run_summary().prices_as_of is None
+    with Ledger(database) as ledger:
+        assert ledger.run_summary().prices_as_of == DAY_OF_SPANS
 
 
 @pytest.mark.parametrize(

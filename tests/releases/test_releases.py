@@ -125,7 +125,7 @@ def test_a_released_ledger_opens_with_its_old_answers_and_rebuilds_to_its_old_fi
 
     assert run_command(capfd, monkeypatch, "rebuild", "--db", database).status == 0
     rebuilt = answers_of(database)
-    assert list(differences(corrected(old, service="shop"), rebuilt, ignore=FLAGS)) == []
+    assert list(differences(corrected(old, service="shop"), rebuilt, ignore=(*FLAGS, "prices_as_of"))) == []
     assert raised_flags(old) <= raised_flags(rebuilt)
 
 

@@ -23,6 +23,7 @@ def test_unknown_is_never_zero_and_incomplete_totals_are_lower_bounds(browser, s
     assert {"calls_without_usage", "unpriced_calls"} <= {one["name"] for one in advice}
     for one in advice:
         assert " ".join(one["message"].replace("`", "").split()) in browser.text("#gaps")
+    assert f"List prices are as of {site.get('/api/runs/gaps/usage/summary')['prices_as_of']}." in browser.text()
     browser.follow("silent")
     assert browser.texts(".step-tokens") == ["unknown in, unknown out"]
     assert browser.attributes(".slot", "title") == ["Step 1: unknown"]

@@ -13,7 +13,7 @@ ASSUMED_RATE, NO_USAGE, UNREAD = "calls_at_assumed_rate", "calls_without_usage",
 
 # Their spans lack a figure. Every other case must be exact.
 NOT_EXACT = {
-    "producers/bedrock-botocore-invoke": {"calls_without_cache_detail"},
+    "producers/bedrock-botocore-invoke": {NO_USAGE, "calls_without_cache_detail"},
     "producers/bedrock-openinference-invoke": {ASSUMED_RATE},
     "producers/bedrock-openllmetry-invoke": {NO_USAGE},
     "producers/claude-agent-sdk-openinference": {NO_USAGE, ASSUMED_RATE},

@@ -13,8 +13,8 @@ CONTENT = re.compile(
     r"|^traceloop\.entity\.(in|out)put|^ai\.(prompt|response\.(text|toolCalls|providerMetadata)|toolCall\.(args|result))"
     r"|llm_request|llm_response|tool_call_args|tool_response"
 )
-# Without content, nothing on the spans tells LangChain's cache hit from a call.
-UNDETECTABLE = {"openllmetry-llm-cache-hit"}
+# Without content, a hit in LangChain's cache counts as a call, and has only a caveat.
+TOO_HIGH = {"openllmetry-llm-cache-hit"}
 
 
 def load(store, case, change=lambda span: None):
@@ -35,7 +35,7 @@ def cut_off(span):
 
 
 @pytest.mark.parametrize("change", [strip, cut_off])
-@pytest.mark.parametrize("case", sorted(set(corpus.CASES) - UNDETECTABLE))
+@pytest.mark.parametrize("case", sorted(set(corpus.CASES) - TOO_HIGH))
 def test_without_content_a_total_is_right_or_says_that_it_is_not(case, change, store, ledger):
     load(store, case, change)
     summary, known = ledger.run_summary("r"), corpus.expected(case)

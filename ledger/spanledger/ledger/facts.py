@@ -115,6 +115,14 @@ class Reply(_Stored):
     refusal: str | None = None
 
 
+class CutValue(_Stored):
+    """An attribute that a limit on its length has cut off, and that may have held billed figures."""
+
+    key: str
+    shows_charges: bool = False
+    """What is left of the span shows something that is billed beside the tokens."""
+
+
 class ModelCallFact(_Stored):
     """A model call, or the total that an agent or chain span declares."""
 
@@ -174,6 +182,9 @@ class ModelCallFact(_Stored):
     """A `cost` in the response's usage. It is the charge if the seller is OpenRouter, and else a proxy's estimate."""
     refusal: str | None = None
     """The category of a refusal, where the response has a place for one. It is "none" if that place is empty."""
+    took_no_time: bool = False
+    """The answer came too quickly for a model, through a layer that may have had it in a cache."""
+    cut_value: CutValue | None = None
 
 
 class ToolCallFact(_Stored):

@@ -66,10 +66,16 @@ def bill(call: CountedCall, prices: PriceBook, *, has_tools_below: bool) -> None
             call.flag("cut_off_calls")
     elif not _is_complete(usage, call, model_call) or (model_call.partial_if_tools_below and has_tools_below):
         call.flag("calls_without_usage")
-    if model_call.may_be_replayed and not usage.cache_read:
+    is_instant = model_call.took_no_time and call.cost_nanos and not call.failure
+    if is_instant or (model_call.may_be_replayed and not usage.cache_read):
         call.flag("possible_duplicates", f"calls of scope {call.fact.origin.scope} that a cache may have answered")
     if model_call.unread:
         _flag_unread(call, model_call.unread)
+    if (cut := model_call.cut_value) and model_call.charge_nanos is None:
+        if cut.shows_charges:
+            call.flag("unread_usage", keys_in_scope(call.fact, [f"{cut.key}, which a limit on its length cut off"]))
+        elif call.cost_nanos:
+            call.flag("calls_at_assumed_rate", f"that no charge was lost when a limit on its length cut off {cut.key}")
 
 
 def price_call(

@@ -209,6 +209,8 @@ def _merge_models(call: CountedCall, group: list[Sighting]) -> None:
         ).passes
     if best.unread is not None:
         best.unread = {key: count for model_call in models for key, count in (model_call.unread or {}).items()} or None
+    if best.cut_value and any(model_call.raw_usage and not model_call.cut_value for model_call in models):
+        best.cut_value = None
     if best.host:
         _prefer_the_last_hop(best, models)
     best.partial = counted[0].partial and not counted[0].raw_usage
@@ -218,6 +220,7 @@ def _merge_models(call: CountedCall, group: list[Sighting]) -> None:
         best.blind_to_cache_writes &= model_call.blind_to_cache_writes
     for model_call in models:
         best.fetched &= model_call.fetched
+        best.took_no_time &= model_call.took_no_time
         best.partial_if_tools_below &= model_call.partial_if_tools_below
         best.cache_hit |= model_call.cache_hit
         best.may_be_replayed |= model_call.may_be_replayed
@@ -243,7 +246,7 @@ def _prefer_the_meter(call: CountedCall, request: Sighting) -> None:
     if has_figures(metered):
         unreported = {name: getattr(best.usage, name) for name in COUNT_FIELDS if getattr(metered.usage, name) is None}
         best.usage = replace(metered.usage, **unreported)
-        best.passes, best.unread = metered.passes, metered.unread
+        best.passes, best.unread, best.cut_value = metered.passes, metered.unread, None
     elif counted := [(model_call, fact) for model_call, fact in others if has_figures(model_call)]:
         here = request.fact.origin.service
         best.partial |= all(model_call.may_estimate and fact.origin.service == here for model_call, fact in counted)

@@ -294,11 +294,12 @@ def _share_replies(replies: tuple[Reply, ...], sightings: list[Sighting]) -> Non
                 model_call.raw_usage = reply.usage
                 model_call.rank = RANK_RAW_RESPONSE
                 model_call.blind_to_cache_writes = False
-                model_call.cache_hit = reply.cache_hit
+                model_call.cache_hit, model_call.took_no_time = reply.cache_hit, False
                 model_call.response_model = model_call.response_model or reply.model
                 model_call.finish_reason = model_call.finish_reason or reply.finish_reason
                 model_call.service_tier = model_call.service_tier or reply.service_tier
                 model_call.region, model_call.passes = reply.region, reply.passes
+                model_call.unread, model_call.cut_value = reply.unread, None
                 model_call.charge_nanos = model_call.charge_nanos if reply.charge_nanos is None else reply.charge_nanos
                 model_call.quoted_nanos, model_call.refusal = reply.quoted_nanos, reply.refusal
                 break
@@ -308,7 +309,7 @@ def _is_reply_to(reply: Reply, model_call: ModelCallFact) -> bool:
     if model_call.response_id and (reply.cache_hit or real_id(reply.response_id) not in (None, model_call.response_id)):
         return False
     usage = model_call.usage
-    return usage.input is not None and (reply.usage.input, reply.usage.output or 0) == (usage.input, usage.output or 0)
+    return usage.input in input_variants(reply.usage) and (usage.output or 0) in output_variants(reply.usage)
 
 
 def _fullness(sighting: Sighting) -> tuple[bool, bool, int, bytes]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from spanledger.ledger.dialects.payloads.counts import counts_in, take_counts
 from spanledger.ledger.dialects.payloads.messages import as_text, from_parts, new_messages, step_role, tool_request
 from spanledger.ledger.dialects.payloads.responses import langchain_tier, langchain_usage, read_response
 from spanledger.ledger.dialects.values import NumberReader, dig, mapping, mappings
@@ -45,8 +46,12 @@ def read_reply(fields: MessageFields, numbers: NumberReader, llm_output: Any = N
     # LangChain's own usage lacks much of the provider's, which the metadata may still hold.
     raw = {**metadata, "usage": metadata.get("usage") or metadata.get("token_usage"), "content": fields.get("content")}
     reply, usage = read_response(raw, NumberReader()), langchain_usage(stated, numbers)
-    if (reply.usage.input, reply.usage.output) != (usage.input, usage.output):
-        reply.unread = None
+    # Behind `ChatOpenAI`, a seller's reasoning may lie beside the output, which the total then shows.
+    excess = take_counts(usage, counts_in("usage", {"total_tokens": stated.get("total_tokens")}))
+    if (reply.usage.input, reply.usage.output) == (usage.input, usage.output):
+        usage.cache_read = reply.usage.cache_read if usage.cache_read is None else usage.cache_read
+    else:
+        reply.unread = excess or None
         if (usage.input or 0) > (reply.usage.input or 0) > 0:
             reply.passes = None  # LangChain's usage may include them
     if reply.usage.units:
@@ -55,8 +60,13 @@ def read_reply(fields: MessageFields, numbers: NumberReader, llm_output: Any = N
     reply.usage = usage
     reply.model = label(metadata.get("model_name")) or reply.model
     reply.service_tier = reply.service_tier or langchain_tier(stated)
-    reply.cache_hit = stated.get("total_cost") == 0  # the only sign that LangChain's own cache answered
+    reply.cache_hit = is_replayed(stated)
     return reply
+
+
+def is_replayed(usage: Mapping[str, Any]) -> bool:
+    """True if LangChain's own cache answered. It leaves no other sign than this."""
+    return usage.get("total_cost") == 0
 
 
 def holds_messages(value: Any) -> bool:

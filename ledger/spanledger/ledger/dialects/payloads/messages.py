@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from spanledger.ledger.dialects.payloads.responses import unit_of_part
+from spanledger.ledger.dialects.payloads.provider_tools import unit_of_part
 from spanledger.ledger.dialects.values import mapping, mappings, parsed_or_text
 from spanledger.ledger.spans import Message, StepRole, ToolRequest
 from spanledger.ledger.text import label

@@ -1,13 +1,12 @@
 """The spans that Anthropic's Python SDK and Claude Code emit by themselves, and the Claude Agent SDK."""
 
-from spanledger.ledger.dialects.payloads.responses import UNKNOWN_TOOL
 from spanledger.ledger.dialects.producers.conventions import OPERATION, Reader
 from spanledger.ledger.dialects.producers.openinference import OpenInference
 from spanledger.ledger.dialects.values import NumberReader, boolean
 from spanledger.ledger.facts import RANK_PROVIDER_SDK, ExtraPass, ModelCallFact, Role, ToolCallFact, Usage
 from spanledger.ledger.spans import SpanData
 from spanledger.ledger.text import label
-from spanledger.ledger.usage_arithmetic import add_unit
+from spanledger.ledger.usage_arithmetic import UNKNOWN_TOOL, add_unit
 
 _COMPACTION = "anthropic.usage.compaction."
 
@@ -15,7 +14,6 @@ _COMPACTION = "anthropic.usage.compaction."
 class AnthropicSdk(Reader):
     cache_write_1h_names = ("anthropic.usage.cache_creation.ephemeral_1h_input_tokens",)
     other_names = (f"{_COMPACTION}input_tokens", f"{_COMPACTION}output_tokens")
-    reports_cache = True
 
     def role(self, span: SpanData) -> Role:
         # Token counting and other free requests name a model, but no operation.
@@ -45,7 +43,6 @@ class ClaudeCode(Reader):
     cache_read_names = ("cache_read_tokens", *Reader.cache_read_names)
     cache_write_names = ("cache_creation_tokens", *Reader.cache_write_names)
     other_names = ("result_tokens",)
-    reports_cache = True
 
     def role(self, span: SpanData) -> Role:
         return _CLAUDE_CODE_ROLES.get(span.name) or (super().role(span) if OPERATION in span.attributes else "chain")
@@ -53,8 +50,8 @@ class ClaudeCode(Reader):
     def failed(self, span: SpanData) -> bool:
         return super().failed(span) or boolean(span.attributes.get("success")) is False
 
-    def input_leaves_out_cache(self, span: SpanData) -> bool:
-        return "input_tokens" in span.attributes
+    def variant(self, span: SpanData) -> str:
+        return "own names" if "input_tokens" in span.attributes else ""
 
     def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
         get = span.attributes.get

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from spanledger.ledger import attributes as names
 from spanledger.ledger.dialects.payloads.messages import from_parts, read_request
+from spanledger.ledger.dialects.producers.trust import Trust, trust_in
 from spanledger.ledger.dialects.values import NumberReader, boolean, dig, first_of, mappings, parsed
 from spanledger.ledger.facts import ModelCallFact, Reply, Role, ToolCallFact, Usage, UsageSign
 from spanledger.ledger.spans import Content, Message, SpanData
@@ -86,8 +87,8 @@ class Reader:
     tool_call_id_names: ClassVar[tuple[str, ...]] = ("gen_ai.tool.call.id",)
 
     operation_roles: ClassVar[dict[str, Role]] = _OPERATION_ROLES
-    reports_cache: ClassVar[bool] = False
-    """True where an absent cache figure means that there was none."""
+    scope: ClassVar[str | None] = None
+    """The scope under which `trust.py` lists a producer that can be given any tracer."""
     totals_leave_out_subagents: ClassVar[bool] = False
     estimates_cost: ClassVar[bool] = False
     """True if the cost on the spans is the producer's own estimate, even where the seller states a charge."""
@@ -99,6 +100,10 @@ class Reader:
     """Further attributes that this reader reads, or knows to say nothing new. They are no signs of usage."""
     other_prefixes: ClassVar[tuple[str, ...]] = ()
     """Attributes whose keys have one of these prefixes are treated like `other_names`."""
+
+    response_names: ClassVar[tuple[str, ...]] = ()
+    answer_names: ClassVar[tuple[str, ...]] = ("gen_ai.output.messages",)
+    """These two list the attributes whose JSON holds the usage, or the answer. A limit may cut off billed figures."""
 
     def __init__(self) -> None:
         self.usage_keys = frozenset((*self.input_names, *self.output_names))
@@ -139,11 +144,12 @@ class Reader:
         """Whether all usage in this value is that of calls with spans of their own, perhaps in earlier traces."""
         return False
 
-    def input_leaves_out_cache(self, span: SpanData) -> bool:
-        return False
+    def trust(self, span: SpanData) -> Trust:
+        return trust_in(self.scope or span.origin.scope, self.variant(span), span.origin.scope_version)
 
-    def add_thoughts(self, span: SpanData, call: ModelCallFact) -> None:
-        """Adds the reasoning tokens to the output, for a producer that is known to leave them out of it."""
+    def variant(self, span: SpanData) -> str:
+        """Names the kind of span, where `trust.py` tells the spans of one scope apart."""
+        return ""
 
     def response(self, span: SpanData, numbers: NumberReader) -> Reply | None:
         """Returns the provider's own response or usage object, where a model call's span holds it."""
@@ -190,9 +196,7 @@ class Reader:
             call.service_tier = label(first_of(span.attributes, _TIER_NAMES))
         if hit := get(names.CACHE_HIT):
             call.cache_hit = bool(boolean(hit))
-        if not self.reports_cache:
-            call.blind_to_cache_reads = call.blind_to_cache_writes = True
-        elif numbers.anomalies:  # a cache figure that was sent may have been set aside
+        if numbers.anomalies:  # a cache figure that was sent may have been set aside
             call.blind_to_cache_reads = any(name in span.attributes for name in self.cache_read_names)
             call.blind_to_cache_writes = any(name in span.attributes for name in self.cache_write_names)
         self.amend(span, call, numbers)
@@ -243,7 +247,6 @@ def adopt(call: ModelCallFact, reply: Reply) -> None:
     """Fill a model call from the raw response that its own span holds."""
     if reply.usage.input is not None or reply.usage.units:
         call.raw_usage = reply.usage
-        call.blind_to_cache_reads = call.blind_to_cache_writes = False
     call.response_id = real_id(call.response_id) or reply.response_id
     call.response_model = reply.model or call.response_model
     call.finish_reason = call.finish_reason or reply.finish_reason

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from spanledger.ledger.dialects.payloads import gemini
+from spanledger.ledger.dialects.payloads import gemini, reasoning
 from spanledger.ledger.dialects.payloads.counts import counts_in, take_counts
 from spanledger.ledger.dialects.payloads.messages import as_text, from_parts, read_request, step_role, typed_part
 from spanledger.ledger.dialects.payloads.responses import read_response
@@ -20,8 +20,7 @@ class Adk(Reader):
     """Versions 1 and 2 of the Agent Development Kit."""
 
     session_names = (*Reader.session_names, f"{_ADK}.session_id")
-    other_names = (f"{_ADK}.llm_response",)
-    reports_cache = True
+    other_names = response_names = (f"{_ADK}.llm_response",)
     totals_leave_out_subagents = True
 
     def role(self, span: SpanData) -> Role:
@@ -32,10 +31,11 @@ class Adk(Reader):
     def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
         if call.provider == _ADK:
             call.provider = None
-        if span.name == "call_llm" or (span.origin.scope_version or "").startswith("1."):
-            # Version 1 leaves thoughts out of the output, and has no cache attribute.
-            call.partial = gemini.may_think(call.request_model or "gemini-")
-            call.blind_to_cache_reads = call.blind_to_cache_writes = True
+        if self.variant(span):  # it leaves thoughts out of the output, and may not name the model
+            call.partial = bool(reasoning.GEMINI.models.search(call.request_model or "gemini-"))
+
+    def variant(self, span: SpanData) -> str:
+        return "version 1" if span.name == "call_llm" or (span.origin.scope_version or "").startswith("1.") else ""
 
     def response(self, span: SpanData, numbers: NumberReader) -> Reply | None:
         body = _adk_json(span, "llm_response")
@@ -74,9 +74,6 @@ class GeminiCli(Reader):
         call.provider = call.provider or "gcp.gemini"
         call.embedding = "embedding" in (call.request_model or "")
 
-    def add_thoughts(self, span: SpanData, call: ModelCallFact) -> None:
-        gemini.add_thoughts(call)
-
     def model_content(self, span: SpanData, call: ModelCallFact) -> Content:
         get = span.attributes.get
         prompt = gemini.read_contents(parsed(get("gen_ai.input.messages")))
@@ -102,6 +99,7 @@ _GENKIT_ROLES: dict[str, Role] = {
 class Genkit(Reader):
     """Genkit's spans hold each action's input and output as JSON."""
 
+    scope = "genkit-tracer"
     kind_name = GENKIT_TYPE
 
     def role(self, span: SpanData) -> Role:

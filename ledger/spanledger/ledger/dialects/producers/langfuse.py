@@ -20,8 +20,9 @@ _ROLES: dict[str, Role] = {"generation": "model", "embedding": "model", "tool": 
 
 
 class Langfuse(Reader):
+    scope = "langfuse-sdk"
     kind_name = TYPE
-    reports_cache = False  # only the usage details have the cache
+    answer_names = (*Reader.answer_names, f"{_OBSERVATION}output")
 
     def role(self, span: SpanData) -> Role:
         if TYPE not in span.attributes or OPERATION in span.attributes:
@@ -32,6 +33,11 @@ class Langfuse(Reader):
 
     def agent(self, span: SpanData) -> object:
         return span.name if span.attributes.get(TYPE) == "agent" else _metadata(span, "lc_agent_name")
+
+    def variant(self, span: SpanData) -> str:
+        if f"{_OBSERVATION}metadata.ls_provider" in span.attributes:
+            return "langchain"
+        return "openai" if span.name.startswith("OpenAI-") else ""
 
     def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
         from_the_wrapper = "openai" if span.name.startswith("OpenAI-") else None
@@ -93,4 +99,6 @@ def _from_buckets(details: Mapping[str, Any], numbers: NumberReader) -> Reply:
     counts = {key.replace(f"_{tier}", ""): count for key, count in counts.items() if not key.endswith(f"_{tier}")}
     anthropic = "cache_read_input_tokens" in details or "cache_creation_input_tokens" in details
     unread = take_counts(usage, counts, input_leaves_out_cache=anthropic)
-    return Reply(usage, service_tier=tier, unread=unread or None)
+    if usage.cache_read is None and any("cache" in key for key in details):
+        usage.cache_read = 0
+    return Reply(usage, service_tier=tier, unread=unread or None, cache_hit=langchain.is_replayed(details))

@@ -15,9 +15,11 @@ _METADATA = "langsmith.metadata."
 
 class LangSmith(Reader):
     session_names = (*Reader.session_names, f"{_METADATA}thread_id")
+    scope = "langsmith"
     kind_name = SPAN_KIND
+    response_names = (f"{_METADATA}usage_metadata",)
+    answer_names = ("gen_ai.completion",)
     other_names = ("gen_ai.completion", f"{_METADATA}usage_metadata")
-    reports_cache = False  # only the serialised message has the cache
 
     def role(self, span: SpanData) -> Role:
         kind = span.attributes.get(SPAN_KIND)
@@ -27,6 +29,9 @@ class LangSmith(Reader):
 
     def agent(self, span: SpanData) -> object:
         return span.attributes.get(f"{_METADATA}lc_agent_name")
+
+    def variant(self, span: SpanData) -> str:
+        return "langchain" if f"{_METADATA}ls_provider" in span.attributes else ""
 
     def repeats_its_calls(self, span: SpanData, value: Any) -> bool:
         return langchain.holds_messages(value)

@@ -3,13 +3,13 @@
 import re
 from typing import Any
 
-from spanledger.ledger.dialects.payloads.responses import UNKNOWN_TOOL, read_response
+from spanledger.ledger.dialects.payloads.responses import read_response
 from spanledger.ledger.dialects.producers.conventions import OPERATION, Reader
 from spanledger.ledger.dialects.values import NumberReader, boolean, mapping, parsed_repr, positive
 from spanledger.ledger.facts import ModelCallFact, Reply, Role
 from spanledger.ledger.spans import SpanData
 from spanledger.ledger.text import label
-from spanledger.ledger.usage_arithmetic import add_unit
+from spanledger.ledger.usage_arithmetic import UNKNOWN_TOOL, add_unit
 
 CALL_ID = "litellm.call_id"
 
@@ -21,8 +21,9 @@ _NO_MODEL_CALL = re.compile(r"mcp|tool|file|batch|vector_store|retrieve|get_|lis
 
 
 class LiteLlm(Reader):
+    scope = "litellm"
+    response_names = (_USAGE_OBJECT,)
     other_names = (_USAGE_OBJECT, "hidden_params")
-    reports_cache = False  # only the usage object has the cache
     estimates_cost = True
     estimates_tokens = True
 

@@ -1,17 +1,14 @@
 """Microsoft's Agent Framework for Python, and its Semantic Kernel for Python, .NET and Java."""
 
-from spanledger.ledger.dialects.payloads import gemini
 from spanledger.ledger.dialects.producers.conventions import Reader
-from spanledger.ledger.facts import ModelCallFact
 from spanledger.ledger.spans import SpanData
 
 
 class AgentFramework(Reader):
     """Agent Framework reports cache and reasoning only under the latest conventions, so absence proves nothing."""
 
-    def add_thoughts(self, span: SpanData, call: ModelCallFact) -> None:
-        if call.provider == "gcp.gemini":
-            gemini.add_thoughts(call, reports_thoughts=call.usage.cache_read is not None)
+    def variant(self, span: SpanData) -> str:
+        return "" if span.attributes.keys().isdisjoint(self.cache_read_names) else "latest"
 
 
 KERNEL_OPERATIONS = (
@@ -21,13 +18,7 @@ KERNEL_OPERATIONS = (
 
 
 class SemanticKernel(Reader):
+    scope = "semantic_kernel"
     input_names = (*Reader.input_names, "gen_ai.response.prompt_tokens")
     output_names = (*Reader.output_names, "gen_ai.response.completion_tokens")
     operation_roles = Reader.operation_roles | dict.fromkeys(KERNEL_OPERATIONS, "model")
-
-    def input_leaves_out_cache(self, span: SpanData) -> bool:
-        return "bedrock" in str(span.attributes.get("gen_ai.system")).lower()
-
-    def add_thoughts(self, span: SpanData, call: ModelCallFact) -> None:
-        if (call.provider or "").lower().startswith(("google", "vertex")):
-            gemini.add_thoughts(call)

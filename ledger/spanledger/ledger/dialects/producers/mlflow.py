@@ -25,8 +25,9 @@ _USAGE, _OUTPUTS = "mlflow.chat.tokenUsage", "mlflow.spanOutputs"
 
 
 class Mlflow(Reader):
+    scope = "mlflow.tracing.provider"
     kind_name = SPAN_TYPE
-    reports_cache = False  # in the conventions' form, it leaves the cache out
+    response_names = (_OUTPUTS,)
 
     def role(self, span: SpanData) -> Role:
         if SPAN_TYPE not in span.attributes:
@@ -36,6 +37,9 @@ class Mlflow(Reader):
     def session(self, span: SpanData) -> object:
         session = super().session(span)
         return parsed(session) or session
+
+    def variant(self, span: SpanData) -> str:
+        return "langchain" if span.attributes.get("mlflow.message.format") == '"langchain"' else ""
 
     def usage(self, span: SpanData, numbers: NumberReader) -> Usage:
         if not (stated := mapping(_json(span, _USAGE))):
@@ -50,8 +54,6 @@ class Mlflow(Reader):
         call.provider = label(_json(span, "mlflow.llm.provider")) or call.provider
         call.request_model = label(asked_for) or call.request_model
         call.embedding = call.embedding or _json(span, SPAN_TYPE) == "EMBEDDING"
-        if call.usage.cache_read is not None:
-            call.blind_to_cache_reads = False
 
     def response(self, span: SpanData, numbers: NumberReader) -> Reply | None:
         outputs = mapping(_json(span, _OUTPUTS))

@@ -14,6 +14,7 @@ from spanledger.ledger.text import label
 
 SPAN_KIND = "openinference.span.kind"
 _ROLES: dict[str, Role] = {"LLM": "model", "EMBEDDING": "model", "TOOL": "tool", "AGENT": "agent"}
+_SPANS_WITHOUT_CACHE = ("generation", "bedrock.invoke_model_with_response_stream")
 
 
 class OpenInference(Reader):
@@ -22,8 +23,8 @@ class OpenInference(Reader):
     cache_read_names = ("llm.token_count.prompt_details.cache_read", *Reader.cache_read_names)
     cache_write_names = ("llm.token_count.prompt_details.cache_write", *Reader.cache_write_names)
     reasoning_names = ("llm.token_count.completion_details.reasoning", *Reader.reasoning_names)
+    response_names = ("output.value",)
     kind_name = SPAN_KIND
-    reports_cache = True
 
     def role(self, span: SpanData) -> Role:
         if SPAN_KIND not in span.attributes:  # it is set last, and so lost first to the SDK's limit
@@ -37,6 +38,9 @@ class OpenInference(Reader):
     def agent(self, span: SpanData) -> object:
         return span.attributes.get("agent.name") or dig(parsed(span.attributes.get("metadata")), "lc_agent_name")
 
+    def variant(self, span: SpanData) -> str:
+        return span.name if span.name in _SPANS_WITHOUT_CACHE else ""
+
     def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
         get = span.attributes.get
         call.provider = label(get("llm.provider") or get("llm.system")) or call.provider
@@ -46,8 +50,6 @@ class OpenInference(Reader):
         call.service_tier = call.service_tier or label(parameters.get("service_tier"))
         call.finish_reason = label(get("llm.finish_reason")) or call.finish_reason
         call.embedding = get(SPAN_KIND) == "EMBEDDING"
-        if span.name == "generation":  # the Agents SDK on chat completions reports the two totals only
-            call.blind_to_cache_reads = call.blind_to_cache_writes = True
         for event in span.events:
             if event.name == "First Token Stream Event":
                 call.ttft_ms = numbers.milliseconds((event.time_ns - span.start_ns) / 1e6)
@@ -106,6 +108,9 @@ _SENDING_METHOD = re.compile(r"^_?a?(stream_)?(chat|complete|predict|structured_
 
 
 class LlamaIndex(OpenInference):
+    def variant(self, span: SpanData) -> str:
+        return "responses" if "Responses" in span.name else ""
+
     def role(self, span: SpanData) -> Role:
         role, method = super().role(span), span.name.rpartition(".")[2]
         # Every method of a model's class is marked as a call, even one that only prepares a request.

@@ -23,7 +23,6 @@ class OpenLlmetry(Reader):
     session_names = (*Reader.session_names, f"{PROPERTIES}thread_id", f"{PROPERTIES}session_id")
     tool_names = (*Reader.tool_names, "traceloop.entity.name")
     kind_name = SPAN_KIND
-    reports_cache = True
 
     def role(self, span: SpanData) -> Role:
         attributes = span.attributes
@@ -79,6 +78,9 @@ class OpenLlmetryLangChain(OpenLlmetry):
         name = get("gen_ai.agent.name")
         return name if name != "LangGraph" and get("gen_ai.provider.name") != "langchain" else None
 
+    def variant(self, span: SpanData) -> str:
+        return "mended" if names.CACHE_HIT in span.attributes else ""
+
     def repeats_its_calls(self, span: SpanData, value: Any) -> bool:
         return langchain.holds_messages(value)
 
@@ -91,11 +93,10 @@ class OpenLlmetryLangChain(OpenLlmetry):
             call.request_model = label(get(f"{PROPERTIES}ls_model_name"))
         if call.response_model == "unknown":
             call.response_model = None
-        if names.CACHE_HIT not in span.attributes:  # the mended instrumentor always says, and has true figures
+        if not self.variant(span):
             call.reply_in_ancestor = True
-            streamed = call.response_id is None
-            if not call.usage.cache_write and not (streamed and call.usage.cache_write == 0):
-                call.usage.cache_write, call.blind_to_cache_writes = None, True
+            if call.usage.cache_write == 0 and call.response_id:  # only a stream, which has no id, has a true 0
+                call.usage.cache_write = None
 
     def replies(self, span: SpanData, numbers: NumberReader) -> tuple[Reply, ...]:
         output = span.attributes.get("gen_ai.task.output")

@@ -16,12 +16,12 @@ _METADATA = ("span.metadata.", "trace.metadata.")
 
 
 class OpenRouterBroadcast(Reader):
+    scope = SERVICE
     cache_read_names = ("gen_ai.usage.input_tokens.cached", *Reader.cache_read_names)
     cache_write_names = ("gen_ai.usage.input_tokens.cache_write", *Reader.cache_write_names)
     reasoning_names = ("gen_ai.usage.output_tokens.reasoning", *Reader.reasoning_names)
     other_prefixes = _METADATA  # they repeat the counts, some by another tokenizer
     kind_name = _TYPE
-    reports_cache = True
 
     def role(self, span: SpanData) -> Role:
         return "chain" if self.is_free(span) else super().role(span)

@@ -20,7 +20,6 @@ class PydanticAi(Reader):
     )
     session_names = ("pydantic_ai.root_conversation_id", *Reader.session_names)
     other_names = ("pydantic_ai.cache.established_tokens",)
-    reports_cache = True
     totals_leave_out_subagents = True
 
     def tool_result(self, span: SpanData) -> object:
@@ -32,8 +31,8 @@ _RAW_USAGE = "gen_ai.usage.raw"
 
 
 class Logfire(Reader):
+    response_names = (_RAW_USAGE,)
     other_names = (_RAW_USAGE, "logfire.json_schema", "response_data")
-    reports_cache = True
 
     def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
         get = span.attributes.get

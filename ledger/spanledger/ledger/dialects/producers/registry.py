@@ -46,13 +46,13 @@ _BY_SCOPE: dict[str, Reader] = {
     "opentelemetry.instrumentation.langchain": openllmetry.OpenLlmetryLangChain(),
     "opentelemetry.instrumentation.anthropic": openllmetry.OpenLlmetryAnthropic(),
     "opentelemetry.instrumentation.openai": openllmetry.OpenLlmetry(),
-    "opentelemetry.instrumentation.openai_v2": official.OpenAiV2(),
-    "opentelemetry.util.genai": official.OpenAiV2(),
+    "opentelemetry.instrumentation.openai_v2": _CONVENTION,
+    "opentelemetry.util.genai": _CONVENTION,
     "opentelemetry.instrumentation.google_genai": official.GoogleGenAi(),
-    "opentelemetry.instrumentation.genai": official.Official(),
+    "opentelemetry.instrumentation.genai": _CONVENTION,
     "opentelemetry.instrumentation.bedrock": bedrock.OpenLlmetryBedrock(),
     "opentelemetry.instrumentation.botocore.bedrock-runtime": bedrock.Botocore(),
-    "opentelemetry.instrumentation.vertexai": official.VertexAi(),
+    "opentelemetry.instrumentation.vertexai": _CONVENTION,
     "opentelemetry.instrumentation.crewai": crewai.OpenLlmetryCrewAi(),
     "openinference.instrumentation.crewai": crewai.OpenInferenceCrewAi(),
     "openinference.instrumentation.claude_agent_sdk": anthropic.OpenInferenceAgentSdk(),
@@ -132,19 +132,25 @@ class _Signature(NamedTuple):
     """The scope's version, where the reader depends on it."""
 
 
+# Siblings write such spans too, so the scope is trusted only as its oldest release is.
+_UNSURE = "0"
+
 # The first that fits decides. Wrappers come first, since they pass on the attributes of what they wrap.
 _SIGNATURES = (
     _Signature("openinference.instrumentation.google_adk", (_OPENINFERENCE, "gcp.vertex.agent.")),
     _Signature("openinference.instrumentation.bedrock", (_OPENINFERENCE,), r"bedrock\."),
     _Signature("openinference.instrumentation.litellm", (_OPENINFERENCE,), r"a?(completion|embedding)$"),
+    _Signature("openinference.instrumentation.anthropic", (_OPENINFERENCE,), r"(beta\.)?messages\.|(Async)?Messages"),
+    _Signature("openinference.instrumentation.google_genai", (_OPENINFERENCE,), r"(Async)?GenerateContent"),
+    _Signature("openinference.instrumentation.agno", (_OPENINFERENCE,), r"[A-Z]\w+\.a?invoke(_stream)?$"),
     _Signature(
         "openinference.instrumentation.openai", (_OPENINFERENCE,), r"((Chat)?Completion|Response|CreateEmbed\w+)$"
     ),
     _Signature("openinference.instrumentation.openai_agents", (_OPENINFERENCE,), r"(response|generation)$"),
     _Signature("openinference.instrumentation.crewai", (_OPENINFERENCE, "crew_id")),
     _Signature("openinference.instrumentation.claude_agent_sdk", (_OPENINFERENCE,), r"Claude(AgentSDK|SDKClient)\."),
-    _Signature("openinference.instrumentation.llama_index", (_OPENINFERENCE,), r"[A-Z]\w+\.\w+$"),
-    _Signature("openinference.instrumentation.langchain", (_OPENINFERENCE, "metadata"), r"(?!A?(sync)?Messages)"),
+    _Signature("openinference.instrumentation.llama_index", (_OPENINFERENCE,), r"[A-Z]\w+\.\w+$", _UNSURE),
+    _Signature("openinference.instrumentation.langchain", (_OPENINFERENCE, "metadata"), version=_UNSURE),
     _Signature("langsmith", ("langsmith.span.kind",)),
     _Signature("ai", ("ai.operationId",)),
     _Signature("litellm", ("gen_ai.cost.",)),
@@ -171,6 +177,7 @@ _SIGNATURES = (
     _Signature("logfire.anthropic", ("logfire.msg", "request_data"), "Message with"),
     _Signature("logfire.openai", ("logfire.msg", "request_data")),
     _Signature("openlit.instrumentation.google_ai_studio", ("gen_ai.client.token.usage", f"{_PROVIDER}=gemini")),
+    _Signature("openlit.instrumentation.openai", ("gen_ai.client.token.usage", "openai.api.type")),
     _Signature("openlit.instrumentation", ("gen_ai.client.token.usage",)),
     _Signature("agent_framework", ("agent_framework.",)),
     _Signature("agent_framework", ("gen_ai.request.choice.count", f"{_PROVIDER}=gcp."), "chat "),
@@ -179,7 +186,7 @@ _SIGNATURES = (
     _Signature("opentelemetry.instrumentation.crewai", (f"{_PROVIDER}=crewai",)),
     _Signature("opentelemetry.instrumentation.botocore.bedrock-runtime", ("aws.request_id", "gen_ai.")),
     _Signature("opentelemetry.instrumentation.bedrock", (f"{_PROVIDER}=aws.bedrock", "gen_ai.usage.cache_creation")),
-    _Signature("opentelemetry.instrumentation.google_genai", ("gen_ai.operation.name",), "generate_content "),
+    _Signature("opentelemetry.instrumentation.google_genai", ("gen_ai.operation.name",), "generate_content ", _UNSURE),
 )
 _TESTS = [(one, [f"\n{key}" for key in one.keys], re.compile(one.name).match) for one in _SIGNATURES]
 _SCOPES_WITH_SIGNATURES = tuple(one.scope for one in _SIGNATURES)

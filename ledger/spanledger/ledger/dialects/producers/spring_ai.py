@@ -9,6 +9,7 @@ KIND = "spring.ai.kind"
 
 
 class SpringAi(Reader):
+    scope = "org.springframework.boot"
     session_names = (*Reader.session_names, "spring.ai.chat.client.conversation.id")
     tool_names = ("spring.ai.tool.definition.name", *Reader.tool_names)
     kind_name = KIND
@@ -16,9 +17,6 @@ class SpringAi(Reader):
     def role(self, span: SpanData) -> Role:
         kind = span.attributes.get(KIND)
         return "tool" if kind == "tool_call" else "agent" if kind == "chat_client" else super().role(span)
-
-    def input_leaves_out_cache(self, span: SpanData) -> bool:
-        return str(span.attributes.get("gen_ai.system")).startswith(("anthropic", "bedrock"))
 
     def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
         # Spring AI 1, on Spring Boot 3, runs the tool loop inside the model and reports the usage so far.

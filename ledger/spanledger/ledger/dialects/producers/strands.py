@@ -12,7 +12,6 @@ from spanledger.ledger.text import label
 
 
 class Strands(Reader):
-    reports_cache = True
     totals_leave_out_subagents = True
 
     def failed(self, span: SpanData) -> bool:

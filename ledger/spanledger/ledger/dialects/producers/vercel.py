@@ -14,7 +14,6 @@ _METADATA = "ai.response.providerMetadata"
 
 
 class Vercel7(Reader):
-    reports_cache = True
     totals_leave_out_subagents = True
 
     def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
@@ -33,7 +32,9 @@ class Vercel(Vercel7):
     reasoning_names = ("ai.usage.outputTokenDetails.reasoningTokens", "ai.usage.reasoningTokens")
     session_names = (*Reader.session_names, "ai.telemetry.metadata.sessionId")
     kind_name = OPERATION_ID
-    other_names = (_METADATA,)
+    scope = "ai"
+    other_names = response_names = (_METADATA,)
+    answer_names = ("ai.response.toolCalls",)
 
     def role(self, span: SpanData) -> Role:
         operation = str(span.attributes.get(OPERATION_ID))
@@ -59,8 +60,13 @@ class Vercel(Vercel7):
             return
         metadata = mapping(parsed(get(_METADATA)))
         call.service_tier = call.service_tier or label(dig(metadata, "openai", "serviceTier"))
-        if not any(key.startswith("ai.usage.inputTokenDetails.") for key in span.attributes):
-            _mend_version_5(call, streamed="ai.usage.inputTokens" in span.attributes)
+        if variant := self.variant(span):
+            _mend_version_5(call, streamed=variant.endswith("stream"))
+
+    def variant(self, span: SpanData) -> str:
+        if any(key.startswith("ai.usage.inputTokenDetails.") for key in span.attributes):
+            return ""
+        return "version 5 stream" if "ai.usage.inputTokens" in span.attributes else "version 5"
 
     def response(self, span: SpanData, numbers: NumberReader) -> Reply | None:
         if self.role(span) != "model":
@@ -94,7 +100,6 @@ def _mend_version_5(call: ModelCallFact, *, streamed: bool) -> None:
     usage, provider = call.usage, call.provider or ""
     if provider == "gateway" or "bedrock" in provider:  # these name the maker in the model's id
         provider = call.request_model or ""
-    call.blind_to_cache_reads, call.blind_to_cache_writes = not streamed, True
     if "anthropic" in provider and usage.input is not None:
         call.partial = True  # cache writes are missing from the input, and no attribute has them
         call.usage = Usage(total(usage.input, usage.cache_read), usage.output, usage.cache_read)

@@ -10,20 +10,27 @@ from urllib.parse import urlsplit
 
 from spanledger.ledger import attributes as names
 from spanledger.ledger.dialects.payloads.counts import CountsByKey, bounded, not_restating, take_counts
+from spanledger.ledger.dialects.payloads.cut_values import cut_keys, cut_value
 from spanledger.ledger.dialects.payloads.messages import as_text
+from spanledger.ledger.dialects.payloads.provider_tools import add_provider_tools, unit_of_request
 from spanledger.ledger.dialects.payloads.responses import (
-    add_provider_tools,
     listed_passes,
     nanos_of,
     read_response,
     read_usage,
-    unit_of_request,
 )
 from spanledger.ledger.dialects.payloads.vocabulary import is_ai
+from spanledger.ledger.dialects.producers.completing import (
+    add_reasoning,
+    doubt_the_cache,
+    take_reasoning_from_total,
+    took_no_time,
+)
 from spanledger.ledger.dialects.producers.conventions import Reader, adopt
+from spanledger.ledger.dialects.producers.trust import api_of
 from spanledger.ledger.dialects.stages.keys import COST_KEYS, HOST_KEYS, KeyProfile, TermKeys, left_over
 from spanledger.ledger.dialects.values import MAX_COUNT, NumberReader, boolean, first_of, mapping, parsed, positive
-from spanledger.ledger.facts import Fact, ModelCallFact, Reply, Usage
+from spanledger.ledger.facts import RANK_METER, Fact, ModelCallFact, Reply, Usage
 from spanledger.ledger.pricing.catalogue import smallest_cached_prompt
 from spanledger.ledger.spans import Attributes, Content, Message, SpanData
 from spanledger.ledger.text import label
@@ -48,6 +55,9 @@ def read_call(
         fact.model_call = call = read_model_call(reader, span, keys, numbers)
         content = _NO_CONTENT if call.embedding else span.content or reader.model_content(span, call)
         _check_against_answer(call, span, content.result, failed=failed)
+        if not (span.content or call.rank == RANK_METER or (call.raw_usage and call.raw_usage.units)):
+            cut = cut_keys(span.attributes, reader.answer_names, was_parsed=content.result is not None)
+            _note_cut_values(call, span.attributes, cut, has_usage=False)
         return content
     if role == "tool":
         fact.tool_call = reader.tool_call(span)
@@ -70,20 +80,25 @@ def _complete(call: ModelCallFact, reader: Reader, span: SpanData, keys: KeyProf
     """Adds what the reader left: counts under keys that it does not know, the raw response and the price's terms."""
     attributes = span.attributes
     counts, objects = left_over(reader, span, keys) if keys.counts or keys.values or span.events else ({}, [])
-    exclusive = reader.input_leaves_out_cache(span)
+    trust, api = reader.trust(span), api_of(call.provider, call.response_model or call.request_model)
+    exclusive, further_keys = bool(api & trust.input_as_sent), counts.keys()
     stated, output = call.usage, call.usage.output
     if call.embedding and stated.input is None:
         stated.input = numbers.count(attributes.get("gen_ai.usage.total_tokens"))
     if counts or exclusive or _is_exceeded_by_a_part(stated):
         counts = take_counts(stated, counts, input_leaves_out_cache=exclusive)
+    if keys.has_host:
+        call.host = _host_of(str(first_of(attributes, HOST_KEYS) or "")[:300])
     if stated.output == output:
-        reader.add_thoughts(span, call)
+        add_reasoning(call, span, trust, api, further_keys)
     if keys.terms:
         _read_terms(call, attributes, keys.terms)
     if reply := reader.response(span, numbers) or (objects and _response_among(objects, attributes, stated)):
         _adopt_if_its_own(call, reply)
-    if keys.has_host:
-        call.host = _host_of(str(first_of(attributes, HOST_KEYS) or "")[:300])
+    if call.raw_usage and (trust.copies_usage or _is_a_providers(call.raw_usage, reply or None)):
+        call.blind_to_cache_reads = call.blind_to_cache_writes = False
+    else:
+        doubt_the_cache(call, trust, api)
     if call.charge_nanos is None and keys.has_cost and not reader.estimates_cost:
         _read_charge(call, attributes)
     if keys.has_declared:
@@ -93,12 +108,30 @@ def _complete(call: ModelCallFact, reader: Reader, span: SpanData, keys: KeyProf
     usage = call.raw_usage or stated
     if counts or objects or call.unread:
         _keep_unread(call, usage, counts, objects)
+        take_reasoning_from_total(call, api)
+    if reader.response_names and not call.raw_usage:
+        _note_cut_values(call, attributes, cut_keys(attributes, reader.response_names), has_usage=True)
+    if trust.sees_replays and not (call.raw_usage and trust.copies_usage):  # a whole usage object marks a replay
+        call.took_no_time = took_no_time(call, span, trust)
     if span.dropped_attributes and not call.raw_usage:  # a cache figure may be among them
         call.blind_to_cache_reads = call.blind_to_cache_writes = usage.cache_read is None
         call.partial = call.partial or (exclusive and usage.cache_read is None)
     may_have_cached = exclusive or call.partial or numbers.anomalies or not usage.input
     if not may_have_cached and (usage.input or 0) < smallest_cached_prompt(call.response_model or call.request_model):
         call.blind_to_cache_reads = call.blind_to_cache_writes = False
+
+
+def _is_a_providers(raw: Usage, reply: Reply | None) -> bool:
+    """True unless a usage object may be a framework's extract, which has the input and the output and no more."""
+    return (
+        raw.cache_read is not None or raw.cache_write is not None or bool(reply and (reply.response_id or reply.model))
+    )
+
+
+def _note_cut_values(call: ModelCallFact, attributes: Attributes, keys: list[str], *, has_usage: bool) -> None:
+    for key in keys:
+        if not (call.cut_value and call.cut_value.shows_charges):
+            call.cut_value = cut_value(key, attributes, call.response_id, has_usage=has_usage) or call.cut_value
 
 
 def _check_against_answer(model_call: ModelCallFact, span: SpanData, answer: Message | None, *, failed: bool) -> None:
@@ -117,6 +150,10 @@ def _check_against_answer(model_call: ModelCallFact, span: SpanData, answer: Mes
         # The running totals of a stream's chunks were added up, so even the input is too high.
         model_call.unread = {"gen_ai.usage.output_tokens above gen_ai.request.max_tokens": usage.output or 0}
         model_call.usage = Usage()
+    elif model_call.output_may_be_high and model_call.finish_reason in ("length", "max_tokens") and not usage.units:
+        limit = positive(span.attributes.get("gen_ai.request.max_tokens"))
+        if limit and 0 < (usage.output or 0) - limit <= _FIRST_EVENT_TOKENS:
+            usage.output = int(limit)
 
 
 def _is_exceeded_by_a_part(usage: Usage) -> bool:

@@ -49,6 +49,7 @@ LISTED = [
     (call("azure.ai.openai", "gpt-5.4", "ours.openai.azure.com"), usd(2.5, 15)),
     # Proxies.
     (call("openai", "gpt-5.4", "api.openai.proxy.example"), usd(2.5, 15)),
+    (call("openai", "gpt-5.4", "api.x.airline.example"), usd(2.5, 15)),
     (call("openai", "gpt-5.4", "codex-proxy.example.gov"), usd(2.5, 15)),
     (call("openai", "claude-haiku-4-5", "litellm.internal"), usd(1, 5)),
     (call("openai", "gemini-3.5-flash", "ours--gateway.modal.run"), usd(1.5, 9)),

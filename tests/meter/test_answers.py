@@ -109,6 +109,7 @@ def guarded(stop_reason="end_turn", usage=None, **units):
 
 TOOL_TOKENS = {"toolUsePromptTokenCount": 9000, "totalTokenCount": 11_500}
 SEARCHED = {"webSearchQueries": ["a", "b", "a"], "groundingChunks": [{"web": {"uri": "u"}}]}
+UNCACHED = (2000 * 0.25 + 500 * 2) / 1e6
 GPT_OSS = (2000 * 0.33 + 500 * 0.71) / 1e6
 WRITES = {"cache_write_tokens": 1000, "cache_write_tokens_details": {"ttl_30m_tokens": 400, "ttl_12h_tokens": 600}}
 NO_TOKENS = {"inputTokens": 0, "outputTokens": 0, "totalTokens": 0}
@@ -225,13 +226,43 @@ def test_an_answer_that_is_no_error_keeps_its_gap(body, recording):
     assert seen.flags == {"calls_without_usage": 1}
 
 
-@pytest.mark.parametrize("header", ["cf-aig-cache-status", "Helicone-Cache", "x-portkey-cache-status"])
+@pytest.mark.parametrize("header", ["cf-aig-cache-status", "Helicone-Cache", "x-portkey-cache-status", "X-Cache"])
 def test_a_gateways_hit_is_free_and_leaves_the_first_answer_its_cost(header, recording):
     body = answers.chat()
     with recording() as seen:
         for status in ("MISS", "HIT", "SEMANTIC HIT"):
             post("https://gateway.example/v1/chat/completions", body, {header: status})
     assert (seen.cost, seen.task.cost_usd, seen.flags) == (GPT_5_MINI, pytest.approx(GPT_5_MINI), {})
+
+
+@pytest.mark.parametrize(
+    ("headers", "cost_usd", "flags"),
+    [
+        ({"x-litellm-cache-key": "1f"}, 0, {}),
+        ({"x-acme-cache-result": "hit"}, UNCACHED, {"possible_duplicates": 1}),
+        ({"x-acme-cached": "true"}, UNCACHED, {"possible_duplicates": 1}),
+        ({"cf-cache-status": "DYNAMIC", "cache-control": "no-cache"}, UNCACHED, {}),
+    ],
+)
+def test_a_hit_in_an_unknown_cache_is_a_doubt(headers, cost_usd, flags, recording):
+    with recording() as seen:
+        post(
+            "https://gateway.example/v1/chat/completions", answers.chat(usage={"prompt_tokens_details": None}), headers
+        )
+    assert (seen.cost, seen.flags) == (cost_usd, flags)
+
+
+def test_a_guardrail_that_only_the_request_names(recording):
+    with recording() as seen:
+        post(BEDROCK, answers.converse(), request=REQUEST | {"guardrailConfig": {"guardrailIdentifier": "g"}})
+    assert (seen.cost, seen.flags) == (NOVA_PRO, ASSUMED)
+
+
+@pytest.mark.parametrize(("path", "flags"), [("paas", {}), ("coding/paas", ASSUMED)])
+def test_a_subscription_that_only_the_path_shows(path, flags, recording):
+    with recording() as seen:
+        post(f"https://api.z.ai/api/{path}/v4/chat/completions", answers.chat("glm-4.7"))
+    assert seen.flags == flags
 
 
 @pytest.mark.parametrize("limit", [32, 128])

@@ -106,11 +106,11 @@ def _body_in(payload: Any) -> object:
 def _watch(response: Any, session: Any, attempt: Attempt) -> None:
     with contain_faults("watching a response"):
         if isinstance(body := getattr(response, "_body", None), bytes):
-            attempt.responded_with(response.status, response.headers.get, body)
+            attempt.responded_with(response.status, response.headers, body)
             return
         chosen = _decompresses.get()
         decompresses = getattr(session, "auto_decompress", True) if chosen is None else chosen
-        attempt.responded(response.status, response.headers.get, is_decompressed=decompresses)
+        attempt.responded(response.status, response.headers, is_decompressed=decompresses)
         if attempt.wants_body:
             response.content = _MeteredReader(response.content, attempt)
 

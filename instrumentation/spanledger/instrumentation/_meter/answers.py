@@ -1,20 +1,12 @@
-"""What providers' answers mean: from a body, or a stream's events, to the call that the ledger and budgets count."""
+"""Gathering a provider's answer, from a whole body or from a stream's events, with all that bears on its bill."""
 
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from spanledger.instrumentation._meter.endpoints import ModelRequest
 from spanledger.ledger.dialects.payloads.provider_tools import OTHER_WORK
-from spanledger.ledger.dialects.payloads.responses import read_response
-from spanledger.ledger.dialects.producers.conventions import FETCH
-from spanledger.ledger.dialects.values import NumberReader, dig, first_of, mapping, mappings, positive
-from spanledger.ledger.facts import RANK_METER, ModelCallFact, Usage
-from spanledger.ledger.figures import total
-from spanledger.ledger.text import label
-from spanledger.ledger.usage_arithmetic import add_unit
-
-Header = Callable[[str], str | None]
+from spanledger.ledger.dialects.payloads.vocabulary import word_set
+from spanledger.ledger.dialects.values import dig, first_of, mapping, mappings, positive
 
 _MAX_TOOL_CALLS = 10_000
 _MAX_GROUNDED_EVENTS = 64
@@ -45,33 +37,10 @@ _COPIED_FIELDS = frozenset(
 _INPUT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 _LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete", "response.failed")
 _ENDING_STATUSES = ("completed", "incomplete", "failed", "cancelled", "requires_action")
-_ANSWER_FIELDS = (
-    *BULK_FIELDS,
-    "choices",
-    "content",
-    "output",
-    "candidates",
-    "predictions",
-    "result",
-    "results",
-    "text",
-)
+_ANSWER_FIELDS = (*BULK_FIELDS, *word_set("choices content output candidates predictions result results text"))
 _ERROR_CODES = ("code", "error_code", "errcode", "status_code")
 _SUCCESS = re.compile(r"0+|20+|ok|success", re.IGNORECASE)
-_BEDROCK_METRICS = "amazon-bedrock-invocationMetrics"
-
-_BEDROCK_COUNTS = {
-    "inputTokens": ("inputTokenCount", "x-amzn-bedrock-input-token-count"),
-    "outputTokens": ("outputTokenCount", "x-amzn-bedrock-output-token-count"),
-    "cacheReadInputTokens": ("cacheReadInputTokenCount", "x-amzn-bedrock-cache-read-input-token-count"),
-    "cacheWriteInputTokens": ("cacheWriteInputTokenCount", "x-amzn-bedrock-cache-write-input-token-count"),
-}
-_LATENCY, _BEDROCK_TIER = "x-amzn-bedrock-performanceconfig-latency", "x-amzn-bedrock-service-tier"
-_GEMINI_TIER = "x-gemini-service-tier"
-_TIERS_THAT_ARE_GRANTED = ("flex", "priority", "fast")
-_CACHE_HEADERS = ("cf-aig-cache-status", "helicone-cache", "x-portkey-cache-status", "x-openrouter-cache-status")
-_HIT = re.compile(r"\bhit\b", re.IGNORECASE)
-_BILLING_HEADERS = (_LATENCY, _BEDROCK_TIER, _GEMINI_TIER, *(header for _, header in _BEDROCK_COUNTS.values()))
+BEDROCK_METRICS = "amazon-bedrock-invocationMetrics"
 
 
 class AnswerBuilder:
@@ -136,9 +105,9 @@ class AnswerBuilder:
         elif isinstance(kind, str) and kind.endswith((".done", ".completed")) and event.get("usage"):
             self.is_finished = True  # the last event of pictures, speech or a transcript
         self.has_begun |= self.error is None
-        if _BEDROCK_METRICS in event:
-            self.body[_BEDROCK_METRICS] = event[_BEDROCK_METRICS]
-        if kind in _LAST_EVENTS or _BEDROCK_METRICS in event or (event.get("usage") and "metrics" in event):
+        if BEDROCK_METRICS in event:
+            self.body[BEDROCK_METRICS] = event[BEDROCK_METRICS]
+        if kind in _LAST_EVENTS or BEDROCK_METRICS in event or (event.get("usage") and "metrics" in event):
             self.is_finished = self.is_over = True
 
     def _take_snapshot(self, whole: dict[str, Any], kind: object) -> None:
@@ -151,7 +120,7 @@ class AnswerBuilder:
         body = self.body
         for name in _COPIED_FIELDS.intersection(event):
             body[name] = event[name] or body.get(name)
-        body |= {name: True for name, value in event.items() if value and OTHER_WORK.search(name)}
+        body |= {name: True for name in OTHER_WORK.intersection(event) if event[name]}
         if dig(event, "start", "toolUse", "type") == "server_tool_use":  # Bedrock's Converse
             body["output"] = {"message": {"content": [event["start"]]}}
         for choice in mappings(event.get("choices")):
@@ -221,92 +190,3 @@ def _is_error(body: Mapping[str, Any]) -> bool:
 def _error_code(body: Mapping[str, Any]) -> Any:
     codes = (first_of(holder, _ERROR_CODES) for holder in (body, mapping(body.get("base_resp"))))
     return next((code for code in codes if code and not _SUCCESS.fullmatch(str(code))), None)
-
-
-def billing_headers(request: ModelRequest, header: Header) -> dict[str, str]:
-    """The response's headers that bear on the bill: a gateway's, and those of Bedrock and Google."""
-    names = (*_CACHE_HEADERS, *_BILLING_HEADERS) if request.provider.startswith(("aws", "gcp")) else _CACHE_HEADERS
-    return {name: value for name in names if (value := header(name))}
-
-
-def call_from_request(request: ModelRequest) -> ModelCallFact:
-    """The call as it is known before the answer."""
-    return ModelCallFact(
-        Usage(),
-        request.provider,
-        request.model,
-        rank=RANK_METER,
-        embedding=request.operation == "embeddings",
-        host=request.host,
-        fetched=request.operation == FETCH,
-    )
-
-
-def call_from_answer(request: ModelRequest, answer: AnswerBuilder, headers: Mapping[str, str]) -> ModelCallFact:
-    body, numbers, call = answer.body, NumberReader(), call_from_request(request)
-    if not (body.get("usage") or body.get("usageMetadata")) and (counts := _usage_elsewhere(body, headers, numbers)):
-        body = {**body, "usage": counts}
-    reply = read_response(body, numbers)
-    call.usage, call.passes, call.unread = reply.usage, reply.passes, reply.unread
-    call.response_id, call.response_model = reply.response_id, reply.model
-    call.region, call.charge_nanos = reply.region, reply.charge_nanos
-    call.quoted_nanos, call.refusal = reply.quoted_nanos, reply.refusal
-    call.finish_reason = reply.finish_reason or label(body.get("finish_reason"))
-    call.service_tier = _tier(request, reply.service_tier, headers)
-    call.cache_hit = any(_HIT.search(headers.get(name, "")) for name in _CACHE_HEADERS)
-    _complete_usage(call, request, body, numbers)
-    if answer.unread:
-        call.unread = {**(call.unread or {}), answer.unread: 0.5}
-    if numbers.anomalies:
-        call.unread = {**(call.unread or {}), "counts that are no whole numbers": 0.5}
-    if not answer.is_intact and request.operation == "chat" and body.get("tools") and "tool_usage" not in body:
-        call.unread = {**(call.unread or {}), "the tool calls of an answer that was too large to read": 0.5}
-    return call
-
-
-def proves_a_model(call: ModelCallFact, headers: Mapping[str, str]) -> bool:
-    """Whether an answer proves that a model gave it. Other services may name a `model`, or count a `usage`, too."""
-    if call.usage.input is not None and call.usage.output:
-        return True
-    is_counted_by_bedrock = any(header in headers for _, header in _BEDROCK_COUNTS.values())
-    return is_counted_by_bedrock or bool(call.response_model and (call.usage.input or call.finish_reason))
-
-
-def _usage_elsewhere(body: Mapping[str, Any], headers: Mapping[str, str], numbers: NumberReader) -> dict[str, Any]:
-    """Counts from outside the usage object. Bedrock adds its own, and Vertex counts each text that it embeds."""
-    statistics = [mapping(dig(one, "embeddings", "statistics")) for one in mappings(body.get("predictions"))]
-    if tokens := total(*(numbers.count(one.get("token_count")) for one in statistics)):
-        return {"prompt_tokens": tokens}
-    metrics = mapping(body.get(_BEDROCK_METRICS))
-    counts = {name: metrics.get(metric, headers.get(header)) for name, (metric, header) in _BEDROCK_COUNTS.items()}
-    counts["inputTokens"] = counts["inputTokens"] or body.get("inputTextTokenCount")
-    return counts if counts["inputTokens"] else {}
-
-
-def _tier(request: ModelRequest, stated: str | None, headers: Mapping[str, str]) -> str | None:
-    if request.tier and request.tier.startswith("completion_window"):  # the answer does not repeat it
-        return request.tier
-    if headers.get(_LATENCY) == "optimized":
-        return "latency_optimized"
-    asked = request.tier if request.tier in _TIERS_THAT_ARE_GRANTED else None
-    return label(headers.get(_BEDROCK_TIER)) or stated or label(headers.get(_GEMINI_TIER)) or asked
-
-
-def _complete_usage(call: ModelCallFact, request: ModelRequest, body: Mapping[str, Any], numbers: NumberReader) -> None:
-    """Fill in what an operation other than chat is billed by, such as characters, seconds or images."""
-    usage = call.usage
-    has_figures = usage.input is not None or usage.units
-    if request.operation in ("embeddings", "rerank"):
-        if not has_figures and (tokens := numbers.count(dig(body, "usage", "total_tokens"))):
-            usage.input, call.unread = tokens, None
-        if request.operation == "rerank" and usage.input:
-            usage.output = usage.output or 0
-    elif request.operation == "speech" and not has_figures:
-        add_unit(usage, "input_characters", request.characters)
-    elif request.operation == "transcription" and not has_figures:
-        add_unit(usage, "audio_seconds", positive(body.get("duration")))
-    elif request.operation == "image_generation":
-        if not has_figures and isinstance(pictures := body.get("data") or body.get("predictions"), list):
-            add_unit(usage, "images", len(pictures))
-        elif not dig(body, "usage", "output_tokens_details"):
-            add_unit(usage, "output_image_tokens", usage.output)

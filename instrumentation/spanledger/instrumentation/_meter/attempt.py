@@ -7,20 +7,15 @@ import os
 import sys
 import time
 from collections import OrderedDict
+from collections.abc import Mapping
 from contextvars import copy_context
 from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.trace import SpanKind, StatusCode
 
-from spanledger.instrumentation._meter.answers import (
-    AnswerBuilder,
-    Header,
-    billing_headers,
-    call_from_answer,
-    call_from_request,
-    proves_a_model,
-)
+from spanledger.instrumentation._meter.answered_calls import call_from_answer, call_from_request, proves_a_model
+from spanledger.instrumentation._meter.answers import AnswerBuilder
 from spanledger.instrumentation._meter.bodies import BodyParser, Sink, decompressing, parser_for
 from spanledger.instrumentation._meter.endpoint_table import AnswerFormat
 from spanledger.instrumentation._meter.endpoints import ModelRequest, remember_as_proven
@@ -109,9 +104,13 @@ class Attempt:
     def has_responded(self) -> bool:
         return self._status is not None
 
-    def responded(self, status: int, header: Header = lambda _: None, *, is_decompressed: bool = False) -> None:
+    def responded(
+        self, status: int, headers: Mapping[str, str] | None = None, *, is_decompressed: bool = False
+    ) -> None:
         with contain_faults("reading a response's headers"):
-            self._status, self._content_type = status, (header("content-type") or "").lower()
+            self._status = status
+            self._headers = {name.lower(): value for name, value in (headers or {}).items()}
+            self._content_type = self._headers.get("content-type", "").lower()
             if status >= 400:
                 self._end(
                     AttemptOutcome.CUT_OFF if status in _GATEWAY_TIMEOUTS else AttemptOutcome.REFUSED, str(status)
@@ -121,13 +120,14 @@ class Attempt:
             elif self.request.operation == "speech" and "event-stream" not in self._content_type:
                 self._end(AttemptOutcome.ANSWERED)  # it is billed by the request's text
             else:
-                self._headers = billing_headers(self.request, header)
-                encoding = None if is_decompressed else header("content-encoding")
+                encoding = None if is_decompressed else self._headers.get("content-encoding")
                 self._sink = decompressing(encoding, self._take) if encoding else self._take
 
-    def responded_with(self, status: int, header: Header, body: bytes, *, is_decompressed: bool = True) -> None:
+    def responded_with(
+        self, status: int, headers: Mapping[str, str], body: bytes, *, is_decompressed: bool = True
+    ) -> None:
         """Take a whole response, whose body has been read already."""
-        self.responded(status, header, is_decompressed=is_decompressed)
+        self.responded(status, headers, is_decompressed=is_decompressed)
         self.feed(body)
         self.body_ended()
 

@@ -77,10 +77,9 @@ _OPENAI_HOSTS = r"(?:[\w-]+\.)*api\.openai\.com|[\w-]+\.(?:openai|services\.ai)\
 _ANTHROPIC_HOSTS = r"api\.anthropic\.com|claude\.googleapis\.com|aws-external-anthropic\.[\w-]+\.api\.aws"
 SELLERS_HOSTS = re.compile(rf"{BEDROCK_HOSTS}|{_GOOGLE_HOSTS}|{_ANTHROPIC_HOSTS}|router\.huggingface\.co")
 SHARED_HOSTS = re.compile(
-    r".*\.(?:(?:googleapis|amazonaws|databricks|azuredatabricks|azure-api|cognitive(?:services)?)\..+"
-    r"|moonshot\.(?!ai$|cn$).+)"
+    r".*\.(?:googleapis|amazonaws|databricks|azuredatabricks|azure-api|cognitive(?:services)?)\..+"
 )
-"""The price table may give these to a seller, but they serve much else, or belong to somebody else."""
+"""The price table gives these to a seller, but they serve much else."""
 
 
 # Endpoints that are billed, or that bring the usage of one that is. The first that fits a request wins.

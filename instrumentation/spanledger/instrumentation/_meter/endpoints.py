@@ -21,7 +21,7 @@ from spanledger.ledger.dialects.producers.conventions import FETCH
 from spanledger.ledger.dialects.producers.meter import WEBSOCKET
 from spanledger.ledger.dialects.values import mappings
 from spanledger.ledger.pricing.catalogue import is_listed, seller_at
-from spanledger.ledger.pricing.sellers import GUARDRAILS, RENTED_HOSTS
+from spanledger.ledger.pricing.sellers import GUARDRAILS, RENTED_HOSTS, SUBSCRIPTION_ADDRESS, SUBSCRIPTION_TIER
 from spanledger.ledger.text import label
 
 RequestBody = bytes | bytearray | str | Mapping[str, Any] | None
@@ -30,6 +30,7 @@ RequestBody = bytes | bytearray | str | Mapping[str, Any] | None
 _MAX_PROVEN_ROUTES = 1_024
 _MAX_SEGMENTS_NAMED = 10
 _OLLAMA_PORT = 11434
+_GUARDRAIL_HEADER = "x-amzn-bedrock-guardrailidentifier"
 
 
 class HttpRequest(NamedTuple):
@@ -64,6 +65,7 @@ class ModelRequest:
     """The id of the hosted session or run that the request is about, if its path has one."""
     is_free: bool = False
     """True if the request only fetches or cancels, so that no budget stops it."""
+    has_guardrail: bool = False
 
     @property
     def is_certain(self) -> bool:
@@ -143,22 +145,25 @@ def _request_to(endpoint: Endpoint, found: re.Match[str], http: HttpRequest) -> 
     if not (is_certain or answer_may_prove):
         return None
     operation = "embeddings" if in_path and "embed" in in_path and not endpoint.job else endpoint.operation
+    provider = _provider(endpoint, host, path, model)
     spoken = _text(fields.get("input")) if operation == "speech" else None
     window = _text(fields.get("completion_window"))
+    tier = f"completion_window_{window}" if window else _text(fields.get("service_tier"))
     return ModelRequest(
         operation,
         host,
-        _provider(endpoint, host, path, model),
+        provider,
         endpoint.job and f"{endpoint.job} ({http.method} {_without_ids(found[0])})",
         model,
         streamed=fields.get("stream", endpoint.provider == OLLAMA and operation != "embeddings") in (True, "true")
         or "stream" in path.rpartition("/")[2],
-        tier=label(f"completion_window_{window}" if window else _text(fields.get("service_tier"))),
+        tier=SUBSCRIPTION_TIER if SUBSCRIPTION_ADDRESS.match(host + path) else label(tier),
         characters=None if spoken is None else len(spoken),
         unproven_route=None if is_certain else route,
         answer=endpoint.answer,
         work_id=found.groupdict().get("work"),
         is_free=operation == FETCH,
+        has_guardrail=provider == AWS and bool("guardrailConfig" in fields or http.header(_GUARDRAIL_HEADER)),
     )
 
 

@@ -12,7 +12,8 @@ from contextvars import Context, copy_context
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from spanledger.instrumentation._meter.answers import AnswerBuilder, call_from_request
+from spanledger.instrumentation._meter.answered_calls import call_from_request
+from spanledger.instrumentation._meter.answers import AnswerBuilder
 from spanledger.instrumentation._meter.endpoints import ModelRequest
 from spanledger.instrumentation._shared.runtime import keep_latest
 from spanledger.ledger.dialects.payloads.responses import read_response

@@ -122,9 +122,9 @@ def _watched(response: Any, pending: PendingRequest, stream_class: type) -> Any:
     with contain_faults("watching a response"):
         if attempt := pending.take_attempt():
             if (content := getattr(response, "_content", None)) is not None:  # a transport has read it already
-                attempt.responded_with(response.status_code, response.headers.get, content)
+                attempt.responded_with(response.status_code, response.headers, content)
                 return response
-            attempt.responded(response.status_code, response.headers.get)
+            attempt.responded(response.status_code, response.headers)
             if attempt.wants_body:
                 response.stream = stream_class(response.stream, attempt)
     return response

@@ -56,13 +56,13 @@ def _request_of(pool: Any, given: dict[str, Any]) -> ModelRequest | None:
 
 
 def _watch(response: Any, attempt: Attempt) -> None:
-    status, header = response.status, response.headers.get
+    status, headers = response.status, response.headers
     if not hasattr(response, "_fp_read"):  # one of another class, such as vcr's, holds its whole body
-        attempt.responded_with(status, header, response.data)
+        attempt.responded_with(status, headers, response.data)
     elif isinstance(response._body, bytes):
-        attempt.responded_with(status, header, response._body, is_decompressed=response.decode_content)
+        attempt.responded_with(status, headers, response._body, is_decompressed=response.decode_content)
     else:
-        attempt.responded(status, header)
+        attempt.responded(status, headers)
         if attempt.wants_body:
             setattr(response, _HANDLE, AttemptHandle(attempt))
 

@@ -107,7 +107,7 @@ class PriceTable:
         labels = host.split(".")
         shorter = ((".".join(labels[:at] + labels[at + 1 :]), label) for at, label in enumerate(labels[:-2]))
         for name, place in ((host, None), *shorter):
-            if provider := next((one for one in self.providers if re.match(one.api_pattern, f"https://{name}/")), None):
+            if provider := next((one for one in self.providers if _has_host(one, name)), None):
                 return provider, None if place in _NO_PLACE else place
         return None, None
 
@@ -170,6 +170,12 @@ def smallest_cached_prompt(model: str | None) -> int:
     """Returns the fewest tokens that a model can cache. Below that, an absent cache figure can only be zero."""
     name = (model or "").lower()
     return next((tokens for pattern, tokens in _CACHE_MINIMUMS if pattern.search(name)), _DEFAULT_CACHE_MINIMUM)
+
+
+def _has_host(provider: Provider, host: str) -> bool:
+    """The table's patterns match the start of an address, so they also fit longer names, which are somebody else's."""
+    address = f"https://{host}"
+    return bool((found := re.match(provider.api_pattern, f"{address}/")) and found.end() >= len(address))
 
 
 def _clauses(match: MatchLogic) -> Iterator[MatchLogic]:

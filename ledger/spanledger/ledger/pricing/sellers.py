@@ -13,6 +13,9 @@ from typing import NamedTuple
 
 from spanledger.ledger.facts import Usage
 
+GUARDRAILS = "bedrock-guardrails"
+"""The model's name under which the work of Bedrock's guardrails is priced."""
+
 _GPT = r"gpt-(?!oss)"
 _NEWER_GPT = r"gpt-(5\.[4-9]|[6-9]|realtime-2\.[1-9])"
 _NEWER_CLAUDE = r"claude-[a-z]+-(4-[5-9]|[5-9])"
@@ -38,6 +41,7 @@ HOSTS = tuple(
         (r".+\.(?:(?:inference|models)\.ai\.azure|api\.cognitive\.microsoft)\.com", "azure", None),
         (r".+\.(?:cloud\.databricks\.com|azuredatabricks\.net|gcp\.databricks\.com)", "databricks", None),
         (r"api\.minimaxi\.com", "minimax", "cn"),
+        (r"api\.moonshot\.ai", "moonshotai", None),
         (r"api\.moonshot\.cn", "moonshotai", "cn"),
         (r"api\.together\.ai", "together", None),
     )
@@ -52,6 +56,9 @@ SUBSCRIPTION = re.compile(
     r"|^[^.]*(codex|chatgpt|antigravity|oauth|subscription|coding|\bplan\b|claude.?(max|pro|cli)|(gemini|google).cli)[^.]*$"
 )
 """Finds a host, a provider's name or a routing prefix that stands for a flat fee."""
+SUBSCRIPTION_ADDRESS = re.compile(r"(api\.z\.ai|open\.bigmodel\.cn)/api/(coding|anthropic)/")
+SUBSCRIPTION_TIER = "subscription"
+"""The tier of a call whose path alone shows a subscription, since a span keeps only the host."""
 
 MAKERS_OF_CLOSED_MODELS = ("openai", "anthropic", "google")
 """A host that is no seller's can only be a proxy if it serves these makers' own models."""
@@ -109,7 +116,7 @@ _REGIONAL = (  # the first that fits wins
     _Regional("aws", rf"^regional\.anthropic\.{_NEWER_CLAUDE}", "us-gov.*", Fraction(12, 11)),
     # The table has the rates of the main US regions. Only some makers' models cost the same elsewhere.
     _Regional("aws", "", "us|us-east-[12]|us-west-2", 1),
-    _Regional("aws", rf"anthropic|{_GPT}|^(global|regional)\.(?!amazon)", _COMMERCIAL, 1),
+    _Regional("aws", rf"anthropic|{_GPT}|{GUARDRAILS}|^(global|regional)\.(?!amazon)", _COMMERCIAL, 1),
 )
 
 
@@ -130,9 +137,6 @@ class _Fees(NamedTuple):
     usd: dict[str, str]
 
 
-GUARDRAILS = "bedrock-guardrails"
-"""The model's name for a request that only applies a guardrail."""
-
 _GUARDRAIL_KCOUNT = {
     "topic_policy": "0.15",
     "content_policy": "0.15",
@@ -145,7 +149,7 @@ _GUARDRAIL_KCOUNT = {
 }
 _FEES = (
     # aws.amazon.com/bedrock/pricing
-    _Fees("aws", "", {f"{policy}_units_kcount": usd for policy, usd in _GUARDRAIL_KCOUNT.items()}),
+    _Fees("aws", GUARDRAILS, {f"{policy}_units_kcount": usd for policy, usd in _GUARDRAIL_KCOUNT.items()}),
     # Azure searches through Bing, at Bing's price: github.com/BerriAI/litellm/pull/35949
     _Fees("azure", rf"{_GPT}|^o\d", {"web_searches_kcount": "14"}),
     # github.com/BerriAI/litellm/pull/34971

@@ -3,7 +3,6 @@
 We know which kinds are free. Any other kind is counted in a unit that has no rate, so that its call gets a caveat.
 """
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -41,9 +40,13 @@ _KNOWN_ITEMS = (
     *("mcp_call", "tool_search_call", "clock_call"),
 )
 _GROUNDING_TOOLS = {"google_search": "web_searches", "google_maps": "maps_searches"}
+_GUARDRAIL_FIELDS = frozenset(("trace", "amazon-bedrock-trace", "assessments"))
+_GROUNDING_FIELDS = ("groundingMetadata", "grounding_metadata")
 _SOURCES = ("web", "maps", "image")
 _BILLED_CONTEXT = ("url_context_metadata", "executable_code", "file_search_store")
-OTHER_WORK = re.compile(r"^(web_search|search_(info|results?)|amazon-bedrock-guardrailAction)$")
+OTHER_WORK = frozenset(
+    ("web_search", "search_info", "search_result", "search_results", "amazon-bedrock-guardrailAction")
+)
 _PROVIDERS_IDS = ("srvtoolu_", "ws_", "fs_", "ci_", "ig_")
 
 
@@ -102,19 +105,22 @@ def _unit_of_groqs_tool(tool: Mapping[str, Any]) -> str:
 
 def mentions_other_work(body: Mapping[str, Any]) -> bool:
     """True if a response shows searches or a guardrail, in a form that does not say how much of them is billed."""
-    return "guardrail_intervened" in (body.get("stopReason"), body.get("finish_reason")) or any(
-        value and OTHER_WORK.search(str(key)) for key, value in body.items()
-    )
+    is_stopped = "guardrail_intervened" in (body.get("stopReason"), body.get("finish_reason"))
+    return is_stopped or any(map(body.get, OTHER_WORK.intersection(body)))
 
 
-def add_guardrails(usage: Usage, body: Mapping[str, Any], numbers: NumberReader) -> None:
+def guardrail_usage(body: Mapping[str, Any], numbers: NumberReader) -> Usage | None:
     """Counts the units of Bedrock's guardrails, which a trace gives for each assessment, or ApplyGuardrail for all."""
+    if _GUARDRAIL_FIELDS.isdisjoint(body):
+        return None
+    usage = Usage()
     trace = mapping(dig(first_of(body, ("trace", "amazon-bedrock-trace")), "guardrail"))
     for used in [mapping(body.get("usage"))] if "assessments" in body else _guardrail_usages(trace):
         for name, count in used.items():
             policies = numbers.count(used.get("automatedReasoningPolicies")) if "Reasoning" in name else None
             if name.endswith("Units"):
                 add_unit(usage, "_".join(words_of(name)), (numbers.count(count) or 0) * (policies or 1))
+    return usage if usage.units else None
 
 
 def _guardrail_usages(trace: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
@@ -127,12 +133,12 @@ def _guardrail_usages(trace: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
 
 def add_grounding(usage: Usage, body: Mapping[str, Any], raw: Mapping[str, Any], numbers: NumberReader) -> None:
     """Counts Gemini's grounding, and the input that it gave for free. Google bills each distinct query once."""
-    stated = mappings(raw.get("grounding_tool_count"))  # the Interactions API
-    for tool in stated:
+    for tool in mappings(raw.get("grounding_tool_count")):  # the Interactions API
         add_unit(usage, _GROUNDING_TOOLS.get(str(tool.get("type")), UNKNOWN_TOOL), numbers.count(tool.get("count")))
-    shown = _shown_by_candidates(mappings(body.get("candidates")) or [body])
-    if not shown:
+    candidates = mappings(body.get("candidates")) or [body]
+    if not any(first_of(one, _GROUNDING_FIELDS) for one in candidates):
         return
+    shown = _shown_by_candidates(candidates)
     web, retrieved = shown["web_search_queries"], shown["retrieval_queries"]
     if shown["maps"] or shown["google_maps_widget_context_token"]:
         web, of_maps = (web, retrieved) if shown["web"] else (set(), web | retrieved)
@@ -154,7 +160,7 @@ def _shown_by_candidates(candidates: Sequence[Mapping[str, Any]]) -> dict[str, s
     """Returns the queries and the kinds of source that an answer shows, under their names in snake case."""
     shown: dict[str, set[str]] = defaultdict(set)
     for candidate in candidates:
-        grounding = _in_snake_case(first_of(candidate, ("groundingMetadata", "grounding_metadata")))
+        grounding = _in_snake_case(first_of(candidate, _GROUNDING_FIELDS))
         for name, value in grounding.items():
             shown[name] |= (
                 set(map(str, filter(None, value))) if name.endswith("queries") and isinstance(value, list) else {name}

@@ -6,7 +6,7 @@ from typing import Any
 from spanledger.ledger.dialects.payloads.counts import CountsByKey, counts_in, take_counts
 from spanledger.ledger.dialects.payloads.provider_tools import (
     add_grounding,
-    add_guardrails,
+    guardrail_usage,
     mentions_other_work,
     units_in,
 )
@@ -26,6 +26,7 @@ from spanledger.ledger.dialects.values import (
 from spanledger.ledger.facts import ExtraPass, Reply, Usage
 from spanledger.ledger.figures import total
 from spanledger.ledger.pricing.rates import MODALITIES
+from spanledger.ledger.pricing.sellers import GUARDRAILS
 from spanledger.ledger.text import label
 from spanledger.ledger.usage_arithmetic import UNKNOWN_TOOL as UNKNOWN_TOOL
 from spanledger.ledger.usage_arithmetic import add_unit, sum_usage
@@ -154,8 +155,11 @@ def _read_provider_tools(reply: Reply, body: Mapping[str, Any], raw: RawUsage, n
         )
     add_provider_tools(usage, units)
     add_grounding(usage, body, raw, numbers)
-    add_guardrails(usage, body, numbers)
-    if not usage.units and mentions_other_work(body):
+    if (guarding := guardrail_usage(body, numbers)) and usage.input:
+        reply.passes = (*(reply.passes or ()), ExtraPass("guardrail", guarding, GUARDRAILS))
+    elif guarding:  # no model has run
+        reply.usage, reply.model = guarding, GUARDRAILS
+    elif not usage.units and mentions_other_work(body):
         add_unit(usage, UNKNOWN_TOOL, 1)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from contextlib import closing
 from datetime import date, timedelta
 from functools import partial
 
@@ -22,8 +23,21 @@ from tests.support.spans import batch_of, chat, request, task
 both_databases = pytest.mark.databases("sqlite", "postgresql")
 
 DAY_OF_SPANS = date(2026, 12, 25)
+FORGET_DATES = "DELETE FROM spanledger_settings WHERE name = 'price_state'"
 DEARER = {"prices": {"input_mtok": 1, "output_mtok": 10}}
 LISTED_USD, DEARER_USD, GPT_7_USD = 0.00045, 0.002, 0.02  # 1,000 tokens in and 100 out; listed at $0.25 and $2
+
+
+def execute(database, statement):
+    with closing(Store(database)) as store, store.database.writing() as connection:
+        connection.exec_driver_sql(statement)
+
+
+@pytest.fixture
+def database(new_database):
+    """An empty ledger that has not priced yet."""
+    execute(database := new_database(migrated=True), FORGET_DATES)
+    return database
 
 
 @pytest.fixture(autouse=True)
@@ -79,12 +93,12 @@ def test_a_running_process_prices_new_calls_by_it_and_old_ones_on_rebuild(wrap, 
 
 def test_the_whole_bundled_table_reads_back_the_same(update, monkeypatch):
     monkeypatch.setattr("spanledger.ledger.pricing.book.bundled_table", bundled_table)
-    updated = update(published(only=()))
+    updated = update(published(whole=True))
     assert ("No price changed." in updated.out, updated.err) == (True, "")
 
 
 def _cut_off():
-    return json.dumps(published()).encode()[:5000]
+    return json.dumps(published()).encode()[:-50]
 
 
 def _with(**fields):
@@ -114,10 +128,10 @@ def _with(**fields):
         ),
     ],
 )
-def test_a_broken_table_is_an_error_that_names_the_cause(body, cause, update, database):
-    refused = update(body())
+def test_a_broken_table_is_an_error_that_names_the_cause(body, cause, update, tmp_path):
+    refused = update(body(), "--db", tmp_path / "new.db")
     assert (refused.status, cause in refused.err, "Nothing changed." in refused.err) == (2, True, True), refused.err
-    assert not Store(database).database.path.exists()
+    assert not (tmp_path / "new.db").exists()
 
 
 def test_a_failed_request_leaves_the_last_table_and_its_date(update, site, call, monkeypatch):
@@ -270,9 +284,8 @@ def test_each_version_of_the_package_has_its_own_date_and_a_reader_claims_none(c
 @both_databases
 def test_a_ledger_with_no_date_gets_one_unless_it_is_read_only(call, database):
     call()
-    with (store := Store(database)).database.writing() as connection:
-        connection.exec_driver_sql("DELETE FROM spanledger_settings WHERE name = 'price_state'")
-    store.close()
+    execute(database, FORGET_DATES)
+    store = Store(database)
     only_reads = "PRAGMA query_only = ON" if store.database.path else "SET default_transaction_read_only = on"
     event.listen(store.database._engine, "connect", lambda connection, _: connection.execute(only_reads))
     with Ledger(store.open(create=False)) as ledger:
@@ -307,9 +320,7 @@ def test_a_stored_table_that_cannot_be_read_gives_way_with_a_warning(update, cal
     call()
     set_today(monkeypatch, DAY_OF_SPANS)
     update(published(gpt_5_mini=DEARER))
-    with (store := Store(database)).database.writing() as connection:
-        connection.exec_driver_sql("UPDATE spanledger_settings SET body = '[{}]' WHERE name = 'price_table'")
-    store.close()
+    execute(database, "UPDATE spanledger_settings SET body = '[{}]' WHERE name = 'price_table'")
     summary = call()
     assert (summary.estimated_cost_usd, summary.prices_as_of) == (LISTED_USD, first_day)
     Ledger(database).close()
@@ -343,7 +354,7 @@ def test_serve_fetches_only_if_asked_and_when_due_and_outlives_a_failure(databas
     with Server(database, "--update-prices") as server:
         eventually(lambda: "Cannot update prices for now: The price table at" in server.log)
         server.get("/api/runs")
-    site.body = published(GPT_7, only=())
+    site.body = published(GPT_7, whole=True)
     for _ in range(2):
         with Server(database, "--update-prices") as server:
             eventually(lambda: site.requests == 2 and Ledger(database).price_book().table.find_listing(None, "gpt-7"))

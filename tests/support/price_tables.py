@@ -2,27 +2,35 @@
 
 import json
 import threading
+from dataclasses import replace
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pydantic_core
 
+from spanledger.ledger.pricing.published import FetchedTable
+
+_FEW = ("gpt-5-mini", "gpt-4o", "claude-haiku-4-5")
 GPT_7 = {"id": "gpt-7", "match": {"equals": "gpt-7"}, "prices": {"input_mtok": 10, "output_mtok": 100}}
 
 
 @cache
-def _bundled_text(only):
+def _bundled_text(whole):
     from genai_prices.data import providers
 
-    text = pydantic_core.to_json(
-        [one for one in providers if not only or one.id in only], fallback=vars, exclude_none=True
-    )
+    if not whole:
+        providers = [
+            replace(one, extractors=None, models=[model for model in one.models if model.id in _FEW])
+            for one in providers
+            if one.id in ("anthropic", "openai")
+        ]
+    text = pydantic_core.to_json(providers, fallback=vars, exclude_none=True)
     return text.replace(b'"or_":', b'"or":').replace(b'"and_":', b'"and":')
 
 
-def published(*new, without=(), only=("openai", "anthropic"), **changed):
+def published(*new, without=(), whole=False, **changed):
     """The table with more, fewer or changed models of OpenAI's. A keyword is a model's id, with _ in place of -."""
-    providers = json.loads(_bundled_text(only))
+    providers = json.loads(_bundled_text(whole))
     openai = next(one for one in providers if one["id"] == "openai")
     kept = (one for one in openai["models"] if one["id"] not in without)
     openai["models"] = [*new, *(one | changed.get(one["id"].replace("-", "_"), {}) for one in kept)]
@@ -30,9 +38,7 @@ def published(*new, without=(), only=("openai", "anthropic"), **changed):
 
 
 def bundle(monkeypatch, providers, version=None):
-    """Makes this the table of the installed genai-prices. Two providers are far quicker to compare than all."""
-    from spanledger.ledger.pricing.published import FetchedTable
-
+    """Makes this the table of the installed genai-prices. A few models are far quicker to compare than all."""
     table = FetchedTable(json.dumps(providers))
     for module in ("pricing.book", "store.settle.prices"):
         monkeypatch.setattr(f"spanledger.ledger.{module}.bundled_table", lambda: table)

@@ -30,6 +30,11 @@ NOT_EXACT = {
     "reported/running-totals": {NO_USAGE, UNREAD},
     "reported/speech": {NO_USAGE},
     "reported/zero-usage": {NO_USAGE},
+    "sellers/refusal-without-output": {ASSUMED_RATE},
+    "sellers/resold-model": {ASSUMED_RATE},
+    "sellers/self-hosted": {ASSUMED_RATE},
+    "sellers/subscription-provider": {ASSUMED_RATE, "calls_priced_by_name"},
+    "sellers/xai-reasoning-beside": {NO_USAGE},
 }
 # Exact, but only because the guess was right: their spans give no lifetime for cache writes.
 GUESSED_RIGHT = {

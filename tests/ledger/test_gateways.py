@@ -93,7 +93,9 @@ def test_a_repeat_is_flagged_in_any_spelling_of_its_model(name, flagged, both, l
 
 
 @in_one_trace_or_two
-@pytest.mark.parametrize("word", ["None", "null", "undefined"])
+@pytest.mark.parametrize(
+    "word", ["None", "null", "undefined", "0", "-", "chatcmpl-", "chatcmpl-None", "__REDACTED__", "NOT_GIVEN", "0" * 32]
+)
 def test_the_word_for_a_missing_id_is_no_id(word, both, ledger):
     both({"id": word}, {"id": word}, skew_ms=DAY)
     assert counted(ledger) == (2, 200, 0)

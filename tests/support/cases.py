@@ -36,6 +36,6 @@ def assert_honest(summary, case):
     if max(differences) > 0:
         assert summary.caveats.possible_duplicates
     elif min(differences) < 0:
-        assert not summary.complete or known.get("or_caveat") in flags(summary)
+        assert not summary.complete
     else:
         assert flags(summary)

@@ -1,6 +1,7 @@
 """Making users' text fit to store in both databases, and hashing it."""
 
 import re
+from functools import lru_cache
 from hashlib import blake2b
 
 from xxhash import xxh3_64_intdigest
@@ -9,12 +10,15 @@ MAX_LABEL_CHARS = 512  # labels are indexed, and PostgreSQL limits an index entr
 MAX_NOTE_CHARS = 8_000
 PREVIEW_CHARS = 2_000
 
+_LONGEST_PLACEHOLDER = 64
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
-_NO_IDS = {
-    spell(word)
-    for word in ("", "none", "null", "nil", "<nil>", "undefined", "unknown", "nan", "NaN", "n/a")
-    for spell in (str, str.upper, str.title)
-}
+# A word for nothing, zeros or no text at all, perhaps in brackets or behind the usual prefix of an id.
+_NO_ID = re.compile(
+    r"(?:(?:chatcmpl|cmpl|msg|resp|gen)[-_])?[\W_]*"
+    r"(?:none|null|nil|undefined|unknown|nan|n/?a|empty|missing|unset|redacted|object object"
+    r"|no[t_ -]*(?:id|value|given|set|available|provided)|0{8}[0-]*)?[\W_]*|0",
+    re.IGNORECASE,
+)
 
 
 def storable(text: str) -> str:
@@ -37,7 +41,12 @@ def label(value: object) -> str | None:
 
 def real_id(given: str | None) -> str | None:
     """Returns None for a missing id that a producer wrote as text, such as "null". Stored facts keep such text."""
-    return None if given in _NO_IDS else given
+    return None if given is None or _is_no_id(given) else given
+
+
+@lru_cache(maxsize=4096)
+def _is_no_id(given: str) -> bool:
+    return len(given) <= _LONGEST_PLACEHOLDER and _NO_ID.fullmatch(given) is not None
 
 
 def free_text(value: object) -> str | None:

@@ -121,9 +121,8 @@ def _is_complete(usage: Usage, call: CountedCall, model_call: ModelCallFact) -> 
     """True if the usage has every count that the price needs, and none contradicts another."""
     if call.rates and not call.rates.counts_tokens and not call.rates.is_free:  # billed by the character or second
         return bool(call.rates.used_by(usage))
-    if not usage.input:  # a guardrail has stopped the prompt, or the call is unpriced, which is its gap
-        is_stopped = model_call.finish_reason == "guardrail_intervened"
-        return bool(usage.units and (is_stopped or not call.rates) and not usage.output)
+    if not usage.input:
+        return bool(usage.units and not call.rates and not usage.output)  # it is unpriced, which is its gap
     return not (
         (usage.output is None and not model_call.embedding)
         or (model_call.partial and not model_call.raw_usage)
@@ -163,7 +162,7 @@ def _add_pass(call: CountedCall, extra: ExtraPass, priced: CallPrice | None, *, 
         cost_nanos = priced.cost_nanos if priced else None
         call.cost_nanos = total(call.cost_nanos, cost_nanos)
         call.cache_saving_nanos += priced.cache_saving_nanos if priced else 0
-        if priced and extra.usage.cache_read is None and call.usage.cache_read:
+        if priced and extra.usage.input and extra.usage.cache_read is None and call.usage.cache_read:
             call.flag("calls_at_assumed_rate", f"that a {extra.kind} pass read nothing from the cache")
     if extra.usage.input is None and not extra.usage.units:
         call.flag("calls_without_usage")

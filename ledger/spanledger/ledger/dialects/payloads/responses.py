@@ -6,13 +6,11 @@ from typing import Any
 from spanledger.ledger.dialects.payloads.counts import CountsByKey, counts_in, take_counts
 from spanledger.ledger.dialects.payloads.provider_tools import (
     add_grounding,
+    add_provider_tools,
     guardrail_usage,
     mentions_other_work,
     units_in,
 )
-from spanledger.ledger.dialects.payloads.provider_tools import add_provider_tools as add_provider_tools
-from spanledger.ledger.dialects.payloads.provider_tools import unit_of_part as unit_of_part
-from spanledger.ledger.dialects.payloads.provider_tools import unit_of_request as unit_of_request
 from spanledger.ledger.dialects.values import (
     NumberReader,
     dig,
@@ -28,8 +26,7 @@ from spanledger.ledger.figures import total
 from spanledger.ledger.pricing.rates import MODALITIES
 from spanledger.ledger.pricing.sellers import GUARDRAILS
 from spanledger.ledger.text import label
-from spanledger.ledger.usage_arithmetic import UNKNOWN_TOOL as UNKNOWN_TOOL
-from spanledger.ledger.usage_arithmetic import add_unit, sum_usage
+from spanledger.ledger.usage_arithmetic import UNKNOWN_TOOL, add_unit, sum_usage
 
 RawUsage = Mapping[str, Any]
 

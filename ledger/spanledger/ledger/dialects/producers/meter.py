@@ -80,8 +80,6 @@ def billing_attributes(call: ModelCallFact) -> dict[str, Any]:
 
 
 class Meter(Reader):
-    reports_cache = True
-
     def role(self, span: SpanData) -> Role:
         is_no_call = span.attributes.get(OUTCOME) in (AttemptOutcome.NO_CALL, AttemptOutcome.JOB_SUBMITTED)
         return "other" if is_no_call else "model"

@@ -32,6 +32,7 @@ from spanledger.ledger.dialects.stages.keys import COST_KEYS, HOST_KEYS, KeyProf
 from spanledger.ledger.dialects.values import MAX_COUNT, NumberReader, boolean, first_of, mapping, parsed, positive
 from spanledger.ledger.facts import RANK_METER, Fact, ModelCallFact, Reply, Usage
 from spanledger.ledger.pricing.catalogue import smallest_cached_prompt
+from spanledger.ledger.pricing.sellers import is_openrouter
 from spanledger.ledger.spans import Attributes, Content, Message, SpanData
 from spanledger.ledger.text import label
 from spanledger.ledger.usage_arithmetic import COUNT_FIELDS, input_variants, output_variants, with_passes
@@ -224,7 +225,7 @@ def _host_of(address: str) -> str | None:
 
 def _read_charge(call: ModelCallFact, attributes: Attributes) -> None:
     """Reads the charge, which only OpenRouter states. A cost of 0 is what producers write where they have none."""
-    if "openrouter" in f"{call.provider} {call.host}".lower():
+    if is_openrouter(call.provider, call.host):
         call.charge_nanos = next(filter(None, (nanos_of(attributes.get(name)) for name in COST_KEYS)), None)
 
 

@@ -91,6 +91,16 @@ def test_of_a_session_that_began_elsewhere_only_the_new_steps_count(wire, record
     assert (tokens(seen), seen.cost, seen.flags) == ((3000, 100), 0.0017, {"unread_usage": 1})
 
 
+def test_a_total_of_many_requests_gets_no_long_context_rate(wire, recording):
+    state = session("s9", 0, model={"id": "claude-sonnet-4-5"})
+    wire.add(whole(state), whole({**state, "usage": {"input_tokens": 900_000, "output_tokens": 50_000}}))
+    sessions = anthropic_at(wire.url).beta.sessions
+    with recording() as seen:
+        sessions.create(agent="a1", environment_id="e1")
+        sessions.retrieve("s9")
+    assert (seen.cost, seen.task.cost_usd) == (0.9 * 3 + 0.05 * 15, seen.cost)
+
+
 def test_the_tokens_of_subagents_borrow_no_price(wire, recording):
     sessions = anthropic_at(wire.url).beta.sessions
     wire.add(whole(session("s5", 0, multiagent={"type": "coordinator"})), events([step(1), total(3)]))

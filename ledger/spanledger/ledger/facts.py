@@ -185,6 +185,8 @@ class ModelCallFact(_Stored):
     took_no_time: bool = False
     """The answer came too quickly for a model, through a layer that may have had it in a cache."""
     cut_value: CutValue | None = None
+    adds_up_requests: bool = False
+    """The counts are those of many requests, whose sizes are unknown, so no long-context rate is applied."""
 
 
 class ToolCallFact(_Stored):

@@ -33,6 +33,7 @@ class _Statement(NamedTuple):
     usage: Any
     step: object = None
     model: object = None
+    is_one_request: bool = False
 
 
 @dataclass
@@ -108,13 +109,13 @@ class HostedWorkAnswer(AnswerBuilder):
             return
         if is_the_work := about.get("id") == self._id:
             _note_terms(work, about)
-        for raw, step, model in _statements_in(event, is_the_work=is_the_work):
+        for raw, step, model, is_one_request in _statements_in(event, is_the_work=is_the_work):
             if not (raw and (work.began_here or (step and is_live))):
                 continue
             reply = read_response({"usage": raw}, NumberReader())
             if usage := work.news_in(reply.usage, step):
                 call = call_from_request(self._request)
-                call.usage, call.fetched = usage, False
+                call.usage, call.fetched, call.adds_up_requests = usage, False, not is_one_request
                 call.service_tier, call.region = reply.service_tier or work.tier, work.region
                 call.request_model = label(model) or (work.model if step or not work.has_other_models else None)
                 work.submitter.copy().run(self._record, call)
@@ -138,14 +139,14 @@ def _statements_in(event: Mapping[str, Any], *, is_the_work: bool) -> Iterator[_
         if turn.get("status") in _ENDED and not turn.get("subagent_id"):
             yield _Statement(turn.get("usage") or event.get("usage"), label(turn.get("id")))
     elif event.get("type") == "span.model_request_end":
-        yield _Statement(event.get("model_usage"), label(event.get("id")))
+        yield _Statement(event.get("model_usage"), label(event.get("id")), is_one_request=True)
     elif event.get("object") == "eval.run":
         for index, one in enumerate(mappings(event.get("per_model_usage")) if event.get("status") in _ENDED else ()):
             yield _Statement({**one, "prompt_tokens_details": one}, f"model {index}", one.get("model_name"))
     elif is_the_work or event.get("type") == "session.usage":
         yield _Statement((mapping(event.get("session")) or event).get("usage"))
     for trace in mapping(event.get("trace")).values():  # Bedrock's agents, whose one stream repeats nothing
-        yield _Statement(dig(trace, "modelInvocationOutput", "metadata", "usage"), object())
+        yield _Statement(dig(trace, "modelInvocationOutput", "metadata", "usage"), object(), is_one_request=True)
 
 
 def _beyond(usage: Usage, counted: Usage) -> Usage:

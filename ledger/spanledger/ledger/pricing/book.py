@@ -74,12 +74,14 @@ class PriceBook:
     def tariff(self, terms: CallTerms, start_ns: int) -> Tariff | None:
         return self._tariff_in(terms, self.entries.period_of(start_ns))
 
-    def price(self, terms: CallTerms, usage: Usage, start_ns: int, charge_nanos: int | None = None) -> CallPrice | None:
+    def price(
+        self, terms: CallTerms, usage: Usage, start_ns: int, charge_nanos: int | None = None, *, is_sum: bool = False
+    ) -> CallPrice | None:
         """Returns the price of this usage, or None if nothing gives one."""
         tariff, priced = self.tariff(terms, start_ns), None
         if usage.units:
             usage = _as_billed(usage, terms)
-        if tariff and (band := tariff.band(start_ns, usage.input or 0)):
+        if tariff and (band := tariff.band(start_ns, 0 if is_sum else usage.input or 0)):
             priced = CallPrice(*band.rates.charge(usage), band.rates, tariff.by_name)
             priced.is_old = start_ns >= self._old_from_ns and not tariff.is_own
             if assumed := tariff.assumptions(band, usage):

@@ -95,7 +95,8 @@ def price_call(
     charge_nanos = model_call.charge_nanos
     if charge_nanos is None and model_call.quoted_nanos is not None and is_openrouter(terms.provider, terms.host):
         charge_nanos = model_call.quoted_nanos
-    call = PriceBreakdown(prices.price(terms, usage_of(model_call), start_ns, charge_nanos), [])
+    answer = prices.price(terms, usage_of(model_call), start_ns, charge_nanos, is_sum=model_call.adds_up_requests)
+    call = PriceBreakdown(answer, [])
     if model_call.finish_reason in REFUSALS and call.answer and not call.is_stated:
         _price_refusal(call.answer, model_call)
     for extra in model_call.passes or ():

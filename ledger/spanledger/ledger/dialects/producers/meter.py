@@ -30,6 +30,7 @@ UNREAD = f"{PREFIX}unread"
 QUOTED_USD = f"{PREFIX}quoted_usd"
 REFUSAL = f"{PREFIX}refusal"
 MAY_BE_REPLAYED = f"{PREFIX}may_be_replayed"
+ADDS_UP_REQUESTS = f"{PREFIX}adds_up_requests"
 JOB = f"{PREFIX}job"
 SAME_AS = f"{PREFIX}same_as"
 
@@ -73,6 +74,7 @@ def billing_attributes(call: ModelCallFact) -> dict[str, Any]:
         PASSES: _in_pieces(passes),
         UNREAD: _in_pieces(bounded(call.unread or {})),
         QUOTED_USD: None if call.quoted_nanos is None else call.quoted_nanos / 10**9,
+        ADDS_UP_REQUESTS: call.adds_up_requests or None,
         REFUSAL: call.refusal,
         names.CACHE_HIT: call.cache_hit or None,
         MAY_BE_REPLAYED: call.may_be_replayed or None,
@@ -106,6 +108,7 @@ class Meter(Reader):
         call.may_be_billed = _MAY_BE_BILLED.get(label(get(OUTCOME)))
         call.usage.by_modality = boolean(get(BY_MODALITY))
         call.quoted_nanos, call.refusal = nanos_of(get(QUOTED_USD)), label(get(REFUSAL))
+        call.adds_up_requests = bool(boolean(get(ADDS_UP_REQUESTS)))
         call.may_be_replayed = bool(boolean(get(MAY_BE_REPLAYED)))
         if unread := _joined(get(UNREAD)):
             call.unread = _counts(parsed(unread)) or {"counts whose names were cut off": 0.5}

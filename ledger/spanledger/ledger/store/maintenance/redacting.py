@@ -320,8 +320,10 @@ class _KeptPrices(PriceBook):
         for key in ambiguous:
             del self._kept[key]
 
-    def price(self, terms: CallTerms, usage: Usage, start_ns: int, charge_nanos: int | None = None) -> CallPrice | None:
-        today = self._usual.price(terms, usage, start_ns, charge_nanos)
+    def price(
+        self, terms: CallTerms, usage: Usage, start_ns: int, charge_nanos: int | None = None, *, is_sum: bool = False
+    ) -> CallPrice | None:
+        today = self._usual.price(terms, usage, start_ns, charge_nanos, is_sum=is_sum)
         key = (start_ns, terms.response_model or terms.request_model, usage.input or 0, usage.output or 0)
         if (kept := self._kept.get(key, today)) is None or kept is today:
             return kept

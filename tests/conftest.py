@@ -43,12 +43,12 @@ gc.set_threshold(50_000)  # at the default, collections take a third of the time
 # A test that takes a database runs on SQLite and on PostgreSQL, unless it is in one of these files. What they test is
 # the same on both. The mark `databases` makes an exception.
 SQLITE_ONLY = {
-    "cli": "analytics compare demo figures_shown price_updates prices reconcile_advice reports worked_trace",
+    "cli": "analytics assumed_rates compare demo figures_shown price_updates prices reconcile_advice reports worked_trace",
     "collector": "cases corpus formats importer slow_senders ways_in",
     "hosts": "recipes servers",
     "instrumentation": "diagnosis filing langchain real_errors sampling scopes web_responses",
     "ledger": "accounting billed_units dialects gateways merging possible_duplicates producers unknown_or_zero"
-    " unread_usage",
+    " trust unread_usage",
     "page": "page_failures",
     "pipeline": "alerts isolation",
     "reconciling": "combining files",

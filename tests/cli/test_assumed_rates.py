@@ -8,8 +8,6 @@ import pytest
 from tests.support.cases import flags
 from tests.support.spans import BASE_NS, chat
 
-pytestmark = pytest.mark.databases("sqlite")
-
 ASSUMED, BY_NAME = "calls_at_assumed_rate", "calls_priced_by_name"
 SONNET_ON_BEDROCK = "anthropic.claude-sonnet-4-5-20250929-v1:0"
 NO_CACHE = {"gen_ai.usage.cache_read.input_tokens": 0, "gen_ai.usage.cache_creation.input_tokens": 0}

@@ -146,7 +146,7 @@ class Gaps(PublicModel):
             "call",
             "Spans show usage that no counted call explains, so it is in no total. Record those requests with"
             " `instrument()`, or give their spans `gen_ai.operation.name`, `gen_ai.request.model` and"
-            " `gen_ai.usage.*`.",
+            " `gen_ai.usage.*`. Where the meter cannot read a request's cost, put a `model_call` around it.",
             bit=6,
             details_intro="They are of",
         ),
@@ -207,7 +207,8 @@ class Caveats(PublicModel):
         Flag(
             "call",
             "Calls look like repeats of other counted calls, but the evidence does not suffice to merge them, so the"
-            " total may be too high. Pass the trace context on to gateways, or send the ledger one side's spans only.",
+            " total may be too high. Pass the trace context on to gateways, or send the ledger one side's spans only."
+            " `instrument()` marks the hits in LangChain's cache.",
             bit=8,
             details_intro="They are",
         ),

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from spanledger.ledger.facts import Usage
 from spanledger.ledger.model_names import model_name
 from spanledger.ledger.pricing import sellers
-from spanledger.ledger.pricing.catalogue import Listing
+from spanledger.ledger.pricing.catalogue import Listing, PriceTable
 from spanledger.ledger.pricing.own_prices import Coverage, OwnPrice
 from spanledger.ledger.pricing.rates import MAIN_RATES, MODALITIES, Rates, rate_of
 from spanledger.ledger.pricing.terms import Sale
@@ -61,10 +61,14 @@ def assumed_of_host(sale: Sale, listing: Listing) -> Iterator[Assumption]:
             yield Assumption(f"{seller}'s rate for {model}, since the span does not say who served it", "seller")
 
 
-def assumed_of_resale(listing: Listing) -> Iterator[Assumption]:
-    seller, maker = listing.provider.id, listing.lister.id
+def assumed_of_listing(table: PriceTable, listing: Listing) -> Iterator[Assumption]:
+    seller, maker, model = listing.provider.id, listing.lister.id, listing.model.id
     if maker != seller and not sellers.resells_at_list_price(seller, maker, listing.id):
-        yield Assumption(f"{maker}'s rate for {listing.model.id}, which {seller} sells at rates of its own", "seller")
+        yield Assumption(f"{maker}'s rate for {model}, which {seller} sells at rates of its own", "seller")
+    for part in table.unread.get((maker, model), ()):
+        yield Assumption(
+            f"that {part} in the entry of {model}, which this version cannot apply, changes nothing", "list"
+        )
 
 
 def assumed_of_own(entry: OwnPrice, sale: Sale) -> Iterator[Assumption]:

@@ -14,9 +14,9 @@ from spanledger.ledger.facts import Usage
 from spanledger.ledger.pricing.assumptions import (
     Remedy,
     assumed_of_host,
+    assumed_of_listing,
     assumed_of_name,
     assumed_of_own,
-    assumed_of_resale,
     remedy_for,
 )
 from spanledger.ledger.pricing.catalogue import PriceTable, bundled_table
@@ -118,7 +118,7 @@ class PriceBook:
             rates = _own_rates(entry, {**entry.rates, **fees} if entry.rates else {}, sale)
             return Tariff(sale, rates, assumed_of_own(entry, sale), applied)
         if listing:
-            return Tariff(sale, listing, [*assumed, *assumed_of_resale(listing)], applied, fees)
+            return Tariff(sale, listing, [*assumed, *assumed_of_listing(self.table, listing)], applied, fees)
         # A model that is billed only by the search, say, needs no token rates.
         is_whole = adding and adding[0].covers.model and not any(name.endswith("_mtok") for name in fees)
         return Tariff(sale, _own_rates(adding[0], fees, sale), (), applied) if is_whole else None

@@ -79,6 +79,8 @@ class PriceTable:
 
     def __init__(self, providers: list[Provider]) -> None:
         self.providers = providers
+        self.unread: dict[tuple[str, str], list[str]] = {}
+        """By provider and model, the rates and fields of a newer table that this installation cannot apply."""
         self.place_of = lru_cache(maxsize=256)(self._place_of)
 
     def find_provider(self, spelling: str | None) -> Provider | None:

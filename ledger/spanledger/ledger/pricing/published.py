@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import is_dataclass
-from datetime import date
 from decimal import Decimal
 from typing import Any
 
@@ -23,12 +22,8 @@ from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 
 from spanledger.ledger.errors import BadInput
-from spanledger.ledger.pricing.assumptions import Assumption
-from spanledger.ledger.pricing.book import PriceBook
-from spanledger.ledger.pricing.catalogue import Listing, PriceTable
+from spanledger.ledger.pricing.catalogue import PriceTable
 from spanledger.ledger.pricing.rates import RATE_NAMES
-from spanledger.ledger.pricing.tariff import Tariff
-from spanledger.ledger.pricing.terms import CallTerms
 
 _KEYWORDS = {"or_": "or", "and_": "and"}
 
@@ -37,8 +32,6 @@ class FetchedTable(PriceTable):
     def __init__(self, text: str) -> None:
         """Reads a JSON array of providers. If it is unfit to price by, the message of BadInput is the cause."""
         self.text = text
-        self.unread: dict[tuple[str, str], list[str]] = {}
-        """By provider and model, the names of the rates and fields that this installation cannot apply."""
         try:
             raw = json.loads(text)
             super().__init__(_providers_from_raw(raw))
@@ -66,18 +59,6 @@ class FetchedTable(PriceTable):
             raise BadInput(f"{where} has a bad regular expression ({error})") from None
         except ValueError as error:
             raise BadInput(f"{where} has {error}") from None
-
-
-class DoubtingBook(PriceBook):
-    """Prices by any table, and doubts the models of which a fetched one says more than can be applied."""
-
-    def _tariff(self, terms: CallTerms, period: date) -> Tariff | None:
-        tariff, table = super()._tariff(terms, period), self.table
-        if tariff and isinstance(table, FetchedTable) and isinstance(listing := tariff._source, Listing):
-            for part in table.unread.get((listing.lister.id, listing.model.id), ()):
-                words = f"that {part} in the entry of {tariff.model}, which this version cannot apply, changes nothing"
-                tariff._assumed += (Assumption(words, "list"),)
-        return tariff
 
 
 def fetch_table(url: str | None) -> FetchedTable:

@@ -10,7 +10,7 @@ from spanledger.ledger.errors import BadInput, StoreUnavailable
 from spanledger.ledger.pricing.book import PriceBook
 from spanledger.ledger.pricing.catalogue import bundled_table
 from spanledger.ledger.pricing.price_file import parse_price_file
-from spanledger.ledger.pricing.published import DoubtingBook, FetchedTable
+from spanledger.ledger.pricing.published import FetchedTable
 from spanledger.ledger.pricing.table_changes import compare_tables
 from spanledger.ledger.store.db.database import Database
 from spanledger.ledger.store.db.price_state import PriceState, get_price_state, put_price_state
@@ -84,7 +84,7 @@ class LoadedPrices:
         noted = state.own_package
         table = self._choose_table(state, table_text)
         own = self.book.own if own_text == self.book.own.text else parse_price_file(own_text)
-        self.book, self._loaded_marks = DoubtingBook(own, table, state.as_of()), marks
+        self.book, self._loaded_marks = PriceBook(own, table, state.as_of()), marks
         is_noted = state.own_package == noted
         self._ready = (marks, self.book) if is_noted else None
         self._warn_of_fault(state)

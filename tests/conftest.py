@@ -43,7 +43,8 @@ gc.set_threshold(50_000)  # at the default, collections take a third of the time
 # A test that takes a database runs on SQLite and on PostgreSQL, unless it is in one of these files. What they test is
 # the same on both. The mark `databases` makes an exception.
 SQLITE_ONLY = {
-    "cli": "analytics assumed_rates compare demo figures_shown price_updates prices reconcile_advice reports worked_trace",
+    "cli": "analytics assumed_rates compare demo figures_shown price_updates prices reconcile_advice reports"
+    " worked_trace",
     "collector": "cases corpus formats importer slow_senders ways_in",
     "hosts": "recipes servers",
     "instrumentation": "diagnosis filing langchain real_errors sampling scopes web_responses",

@@ -1,5 +1,6 @@
 """A rate is listed, or it is said to be assumed. Dollars are worked out from the sellers' price pages."""
 
+import re
 import shlex
 from datetime import datetime
 
@@ -51,6 +52,8 @@ LISTED = [
     (call("openai", "gpt-5.4", "codex-proxy.example.gov"), usd(2.5, 15)),
     (call("openai", "claude-haiku-4-5", "litellm.internal"), usd(1, 5)),
     (call("openai", "gemini-3.5-flash", "ours--gateway.modal.run"), usd(1.5, 9)),
+    *((call("openai", "coding/gpt-5.4", host), usd(2.5, 15)) for host in ("oauth2-proxy", "coding.corp.example")),
+    (call("azure", "gpt-5.4", "chatgpt.privatelink.openai.azure.com"), usd(2.5, 15)),
     # Regions whose rule is documented.
     (call("openai", "gpt-5.4", "eu.api.openai.com"), usd(2.75, 16.5)),
     (call("openai", "gpt-5-mini", "eu.api.openai.com"), usd(0.25, 2)),
@@ -65,6 +68,15 @@ LISTED = [
     (call("aws.bedrock", f"eu.{SONNET_ON_BEDROCK}"), usd(3.3, 16.5)),
     (call("aws.bedrock", f"us-gov.{SONNET_ON_BEDROCK}"), usd(3.6, 18)),
     (call("aws.bedrock", "us.amazon.nova-lite-v1:0", "bedrock-runtime.us-west-2.amazonaws.com"), usd(0.06, 0.24)),
+    (call("aws.bedrock", SONNET_ON_BEDROCK, "bedrock-mantle.us-east-1.api.aws"), usd(3.3, 16.5)),
+    (
+        also(call("anthropic", f"us.{SONNET_ON_BEDROCK}", "proxy"), **{"gen_ai.response.model": "claude-sonnet-4-5"}),
+        usd(3.3, 16.5),
+    ),
+    (
+        call("gcp.vertex_ai", "projects/p/locations/europe-west4/publishers/google/models/gemini-3.5-flash"),
+        usd(1.65, 9.9),
+    ),
     # The table's own comments correct it.
     (call("gcp.vertex_ai", "gemini-2.5-pro"), usd(1.25, 10)),
     (call("gcp.gemini", "gemini-2.5-pro"), usd(0.75, 3.75)),
@@ -98,7 +110,7 @@ BORROWED = [
     (call("groq", "deepseek-v4-pro"), "deepseek-v4-pro --provider groq"),
     (call("openai", "gpt-oss-120b"), "gpt-oss-120b --provider openai"),
     (call("ollama", "gpt-oss-20b", "[::1]:11434"), "gpt-oss-20b --host '[::1]'"),
-    (call(None, "mistral-small-latest"), "mistral-small-latest --input"),
+    (call(None, "mistral-small-latest"), "mistral-small-latest --provider unknown"),
     (call("openai", "gpt-5.5", "chatgpt.com"), "gpt-5.5 --host chatgpt.com"),
     (call("openai-codex", "gpt-5.5"), "gpt-5.5 --provider openai-codex"),
     (call("gcp.gemini", "gemini-3.5-flash", "cloudcode-pa.googleapis.com"), "flash --host cloudcode-pa.googleapis.com"),
@@ -111,9 +123,17 @@ BORROWED = [
     (call("anthropic", "claude-haiku-4-5", service_tier="priority"), "--provider anthropic --tier priority"),
     (call("openai", "gpt-5.4", at="2026-09-01T12:00Z", service_tier="flex"), "gpt-5.4 --provider openai --tier flex"),
     (call("openai", "gpt-5.5-pro", tokens=(300_000, 100), service_tier="batch"), "--provider openai --tier batch"),
-    (call("zhipuai", "glm-5", tokens=(32_000, 100)), "glm-5 --provider zhipuai"),
+    (call("zhipuai", "glm-5", tokens=(32_000, 100)), "glm-5 --provider zhipuai --above 31999"),
     (call("zhipuai", "glm-4.7", tokens=(10_000, 200)), "glm-4.7 --provider zhipuai"),
-    (call("deepseek", "deepseek-v4-pro", at="2026-10-01T07:30Z"), "deepseek-v4-pro --provider deepseek"),
+    (call("deepseek", "deepseek-v4-pro", at="2026-10-01T07:30Z"), "deepseek --from 2026-10-01 --until 2026-10-02"),
+    (call("anthropic", "claude-haiku-4-5-v2"), "claude-haiku-4-5-v2 --input"),
+    (
+        also(call("openrouter", "openai/gpt-5.4:online"), **{"gen_ai.response.model": "openai/gpt-5.4"}),
+        "5.4:online --input",
+    ),
+    (call("openai", "claude-haiku-4-5", "api.deepinfra.com"), "claude-haiku-4-5 --host api.deepinfra.com"),
+    (call("openai", "azure/eu/gpt-4o", "proxy"), "--region azure-eu"),
+    (call("aws.bedrock", "openai.gpt-5.5", tokens=(300_000, 100)), "--provider aws --above 272000"),
 ]
 
 
@@ -131,7 +151,7 @@ def test_the_advice_ends_a_borrowed_rate(span, covers, send, ledger, cli):
     send(span)
     before, rates = ledger.run_summary("r"), "--input USD --output USD --cache-read USD --cache-write USD"
     assert flags(before) - {BY_NAME} == {ASSUMED}
-    entry, rebuild = follow(cli, ledger, lambda command: command.replace(rates, "--discount 0%"))
+    entry, rebuild = follow(cli, ledger, lambda command: command.replace(rates, "--listed"))
     assert covers in entry
     assert (ledger.run_summary("r").estimated_cost_usd, flags(ledger.run_summary("r"))) == (
         before.estimated_cost_usd,
@@ -143,6 +163,44 @@ def test_the_advice_ends_a_borrowed_rate(span, covers, send, ledger, cli):
     assert (after.estimated_cost_usd, flags(after)) == (pytest.approx(before.total_tokens * 7 / 1e6), set())
 
 
+@pytest.mark.parametrize(
+    ("doubted", "listed"),
+    [
+        (
+            also(call("openai", "chatgpt/gpt-5.4", "proxy"), **{"gen_ai.response.model": "gpt-5.4"}),
+            call("openai", "gpt-5.4", "proxy"),
+        ),
+        (call(None, "deepseek-v4-pro"), call("deepseek", "deepseek-v4-pro")),
+        (call("deepseek", "deepseek-v4-pro", at="2026-10-01T07:30Z"), call("deepseek", "deepseek-v4-pro")),
+        (call("zhipuai", "glm-4.7", tokens=(40_000, 500)), call("zhipuai", "glm-4.7")),
+        (call("openrouter", "z-ai/glm-4.6"), call("openrouter", "z-ai/glm-4.6", charge_usd=0.5)),
+    ],
+)
+def test_the_advice_leaves_listed_calls_their_price(doubted, listed, send, ledger, cli):
+    send(doubted)
+    send(listed, run="listed")
+    before = ledger.run_summary("listed").estimated_cost_usd
+    follow(cli, ledger, lambda command: command.replace("USD", "0"))
+    cli("rebuild")
+    assert (flags(ledger.run_summary("r")), ledger.run_summary("listed").estimated_cost_usd) == (set(), before)
+
+
+@pytest.mark.parametrize(
+    "covers", ["", "grok-4.3 --from 2026-12-01", "grok-4.3 --tier standard --host ours.openai.azure.com"]
+)
+@pytest.mark.parametrize(
+    ("price", "cost_usd"), [("--listed", usd(1.25, 2.5) * 0.85), ("--input 2 --output 2", usd(2, 2))]
+)
+def test_the_advice_keeps_or_outranks_a_discount(covers, price, cost_usd, send, ledger, cli):
+    cli("prices", "set", *covers.split(), "--provider", "azure", "--discount", "15%")
+    send(call("openai", "grok-4.3", "ours.openai.azure.com"))
+    follow(cli, ledger, lambda command: re.sub("--input.*USD", price, command))
+    assert (ledger.run_summary("r").estimated_cost_usd, flags(ledger.run_summary("r"))) == (
+        pytest.approx(cost_usd),
+        set(),
+    )
+
+
 def test_a_discount_does_not_say_which_list_it_comes_off(send, ledger, cli):
     cli("prices", "set", "--provider", "azure", "--discount", "10%")
     cli("prices", "set", "glm-5", "--discount", "10%")
@@ -150,7 +208,8 @@ def test_a_discount_does_not_say_which_list_it_comes_off(send, ledger, cli):
     send(call("azure", "deepseek-v4-pro"), call("azure", "prod"), call("zhipuai", "glm-5", tokens=(40_000, 5)))
     assert ledger.run_summary("r").caveats.calls_at_assumed_rate == 3
     cli("prices", "set", "glm-5", "--same-as", "glm-5")
-    follow(cli, ledger, lambda command: "spanledger prices show" if "glm" in command else command.replace("USD", "7"))
+    cli("prices", "set", "deepseek-v4-pro", "--discount", "0%")
+    cli("rebuild")
     assert flags(ledger.run_summary("r")) == set()
 
 

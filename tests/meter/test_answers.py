@@ -109,7 +109,6 @@ def guarded(stop_reason="end_turn", usage=None, **units):
 
 TOOL_TOKENS = {"toolUsePromptTokenCount": 9000, "totalTokenCount": 11_500}
 SEARCHED = {"webSearchQueries": ["a", "b", "a"], "groundingChunks": [{"web": {"uri": "u"}}]}
-UNCACHED = (2000 * 0.25 + 500 * 2) / 1e6
 GPT_OSS = (2000 * 0.33 + 500 * 0.71) / 1e6
 WRITES = {"cache_write_tokens": 1000, "cache_write_tokens_details": {"ttl_30m_tokens": 400, "ttl_12h_tokens": 600}}
 NO_TOKENS = {"inputTokens": 0, "outputTokens": 0, "totalTokens": 0}
@@ -180,6 +179,12 @@ ANSWERS = {
     "Groq's searches": (with_groqs_tools("browser.search", "browser.search"), GPT_OSS + 0.01, {}),
     "a page that Groq opens": (with_groqs_tools("browser.search", "browser.open"), GPT_OSS + 0.005, ASSUMED),
     "searches that are not counted": (chat("api.openai.com", web_search=[{"link": "u"}]), GPT_5_MINI, ASSUMED),
+    "searches that LiteLLM counts among the tokens' details": (
+        chat("proxy.example", "gemini-3.5-flash", {"prompt_tokens_details": {"web_search_requests": 3}}),
+        (2000 * 1.5 + 500 * 9) / 1e6 + 3 * 0.014,
+        {},
+    ),
+    "sources that a search used": (chat("proxy.example", usage={"num_sources_used": 4}), GPT_5_MINI, ASSUMED),
     "a guardrail": (guarded(topicPolicyUnits=2, wordPolicyUnits=2), NOVA_PRO + 2 * 0.00015, {}),
     "a guardrail that stops the prompt": (guarded("guardrail_intervened", NO_TOKENS, topicPolicyUnits=2), 0.0003, {}),
     "a guardrail with a new policy": (guarded(mannersPolicyUnits=2), NOVA_PRO, ASSUMED),
@@ -208,6 +213,7 @@ def test_beside_the_usage(name, streamed, recording):
         {"error_code": 17, "error_msg": "limit"},
         {"object": "error", "message": "no such model"},
         {"errors": [{"code": 5007}], "result": {}},
+        events([{"code": 1113, "message": "no balance"}]),
         events([{"base_resp": {"status_code": 1008}, "choices": None}]),
     ],
 )
@@ -239,17 +245,29 @@ def test_a_gateways_hit_is_free_and_leaves_the_first_answer_its_cost(header, rec
     ("headers", "cost_usd", "flags"),
     [
         ({"x-litellm-cache-key": "1f"}, 0, {}),
-        ({"x-acme-cache-result": "hit"}, UNCACHED, {"possible_duplicates": 1}),
-        ({"x-acme-cached": "true"}, UNCACHED, {"possible_duplicates": 1}),
-        ({"cf-cache-status": "DYNAMIC", "cache-control": "no-cache"}, UNCACHED, {}),
+        ({"x-cache-status": "STALE"}, 0, {}),
+        ({"x-acme-cache-result": "hit"}, GPT_5_MINI, {"possible_duplicates": 1}),
+        ({"x-acme-cached": "true"}, GPT_5_MINI, {"possible_duplicates": 1}),
+        ({"x-prompt-cache": "hit", "cf-cache-status": "DYNAMIC", "cache-control": "no-cache"}, GPT_5_MINI, {}),
     ],
 )
 def test_a_hit_in_an_unknown_cache_is_a_doubt(headers, cost_usd, flags, recording):
     with recording() as seen:
-        post(
-            "https://gateway.example/v1/chat/completions", answers.chat(usage={"prompt_tokens_details": None}), headers
-        )
+        post("https://gateway.example/v1/chat/completions", answers.chat(), headers)
     assert (seen.cost, seen.flags) == (cost_usd, flags)
+
+
+def test_a_hit_that_only_the_body_tells_of(recording):
+    with recording() as seen:
+        post("https://gateway.example/v1/chat/completions", answers.chat(extra={"debug": {"cache_hit": True}}))
+    assert seen.flags == {"possible_duplicates": 1}
+
+
+def test_a_region_that_only_a_gateways_path_shows(recording):
+    model = "projects/p/locations/europe-west4/publishers/google/models/gemini-3.5-flash"
+    with recording() as seen:
+        post(f"https://gateway.example/v1/{model}:generateContent", answers.gemini() | {"modelVersion": None})
+    assert (seen.cost, seen.flags) == ((1000 * 1.5 + 1000 * 0.15 + 500 * 9) * 1.1 / 1e6, {})
 
 
 def test_a_guardrail_that_only_the_request_names(recording):

@@ -1,7 +1,6 @@
 """Making users' text fit to store in both databases, and hashing it."""
 
 import re
-from functools import lru_cache
 from hashlib import blake2b
 
 from xxhash import xxh3_64_intdigest
@@ -41,12 +40,7 @@ def label(value: object) -> str | None:
 
 def real_id(given: str | None) -> str | None:
     """Returns None for a missing id that a producer wrote as text, such as "null". Stored facts keep such text."""
-    return None if given is None or _is_no_id(given) else given
-
-
-@lru_cache(maxsize=4096)
-def _is_no_id(given: str) -> bool:
-    return len(given) <= _LONGEST_PLACEHOLDER and _NO_ID.fullmatch(given) is not None
+    return None if given is None or (len(given) <= _LONGEST_PLACEHOLDER and _NO_ID.fullmatch(given)) else given
 
 
 def free_text(value: object) -> str | None:

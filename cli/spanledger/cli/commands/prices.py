@@ -34,6 +34,7 @@ Tier = Annotated[
     str | None, typer.Option(metavar="NAME", help="For calls at this service tier, such as standard or batch.")
 ]
 Region = Annotated[str | None, typer.Option(metavar="NAME", help="For calls in this region, such as eu or us-gov.")]
+Above = Annotated[int | None, typer.Option(metavar="TOKENS", help="For calls with more input tokens than this.")]
 FromDay = Annotated[
     str | None, typer.Option("--from", metavar="DAY", help="For calls from this day (UTC) on, such as 2026-12-01.")
 ]
@@ -84,7 +85,7 @@ def show_prices(
     from spanledger.ledger.reports.advice import ShellCommands, option_of
     from spanledger.ledger.reports.quotes import moment_on, quote
 
-    fields = _coverage(model, provider, host, tier, region, on)
+    fields = _coverage(model, provider, host, tier, region, None, on)
     call = coverage_of(fields, lambda key: "--on" if key == "from" else option_of(key))
     book = PriceBook()
     if db != opt.DEFAULT_DB or Path(db).exists():  # list prices need no ledger
@@ -117,6 +118,7 @@ def set_entry(
         typer.Option(metavar="KEY=USD", help="Any other rate, as in cache_write_1h_mtok=6. Can be repeated."),
     ] = None,
     free: Annotated[bool, typer.Option("--free", help="The calls cost nothing.")] = False,
+    listed: Annotated[bool, typer.Option("--listed", help="The rates that are assumed are right.")] = False,
     discount: Annotated[
         str | None, typer.Option(metavar="PERCENT", help="Take this much off the list price, as in 15%.")
     ] = None,
@@ -127,6 +129,7 @@ def set_entry(
     host: Host = None,
     tier: Tier = None,
     region: Region = None,
+    above: Above = None,
     since: FromDay = None,
     until: UntilDay = None,
     db: opt.Db = opt.DEFAULT_DB,
@@ -134,8 +137,8 @@ def set_entry(
     """Add or change one of your own prices.
 
     MODEL is a model's or a deployment's name. Without it, the entry covers every model of a --provider or --host. Give
-    rates, --discount, --same-as or --free. If you type USD in place of a rate, the command asks for that rate. Stored
-    calls keep their cost until you run `spanledger rebuild`.
+    rates, --discount, --same-as, --listed or --free. If you type USD in place of a rate, the command asks for that
+    rate. Stored calls keep their cost until you run `spanledger rebuild`.
 
     Examples:
         spanledger prices set our-finetune --input 0.30 --output 1.20
@@ -152,10 +155,10 @@ def set_entry(
             raise BadInput(f"--rate takes KEY=USD, and {key!r} is none of the keys: {', '.join(RATE_NAMES)}.")
         rates[key] = usd
     price = {key: _dollars(usd, key, model) for key, usd in rates.items() if usd is not None}
-    price = _given({**price, "free": free or None, "discount": discount, "same_as": same_as})
+    price = _given({**price, "free": free or None, "listed": listed or None, "discount": discount, "same_as": same_as})
     if not price:
         raise BadInput("Say what the calls cost: --input and --output, --discount, --same-as or --free.")
-    fields = _coverage(model, provider, host, tier, region, since, until) | price
+    fields = _coverage(model, provider, host, tier, region, above, since, until) | price
     _change(db, lambda stored: with_fields(stored, fields, option_of), create=True)
 
 
@@ -166,6 +169,7 @@ def remove(
     host: Host = None,
     tier: Tier = None,
     region: Region = None,
+    above: Above = None,
     since: FromDay = None,
     until: UntilDay = None,
     every_match: Annotated[bool, typer.Option("--all", help="Remove every entry that matches.")] = False,
@@ -183,7 +187,7 @@ def remove(
     from spanledger.ledger.pricing.price_file import coverage_of
     from spanledger.ledger.reports.advice import option_of
 
-    coverage = coverage_of(_coverage(model, provider, host, tier, region, since, until), option_of)
+    coverage = coverage_of(_coverage(model, provider, host, tier, region, above, since, until), option_of)
     if not any(coverage) and not every_match:
         raise BadInput("Say what to remove: a model, --provider, --host or --all.")
     _change(db, lambda stored: without_entries(stored, coverage, every_match=every_match), create=False)
@@ -272,7 +276,7 @@ def _file_that_would_undo(changes: "list[PriceChange]") -> str | None:
     return file if any(in_file.get(change.covers, change.new) != change.new for change in changes) else None
 
 
-def _coverage(*values: str | None) -> dict[str, Any]:
+def _coverage(*values: str | int | None) -> dict[str, Any]:
     """The given values under a price file's keys. They come in the order of `COVERAGE_KEYS`."""
     from spanledger.ledger.pricing.price_file import COVERAGE_KEYS
     from spanledger.ledger.reports.parameters import named_day

@@ -28,7 +28,9 @@ _TIERS_THAT_ARE_GRANTED = ("flex", "priority", "fast")
 _CACHE_OF_ANSWERS = re.compile(r"(cf-aig-|cf-|helicone-|x-portkey-|x-openrouter-|x-)?cache(-status)?")
 """The headers in which a gateway or an HTTP cache says whether it answered by itself."""
 _SENT_ONLY_WITH_A_HIT = "x-litellm-cache-key"
-_HIT = re.compile(r"(?<![a-z])hit\b", re.IGNORECASE)
+_CACHE_OF_PROMPTS = re.compile(r"prompt|prefix|kv")
+_HIT = re.compile(r"hit\b|^(stale|updating)$", re.IGNORECASE)
+_HIT_FIELDS = ("cache_hit", "cacheHit", "cached", "from_cache")
 
 
 def call_from_request(request: ModelRequest) -> ModelCallFact:
@@ -51,13 +53,13 @@ def call_from_answer(request: ModelRequest, answer: AnswerBuilder, headers: Mapp
     reply = read_response(body, numbers)
     call.usage, call.passes, call.unread = reply.usage, reply.passes, reply.unread
     call.response_id, call.response_model = reply.response_id, reply.model
-    call.region, call.charge_nanos = reply.region, reply.charge_nanos
+    call.region, call.charge_nanos = request.region or reply.region, reply.charge_nanos
     call.quoted_nanos, call.refusal = reply.quoted_nanos, reply.refusal
     call.finish_reason = reply.finish_reason or label(body.get("finish_reason"))
     call.service_tier = _tier(request, reply.service_tier, headers)
-    if hits := [name for name in headers if "cache" in name and _tells_of_a_hit(name, headers[name])]:
-        call.cache_hit = any(name == _SENT_ONLY_WITH_A_HIT or _CACHE_OF_ANSWERS.fullmatch(name) for name in hits)
-        call.may_be_replayed = not call.cache_hit
+    hits = [name for name in headers if "cache" in name and _tells_of_a_hit(name, headers[name])]
+    call.cache_hit = any(name == _SENT_ONLY_WITH_A_HIT or _CACHE_OF_ANSWERS.fullmatch(name) for name in hits)
+    call.may_be_replayed = not call.cache_hit and bool(hits or _mentions_a_hit(body))
     has_guardrail_units = GUARDRAILS in (call.response_model, *(one.model for one in call.passes or ()))
     if request.has_guardrail and not (has_guardrail_units or UNKNOWN_TOOL in (call.usage.units or ())):
         add_unit(call.usage, UNKNOWN_TOOL, 1)  # only a trace, which the request has not asked for, gives the units
@@ -81,7 +83,15 @@ def proves_a_model(call: ModelCallFact, headers: Mapping[str, str]) -> bool:
 
 def _tells_of_a_hit(name: str, value: str) -> bool:
     is_affirmed = name.endswith(("hit", "cached", "from-cache")) and value.lower() in ("true", "1", "yes")
-    return bool(is_affirmed or _HIT.search(value) or (name == _SENT_ONLY_WITH_A_HIT and value))
+    is_hit = is_affirmed or _HIT.search(value) or (name == _SENT_ONLY_WITH_A_HIT and value)
+    return bool(is_hit) and not _CACHE_OF_PROMPTS.search(name)
+
+
+def _mentions_a_hit(fields: Mapping[str, Any], depth: int = 2) -> bool:
+    return any(
+        name in _HIT_FIELDS if value is True else depth and type(value) is dict and _mentions_a_hit(value, depth - 1)
+        for name, value in fields.items()
+    )
 
 
 def _usage_elsewhere(body: Mapping[str, Any], headers: Mapping[str, str], numbers: NumberReader) -> dict[str, Any]:

@@ -14,7 +14,7 @@ _MAX_GROUNDED_EVENTS = 64
 may_change_the_bill = re.compile(
     rb'"(?:usage"\s*:\s*\{|(?:finish_reason|stop_reason|error)"\s*:\s*["{]|finishReason"|stopReason"|blockReason"'
     rb'|groundingMetadata"|server_tool_use"|message_stop"|response\.(?:completed|incomplete|failed)"|error"\s*[,}]'
-    rb'|interaction"|amazon-bedrock-|executed_tools"|executableCode"|urlContextMetadata"|status_code"\s*:\s*[1-9]'
+    rb'|interaction"|amazon-bedrock-|executed_tools"|executableCode"|urlContextMetadata"|(?:status_|error_)?code"\s*:\s*[1-9]'
     rb'|web_search"\s*:|search_(?:info|results?)")'
 ).search
 """Finds the events of a stream that must be decoded. The one prefix that all its branches share keeps it quick."""
@@ -99,7 +99,7 @@ class AnswerBuilder:
         elif kind == "message-end":  # Cohere
             self._take_usage(mapping(dig(event, "delta", "usage")))
             self.is_finished = True
-        elif kind == "error" or event.get("error") or ("base_resp" in event and _is_error(event)):
+        elif kind == "error" or event.get("error") or (kind is None and not self.has_begun and _is_error(event)):
             self._take_error(event)
             self.is_over = True  # SDKs raise here, and not all of them close the response
         elif isinstance(kind, str) and kind.endswith((".done", ".completed")) and event.get("usage"):

@@ -21,7 +21,13 @@ from spanledger.ledger.dialects.producers.conventions import FETCH
 from spanledger.ledger.dialects.producers.meter import WEBSOCKET
 from spanledger.ledger.dialects.values import mappings
 from spanledger.ledger.pricing.catalogue import is_listed, seller_at
-from spanledger.ledger.pricing.sellers import GUARDRAILS, RENTED_HOSTS, SUBSCRIPTION_ADDRESS, SUBSCRIPTION_TIER
+from spanledger.ledger.pricing.sellers import (
+    GUARDRAILS,
+    RENTED_HOSTS,
+    SUBSCRIPTION_ADDRESS,
+    SUBSCRIPTION_TIER,
+    VERTEX_LOCATION,
+)
 from spanledger.ledger.text import label
 
 RequestBody = bytes | bytearray | str | Mapping[str, Any] | None
@@ -66,6 +72,8 @@ class ModelRequest:
     is_free: bool = False
     """True if the request only fetches or cancels, so that no budget stops it."""
     has_guardrail: bool = False
+    region: str | None = None
+    """Vertex AI's location, where a gateway's host hides it."""
 
     @property
     def is_certain(self) -> bool:
@@ -146,6 +154,7 @@ def _request_to(endpoint: Endpoint, found: re.Match[str], http: HttpRequest) -> 
         return None
     operation = "embeddings" if in_path and "embed" in in_path and not endpoint.job else endpoint.operation
     provider = _provider(endpoint, host, path, model)
+    location = VERTEX_LOCATION.search(path) if provider == VERTEX else None
     spoken = _text(fields.get("input")) if operation == "speech" else None
     window = _text(fields.get("completion_window"))
     tier = f"completion_window_{window}" if window else _text(fields.get("service_tier"))
@@ -163,6 +172,7 @@ def _request_to(endpoint: Endpoint, found: re.Match[str], http: HttpRequest) -> 
         answer=endpoint.answer,
         work_id=found.groupdict().get("work"),
         is_free=operation == FETCH,
+        region=location[0] if location and not is_sellers_host(host) else None,
         has_guardrail=provider == AWS and bool("guardrailConfig" in fields or http.header(_GUARDRAIL_HEADER)),
     )
 

@@ -4,14 +4,15 @@ A rate is listed only if this seller lists this very model, for this kind of hos
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from datetime import date, timedelta
 from typing import Literal, NamedTuple
 
 from spanledger.ledger.facts import Usage
 from spanledger.ledger.model_names import model_name
 from spanledger.ledger.pricing import sellers
 from spanledger.ledger.pricing.catalogue import Listing, PriceTable
-from spanledger.ledger.pricing.own_prices import Coverage, OwnPrice
+from spanledger.ledger.pricing.own_prices import LISTED, NO_PROVIDER, Coverage, OwnPrice
 from spanledger.ledger.pricing.rates import MAIN_RATES, MODALITIES, Rates, rate_of
 from spanledger.ledger.pricing.terms import Sale
 from spanledger.ledger.usage_arithmetic import SEARCH_CONTEXT, TOOL_PROMPT
@@ -29,6 +30,9 @@ class Assumption(NamedTuple):
     """Why the list may not hold: for this model's name, for this seller, for some of its calls, this tier or region."""
     rate: str | None = None
     """The one rate that is in doubt. Without this and `about`, only a fuller span can settle the matter."""
+    above: int | None = None
+    day: date | None = None
+    """`above` and `day` limit the doubt to calls with more input tokens than that, or on that day."""
 
 
 class Remedy(NamedTuple):
@@ -39,12 +43,13 @@ class Remedy(NamedTuple):
 
 
 def assumed_of_name(sale: Sale, listing: Listing) -> Iterator[Assumption]:
-    name, model = sale.names[0], listing.model.id
+    name, model = sale.sold_as, listing.model.id
     if model_name(name).is_fine_tune and not model_name(model).is_fine_tune:
         yield Assumption(f"the rate of {model} for a fine-tune of it", "name")
     elif not listing.is_for(name):
         yield Assumption(f"the rate of {model} for {name}, which is not listed", "name")
-    if model.startswith("regional.") and not sale.profile:
+    # A request that Bedrock itself got under an id with no profile has stayed in its region.
+    if model.startswith("regional.") and not sale.profile and not (sale.is_at_sellers_api and "." in sale.names[-1]):
         yield Assumption("Bedrock's regional rate, since the span does not name the inference profile", "name")
 
 
@@ -54,7 +59,9 @@ def assumed_of_host(sale: Sale, listing: Listing) -> Iterator[Assumption]:
         yield Assumption(f"the list price of {model}, though {sale.subscription} stands for a subscription", "seller")
     elif listing.by_name and (sale.is_at_sellers_api or (sale.named and not sale.names_only_a_client)):
         yield Assumption(f"{seller}'s rate for {model}, which {sale.seller} does not list", "seller")
-    elif sellers.can_run_anywhere(seller, listing.id) and sale.host_of is not listing.provider:
+    elif sellers.RESELLERS_HOSTS.search(host or "") or (
+        sellers.can_run_anywhere(seller, listing.id) and sale.host_of is not listing.provider
+    ):
         if host:
             yield Assumption(f"{seller}'s rate for {model}, which was served by {host}", "seller")
         elif listing.by_name or sale.named is None or sale.names_only_a_client:
@@ -86,9 +93,11 @@ def is_settled_by(assumption: Assumption, entry: OwnPrice, sale: Sale) -> bool:
         return covers.tier is not None
     if assumption.about == "region":
         return bool(covers.region or covers.host or (covers.model or "").startswith(f"{sale.region}."))
-    confirms_the_list = entry.discount_pct == 0 or entry.same_as in sale.names
+    confirms_the_list = entry.is_listed or entry.discount_pct == 0 or entry.same_as in sale.names
     if assumption.about == "name":
-        return confirms_the_list and covers.model in model_name(sale.names[0]).spellings
+        return confirms_the_list and covers.model in model_name(sale.sold_as).spellings
+    if covers.model is None and entry.is_listed:
+        return assumption.about is not None
     if assumption.about == "seller" and covers.model is None:  # it has no list but the one that was borrowed
         return not sale.is_at_sellers_api and bool(covers.host or not sale.named)
     return assumption.about is not None and confirms_the_list and covers.model is not None
@@ -135,20 +144,35 @@ def _lacks_media_rate(model: str, rates: Rates, unit: str) -> bool:
     return is_media_output and not _ONE_KIND_OF_OUTPUT.search(model)
 
 
-def remedy_for(assumptions: tuple[Assumption, ...], sale: Sale, rates: Rates, usage: Usage) -> Remedy | None:
-    """Returns the one entry that settles all that an entry can. It covers only calls that are in the same doubt."""
+def remedy_for(
+    assumptions: Sequence[Assumption], sale: Sale, entries: Sequence[OwnPrice], rates: Rates, usage: Usage
+) -> Remedy | None:
+    """Returns the one entry that settles all that an entry can, as narrow as an entry can be for those doubts."""
     doubts = {one.about for one in assumptions if not one.rate} - {None}
     asked = [one.rate for one in assumptions if one.rate]
     if not (sale.names and (doubts or asked)):
         return None
-    if doubts:  # rates replace all that the list says, so the entry needs each one that the call used
-        asked = [*(MAIN_RATES if rates.counts_tokens else ()), *rates.used_by(usage), *asked]
+    model = sale.sold_as if "name" in doubts else sale.listed_name or sale.names[0]
     host = sale.terms.host if "seller" in doubts and (sale.subscription or not sale.is_at_sellers_api) else None
     covers = Coverage(
-        sale.names[0] if "name" in doubts else sale.listed_name or sale.names[0],
-        provider=None if host or doubts == {"name"} else sale.seller,
+        sale.subscription if sale.subscription in sale.names else model,
+        provider=None if host or doubts == {"name"} else sale.seller or NO_PROVIDER,
         host=f"[{host}]" if host and ":" in host else host,
         tier=sale.tier if doubts or any(name.endswith("_mtok") for name in asked) else None,
-        region=sale.region if doubts else None,
     )
+    if doubts:
+        covers = _narrowed(covers._replace(region=sale.region), assumptions, entries)
+        # Rates replace all that the list says, and also the charges that OpenRouter states for other calls.
+        used = [*(MAIN_RATES if rates.counts_tokens else ()), *rates.used_by(usage)]
+        asked = [*([LISTED] if sale.seller == "openrouter" and doubts == {"list"} else used), *asked]
     return Remedy(covers, tuple(dict.fromkeys(asked)))
+
+
+def _narrowed(covers: Coverage, assumptions: Sequence[Assumption], entries: Sequence[OwnPrice]) -> Coverage:
+    """Limits an entry to the size or the day that is in doubt, and so that it wins over the user's others."""
+    if len(doubts := [one for one in assumptions if one.about and not one.rate]) == 1:
+        day = doubts[0].day
+        covers = covers._replace(above=doubts[0].above, since=day, until=day and day + timedelta(1))
+    for rival in (entry.covers for entry in entries if entry.covers.model and entry.sets_the_price):
+        covers = Coverage(*(part if own is None else own for own, part in zip(covers, rival, strict=True)))  # type: ignore[arg-type]
+    return covers

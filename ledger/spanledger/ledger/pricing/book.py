@@ -1,7 +1,7 @@
 """The price of a call: by the user's own entries, else the seller's stated charge, else genai-prices' list."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import date, timedelta
 from decimal import Decimal
 from functools import lru_cache
@@ -61,32 +61,36 @@ class PriceBook:
     def table(self) -> PriceTable:
         return self._table or bundled_table()  # which is slow to load, and so is not loaded before it is needed
 
-    def check_aliases(self) -> None:
-        for entry in self.own.entries:
-            if (real := entry.same_as) and not self._knows(real, entry.covers.provider):
-                raise BadInput(f"{entry.covers} is to be priced as {real}, for which there would be no price.")
+    def check_aliases(self, known_broken: Collection[OwnPrice] = ()) -> None:
+        for entry in self.broken_aliases():
+            if entry not in known_broken:
+                raise BadInput(f"{entry.covers} is to be priced as {entry.same_as}, for which there would be no price.")
+
+    def broken_aliases(self) -> list[OwnPrice]:
+        return [one for one in self.own.entries if one.same_as and not self._knows(one.same_as, one.covers.provider)]
 
     def _knows(self, model: str, provider: str | None) -> bool:
         return any(one.rates is not None for one in self.entries.for_models([model])) or bool(
             self.table.find_listing(provider, model)
         )
 
-    def tariff(self, terms: CallTerms, start_ns: int) -> Tariff | None:
-        return self._tariff_in(terms, self.entries.period_of(start_ns))
+    def tariff(self, terms: CallTerms, start_ns: int, input_tokens: int = 0) -> Tariff | None:
+        return self._tariff_in(terms, self.entries.period_of(start_ns), self.entries.size_of(input_tokens))
 
     def price(
         self, terms: CallTerms, usage: Usage, start_ns: int, charge_nanos: int | None = None, *, is_sum: bool = False
     ) -> CallPrice | None:
         """Returns the price of this usage, or None if nothing gives one."""
-        tariff, priced = self.tariff(terms, start_ns), None
+        size = 0 if is_sum else usage.input or 0
+        tariff, priced = self.tariff(terms, start_ns, size), None
         if usage.units:
             usage = _as_billed(usage, terms)
-        if tariff and (band := tariff.band(start_ns, 0 if is_sum else usage.input or 0)):
+        if tariff and (band := tariff.band(start_ns, size)):
             priced = CallPrice(*band.rates.charge(usage), band.rates, tariff.by_name)
             priced.is_old = start_ns >= self._old_from_ns and not tariff.is_own
             if assumed := tariff.assumptions(band, usage):
                 priced.assumptions = tuple(one.words for one in assumed)
-                priced.remedy = remedy_for(assumed, tariff.sale, band.rates, usage)
+                priced.remedy = remedy_for(assumed, tariff.sale, tariff.entries, band.rates, usage)
         if charge_nanos is None or (priced and tariff and tariff.outranks_charge):
             return priced
         stated = self._stated(self.seller_name(terms.provider, terms.host), terms.response_model or terms.request_model)
@@ -97,23 +101,25 @@ class PriceBook:
         for_input, saving = round((priced.input_cost_nanos or 0) * share), round(priced.cache_saving_nanos * share)
         return CallPrice(charge_nanos, for_input, saving, stated, is_stated=True)
 
-    def _tariff(self, terms: CallTerms, period: date) -> Tariff | None:
+    def _tariff(self, terms: CallTerms, period: date, size: int) -> Tariff | None:
         sale = Sale(self.table, terms)
-        listing, own = sale.listing, self.entries.covering(sale.names, sale, sale.listing, period)
+        listing, own = sale.listing, self.entries.covering(sale.names, sale, sale.listing, period, size)
         assumed = [*assumed_of_name(sale, listing), *assumed_of_host(sale, listing)] if listing else []
         alias = next((entry for entry in own if entry.same_as or entry.rates is not None), None)
         if alias and (real := alias.same_as):
             # The user has named the model, and with a prefix the seller too.
             listing, assumed = self.table.find_listing(None if "/" in real else sale.seller, real), []
             listing = listing and listing._replace(by_name=False)
-            of_name = [one for one in own if one.fees or (one.covers.model and one.discount_pct is not None)]
-            of_real = self.entries.covering([real], sale, listing, period)
+            of_name = [
+                one for one in own if one.fees or one.is_listed or (one.covers.model and one.discount_pct is not None)
+            ]
+            of_real = self.entries.covering([real], sale, listing, period, size)
             own = [*of_name, *(entry for entry in of_real if not entry.same_as)]
         else:
             alias = None
         entry = next((one for one in own if one.rates is not None or (listing and one.discount_pct is not None)), None)
         fees, adding = _fees_among(own, entry, sale)
-        applied = [one for one in dict.fromkeys([entry, alias, *adding]) if one]
+        applied = [one for one in dict.fromkeys([entry, alias, *adding, *(one for one in own if one.is_listed)]) if one]
         if entry and entry.rates is not None:
             rates = _own_rates(entry, {**entry.rates, **fees} if entry.rates else {}, sale)
             return Tariff(sale, rates, assumed_of_own(entry, sale), applied)

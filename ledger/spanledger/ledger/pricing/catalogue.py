@@ -31,7 +31,7 @@ _PROVIDER_SPELLINGS = (
 _BEDROCK_ID = re.compile(r"[a-z-]+\.[a-z]")
 _NO_PLACE = ("www", "api", "mtls")
 # Endings that mark a stage or a revision of a model, and not another model.
-_STAGE = re.compile(r"(?:-(?:preview|latest|default|customtools|v\d|00\d|[01]\d-20\d\d)|\[1m\])+$")
+_STAGE = re.compile(r"(?:-(?:preview|latest|default|customtools|00\d|[01]\d-20\d\d)|\[1m\])+$")
 _SAME_PRICE_TAGS = re.compile(r"(?::(?:thinking|beta|latest|\d+k?))*")
 
 # The shortest cacheable prompts, from the providers' pages on prompt caching. The first match wins.
@@ -87,7 +87,7 @@ class PriceTable:
         if not spelling:
             return None
         name = spelling.strip().lower()
-        if sellers.SUBSCRIPTION.search(name):  # it has no list, whatever maker its name holds
+        if sellers.SUBSCRIPTION_NAMES.search(name):  # it has no list, whatever maker its name holds
             return None
         name = next((host for pattern, host in _PROVIDER_SPELLINGS if pattern.search(name)), name)
         providers = self.providers

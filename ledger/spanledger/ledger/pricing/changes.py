@@ -5,7 +5,7 @@ from datetime import date
 from typing import NamedTuple
 
 from spanledger.ledger.errors import BadInput, NotFound
-from spanledger.ledger.pricing.own_prices import Coverage, OwnPrice
+from spanledger.ledger.pricing.own_prices import LISTED, Coverage, OwnPrice
 from spanledger.ledger.pricing.price_file import EntryFields, KeySpelling, coverage_of, entry_of, fields_of
 from spanledger.ledger.pricing.rates import RATE_NAMES, is_whole_price
 
@@ -36,10 +36,12 @@ def with_fields(stored: Sequence[OwnPrice], fields: EntryFields, named: KeySpell
     """Sets an entry's fields. A stored entry of the same coverage keeps those that can stand beside the new ones."""
     covers = coverage_of(fields, named)
     before = next((entry for entry in stored if entry.covers == covers), OwnPrice(covers))
-    old, fitting = fields_of(before), ("same_as", "discount", *before.fees)
+    old, fitting = fields_of(before), ("same_as", "discount", LISTED, *before.fees)
     if fields.get("free"):
         fitting = ()
-    elif is_whole_price(fields.keys() & RATE_NAMES) or (before.rates and not fields.keys() & {"same_as", "discount"}):
+    elif is_whole_price(fields.keys() & RATE_NAMES) or (
+        before.rates and not fields.keys() & {"same_as", "discount", LISTED}
+    ):
         fitting = RATE_NAMES
     return with_entries(stored, [entry_of({key: old[key] for key in fitting if key in old} | dict(fields), named)])
 

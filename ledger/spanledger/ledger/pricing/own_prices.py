@@ -13,6 +13,12 @@ from spanledger.ledger.pricing.catalogue import Listing
 from spanledger.ledger.pricing.terms import Sale
 
 STANDARD_TIER, GLOBAL_REGION = "standard", "global"
+NO_PROVIDER = "unknown"
+"""The provider in an entry for the calls that name none."""
+LISTED = "listed"
+
+NAME_FIELDS = 5
+"""How many of a coverage's first fields are names."""
 
 _NS_PER_DAY = 86_400 * 10**9
 _EPOCH = date(1970, 1, 1)
@@ -26,6 +32,8 @@ class Coverage(NamedTuple):
     host: str | None = None
     tier: str | None = None
     region: str | None = None
+    above: int | None = None
+    """The count of input tokens that a call must exceed."""
     since: date | None = None
     until: date | None = None
 
@@ -37,7 +45,12 @@ class Coverage(NamedTuple):
     def rank(self) -> tuple[int, ...]:
         """The order of precedence. Where several entries cover a call, the lowest applies."""
         unsaid = (part is None for part in (self.model, self.tier, self.region, self.host, self.provider))
-        return (*unsaid, -(self.since or date.min).toordinal(), (self.until or date.max).toordinal())
+        return (
+            *unsaid,
+            -(self.above or 0),
+            -(self.since or date.min).toordinal(),
+            (self.until or date.max).toordinal(),
+        )
 
     def holds_on(self, day: date) -> bool:
         return (self.since or date.min) <= day < (self.until or date.max)
@@ -45,18 +58,20 @@ class Coverage(NamedTuple):
     def overlaps(self, other: "Coverage") -> bool:
         """Whether one call could be covered by both, under the same name."""
         first_day = max(self.since or date.min, other.since or date.min)
-        names_agree = all(None in pair or pair[0] == pair[1] for pair in zip(self[:-2], other[:-2], strict=True))
+        names_agree = all(
+            None in pair or pair[0] == pair[1] for pair in zip(self[:NAME_FIELDS], other[:NAME_FIELDS], strict=True)
+        )
         return names_agree and self.holds_on(first_day) and other.holds_on(first_day)
 
     def __str__(self) -> str:
-        words = ("at", "on the host", "at the tier", "in the region", "from", "until")
+        words = ("at", "on the host", "at the tier", "in the region", "with input above", "from", "until")
         limits = [f"{word} {_printable(str(part))}" for word, part in zip(words, self[1:], strict=True) if part]
         return " ".join(["every model" if self.model is None else _printable(self.model), *limits])
 
 
 @dataclass(frozen=True)
 class OwnPrice:
-    """One of the user's entries. It has rates, or else any of a discount, a model to be priced as, and fees."""
+    """One of the user's entries. It has rates, or else any of the other fields."""
 
     covers: Coverage
     rates: Mapping[str, Decimal] | None = field(default=None, hash=False)
@@ -65,6 +80,8 @@ class OwnPrice:
     same_as: str | None = None
     fees: Mapping[str, Decimal] = field(default_factory=dict, hash=False)
     """Single rates that are added to the price that a call otherwise has."""
+    is_listed: bool = False
+    """The user confirms the rates that would be assumed. This changes no price."""
 
     @property
     def sets_the_price(self) -> bool:
@@ -75,6 +92,7 @@ class OwnPrice:
         if self.rates is not None:
             return rates_in_words(self.rates)
         parts = (
+            self.is_listed and "the assumed rates are right",
             self.same_as and f"priced as {_printable(self.same_as)}",
             self.discount_pct is not None and f"{plain_number(self.discount_pct)}% off the list",
             self.fees and f"with {rates_in_words(self.fees)}",
@@ -91,8 +109,13 @@ class OwnPrices:
         for entry in entries:
             self._by_model[entry.covers.model].append(entry)
         changes = {day for entry in entries for day in (entry.covers.since, entry.covers.until) if day}
+        self._least_sizes = sorted({0, *(entry.covers.above + 1 for entry in entries if entry.covers.above)})
         self._first_days = [date.min, *sorted(changes)]
         self._changes_ns = [first_ns_of(day) for day in self._first_days[1:]]
+
+    def size_of(self, input_tokens: int) -> int:
+        """Returns the least count of input tokens that the same entries cover as this one."""
+        return self._least_sizes[bisect_right(self._least_sizes, input_tokens) - 1]
 
     def period_of(self, time_ns: int) -> date:
         """Returns the first day of the stretch around a time in which no entry begins or ends."""
@@ -103,14 +126,16 @@ class OwnPrices:
         spellings = (one for model in models for one in model_name(model).spellings)
         return [entry for name in dict.fromkeys(spellings) for entry in self._by_model.get(name, ())]
 
-    def covering(self, models: Iterable[str], sale: Sale, listing: Listing | None, day: date) -> list[OwnPrice]:
+    def covering(
+        self, models: Iterable[str], sale: Sale, listing: Listing | None, day: date, size: int
+    ) -> list[OwnPrice]:
         """Returns the entries that cover a call, in order of precedence."""
-        seller, vendor = sale.seller, _vendor(sale, listing)
+        seller, vendor = sale.seller or NO_PROVIDER, _vendor(sale, listing)
         found = [entry for entry in self.for_models(models) if entry.covers.provider in (None, seller, vendor)]
         for entry in self._by_model.get(None, ()):
             if entry.covers.provider in (None, vendor) or (entry.covers.provider == seller != "openai"):
                 found.append(entry)
-        found = [entry for entry in found if _admits(entry.covers, sale, day)]
+        found = [entry for entry in found if _admits(entry.covers, sale, day) and size > (entry.covers.above or -1)]
         return sorted(found, key=lambda entry: entry.covers.rank)
 
 

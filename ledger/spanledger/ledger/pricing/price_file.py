@@ -21,14 +21,13 @@ import tomli_w
 
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.pricing.catalogue import find_provider
-from spanledger.ledger.pricing.own_prices import STANDARD_TIER, Coverage, OwnPrice
-from spanledger.ledger.pricing.rates import RATE_NAMES, is_whole_price
+from spanledger.ledger.pricing.own_prices import LISTED, NAME_FIELDS, STANDARD_TIER, Coverage, OwnPrice
+from spanledger.ledger.pricing.rates import MAX_RATE, RATE_NAMES, is_whole_price
 from spanledger.ledger.pricing.terms import CallTerms
 from spanledger.ledger.text import storable
 
-_MAX_RATE = 1_000_000
-COVERAGE_KEYS = ("model", "provider", "host", "tier", "region", "from", "until")
-_OTHER_KEYS = ("free", "discount", "same_as")
+COVERAGE_KEYS = ("model", "provider", "host", "tier", "region", "above", "from", "until")
+_OTHER_KEYS = ("free", "discount", "same_as", LISTED)
 
 EntryFields = Mapping[str, Any]
 """An entry's keys and values as the user wrote them."""
@@ -88,25 +87,34 @@ def entry_of(fields: EntryFields, named: KeySpelling) -> OwnPrice:
     covers, same_as = coverage_of(fields, named), _name(fields, "same_as", named)
     discount = _discount(fields["discount"], named) if "discount" in fields else None
     rates, fees = _rates_of({key: value for key, value in fields.items() if key == "free" or key in RATE_NAMES}, named)
-    if rates is not None and (same_as or discount is not None):
-        raise BadInput(f"{named('same_as' if same_as else 'discount')} cannot stand beside rates. Keep one of the two")
-    if rates is None and not (same_as or fees) and discount is None:
+    if not isinstance(is_listed := fields.get(LISTED, False), bool):
+        raise BadInput(f"{named(LISTED)} must be true or false")
+    others = [
+        key for key, given in (("same_as", same_as), ("discount", discount is not None), (LISTED, is_listed)) if given
+    ]
+    if rates is not None and others:
+        raise BadInput(f"{named(others[0])} cannot stand beside rates. Keep one of the two")
+    if rates is None and not (others or fees):
         raise BadInput(f"{named('input_mtok')} is missing. An entry needs rates, a discount or a real model")
     if covers.model is None and (rates or same_as or any(name.endswith("_mtok") for name in fees)):
         raise BadInput(f"{named('model')} is missing. Without one, an entry can only be a discount, a fee, or free")
     if covers.model is None and not (covers.provider or covers.host):
         raise BadInput(f"{named('provider')} is missing. An entry names a model, a provider or a host")
-    return OwnPrice(covers, rates, discount, same_as, fees)
+    return OwnPrice(covers, rates, discount, same_as, fees, is_listed)
 
 
 def coverage_of(fields: EntryFields, named: KeySpelling) -> Coverage:
-    model, provider, host, tier, region = (_name(fields, key, named) for key in COVERAGE_KEYS[:-2])
+    model, provider, host, tier, region = (_name(fields, key, named) for key in COVERAGE_KEYS[:NAME_FIELDS])
     since, until = (_day(fields, key, named) for key in COVERAGE_KEYS[-2:])
     if since and until and until <= since:
         raise BadInput(f"{named('until')} must be after {since}, since that day itself is not included")
+    if (above := fields.get("above")) is not None and (type(above) is not int or not 0 < above < 10**12):
+        raise BadInput(f"{named('above')} must be a count of input tokens, such as 32000")
     seller = find_provider(provider)
     tier = tier and (CallTerms(None, None, tier=tier).special_tier or STANDARD_TIER)
-    return Coverage(model, seller.id if seller else provider, host and _host(host, named), tier, region, since, until)
+    return Coverage(
+        model, seller.id if seller else provider, host and _host(host, named), tier, region, above, since, until
+    )
 
 
 def fields_of(entry: OwnPrice) -> dict[str, Any]:
@@ -115,6 +123,7 @@ def fields_of(entry: OwnPrice) -> dict[str, Any]:
         **dict(zip(COVERAGE_KEYS, entry.covers, strict=True)),
         "same_as": entry.same_as,
         "discount": None if entry.discount_pct is None else f"{entry.discount_pct:f}%",
+        LISTED: entry.is_listed or None,
         "free": entry.rates == {} or None,
         **(entry.rates or entry.fees),
     }
@@ -124,7 +133,7 @@ def fields_of(entry: OwnPrice) -> dict[str, Any]:
 @lru_cache(maxsize=1024)
 def remedy_as_text(covers: Coverage, rates: tuple[str, ...]) -> str:
     """Writes an entry whose rates are still to be given, as a JSON list of its fields and of the rates' names."""
-    return json.dumps([fields_of(OwnPrice(covers)), rates])
+    return json.dumps([fields_of(OwnPrice(covers)), rates], default=str)
 
 
 def _rates_of(fields: EntryFields, named: KeySpelling) -> tuple[dict[str, Decimal] | None, dict[str, Decimal]]:
@@ -133,9 +142,9 @@ def _rates_of(fields: EntryFields, named: KeySpelling) -> tuple[dict[str, Decima
         if name == "free":
             if not isinstance(value, bool):
                 raise BadInput(f"{named(name)} must be true or false")
-        elif type(value) not in (int, Decimal) or not Decimal(value).is_finite() or not 0 <= value <= _MAX_RATE:
+        elif type(value) not in (int, Decimal) or not Decimal(value).is_finite() or not 0 <= value <= MAX_RATE:
             unit = " per million tokens" if "_mtok" in name else ""
-            raise BadInput(f"{named(name)} must be a number from 0 to {_MAX_RATE:,} without quotes, in dollars{unit}")
+            raise BadInput(f"{named(name)} must be a number from 0 to {MAX_RATE:,} without quotes, in dollars{unit}")
     rates = {name: Decimal(fields[name]) for name in RATE_NAMES if name in fields}
     if fields.get("free"):
         if rates:

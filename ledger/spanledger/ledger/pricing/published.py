@@ -23,8 +23,11 @@ from pydantic_core import to_jsonable_python
 
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.pricing.catalogue import PriceTable
-from spanledger.ledger.pricing.rates import RATE_NAMES
+from spanledger.ledger.pricing.rates import MAX_RATE, RATE_NAMES
 
+_ABOUT_PRICES = re.compile(
+    r"^(?!.*(url|comment|note|limit))(.*_)?(pric|rate|cost|fee|tier|discount|multipl|currenc|surcharg|premium|bill|charg)"
+)
 _KEYWORDS = {"or_": "or", "and_": "and"}
 
 
@@ -48,12 +51,12 @@ class FetchedTable(PriceTable):
         where = provider.id
         try:
             re.compile(provider.api_pattern)
-            of_all = [*_unread_in(provider, _without_prose(raw, provider) | {"models": None})]
+            of_all = [*_unread_in(provider, _about_prices(raw, provider) | {"models": None})]
             for model, raw_model in zip(provider.models, raw.get("models", ()), strict=True):
                 where = f"{model.id} at {provider.id}"
                 if model.prices == []:
                     model.prices = ModelPrice()  # the library cannot look a price up in an empty list
-                if unread := {*of_all, *_unread_in(model, _without_prose(raw_model, model))}:
+                if unread := {*of_all, *_unread_in(model, _about_prices(raw_model, model))}:
                     self.unread[provider.id, model.id] = sorted(unread)
         except re.error as error:
             raise BadInput(f"{where} has a bad regular expression ({error})") from None
@@ -113,10 +116,9 @@ def _check_units(units: dict[str, Any]) -> None:
             raise BadInput(f"its rate {rate} is for {unit['per']} units, and the installed one for {sizes[rate]}")
 
 
-def _without_prose(raw: dict[str, Any], parsed: object) -> dict[str, Any]:
-    """Leaves out the unknown fields of a provider or model that are text, such as a date of release or a link."""
-    known = vars(parsed)
-    return {key: value for key, value in raw.items() if key in known or key == "currency" or not isinstance(value, str)}
+def _about_prices(raw: dict[str, Any], parsed: object) -> dict[str, Any]:
+    """Leaves out the unknown fields of a provider or model whose names suggest no price, such as a limit or a link."""
+    return {key: value for key, value in raw.items() if key in vars(parsed) or _ABOUT_PRICES.search(key)}
 
 
 def _unread_in(parsed: object, raw: object) -> Iterator[str]:
@@ -133,8 +135,8 @@ def _unread_in(parsed: object, raw: object) -> Iterator[str]:
                 yield key
         if isinstance(parsed, ClauseRegex):
             re.compile(parsed.regex)
-    elif isinstance(parsed, Decimal) and parsed < 0:
-        raise ValueError(f"the negative rate {parsed}")
+    elif isinstance(parsed, Decimal) and not 0 <= parsed <= MAX_RATE:
+        raise ValueError(f"the {'negative' if parsed < 0 else 'absurd'} rate {parsed}")
 
 
 def _cause_of(error: Exception) -> str:

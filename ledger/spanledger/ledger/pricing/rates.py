@@ -32,6 +32,7 @@ _TOKEN_RATES = (
     *(f"cache_{modality}_read_mtok" for modality in MODALITIES),
 )
 RATE_NAMES = (*_TOKEN_RATES, *(rate for rate, _ in _SEPARATE_UNITS.values()), "requests_kcount")
+MAX_RATE = 1_000_000
 ROUTER_FEE = "router_input_mtok"
 
 _SCALE = 10**18  # some rates have 18 decimals

@@ -1,6 +1,6 @@
 """Sellers' rules that genai-prices' table lacks, as data, each with its source.
 
-Whatever is neither in the table nor here is doubted, so a rule that is missing costs a caveat and never a wrong dollar.
+A region, tier, unit or reseller that is neither in the table nor here gets a caveat.
 Models are matched by their id in the table, in lower case.
 """
 
@@ -38,8 +38,9 @@ HOSTS = tuple(
         ),
         (r".+\.(?:(?:openai|ai|cognitiveservices)\.azure|azure-api|cognitive\.microsoft)\.us", "azure", "us-gov"),
         (r".+\.(?:(?:openai|ai|cognitiveservices|cognitive)\.azure|azure-api)\.cn", "azure", "cn"),
-        (r".+\.(?:(?:inference|models)\.ai\.azure|api\.cognitive\.microsoft)\.com", "azure", None),
+        (r".+\.(?:(?:openai|ai|cognitiveservices)\.azure|api\.cognitive\.microsoft)\.com", "azure", None),
         (r".+\.(?:cloud\.databricks\.com|azuredatabricks\.net|gcp\.databricks\.com)", "databricks", None),
+        (r"aws-external-anthropic\.us-gov-.+\.api\.aws", "anthropic", "us-gov"),
         (r"api\.minimaxi\.com", "minimax", "cn"),
         (r"api\.moonshot\.ai", "moonshotai", None),
         (r"api\.moonshot\.cn", "moonshotai", "cn"),
@@ -48,15 +49,26 @@ HOSTS = tuple(
 )
 """Sellers' hosts that the table lacks, or whose region it ignores. The patterns follow the sellers' SDKs."""
 
+VERTEX_LOCATION = re.compile(r"(?<=/locations/)[a-z0-9-]+")
+
 RENTED_HOSTS = ("modal",)
 """These sellers' customers run their own applications on hosts that look like the seller's API."""
 
-SUBSCRIPTION = re.compile(
-    r"(^|\.)(chatgpt\.com|chat\.openai\.com|claude\.ai)$|cloudcode-pa\b|^coding\b"
-    r"|^[^.]*(codex|chatgpt|antigravity|oauth|subscription|coding|\bplan\b|claude.?(max|pro|cli)|(gemini|google).cli)[^.]*$"
+RESELLERS_HOSTS = re.compile(
+    r"(^|\.)((deepinfra|snowflakecomputing|gmi-serving|poe|aimlapi|aihubmix|replicate|cometapi|nano-gpt)\.com"
+    r"|venice\.ai|302\.ai|opencode\.ai|do-ai\.run|ondemand\.com)$"
 )
-"""Finds a host, a provider's name or a routing prefix that stands for a flat fee."""
-SUBSCRIPTION_ADDRESS = re.compile(r"(api\.z\.ai|open\.bigmodel\.cn)/api/(coding|anthropic)/")
+"""These sell GPT, Claude or Gemini at rates of their own, and are not in the table. They are no mere proxies."""
+
+SUBSCRIPTION_HOSTS = re.compile(
+    r"(^|\.)(chatgpt\.com|chat\.openai\.com|claude\.ai|(\w+-)?cloudcode-pa(\.sandbox)?\.googleapis\.com)$"
+    r"|^(api\.kimi\.com|coding(-intl)?\.dashscope\.aliyuncs\.com|portal\.qwen\.ai)$"
+)
+SUBSCRIPTION_NAMES = re.compile(
+    r"(?<![a-z])(codex|chatgpt|antigravity|oauth|subscription|coding.plan|claude.?(max|pro|cli)|(gemini|google).cli)\b"
+)
+"""Finds a provider's name or a routing prefix that stands for a flat fee."""
+SUBSCRIPTION_ADDRESS = re.compile(r"(api\.z\.ai|open\.bigmodel\.cn)/api/(coding|anthropic)/|.*/backend-api/codex/")
 SUBSCRIPTION_TIER = "subscription"
 """The tier of a call whose path alone shows a subscription, since a span keeps only the host."""
 
@@ -189,20 +201,25 @@ class Omission(NamedTuple):
     applies: Callable[[Usage], object] = lambda _: True
     rate: str | None = None
     """The one rate that is in doubt, if not all are."""
+    above: int | None = None
+    """The count of input tokens above which alone the rule applies."""
 
 
+_FOR_SHORT_PROMPTS = "the rate of {model} for short prompts, the only one that is listed"
 _OMISSIONS = (
     Omission(
         "zhipuai",
         r"glm-(4\.5-air|4\.7$|5(?!\.[34]))",
-        "the rate of {model} for short prompts, the only one that is listed",
-        lambda usage: (usage.input or 0) >= 32_000,
+        _FOR_SHORT_PROMPTS,
+        above=31_999,
     ),
+    # The model cards of later GPT models have a band here, and so has LiteLLM's copy of the list for these.
+    Omission("aws", r"openai\.gpt-5\.([45]|6-cyber)", _FOR_SHORT_PROMPTS, above=272_000),
     Omission(
         "zhipuai",
         r"glm-(4\.5-air|4\.7)$",
         "the rate of {model} for short answers, the only one that is listed",
-        lambda usage: (usage.output or 0) >= 200,
+        lambda usage: (usage.output or 0) >= 200 and (usage.input or 0) < 32_000,
     ),
     Omission(
         "perplexity",

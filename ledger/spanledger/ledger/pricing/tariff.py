@@ -47,12 +47,12 @@ class Tariff:
         self.by_name = bool(listing and listing.by_name and self._unsettled([Assumption("", "seller")]))
         self.model = listing.model.id if listing else next(iter(sale.names), "")
         self._omissions = [
-            (Assumption(rule.assumed.format(model=self.model), "list", rule.rate), rule.applies)
+            (Assumption(rule.assumed.format(model=self.model), "list", rule.rate, rule.above), rule.applies)
             for rule in (sellers.omissions(listing.provider.id, listing.id) if listing else ())
         ]
         self._depends_on_usage = bool(self._omissions) or depends_on_usage(self.model)
         # OpenAI's list is whole: its dearest models have no discount for the cache.
-        self._may_lack_cache_rate = listing is not None and listing.lister.id != "openai"
+        self._may_lack_cache_rate = listing is not None and listing.provider.id != "openai"
         self._by_minute = lru_cache(maxsize=4096)(self._bands_in_minute)  # prices change on the minute at most
         self._known: dict[str, list[Band]] = {}
 
@@ -71,7 +71,7 @@ class Tariff:
         lacks_cache_rate = usage.cache_read and self._may_lack_cache_rate and band.rates.lacks_cache_read
         if not (usage.units or usage.cache_write or self._depends_on_usage or lacks_cache_rate):
             return band.assumed
-        of_list = [assumption for assumption, applies in self._omissions if applies(usage)]
+        of_list = [one for one, applies in self._omissions if applies(usage) and (usage.input or 0) > (one.above or -1)]
         if lacks_cache_rate:
             words = f"the input rate for cached tokens, which have no listed rate for {self.model}"
             of_list.append(Assumption(words, "list", "cache_read_mtok"))
@@ -84,7 +84,7 @@ class Tariff:
         return list(dict.fromkeys(one.words for one in (*of_bands, *self._unsettled(dict(self._omissions)))))
 
     def _unsettled(self, assumptions: Iterable[Assumption]) -> tuple[Assumption, ...]:
-        prices = [entry for entry in self.entries if entry.sets_the_price]
+        prices = [entry for entry in self.entries if entry.sets_the_price or entry.is_listed]
         return tuple(
             one
             for one in assumptions
@@ -108,7 +108,7 @@ class Tariff:
             bands = []
             for start in sorted(_starts(standard) | _starts(prices), reverse=True):
                 words = f"the {tier} rate of {self.model} for short prompts, the only one that is listed"
-                of_size = () if start in _starts(prices) else (Assumption(words, "list"),)
+                of_size = () if start in _starts(prices) else (Assumption(words, "list", above=start),)
                 if rates := self._rates(listing, prices, start, factor or 1, description):
                     bands.append(Band(start, rates, self._unsettled((*assumed, *of_size))))
             self._known[key] = bands
@@ -124,7 +124,9 @@ class Tariff:
             yield Assumption(f"the global rate of {model.id} in the region {sale.region}", "region")
         in_doubt = sellers.is_peak_rate_in_doubt(listing.provider.id, listing.id, when.date())
         if in_doubt and model.get_prices(when) != model.get_prices(sellers.off_peak(when)):
-            yield Assumption(f"the usual peak rate of {model.id} on a day that may have had another", "list")
+            yield Assumption(
+                f"the usual peak rate of {model.id} on a day that may have had another", "list", day=when.date()
+            )
 
     def _rates(
         self, listing: Listing, prices: ModelPrice, start: int, factor: Fraction | int, description: Mapping[str, Any]

@@ -1,9 +1,10 @@
 """What a call's price depends on beside its usage: the terms on its span, and the sale that they describe."""
 
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from spanledger.ledger.model_names import model_name
+from spanledger.ledger.model_names import are_one_model
 from spanledger.ledger.pricing import sellers
 from spanledger.ledger.pricing.catalogue import Listing, PriceTable
 
@@ -11,6 +12,8 @@ _STANDARD_TIERS = ("", "auto", "default", "standard", "standard_only", "on_deman
 _NO_REGION = ("", "global", "not_available", "none")
 _ROUTER = re.compile(r"model[-_]?router")
 _BEDROCK_PROFILE = re.compile(r"(?:^|/)([a-z-]+)\.[a-z]+\.[a-z]|^arn:[\w-]+:bedrock:([a-z0-9-]+):")
+_REGION_IN_ROUTE = re.compile(rf"{sellers.VERTEX_LOCATION.pattern}|\bazure/(?:us|eu|apac)(?=/)")
+_WAY_TO_SERVE = re.compile(r":(free|online|nitro|batch|extended)\b")
 _CLIENTS = ("openai", "anthropic", "litellm")
 
 
@@ -41,24 +44,39 @@ class Sale:
     def __init__(self, table: PriceTable, terms: CallTerms) -> None:
         self.terms, self.tier = terms, terms.special_tier
         self.names = [model.lower() for model in (terms.response_model, terms.request_model) if model]
+        self.sold_as = next(filter(_WAY_TO_SERVE.search, self.names), self.names[0] if self.names else "")
+        """The name that must be listed: the answer's, unless the request's has a tag with a price of its own."""
         self.seller = table.seller_name(terms.provider, terms.host)
         self.host_of, region_of_host = table.place_of(terms.host)
         self.is_at_sellers_api = self.host_of is not None and self.host_of.id not in sellers.RENTED_HOSTS
         self.named = table.find_provider(terms.provider)
         self.names_only_a_client = (self.named.id if self.named else self.seller) in _CLIENTS
         """True if the span's provider may be no more than the maker of the client, which reaches any server."""
-        routes = [prefix for name in self.names for prefix, _ in model_name(name).routes if prefix]
-        places = [one.lower() for one in (terms.host, terms.provider, *routes) if one]
-        self.subscription = next(filter(sellers.SUBSCRIPTION.search, places), None)
-        self.is_vertex = any("vertex" in one or "aiplatform" in one for one in places)
+        self.subscription = next(filter(None, self._subscriptions()), None)
+        """The host, the provider or the model's name, if that stands for a flat fee."""
+        said = " ".join(filter(None, (terms.host, terms.provider, *self.names))).lower()
+        self.is_vertex = "vertex" in said or "aiplatform" in said or "/locations/" in said
         self.is_routed = bool(_ROUTER.search((terms.request_model or "").lower()))
         self.profile = next((found[1] or found[2] for found in map(_BEDROCK_PROFILE.search, self.names) if found), None)
         """The region in a Bedrock model's name."""
         self.listed_name, self.listing = self._listing(table)
         profile = self.profile if self.listing and self.listing.provider.id == "aws" else None
         is_government = any("gov" in one for one in (profile or "", (terms.provider or "").lower()))
-        regions = ("us-gov" if is_government else None, region_of_host, terms.special_region, profile)
+        routed = _REGION_IN_ROUTE.search(said)
+        regions = (
+            "us-gov" if is_government else None,
+            region_of_host,
+            terms.special_region,
+            profile,
+            routed and routed[0].replace("/", "-"),
+        )
         self.region = next((one for one in regions if one and one not in _NO_REGION), None)
+
+    def _subscriptions(self) -> Iterator[str | None]:
+        host, provider = self.terms.host or "", (self.terms.provider or "").lower()
+        yield host if sellers.SUBSCRIPTION_HOSTS.search(host) else None
+        yield provider if sellers.SUBSCRIPTION_NAMES.search(provider) else None
+        yield from (name for name in self.names if sellers.SUBSCRIPTION_NAMES.search(name.rpartition("/")[0]))
 
     def _listing(self, table: PriceTable) -> tuple[str | None, Listing | None]:
         """Returns the first name that the table has, and its listing."""
@@ -67,8 +85,7 @@ class Sale:
         if not found:
             return None, None
         # Only Bedrock's request names the inference profile, on which the rate depends.
-        (_, answered), (_, asked) = found[0], found[-1]
-        is_profile = answered.provider.id == "aws" and _without_profile(asked) == _without_profile(answered)
+        is_profile = found[-1][1].provider.id == "aws" and are_one_model(found[0][0], found[-1][0])
         name, listing = found[-1 if is_profile else 0]
         return name, listing._replace(by_name=False) if listing.by_name and self._is_proxied(listing) else listing
 
@@ -78,10 +95,6 @@ class Sale:
             self.terms.host
             and not self.is_at_sellers_api
             and self.names_only_a_client
-            and listing.provider.id in sellers.MAKERS_OF_CLOSED_MODELS
+            and listing.provider.id in (*sellers.MAKERS_OF_CLOSED_MODELS, "aws")
             and not sellers.can_run_anywhere(listing.provider.id, listing.id)
         )
-
-
-def _without_profile(listing: Listing) -> str:
-    return listing.id.partition(".")[2]

@@ -11,6 +11,7 @@ from typing import Any
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.figures import FLAGS, REMEDIES
 from spanledger.ledger.models import Advice
+from spanledger.ledger.pricing.own_prices import LISTED
 from spanledger.ledger.pricing.rates import MAIN_RATES, RATE_NAMES
 from spanledger.ledger.reports.parameters import from_ns
 from spanledger.ledger.store import Location, Snapshot, default_location, default_prices, url_of
@@ -76,7 +77,7 @@ def _remedy_steps(snapshot: Snapshot, remedies: list[str]) -> str:
     for fields, rates in map(json.loads, remedies):
         rates_by_entry[tuple(fields.items())] += rates
     entries = [(dict(fields), rates) for fields, rates in rates_by_entry.items()]
-    instead = "In place of the token rates, write `--discount 0%` if you pay those that were assumed, or `--free`."
+    instead = "In place of the token rates, write `--listed` if you pay those that were assumed, or `--free`."
     has_token_rates = any(MAIN_RATES[0] in rates for _, rates in entries)
     return _steps(snapshot, "calls_at_assumed_rate", entries, instead if has_token_rates else "")
 
@@ -143,7 +144,7 @@ class ShellCommands:
     def ask_for_rates(
         self, model: str, rates: Iterable[str] = MAIN_RATES, covers: Mapping[str, str] | None = None
     ) -> str:
-        return self.set_price(model, {**(covers or {}), **dict.fromkeys(rates, ASK)})
+        return self.set_price(model, {**(covers or {}), **{name: name == LISTED or ASK for name in rates}})
 
     def update_prices(self) -> str:
         return self._command("prices update", None, {})
@@ -167,7 +168,9 @@ class ShellCommands:
 
     def _command(self, name: str, argument: str | None, options: Mapping[str, object]) -> str:
         words = [
-            f"{option}{'=' if option.startswith('--rate ') else ' '}{shlex.quote(str(value))}"
+            option
+            if value is True
+            else f"{option}{'=' if option.startswith('--rate ') else ' '}{shlex.quote(str(value))}"
             for option, value in zip(map(option_of, options), options.values(), strict=True)
             if value is not None
         ]

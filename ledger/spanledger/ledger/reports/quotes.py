@@ -8,7 +8,7 @@ from typing import NamedTuple
 from spanledger.ledger.models import Price
 from spanledger.ledger.pricing.book import PriceBook
 from spanledger.ledger.pricing.changes import outranking
-from spanledger.ledger.pricing.own_prices import Coverage, OwnPrice
+from spanledger.ledger.pricing.own_prices import NO_PROVIDER, Coverage, OwnPrice
 from spanledger.ledger.pricing.rates import RATE_NAMES
 from spanledger.ledger.pricing.terms import CallTerms
 from spanledger.ledger.reports.parameters import to_ns
@@ -52,9 +52,9 @@ def moment_on(day: date | None) -> datetime:
 def cautions(entry: OwnPrice, book: PriceBook) -> Iterator[str]:
     """Ways in which an entry may not do what its author meant."""
     covers = entry.covers
-    if covers.provider and not book.table.find_provider(covers.provider):
+    if covers.provider not in (None, NO_PROVIDER) and not book.table.find_provider(covers.provider):
         yield f"{covers.provider} is no seller in the price list. The entry covers calls whose spans give that name."
-    is_bare_discount = entry.rates is None and not entry.same_as
+    is_bare_discount = entry.rates is None and not (entry.same_as or entry.is_listed)
     if covers.model and is_bare_discount and not book.table.find_listing(covers.provider, covers.model):
         yield f"{covers.model} is not in the price list. The entry holds only where a listed model prices its calls."
     if entry.rates and (listed := quote(PriceBook(table=book.table), covers, moment_on(covers.since)).prices):
@@ -63,7 +63,7 @@ def cautions(entry: OwnPrice, book: PriceBook) -> Iterator[str]:
                 f"The list has rates for {covers.model} that the entry lacks: {', '.join(lacking)}."
                 " Such tokens now cost what plain ones do, and other units nothing."
             )
-        if len(listed) > 1:
+        if len(listed) > 1 and not covers.above:
             yield f"The list charges more for long calls to {covers.model}, and the entry does not. A discount would."
     rivals = outranking(entry, book.own.entries)
     for rival in rivals[:RIVALS_NAMED]:

@@ -67,7 +67,8 @@ def bill(call: CountedCall, prices: PriceBook, *, has_tools_below: bool) -> None
     elif not _is_complete(usage, call, model_call) or (model_call.partial_if_tools_below and has_tools_below):
         call.flag("calls_without_usage")
     is_instant = model_call.took_no_time and call.cost_nanos and not call.failure
-    if is_instant or (model_call.may_be_replayed and not usage.cache_read):
+    # On a producer's span, a hit beside cached tokens is taken for the provider's own cache.
+    if is_instant or (model_call.may_be_replayed and (not usage.cache_read or meter_sighting_in(call.sightings))):
         call.flag("possible_duplicates", f"calls of scope {call.fact.origin.scope} that a cache may have answered")
     if model_call.unread:
         _flag_unread(call, model_call.unread)

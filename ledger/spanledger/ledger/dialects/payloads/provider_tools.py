@@ -95,6 +95,10 @@ def units_in(body: Mapping[str, Any]) -> list[str]:
         units += [UNKNOWN_TOOL] if dig(part, "toolUse", "type") == "server_tool_use" else []
     for choice in mappings(body.get("choices")):
         units += map(_unit_of_groqs_tool, mappings(dig(choice, "message", "executed_tools")))
+        called = (str(dig(one, "function", "name")) for one in mappings(dig(choice, "message", "tool_calls")))
+        units += [UNKNOWN_TOOL for name in called if name.startswith("$")]  # Moonshot runs these itself
+    if "web_searches" in units and str(body.get("model")).startswith("gpt-4"):  # these have another fee for the preview
+        units += [UNKNOWN_TOOL for one in mappings(body.get("tools")) if "search_preview" in str(one.get("type"))]
     return [unit for unit in units if unit]
 
 

@@ -5,6 +5,8 @@ from enum import IntEnum
 from functools import lru_cache
 from typing import NamedTuple
 
+from spanledger.ledger.usage_arithmetic import UNKNOWN_TOOL
+
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+[a-z]*")
 _RUN_TOGETHER = re.compile(r"(?<=[a-z])(tokens|token(?=count))")
 _LONGEST_KEY = 200
@@ -62,6 +64,8 @@ _PIECES_OF_A_PROMPT = word_set(
     "system history context document documents chunk chunks message messages query retrieved"
 )
 _PIECES_OF_A_PROMPT |= word_set("tool tools schema result user question answer established")
+_KINDS_OF_SEARCH = {"file": "storage_searches", "units": "rerank_searches", "x": "social_searches"}
+_OTHER_TOOLS = word_set("maps grounding code sources connector connectors")
 _COUNTS_OF_CALLS = word_set("requests calls steps turns iterations retries")
 
 
@@ -105,7 +109,9 @@ def meaning_of(key: str) -> Meaning | None:
     if not words.isdisjoint(_OTHER_SUBJECTS) and not _ENDS_AS_A_MODELS.search(" ".join(words_of(key))):
         return None
     names_ai, is_usage = not words.isdisjoint(AI_WORDS), not words.isdisjoint(_USAGE)
-    if unit := _separate_unit(words, in_usage=is_usage):
+    # A count of searches may lie among the details of tokens, whose name says nothing of it.
+    own_words = set(words_of(key.rpartition("tokens_details.")[2]))
+    if unit := _separate_unit(own_words, in_usage=is_usage):
         is_stated = is_usage or "requests" in words
         return Meaning(unit, (Strength.AI if names_ai else Strength.AMOUNT) if is_stated else Strength.VAGUE)
     is_clear = not words.isdisjoint(_CLEAR_SIDES | _REASONING)
@@ -134,13 +140,15 @@ def _separate_unit(words: set[str], *, in_usage: bool) -> str | None:
         return None
     is_counted = in_usage or ("web" in words and words & {"requests", "count", "calls"})
     if words & {"search", "searches"} and is_counted and not words & {"result", "results"}:
-        return "storage_searches" if "file" in words else "rerank_searches" if "units" in words else "web_searches"
+        return next((unit for word, unit in _KINDS_OF_SEARCH.items() if word in words), "web_searches")
     if not in_usage:
         return None
     if words & {"characters", "chars", "character"}:
         return "part" if words & _OUTPUT else "input_characters"
     if words & {"seconds", "duration"}:
         return "audio_seconds" if "audio" in words else "loose"
+    if words & _OTHER_TOOLS and words & {"requests", "calls", "used", "count"}:
+        return "maps_searches" if "maps" in words else "code_executions" if "code" in words else UNKNOWN_TOOL
     if "fetch" in words:
         return "part"  # fetching a page costs only its tokens
     return "images" if "images" in words and not words & _INPUT else None

@@ -98,5 +98,6 @@ class StoredPrices:
 
 def _edited(before: PriceFile, edit: PriceEdit, table: PriceTable | None) -> tuple[PriceFile, list[PriceChange]]:
     after = price_file_of(edit(before.entries))
-    PriceBook(after, table).check_aliases()
+    # An alias whose model an update has dropped must not block other changes.
+    PriceBook(after, table).check_aliases(PriceBook(before, table).broken_aliases())
     return after, changes_between(before.entries, after.entries)

@@ -120,6 +120,7 @@ def _with(**fields):
         (lambda: [published()[0] | {"api_pattern": "("}], "anthropic has a bad regular expression"),
         (_with(prices={"input_mtok": -1}), "gpt-7 at openai has the negative rate -1"),
         (_with(prices={"input_mtok": {"base": 1, "tiers": [{"start": 9, "price": -2}]}}), "the negative rate -2"),
+        (_with(prices={"input_mtok": 1e30}), "the absurd rate"),
         (_with(prices={"input_mtok": "NaN"}), "finite number"),
         (_with(prices=[{"constraint": {"moon": "full"}, "prices": {}}]), "the installed genai-prices"),
         (
@@ -188,6 +189,14 @@ def test_a_newer_table_may_drop_a_model_but_one_older_than_the_bundled_is_refuse
     assert call("gpt-7").gaps.unpriced_calls == 1
 
 
+def test_an_alias_whose_model_was_dropped_blocks_no_other_change(update, cli):
+    update(published(GPT_7))
+    assert cli("prices", "set", "prod", "--same-as", "gpt-7").status == 0
+    assert update(published(), "--force").status == 0
+    assert cli("prices", "set", "other", "--free").status == 0
+    assert cli("prices", "set", "stage", "--same-as", "gpt-7").status == 2
+
+
 @both_databases
 @pytest.mark.parametrize(("age", "flagged"), [(60, 0), (61, 1)])
 def test_a_call_more_than_60_days_after_the_first_use_has_the_caveat(age, flagged, call, monkeypatch):
@@ -222,6 +231,7 @@ def test_the_caveats_advice_ends_it_even_if_the_table_has_not_changed(cli, site,
         ({"prices": {"input_mtok": {"base": 10, "tiers": [], "mode": "marginal"}, "output_mtok": 100}}, "mode"),
         ({"minimum_charge": 0.5}, "minimum_charge"),
         ({"released": "2026-12-20", "successor": None}, None),
+        ({"max_output_tokens": 8192, "pricing_urls": ["a"], "rate_limits": {"rpm": 5}}, None),
     ],
 )
 def test_a_model_with_a_rule_that_cannot_be_applied_is_doubted(fields, doubted, update, call):

@@ -47,6 +47,8 @@ def outcome(ledger):
         (f"{OI}.llama_index", CLAUDE, {}, set()),
         (f"{OI}.llama_index", GEMINI, {TOTAL: 5900}, {NO_CACHE}),
         (f"{OI}.agno", GEMINI, {}, {NO_USAGE}),
+        (f"{OTEL}.langchain", GPT, {}, {NO_CACHE}),
+        (f"{OTEL}.langchain", GPT, {READ: 0}, set()),
         (f"{OTEL}.genai.anthropic", CLAUDE, {}, set()),
         (f"{OTEL}.genai.smolagents", CLAUDE, {}, {NO_CACHE}),
         (f"{OTEL}.together", GPT, {"llm.request.type": "chat"}, {NO_CACHE}),
@@ -122,6 +124,13 @@ THOUGHT = {REASONING: 400}
         ("app", ("openrouter", "x-ai/grok-4.3"), THOUGHT, 900),
         ("spanledger", GROK, THOUGHT, 900),
         ("pydantic-ai", GROK, THOUGHT, 900),
+        ("pydantic-ai", VIA_OPENAI, THOUGHT | AT_XAI, 900),
+        ("pydantic-ai", VIA_OPENAI, THOUGHT | {"server.address": "proxy.example"}, None),
+        ("pydantic-ai", VIA_OPENAI, {"server.address": "proxy.example"}, 900),
+        ("pydantic-ai", ("openai", "gemini-2.5-flash"), THOUGHT | AT_GOOGLE, 900),
+        ("pydantic-ai", ("openai", "gemini-2.5-flash"), THOUGHT | {"server.address": "proxy.example"}, 900),
+        (f"{OTEL}.langchain", ("openai", "gemini-2.5-flash"), {TOTAL: 5900}, None),
+        (f"{OTEL}.langchain", ("openai", "google/gemini-2.5-flash"), {"gen_ai.response.id": "gen-17"}, 900),
         (f"{OTEL}.genai.openai", VIA_OPENAI, THOUGHT | AT_XAI, 1300),
         (f"{OTEL}.genai.openai", VIA_OPENAI, THOUGHT | AT_XAI | {"openai.api.type": "responses"}, 900),
         (f"{OTEL}.genai.openai", VIA_OPENAI, THOUGHT | {"server.address": "proxy.example"}, None),
@@ -181,6 +190,70 @@ def test_json_that_was_cut_off_is_flagged_where_it_may_have_held_a_charge(scope,
 
 def test_another_spans_whole_response_makes_up_for_one_that_was_cut_off(send, ledger):
     outer = call(f"{OI}.litellm", CLAUDE, {"output.value": MESSAGE[:128]})
+    inner = call(f"{OI}.anthropic", CLAUDE, {"output.value": MESSAGE}, ms=800)
+    inner.parent, inner.trace_id = outer, outer.trace_id
+    send(outer, inner)
+    assert outcome(ledger) == (5000, 900, set())
+    assert ledger.run_summary("r").estimated_cost_usd == pytest.approx(5000 * 3e-6 + 900 * 15e-6 + 3 * 0.01)
+
+
+CUT_COMPLETION = {"output.value": '{"id": "chatcmpl-1", "choices": [{"mess'}
+SCHEMA = {"properties": {"iterations": {}, "google_search": {}, "x": {"default": {"type": "compact", "speed": "fast"}}}}
+FUNCTION = json.dumps({"name": "web_search", "parameters": SCHEMA})
+
+
+@pytest.mark.parametrize(
+    ("more", "flags"),
+    [
+        ({"llm.tools.0.tool.json_schema": FUNCTION}, set()),
+        ({"llm.tools.0.tool.json_schema": FUNCTION[:-9]}, set()),
+        ({"llm.invocation_parameters": f'{{"tools": [{FUNCTION}]}}'}, set()),
+        ({"llm.invocation_parameters": f'{{"tools": [{FUNCTION}, {{"google_search": {{}}}}]}}'}, {UNREAD}),
+        ({"llm.invocation_parameters": str({"tools": [json.loads(FUNCTION), {"type": "web_search"}]})}, {UNREAD}),
+        ({"output.value": json.dumps({"id": "chatcmpl-1", "content": '{"id": "ws_1", "speed": "fast"}'})[:-2]}, set()),
+        ({"output.value": '{"id": "chatcmpl-1", "service_tier": "flex", "choi'}, {UNREAD}),
+    ],
+)
+def test_the_applications_own_names_are_no_signs_of_a_charge(more, flags, send, ledger):
+    send(call(f"{OI}.openai", GPT, CUT_COMPLETION | more))
+    assert outcome(ledger) == (5000, 900, flags)
+
+
+def test_a_tier_that_the_request_states_outlasts_a_cut_off_answer(send, ledger):
+    send(call(f"{OI}.openai", GPT, CUT_COMPLETION | {"llm.invocation_parameters": '{"service_tier": "priority"}'}))
+    assert outcome(ledger) == (5000, 900, set())
+    assert ledger.run_summary("r").estimated_cost_usd == pytest.approx(5000 * 0.45e-6 + 900 * 3.6e-6)
+
+
+TOOLS, OUTPUT = "gen_ai.tool.definitions", "gen_ai.output.messages"
+SAID = {OUTPUT: ANSWER + '"}]}]', READ: 0, WRITE: 0}
+CALLED = {"gen_ai.response.finish_reasons": ["tool_call"], READ: 0}
+BARE_SEARCH = {TOOLS: f'[{FUNCTION}, {{"name": "web_search"}}]'}
+
+
+@pytest.mark.parametrize(
+    ("scope", "seller", "more", "is_flagged"),
+    [
+        (f"{OTEL}.anthropic", CLAUDE, SAID | BARE_SEARCH, True),
+        (f"{OTEL}.anthropic", CLAUDE, SAID | {TOOLS: f'[{FUNCTION}, {{"name": "bash"}}]'}, False),
+        (f"{OTEL}.langchain", GPT, SAID | {TOOLS: '[{"name": null}]'}, True),
+        (f"{OTEL}.openai.v1", GPT, SAID | CALLED, True),
+        (f"{OTEL}.openai.v1", GPT, CALLED | {OUTPUT: ANSWER}, True),
+        (f"{OTEL}.openai.v1", GPT, CALLED | {OUTPUT: '[{"parts": [{"type": "tool_call", "name": "f"}]}]'}, False),
+        (f"{OTEL}.openai.v1", GPT, CALLED, False),
+        (f"{OI}.anthropic", CLAUDE, {"llm.tools.0.tool.json_schema": SEARCH}, True),
+        (f"{OTEL}.genai.anthropic", CLAUDE, SAID | {TOOLS: f"[{SEARCH}]"}, False),
+    ],
+)
+def test_a_providers_tool_that_the_span_cannot_count_is_flagged(scope, seller, more, is_flagged, send, ledger):
+    span = call(scope, seller, more)
+    span.name = "openai.response" if scope.endswith("v1") else span.name
+    send(span)
+    assert outcome(ledger) == (5000, 900, {ASSUMED} if is_flagged else set())
+
+
+def test_another_spans_count_of_searches_replaces_the_guess(send, ledger):
+    outer = call(f"{OTEL}.langchain", CLAUDE, SAID | BARE_SEARCH)
     inner = call(f"{OI}.anthropic", CLAUDE, {"output.value": MESSAGE}, ms=800)
     inner.parent, inner.trace_id = outer, outer.trace_id
     send(outer, inner)

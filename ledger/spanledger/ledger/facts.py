@@ -187,6 +187,8 @@ class ModelCallFact(_Stored):
     cut_value: CutValue | None = None
     adds_up_requests: bool = False
     """The counts are those of many requests, whose sizes are unknown, so no long-context rate is applied."""
+    guesses_tools: bool = False
+    """The only unit in `usage` stands for a provider's tools, whose calls this span cannot show."""
 
 
 class ToolCallFact(_Stored):

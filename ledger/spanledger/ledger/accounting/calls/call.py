@@ -185,11 +185,20 @@ def _put_the_fuller_first(models: list[ModelCallFact]) -> None:
             models.insert(0, models.pop(index))
 
 
+def _knows_its_tools(model_call: ModelCallFact) -> bool:
+    return bool(model_call.raw_usage or model_call.rank or (model_call.usage.units and not model_call.guesses_tools))
+
+
 def _merge_models(call: CountedCall, group: list[Sighting]) -> None:
     by_standing = [(one.model_call, one.fact) for one in group if one.model_call]
     models = [model_call for model_call, _ in sorted(by_standing, key=lambda pair: _trust_order(*pair))]
     _put_the_fuller_first(models)
     usages = [usage_of(model_call) for model_call in models]
+    if any(one.guesses_tools for one in models) and any(map(_knows_its_tools, models)):
+        usages = [
+            replace(one.usage, units=None) if one.guesses_tools and not one.raw_usage else usage_of(one)
+            for one in models
+        ]
     call.model_call = best = _coalesced(models)
     best.raw_usage, best.usage = None, _coalesced(usages)
     for usage in usages[1:]:  # some producers write a 0 that they never measured

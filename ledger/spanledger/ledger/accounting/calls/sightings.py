@@ -294,6 +294,7 @@ def _share_replies(replies: tuple[Reply, ...], sightings: list[Sighting]) -> Non
                 model_call.raw_usage = reply.usage
                 model_call.rank = RANK_RAW_RESPONSE
                 model_call.blind_to_cache_writes = False
+                model_call.blind_to_cache_reads &= model_call.provider != "openai"  # the reply has those of any tier
                 model_call.cache_hit, model_call.took_no_time = reply.cache_hit, False
                 model_call.response_model = model_call.response_model or reply.model
                 model_call.finish_reason = model_call.finish_reason or reply.finish_reason

@@ -32,8 +32,8 @@ PERPLEXITY = ReasoningBeside(
     is_in_total=False,
 )
 
-CONVERTING_RESELLERS = re.compile(r"openrouter|^gateway|ai-gateway\.vercel|bedrock|litellm")
-"""These state an output that includes the reasoning, whatever the maker does."""
+CONVERTING_RESELLERS = re.compile(r"openrouter|^gateway|ai-gateway\.vercel|bedrock|litellm| gen-$")
+"""These state an output that includes the reasoning, whatever the maker does. OpenRouter's ids begin `gen-`."""
 
 _API_KEYS = ("openai.api.type", "url.path", "url.full", "ai.model.provider")
 _RESPONSES = re.compile(r"[rR]esponses?\b")

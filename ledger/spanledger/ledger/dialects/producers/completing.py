@@ -38,7 +38,7 @@ def add_reasoning(call: ModelCallFact, span: SpanData, trust: Trust, api: Api, f
     usage, rule = call.usage, reasoning.reasoning_beside(call.response_model or call.request_model)
     if not rule or usage.output is None or usage.reasoning == 0 or api & trust.output_whole:
         return
-    seller = f"{call.provider} {call.host}".lower()
+    seller = f"{call.provider} {call.host} {(call.response_id or '')[:4]}".lower()
     has_total = rule.is_in_total and not trust.own_total and any(map(_is_total, further_keys))
     if has_total or reasoning.CONVERTING_RESELLERS.search(seller):
         return
@@ -46,7 +46,8 @@ def add_reasoning(call: ModelCallFact, span: SpanData, trust: Trust, api: Api, f
     if rule is reasoning.GEMINI:
         is_beside |= api == GEMINI
         # Proxies convert, and so does a producer that follows the conventions over Google's own API.
-        if not is_beside or (api == GEMINI and not (as_sent or trust.output_unchecked)):
+        may_be_google = is_beside or (as_sent and not call.host)
+        if not may_be_google or (api == GEMINI and not (as_sent or trust.output_unchecked)):
             return
     elif responses := reasoning.used_responses_api(span):
         return

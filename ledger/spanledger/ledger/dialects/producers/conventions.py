@@ -144,6 +144,10 @@ class Reader:
         """Whether all usage in this value is that of calls with spans of their own, perhaps in earlier traces."""
         return False
 
+    def hides_tools(self, span: SpanData, answer: Message | None) -> bool:
+        """Whether the provider may have run a tool that the answer does not show."""
+        return not (answer and (answer.text or answer.tool_calls))
+
     def trust(self, span: SpanData) -> Trust:
         return trust_in(self.scope or span.origin.scope, self.variant(span), span.origin.scope_version)
 

@@ -36,13 +36,26 @@ class OpenLlmetry(Reader):
     def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
         call.embedding = call.embedding or span.attributes.get(REQUEST_TYPE) == "embedding"
 
+    def hides_tools(self, span: SpanData, answer: Message | None) -> bool:
+        return self.variant(span) != "mended"
+
     def model_content(self, span: SpanData, call: ModelCallFact) -> Content:
         history, answers = indexed(span.attributes, "gen_ai.prompt."), indexed(span.attributes, "gen_ai.completion.")
         if not history and not answers:
-            return super().model_content(span, call)
+            content = super().model_content(span, call)
+            if call.finish_reason == "tool_call" and span.name == "openai.response":
+                call.guesses_tools = _called_no_function(span.attributes, content.result)
+            return content
         call.finish_reason = call.finish_reason or label(dig(answers, -1, "finish_reason"))
         prompt = read_request(history, _read_message)
         return Content(prompt, _read_message({**answers[-1], "role": "assistant"})[-1] if answers else None)
+
+
+def _called_no_function(attributes: Attributes, answer: Message | None) -> bool:
+    """Of the Responses API's tools, only functions are listed, and only with content."""
+    if answer:
+        return not answer.tool_calls
+    return "gen_ai.output.messages" in attributes and "gen_ai.tool.definitions" not in attributes
 
 
 class OpenLlmetryAnthropic(OpenLlmetry):
@@ -97,6 +110,13 @@ class OpenLlmetryLangChain(OpenLlmetry):
             call.reply_in_ancestor = True
             if call.usage.cache_write == 0 and call.response_id:  # only a stream, which has no id, has a true 0
                 call.usage.cache_write = None
+            # LangChain renames the cached tokens of OpenAI's other tiers, and 0.62 then writes none.
+            if (
+                call.usage.cache_read is None
+                and call.provider == "openai"
+                and "gen_ai.provider.name" in span.attributes
+            ):
+                call.blind_to_cache_reads = True
 
     def replies(self, span: SpanData, numbers: NumberReader) -> tuple[Reply, ...]:
         output = span.attributes.get("gen_ai.task.output")

@@ -22,6 +22,10 @@ class PydanticAi(Reader):
     other_names = ("pydantic_ai.cache.established_tokens",)
     totals_leave_out_subagents = True
 
+    def variant(self, span: SpanData) -> str:
+        """Its client of OpenAI's API adds reasoning to the output only at the hosts that it knows to leave it out."""
+        return "known host" if str(span.attributes.get("server.address")).endswith((".x.ai", ".googleapis.com")) else ""
+
     def tool_result(self, span: SpanData) -> object:
         older = span.attributes.get("tool_response")
         return super().tool_result(span) if older is None else older

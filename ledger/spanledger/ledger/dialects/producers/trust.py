@@ -100,7 +100,10 @@ _CHECKED: dict[str, Trust] = {
     "openrouter": _whole("OpenRouter's documentation of Broadcast"),
     "litellm": Trust("captures and source of 1.115", copies_usage=True, output_whole=ALL),
     # Frameworks
-    "pydantic-ai": _whole("captures of 2.82"),
+    "pydantic-ai": Trust(
+        "captures of 2.85", ALL, ALL, output_as_sent=OPENAI, output_whole=~OPENAI, states_reasoning=True
+    ),
+    "pydantic-ai:known host": _whole("captures of 2.85"),
     "strands": Trust("capture, and source of 1.70", ~OTHER, ~OTHER, output_whole=GEMINI),
     "gcp.vertex.agent": _whole("capture and source of 2.17"),
     "gcp.vertex.agent:version 1": Trust("capture of 1.26"),

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from spanledger.ledger import attributes as names
 from spanledger.ledger.dialects.payloads.counts import CountsByKey, bounded, not_restating, take_counts
-from spanledger.ledger.dialects.payloads.cut_values import cut_keys, cut_value
+from spanledger.ledger.dialects.payloads.cut_values import names_providers_work, note_cut_values
 from spanledger.ledger.dialects.payloads.messages import as_text
 from spanledger.ledger.dialects.payloads.provider_tools import add_provider_tools, unit_of_request
 from spanledger.ledger.dialects.payloads.responses import (
@@ -35,7 +35,7 @@ from spanledger.ledger.pricing.catalogue import smallest_cached_prompt
 from spanledger.ledger.pricing.sellers import is_openrouter
 from spanledger.ledger.spans import Attributes, Content, Message, SpanData
 from spanledger.ledger.text import label
-from spanledger.ledger.usage_arithmetic import COUNT_FIELDS, input_variants, output_variants, with_passes
+from spanledger.ledger.usage_arithmetic import COUNT_FIELDS, UNKNOWN_TOOL, input_variants, output_variants, with_passes
 
 MAX_UNITS = 32
 
@@ -57,8 +57,10 @@ def read_call(
         content = _NO_CONTENT if call.embedding else span.content or reader.model_content(span, call)
         _check_against_answer(call, span, content.result, failed=failed)
         if not (span.content or call.rank == RANK_METER or (call.raw_usage and call.raw_usage.units)):
-            cut = cut_keys(span.attributes, reader.answer_names, was_parsed=content.result is not None)
-            _note_cut_values(call, span.attributes, cut, has_usage=False)
+            was_parsed = content.result is not None
+            note_cut_values(call, span.attributes, reader.answer_names, has_usage=False, was_parsed=was_parsed)
+            if keys.tools or call.guesses_tools:
+                _guess_tools(call, reader, span, keys, content.result)
         return content
     if role == "tool":
         fact.tool_call = reader.tool_call(span)
@@ -111,7 +113,7 @@ def _complete(call: ModelCallFact, reader: Reader, span: SpanData, keys: KeyProf
         _keep_unread(call, usage, counts, objects)
         take_reasoning_from_total(call, api)
     if reader.response_names and not call.raw_usage:
-        _note_cut_values(call, attributes, cut_keys(attributes, reader.response_names), has_usage=True)
+        note_cut_values(call, attributes, reader.response_names, has_usage=True)
     if trust.sees_replays and not (call.raw_usage and trust.copies_usage):  # a whole usage object marks a replay
         call.took_no_time = took_no_time(call, span, trust)
     if span.dropped_attributes and not call.raw_usage:  # a cache figure may be among them
@@ -129,10 +131,14 @@ def _is_a_providers(raw: Usage, reply: Reply | None) -> bool:
     )
 
 
-def _note_cut_values(call: ModelCallFact, attributes: Attributes, keys: list[str], *, has_usage: bool) -> None:
-    for key in keys:
-        if not (call.cut_value and call.cut_value.shows_charges):
-            call.cut_value = cut_value(key, attributes, call.response_id, has_usage=has_usage) or call.cut_value
+def _guess_tools(call: ModelCallFact, reader: Reader, span: SpanData, keys: KeyProfile, answer: Message | None) -> None:
+    """Counts a unit that has no rate, where a provider's tool was offered or run and the span cannot say how often."""
+    if call.raw_usage or call.rank or call.usage.units or call.cut_value or not call.usage.output:
+        call.guesses_tools = False
+    elif call.guesses_tools or (
+        reader.hides_tools(span, answer) and any(names_providers_work(span.attributes[key]) for key in keys.tools)
+    ):
+        call.guesses_tools, call.usage.units = True, {UNKNOWN_TOOL: 1}
 
 
 def _check_against_answer(model_call: ModelCallFact, span: SpanData, answer: Message | None, *, failed: bool) -> None:

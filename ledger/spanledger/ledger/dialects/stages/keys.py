@@ -14,6 +14,7 @@ from spanledger.ledger.dialects.payloads.counts import (
     may_hold_usage,
     usage_objects,
 )
+from spanledger.ledger.dialects.payloads.cut_values import TOOL_KEYS
 from spanledger.ledger.dialects.payloads.vocabulary import is_ai, meaning_of, words_of
 from spanledger.ledger.dialects.producers.conventions import PLAIN_KEYS, Reader
 from spanledger.ledger.dialects.values import positive
@@ -71,6 +72,8 @@ class KeyProfile:
     """The keys that may name a model."""
     answers: tuple[str, ...]
     """The keys that describe a model's answer, such as a finish reason."""
+    tools: tuple[str, ...]
+    """The keys that define the request's tools."""
     terms: TermKeys
     is_blank: bool
     """True if nothing in the span is read or searched, as in most web and database spans."""
@@ -112,6 +115,7 @@ def _profile(reader: Reader, keys: tuple[str, ...]) -> KeyProfile:
         values=values,
         models=models,
         answers=answers,
+        tools=tuple(filter(TOOL_KEYS.search, spelt)),
         terms=_term_keys(spelt),
         is_blank=type(reader) is Reader and not (may_have_signs or is_read),
         may_have_signs=may_have_signs,

@@ -112,5 +112,16 @@ def test_other_work_is_a_gap_and_other_traffic_passes(ask, seller, recording):
     with recording(max_cost=0) as seen:
         for method in (f"{GEMINI}CountTokens", "/opentelemetry.proto.collector.trace.v1.TraceService/Export"):
             ask(method)
+        for method in (
+            "FetchFeatureValues",
+            "ReadIndexDatapoints",
+            "SearchDataItems",
+            "LookupStudy",
+            "RemoveDatapoints",
+        ):
+            ask(f"/google.cloud.aiplatform.v1.AnyService/{method}")
+        ask("/google.ai.generativelanguage.v1beta.PermissionService/CreatePermission")
         ask("/shop.Writer/GenerateContent")
+        with pytest.raises(BudgetExceeded):
+            ask("/xai_api.Documents/Search")
     assert (seen.calls, seen.flags) == ((0, 0), {})

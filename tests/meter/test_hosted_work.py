@@ -82,13 +82,49 @@ def test_the_task_that_submitted_the_work_pays_for_it(wire, recording, tracing):
 
 def test_of_a_session_that_began_elsewhere_only_the_new_steps_count(wire, recording):
     sessions = anthropic_at(wire.url).beta.sessions
-    wire.add(whole(session("s4", 50)), whole({}), whole(session("s4", 50)), events([step(51), total(51)]))
+    wire.add(whole(session("s4", 50)), whole({}), events([step(51), total(51)]), whole(session("s4", 51)))
     with recording() as seen:
         sessions.retrieve("s4")
         sessions.events.send("s4", events=SAY)
-        sessions.retrieve("s4")
         list(sessions.events.stream("s4"))
+        sessions.retrieve("s4")
     assert (tokens(seen), seen.cost, seen.flags) == ((3000, 100), 0.0017, {"unread_usage": 1})
+
+
+def test_a_turn_in_a_model_call_is_left_to_it_and_the_next_is_priced(wire, recording):
+    sessions = anthropic_at(wire.url).beta.sessions
+    wire.add(whole(session("s10", 0)), whole({}), events([step(1)]), whole({}), events([step(1), step(2), total(2)]))
+    with recording() as seen:
+        sessions.create(agent="a1", environment_id="e1")
+        with model_call("claude-haiku-4-5", provider="anthropic") as call:
+            sessions.events.send("s10", events=SAY)
+            list(sessions.events.stream("s10"))
+            call.usage(input_tokens=3000, cached_input_tokens=2000, cache_write_tokens=0, output_tokens=100)
+        sessions.events.send("s10", events=SAY)
+        list(sessions.events.stream("s10"))
+    assert (tokens(seen), seen.cost, seen.flags) == ((6000, 200), 0.0034, {"unread_usage": 2})
+
+
+def test_lists_archiving_and_threads_state_usage_too(wire, recording):
+    sessions = anthropic_at(wire.url).beta.sessions
+    wire.add(whole(session("s11", 0)), events([step(1)]))
+    wire.add(whole({"data": [session("another's", 9), session("s11", 2)]}), whole(session("s11", 3)))
+    with recording(max_cost=0.001) as seen:
+        sessions.create(agent="a1", environment_id="e1")
+        list(sessions.threads.events.stream("t1", session_id="s11"))
+        sessions.list()
+        sessions.archive("s11")
+    assert (seen.calls, seen.cost, seen.flags) == ((3, 0), 0.0051, {"unread_usage": 1})
+
+
+def test_a_total_that_adds_only_searches_lacks_no_tokens(wire, recording):
+    sessions = anthropic_at(wire.url).beta.sessions
+    searched = {**session("s12", 1), "usage": {**counts(1), "server_tool_use": {"web_search_requests": 3}}}
+    wire.add(whole(session("s12", 1)), whole(searched))
+    with recording() as seen:
+        sessions.create(agent="a1", environment_id="e1")
+        sessions.retrieve("s12")
+    assert (tokens(seen), seen.cost, seen.flags) == ((3000, 100), 0.0017 + 0.03, {"unread_usage": 1})
 
 
 def test_a_total_of_many_requests_gets_no_long_context_rate(wire, recording):
@@ -103,11 +139,14 @@ def test_a_total_of_many_requests_gets_no_long_context_rate(wire, recording):
 
 def test_the_tokens_of_subagents_borrow_no_price(wire, recording):
     sessions = anthropic_at(wire.url).beta.sessions
-    wire.add(whole(session("s5", 0, multiagent={"type": "coordinator"})), events([step(1), total(3)]))
+    wire.add(whole(session("s5", 0, multiagent={"type": "coordinator"})), events([step(1)]))
+    wire.add(events([step(2)]), whole(session("s5", 3)))
     with recording() as seen:
         sessions.create(agent="a1", environment_id="e1")
         list(sessions.events.stream("s5"))
-    assert (tokens(seen), seen.cost, seen.flags) == ((9000, 300), 0.0017, {"unread_usage": 1, "unpriced_calls": 1})
+        list(sessions.threads.events.stream("t1", session_id="s5"))
+        sessions.retrieve("s5")
+    assert (tokens(seen), seen.cost, seen.flags) == ((9000, 300), 0.0017, {"unread_usage": 1, "unpriced_calls": 2})
 
 
 def test_a_model_call_around_the_submission_reports_the_work_itself(wire, recording):
@@ -170,6 +209,16 @@ def test_bedrocks_agents(wire, recording):
     assert (seen.calls, seen.cost, seen.flags) == ((3, 0), 3 * (0.0008 + 0.00032), {"unread_usage": 1})
 
 
+def test_agentcores_harness(wire, recording):
+    used = "metadata", {"usage": {"inputTokens": 1000, "outputTokens": 100}, "metrics": {"latencyMs": 1}}
+    wire.add(amazon_frames([("messageStop", {"stopReason": "tool_use"}), used] * 2))
+    model = {"bedrockModelConfig": {"modelId": "amazon.nova-pro-v1:0"}}
+    core = bedrock_at(wire.url, service="bedrock-agentcore")
+    with recording() as seen:
+        list(core.invoke_harness(harnessArn="arn", runtimeSessionId="s" * 40, messages=[], model=model)["stream"])
+    assert (seen.calls, seen.cost, seen.flags) == ((2, 0), 2 * (0.0008 + 0.00032), {"unread_usage": 1})
+
+
 RUN_USAGE = {"prompt_tokens": 3000, "completion_tokens": 100, "prompt_token_details": {"cached_tokens": 2000}}
 RUN_COST = 0.002 + 0.001 + 0.0008  # gpt-4.1, at $2, $0.50 and $8
 
@@ -192,6 +241,34 @@ def test_an_assistants_run_is_exact_once_its_end_is_fetched(wire, recording):
         with pytest.raises(BudgetExceeded):
             runs.create("t1", assistant_id="a1")
     assert (seen.calls, seen.cost, seen.task.cost_usd, seen.flags) == ((1, 0), RUN_COST, seen.cost, {})
+
+
+def test_a_list_or_a_cancel_ends_the_runs_of_this_process_and_old_runs_are_free(wire, recording):
+    *ids, old = (f"run_{number}0123456789abcdefghijklm" for number in range(4))
+    listed = whole({"object": "list", "data": [run(id, "completed") for id in (old, *ids[:2])]})
+    wire.add(*(whole(run(id, "queued")) for id in ids), listed, listed)
+    wire.add(whole(run(ids[2], "cancelled", usage=RUN_USAGE)), whole(run(old, "completed")))
+    runs = openai_at(wire.url).beta.threads.runs
+    with recording() as seen:
+        for _ in ids:
+            runs.create("t1", assistant_id="a1")
+        runs.list("t1")
+        runs.list("t1")
+        runs.cancel(ids[2], thread_id="t1")
+        runs.retrieve(old, thread_id="t1")
+    assert (seen.calls, seen.cost, seen.task.cost_usd, seen.flags) == ((3, 0), 3 * RUN_COST, seen.cost, {})
+
+
+def test_a_run_that_failed_before_it_used_anything_is_free(wire, recording, warnings):
+    nothing = {"usage": {"prompt_tokens": 0, "completion_tokens": 0}, "last_error": {"code": "rate_limit_exceeded"}}
+    polled, streamed = (f"run_{number}0123456789abcdefghijklm" for number in "ab")
+    wire.add(whole(run(polled, "queued")), whole(run(polled, "failed", **nothing)))
+    wire.add(events([run(streamed, "queued"), run(streamed, "failed", **nothing)], done=True))
+    runs = openai_at(wire.url).beta.threads.runs
+    with recording(max_cost=1) as seen:
+        runs.create_and_poll(thread_id="t1", assistant_id="a1", poll_interval_ms=1)
+        list(runs.create("t1", assistant_id="a1", stream=True))
+    assert (seen.calls, seen.cost, seen.flags, warnings()) == ((0, 2), 0, {}, [])
 
 
 def test_a_streamed_run_counts_without_its_steps(wire, recording):

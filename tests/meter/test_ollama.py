@@ -65,6 +65,14 @@ def test_what_gives_no_counts_is_a_gap(wire, recording):
     assert seen.flags == {"calls_without_usage": 1, "cut_off_calls": 1}
 
 
+def test_a_spent_budget_lets_a_model_be_unloaded(wire, recording):
+    wire.answer_to = lambda _: whole({**PIECE, "done": True, "done_reason": "unload"})
+    with recording(max_cost=0) as seen:
+        ollama.Client(wire.url).chat(MODEL, keep_alive=0)
+        ollama.Client(wire.url).generate(MODEL, prompt="", keep_alive=0)
+    assert (len(wire.requests), seen.calls, seen.flags) == (2, (0, 0), {})
+
+
 def test_loading_a_model_and_an_applications_own_chat_route_are_no_calls(wire, recording):
     wire.add(whole({**PIECE, "done": True, "done_reason": "load"}), whole(answers.chat()))
     with recording() as seen:

@@ -15,6 +15,7 @@ from google import genai
 
 from spanledger.instrumentation._meter.endpoint_table import BILLED
 from spanledger.instrumentation._meter.endpoints import HttpRequest, is_free, may_go_to_a_model, model_request
+from spanledger.ledger.pricing.addresses import seller_of
 
 BODY = {name.split("|")[0]: "x" for endpoint in BILLED for name in endpoint.requires}
 VERTEX = "us-central1-aiplatform.googleapis.com", "/v1beta1/projects/p1/locations/us-central1"
@@ -25,7 +26,7 @@ def class_of(method, host, template, body=BODY):
     path = re.sub(r"\{(\w+)\+?\}", lambda found: "resp_1" if "response" in found[1] else "id1", template.split("?")[0])
     request = model_request(HttpRequest(method, host, None, path, {}.get, body))
     if request is None:
-        return "free" if method != "POST" or is_free(host, path) else None
+        return "free" if method != "POST" or is_free(seller_of(host, path), path) else None
     assert may_go_to_a_model(method, host, path)
     if request.job:
         return None if request.job.startswith("an unknown endpoint") else "job"

@@ -1,19 +1,26 @@
 """On a seller's host, a request is billed unless it is known to be free. Elsewhere that takes evidence."""
 
+import subprocess
+import sys
+
 import httpx2
 import pytest
+from genai_prices.data import providers
 
-from spanledger.instrumentation import BudgetExceeded
+from spanledger.instrumentation import BudgetExceeded, model_call
+from spanledger.ledger.pricing import addresses
 from tests.support.answers import PROMPT
 from tests.support.clients import Redirected, anthropic_at, bedrock_at, gemini_at, openai_at
-from tests.support.wire import refusal, whole
+from tests.support.wire import events, refusal, whole
 
 
 @pytest.fixture
 def send(wire):
     wire.answer_to = lambda _: whole({})
     with httpx2.Client(transport=Redirected(wire.url)) as client:
-        yield lambda line: client.request(line.split()[0], f"https://{line.split()[1]}", json={"text": PROMPT})
+        yield lambda line, **body: client.request(
+            *line.replace(" ", " https://").split(), json=body or {"text": PROMPT}
+        )
 
 
 UNKNOWN = {
@@ -21,6 +28,11 @@ UNKNOWN = {
     "eu.api.openai.com/v1/notes/confidential/confidential": "/v1/notes/*/*",
     "api.openai.com/v1/agents/run": "/v1/agents/run",
     "api.anthropic.com/v1/complete": "/v1/complete",
+    "api.cursor.com/v1/agents": "/v1/agents",
+    "open.bigmodel.cn/api/v1/agents": "/api/v1/agents",
+    "shop.cognitiveservices.azure.com/openai/v1/confidential": "/openai/v1/*",
+    "shop.cloud.databricks.com/serving-endpoints/confidential/invocations": "/serving-endpoints/*/invocations",
+    "router.huggingface.co/hf-inference/models/confidential": "/hf-inference/models/*",
     "api.mistral.ai/v1/conversations": "/v1/conversations",
     "api.elevenlabs.io/v1/text-to-speech/confidential": "/v1/text-to-speech/*",
     "bedrock-agent-runtime.eu-west-1.amazonaws.com/ponder": "/ponder",
@@ -49,7 +61,77 @@ def test_a_spent_budget_stops_it_and_a_refusal_is_no_gap(send, wire, recording):
     assert (seen.calls, seen.flags) == ((0, 0), {})
 
 
+USAGE = {"prompt_tokens": 1000, "completion_tokens": 100}
+CHAT = {"model": "mistral-small-latest", "choices": [{"finish_reason": "stop"}], "usage": USAGE}
+DATABRICKS = "shop.cloud.databricks.com/serving-endpoints/e1/invocations"
+COHERE = {"finish_reason": "COMPLETE", "meta": {"billed_units": {"input_tokens": 1000, "output_tokens": 100}}}
+STATED = {  # the address, the answer, its output tokens, and whether the gap stays
+    "a chat": (DATABRICKS, whole(CHAT), 100, False),
+    "a stream": (DATABRICKS, events([CHAT], done=True), 100, False),
+    "vectors": (DATABRICKS, whole({"object": "list", "model": "gte", "usage": {"prompt_tokens": 1000}}), 0, False),
+    "Cohere": ("api.cohere.com/v1/chat", whole(COHERE), 100, False),
+    "Cloudflare": (
+        "api.cloudflare.com/client/v4/accounts/a1/ai/run/@cf/meta/llama-3.1-8b-instruct",
+        whole({"success": True, "result": {"response": "Tea", "usage": USAGE}}),
+        100,
+        False,
+    ),
+    "a conversation": ("api.mistral.ai/v1/conversations", whole({"outputs": [], "usage": USAGE}), 100, True),
+    "an agent": ("api.z.ai/api/v1/agents", whole(CHAT), 100, True),
+}
+
+
+@pytest.mark.parametrize("case", STATED)
+def test_stated_usage_is_counted_and_only_one_models_response_closes_the_gap(case, send, wire, recording):
+    address, answer, output, has_gap = STATED[case]
+    wire.answer_to = lambda _: answer
+    with recording(max_tokens=1) as seen:
+        send(f"POST {address}", model="command-r")
+        with pytest.raises(BudgetExceeded):
+            send(f"POST {address}")
+    summary, gaps = seen.summary, {name: count for name, count in seen.summary.gaps if count}
+    assert (seen.calls, summary.total_input_tokens, summary.total_output_tokens) == ((1, 0), 1000, output)
+    assert gaps.keys() - {"unpriced_calls"} == ({"unread_usage"} if has_gap else set())
+
+
+@pytest.mark.parametrize("answer", [CHAT, {"usage": USAGE}])
+def test_stated_usage_counts_once_with_a_model_call_around_it(answer, send, wire, recording):
+    wire.answer_to = lambda _: whole(answer)
+    with recording() as seen, model_call("mistral-small-latest", provider="mistral") as call:
+        send("POST api.mistral.ai/v1/conversations")
+        call.usage(input_tokens=1000, cached_input_tokens=0, output_tokens=100)
+    assert (seen.calls, seen.summary.total_input_tokens, seen.flags) == ((1, 0), 1000, {})
+    assert seen.task.cost_usd == seen.cost
+
+
+def test_sellers_are_known_without_loading_the_price_table():
+    assert addresses.bundled_api_patterns() == {one.id: one.api_pattern for one in providers}
+    script = """
+import sys
+sys.modules["langchain_core"] = None
+import httpx2
+from spanledger.instrumentation import instrument
+instrument(database=None)
+client = httpx2.Client(transport=httpx2.MockTransport(lambda _: httpx2.Response(200)))
+for address in ("shop.example/orders", "shop.example/v1/decisions", "storage.googleapis.com/upload"):
+    client.post(f"https://{address}", json={"model": "credit-v2"})
+assert "genai_prices.data" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 PASSING = """
+POST aiplatform.googleapis.com/v1/projects/p/locations/l/featureOnlineStores/s/featureViews/v:fetchFeatureValues
+POST aiplatform.googleapis.com/v1/projects/p/locations/l/indexEndpoints/1:readIndexDatapoints
+POST generativelanguage.googleapis.com/v1beta/tunedModels/m1/permissions
+POST api.mistral.ai/v1/libraries
+POST api.mistral.ai/v1/agents
+POST api.fireworks.ai/v1/accounts/a1/datasets
+POST bedrock-agentcore.us-east-1.amazonaws.com/memories/m1/actor/a1/sessions/events
+POST bedrock-agentcore.us-east-1.amazonaws.com/memories/m1/actor/a1/sessions/rerank
+POST shop.cognitiveservices.azure.com/vision/v3.2/analyze
+POST shop.cloud.databricks.com/api/2.0/sql/statements
+POST bedrock-runtime.s3.amazonaws.com/upload
 GET api.openai.com/v1/widgets
 DELETE api.openai.com/v1/containers/c1
 POST api.openai.com/v1/widgets/w1/cancel
@@ -90,7 +172,8 @@ def test_free_endpoints_and_other_services_pass_a_spent_budget_and_leave_nothing
         for line in PASSING:
             send(line)
     assert (len(wire.requests), seen.calls, seen.flags) == (len(PASSING), (0, 0), {})
-    assert [span.name for span in seen.spans if span.instrumentation_scope.name != "spanledger"] == []
+    others = [span.attributes for span in seen.spans if span.instrumentation_scope.name != "spanledger"]
+    assert [one["spanledger.meter.outcome"] for one in others] == ["no_call"]  # archiving may bring a session's usage
 
 
 THROUGH_A_PROXY = {

@@ -81,6 +81,17 @@ def proves_a_model(call: ModelCallFact, headers: Mapping[str, str]) -> bool:
     return is_counted_by_bedrock or bool(call.response_model and (call.usage.input or call.finish_reason))
 
 
+def is_one_response(request: ModelRequest, call: ModelCallFact, answer: AnswerBuilder) -> bool:
+    """Whether an unknown endpoint's answer is plainly one model's whole response. An agent may bill for more."""
+    is_counted = call.usage.input and call.usage.output is not None and (call.response_model or call.request_model)
+    has_ended = answer.is_finished and (call.finish_reason or _holds_embeddings(answer.body))
+    return bool(is_counted and has_ended) and "agent" not in f"{request.job} {list(answer.body)}"
+
+
+def _holds_embeddings(body: Mapping[str, Any]) -> bool:
+    return body.get("object") == "list" and bool(body.get("model")) and not dig(body, "usage", "completion_tokens")
+
+
 def _tells_of_a_hit(name: str, value: str) -> bool:
     is_affirmed = name.endswith(("hit", "cached", "from-cache")) and value.lower() in ("true", "1", "yes")
     is_hit = is_affirmed or _HIT.search(value) or (name == _SENT_ONLY_WITH_A_HIT and value)
@@ -96,6 +107,8 @@ def _mentions_a_hit(fields: Mapping[str, Any], depth: int = 2) -> bool:
 
 def _usage_elsewhere(body: Mapping[str, Any], headers: Mapping[str, str], numbers: NumberReader) -> dict[str, Any]:
     """Counts from outside the usage object. Bedrock adds its own, and Vertex counts each text that it embeds."""
+    if enveloped := mapping(dig(body, "result", "usage")):  # Cloudflare
+        return dict(enveloped)
     statistics = [mapping(dig(one, "embeddings", "statistics")) for one in mappings(body.get("predictions"))]
     if tokens := total(*(numbers.count(one.get("token_count")) for one in statistics)):
         return {"prompt_tokens": tokens}
@@ -125,6 +138,8 @@ def _complete_usage(call: ModelCallFact, request: ModelRequest, body: Mapping[st
             usage.input, call.unread = tokens, None
         if request.operation == "rerank" and usage.input:
             usage.output = usage.output or 0
+    elif request.operation == "job" and usage.input and _holds_embeddings(body):
+        usage.output = usage.output or 0
     elif request.operation == "speech" and not has_figures:
         add_unit(usage, "input_characters", request.characters)
     elif request.operation == "transcription" and not has_figures:

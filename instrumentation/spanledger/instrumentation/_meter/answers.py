@@ -31,7 +31,7 @@ _COPIED_FIELDS = frozenset(
     (
         *("id", "responseId", "model", "modelVersion", "service_tier", "serviceTier", "performanceConfig", "trace"),
         *("usageMetadata", "x_groq", "tool_usage", "svg_usage", "tools", "background", "groundingMetadata"),
-        "amazon-bedrock-trace",
+        *("amazon-bedrock-trace", "agent_id"),
     )
 )
 _INPUT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
@@ -62,6 +62,8 @@ class AnswerBuilder:
         self.error: str | None = None
         self._executed: dict[str, dict[str, Any]] = {}
         self.is_no_call = False
+        self.listed: list[Mapping[str, Any]] = []
+        """The items of an answer that is a list, each of which could have been fetched by itself."""
         self.unread: str | None = None
         """What else may be billed, which the answer does not count."""
 

@@ -9,12 +9,19 @@ import time
 from collections import OrderedDict
 from collections.abc import Mapping
 from contextvars import copy_context
+from dataclasses import replace
 from typing import Any
 
+import msgspec
 from opentelemetry import trace
 from opentelemetry.trace import SpanKind, StatusCode
 
-from spanledger.instrumentation._meter.answered_calls import call_from_answer, call_from_request, proves_a_model
+from spanledger.instrumentation._meter.answered_calls import (
+    call_from_answer,
+    call_from_request,
+    is_one_response,
+    proves_a_model,
+)
 from spanledger.instrumentation._meter.answers import AnswerBuilder
 from spanledger.instrumentation._meter.bodies import BodyParser, Sink, decompressing, parser_for
 from spanledger.instrumentation._meter.endpoint_table import AnswerFormat
@@ -115,7 +122,7 @@ class Attempt:
                 self._end(
                     AttemptOutcome.CUT_OFF if status in _GATEWAY_TIMEOUTS else AttemptOutcome.REFUSED, str(status)
                 )
-            elif status >= 300 or (self.request.job and self.request.answer is not AnswerFormat.HOSTED_WORK):
+            elif status >= 300 or (self.request.job and self.request.answer is AnswerFormat.MODEL):
                 self._end(AttemptOutcome.NO_CALL if status >= 300 else AttemptOutcome.JOB_SUBMITTED)
             elif self.request.operation == "speech" and "event-stream" not in self._content_type:
                 self._end(AttemptOutcome.ANSWERED)  # it is billed by the request's text
@@ -181,6 +188,10 @@ class Attempt:
         # Bedrock's headers have the counts even where the body is never read.
         is_whole = answer.is_finished or (not answer.is_stream and (has_usage or not interruption))
         with contain_faults("recording a request"):
+            for listed in (one for one in answer.listed if awaits_usage(str(one.get("id")))):
+                Attempt(self.request).responded_with(200, {}, msgspec.json.encode(listed))
+            if call and has_usage and self.request.answer is AnswerFormat.UNKNOWN and not answer.is_pending:
+                self._count_stated_usage(call)
             if answer.is_no_call:
                 self._end(AttemptOutcome.NO_CALL)
             elif self.request.job:
@@ -195,6 +206,16 @@ class Attempt:
                 self._end(AttemptOutcome.ANSWERED, None, call)
             else:
                 self._end(AttemptOutcome.CUT_OFF, interruption or _INCOMPLETE, call)
+
+    def _count_stated_usage(self, call: ModelCallFact) -> None:
+        """Turn a job into a call. Unless it is plainly one, it keeps its gap, or is left to the span around it."""
+        if not is_one_response(self.request, call, self._answer):
+            if self._around.is_enclosed:
+                return
+            call.adds_up_requests = True
+            call.unread = {**(call.unread or {}), f"{self.request.job}, which may bill for more": 0.5}
+        self.request = replace(self.request, job=None)
+        self._unenclosed = self._remember_if_unenclosed()
 
     def _end(self, outcome: AttemptOutcome, error: str | None = None, call: ModelCallFact | None = None) -> None:
         if _under_way.pop(self, None) is None:
@@ -228,9 +249,10 @@ class Attempt:
 
     def _brings_usage(self, call: ModelCallFact | None) -> bool:
         """True if this fetch brings the usage of a background response. Any other fetch is free, and no call."""
-        if call is None or not has_figures(call) or self._answer.is_pending:
+        if call is None or not self._answer.body.get("usage") or self._answer.is_pending:
             return False
-        return self._answer.body.get("background") is True or call.response_id in _in_background
+        is_in_background = self._answer.body.get("background") is True and has_figures(call)
+        return is_in_background or call.response_id in _in_background
 
     def _pay(self, call: ModelCallFact | None, *, answered: bool) -> None:
         response_id = call and call.response_id

@@ -1,4 +1,4 @@
-"""The sellers' hosts and endpoints, as data. An endpoint is counted, is a job that leaves a gap, or is free.
+"""The sellers' endpoints, as data. An endpoint is counted, is a job that leaves a gap, or is free.
 
 The paths are those of the sellers' SDKs, and `tests/meter/test_sdk_endpoints.py` fails on one that is missing here.
 What is billed is from the sellers' price lists. A path is a pattern for the end of a request's path, in which `/*` is
@@ -22,6 +22,8 @@ class AnswerFormat(Enum):
     ASSISTANTS_RUN = auto()
     HOSTED_WORK = auto()
     """News of work that the seller runs, which may state the usage of many model calls."""
+    UNKNOWN = auto()
+    """The answer of an endpoint that is not in this table, which may state a usage as a model's response does."""
 
 
 class Endpoint(NamedTuple):
@@ -66,22 +68,6 @@ def _hosted(job: str | None, path: str, provider: str = "openai", **details: str
     return _counted("job" if job else FETCH, path, provider, job=job, answer=AnswerFormat.HOSTED_WORK, **details)
 
 
-# Hosts. The price table knows the others.
-
-BEDROCK_HOSTS = (
-    r"(?:vpce-[\w-]+\.)?bedrock(?:-runtime|-mantle|-agent(?:-runtime)?|-agentcore(?:-control)?"
-    r"|-data-automation(?:-runtime)?)?(?:-fips)?\.[a-z-]+-\d+\.(?:(?:vpce\.)?amazonaws\.(?:com|com\.cn|eu)|api\.aws)"
-)
-_GOOGLE_HOSTS = r"(?:generativelanguage|(?:[\w-]+-)?aiplatform)(?:\.mtls|\.[\w-]+\.rep)?\.googleapis\.com"
-_OPENAI_HOSTS = r"(?:[\w-]+\.)*api\.openai\.com|[\w-]+\.(?:openai|services\.ai)\.azure\.(?:com|us|cn)"
-_ANTHROPIC_HOSTS = r"api\.anthropic\.com|claude\.googleapis\.com|aws-external-anthropic\.[\w-]+\.api\.aws"
-SELLERS_HOSTS = re.compile(rf"{BEDROCK_HOSTS}|{_GOOGLE_HOSTS}|{_ANTHROPIC_HOSTS}|router\.huggingface\.co")
-SHARED_HOSTS = re.compile(
-    r".*\.(?:googleapis|amazonaws|databricks|azuredatabricks|azure-api|cognitive(?:services)?)\..+"
-)
-"""The price table gives these to a seller, but they serve much else."""
-
-
 # Endpoints that are billed, or that bring the usage of one that is. The first that fits a request wins.
 
 _AZURE = r"/openai/deployments/(?P<model>[^/]+)"
@@ -90,7 +76,7 @@ _PUBLISHED = r"/(?:publishers/*|v1(?:beta|alpha))/models/(?P<model>(?!count-toke
 _RESPONSE_INPUT = "input|prompt|previous_response_id|conversation|instructions"
 _STORED_RESPONSE = r"/(?:responses/resp_[^/]+|v1\w*(?:/projects/.+)?/interactions/*)"
 _WORK = "(?P<work>[^/]+)"
-_OF_A_SESSION = f"sessions/{_WORK}(?:/events|/events/stream|/turns|/turns/*)?"
+_OF_A_SESSION = "(?:/events|/events/stream|/turns|/turns/*|(?P<thread>/threads)/*/(?:events|stream))?"
 _OPENAI_ENDPOINTS = (  # operation, path, requires, proven_by
     ("chat", "/chat/completions", "", "messages"),
     ("chat", "/responses(?:/compact)?", f"model|prompt {_RESPONSE_INPUT}", f"model {_RESPONSE_INPUT}"),
@@ -137,6 +123,7 @@ _MODELS = (
     _counted("chat", "/v1/ocr", requires="model", proven_by="model document"),
     _counted("embeddings", "/v[12]/embed", requires="model", proven_by="model texts|inputs|images"),
     _counted("rerank", "/v[12]/rerank", requires="model", proven_by="model query documents"),
+    _counted("chat", "/ai/run/(?P<model>@.+)", "cloudflare"),
     _counted("chat", "/api/chat", OLLAMA, requires="model messages", answer=AnswerFormat.OLLAMA),
     _counted("text_completion", "/api/generate", OLLAMA, requires="model prompt", answer=AnswerFormat.OLLAMA),
     _counted("embeddings", "/api/embed(?:dings)?", OLLAMA, requires="model input|prompt", answer=AnswerFormat.OLLAMA),
@@ -145,16 +132,16 @@ _MODELS = (
 )
 _HOSTED_WORK = (
     _counted("chat", f"/threads/(?:runs|[^/]+/runs(?:/{_WORK}/submit_tool_outputs)?)", answer=_RUN),
-    _counted(FETCH, "/threads/*/runs/*", method="GET", answer=_RUN),
+    _counted(FETCH, "/threads/*/runs(?:/*)?", method="GET", answer=_RUN),
+    _counted(FETCH, "/threads/*/runs/*/cancel", answer=_RUN),
     _hosted("a hosted agent's session", f"/agents/sessions(?:/{_WORK}/events)?"),
     _hosted("a hosted agent's session", f"/v1/sessions(?:/{_WORK}/events)?", "anthropic"),
-    _hosted(None, f"/agents/{_OF_A_SESSION}", method="GET"),
-    _hosted(None, f"/v1/{_OF_A_SESSION}", "anthropic", method="GET"),
     _hosted("a dream", "/v1/dreams", "anthropic"),
-    _hosted(None, f"/v1/dreams/{_WORK}", "anthropic", method="GET"),
     _hosted("an evaluation", "/evals/*/runs"),
-    _hosted(None, f"/evals/*/runs/{_WORK}", method="GET"),
-    _hosted("a hosted agent", "/agents/*/agentAliases/*/sessions/*/text", AWS),
+    _hosted(None, f"/(?:agents/sessions|evals/*/runs)(?:/{_WORK}{_OF_A_SESSION})?", method="GET"),
+    _hosted(None, f"/v1/(?:sessions|dreams)(?:/{_WORK}{_OF_A_SESSION})?", "anthropic", method="GET"),
+    _hosted(None, f"/v1/(?:sessions|dreams)/{_WORK}/(?:archive|cancel)", "anthropic"),
+    _hosted("a hosted agent", "/agents/*/agentAliases/*/sessions/*/text|/harnesses/invoke", AWS),
     _hosted("a hosted agent", "/agents/*", AWS, requires="foundationModel"),
 )
 _JOBS = (
@@ -219,7 +206,7 @@ _JOBS = (
     _job("indexing", "/knowledgebases/*/datasources/*/(?:documents|ingestionjobs)", AWS, method="PUT"),
     _job("indexing", "/data-automation-libraries/.+/library-ingestion-jobs", AWS, method="PUT"),
     _job("data automation", "/(?<!./)", AWS, requires="inputConfiguration"),  # this API has no paths
-    _job("a hosted agent", "/(?:runtimes/.+/(?:invocations|commands)|harnesses/invoke)", AWS),
+    _job("a hosted agent", "/runtimes/.+/(?:invocations|commands)", AWS),
     _job("a hosted tool", "/(?:browsers/*/sessions|code-interpreters/*/tools|web-search/*)/invoke", AWS),
     _job("a hosted tool", "/(?:browsers|code-interpreters)/*/sessions/start", AWS, method="PUT"),
     _job(
@@ -231,22 +218,33 @@ _JOBS = (
 )
 BILLED = (*_MODELS, *_HOSTED_WORK, *_JOBS)
 
+READS_BY_NAME = re.compile("/memories/.+/actor/")
+"""AgentCore's reads whose path ends in a name of the user's, which may look like any billed endpoint."""
 INTERRUPTS = ("user.interrupt", "agent.session.input.cancel", "agent.session.input.clear_outcome")
 """The events that only stop a hosted agent, and so are free."""
 
 
-# The POSTs that cost nothing, by the hosts on which that is known. Storage that is billed by the day counts as free.
+# The POSTs that cost nothing, by the sellers at which that is known. Storage that is billed by the day counts as free.
+
+_ENDING_VERBS = "cancel|stop|pause|interrupt|abort|archive|hangup|reject|delete"
+_FREE_METHOD = (  # the start of a method's name, over gRPC or after a path's colon. xAI bills a bare `Search`
+    f"(?i:(?:batch|streaming)?(?:{_ENDING_VERBS}|remove|undeploy|update|get|list|read|fetch|lookup|find|search(?=.)"
+    "|wait|count|computeTokens|setIam|testIam))(?![a-z])"
+)
+_FREE_RESOURCE = "(?i:files?|permissions?|metadata(?:Stores)?|tensorboards?)"
+_STORED_AGENTS = r"/v1\w*/agents(?:/[^/]*[\d_][^/]*)?"  # an agent's id, and not the name of a new endpoint
 
 _FREE_ANYWHERE = (
-    r"[/:](?:cancel|stop|pause|interrupt|abort|archive|hangup|reject|delete|batch-delete|batchDelete|list)",
+    f"[/:](?:{_ENDING_VERBS}|batch-delete|batchDelete|list)",
     r"[/:](?:count[_-]tokens(?::rawPredict)?|countTokens|computeTokens|(?:de)?tokenize(?:-text)?|tokenizer)",
     "/responses/input_tokens|/tokenizers/estimate-token-count",
     "/files(?:/upload|:register)?|/uploads(?:/*/(?:parts|complete))?",
     "/oauth2?/**|/(?:auth/keys(?:/code)?|keys|api[_-]?[kK]eys|check-api-key|auth_tokens|client_secrets)",
     "/webhook(?:s|_endpoints)/**|/v1/(?:traces(?:/ingest)?|logs|metrics)",
-    r"/v1\w*/agents(?:/[^/]*[\d_][^/]*)?|/moderations",  # an agent's id, and not the name of a new endpoint
+    "/moderations|/datasets(?:/*:(?:upload|validateUpload))?",
 )
 _FREE_AT_OPENAI = (
+    _STORED_AGENTS,
     "/(?:content_provenance_checks|videos/characters|audio/voices|audio/voice_consents(?:/*)?)",
     "/(?:organization|vaults|skills|vector_stores)/**|/projects/*(?:/(?:groups|users)/*)?/roles(?:/*)?",
     "/(?:assistants|evals|conversations|chat/completions)(?:/*)?|/conversations/*/items",
@@ -258,14 +256,14 @@ _FREE_AT_OPENAI = (
     "/connections/*/getConnectionWithCredentials",
 )
 _FREE_AT_ANTHROPIC = (
+    _STORED_AGENTS,
     "/v1/(?:organizations|compliance|environments|memory_stores|skills|tunnels|user_profiles|vaults)/**",
     "/v1/(?:deployments/*|sessions/*(?:/resources(?:/*)?)?)",
     "^/api/**",
 )
 _FREE_AT_GOOGLE = (
-    ":(?:fetchPredictOperation|wait|[gs]etIamPolicy|testIamPermissions|undeployModel|undeployIndex)",
-    "/(?:fileSearchStores|corpora|environments|credentials|agents|agents/templates)|/environments/*/files/**",
-    "/(?:metadataStores|tensorboards)/**",
+    rf":{_FREE_METHOD}\w*|/{_FREE_RESOURCE}/**|{_STORED_AGENTS}",
+    "/(?:fileSearchStores|corpora|environments|credentials|agents|agents/templates)",
 )
 _FREE_AT_BEDROCK = (
     "^/|/(?:listTagsForResource|tagResource|untagResource|tags/.+|resource-policy|use-case-for-model-access)",
@@ -280,18 +278,21 @@ _FREE_AT_BEDROCK = (
     "^/runtimes(?:/.+/(?:stopruntimesession|runtime-endpoints|versions))?|^/harnesses(?:/*/endpoints)?",
     "^/memories(?:/create|/.+/(?:actors|actor/.+|extractionJobs|memoryRecords))?|^/policy-engines(?:/*/policies)?",
 )
-FREE = tuple(
-    (re.compile(hosts), _pattern("|".join(paths)))
-    for hosts, paths in (
-        (".*", _FREE_ANYWHERE),
-        (_OPENAI_HOSTS, _FREE_AT_OPENAI),
-        (_ANTHROPIC_HOSTS, _FREE_AT_ANTHROPIC),
-        (_GOOGLE_HOSTS, _FREE_AT_GOOGLE),
-        (BEDROCK_HOSTS, _FREE_AT_BEDROCK),
-        (r"api\.githubcopilot\.com", ("^/mcp/**",)),  # GitHub's own tools, which call no model
-        (r"api\.cursor\.com", ("^/teams/**",)),
-    )
-)
+FREE = {
+    seller: _pattern("|".join(paths))
+    for seller, paths in {
+        None: _FREE_ANYWHERE,
+        "openai": _FREE_AT_OPENAI,
+        "azure": _FREE_AT_OPENAI,
+        "anthropic": _FREE_AT_ANTHROPIC,
+        "google": _FREE_AT_GOOGLE,
+        "aws": _FREE_AT_BEDROCK,
+        "mistral": (_STORED_AGENTS, "/v1/libraries(?:/*)?"),  # adding a document is billed
+        "fireworks": (rf":{_FREE_METHOD}\w*",),
+        "github-copilot": ("^/mcp/**",),  # GitHub's own tools, which call no model
+        "cursor": ("^/teams/**",),
+    }.items()
+}
 
 
 # gRPC. A method of these packages that is neither counted nor free is a job.
@@ -301,7 +302,4 @@ GRPC_COUNTED = {
     **dict.fromkeys(("GetCompletion", "GetCompletionChunk"), ("chat", AnswerFormat.XAI_GRPC)),
     **dict.fromkeys(("GenerateContent", "StreamGenerateContent"), ("generate_content", AnswerFormat.MODEL)),
 }
-GRPC_FREE = re.compile(
-    r"/(?:Batch)?(?:Get|List|Delete|Cancel|Stop|Pause|Undeploy|Update|Count|ComputeTokens|CreateBatch$)"
-    r"|\.(?:Auth|Files|Tokenize|(?:File|Permission|Metadata|Tensorboard)Service)/"
-)
+GRPC_FREE = re.compile(rf"/{_FREE_METHOD}|/CreateBatch$|\.(?:Auth|Tokenize|{_FREE_RESOURCE})(?:Service)?/")

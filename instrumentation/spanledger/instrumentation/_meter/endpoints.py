@@ -2,14 +2,13 @@
 
 Other services have paths like a model's. So a path only makes a candidate, and evidence makes it certain: an SDK's
 header, a seller's host, the body's fields or a listed model. Without any of those, the answer decides.
-On a seller's own host, a POST that the table does not know is taken to be billed.
+On a seller's own API, a POST that the table does not know is taken to be billed.
 """
 
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import msgspec
@@ -19,11 +18,12 @@ from spanledger.instrumentation._meter.endpoint_table import AWS, GEMINI, OLLAMA
 from spanledger.instrumentation._shared.runtime import keep_latest
 from spanledger.ledger.dialects.producers.conventions import FETCH
 from spanledger.ledger.dialects.producers.meter import WEBSOCKET
-from spanledger.ledger.dialects.values import mappings
-from spanledger.ledger.pricing.catalogue import is_listed, seller_at
+from spanledger.ledger.dialects.values import dig, mappings
+from spanledger.ledger.pricing.addresses import seller_of
+from spanledger.ledger.pricing.catalogue import is_listed
 from spanledger.ledger.pricing.sellers import (
     GUARDRAILS,
-    RENTED_HOSTS,
+    MODEL_FAMILIES,
     SUBSCRIPTION_ADDRESS,
     SUBSCRIPTION_TIER,
     VERTEX_LOCATION,
@@ -69,6 +69,8 @@ class ModelRequest:
     answer: AnswerFormat = AnswerFormat.MODEL
     work_id: str | None = None
     """The id of the hosted session or run that the request is about, if its path has one."""
+    is_of_a_thread: bool = False
+    """True if it reads one thread of a session, which may be a subagent's."""
     is_free: bool = False
     """True if the request only fetches or cancels, so that no budget stops it."""
     has_guardrail: bool = False
@@ -94,7 +96,6 @@ _WEBSOCKETS = re.compile(r"/(?:v1|openai)/(?:realtime|responses|live/sessions)\b
 _NAMES_A_MODEL = re.compile(r"/realtime[\w/]*\?(?:.*&)?(?:model=|deployment=|intent=transcription|call_id=rtc_)")
 _SDKS = re.compile(r"(?:Async)?(?:(?:Azure)?OpenAI|Anthropic|Groq|Together|Cerebras)\w*/|litellm/|google-genai-sdk/")
 _SIGNED_FOR_BEDROCK = re.compile(r"/bedrock[\w-]*/aws4_request")
-_BEDROCK_HOSTS = re.compile(table.BEDROCK_HOSTS)
 _ROLES = ("user", "system", "developer", "assistant", "tool", "function")
 _KEYS_OF_ITEMS = {"instances": ("prompt", "content", "image"), "requests": ("params", "content")}
 _FORM_FIELD = re.compile(rb'; name="(\w{1,40})"(?:; filename[^\r\n]*)?\r\n(?:[^\r\n]+\r\n)*\r\n([^\r\n]{0,256})')
@@ -113,23 +114,27 @@ _proven_routes: OrderedDict[tuple[object, ...], None] = OrderedDict()
 def may_go_to_a_model(method: str, host: str, path: str) -> bool:
     """The quick test that lets other traffic pass."""
     paths = _ANY_PATH.get(method)
-    return paths is not None and (paths.search(path) is not None or (method == "POST" and is_sellers_host(host)))
+    return bool(paths and (paths.search(path) or (method == "POST" and seller_of(host, path))))
 
 
 def model_request(http: HttpRequest) -> ModelRequest | None:
     """What an HTTP request asks of a model, or None if it is free or goes to no model."""
+    if table.READS_BY_NAME.search(http.path):
+        return None
     for endpoint in _BY_METHOD.get(http.method, ()):
         if (found := endpoint.path.search(http.path)) and (request := _request_to(endpoint, found, http)):
             return None if request.job and request.work_id and _only_interrupts(http) else request
-    if http.method != "POST" or not is_sellers_host(http.host) or is_free(http.host, http.path):
+    if http.method != "POST" or not (seller := seller_of(http.host, http.path)) or is_free(seller, http.path):
         return None
     job = f"an unknown endpoint (POST {http.host}{_without_ids(http.path, new_words_of=http.host)})"
-    return ModelRequest("job", http.host, AWS if _BEDROCK_HOSTS.fullmatch(http.host) else "unknown", job, None)
+    model = _model_in(_fields_of(http, ("model",)) or {})
+    tier = SUBSCRIPTION_TIER if SUBSCRIPTION_ADDRESS.match(http.host + http.path) else None
+    return ModelRequest("job", http.host, seller, job, model, tier=tier, answer=AnswerFormat.UNKNOWN)
 
 
-def is_free(host: str, path: str) -> bool:
+def is_free(seller: str | None, path: str) -> bool:
     """True if a POST to this path is known to cost nothing, provided that it fits no billed endpoint."""
-    return any(hosts.fullmatch(host) and paths.search(path) for hosts, paths in table.FREE)
+    return any(table.FREE[one].search(path) for one in (None, seller) if one in table.FREE)
 
 
 def _request_to(endpoint: Endpoint, found: re.Match[str], http: HttpRequest) -> ModelRequest | None:
@@ -140,14 +145,15 @@ def _request_to(endpoint: Endpoint, found: re.Match[str], http: HttpRequest) -> 
     if not (is_sellers or endpoint.proven_by or answer_may_prove):
         return None
     read = _fields_of(http, (*_SHORT_FIELDS, "input") if endpoint.operation == "speech" else _SHORT_FIELDS)
+    if read and endpoint.provider == OLLAMA:  # with an empty prompt, it only loads or unloads the model
+        read = {name: value for name, value in read.items() if name == "stream" or not _is_empty(value)}
     if read is not None and not _has_fields(endpoint.requires, read.__contains__):
         return None
-    if read is None and endpoint.requires and any(paths.search(path) for _, paths in table.FREE):
+    if read is None and endpoint.requires and any(paths.search(path) for paths in table.FREE.values()):
         is_sellers = False  # only the body would tell this endpoint from a free one
     in_path = found.groupdict().get("model")
     fields = {**(read or {}), **({"model": in_path} if in_path else {})}
-    model = GUARDRAILS if endpoint.operation == "guardrail" else None
-    model = model or label(_text(fields.get("model") or fields.get("foundationModel")))
+    model = GUARDRAILS if endpoint.operation == "guardrail" else _model_in(fields)
     route = host, http.port, path, model
     is_certain = is_sellers or route in _proven_routes or _body_proves(endpoint, fields, model)
     if not (is_certain or answer_may_prove):
@@ -171,8 +177,9 @@ def _request_to(endpoint: Endpoint, found: re.Match[str], http: HttpRequest) -> 
         unproven_route=None if is_certain else route,
         answer=endpoint.answer,
         work_id=found.groupdict().get("work"),
+        is_of_a_thread=bool(found.groupdict().get("thread")),
         is_free=operation == FETCH,
-        region=location[0] if location and not is_sellers_host(host) else None,
+        region=location[0] if location and not seller_of(host, path) else None,
         has_guardrail=provider == AWS and bool("guardrailConfig" in fields or http.header(_GUARDRAIL_HEADER)),
     )
 
@@ -182,7 +189,7 @@ def model_connection(host: str, path_and_query: str, header: Callable[[str], obj
     if not (found := _WEBSOCKETS.search(path_and_query)):
         return None
     is_geminis = "google" in found[0]
-    if not (is_geminis or _NAMES_A_MODEL.search(path_and_query) or _is_for_a_seller(host, header)):
+    if not (is_geminis or _NAMES_A_MODEL.search(path_and_query) or _is_for_a_seller(host, found[0], header)):
         return None
     return ModelRequest("connection", host, GEMINI if is_geminis else "openai", WEBSOCKET, None)
 
@@ -192,48 +199,39 @@ def remember_as_proven(route: tuple[object, ...]) -> None:
     keep_latest(_proven_routes, route, None, _MAX_PROVEN_ROUTES)
 
 
-@lru_cache(maxsize=4096)
-def is_sellers_host(host: str) -> bool:
-    if table.SELLERS_HOSTS.fullmatch(host):
-        return True
-    is_a_domain = "." in host and not host[-1].isdigit()  # so that local traffic never loads the price table
-    seller = seller_at(host) if is_a_domain and not table.SHARED_HOSTS.fullmatch(host) else None
-    return seller is not None and seller.id not in RENTED_HOSTS
-
-
 def header_reader(headers: Any) -> Callable[[str], object]:
     """A look-up by lower-case name in headers as a caller may give them: a mapping, pairs, or None."""
     pairs = list(headers.items() if hasattr(headers, "items") else headers if isinstance(headers, list | tuple) else ())
     return lambda wanted: next((value for name, value in pairs if str(name).lower() == wanted), None)
 
 
-def _is_for_a_seller(host: str, header: Callable[[str], object]) -> bool:
+def _is_for_a_seller(host: str, path: str, header: Callable[[str], object]) -> bool:
     """True if a request goes to a seller's host, or comes from a seller's SDK."""
     return bool(
         _SDKS.search(str(header("user-agent")))
         or header("anthropic-version")
         or header("openai-beta")
         or _SIGNED_FOR_BEDROCK.search(str(header("authorization")))
-        or is_sellers_host(host)
+        or seller_of(host, path)
     )
 
 
 def _is_for_the_seller_of(endpoint: Endpoint, http: HttpRequest) -> bool:
     """Ollama's and Bedrock's paths are so plain that another seller's SDK is no evidence for them."""
-    host, header = http.host, http.header
+    host, path, header = http.host, http.path, http.header
     if endpoint.provider == OLLAMA:
         return http.port == _OLLAMA_PORT or host == "ollama.com" or "ollama" in str(header("user-agent"))
     if endpoint.provider == AWS and not endpoint.proven_by:
         authorization = str(header("authorization"))
         has_api_key = "Bearer " in authorization and "botocore" in str(header("user-agent")).lower()
-        return bool(has_api_key or _SIGNED_FOR_BEDROCK.search(authorization) or _BEDROCK_HOSTS.fullmatch(host))
-    return _is_for_a_seller(host, header)
+        return bool(has_api_key or _SIGNED_FOR_BEDROCK.search(authorization) or seller_of(host, path) == "aws")
+    return _is_for_a_seller(host, path, header)
 
 
 def _body_proves(endpoint: Endpoint, fields: Mapping[str, Any], model: str | None) -> bool:
     return bool(endpoint.proven_by) and (
         _has_fields(endpoint.proven_by, lambda name: name in fields and _is_plausible(name, fields[name]))
-        or bool(model and is_listed(model))
+        or bool(model and MODEL_FAMILIES.search(model) and is_listed(model))
     )
 
 
@@ -300,6 +298,15 @@ def _fields_of(http: HttpRequest, wanted: tuple[str, ...]) -> Mapping[str, Any] 
         start = body[:64] if isinstance(body, str) else body[:64].decode("utf-8-sig", errors="replace")
         may_be_an_object = start.lstrip().startswith("{") or http.header("content-encoding")
         return None if may_be_an_object else {}
+
+
+def _model_in(fields: Mapping[str, Any]) -> str | None:
+    named = dig(fields, "model", "bedrockModelConfig", "modelId") or fields.get("model")
+    return label(_text(named or fields.get("foundationModel")))
+
+
+def _is_empty(value: object) -> bool:
+    return len(value) <= 4 and bytes(value) in (b'""', b"[]", b"null") if isinstance(value, msgspec.Raw) else not value
 
 
 def _text(value: object) -> str | None:

@@ -38,10 +38,10 @@ class _Statement(NamedTuple):
 
 @dataclass
 class _Work:
-    submitter: Context
-    """The context of the latest submission, whose task and budgets pay."""
-    began_here: bool
-    """If False, totals and lists include earlier steps, which another process may have counted."""
+    submitter: Context | None = None
+    """The context of the latest submission, whose task and budgets pay. None if the meter is not to count it."""
+    began_here: bool = False
+    """If False, totals and lists include earlier steps, which another process or a `model_call` may have counted."""
     model: str | None = None
     tier: str | None = None
     region: str | None = None
@@ -66,7 +66,9 @@ class _Work:
             return news
 
 
-_works: OrderedDict[str, _Work] = OrderedDict()
+_submitted: OrderedDict[str, _Work] = OrderedDict()
+_only_read: OrderedDict[str, _Work] = OrderedDict()
+"""Work whose terms are kept in case this process resumes it. It is apart, so that reads push out no submitted work."""
 
 
 class HostedWorkAnswer(AnswerBuilder):
@@ -79,15 +81,14 @@ class HostedWorkAnswer(AnswerBuilder):
         """A submission `is_enclosed` if a model span lies above it, which then reports the work's usage itself."""
         super().__init__()
         self._request, self._record, self._id = request, record, request.work_id
-        self._begun: _Work | None = None
-        if request.job and is_enclosed:
-            _works.pop(self._id or "", None)
-        elif request.job and self._id:
-            work = _works.get(self._id) or _Work(copy_context(), began_here=False)
-            work.submitter = copy_context()
-            keep_latest(_works, self._id, work, _MAX_WORKS)
-        elif request.job:
-            self._begun = _Work(copy_context(), began_here=True, model=request.model)
+        self._work = None
+        if request.job:
+            self._work = work = _work_with(self._id) if self._id else _Work(began_here=True, model=request.model)
+            work.submitter = None if is_enclosed else copy_context()
+            if is_enclosed:
+                work.began_here, work.of_steps = False, work.counted
+            if self._id:
+                keep_latest(_submitted, self._id, work, _MAX_WORKS)
 
     def take_whole(self, body: dict[str, Any], *, is_intact: bool) -> None:
         self.is_finished = True
@@ -102,23 +103,31 @@ class HostedWorkAnswer(AnswerBuilder):
 
     def _take(self, event: Mapping[str, Any], *, is_live: bool) -> None:
         about = mapping(event.get("session")) or event
-        if self._begun and self._id is None and isinstance(about.get("id"), str):
-            self._id = about["id"]
-            keep_latest(_works, about["id"], self._begun, _MAX_WORKS)
-        if (work := self._begun or _works.get(self._id or "")) is None:
-            return
-        if is_the_work := about.get("id") == self._id:
+        own_id = label(about.get("id"))
+        if self._work and own_id and not self._id:
+            self._id = own_id
+            keep_latest(_submitted, own_id, self._work, _MAX_WORKS)
+        work_id = self._id or own_id  # each item of a list is a work of its own
+        work = self._work or _work_with(work_id or "")
+        if is_the_work := own_id == work_id:
             _note_terms(work, about)
         for raw, step, model, is_one_request in _statements_in(event, is_the_work=is_the_work):
             if not (raw and (work.began_here or (step and is_live))):
                 continue
             reply = read_response({"usage": raw}, NumberReader())
-            if usage := work.news_in(reply.usage, step):
+            if (usage := work.news_in(reply.usage, step)) and (submitter := work.submitter):
                 call = call_from_request(self._request)
                 call.usage, call.fetched, call.adds_up_requests = usage, False, not is_one_request
                 call.service_tier, call.region = reply.service_tier or work.tier, work.region
-                call.request_model = label(model) or (work.model if step or not work.has_other_models else None)
-                work.submitter.copy().run(self._record, call)
+                is_the_agents = not work.has_other_models or (step and not self._request.is_of_a_thread)
+                call.request_model = label(model) or (work.model if is_the_agents else None)
+                submitter.copy().run(self._record, call)
+
+
+def _work_with(work_id: str) -> _Work:
+    if (work := _submitted.get(work_id)) is None:
+        keep_latest(_only_read, work_id, work := _only_read.get(work_id) or _Work(), _MAX_WORKS)
+    return work
 
 
 def _note_terms(work: _Work, about: Mapping[str, Any]) -> None:
@@ -143,6 +152,8 @@ def _statements_in(event: Mapping[str, Any], *, is_the_work: bool) -> Iterator[_
     elif event.get("object") == "eval.run":
         for index, one in enumerate(mappings(event.get("per_model_usage")) if event.get("status") in _ENDED else ()):
             yield _Statement({**one, "prompt_tokens_details": one}, f"model {index}", one.get("model_name"))
+    elif "metrics" in event:  # AgentCore's harness passes on the last event of each model's stream
+        yield _Statement(event.get("usage"), object(), is_one_request=True)
     elif is_the_work or event.get("type") == "session.usage":
         yield _Statement((mapping(event.get("session")) or event).get("usage"))
     for trace in mapping(event.get("trace")).values():  # Bedrock's agents, whose one stream repeats nothing

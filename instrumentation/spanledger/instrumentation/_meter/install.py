@@ -16,6 +16,7 @@ from spanledger.instrumentation._meter.attempt import abandon_all
 from spanledger.instrumentation._scopes.pairing import forget_requests
 from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.runtime import runtime
+from spanledger.ledger.pricing.addresses import seller_of
 
 _PATCHES: dict[str, Callable[[ModuleType], None]] = {
     "httpx": httpx_clients.patch,
@@ -31,6 +32,7 @@ _PATCHES: dict[str, Callable[[ModuleType], None]] = {
 
 
 def turn_on_meter() -> None:
+    seller_of("", "/")  # compiles the sellers' addresses, so that no request waits for that
     runtime.meter = True
     for module, patch in _PATCHES.items():
         patches.on_import(module, patch)

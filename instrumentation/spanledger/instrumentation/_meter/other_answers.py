@@ -4,7 +4,8 @@ import re
 from typing import Any
 
 from spanledger.instrumentation._meter.answers import AnswerBuilder
-from spanledger.ledger.dialects.values import dig, mapping, mappings
+from spanledger.ledger.dialects.values import dig, mapping, mappings, positive
+from spanledger.ledger.text import label
 
 
 class OllamaAnswer(AnswerBuilder):
@@ -65,9 +66,10 @@ class XaiGrpcAnswer(AnswerBuilder):
 
 
 class AssistantsRunAnswer(AnswerBuilder):
-    """A run of OpenAI's Assistants API. It is counted as a background response is, once an answer shows its end."""
+    """A run of OpenAI's Assistants API. The process that submitted it counts it, once an answer shows its end."""
 
     may_matter = re.compile(rb'"thread\.run"').search
+    bulk_fields = ()
 
     def __init__(self) -> None:
         super().__init__()
@@ -79,7 +81,7 @@ class AssistantsRunAnswer(AnswerBuilder):
 
     def take_whole(self, body: dict[str, Any], *, is_intact: bool) -> None:
         self._take_run(body)
-        self.is_finished = True
+        self.is_finished, self.listed = self.error is None, mappings(body.get("data"))
 
     def take_oversized_event(self, fields: dict[str, Any]) -> None:
         pass
@@ -91,8 +93,12 @@ class AssistantsRunAnswer(AnswerBuilder):
                 self.is_finished = self.is_over = True
 
     def _take_run(self, run: dict[str, Any]) -> None:
-        self.has_begun, self.body = True, {"background": True, "id": run.get("id"), "model": run.get("model")}
+        self.has_begun, self.body = True, {"id": run.get("id"), "model": run.get("model")}
         if run.get("usage") and run.get("status") not in ("queued", "in_progress", "requires_action", "cancelling"):
             self.body["usage"], self.is_finished = run["usage"], True
+            if run.get("status") != "completed" and not any(map(positive, mapping(run["usage"]).values())):
+                self.error = label(dig(run, "last_error", "code") or run.get("status"))
+                self.has_begun, self.is_finished, self.is_over, self.unread = False, False, True, None
+                return
             has_hosted_tools = any(tool.get("type") != "function" for tool in mappings(run.get("tools")))
             self.unread = "the hosted tools of an Assistants run" if has_hosted_tools else None

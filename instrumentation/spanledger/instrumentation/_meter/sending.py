@@ -18,7 +18,6 @@ from spanledger.instrumentation._meter.endpoints import (
     HttpRequest,
     ModelRequest,
     header_reader,
-    is_sellers_host,
     may_go_to_a_model,
     model_request,
 )
@@ -29,6 +28,7 @@ from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.faults import contain_faults
 from spanledger.instrumentation._shared.runtime import runtime
 from spanledger.ledger.dialects.producers.conventions import FETCH
+from spanledger.ledger.pricing.addresses import seller_of
 
 _HOST_AND_PATH = re.compile(r"(?:\w+:)?//(?:[^/?#@]*+@)?([^/?#:]*)[^/?#]*([^?#]*)")  # far quicker than urlsplit
 
@@ -159,6 +159,6 @@ def _is_a_try_of(request: ModelRequest, outer: PendingRequest) -> bool:
     return request is asked or (
         (request.operation, request.model, request.tier) == (asked.operation, asked.model, asked.tier)
         and (asked.is_certain or not request.is_certain)
-        and (request.host == asked.host or not is_sellers_host(request.host or ""))
+        and (request.host == asked.host or not seller_of(request.host or "", "/"))
         and not outer.stays_in_process()
     )

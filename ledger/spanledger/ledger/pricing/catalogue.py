@@ -19,6 +19,7 @@ from genai_prices.types import (
 
 from spanledger.ledger.model_names import model_name
 from spanledger.ledger.pricing import sellers
+from spanledger.ledger.pricing.addresses import place_of
 
 # Spellings that genai-prices does not know, or resolves to the model's maker and not to its host.
 _PROVIDER_SPELLINGS = (
@@ -29,7 +30,6 @@ _PROVIDER_SPELLINGS = (
     (re.compile(r"^x[_-]?ai\b"), "x-ai"),
 )
 _BEDROCK_ID = re.compile(r"[a-z-]+\.[a-z]")
-_NO_PLACE = ("www", "api", "mtls")
 # Endings that mark a stage or a revision of a model, and not another model.
 _STAGE = re.compile(r"(?:-(?:preview|latest|default|customtools|00\d|[01]\d-20\d\d)|\[1m\])+$")
 _SAME_PRICE_TAGS = re.compile(r"(?::(?:thinking|beta|latest|\d+k?))*")
@@ -100,18 +100,8 @@ class PriceTable:
 
     def _place_of(self, host: str | None) -> tuple[Provider | None, str | None]:
         """Returns the seller whose API a host name belongs to, and the region that it names."""
-        if not host:
-            return None, None
-        for pattern, seller, region in sellers.HOSTS:
-            if found := pattern.fullmatch(host):
-                return self.find_provider(seller), found.groupdict().get("region", region)
-        # One more label within a seller's domain, as in eu.api.openai.com, names a place of its own.
-        labels = host.split(".")
-        shorter = ((".".join(labels[:at] + labels[at + 1 :]), label) for at, label in enumerate(labels[:-2]))
-        for name, place in ((host, None), *shorter):
-            if provider := next((one for one in self.providers if _has_host(one, name)), None):
-                return provider, None if place in _NO_PLACE else place
-        return None, None
+        seller, region = place_of(host, {one.id: one.api_pattern for one in self.providers}) if host else (None, None)
+        return next((one for one in self.providers if one.id == seller), None), region
 
     def find_listing(self, provider_spelling: str | None, model: str) -> Listing | None:
         names, providers = model_name(model.lower()).routes, self.providers
@@ -172,12 +162,6 @@ def smallest_cached_prompt(model: str | None) -> int:
     """Returns the fewest tokens that a model can cache. Below that, an absent cache figure can only be zero."""
     name = (model or "").lower()
     return next((tokens for pattern, tokens in _CACHE_MINIMUMS if pattern.search(name)), _DEFAULT_CACHE_MINIMUM)
-
-
-def _has_host(provider: Provider, host: str) -> bool:
-    """The table's patterns match the start of an address, so they also fit longer names, which are somebody else's."""
-    address = f"https://{host}"
-    return bool((found := re.match(provider.api_pattern, f"{address}/")) and found.end() >= len(address))
 
 
 def _clauses(match: MatchLogic) -> Iterator[MatchLogic]:

@@ -32,7 +32,8 @@ HOSTS = tuple(
         (r"(?:(?P<region>[a-z0-9-]+)-aiplatform(?:\.mtls)?)\.googleapis\.com", "google", None),
         (r"aiplatform\.(?P<region>[a-z0-9-]+)\.rep\.googleapis\.com", "google", None),
         (
-            r"(?:.+\.)?bedrock-(?:runtime|mantle)(?:-fips)?\.(?P<region>[a-z0-9-]+)\..*(?:amazonaws|api)\..+",
+            r"(?:.+\.)?bedrock(?:-runtime|-mantle|-agent|-agentcore|-data-automation)?(?:-runtime|-control)?(?:-fips)?"
+            r"\.(?P<region>[a-z-]+-\d+)\.(?:(?:vpce\.)?amazonaws\.(?:com|com\.cn|eu)|api\.aws)",
             "aws",
             None,
         ),
@@ -41,6 +42,7 @@ HOSTS = tuple(
         (r".+\.(?:(?:openai|ai|cognitiveservices)\.azure|api\.cognitive\.microsoft)\.com", "azure", None),
         (r".+\.(?:cloud\.databricks\.com|azuredatabricks\.net|gcp\.databricks\.com)", "databricks", None),
         (r"aws-external-anthropic\.us-gov-.+\.api\.aws", "anthropic", "us-gov"),
+        (r"aws-external-anthropic\.[\w-]+\.api\.aws", "anthropic", None),
         (r"api\.minimaxi\.com", "minimax", "cn"),
         (r"api\.moonshot\.ai", "moonshotai", None),
         (r"api\.moonshot\.cn", "moonshotai", "cn"),
@@ -48,6 +50,18 @@ HOSTS = tuple(
     )
 )
 """Sellers' hosts that the table lacks, or whose region it ignores. The patterns follow the sellers' SDKs."""
+
+SHARED_HOSTS = re.compile(
+    r".+\.(?:databricks|azuredatabricks|azure-api|cognitive(?:services)?|s3)[.-].+"
+    r"|(?!(?:generativelanguage|claude|(?:[\w-]+-)?aiplatform)(?:\.mtls|\.[\w-]+\.rep)?\.googleapis).+\.googleapis\..+"
+)
+"""These tell whose price a call has, but they serve much else. So only a path can show a request to the seller."""
+
+API_PATTERNS = {
+    "azure": r"https://[^/]+\.(?:azure-api|cognitive(?:services)?\.(?:azure|microsoft))\.\w+/(?:openai|anthropic)/",
+    "huggingface": r"https://router\.huggingface\.co/\w",
+}
+"""The addresses, with a path, of the sellers' APIs that the table lacks."""
 
 VERTEX_LOCATION = re.compile(r"(?<=/locations/)[a-z0-9-]+")
 
@@ -81,6 +95,11 @@ _OPEN_WEIGHTS = re.compile(
     r"|olmo|granite|hermes|whisper-large|aya-"
 )
 _CLOSED_WEIGHTS = re.compile(rf"{_GPT}|\bo\d\b|claude|gemini|grok|^eleven|^jev|^muse-|^composer")
+MODEL_FAMILIES = re.compile(
+    rf"{_OPEN_WEIGHTS.pattern}|{_CLOSED_WEIGHTS.pattern}|embed|whisper|tts|imagen|veo|sora|command|amazon\.",
+    re.IGNORECASE,
+)
+"""Tells, without loading the table, whether a name is worth looking up in it."""
 
 # Microsoft's and Google's price pages repeat the makers' rates for these, and have their own for other models.
 _RESOLD_AT_THE_MAKERS_RATE = {("azure", "openai"), ("azure", "anthropic"), ("google", "anthropic")}

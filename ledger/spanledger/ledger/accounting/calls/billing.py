@@ -9,7 +9,7 @@ from spanledger.ledger.accounting.calls.call import BilledPass, CountedCall
 from spanledger.ledger.accounting.calls.sightings import meter_sighting_in, usage_of
 from spanledger.ledger.accounting.calls.usage_checks import keys_in_scope
 from spanledger.ledger.diagnosis import was_cut_off
-from spanledger.ledger.facts import ExtraPass, ModelCallFact, Usage
+from spanledger.ledger.facts import ExtraPass, Failure, ModelCallFact, Usage
 from spanledger.ledger.figures import REMEDIES, total
 from spanledger.ledger.pricing.book import CallPrice, PriceBook
 from spanledger.ledger.pricing.price_file import remedy_as_text
@@ -53,6 +53,9 @@ def bill(call: CountedCall, prices: PriceBook, *, has_tools_below: bool) -> None
         return
     call.usage = usage = model_call.raw_usage or model_call.usage
     call.cost_nanos = None
+    if len(call.sightings) > 1 and (failure := _fetched_failure(call)):
+        call.status, call.failure = "failed", failure
+        return
     if usage.input is not None or usage.output is not None or usage.units or model_call.charge_nanos is not None:
         _price(call, model_call, prices)
     finished = usage.input and usage.output and model_call.finish_reason not in _NO_FINISH
@@ -106,6 +109,12 @@ def price_call(
     return call
 
 
+def _fetched_failure(call: CountedCall) -> Failure | None:
+    """The failure of work that was accepted, if a fetch has shown that it ended before it used anything."""
+    fetches = ((one.fact, one.model_call) for one in call.sightings if one.model_call and one.model_call.fetched)
+    return next((fact.failure for fact, fetch in fetches if fetch.may_be_billed is False), None)
+
+
 def _price_refusal(priced: CallPrice, model_call: ModelCallFact) -> None:
     """Claude reports the tokens of a refusal whether or not it bills them. Only the category tells."""
     output, is_billed = usage_of(model_call).output or 0, REFUSAL_IS_BILLED.get(model_call.refusal or "")
@@ -123,8 +132,8 @@ def _is_complete(usage: Usage, call: CountedCall, model_call: ModelCallFact) -> 
     """True if the usage has every count that the price needs, and none contradicts another."""
     if call.rates and not call.rates.counts_tokens and not call.rates.is_free:  # billed by the character or second
         return bool(call.rates.used_by(usage))
-    if not usage.input:
-        return bool(usage.units and not call.rates and not usage.output)  # it is unpriced, which is its gap
+    if not usage.input:  # a running total may grow by searches alone, and a call with no price has that as its gap
+        return model_call.adds_up_requests or bool(usage.units and not call.rates and not usage.output)
     return not (
         (usage.output is None and not model_call.embedding)
         or (model_call.partial and not model_call.raw_usage)

@@ -5,10 +5,8 @@ import sys
 
 import httpx2
 import pytest
-from genai_prices.data import providers
 
 from spanledger.instrumentation import BudgetExceeded, model_call
-from spanledger.ledger.pricing import addresses
 from tests.support.answers import PROMPT
 from tests.support.clients import Redirected, anthropic_at, bedrock_at, gemini_at, openai_at
 from tests.support.wire import events, refusal, whole
@@ -104,18 +102,13 @@ def test_stated_usage_counts_once_with_a_model_call_around_it(answer, send, wire
     assert seen.task.cost_usd == seen.cost
 
 
-def test_sellers_are_known_without_loading_the_price_table():
-    assert addresses.bundled_api_patterns() == {one.id: one.api_pattern for one in providers}
+def test_no_request_has_to_wait_for_the_price_table():
     script = """
 import sys
 sys.modules["langchain_core"] = None
-import httpx2
 from spanledger.instrumentation import instrument
 instrument(database=None)
-client = httpx2.Client(transport=httpx2.MockTransport(lambda _: httpx2.Response(200)))
-for address in ("shop.example/orders", "shop.example/v1/decisions", "storage.googleapis.com/upload"):
-    client.post(f"https://{address}", json={"model": "credit-v2"})
-assert "genai_prices.data" not in sys.modules
+assert "genai_prices.data" in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 

@@ -23,7 +23,6 @@ from spanledger.ledger.pricing.addresses import seller_of
 from spanledger.ledger.pricing.catalogue import is_listed
 from spanledger.ledger.pricing.sellers import (
     GUARDRAILS,
-    MODEL_FAMILIES,
     SUBSCRIPTION_ADDRESS,
     SUBSCRIPTION_TIER,
     VERTEX_LOCATION,
@@ -231,7 +230,7 @@ def _is_for_the_seller_of(endpoint: Endpoint, http: HttpRequest) -> bool:
 def _body_proves(endpoint: Endpoint, fields: Mapping[str, Any], model: str | None) -> bool:
     return bool(endpoint.proven_by) and (
         _has_fields(endpoint.proven_by, lambda name: name in fields and _is_plausible(name, fields[name]))
-        or bool(model and MODEL_FAMILIES.search(model) and is_listed(model))
+        or bool(model and is_listed(model))
     )
 
 

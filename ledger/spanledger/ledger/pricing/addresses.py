@@ -1,17 +1,12 @@
-"""Which seller an address belongs to. The meter asks this of every POST, so it must not load the price table."""
+"""Which seller an address belongs to. The meter asks this of every POST."""
 
 import re
-from ast import literal_eval
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import cache, lru_cache
-from importlib import import_module
-from importlib.resources import files
 
 from spanledger.ledger.pricing import sellers
 
 _NO_PLACE = ("www", "api", "mtls")
-_PROVIDER_IN_SOURCE = re.compile(rb"\n    Provider\(\s+id=(.+),\s+name=.+\s+api_pattern=(.+),\n")
 _HAS_A_PATH = re.compile(r"[^/]/(?:\(\?:)?\w")
 
 
@@ -38,22 +33,19 @@ def seller_of(host: str, path: str) -> str | None:
 
 @lru_cache(maxsize=4096)
 def _owner_of(host: str) -> str | None:
-    seller = None if sellers.SHARED_HOSTS.fullmatch(host) else place_of(host, bundled_api_patterns())[0]
+    seller = None if sellers.SHARED_HOSTS.fullmatch(host) else place_of(host, _bundled_api_patterns())[0]
     return None if seller in sellers.RENTED_HOSTS else seller
 
 
 @cache
 def _apis_by_path() -> re.Pattern[str]:
-    listed = {seller: pattern for seller, pattern in bundled_api_patterns().items() if _HAS_A_PATH.search(pattern)}
+    listed = {seller: pattern for seller, pattern in _bundled_api_patterns().items() if _HAS_A_PATH.search(pattern)}
     apis = (sellers.API_PATTERNS | listed).items()
     return re.compile("|".join(f"(?P<{seller.replace('-', '_')}>{pattern})" for seller, pattern in apis))
 
 
 @cache
-def bundled_api_patterns() -> dict[str, str]:
-    """The installed table's patterns, by seller. Searching its source is a hundred times as quick as importing it."""
-    with suppress(OSError, ValueError, SyntaxError):
-        source = (files("genai_prices") / "data.py").read_bytes()
-        if 0 < len(found := _PROVIDER_IN_SOURCE.findall(source)) == source.count(b"api_pattern="):
-            return {literal_eval(seller.decode()): literal_eval(pattern.decode()) for seller, pattern in found}
-    return {one.id: one.api_pattern for one in import_module("genai_prices.data").providers}
+def _bundled_api_patterns() -> dict[str, str]:
+    from genai_prices.data import providers
+
+    return {one.id: one.api_pattern for one in providers}

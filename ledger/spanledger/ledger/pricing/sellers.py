@@ -95,11 +95,6 @@ _OPEN_WEIGHTS = re.compile(
     r"|olmo|granite|hermes|whisper-large|aya-"
 )
 _CLOSED_WEIGHTS = re.compile(rf"{_GPT}|\bo\d\b|claude|gemini|grok|^eleven|^jev|^muse-|^composer")
-MODEL_FAMILIES = re.compile(
-    rf"{_OPEN_WEIGHTS.pattern}|{_CLOSED_WEIGHTS.pattern}|embed|whisper|tts|imagen|veo|sora|command|amazon\.",
-    re.IGNORECASE,
-)
-"""Tells, without loading the table, whether a name is worth looking up in it."""
 
 # Microsoft's and Google's price pages repeat the makers' rates for these, and have their own for other models.
 _RESOLD_AT_THE_MAKERS_RATE = {("azure", "openai"), ("azure", "anthropic"), ("google", "anthropic")}

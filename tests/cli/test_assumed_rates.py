@@ -146,6 +146,12 @@ def follow(cli, ledger, change):
     return commands
 
 
+def test_borrowed_rates_have_the_caveat(send, ledger):
+    send(*(span for span, _ in BORROWED))
+    assert ledger.run_summary("r").caveats.calls_at_assumed_rate == len(BORROWED)
+
+
+@pytest.mark.programs
 @pytest.mark.parametrize(("span", "covers"), BORROWED, ids=[covers for _, covers in BORROWED])
 def test_the_advice_ends_a_borrowed_rate(span, covers, send, ledger, cli):
     send(span)

@@ -179,6 +179,7 @@ def test_the_advice_ends_a_borrowed_rate(span, covers, send, ledger, cli):
         (call(None, "deepseek-v4-pro"), call("deepseek", "deepseek-v4-pro")),
         (call("deepseek", "deepseek-v4-pro", at="2026-10-01T07:30Z"), call("deepseek", "deepseek-v4-pro")),
         (call("zhipuai", "glm-4.7", tokens=(40_000, 500)), call("zhipuai", "glm-4.7")),
+        (call("openrouter", "gpt-5.4"), call("openrouter", "openai/gpt-5.4", charge_usd=0.5)),
         (call("openrouter", "z-ai/glm-4.6"), call("openrouter", "z-ai/glm-4.6", charge_usd=0.5)),
     ],
 )

@@ -164,7 +164,7 @@ def remedy_for(
         covers = _narrowed(covers._replace(region=sale.region), assumptions, entries)
         # Rates replace all that the list says, and also the charges that OpenRouter states for other calls.
         used = [*(MAIN_RATES if rates.counts_tokens else ()), *rates.used_by(usage)]
-        asked = [*([LISTED] if sale.seller == "openrouter" and doubts == {"list"} else used), *asked]
+        asked = [*([LISTED] if sale.seller == "openrouter" and "name" not in doubts else used), *asked]
     return Remedy(covers, tuple(dict.fromkeys(asked)))
 
 

@@ -77,9 +77,9 @@ def _remedy_steps(snapshot: Snapshot, remedies: list[str]) -> str:
     for fields, rates in map(json.loads, remedies):
         rates_by_entry[tuple(fields.items())] += rates
     entries = [(dict(fields), rates) for fields, rates in rates_by_entry.items()]
-    instead = "In place of the token rates, write `--listed` if you pay those that were assumed, or `--free`."
-    has_token_rates = any(MAIN_RATES[0] in rates for _, rates in entries)
-    return _steps(snapshot, "calls_at_assumed_rate", entries, instead if has_token_rates else "")
+    instead = "`--listed` says that you pay the assumed rates. It or `--free` can stand for the token rates."
+    is_whole = any(MAIN_RATES[0] in rates or LISTED in rates for _, rates in entries)
+    return _steps(snapshot, "calls_at_assumed_rate", entries, instead if is_whole else "")
 
 
 def _update_steps(snapshot: Snapshot) -> str:

@@ -78,6 +78,7 @@ def test_imported(case, store, ledger):
     check(ledger.run_summary("r"), case)
 
 
+@pytest.mark.programs
 @pytest.mark.parametrize("case", SHUFFLED)
 @pytest.mark.databases("sqlite", "postgresql")
 def test_one_span_at_a_time_shuffled_with_repeats(case, store, ledger):

@@ -106,6 +106,7 @@ def slow(*values):
         ),
     ],
 )
+@pytest.mark.programs
 def test_a_missing_name_costs_one_warning_and_its_own_patch(
     pattern, replacement, loss, traced, after_shutdown, tmp_path
 ):

@@ -309,7 +309,7 @@ def rows_stored(store):
     return {name: {key: sorted(some, key=repr) for key, some in by_task.items()} for name, by_task in rows.items()}
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(one, marks=pytest.mark.programs) for one in range(8, 30))])
 def test_the_store_gives_what_settle_gives(seed, store, monkeypatch):
     monkeypatch.setattr(transaction, "LONG_TRACE_SPANS", 6)
     monkeypatch.setattr(transaction, "PROVISIONAL_SPANS", 3)

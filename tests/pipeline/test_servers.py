@@ -11,6 +11,8 @@ from tests.support import corpus, load
 from tests.support.programs import eventually
 from tests.support.server import Server
 
+pytestmark = pytest.mark.programs
+
 SPLIT_CASES = [case for case in corpus.CASES if "double-openai-v2" in case or "-plus-" in case]
 """Two producers describe each call. In the "no-root" case they do so in different traces."""
 

@@ -55,3 +55,8 @@ def hex_digest(text: str) -> str:
 def int_digest(text: str) -> int:
     """A positive hash that fits a signed 64-bit column."""
     return xxh3_64_intdigest(text.encode("utf-8", "surrogatepass")) >> 1
+
+
+def version_numbers(version: str | None) -> list[int]:
+    """Returns the numbers in a package's version, by which versions can be put in order."""
+    return [int(number) for number in re.findall(r"\d{1,9}", version or "")]

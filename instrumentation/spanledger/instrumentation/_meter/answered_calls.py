@@ -6,6 +6,7 @@ from typing import Any
 
 from spanledger.instrumentation._meter.answers import BEDROCK_METRICS, AnswerBuilder
 from spanledger.instrumentation._meter.endpoints import ModelRequest
+from spanledger.ledger.dialects.payloads.counts import note_unread
 from spanledger.ledger.dialects.payloads.responses import read_response
 from spanledger.ledger.dialects.producers.conventions import FETCH
 from spanledger.ledger.dialects.values import NumberReader, dig, mapping, mappings, positive
@@ -23,6 +24,7 @@ _BEDROCK_COUNTS = {
 }
 _LATENCY, _BEDROCK_TIER = "x-amzn-bedrock-performanceconfig-latency", "x-amzn-bedrock-service-tier"
 _GEMINI_TIER = "x-gemini-service-tier"
+_TIERS_THAT_NO_ANSWER_REPEATS = ("completion_window", SUBSCRIPTION_TIER)
 _TIERS_THAT_ARE_GRANTED = ("flex", "priority", "fast")
 
 _CACHE_OF_ANSWERS = re.compile(r"(cf-aig-|cf-|helicone-|x-portkey-|x-openrouter-|x-)?cache(-status)?")
@@ -65,11 +67,11 @@ def call_from_answer(request: ModelRequest, answer: AnswerBuilder, headers: Mapp
         add_unit(call.usage, UNKNOWN_TOOL, 1)  # only a trace, which the request has not asked for, gives the units
     _complete_usage(call, request, body, numbers)
     if answer.unread:
-        call.unread = {**(call.unread or {}), answer.unread: 0.5}
+        note_unread(call, answer.unread)
     if numbers.anomalies:
-        call.unread = {**(call.unread or {}), "counts that are no whole numbers": 0.5}
+        note_unread(call, "counts that are no whole numbers")
     if not answer.is_intact and request.operation == "chat" and body.get("tools") and "tool_usage" not in body:
-        call.unread = {**(call.unread or {}), "the tool calls of an answer that was too large to read": 0.5}
+        note_unread(call, "the tool calls of an answer that was too large to read")
     return call
 
 
@@ -119,9 +121,7 @@ def _usage_elsewhere(body: Mapping[str, Any], headers: Mapping[str, str], number
 
 
 def _tier(request: ModelRequest, stated: str | None, headers: Mapping[str, str]) -> str | None:
-    if request.tier and request.tier.startswith(
-        ("completion_window", SUBSCRIPTION_TIER)
-    ):  # the answer does not repeat it
+    if request.tier and request.tier.startswith(_TIERS_THAT_NO_ANSWER_REPEATS):
         return request.tier
     if headers.get(_LATENCY) == "optimized":
         return "latency_optimized"

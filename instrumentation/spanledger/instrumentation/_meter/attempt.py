@@ -36,6 +36,7 @@ from spanledger.instrumentation._shared.runtime import keep_latest, runtime
 from spanledger.instrumentation._shared.span_attributes import response_attributes, usage_attributes, without_none
 from spanledger.ledger import attributes as names
 from spanledger.ledger.accounting.calls.sightings import has_figures
+from spanledger.ledger.dialects.payloads.counts import note_unread
 from spanledger.ledger.dialects.producers import meter
 from spanledger.ledger.dialects.producers.conventions import FETCH, OPERATION
 from spanledger.ledger.dialects.producers.meter import AttemptOutcome
@@ -213,7 +214,7 @@ class Attempt:
             if self._around.is_enclosed:
                 return
             call.adds_up_requests = True
-            call.unread = {**(call.unread or {}), f"{self.request.job}, which may bill for more": 0.5}
+            note_unread(call, f"{self.request.job}, which may bill for more")
         self.request = replace(self.request, job=None)
         self._unenclosed = self._remember_if_unenclosed()
 

@@ -4,7 +4,7 @@ The hooks lie beneath any interceptor, so each try is seen. A method's name tell
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from importlib import import_module
@@ -20,11 +20,11 @@ from spanledger.instrumentation._meter.sending import AttemptHandle, begin_attem
 from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.faults import contain_faults
 from spanledger.instrumentation._shared.runtime import runtime
+from spanledger.ledger.pricing.sellers import VERTEX_LOCATION
 from spanledger.ledger.text import label
 
 _HANDLE = "_spanledger_attempt"
 _NOT_COUNTED = "requests to models over gRPC may not be metered"
-_LOCATION = re.compile(r"/locations/(?!global/)([\w-]+)/")
 _LOST_CONNECTION = re.compile("socket closed|connection reset|stream removed", re.IGNORECASE)
 _HTTP_STATUSES = {
     "INVALID_ARGUMENT": 400,
@@ -39,12 +39,12 @@ _HTTP_STATUSES = {
 
 def patch(channel: ModuleType) -> None:
     for target, wrapper in (
-        ((channel._UnaryUnaryMultiCallable, "__call__"), _call),
-        ((channel._UnaryUnaryMultiCallable, "with_call"), _call),
-        ((channel._UnaryUnaryMultiCallable, "future"), _call_later),
-        ((channel._UnaryStreamMultiCallable, "__call__"), _open_stream),
-        ((channel._SingleThreadedUnaryStreamMultiCallable, "__call__"), _open_stream),
-        ((channel._StreamStreamMultiCallable, "__call__"), _open_stream),
+        ((channel._UnaryUnaryMultiCallable, "__call__"), _sending(_take_answer)),
+        ((channel._UnaryUnaryMultiCallable, "with_call"), _sending(_take_answer)),
+        ((channel._UnaryUnaryMultiCallable, "future"), _sending(_watch_future)),
+        ((channel._UnaryStreamMultiCallable, "__call__"), _sending(_attach)),
+        ((channel._SingleThreadedUnaryStreamMultiCallable, "__call__"), _sending(_attach)),
+        ((channel._StreamStreamMultiCallable, "__call__"), _sending(_attach)),
         ((channel._Rendezvous, "__next__"), _next),
     ):
         patches.wrap(target, wrapper, without_it=_NOT_COUNTED)
@@ -80,7 +80,8 @@ def _begin(method: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Att
         if counted := table.GRPC_COUNTED.get(name.rpartition("/")[2]):
             model = str(getattr(args[0] if args else kwargs.get("request"), "model", ""))
             # An async call does not know its host, and on Vertex the model's location decides the rate.
-            host = (location := _LOCATION.search(model)) and f"{location[1]}-aiplatform.googleapis.com"
+            location = VERTEX_LOCATION.search(model)
+            host = f"{location[0]}-aiplatform.googleapis.com" if location and location[0] != "global" else None
             request = ModelRequest(counted[0], host, provider, None, label(model.rpartition("/")[2]), answer=counted[1])
             request.streamed = "Stream" in name or "Chunk" in name
         else:
@@ -88,33 +89,32 @@ def _begin(method: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Att
     return begin_attempt(request) if request else None
 
 
-def _call(wrapped: Any, stub: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not (attempt := _begin(getattr(stub, "_method", None), args, kwargs)):
-        return wrapped(*args, **kwargs)
-    with _noting_failure(attempt):
-        result = wrapped(*args, **kwargs)
+def _sending(watch: Callable[[Attempt, Any], None]) -> patches.Wrapper:
+    """Wraps a way to send a sync request. `watch` gets what the caller does: an answer, a future or a stream."""
+
+    def wrapper(wrapped: Any, stub: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not (attempt := _begin(getattr(stub, "_method", None), args, kwargs)):
+            return wrapped(*args, **kwargs)
+        with _noting_failure(attempt):
+            result = wrapped(*args, **kwargs)
+        watch(attempt, result)
+        return result
+
+    return wrapper
+
+
+def _take_answer(attempt: Attempt, result: Any) -> None:
     _take(attempt, result[0] if isinstance(result, tuple) else result)
-    return result
 
 
-def _call_later(wrapped: Any, stub: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not (attempt := _begin(getattr(stub, "_method", None), args, kwargs)):
-        return wrapped(*args, **kwargs)
-    with _noting_failure(attempt):
-        future = wrapped(*args, **kwargs)
+def _watch_future(attempt: Attempt, future: Any) -> None:
     future.add_done_callback(
         lambda done: _take(attempt, done.result()) if done.code().name == "OK" else _fail(attempt, done)
     )
-    return future
 
 
-def _open_stream(wrapped: Any, stub: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not (attempt := _begin(getattr(stub, "_method", None), args, kwargs)):
-        return wrapped(*args, **kwargs)
-    with _noting_failure(attempt):
-        stream = wrapped(*args, **kwargs)
-    setattr(stream, _HANDLE, AttemptHandle(attempt))
-    return stream
+def _attach(attempt: Attempt, call: Any) -> None:
+    setattr(call, _HANDLE, AttemptHandle(attempt))
 
 
 def _next(wrapped: Any, stream: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -136,7 +136,7 @@ def _start_async(wrapped: Any, call: Any, args: tuple[Any, ...], kwargs: dict[st
     method = next((one for one in args if isinstance(one, bytes) and one.startswith(b"/")), None)
     if not (attempt := _begin(method, args, kwargs)):
         return wrapped(*args, **kwargs)
-    setattr(call, _HANDLE, AttemptHandle(attempt))
+    _attach(attempt, call)
     with _noting_failure(attempt):
         return wrapped(*args, **kwargs)
 

@@ -32,7 +32,7 @@ _PATCHES: dict[str, Callable[[ModuleType], None]] = {
 
 
 def turn_on_meter() -> None:
-    seller_of("", "/")  # loads the price table, so that no request waits for that
+    seller_of("localhost", "/")  # loads the price table, so that no request waits for that
     runtime.meter = True
     for module, patch in _PATCHES.items():
         patches.on_import(module, patch)

@@ -19,7 +19,6 @@ from genai_prices.types import (
 
 from spanledger.ledger.model_names import model_name
 from spanledger.ledger.pricing import sellers
-from spanledger.ledger.pricing.addresses import place_of
 
 # Spellings that genai-prices does not know, or resolves to the model's maker and not to its host.
 _PROVIDER_SPELLINGS = (
@@ -29,6 +28,7 @@ _PROVIDER_SPELLINGS = (
     (re.compile(r"^together"), "together"),
     (re.compile(r"^x[_-]?ai\b"), "x-ai"),
 )
+_NO_PLACE = ("www", "api", "mtls")
 _BEDROCK_ID = re.compile(r"[a-z-]+\.[a-z]")
 # Endings that mark a stage or a revision of a model, and not another model.
 _STAGE = re.compile(r"(?:-(?:preview|latest|default|customtools|00\d|[01]\d-20\d\d)|\[1m\])+$")
@@ -100,8 +100,21 @@ class PriceTable:
 
     def _place_of(self, host: str | None) -> tuple[Provider | None, str | None]:
         """Returns the seller whose API a host name belongs to, and the region that it names."""
-        seller, region = place_of(host, {one.id: one.api_pattern for one in self.providers}) if host else (None, None)
-        return next((one for one in self.providers if one.id == seller), None), region
+        if not host:
+            return None, None
+        for pattern, seller, region in sellers.HOSTS:
+            if found := pattern.fullmatch(host):
+                provider = next((one for one in self.providers if one.id == seller), None)
+                return provider, found.groupdict().get("region", region)
+        # One more label within a seller's domain, as in eu.api.openai.com, names a place of its own.
+        labels = host.split(".")
+        shorter = ((".".join(labels[:at] + labels[at + 1 :]), label) for at, label in enumerate(labels[:-2]))
+        for name, place in ((host, None), *shorter):
+            for one in self.providers:
+                # A pattern matches the start of an address, so it also fits longer names, which are somebody else's.
+                if (found := re.match(one.api_pattern, f"https://{name}/")) and found.end() >= len(f"https://{name}"):
+                    return one, None if place in _NO_PLACE else place
+        return None, None
 
     def find_listing(self, provider_spelling: str | None, model: str) -> Listing | None:
         names, providers = model_name(model.lower()).routes, self.providers
@@ -148,13 +161,9 @@ def seller_at(host: str | None) -> Provider | None:
     return bundled_table().place_of(host)[0]
 
 
-def find_listing(provider_spelling: str | None, model: str) -> Listing | None:
-    return bundled_table().find_listing(provider_spelling, model)
-
-
 @lru_cache(maxsize=1024)
 def is_listed(model: str) -> bool:
-    return find_listing(None, model) is not None
+    return bundled_table().find_listing(None, model) is not None
 
 
 @lru_cache(maxsize=1024)

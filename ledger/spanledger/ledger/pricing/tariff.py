@@ -99,16 +99,17 @@ class Tariff:
         factor = sellers.regional_factor(seller, listing.id, sale.region, when.date()) if sale.region else 1
         when = sellers.moment_in_table(seller, listing.id, when, is_vertex=sale.is_vertex)
         context = _tier_context(listing, sale.tier, when)
-        standard, prices = listing.model.get_prices(when), listing.model.get_prices(when, context)
+        prices = listing.model.get_prices(when, context)
         assumed = (*self._assumed, *self._assumed_at(listing, when, has_tier=bool(context), has_region=bool(factor)))
-        key = repr((vars(prices), _starts(standard), factor, assumed))
+        starts = _starts(listing.model.get_prices(when))
+        key = repr((vars(prices), starts, factor, assumed))
         if key not in self._known:
             tier = context and sale.tier
             description = {"source": "genai-prices", "provider": seller, "model": self.model, "service_tier": tier}
-            bands = []
-            for start in sorted(_starts(standard) | _starts(prices), reverse=True):
+            bands, starts_in_tier = [], _starts(prices)
+            for start in sorted(starts | starts_in_tier, reverse=True):
                 words = f"the {tier} rate of {self.model} for short prompts, the only one that is listed"
-                of_size = () if start in _starts(prices) else (Assumption(words, "list", above=start),)
+                of_size = () if start in starts_in_tier else (Assumption(words, "list", above=start),)
                 if rates := self._rates(listing, prices, start, factor or 1, description):
                     bands.append(Band(start, rates, self._unsettled((*assumed, *of_size))))
             self._known[key] = bands

@@ -102,7 +102,7 @@ class Store:
 
     def refresh_prices(self) -> None:
         """Takes up prices that another process has changed. If none has, it costs one small query."""
-        if self.database.path and not self.database.path.exists():
+        if self.database.lacks_its_file:
             return  # making a new file is left to the next write
         self.follow_replaced_file(create=False)
         self._prices.refresh()

@@ -9,7 +9,7 @@ from typing import Any
 
 from spanledger.ledger.dialects.payloads.vocabulary import Strength, meaning_of, word_set, words_of
 from spanledger.ledger.dialects.values import MAX_COUNT, is_mapping, mapping, mappings, parsed, positive
-from spanledger.ledger.facts import Usage
+from spanledger.ledger.facts import ModelCallFact, Reply, Usage
 from spanledger.ledger.text import storable
 from spanledger.ledger.usage_arithmetic import CITATIONS, COUNT_FIELDS, TOOL_PROMPT, add_unit, restatements
 
@@ -142,6 +142,11 @@ def _in_repr(name: str, text: str) -> Iterator[CountsByKey]:
         elif piece[0] in "})" and len(path) > 1:
             path.pop()
     yield counts
+
+
+def note_unread(holder: ModelCallFact | Reply, what: str) -> None:
+    """Notes something billed that has no count. Its stand-in is no whole number, so no figure can explain it."""
+    holder.unread = {**(holder.unread or {}), what: 0.5}
 
 
 def bounded(counts: CountsByKey) -> CountsByKey:

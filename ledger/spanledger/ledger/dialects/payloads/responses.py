@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from spanledger.ledger.dialects.payloads.counts import CountsByKey, counts_in, take_counts
+from spanledger.ledger.dialects.payloads.counts import CountsByKey, counts_in, note_unread, take_counts
 from spanledger.ledger.dialects.payloads.provider_tools import (
     add_grounding,
     add_provider_tools,
@@ -107,7 +107,7 @@ def _read_charge(reply: Reply, raw: RawUsage) -> None:
         if upstream is not None:
             reply.charge_nanos = fee + upstream
         elif fee:
-            reply.unread = {**(reply.unread or {}), "usage.cost, a fee beside the provider's own charge": 0.5}
+            note_unread(reply, "usage.cost, a fee beside the provider's own charge")
 
 
 def _read_passes(reply: Reply, raw: RawUsage, numbers: NumberReader) -> None:

@@ -8,6 +8,8 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
+from spanledger.ledger.text import version_numbers
+
 Api = int
 """The API that answered a call, or a set of them as bits. A framework reads the usage of each with other code."""
 
@@ -213,5 +215,4 @@ def trust_in(scope: str, variant: str, version: str | None) -> Trust:
 
 
 def _is_before(version: str | None, first: str) -> bool:
-    own, other = ([int(number) for number in re.findall(r"\d{1,9}", one or "")] for one in (version, first))
-    return bool(own) and own < other
+    return bool(own := version_numbers(version)) and own < version_numbers(first)

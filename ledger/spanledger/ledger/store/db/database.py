@@ -79,6 +79,10 @@ class Database:
         self._engine = self._create_engine()
         _fork_gate.databases.add(self)
 
+    @property
+    def lacks_its_file(self) -> bool:
+        return self.path is not None and not self.path.exists()
+
     def _create_engine(self) -> Engine:
         # The drivers' implicit transactions are off, since we choose how each one begins.
         options: dict[str, Any] = {"isolation_level": "AUTOCOMMIT", "max_overflow": 40, "pool_use_lifo": True}

@@ -1,7 +1,6 @@
 """Which price table each process on a ledger uses, and that table's date. The record is one small setting."""
 
 import json
-import re
 from datetime import UTC, date, datetime
 
 import genai_prices
@@ -10,6 +9,7 @@ from msgspec import Struct
 from sqlalchemy import Connection
 
 from spanledger.ledger.store.db.settings import PRICE_STATE, get_setting, put_setting
+from spanledger.ledger.text import version_numbers
 
 PACKAGE_VERSION = genai_prices.__version__
 
@@ -49,7 +49,7 @@ class PriceState(Struct):
     @property
     def is_upgrade(self) -> bool:
         """Whether this process has a later package than any that has priced for the ledger."""
-        return all(_in_order(version) < _in_order(PACKAGE_VERSION) for version in self.packages)
+        return all(version_numbers(version) < version_numbers(PACKAGE_VERSION) for version in self.packages)
 
     @property
     def warning(self) -> str | None:
@@ -64,11 +64,13 @@ class PriceState(Struct):
         """The date of this process's table. If its package has never priced for the ledger, that of the latest one."""
         if not self.packages:
             return None
-        version = PACKAGE_VERSION if self.own_package else max(self.packages, key=_in_order)
+        version = PACKAGE_VERSION if self.own_package else max(self.packages, key=version_numbers)
         if self.fetch and self.fetch.table_id != self.packages[version].passes_over:
             return self.fetch.day
         # A package that comes to the ledger after a later one has no fresher prices than that.
-        return min(use.first_day for other, use in self.packages.items() if _in_order(other) >= _in_order(version))
+        return min(
+            use.first_day for other, use in self.packages.items() if version_numbers(other) >= version_numbers(version)
+        )
 
     def note_package(self, *, passes_over: str | None = None, fault: str | None = None) -> None:
         first_day = self.own_package.first_day if self.own_package else today()
@@ -85,7 +87,3 @@ def put_price_state(connection: Connection, state: PriceState) -> None:
 
 def today() -> date:
     return datetime.now(UTC).date()
-
-
-def _in_order(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", version)]

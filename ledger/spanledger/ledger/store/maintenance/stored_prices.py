@@ -37,7 +37,7 @@ class StoredPrices:
 
     def check_before_creating(self, edit: PriceEdit) -> bool:
         """Tries the edit if there is no SQLite file yet, so that a mistake creates none. True if there is none."""
-        if is_new := self._database.path is not None and not self._database.path.exists():
+        if is_new := self._database.lacks_its_file:
             _edited(PriceFile(), edit, None)
         return is_new
 

@@ -257,6 +257,13 @@ def test_a_hit_in_an_unknown_cache_is_a_doubt(headers, cost_usd, flags, recordin
     assert (seen.cost, seen.flags) == (cost_usd, flags)
 
 
+@pytest.mark.parametrize("beside", [{}, {"is_byok": False}])
+def test_openrouters_cost_is_the_charge_even_without_tokens(beside, recording):
+    with recording() as seen:
+        post("https://openrouter.ai/api/v1/chat/completions", answers.chat() | {"usage": {"cost": 0.4, **beside}})
+    assert (seen.cost, seen.task.cost_usd, seen.flags) == (0.4, 0.4, {"calls_without_usage": 1})
+
+
 def test_a_hit_that_only_the_body_tells_of(recording):
     with recording() as seen:
         post("https://gateway.example/v1/chat/completions", answers.chat(extra={"debug": {"cache_hit": True}}))

@@ -6,14 +6,14 @@ from functools import lru_cache
 from msgspec import Struct
 
 from spanledger.ledger.accounting.calls.call import BilledPass, CountedCall
-from spanledger.ledger.accounting.calls.sightings import meter_sighting_in, usage_of
+from spanledger.ledger.accounting.calls.sightings import charge_of, meter_sighting_in, usage_of
 from spanledger.ledger.accounting.calls.usage_checks import keys_in_scope
 from spanledger.ledger.diagnosis import was_cut_off
 from spanledger.ledger.facts import ExtraPass, Failure, ModelCallFact, Usage
 from spanledger.ledger.figures import REMEDIES, total
 from spanledger.ledger.pricing.book import CallPrice, PriceBook
 from spanledger.ledger.pricing.price_file import remedy_as_text
-from spanledger.ledger.pricing.sellers import REFUSAL_IS_BILLED, REFUSALS, is_openrouter
+from spanledger.ledger.pricing.sellers import REFUSAL_IS_BILLED, REFUSALS
 from spanledger.ledger.pricing.terms import CallTerms
 from spanledger.ledger.usage_arithmetic import restatements, sum_usage
 
@@ -56,7 +56,7 @@ def bill(call: CountedCall, prices: PriceBook, *, has_tools_below: bool) -> None
     if len(call.sightings) > 1 and (failure := _fetched_failure(call)):
         call.status, call.failure = "failed", failure
         return
-    if usage.input is not None or usage.output is not None or usage.units or model_call.charge_nanos is not None:
+    if usage.input is not None or usage.output is not None or usage.units or charge_of(model_call) is not None:
         _price(call, model_call, prices)
     finished = usage.input and usage.output and model_call.finish_reason not in _NO_FINISH
     if call.failure and finished and model_call.may_be_billed is None:
@@ -75,7 +75,7 @@ def bill(call: CountedCall, prices: PriceBook, *, has_tools_below: bool) -> None
         call.flag("possible_duplicates", f"calls of scope {call.fact.origin.scope} that a cache may have answered")
     if model_call.unread:
         _flag_unread(call, model_call.unread)
-    if (cut := model_call.cut_value) and model_call.charge_nanos is None:
+    if (cut := model_call.cut_value) and charge_of(model_call) is None:
         if cut.shows_charges:
             call.flag("unread_usage", keys_in_scope(call.fact, [f"{cut.key}, which a limit on its length cut off"]))
         elif call.cost_nanos:
@@ -96,9 +96,7 @@ def price_call(
     )
     if other_names:
         terms = _with_best_name(terms, model_call, prices, start_ns, other_names)
-    charge_nanos = model_call.charge_nanos
-    if charge_nanos is None and model_call.quoted_nanos is not None and is_openrouter(terms.provider, terms.host):
-        charge_nanos = model_call.quoted_nanos
+    charge_nanos = charge_of(model_call)
     answer = prices.price(terms, usage_of(model_call), start_ns, charge_nanos, is_sum=model_call.adds_up_requests)
     call = PriceBreakdown(answer, [])
     if model_call.finish_reason in REFUSALS and call.answer and not call.is_stated:

@@ -16,6 +16,7 @@ from spanledger.ledger.accounting.trace import CLOCK_SLACK_NS, PlaceInTrace, Spa
 from spanledger.ledger.facts import RANK_METER, RANK_RAW_RESPONSE, Fact, ModelCallFact, Reply, Usage
 from spanledger.ledger.model_names import identities_of
 from spanledger.ledger.pricing.catalogue import is_listed
+from spanledger.ledger.pricing.sellers import is_openrouter
 from spanledger.ledger.text import real_id
 from spanledger.ledger.usage_arithmetic import input_variants, output_variants, usage_by_field, with_passes
 
@@ -115,7 +116,14 @@ def count_variants(model_call: ModelCallFact) -> set[tuple[float, float]]:
 
 def has_figures(model_call: ModelCallFact) -> bool:
     usage = usage_of(model_call)
-    return bool(usage.input or usage.output or usage.units) or model_call.charge_nanos is not None
+    return bool(usage.input or usage.output or usage.units) or charge_of(model_call) is not None
+
+
+def charge_of(model_call: ModelCallFact) -> int | None:
+    """The charge that the seller stated, in nano-dollars. A bare `cost` is one only at OpenRouter."""
+    if model_call.charge_nanos is None and model_call.quoted_nanos is not None:
+        return model_call.quoted_nanos if is_openrouter(model_call.provider, model_call.host) else None
+    return model_call.charge_nanos
 
 
 def is_metered(sighting: Sighting) -> bool:

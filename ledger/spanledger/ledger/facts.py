@@ -189,12 +189,19 @@ class ModelCallFact(_Stored):
     """The counts are those of many requests, whose sizes are unknown, so no long-context rate is applied."""
     guesses_tools: bool = False
     """The only unit in `usage` stands for a provider's tools, whose calls this span cannot show."""
+    estimate: Usage | None = None
+    """What the whole call probably used, where the meter did not get all its counts. It includes those that it got."""
+    thread: int | None = None
+    """Calls with the same number continue one conversation, as the meter saw from their requests."""
 
 
 class ToolCallFact(_Stored):
     name: str | None = None
     call_id: str | None = None
     result: MessageRef | None = None
+    inferred: bool = False
+    """No span timed the tool. The meter saw a model ask for it, and the next request carry its result."""
+    thread: int | None = None
 
 
 class Labels(Struct, array_like=True, omit_defaults=True, gc=False, frozen=True):

@@ -31,6 +31,7 @@ QUOTED_USD = f"{PREFIX}quoted_usd"
 REFUSAL = f"{PREFIX}refusal"
 MAY_BE_REPLAYED = f"{PREFIX}may_be_replayed"
 ADDS_UP_REQUESTS = f"{PREFIX}adds_up_requests"
+ESTIMATE = f"{PREFIX}estimate"
 JOB = f"{PREFIX}job"
 SAME_AS = f"{PREFIX}same_as"
 
@@ -73,6 +74,7 @@ def billing_attributes(call: ModelCallFact) -> dict[str, Any]:
         names.CHARGE_USD: None if call.charge_nanos is None else call.charge_nanos / 10**9,
         PASSES: _in_pieces(passes),
         UNREAD: _in_pieces(bounded(call.unread or {})),
+        ESTIMATE: _in_pieces(call.estimate and _fields_of(call.estimate)),
         QUOTED_USD: None if call.quoted_nanos is None else call.quoted_nanos / 10**9,
         ADDS_UP_REQUESTS: call.adds_up_requests or None,
         REFUSAL: call.refusal,
@@ -113,6 +115,8 @@ class Meter(Reader):
         if unread := _joined(get(UNREAD)):
             call.unread = _counts(parsed(unread)) or {"counts whose names were cut off": 0.5}
         call.passes = listed_passes(_joined(get(PASSES)), lambda fields: _usage_in(fields, numbers)) or None
+        if estimate := mapping(parsed(_joined(get(ESTIMATE)))):
+            call.estimate = _usage_in(estimate, numbers)
         return call
 
 

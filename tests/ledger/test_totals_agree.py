@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import closing
 from datetime import timedelta
 from decimal import Decimal
+from operator import itemgetter
 
 import pytest
 
@@ -27,6 +28,8 @@ QUESTIONS = [
     ([("tag:customer", True, "acme")], None, None),
     ([("user", False, "ann"), ("tag:plan", True, None)], START + timedelta(days=1), MIDDLE),
     ([("model_family", True, "gpt-5-mini"), ("service", True, "mail")], None, None),
+    ([("tier", True, "standard"), ("tool", False, "fetch")], MIDDLE, None),
+    ([("tool", True, "search")], None, None),
 ]
 
 
@@ -54,8 +57,21 @@ def of_rows(rows):
     return {int(row["subject_path"].removesuffix(".py")): figures_of(row, 1) for row in rows}
 
 
-def of_calls(rows, cost="estimated_cost_usd"):
-    return Counter((row["total_tokens"], row[cost] and round(Decimal(row[cost]), 9)) for row in rows)
+def exact(usd):
+    return usd and round(Decimal(usd), 9)
+
+
+def of_calls(rows):
+    return Counter(
+        (
+            row["total_tokens"],
+            exact(row["estimated_cost_usd"]),
+            exact(row["missing_cost_usd"]),
+            row["tier"],
+            row["tool"],
+        )
+        for row in rows
+    )
 
 
 def test_summaries_of_runs_and_sessions(sent):
@@ -70,10 +86,12 @@ def test_summaries_of_runs_and_sessions(sent):
         rows = {(one.model_provider, one.model_name): one for one in summary.models}
         assert {keys: figures_of(one, by_model[keys]["tasks"]) for keys, one in rows.items()} == by_model
         failed = added_up([call for call in own if call["status"] == "failed"])
-        cost = summary.wasted_cost_usd and round(Decimal(summary.wasted_cost_usd), 9)
+        cost = exact(summary.wasted_cost_usd)
         assert (summary.wasted_tokens, cost) == ((failed["tokens"], failed["cost"]) if failed["tasks"] else (0, 0))
         assert +Counter(dict(summary.wasted_gaps)) == failed["gaps"]
+        assert exact(summary.wasted_missing_cost_usd) == failed["missing"]
         for reason in ledger.failures(run_id).reasons:
+            assert exact(reason.missing_cost_usd) == failed["missing"]
             assert (reason.wasted_tokens, reason.gaps) == (summary.wasted_tokens, summary.wasted_gaps)
 
 
@@ -82,7 +100,15 @@ def test_usage(sent, engine, tmp_path):
     store, _, calls = sent
     with Ledger(store, analytics=engine == "clickhouse" and f"chdb:{tmp_path}") as ledger:
         for question in QUESTIONS:
-            for dimensions in ([], ["run"], ["day", "service"], ["model"], ["tag:customer", "user"]):
+            for dimensions in (
+                [],
+                ["run"],
+                ["day", "service"],
+                ["model"],
+                ["tier"],
+                ["tool"],
+                ["tag:customer", "user"],
+            ):
                 assert check_answer(ledger, calls, dimensions, *question).engine == engine
 
 
@@ -100,7 +126,7 @@ def test_find_and_export(sent, filters, since, until):
         list(ledger.export("calls", **asked)),
         [call for call in chosen if call["kind"] not in ("task", "lost")],
     )
-    assert of_calls(exported) == Counter((call["tokens"], call["cost"]) for call in made)
+    assert of_calls(exported) == Counter(map(itemgetter("tokens", "cost", "missing", "tier", "tool"), made))
     assert Counter(gap for call in exported for gap in call["lacks"] if gap in CALL_GAPS) == sum(
         (call["gaps"] for call in made), Counter()
     )
@@ -113,6 +139,14 @@ def test_the_views(sent):
     with closing(connect(database)) as db:
         rows = db.execute("SELECT subject_path, total_tokens, cost_nano_usd, complete FROM usage_rows").fetchall()
         of_view = db.execute("SELECT total_tokens, cost_nano_usd, user_id, tags FROM usage_calls").fetchall()
+        sizes = db.execute("SELECT subject_path, missing_cost_usd FROM usage_rows").fetchall()
+        sizes_of_calls = db.execute("SELECT missing_cost_usd, tier, tool FROM usage_calls").fetchall()
+    assert {subject: exact(usd) for subject, usd in sizes} == {
+        f"{task}.py": sums["missing"] for task, sums in by(calls, "task").items()
+    }
+    assert Counter((exact(usd), tier, tool) for usd, tier, tool in sizes_of_calls) == Counter(
+        (call["missing"], call["tier"], call["tool"]) for call in calls if call["kind"] not in ("task", "lost")
+    )
     assert {subject: (tokens, nanos, bool(complete)) for subject, tokens, nanos, complete in rows} == {
         f"{task}.py": (sums["tokens"], sums["cost"] and sums["cost"] * 10**9, not sums["gaps"])
         for task, sums in by(calls, "task").items()

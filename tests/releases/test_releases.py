@@ -66,10 +66,13 @@ def under_current_names(answers):
 
 
 def differences(old, new, path="", ignore=()):
-    """Fields may be added. The wording of advice may change."""
+    """Fields and dimensions may be added. The wording of advice may change, and so may the order of values."""
     if isinstance(old, dict) and isinstance(new, dict):
         for name in old.keys() - {*ignore, *(["message"] if ".advice" in path else [])}:
             yield from differences(old[name], new.get(name, "<missing>"), f"{path}.{name}", ignore)
+    elif path == ".dimensions.items":
+        by_name = ({one["name"]: one | {"values": sorted(one["values"])} for one in side} for side in (old, new))
+        yield from differences(*by_name, f"{path}[]", ignore)
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         for index, pair in enumerate(zip(old, new, strict=True)):
             yield from differences(*pair, f"{path}[{index}]", ignore)

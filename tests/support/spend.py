@@ -1,13 +1,17 @@
 """Random traffic over ten days, with a plain record of each call, and the sums that questions should give."""
 
+import json
 from collections import Counter, defaultdict
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
+from spanledger.ledger.dialects.producers import meter
 from tests.support.spans import Span, chat, task, tool
 
 START = datetime(2026, 12, 25, tzinfo=UTC)
-OF_MODEL = ["model", "model_family", "provider"]
+OF_MODEL = ["model", "model_family", "provider", "tier"]
+TIERS = {None: "standard", "default": "standard", "ON_DEMAND": "standard", "auto": "standard", "batch": "batch"}
+TOOLS = ["search", "fetch"]
 # With list prices in dollars per million tokens.
 MODELS = [
     ("gpt-5-mini", "gpt-5-mini", "openai", "0.25", "2"),
@@ -28,7 +32,7 @@ OF_CALL = {
     "service": ["shop", "mail"],
     "environment": [None, "production", "staging"],
 }
-DIMENSIONS = ["hour", "day", "month", *OF_MODEL, *OF_CALL, *OF_TASK]
+DIMENSIONS = ["hour", "day", "month", *OF_MODEL, "tool", *OF_CALL, *OF_TASK]
 PAYERS = {"user": "user.id", "tag:customer": "spanledger.tag.customer", "tag:plan": "spanledger.tag.plan"}
 # How a request can go wrong: its error, and the gap that this leaves.
 MISHAPS = {
@@ -65,9 +69,12 @@ class Traffic:
         spans, calls = [], []
         for _ in range(0 if filed["status"] == "skipped" else rng.randint(is_open, 5)):
             at_ms += rng.choice([2_000, 50_000, 3_000_000, 40_000_000])
-            calls.append({**filed, **_dated(at_ms), "gaps": Counter()})
+            calls.append({**filed, **_dated(at_ms), "gaps": Counter(), "missing": 0, "tool": None})
             spans.append(self._call(root, at_ms, calls[-1], stamps))
-        nowhere = {**dict.fromkeys([*OF_MODEL, *OF_CALL]), "service": "shop", "gaps": Counter()}
+            while calls[-1]["kind"] == "tool" and not is_open and rng.random() < 0.5:
+                calls.append({**calls[-1], "gaps": Counter()})
+                spans.append(self._call(spans[-1], at_ms, calls[-1], stamps, is_inside=True))
+        nowhere = {**dict.fromkeys([*OF_MODEL, "tool", *OF_CALL]), "missing": 0, "service": "shop", "gaps": Counter()}
         if dropped and calls:
             lost = {"kind": "lost", "agent": "chat_agent", "tokens": None, "cost": None}
             calls.append({**filed, **nowhere, **_dated(at_ms), **lost})
@@ -84,29 +91,36 @@ class Traffic:
         root.end = at_ms + 2_000
         return spans if is_open else [*spans, root]
 
-    def _call(self, root, at_ms, call, stamps):
+    def _call(self, root, at_ms, call, stamps, is_inside=False):
         rng = self._rng
-        call |= {name: rng.choice(values) for name, values in OF_CALL.items()}
+        call |= {} if is_inside else {name: rng.choice(values) for name, values in OF_CALL.items()}
         own = {name: rng.choice(OF_TASK[name][1:]) for name in PAYERS if rng.random() < 0.1}
         more = {**stamps, "gen_ai.agent.name": call["agent"], "langsmith.metadata.langgraph_node": call["node"]}
         more |= {PAYERS[name]: value for name, value in own.items()}
         call |= {**own, **dict.fromkeys(OF_MODEL), "kind": "tool", "tokens": 0, "cost": 0}
         resource = {"service.name": call["service"], "deployment.environment.name": call["environment"]}
         if rng.random() < 0.25:
-            return tool(root, at_ms, at_ms + 100, more=more, resource=resource)
+            call["tool"] = rng.choice([name for name in TOOLS if name != call["tool"]])
+            return tool(root, at_ms, at_ms + 100, call["tool"], more=more, resource=resource)
         model, family, provider, *rates = rng.choice(MODELS)
-        tokens, error = (rng.randint(1, 900), rng.randint(1, 900)), None
-        cost = sum(count * Decimal(rate) for count, rate in zip(tokens, rates, strict=True)) / 10**6
+        more["spanledger.service_tier"] = tier = rng.choice(list(TIERS))
+        rates = [Decimal(rate) / (2 if tier == "batch" else 1) for rate in rates]
+        tokens, error, scope = (rng.randint(1, 900), rng.randint(1, 900)), None, {}
+        cost = sum(count * rate for count, rate in zip(tokens, rates, strict=True)) / 10**6
         call |= {"kind": "answered", "tokens": sum(tokens), "cost": cost}
         if (fate := rng.choice([*MISHAPS, "unpriced", *["fine"] * 10])) == "unpriced":
             model = family = "unheard-of"
-            call |= {"cost": None, "gaps": Counter(unpriced_calls=1)}
+            call |= {"cost": None, "missing": None, "gaps": Counter(unpriced_calls=1)}
         elif fate in MISHAPS:
+            estimate = json.dumps({"input": tokens[0], "output": tokens[1]})
             tokens, (error, gap) = (None, None), MISHAPS[fate]
             call |= {"kind": "failed" if error else "answered", **dict.fromkeys(["tokens", "cost"], None if gap else 0)}
-            call["gaps"] = Counter([gap] if gap else [])
-        call |= {"model": model, "model_family": family, "provider": provider}
-        named = {"model": model, "provider": provider}
+            call |= {"gaps": Counter([gap] if gap else []), "missing": None if gap else 0}
+            if rng.random() < 0.8:
+                more |= {meter.ESTIMATE: estimate}
+                scope, call["missing"] = {"scope": meter.SCOPE}, cost if gap else 0
+        call |= {"model": model, "model_family": family, "provider": provider, "tier": TIERS[tier]}
+        named = {"model": model, "provider": provider, **scope}
         return chat(root, at_ms, at_ms + 100, tokens, **named, more=more, resource=resource, error=error)
 
 
@@ -142,7 +156,9 @@ def expected_groups(calls, dimensions):
 
 def added_up(calls):
     of_tasks, kinds = {call["task"]: call["task gaps"] for call in calls}, Counter(call["kind"] for call in calls)
+    sizes = [call["missing"] for call in calls]
     return {
+        "missing": None if None in sizes or any(of_tasks.values()) else sum(sizes),
         "tasks": len(of_tasks),
         **{kind: kinds[kind] for kind in ("answered", "failed", "tool")},
         **{name: _known(calls, name) for name in ("tokens", "cost")},
@@ -171,16 +187,18 @@ def check_answer(ledger, calls, dimensions, filters=(), since=None, until=None):
     assert {tuple(item.keys.values()): figures_of(item, item.task_count) for item in report.items} == expected
     whole = added_up(chosen)
     # A span that was lost may be of a call by any agent to any model.
-    known_of_task = [one for one in filters if one[0] not in (*OF_MODEL, "agent", "node")]
+    known_of_task = [one for one in filters if one[0] not in (*OF_MODEL, "agent", "node", "tool")]
     anyones = added_up([call for call in calls if matches(call, known_of_task, since, until)])
     whole["gaps"] |= +Counter(dropped_spans=anyones["gaps"]["dropped_spans"])
+    whole["missing"] = None if whole["gaps"]["dropped_spans"] else whole["missing"]
     assert figures_of(report.total, ledger.tasks(limit=1, **asked).task_count) == whole
     return report
 
 
 def figures_of(totals, task_count):
-    cost = totals["estimated_cost_usd"]
+    cost, missing = totals["estimated_cost_usd"], totals["missing_cost_usd"]
     return {
+        "missing": missing and round(Decimal(missing), 9),
         "tasks": task_count,
         "answered": totals["llm_step_count"],
         "failed": totals["failed_llm_step_count"],

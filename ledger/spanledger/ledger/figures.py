@@ -223,6 +223,8 @@ GAPS, CAVEATS = _declared(Gaps, Flag), _declared(Caveats, Flag)
 FLAGS = GAPS | CAVEATS
 FLAG_BITS = {name: 1 << flag.bit for name, flag in FLAGS.items() if flag.bit is not None}
 CALL_FLAGS = tuple(name for name, flag in FLAGS.items() if flag.counted_on == "call")
+CALL_GAPS = tuple(name for name in CALL_FLAGS if name in GAPS)
+CALL_GAP_BITS = sum(FLAG_BITS[name] for name in CALL_GAPS)
 TASK_FLAGS = tuple(name for name, flag in FLAGS.items() if flag.counted_on == "task")
 
 REMEDIES = "remedies"
@@ -233,7 +235,10 @@ USAGE_COLUMNS = {"input_tokens": "input", "output_tokens": "output", **USAGE_PAR
 """Maps each column of token counts to its field in `facts.Usage`."""
 
 UNKNOWN_UNLESS_REPORTED = (*USAGE_COLUMNS, "cost_nanos")
-FIGURES = (*UNKNOWN_UNLESS_REPORTED, "cache_saving_nanos", "llm_step_count", "failed_llm_step_count", "tool_call_count")
+SIZE_OF_GAPS = ("missing_nanos", "sized_gaps")
+"""The estimated cost of the gaps that have a size, and their number. Both are None while there is no such gap."""
+OPTIONAL_FIGURES = (*UNKNOWN_UNLESS_REPORTED, *SIZE_OF_GAPS)
+FIGURES = (*OPTIONAL_FIGURES, "cache_saving_nanos", "llm_step_count", "failed_llm_step_count", "tool_call_count")
 """What any set of calls adds up to, beside its flags. A name that ends in `_nanos` is money, in nano-dollars."""
 
 

@@ -125,6 +125,8 @@ class Totals(Counts):
 
     failed_llm_step_count: int
     estimated_cost_usd: float | None
+    missing_cost_usd: float | None
+    """An estimate of what the gaps cost beyond `estimated_cost_usd`. 0 with no gap, and null if any has no size."""
     complete: bool
     """Whether there is no gap. If there is one, the figures are lower bounds."""
     gaps: Gaps
@@ -161,6 +163,8 @@ class Aggregate(Totals):
     wasted_cost_usd: float | None
     wasted_gaps: Gaps
     """The gaps that make the wasted tokens and cost lower bounds."""
+    wasted_missing_cost_usd: float | None
+    """An estimate of what `wasted_gaps` cost. Null if any has no size."""
 
 
 class Gate(PublicModel):
@@ -388,6 +392,8 @@ class Call(UsageParts):
     total_tokens: int | None
     cache_write_1h_tokens: int | None
     estimated_cost_usd: float | None
+    missing_cost_usd: float | None
+    """An estimate of what the call cost beyond `estimated_cost_usd`. 0 with no gap, and null if its gap has no size."""
     started_at: datetime
     ttft_ms: int | None
     """The time from the request to the provider's first stream item of any kind."""
@@ -412,6 +418,12 @@ class Call(UsageParts):
     """The call's own user, or else its task's."""
     tags: dict[str, str] = Field(default_factory=dict)
     """The call's own tags, and those of its task that have other names."""
+    tier: str | None = None
+    """A model call's service tier, such as `standard`, `batch`, `flex` or `priority`."""
+    tool: str | None = None
+    """The tool that this call is, or the nearest one that it was made inside of."""
+    inferred: bool = False
+    """Whether the tool call is known only from the model's requests, so that its latency is an upper bound."""
 
 
 class Subagent(PublicModel):
@@ -617,6 +629,8 @@ class FailureReason(PublicModel):
     count: int
     wasted_tokens: int | None
     wasted_cost_usd: float | None
+    missing_cost_usd: float | None
+    """An estimate of what the gaps cost beyond `wasted_cost_usd`. Null if any has no size."""
     complete: bool
     gaps: Gaps
     examples: list[FailureExample]

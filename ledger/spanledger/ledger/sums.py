@@ -7,12 +7,20 @@ from typing import TYPE_CHECKING, Any, Self
 from msgspec import Struct, defstruct
 from msgspec.structs import astuple, replace
 
-from spanledger.ledger.figures import CALL_FLAGS, FIGURES, FLAGS, GAPS, UNKNOWN_UNLESS_REPORTED, USAGE_COLUMNS, total
+from spanledger.ledger.figures import (
+    CALL_GAPS,
+    FIGURES,
+    FLAGS,
+    GAPS,
+    OPTIONAL_FIGURES,
+    UNKNOWN_UNLESS_REPORTED,
+    USAGE_COLUMNS,
+    total,
+)
 
 _NAMES = (*FIGURES, *FLAGS)
 _INDEXES = range(len(_NAMES))
 _INDEXES_OF_UNKNOWNS = tuple(map(_NAMES.index, UNKNOWN_UNLESS_REPORTED))
-_GAPS_OF_CALLS = tuple(name for name in CALL_FLAGS if name in GAPS)
 _ZEROS, _UNKNOWN_TOKENS = dict.fromkeys(UNKNOWN_UNLESS_REPORTED, 0), dict.fromkeys(USAGE_COLUMNS)
 
 if TYPE_CHECKING:
@@ -23,9 +31,7 @@ if TYPE_CHECKING:
         def __setattr__(self, name: str, value: Any) -> None: ...
 
 else:
-    _Fields = defstruct(
-        "_Fields", [(name, Any, None if name in UNKNOWN_UNLESS_REPORTED else 0) for name in _NAMES], gc=False
-    )
+    _Fields = defstruct("_Fields", [(name, Any, None if name in OPTIONAL_FIGURES else 0) for name in _NAMES], gc=False)
 
 
 class Sums(_Fields):
@@ -47,6 +53,10 @@ class Sums(_Fields):
         """Returns the count of each gap that is above zero."""
         return {name: count for name, count in self.flags().items() if name in GAPS}
 
+    def missing_cost_nanos(self) -> float | None:
+        """Returns an estimate of what the gaps cost: 0 if there is no gap, and None if any has no size."""
+        return (self.missing_nanos or 0) if sum(self.gaps().values()) == (self.sized_gaps or 0) else None
+
     def stated(self) -> Self:
         """Returns the sums as shown to a user. Add up first: these zeros would pass for reported ones in a larger sum.
 
@@ -55,7 +65,7 @@ class Sums(_Fields):
         """
         if self.cost_nanos:
             return self
-        if not any(map(self.__getitem__, _GAPS_OF_CALLS)):
+        if not any(map(self.__getitem__, CALL_GAPS)):
             is_unbilled = self.cost_nanos == 0 or self.tool_call_count or self.failed_llm_step_count
             return replace(self, **_ZEROS) if is_unbilled and not (self.llm_step_count or self.total_tokens) else self
         cost_nanos = self.cost_nanos if self.input_tokens and not self.unpriced_calls else None

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from spanledger.ledger.model_names import model_name
 from spanledger.ledger.pricing.catalogue import Listing
-from spanledger.ledger.pricing.terms import Sale
+from spanledger.ledger.pricing.terms import STANDARD_TIER, Sale
 
-STANDARD_TIER, GLOBAL_REGION = "standard", "global"
+GLOBAL_REGION = "global"
 NO_PROVIDER = "unknown"
 """The provider in an entry for the calls that name none."""
 LISTED = "listed"

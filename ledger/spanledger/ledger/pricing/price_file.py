@@ -21,9 +21,9 @@ import tomli_w
 
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.pricing.catalogue import find_provider
-from spanledger.ledger.pricing.own_prices import LISTED, NAME_FIELDS, STANDARD_TIER, Coverage, OwnPrice
+from spanledger.ledger.pricing.own_prices import LISTED, NAME_FIELDS, Coverage, OwnPrice
 from spanledger.ledger.pricing.rates import MAX_RATE, RATE_NAMES, is_whole_price
-from spanledger.ledger.pricing.terms import CallTerms
+from spanledger.ledger.pricing.terms import tier_name
 from spanledger.ledger.text import storable
 
 COVERAGE_KEYS = ("model", "provider", "host", "tier", "region", "above", "from", "until")
@@ -111,7 +111,7 @@ def coverage_of(fields: EntryFields, named: KeySpelling) -> Coverage:
     if (above := fields.get("above")) is not None and (type(above) is not int or not 0 < above < 10**12):
         raise BadInput(f"{named('above')} must be a count of input tokens, such as 32000")
     seller = find_provider(provider)
-    tier = tier and (CallTerms(None, None, tier=tier).special_tier or STANDARD_TIER)
+    tier = tier and tier_name(tier)
     return Coverage(
         model, seller.id if seller else provider, host and _host(host, named), tier, region, above, since, until
     )

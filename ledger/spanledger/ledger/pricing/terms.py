@@ -8,13 +8,20 @@ from spanledger.ledger.model_names import are_one_model
 from spanledger.ledger.pricing import sellers
 from spanledger.ledger.pricing.catalogue import Listing, PriceTable
 
-_STANDARD_TIERS = ("", "auto", "default", "standard", "standard_only", "on_demand", "unspecified", "none")
+STANDARD_TIER = "standard"
+_STANDARD_TIERS = ("", "auto", "default", STANDARD_TIER, "standard_only", "on_demand", "unspecified", "none")
 _NO_REGION = ("", "global", "not_available", "none")
 _ROUTER = re.compile(r"model[-_]?router")
 _BEDROCK_PROFILE = re.compile(r"(?:^|/)([a-z-]+)\.[a-z]+\.[a-z]|^arn:[\w-]+:bedrock:([a-z0-9-]+):")
 _REGION_IN_ROUTE = re.compile(rf"{sellers.VERTEX_LOCATION.pattern}|\bazure/(?:us|eu|apac)(?=/)")
 _WAY_TO_SERVE = re.compile(r":(free|online|nitro|batch|extended)\b")
 _CLIENTS = ("openai", "anthropic", "litellm")
+
+
+def tier_name(stated: str | None) -> str:
+    """Returns one name for each tier, however a seller spells it. A call that states none is at the standard tier."""
+    tier = (stated or "").lower().removeprefix("on_demand_")
+    return STANDARD_TIER if tier in _STANDARD_TIERS else tier
 
 
 class CallTerms(NamedTuple):
@@ -29,8 +36,7 @@ class CallTerms(NamedTuple):
 
     @property
     def special_tier(self) -> str | None:
-        tier = (self.tier or "").lower()
-        return None if tier in _STANDARD_TIERS else tier.removeprefix("on_demand_")
+        return None if (tier := tier_name(self.tier)) == STANDARD_TIER else tier
 
     @property
     def special_region(self) -> str | None:

@@ -16,13 +16,14 @@ _FIRST_COLUMNS = {
         task_id run_id subject_path status total_input_tokens total_output_tokens total_tokens cached_input_tokens
         cache_write_tokens reasoning_tokens llm_step_count tool_call_count failed_llm_step_count estimated_cost_usd
         complete gaps caveats session_id trace_id trace_url subject_id model_provider model_name error_type
-        error_message diagnostic_code skip_reason duration_ms created_at tags steps
+        error_message diagnostic_code skip_reason duration_ms created_at tags steps user service environment
     """,
     "calls": """
         run_id session_id task_id call_index type status agent call_kind metric_key event_id event_name
         used_fallback model_provider model_name response_id tool_name tool_call_id input_tokens output_tokens
         total_tokens cached_input_tokens cache_write_tokens cache_write_1h_tokens reasoning_tokens
         estimated_cost_usd started_at ttft_ms elapsed_ms tool_latency_ms error_type error_message lacks spans price
+        node units passes assumptions user tags
     """,
     "groups": """
         task_count estimated_cost_usd cached_input_tokens cache_write_tokens reasoning_tokens total_input_tokens

@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 
 from spanledger.ledger.accounting.calls.call import DEFAULT_AGENT
 from spanledger.ledger.errors import BadInput, NotFound
-from spanledger.ledger.figures import FLAG_BITS, USAGE_COLUMNS, total
+from spanledger.ledger.figures import CALL_GAP_BITS, FLAG_BITS, USAGE_COLUMNS, total
 from spanledger.ledger.models import Call, Subagent, TaskDetail, TaskPage, TaskStatus, UsagePage, UsageRow, figures_only
 from spanledger.ledger.reports.advice import advice_for
 from spanledger.ledger.reports.parameters import Paging, check_choice, from_ns
@@ -163,6 +163,7 @@ def call_of(call: CallRecord) -> Call:
             "tool_call_id": call.request_id if is_tool else None,
             "total_tokens": total(tokens["input_tokens"], tokens["output_tokens"]),
             "estimated_cost_usd": 0 if is_tool else usd(call.sums.cost_nanos),
+            "missing_cost_usd": usd(call.sums.missing_nanos) if flags & CALL_GAP_BITS else 0,
             "started_at": from_ns(call.started_ns),
             "elapsed_ms": None if is_tool else call.elapsed_ms,
             "tool_latency_ms": call.elapsed_ms if is_tool else None,

@@ -27,6 +27,7 @@ def totals_of(sums: Sums) -> FieldValues:
         "total_tokens": sums.total_tokens,
         **{name: sums[name] for name in (*USAGE_PARTS, "llm_step_count", "failed_llm_step_count", "tool_call_count")},
         "estimated_cost_usd": usd(sums.cost_nanos),
+        "missing_cost_usd": usd(sums.missing_cost_nanos()),
         "complete": not any(gaps.values()),
         "gaps": gaps,
         "caveats": {name: getattr(sums, name) for name in CAVEATS},
@@ -36,7 +37,11 @@ def totals_of(sums: Sums) -> FieldValues:
 def waste_of(parts: Sequence[Sums]) -> FieldValues:
     """The waste fields for the sums of failed or cancelled tasks. With no such task, the waste is a true 0."""
     sums = add_up(parts or [Sums(cost_nanos=0)]).stated()
-    return {"wasted_tokens": sums.total_tokens, "wasted_cost_usd": usd(sums.cost_nanos)}
+    return {
+        "wasted_tokens": sums.total_tokens,
+        "wasted_cost_usd": usd(sums.cost_nanos),
+        "missing_cost_usd": usd(sums.missing_cost_nanos()),
+    }
 
 
 def aggregate_of(by_status: Sequence[StatusSums], gaps_of_no_task: Sums) -> FieldValues:
@@ -45,12 +50,13 @@ def aggregate_of(by_status: Sequence[StatusSums], gaps_of_no_task: Sums) -> Fiel
     task_count, fields = sum(counts.values()), totals_of(sums)
     wasted = [one.sums for one in by_status if one.status in ("failed", "cancelled")]
     # Lost spans may be those of a failed task. Work that is still going on has not failed.
-    lost = replace(gaps_of_no_task, open_runs=0)
+    with_lost = add_up([replace(gaps_of_no_task, open_runs=0), *wasted])
     awaiting = total(*(one.sums.calls_without_parent for one in by_status if one.status == "open"))
     ends = [one.ended_ns for one in by_status]
     cached, duration_ms = sums.cached_input_tokens, total(*(one.duration_ms for one in by_status))
     return {
-        **fields,
+        **waste_of(wasted),
+        **fields,  # whose `missing_cost_usd` is that of all tasks
         **{f"{status}_count": counts.get(status, 0) for status in STATUSES},
         "started_at": from_ns(min((one.started_ns for one in by_status), default=None)),
         "ended_at": None if None in ends else from_ns(max((end or 0 for end in ends), default=None)),
@@ -61,8 +67,8 @@ def aggregate_of(by_status: Sequence[StatusSums], gaps_of_no_task: Sums) -> Fiel
         "avg_cost_per_task_usd": _ratio(fields["estimated_cost_usd"], task_count),
         "cache_hit_pct": _ratio(cached and 100 * cached, sums.input_tokens),
         "cache_savings_usd": None if sums.cost_nanos is None or cached is None else usd(sums.cache_saving_nanos),
-        **waste_of(wasted),
-        "wasted_gaps": add_up([lost, *wasted]).gaps(),
+        "wasted_gaps": with_lost.gaps(),
+        "wasted_missing_cost_usd": usd(with_lost.missing_cost_nanos()),
     }
 
 

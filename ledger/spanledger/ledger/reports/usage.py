@@ -8,7 +8,7 @@ from time import time_ns
 from typing import Literal, NamedTuple
 
 from spanledger.ledger.errors import BadInput
-from spanledger.ledger.figures import CALL_FLAGS, GAPS, TASK_FLAGS, PublicModel
+from spanledger.ledger.figures import CALL_GAPS, GAPS, SIZE_OF_GAPS, TASK_FLAGS, PublicModel
 from spanledger.ledger.models import Totals, UsageReport
 from spanledger.ledger.reports.advice import advice_for
 from spanledger.ledger.reports.parameters import Period, period_name, period_of, period_range
@@ -25,7 +25,7 @@ MAX_MONITORED_SERIES = 100
 MAX_SERIES_LABEL_CHARS = 120
 _MOST_HOURS = 49  # two days, which need not begin on the hour
 _NS_PER_HOUR = 3_600 * 10**9
-_OF_AGENT = ("agent", "node")
+_OF_AGENT = ("agent", "node", "tool")
 
 GroupQuery = Callable[[Question], list[GroupSums]]
 """Adds up a question's groups, in the store or in the copy in ClickHouse."""
@@ -142,9 +142,9 @@ def _item(group: GroupSums, dimensions: tuple[str, ...], of_runs: Mapping[GroupK
 
 
 def _gaps_that_may_match(groups_of: GroupQuery, question: Question, matching: Sums) -> Iterator[Sums]:
-    """The gaps that the filters leave out only because it is not known which model, agent or node they concern."""
+    """The gaps that the filters leave out only because it is not known which model, agent or tool they concern."""
     of_model = [one for one in question.filters if one.dimension in MODEL_DIMENSIONS]
-    if of_model or any(one.dimension in _OF_AGENT and not one.admits(None) for one in question.filters):
+    if of_model or any(one.dimension in _OF_AGENT for one in question.filters):
         others = (one for one in question.filters if one.dimension not in (*MODEL_DIMENSIONS, *_OF_AGENT))
         for group in groups_of(Question((), tuple(others), question.window)):
             yield Sums(**{name: group.sums[name] - matching[name] for name, gap in GAPS.items() if gap.of_any_model})
@@ -154,7 +154,7 @@ def _gaps_that_may_match(groups_of: GroupQuery, question: Question, matching: Su
             keys = dict(zip((*MODEL_DIMENSIONS, KIND), group.keys, strict=True))
             unmet = [keys[one.dimension] for one in of_model if not one.admits(keys[one.dimension])]
             if keys[KIND] != "task" and (unmet or keys[KIND] != "model") and not any(unmet):
-                yield Sums(**{name: count for name, count in group.sums.gaps().items() if name in CALL_FLAGS})
+                yield Sums(**{name: group.sums[name] for name in (*CALL_GAPS, *SIZE_OF_GAPS)})
 
 
 def timeline(groups_of: GroupQuery, question: Question, measure: Measure) -> Timeline:

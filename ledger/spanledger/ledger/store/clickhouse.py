@@ -21,7 +21,7 @@ import msgspec
 
 from spanledger.ledger.accounting.tasks.subtotals import NS_PER_DAY, NS_PER_MINUTE
 from spanledger.ledger.errors import BadInput, LedgerError
-from spanledger.ledger.figures import FIGURES, UNKNOWN_UNLESS_REPORTED
+from spanledger.ledger.figures import FIGURES, OPTIONAL_FIGURES
 from spanledger.ledger.store.queries.questions import (
     CALL_DIMENSIONS,
     KIND,
@@ -57,7 +57,7 @@ _SUBTOTAL_COLUMNS = {
     "started_ns": "Int64",
     **dict.fromkeys((KIND, *CALL_DIMENSIONS), _NAME),
     "user": "String",
-    **{name: "Nullable(Int64)" if name in UNKNOWN_UNLESS_REPORTED else "Int64" for name in FIGURES},
+    **{name: "Nullable(Int64)" if name in OPTIONAL_FIGURES else "Int64" for name in FIGURES},
     "tags": f"Map({_NAME}, String)",
     "flags": _FLAGS,
 }

@@ -1,24 +1,26 @@
-"""A model call's tokens, its price and its gaps. The budgets share `price_call`, so they agree with the ledger."""
+"""A model call's tokens, its price and its gaps. Budgets share `probable_spend`, so they agree with the ledger."""
 
 from collections.abc import Iterable
 from functools import lru_cache
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from spanledger.ledger.accounting.calls.call import BilledPass, CountedCall
+from spanledger.ledger.accounting.calls.call import BilledPass, CountedCall, has_finished
 from spanledger.ledger.accounting.calls.sightings import charge_of, meter_sighting_in, usage_of
 from spanledger.ledger.accounting.calls.usage_checks import keys_in_scope
 from spanledger.ledger.diagnosis import was_cut_off
-from spanledger.ledger.facts import ExtraPass, Failure, ModelCallFact, Usage
-from spanledger.ledger.figures import REMEDIES, total
+from spanledger.ledger.facts import ExtraPass, Failure, ModelCallFact
+from spanledger.ledger.figures import CALL_GAP_BITS, FLAG_BITS, REMEDIES, total
 from spanledger.ledger.pricing.book import CallPrice, PriceBook
 from spanledger.ledger.pricing.price_file import remedy_as_text
+from spanledger.ledger.pricing.rates import Rates
 from spanledger.ledger.pricing.sellers import REFUSAL_IS_BILLED, REFUSALS
-from spanledger.ledger.pricing.terms import CallTerms
-from spanledger.ledger.usage_arithmetic import restatements, sum_usage
+from spanledger.ledger.pricing.terms import CallTerms, tier_name
+from spanledger.ledger.usage_arithmetic import restatements, sum_usage, with_passes
 
 _MOST_TOKENS_OF_NO_OUTPUT = 8  # an empty answer may still count a few
-_NO_FINISH = (None, "error", "unknown", "other")
+_GAPS_THAT_ESTIMATES_COVER = (FLAG_BITS["cut_off_calls"], FLAG_BITS["calls_without_usage"])
 
 _terms_of = lru_cache(maxsize=1024)(CallTerms)  # a cache lookup is quicker than building the tuple
 
@@ -40,6 +42,18 @@ class PriceBreakdown(Struct, gc=False):
         return [self.answer] if self.is_stated else [self.answer, *(priced for _, priced in self.passes)]
 
 
+class ProbableSpend(Struct, gc=False):
+    """What a call and its passes used, with the meter's estimate in place of the counts that are missing."""
+
+    cost_nanos: int
+    """The cost of the parts that have a price."""
+    tokens: int
+    unpriced: list[str | None]
+    """The model's name for each part that has no price."""
+    is_whole: bool
+    """True if an estimate covers all that the call is billed by, and every part has a price."""
+
+
 def bill(call: CountedCall, prices: PriceBook, *, has_tools_below: bool) -> None:
     """Give a model call its tokens, its price and its gaps (rules 2, 6, 10 and 11)."""
     model_call = call.model_call
@@ -52,14 +66,13 @@ def bill(call: CountedCall, prices: PriceBook, *, has_tools_below: bool) -> None
         call.status = "cache_hit"
         return
     call.usage = usage = model_call.raw_usage or model_call.usage
-    call.cost_nanos = None
+    call.cost_nanos, call.tier = None, tier_name(model_call.service_tier)
     if len(call.sightings) > 1 and (failure := _fetched_failure(call)):
         call.status, call.failure = "failed", failure
         return
     if usage.input is not None or usage.output is not None or usage.units or charge_of(model_call) is not None:
         _price(call, model_call, prices)
-    finished = usage.input and usage.output and model_call.finish_reason not in _NO_FINISH
-    if call.failure and finished and model_call.may_be_billed is None:
+    if call.failure and has_finished(model_call) and model_call.may_be_billed is None:
         call.status, call.failure = "answered", None  # the error came in the caller, after the answer
     if call.failure:
         started = bool(usage.input or usage.output) or _first_item_came(call, model_call)
@@ -67,7 +80,7 @@ def bill(call: CountedCall, prices: PriceBook, *, has_tools_below: bool) -> None
         if (started or was_cut_off(call.failure)) if known is None else known:
             call.status = "cut_off"
             call.flag("cut_off_calls")
-    elif not _is_complete(usage, call, model_call) or (model_call.partial_if_tools_below and has_tools_below):
+    elif not _is_complete(model_call, call.rates) or (model_call.partial_if_tools_below and has_tools_below):
         call.flag("calls_without_usage")
     is_instant = model_call.took_no_time and call.cost_nanos and not call.failure
     # On a producer's span, a hit beside cached tokens is taken for the provider's own cache.
@@ -80,6 +93,33 @@ def bill(call: CountedCall, prices: PriceBook, *, has_tools_below: bool) -> None
             call.flag("unread_usage", keys_in_scope(call.fact, [f"{cut.key}, which a limit on its length cut off"]))
         elif call.cost_nanos:
             call.flag("calls_at_assumed_rate", f"that no charge was lost when a limit on its length cut off {cut.key}")
+    if model_call.estimate and call.flags & CALL_GAP_BITS in _GAPS_THAT_ESTIMATES_COVER:
+        spend = probable_spend(model_call, prices, call.fact.start_ns, _names_if_metered(call))
+        if spend.is_whole:
+            call.missing_nanos = spend.cost_nanos - (call.cost_nanos or 0)
+
+
+def probable_spend(
+    model_call: ModelCallFact, prices: PriceBook, start_ns: int, other_names: Iterable[str] = ()
+) -> ProbableSpend:
+    """Prices a call by its estimate, if it has one. The cost and the tokens are never below those that were counted."""
+    versions, passes = [model_call], model_call.passes or ()
+    if estimate := model_call.estimate:
+        units = (usage_of(model_call).units or {}) | (estimate.units or {})
+        versions.append(
+            replace(model_call, usage=replace(estimate, units=units or None), raw_usage=None, partial=False)
+        )
+    priced = [price_call(one, prices, start_ns, other_names).parts for one in versions]
+    usages, parts = [with_passes(usage_of(one), passes) for one in versions], priced[-1]
+    names = (model_call.response_model or model_call.request_model, *(one.model for one in passes))
+    unpriced = [name for name, part in zip(names, parts, strict=False) if part is None]
+    covers_answer = bool(estimate and parts[0] and _is_complete(versions[-1], parts[0].rates))
+    return ProbableSpend(
+        cost_nanos=max(sum(part.cost_nanos for part in one if part) for one in priced),
+        tokens=max((usage.input or 0) + (usage.output or 0) for usage in usages),
+        unpriced=unpriced,
+        is_whole=covers_answer and not unpriced and not any(map(_lacks_usage, passes)),
+    )
 
 
 def price_call(
@@ -126,18 +166,23 @@ def _price_refusal(priced: CallPrice, model_call: ModelCallFact) -> None:
         priced.assumptions += ("that Claude's refusal was billed, though most that come before any output are free",)
 
 
-def _is_complete(usage: Usage, call: CountedCall, model_call: ModelCallFact) -> bool:
+def _is_complete(model_call: ModelCallFact, rates: Rates | None) -> bool:
     """True if the usage has every count that the price needs, and none contradicts another."""
-    if call.rates and not call.rates.counts_tokens and not call.rates.is_free:  # billed by the character or second
-        return bool(call.rates.used_by(usage))
+    usage = usage_of(model_call)
+    if rates and not rates.counts_tokens and not rates.is_free:  # billed by the character or second
+        return bool(rates.used_by(usage))
     if not usage.input:  # a running total may grow by searches alone, and a call with no price has that as its gap
-        return model_call.adds_up_requests or bool(usage.units and not call.rates and not usage.output)
+        return model_call.adds_up_requests or bool(usage.units and not rates and not usage.output)
     return not (
         (usage.output is None and not model_call.embedding)
         or (model_call.partial and not model_call.raw_usage)
         or (usage.cache_read or 0) + (usage.cache_write or 0) > usage.input
         or (usage.reasoning or 0) > (usage.output or 0)
     )
+
+
+def _lacks_usage(extra: ExtraPass) -> bool:
+    return extra.usage.input is None and not extra.usage.units
 
 
 def _price(call: CountedCall, model_call: ModelCallFact, prices: PriceBook) -> None:
@@ -173,7 +218,7 @@ def _add_pass(call: CountedCall, extra: ExtraPass, priced: CallPrice | None, *, 
         call.cache_saving_nanos += priced.cache_saving_nanos if priced else 0
         if priced and extra.usage.input and extra.usage.cache_read is None and call.usage.cache_read:
             call.flag("calls_at_assumed_rate", f"that a {extra.kind} pass read nothing from the cache")
-    if extra.usage.input is None and not extra.usage.units:
+    if _lacks_usage(extra):
         call.flag("calls_without_usage")
     call.passes += (BilledPass(extra.kind, extra.model or call.model_name, extra.usage, cost_nanos),)
     call.usage = sum_usage([call.usage, extra.usage])

@@ -27,6 +27,7 @@ CallStatus = Literal["answered", "failed", "cut_off", "cache_hit", "clone"]
 
 DEFAULT_AGENT = "chat_agent"
 NO_CALL_LABELS = CallLabels()
+_NO_FINISH = (None, "error", "unknown", "other")
 _NO_USAGE = usage_by_field(lambda name: 0 if name in USAGE_COLUMNS.values() else None)
 
 
@@ -52,6 +53,8 @@ class CountedCall(Struct, gc=False, eq=False):
     usage: Usage
     """The billed usage, which is nothing for a tool, a cache hit or a clone."""
     node: str | None
+    tool_span: Fact | None
+    """The nearest tool's span above the call."""
     prompt_trace: bytes
     result_trace: bytes
     """The traces under which the call's messages are stored: those of the spans that carried them."""
@@ -59,7 +62,10 @@ class CountedCall(Struct, gc=False, eq=False):
     """True for a retry or an extra request within another call. The outer call has the time and the round."""
     provider: str | None = None
     model_name: str | None = None
+    tier: str | None = None
     cost_nanos: int | None = 0
+    missing_nanos: int | None = None
+    """An estimate of what the call cost beyond `cost_nanos`. It is set only if the call has a gap, with a size."""
     input_cost_nanos: int | None = None
     cache_saving_nanos: int = 0
     rates: Rates | None = None
@@ -73,6 +79,8 @@ class CountedCall(Struct, gc=False, eq=False):
     user: str | None = None
     tag_set: int = 0
     """`user` and `tag_set` say whose spend this is. `Tally.add` sets them."""
+    thread: int | None = None
+    """The calls of a task share this number when they continue one conversation. `Tally.add` sets it."""
 
     def flag(self, name: str, *details: str) -> None:
         self.flags |= FLAG_BITS[name]
@@ -87,6 +95,12 @@ class CountedCall(Struct, gc=False, eq=False):
             "tool_execution" if not self.model_call else "embedding" if self.model_call.embedding else "chat_completion"
         )
         return self.labels.call_kind or default
+
+    @property
+    def tool(self) -> str | None:
+        """The name of the tool that this call is, or was made inside of."""
+        tool_call = self.tool_call if not self.model_call else self.tool_span and self.tool_span.tool_call
+        return tool_call.name if tool_call else None
 
     @property
     def elapsed_ms(self) -> int:
@@ -112,6 +126,7 @@ def call_from(group: list[Sighting]) -> CountedCall:
         fact.tool_call,
         _NO_USAGE,
         place.node,
+        place.tool_span,
         fact.trace_id,
         fact.trace_id,
         model_call is not None and model_call.enclosed,
@@ -126,6 +141,7 @@ def _merged_call(group: list[Sighting]) -> CountedCall:
     failures, labels, finished = [], [], False
     for one in reversed(group):
         call.agent, call.node = one.place.agent or call.agent, one.place.node or call.node
+        call.tool_span = one.place.tool_span or call.tool_span
         call.is_further_request &= bool(one.model_call and one.model_call.enclosed)
         if one.fact.call_labels:
             labels.append(one.fact.call_labels)
@@ -150,9 +166,10 @@ def _merged_call(group: list[Sighting]) -> CountedCall:
 
 
 def _placing_order(sighting: Sighting, request: Sighting | None) -> tuple[Any, ...]:
-    """Orders sightings by their claim to place the call: in a task, not alone in its trace, outermost."""
+    """Orders sightings by their claim to place the call: really timed, in a task, not alone in its trace, outermost."""
     fact = sighting.fact
     return (
+        bool(fact.tool_call and fact.tool_call.inferred),
         sighting.place.labels.task_id is None,
         not sighting.place.top.parent_id and sighting.place.top.role == "model",
         request is not None and _is_filed(request) and not _is_filed(sighting),
@@ -252,6 +269,9 @@ def _prefer_the_meter(call: CountedCall, request: Sighting) -> None:
     best.provider = next(
         (model_call.provider for model_call, _ in others if find_provider(model_call.provider)), best.provider
     )
+    if best.estimate:  # a gateway, say, may have seen the end of an answer that the client did not wait for
+        whole = (usage_of(model_call) for model_call, fact in others if _saw_it_all(model_call, fact))
+        best.estimate = next(whole, best.estimate)
     if has_figures(metered):
         unreported = {name: getattr(best.usage, name) for name in COUNT_FIELDS if getattr(metered.usage, name) is None}
         best.usage = replace(metered.usage, **unreported)
@@ -259,6 +279,17 @@ def _prefer_the_meter(call: CountedCall, request: Sighting) -> None:
     elif counted := [(model_call, fact) for model_call, fact in others if has_figures(model_call)]:
         here = request.fact.origin.service
         best.partial |= all(model_call.may_estimate and fact.origin.service == here for model_call, fact in counted)
+
+
+def _saw_it_all(model_call: ModelCallFact, fact: Fact) -> bool:
+    is_doubtful = fact.failure or model_call.may_estimate or (model_call.partial and not model_call.raw_usage)
+    return has_finished(model_call) and not is_doubtful
+
+
+def has_finished(model_call: ModelCallFact) -> bool:
+    """True if the span has counts of both input and output, and a reason why the answer ended."""
+    usage = usage_of(model_call)
+    return bool(usage.input and usage.output) and model_call.finish_reason not in _NO_FINISH
 
 
 def _prefer_the_last_hop(best: ModelCallFact, models: list[ModelCallFact]) -> None:

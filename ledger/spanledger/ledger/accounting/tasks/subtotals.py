@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from spanledger.ledger.accounting.calls.call import BilledPass, CountedCall
 from spanledger.ledger.facts import Fact
-from spanledger.ledger.figures import CALL_FLAGS, FLAG_BITS, USAGE_COLUMNS
+from spanledger.ledger.figures import CALL_FLAGS, FLAG_BITS, USAGE_COLUMNS, total
 from spanledger.ledger.sums import Sums, add_up
 
 NS_PER_MINUTE = 60 * 10**9
@@ -28,8 +28,10 @@ class SubtotalKey(Struct, frozen=True, gc=False):
     kind: SubtotalKind
     provider: str | None
     model: str | None
+    tier: str | None
     agent: str | None
     node: str | None
+    tool: str | None
     service: str | None
     environment: str | None
     user: str | None
@@ -45,8 +47,8 @@ class Subtotal(Struct, gc=False):
     sums: Sums
 
 
-DayKey = tuple[int, str | None, str | None, str | None, str | None, SubtotalKind]
-"""The key of the sums by day: day, provider, model, service, environment and kind."""
+DayKey = tuple[int, _Name, _Name, _Name, _Name, _Name, SubtotalKind]
+"""The key of the sums by day: day, provider, model, tier, service, environment and kind."""
 
 
 class Subtotals:
@@ -63,15 +65,17 @@ class Subtotals:
         kind: SubtotalKind,
         provider: _Name,
         model: _Name,
+        tier: _Name,
         agent: _Name,
         node: _Name,
+        tool: _Name,
         user: _Name,
         tag_set: int,
     ) -> Sums:
         """Returns the sums that this span counts towards."""
         origin, minute = fact.origin, fact.start_ns // NS_PER_MINUTE
         split = SubtotalKey(
-            kind, provider, model, agent, node, origin.service, origin.environment, user, tag_set, minute
+            kind, provider, model, tier, agent, node, tool, origin.service, origin.environment, user, tag_set, minute
         )
         if (subtotal := self.recent.get(split)) is None:
             subtotal = self.recent[split] = Subtotal(split, fact.start_ns, Sums())
@@ -113,6 +117,9 @@ def add_model_call(sums: Sums, call: CountedCall) -> None:
     if call.cost_nanos is not None:
         sums.cost_nanos = (sums.cost_nanos or 0) + call.cost_nanos
         sums.cache_saving_nanos += call.cache_saving_nanos
+    if call.missing_nanos is not None:
+        sums.missing_nanos = total(sums.missing_nanos, call.missing_nanos) or None
+        sums.sized_gaps = (sums.sized_gaps or 0) + 1
     if call.status == "answered":
         sums.llm_step_count += 1
     else:
@@ -136,5 +143,5 @@ def _copied(subtotal: Subtotal) -> Subtotal:
 
 
 def _cell_of(subtotal: Subtotal) -> DayKey:
-    split = subtotal.split
-    return subtotal.started_ns // NS_PER_DAY, split.provider, split.model, split.service, split.environment, split.kind
+    split, day = subtotal.split, subtotal.started_ns // NS_PER_DAY
+    return day, split.provider, split.model, split.tier, split.service, split.environment, split.kind

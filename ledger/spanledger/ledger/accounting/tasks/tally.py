@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from copy import copy
 from typing import Self, TypeVar
+from zlib import crc32
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -17,6 +18,7 @@ from spanledger.ledger.figures import total
 from spanledger.ledger.sums import Sums
 
 _TOOL_FINISH_REASONS = ("tool_calls", "tool_call", "tool-calls", "tool_use", "function_call")
+_SCOPE_OF_OWN_BLOCKS = "spanledger"
 
 _T = TypeVar("_T")
 
@@ -63,6 +65,8 @@ class Tally:
         self.unread_spans = 0
         self.flag_details: set[tuple[str, str]] = set()
         self._last_place: PlaceInTrace | None = None
+        self._last_threads: dict[int | None, int | None] = {}
+        """For each of our own spans that has calls beneath it, the thread of its latest step."""
 
     def forget_rows(self) -> None:
         """Keep the sums, but not the calls, steps and rounds that have been written and cannot change."""
@@ -106,6 +110,7 @@ class Tally:
             self.note(call.fact, call.place)
         labels = _labels_of(call)
         call.user, call.tag_set = labels.user, self.payers.note(labels, call.fact.origin)
+        call.thread = self._thread_of(call)
         if call.status == "clone":
             self.clones += 1
             return
@@ -134,10 +139,26 @@ class Tally:
         """Returns the sums for a span that is no call, so that spend by day or by service shows its gaps."""
         agent = None if kind == "task" else place.agent or DEFAULT_AGENT
         tag_set = self.payers.note(place.labels, fact.origin)
-        return self.subtotals.of(fact, kind, None, None, agent, place.node, place.labels.user, tag_set)
+        tool_call = fact.tool_call or (place.tool_span and place.tool_span.tool_call)
+        tool = tool_call.name if tool_call else None
+        return self.subtotals.of(fact, kind, None, None, None, agent, place.node, tool, place.labels.user, tag_set)
 
     def rounds(self) -> list[Round]:
         return [_round_of(call, index in self.rounds_with_tools) for index, call in enumerate(self.round_calls)]
+
+    def _thread_of(self, call: CountedCall) -> int | None:
+        """A framework's span stands for one conversation. One of ours may hold several, which the meter numbers."""
+        span = call.subagent or call.place.tool_span or call.place.agent_span
+        of_span = crc32(span.span_id) if span else None
+        if span and span.origin.scope != _SCOPE_OF_OWN_BLOCKS:
+            return of_span
+        if model_call := call.model_call:
+            thread = of_span if model_call.thread is None else model_call.thread
+            if not (model_call.embedding or is_fallback(call)):
+                self._last_threads[of_span] = thread
+            return thread
+        number = call.tool_call.thread if call.tool_call else None
+        return self._last_threads.get(of_span, of_span) if number is None else number
 
     def _add_model_call(self, call: CountedCall) -> None:
         if _is_round(call):
@@ -162,7 +183,9 @@ class Tally:
     def _subtotal(
         self, call: CountedCall, kind: SubtotalKind, provider: str | None = None, model: str | None = None
     ) -> Sums:
-        return self.subtotals.of(call.fact, kind, provider, model, call.agent, call.node, call.user, call.tag_set)
+        return self.subtotals.of(
+            call.fact, kind, provider, model, call.tier, call.agent, call.node, call.tool, call.user, call.tag_set
+        )
 
     def _keep_details(self, flag: str, details: str) -> None:
         """Keeps a flag's details. Beyond the limit, the last in sorted order go, so arrival order does not matter."""

@@ -145,6 +145,9 @@ _index(tasks, "trace")
 _index(tasks, "run_id", "started_ns", "task_id")
 _index(tasks, "session_id", "started_ns", where="session_id IS NOT NULL")
 
+# The commonest values of `tier` and `tool` take no space. Rows of formats before 0008 have NULL in both.
+STORED_STANDARD_TIER = ""
+OWN_NAME = ""  # the `tool` of a tool's own row in `calls`
 calls = _table(
     "calls",
     _key("task"),
@@ -169,6 +172,8 @@ calls = _table(
     # NULL stands for the task's value, and the empty string for no value.
     *_texts("service", "environment", "user_id"),
     _tag_set(),
+    *_texts("tier", "tool"),
+    *_numbers("missing_nanos"),  # set only if the call has a gap, with a size
     sqlite_with_rowid=False,
 )
 
@@ -190,7 +195,7 @@ subtotals = _table(
     _key("position"),
     _required("started_ns"),
     _required("kind", Text),
-    *_texts("provider", "model", "model_family", "agent", "node", "service", "environment", "user_id"),
+    *_texts("provider", "model", "model_family", "tier", "agent", "node", "tool", "service", "environment", "user_id"),
     _tag_set(),
     *_numbers(*FIGURES),
     sqlite_with_rowid=False,
@@ -258,7 +263,7 @@ model_blocks = _table("model_blocks", _required("block"), *_lines("run_id", "pro
 _index(model_blocks, "block")
 _index(model_blocks, "run_id")
 
-DAILY_KEYS = ("kind", "provider", "model", "model_family", "service", "environment")
+DAILY_KEYS = ("kind", "provider", "model", "model_family", "tier", "service", "environment")
 
 
 def _daily_sums() -> list[Column[Any]]:

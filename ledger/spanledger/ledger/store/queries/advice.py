@@ -9,7 +9,14 @@ from spanledger.ledger.facts import Origin
 from spanledger.ledger.store.db import schema
 from spanledger.ledger.store.db.schema import days, findings, run_events, subtotals, tags, tasks
 from spanledger.ledger.store.facts.stored_traces import UNREADABLE, unpack
-from spanledger.ledger.store.queries.questions import TAG_PREFIX, TASK_DIMENSIONS, Question, near_in_time, task_matches
+from spanledger.ledger.store.queries.questions import (
+    TAG_PREFIX,
+    TASK_DIMENSIONS,
+    Question,
+    SpendSource,
+    near_in_time,
+    task_matches,
+)
 from spanledger.ledger.store.queries.records import Queries
 
 _MAX_ROWS_READ = 2_000
@@ -100,7 +107,7 @@ def _values(dimension: str) -> Select[Any]:
     if dimension == "user":
         column = union_all(select(tasks.c.user_id), select(subtotals.c.user_id)).subquery().c.user_id
     elif dimension in days.c:
-        column = select(days.c[dimension]).where(days.c.flag.is_(None)).subquery().c[0]
+        column = select(SpendSource(Question(), days, days).key(dimension)).where(days.c.flag.is_(None)).subquery().c[0]
     else:
         column = TASK_DIMENSIONS[dimension] if dimension in TASK_DIMENSIONS else subtotals.c[dimension]
     return select(column.label("value")).where(column.is_not(None))

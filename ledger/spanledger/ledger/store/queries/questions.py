@@ -7,20 +7,45 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from sqlalchemy import ColumnElement, Connection, FromClause, Select, and_, case, false, func, or_, select, union_all
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    FromClause,
+    Select,
+    Text,
+    and_,
+    case,
+    false,
+    func,
+    literal_column,
+    or_,
+    select,
+    union_all,
+)
 
 from spanledger.ledger.accounting.calls.call import DEFAULT_AGENT
 from spanledger.ledger.accounting.tasks.subtotals import NS_PER_DAY, NS_PER_MINUTE
 from spanledger.ledger.figures import FIGURES, TASK_FLAGS
-from spanledger.ledger.store.db.schema import BLOCK_SIZE, DAILY_KEYS, calls, days, subtotals, tags, tasks
+from spanledger.ledger.pricing.terms import STANDARD_TIER
+from spanledger.ledger.store.db.schema import (
+    BLOCK_SIZE,
+    DAILY_KEYS,
+    OWN_NAME,
+    STORED_STANDARD_TIER,
+    calls,
+    days,
+    subtotals,
+    tags,
+    tasks,
+)
 from spanledger.ledger.store.db.statements import ZERO, MonthStart, rounded_down, summed
 from spanledger.ledger.store.queries.records import GroupSums, Queries, groups_from
 from spanledger.ledger.store.sums import SUBTOTALS_OF_TASKS, added_up, grouped, lines_of
 
 TAG_PREFIX = "tag:"
 PERIODS = ("hour", "day", "month")
-MODEL_DIMENSIONS = ("model", "model_family", "provider")
-CALL_DIMENSIONS = (*MODEL_DIMENSIONS, "agent", "node", "service", "environment")
+MODEL_DIMENSIONS = ("model", "model_family", "provider", "tier")
+CALL_DIMENSIONS = (*MODEL_DIMENSIONS, "agent", "node", "tool", "service", "environment")
 TASK_DIMENSIONS = {"run": tasks.c.run_id, "session": tasks.c.session_id, "status": tasks.c.status}
 DIMENSIONS = (*PERIODS, *CALL_DIMENSIONS, "run", "session", "user", "status")
 """What a user can group and filter by, besides `tag:NAME`."""
@@ -58,7 +83,7 @@ class Filter:
 class Question:
     dimensions: tuple[str, ...] = ()
     filters: tuple[Filter, ...] = ()
-    """All of them must hold. A filter on the model or the provider leaves out tool calls."""
+    """All of them must hold. A filter on any of `MODEL_DIMENSIONS` leaves out tool calls."""
     window: TimeRange = field(default_factory=TimeRange)
 
     @property
@@ -143,6 +168,8 @@ class SpendSource:
         return self.rows.c[name]
 
     def key(self, dimension: str) -> ColumnElement[Any]:
+        if dimension == "tier":
+            return _replaced(self.column("tier"), STORED_STANDARD_TIER, _constant(STANDARD_TIER))
         if dimension in (*CALL_DIMENSIONS, KIND):
             return self.column(dimension)
         if dimension == "user":
@@ -181,6 +208,8 @@ class CallSource(SpendSource):
             return func.coalesce(calls.c.agent, DEFAULT_AGENT)
         if name in ("service", "environment"):
             return func.nullif(func.coalesce(calls.c[name], tasks.c[name]), "")
+        if name == "tool":
+            return _replaced(calls.c.tool, OWN_NAME, calls.c.name)
         if name == "model_family":
             of_model = (subtotals.c.task == calls.c.task, subtotals.c.model == calls.c.name)
             return select(subtotals.c.model_family).where(*of_model).limit(1).scalar_subquery()
@@ -212,6 +241,15 @@ def within(window: TimeRange, run_column: Any, time_column: Any) -> list[ColumnE
     conditions = [] if window.run_id is None else [run_column == window.run_id]
     conditions += [] if window.since_ns is None else [time_column >= window.since_ns]
     return conditions if window.until_ns is None else [*conditions, time_column < window.until_ns]
+
+
+def _replaced(column: ColumnElement[Any], stored: str, meant: ColumnElement[Any]) -> ColumnElement[Any]:
+    return case((column == _constant(stored), meant), else_=column)
+
+
+def _constant(text: str) -> ColumnElement[str]:
+    """PostgreSQL cannot tell that an expression with parameters is the one that a query groups by."""
+    return literal_column(f"'{text}'", Text)
 
 
 def _among(key: ColumnElement[Any], values: Iterable[GroupKey]) -> ColumnElement[bool]:

@@ -45,11 +45,12 @@ _STEPS = (
 _SUBJECT = [func.max(column).label(column.name) for column in tasks.c["subject_id", "subject_path"]]
 
 _IS_COUNTED = calls.c.status != "clone"
+_DERIVED = ("user", "tier", "tool")
 _CALL_COLUMNS: tuple[Any, ...] = (
-    calls,
+    *(column for column in calls.c if column.name not in _DERIVED),
     calls.c.lacks.label("flag_bits"),
     *tasks.c["task_id", "trace_id", "run_id", "session_id"],
-    CallSource(Question()).key("user").label("user"),
+    *(CallSource(Question()).key(name).label(name) for name in _DERIVED),
     select(schema.price_entries.c.entry).where(schema.price_entries.c.id == calls.c.price_entry).label("price"),
 )
 _CALLS = select(*_CALL_COLUMNS).join_from(tasks, calls, calls.c.task == tasks.c.id)
@@ -165,6 +166,8 @@ class CallRecord(Record):
     error_message: str | None
     agent: str | None
     node: str | None
+    tier: str | None
+    tool: str | None
     call_kind: str | None
     metric_key: str | None
     event_id: str | None

@@ -3,7 +3,6 @@
 import json
 from functools import lru_cache
 from typing import Any
-from zlib import crc32
 
 from msgspec.json import encode
 from msgspec.structs import asdict, astuple
@@ -16,6 +15,7 @@ from spanledger.ledger.accounting.tasks.task import SettledTask
 from spanledger.ledger.facts import Fact, ModelCallFact
 from spanledger.ledger.figures import FIGURES, FLAG_BITS, GAPS, TASK_FLAGS, UNKNOWN_UNLESS_REPORTED, USAGE_COLUMNS
 from spanledger.ledger.model_names import model_name
+from spanledger.ledger.pricing.terms import STANDARD_TIER
 from spanledger.ledger.store.db import schema
 from spanledger.ledger.store.db.statements import row_type
 from spanledger.ledger.sums import Sums
@@ -30,7 +30,8 @@ _SubagentRow, _RunEventRow = row_type(schema.subagents), row_type(schema.run_eve
 _PriceRow, _FlagDetailRow = row_type(schema.price_entries), row_type(schema.findings)
 _USAGE_COLUMNS = tuple(USAGE_COLUMNS.items())
 _WITHOUT_PARENT = FLAG_BITS["calls_without_parent"]
-_MAX_NANOS = 2**63 - 1
+_MAX_INTEGER = 2**63 - 1
+_INFERRED = '{"inferred":true}'
 
 
 def task_row(key: int, trace: int, task: SettledTask) -> TableRow:
@@ -69,9 +70,9 @@ def task_row(key: int, trace: int, task: SettledTask) -> TableRow:
 
 def _figures(sums: Sums) -> dict[str, Any]:
     figures = dict(zip(FIGURES, astuple(sums), strict=False))
-    for name in ("cost_nanos", "cache_saving_nanos"):
-        if figures[name] and abs(figures[name]) > _MAX_NANOS:
-            figures[name] = _MAX_NANOS if figures[name] > 0 else -_MAX_NANOS
+    for name in ("cost_nanos", "missing_nanos", "cache_saving_nanos"):
+        if figures[name] and abs(figures[name]) > _MAX_INTEGER:
+            figures[name] = _MAX_INTEGER if figures[name] > 0 else -_MAX_INTEGER
     return figures
 
 
@@ -88,6 +89,7 @@ def call_row(task_key: int, index: int, call: CountedCall, task: SettledTask) ->
         elapsed_ms=call.elapsed_ms,
         lacks=call.flags | _WITHOUT_PARENT if call.place.parent_missing else call.flags,
         node=call.node,
+        thread=call.thread and call.thread & _MAX_INTEGER,
         user_id=call.user,
         tag_set=call.tag_set,
     )
@@ -103,9 +105,7 @@ def call_row(task_key: int, index: int, call: CountedCall, task: SettledTask) ->
             tool_call.call_id,
             tool_call.result and tool_call.result.chars,
         )
-    # Calls share a thread when they continue one conversation: that of the agent invocation above them.
-    if agent_span := call.subagent or call.place.tool_span or call.place.agent_span:
-        row.thread = crc32(agent_span.span_id)
+        row.tool, row.details = schema.OWN_NAME, _INFERRED if tool_call.inferred else None
     if len(call.sightings) > 1:
         row.merged_spans = encode([_span(one.fact) for one in call.sightings[1:]]).decode()
     if call.failure:
@@ -121,12 +121,13 @@ def call_row(task_key: int, index: int, call: CountedCall, task: SettledTask) ->
 
 
 def _fill_model_call(row: TableRow, call: CountedCall, model_call: ModelCallFact) -> None:
-    row.name, row.provider = call.model_name, call.provider
+    row.name, row.provider, row.tier, row.tool = call.model_name, call.provider, _stored_tier(call.tier), call.tool
     row.request_id, row.finish_reason = model_call.response_id, model_call.finish_reason
     for column, field in _USAGE_COLUMNS:
         setattr(row, column, getattr(call.usage, field))
     row.cache_write_1h_tokens = call.usage.cache_write_1h
     row.cost_nanos, row.input_cost_nanos = call.cost_nanos, call.input_cost_nanos
+    row.missing_nanos = call.missing_nanos and min(call.missing_nanos, _MAX_INTEGER)
     if call.status == "failed":
         add_model_call(sums := Sums(), call)
         for column, figure in zip(UNKNOWN_UNLESS_REPORTED, astuple(sums.stated()), strict=False):
@@ -135,6 +136,10 @@ def _fill_model_call(row: TableRow, call: CountedCall, model_call: ModelCallFact
     row.ttft_ms = model_call.ttft_ms if call.labels.first_item_ms is None else call.labels.first_item_ms
     if (call.usage.units or call.passes or call.flag_details) and (details := _details(call)):
         row.details = json.dumps(details, sort_keys=True)
+
+
+def _stored_tier(tier: str | None) -> str | None:
+    return schema.STORED_STANDARD_TIER if tier == STANDARD_TIER else tier
 
 
 def _details(call: CountedCall) -> dict[str, Any]:
@@ -193,8 +198,10 @@ def subtotal_rows(key: int, task: SettledTask) -> list[TableRow]:
             provider=split.provider,
             model=split.model,
             model_family=split.model and model_name(split.model).undated,
+            tier=_stored_tier(split.tier),
             agent=split.agent,
             node=split.node,
+            tool=split.tool,
             service=split.service,
             environment=split.environment,
             user_id=split.user,

@@ -1,4 +1,4 @@
-"""Gaps and caveats in one sparse table; a subtotal for every task; the user and the tags of single calls."""
+"""Flags in one sparse table; a subtotal for every task; calls' users, tags, tiers and tools; gaps' sizes."""
 
 import re
 from importlib import import_module
@@ -17,10 +17,12 @@ views = import_module("spanledger.ledger.store.db.migrations.versions.0003_views
 TOKENS = ["input_tokens", "output_tokens", "cached_input_tokens", "cache_write_tokens", "reasoning_tokens"]
 COUNTS = ["cache_saving_nanos", "llm_step_count", "failed_llm_step_count", "tool_call_count"]
 FIGURES = [*TOKENS, "cost_nanos", *COUNTS]
+SIZES = ["missing_nanos", "sized_gaps"]
 CALL_GAPS = ["calls_without_usage", "unpriced_calls", "cut_off_calls", "unread_usage"]
 CAVEATS = ["calls_without_cache_detail", "calls_priced_by_name", "calls_at_assumed_rate", "possible_duplicates"]
 TASK_GAPS = ["dropped_spans", "calls_without_parent", "unaccounted_tokens", "subagents_without_calls"]
 MODEL_KEYS = ["provider", "model", "model_family", "service", "environment"]
+BITS_OF_NO_OWN_GAP = 0b11_1001_1100  # a call's caveats, and its missing parent
 BLOCK_SIZE, BLOCKS_PER_MARK = 256, 40
 
 
@@ -32,6 +34,7 @@ def upgrade() -> None:
     state_zeros()
     split_subtotals(connection)
     add_payers()
+    add_tiers_tools_and_sizes()
     replace_views(in_sqlite)
     op.drop_table("spanledger_old_tags")
     for table, more, options in (("tasks", [], {}), ("run_blocks", ["total_tokens"], {"sqlite_with_rowid": False})):
@@ -49,6 +52,10 @@ def tag_set() -> sa.Column[int]:
 
 def columns(kind: Any, *names: str, **options: Any) -> list[sa.Column[Any]]:
     return [sa.Column(name, kind, autoincrement=False, **options) for name in names]
+
+
+def sum_columns(*names: str) -> list[sa.Column[Any]]:
+    return [sa.Column(name, sa.Double if name.endswith("_nanos") else sa.BigInteger) for name in names]
 
 
 def state_zeros() -> None:
@@ -76,9 +83,9 @@ def split_subtotals(connection: sa.Connection) -> None:
         *columns(sa.BigInteger, *keys, primary_key=True),
         *columns(sa.BigInteger, "started_ns", nullable=False),
         *columns(sa.Text, "kind", nullable=False),
-        *columns(sa.Text, *MODEL_KEYS, "agent", "node", "user_id"),
+        *columns(sa.Text, *MODEL_KEYS, "tier", "agent", "node", "tool", "user_id"),
         tag_set(),
-        *columns(sa.BigInteger, *FIGURES),
+        *columns(sa.BigInteger, *FIGURES, *SIZES),
         sqlite_with_rowid=False,
     )
     op.create_table(
@@ -144,22 +151,39 @@ def add_payers() -> None:
     op.execute("INSERT INTO spanledger_tags SELECT task, 0, name, value FROM spanledger_old_tags")
 
 
+def add_tiers_tools_and_sizes() -> None:
+    """Stored rows get NULL, so they have no tier and no tool, and their gaps have no size."""
+    for table, added in (
+        ("calls", [*columns(sa.Text, "tier", "tool"), *columns(sa.BigInteger, "missing_nanos")]),
+        ("tasks", columns(sa.BigInteger, *SIZES)),
+        ("run_blocks", sum_columns(*SIZES)),
+    ):
+        for column in added:
+            op.add_column(f"spanledger_{table}", column)
+
+
 def replace_views(in_sqlite: bool) -> None:
     sql = views.SQLITE if in_sqlite else views.POSTGRESQL
     gather = "json_group_object(g.name, g.value)" if in_sqlite else "coalesce(jsonb_object_agg(g.name, g.value), '{}')"
     tags = f"(SELECT {gather} FROM spanledger_tags g WHERE g.task = t.id AND g.tag_set = ROW.tag_set) AS tags"
-    complete = (
-        "(NOT EXISTS (SELECT 1 FROM spanledger_flags f WHERE f.task = t.id AND f.is_gap = 1) AND NOT EXISTS"
-        " (SELECT 1 FROM spanledger_run_events e WHERE e.kind = 'unsettled' AND e.trace = t.trace)) AS complete"
-    )
+    gaps = "FROM spanledger_flags f WHERE f.task = t.id AND f.is_gap = 1"
+    is_settled = "NOT EXISTS (SELECT 1 FROM spanledger_run_events e WHERE e.kind = 'unsettled' AND e.trace = t.trace)"
+    complete = f"(NOT EXISTS (SELECT 1 {gaps}) AND {is_settled}) AS complete"
+    are_sized = f"(SELECT coalesce(sum(f.count), 0) {gaps}) = coalesce(t.sized_gaps, 0) AND {is_settled}"
+    missing = f"CASE WHEN {are_sized} THEN coalesce(t.missing_nanos, 0) / 1e9 END AS missing_cost_usd"
     stated = [f"CASE WHEN total_tokens = 0 THEN 0 ELSE {name} END" for name in TOKENS]
     tokens = f"{stated[0]} AS total_input_tokens, {stated[1]} AS total_output_tokens, total_tokens"
     tokens += "".join(f", {figure} AS {name}" for figure, name in zip(stated[2:], TOKENS[2:], strict=True))
     rows = re.sub(r"(?s)\(status <> 'open'.*? AS complete", complete, views.usage_rows(sql))
     rows = re.sub(r"(?s)input_tokens AS total_input_tokens.*?reasoning_tokens", tokens, rows)
-    rows = rows.replace("AS steps\n", f"AS steps, t.service, t.environment, t.user_id, {tags.replace('ROW', 't')}\n")
+    more = f"t.service, t.environment, t.user_id, {tags.replace('ROW', 't')}, {missing}"
+    rows = rows.replace("AS steps\n", f"AS steps, {more}\n")
     own = "".join(f"nullif(coalesce(c.{name}, t.{name}), '') AS {name}, " for name in ("service", "environment"))
-    own += f"coalesce(c.user_id, t.user_id) AS user_id, {tags.replace('ROW', 'c')}, c.node"
+    own += f"coalesce(c.user_id, t.user_id) AS user_id, {tags.replace('ROW', 'c')}, c.node, "
+    own += "CASE WHEN c.tier = '' THEN 'standard' ELSE c.tier END AS tier, "
+    own += "CASE WHEN c.tool = '' THEN c.name ELSE c.tool END AS tool, "
+    has_no_gap = f"(c.lacks | {BITS_OF_NO_OWN_GAP}) = {BITS_OF_NO_OWN_GAP} AND c.status <> 'cut_off'"
+    own += f"coalesce(c.missing_nanos, CASE WHEN {has_no_gap} THEN 0 END) / 1e9 AS missing_cost_usd"
     calls = views.usage_calls(sql).replace("c.error_message\n", f"c.error_message, {own}\n")
     for name, definition in (("usage_rows", rows), ("usage_calls", calls)):
         if in_sqlite:
@@ -170,22 +194,19 @@ def replace_views(in_sqlite: bool) -> None:
 
 def replace_sums(connection: sa.Connection) -> None:
     """They are filled before the first answer."""
-    day = ["started_ns", "shape"]
+    day, cell, sums = ["started_ns", "shape"], ["kind", *MODEL_KEYS, "tier"], [*FIGURES, *SIZES]
     for table, required, texts, figures, numbers, indexes in (
         ("flag_blocks", ["block"], ["run_id", "status"], [], [], [["block"], ["run_id"]]),
-        ("model_blocks", ["block"], ["run_id", "provider", "model"], FIGURES, [], [["block"], ["run_id"]]),
-        ("day_blocks", ["block", *day], ["kind", *MODEL_KEYS], FIGURES, [], [["block"], ["started_ns", "block"]]),
-        ("days", day, ["kind", *MODEL_KEYS], FIGURES, ["first_block", "last_block"], [["started_ns"]]),
+        ("model_blocks", ["block"], ["run_id", "provider", "model"], sums, [], [["block"], ["run_id"]]),
+        ("day_blocks", ["block", *day], cell, sums, [], [["block"], ["started_ns", "block"]]),
+        ("days", day, cell, sums, ["first_block", "last_block"], [["started_ns"]]),
     ):
         op.execute(f"DROP TABLE IF EXISTS spanledger_{table}")
         op.create_table(
             f"spanledger_{table}",
             *columns(sa.BigInteger, *required, nullable=False),
             *columns(sa.Text, *texts, "flag"),
-            *(
-                sa.Column(name, sa.Double if name.endswith("_nanos") else sa.BigInteger)
-                for name in ("count", *figures, *numbers)
-            ),
+            *sum_columns("count", *figures, *numbers),
         )
         for index in indexes:
             op.create_index(f"spanledger_{table}_by_{index[0]}", f"spanledger_{table}", index)

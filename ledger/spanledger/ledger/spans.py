@@ -13,6 +13,9 @@ from spanledger.ledger.text import int_digest, label
 Attributes = Mapping[str, Any]
 StepRole = Literal["system", "human", "ai", "tool"]
 
+NOT_SENT_BEFORE = -1
+"""The position of a message that its producer knows to be no resent history."""
+
 
 class Event(Struct, gc=False):
     name: str
@@ -36,6 +39,10 @@ class Message(Struct, gc=False):
     """The message's index in its request. It tells a message resent as history from one that is said again."""
     provider_tools: Sequence[str] = ()
     """The unit that is billed for each tool that the provider ran itself."""
+    chars: int | None = None
+    """The length of the text, where `text` is not all of it."""
+    failed: bool = False
+    """A tool's result says that it is an error."""
 
 
 class Content(Struct, gc=False):

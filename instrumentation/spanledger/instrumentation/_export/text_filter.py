@@ -29,6 +29,7 @@ _METADATA_THAT_STAYS = frozenset(
         *("langgraph_node", "langgraph_step", "ls_provider", "ls_model_name", "ls_model_type"),
     )
 )
+_METERS_MESSAGES = (f"{meter.PREFIX}input.messages", f"{meter.PREFIX}output.messages")
 _FRAME = re.compile(r'^ {2}File "[^"\n]+", line \d+, in \S+$', re.MULTILINE)
 
 
@@ -59,7 +60,7 @@ def span_ending(span: Span, *, with_langchain: bool) -> None:
         (_mask if with_text else _remove_text)(attributes)
         if span.status.description or any(event.name == "exception" for event in span.events):
             _filter_errors(span, with_text=with_text)
-    elif scope == TRACER_NAME and runtime.export_content:
+    elif scope in (TRACER_NAME, meter.SCOPE) and runtime.export_content:
         _mask(attributes)
     if span.parent is None or span.parent.is_remote or opens_a_task(attributes):
         task_text_of(span).forget()
@@ -95,7 +96,7 @@ def _mask(attributes: dict[str, Any]) -> None:
             attributes[key] = tuple(masked_json(list(value)))
         elif not isinstance(value, str):
             continue
-        elif names.PREFIX in key:
+        elif names.PREFIX in key and key not in _METERS_MESSAGES:
             attributes[key] = masked_name(value) if "tag." in key else value
         elif (hidden := masked_json({key: value})[masked(key)]) != value:
             structure = parsed(value)  # which masking the text itself could break

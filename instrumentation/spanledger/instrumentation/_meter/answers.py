@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from spanledger.instrumentation._requests.answer_text import AnswerText
 from spanledger.ledger.dialects.payloads.provider_tools import OTHER_WORK
 from spanledger.ledger.dialects.payloads.vocabulary import word_set
 from spanledger.ledger.dialects.values import dig, first_of, mapping, mappings, positive
@@ -51,6 +52,7 @@ class AnswerBuilder:
 
     def __init__(self) -> None:
         self.body: dict[str, Any] = {}
+        self.text = AnswerText()
         self.is_stream = False
         self.has_begun = False
         """True once a stream has had an event that is not an error."""

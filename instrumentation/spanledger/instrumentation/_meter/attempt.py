@@ -8,11 +8,13 @@ import sys
 import time
 from collections import OrderedDict
 from collections.abc import Mapping
+from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import replace
 from typing import Any
 
 import msgspec
+from msgspec import structs
 from opentelemetry import trace
 from opentelemetry.trace import SpanKind, StatusCode
 
@@ -24,21 +26,23 @@ from spanledger.instrumentation._meter.answered_calls import (
 )
 from spanledger.instrumentation._meter.answers import AnswerBuilder
 from spanledger.instrumentation._meter.bodies import BodyParser, Sink, decompressing, parser_for
-from spanledger.instrumentation._meter.endpoint_table import AnswerFormat
+from spanledger.instrumentation._meter.endpoint_table import AWS, GEMINI, VERTEX, AnswerFormat
 from spanledger.instrumentation._meter.endpoints import ModelRequest, remember_as_proven
 from spanledger.instrumentation._meter.hosted_work import HostedWorkAnswer
 from spanledger.instrumentation._meter.other_answers import AssistantsRunAnswer, OllamaAnswer, XaiGrpcAnswer
 from spanledger.instrumentation._meter.other_producers import spans_around_request
+from spanledger.instrumentation._requests.exchange import Exchange
 from spanledger.instrumentation._scopes import pairing
 from spanledger.instrumentation._scopes.budgets import OpenCall
 from spanledger.instrumentation._shared.faults import contain_faults
 from spanledger.instrumentation._shared.runtime import keep_latest, runtime
 from spanledger.instrumentation._shared.span_attributes import response_attributes, usage_attributes, without_none
+from spanledger.instrumentation._shared.span_text import passing_content_to_ledger
 from spanledger.ledger import attributes as names
 from spanledger.ledger.accounting.calls.sightings import has_figures
 from spanledger.ledger.dialects.payloads.counts import note_unread
 from spanledger.ledger.dialects.producers import meter
-from spanledger.ledger.dialects.producers.conventions import FETCH, OPERATION
+from spanledger.ledger.dialects.producers.conventions import FETCH, MODEL_OPERATIONS, OPERATION
 from spanledger.ledger.dialects.producers.meter import AttemptOutcome
 from spanledger.ledger.facts import ModelCallFact
 
@@ -58,6 +62,11 @@ _NEVER_SENT = frozenset(
 
 # These errors come after sending, although LiteLLM's transport reports some of them as a failure to connect.
 _SENT = frozenset(("ServerDisconnectedError", "SocketTimeoutError", "ClientPayloadError", "ClientOSError"))
+
+# OpenRouter's guide to streaming says that these go on, and bill the whole answer, while the others stop.
+_FINISH_ABANDONED_STREAMS = (GEMINI, VERTEX, AWS)
+_ANSWERS_OF_ONE_MODEL = (AnswerFormat.MODEL, AnswerFormat.OLLAMA)
+_NO_JSON = (msgspec.DecodeError, RecursionError, UnicodeError)
 
 _BUILDERS = {
     AnswerFormat.OLLAMA: OllamaAnswer,
@@ -85,6 +94,8 @@ class Attempt:
         self._parser: BodyParser | None = None
         self._sink: Sink | None = None
         self._first_chunk_ns: int | None = None
+        self._exchange: Exchange | None = None
+        self._has_stopped = False
         if request.is_certain:
             self._open()
         else:  # the request gets no span unless its answer proves that a model gave it
@@ -99,6 +110,12 @@ class Attempt:
         self._uses_own_names = self._around.may_be_reported or request.operation == FETCH or bool(request.job)
         self._span = self._start_span()
         self._unenclosed = self._remember_if_unenclosed()
+        if request.fields and request.operation in MODEL_OPERATIONS and request.answer in _ANSWERS_OF_ONE_MODEL:
+            with contain_faults("reading a request's parts"), suppress(*_NO_JSON):
+                exchange = Exchange(request.fields, self._span, (request.provider, request.model))
+                if request.operation != "embeddings":
+                    exchange.sent(self._start_ns, self._around.model_span, self._unenclosed)
+                self._exchange = exchange
 
     def _now_ns(self) -> int:
         """The time, counted from the attempt's start, so that a step of the wall clock changes no duration."""
@@ -148,6 +165,10 @@ class Attempt:
                 self._answer, self._parser, self._sink = AnswerBuilder(), None, lambda _: None
             if self._answer.is_over:
                 self.body_ended()
+            elif self._answer.is_finished and not self._has_stopped:
+                self._has_stopped = True
+                with contain_faults("reading an answer's text"):
+                    self._read_text()
 
     def body_ended(self) -> None:
         self._conclude(None)
@@ -176,6 +197,10 @@ class Attempt:
             self._parser = parser_for(self._content_type, data, self._answer, in_lines=in_lines)
             self._first_chunk_ns = self._now_ns()
         self._parser.feed(data)
+
+    def _read_text(self) -> None:
+        if self._exchange:
+            self._exchange.answered(self._answer.text, self._answer.body, self._now_ns())
 
     def _conclude(self, interruption: str | None) -> None:
         if self not in _under_way:
@@ -233,9 +258,14 @@ class Attempt:
             outcome, error, call = AttemptOutcome.NO_CALL, None, None
         if self.request.job and outcome is not AttemptOutcome.JOB_SUBMITTED:
             outcome = AttemptOutcome.JOB_SUBMITTED if outcome is AttemptOutcome.CUT_OFF else AttemptOutcome.NO_CALL
+        paid_for, steps, content = call, {}, None
+        if exchange := self._exchange:
+            with contain_faults("reading a request's parts"), suppress(*_NO_JSON):
+                call, paid_for = self._estimated(exchange, outcome, call)
+                steps, content = exchange.attributes(), exchange.content() if runtime.keeps_content else None
         end_ns = self._now_ns()
         try:
-            self._span.set_attributes(self._named(self._final_attributes(outcome, error, call)))
+            self._span.set_attributes(self._named(self._final_attributes(outcome, error, call) | steps))
             if error:
                 self._span.set_status(StatusCode.ERROR)
             if self._unenclosed:
@@ -244,9 +274,35 @@ class Attempt:
                     call and call.response_id
                 )
         finally:
-            self._span.end(end_ns)
-        self._pay(call, answered=outcome is AttemptOutcome.ANSWERED)
-        self._sink = self._parser = None
+            with passing_content_to_ledger(self._span, content):
+                self._span.end(end_ns)
+        self._pay(paid_for, answered=outcome is AttemptOutcome.ANSWERED)
+        self._sink = self._parser = self._exchange = None
+
+    def _estimated(
+        self, exchange: Exchange, outcome: AttemptOutcome, call: ModelCallFact | None
+    ) -> tuple[ModelCallFact | None, ModelCallFact | None]:
+        """The call for the span, and for the budgets. Only they get an estimate that leaves something out."""
+        was_answered, answer = outcome is AttemptOutcome.ANSWERED, self._answer
+        if outcome is AttemptOutcome.NO_CALL or (self._around.may_be_reported and not was_answered):
+            exchange.take_back_steps()  # another producer's span, or the next try, tells of them
+        if not (was_answered or outcome is AttemptOutcome.CUT_OFF):
+            return call, call
+        if self._status == 200 or was_answered:
+            self._read_text()
+        call = call or call_from_request(self.request)
+        has_tokens = call.usage.input and (call.usage.output is not None or call.embedding)
+        is_billed_otherwise = has_figures(call) and not (call.usage.input or call.usage.output)
+        if call.cache_hit or (was_answered and (has_tokens or is_billed_otherwise)):
+            exchange.ended(call, call.usage if has_tokens else None)
+            return call, call
+        is_stopped = self.request.streamed and self.request.provider not in _FINISH_ABANDONED_STREAMS
+        goes_on = not answer.is_finished and (not is_stopped or self._status in _GATEWAY_TIMEOUTS)
+        goes_on |= answer.is_pending or not answer.is_intact
+        estimate, is_whole = exchange.estimate(call.usage, answer.text, goes_on=goes_on)
+        exchange.ended(call, estimate if is_whole else None)
+        estimated = structs.replace(call, estimate=estimate)
+        return estimated if is_whole else call, estimated
 
     def _brings_usage(self, call: ModelCallFact | None) -> bool:
         """True if this fetch brings the usage of a background response. Any other fetch is free, and no call."""
@@ -273,6 +329,7 @@ class Attempt:
             "gen_ai.request.model": request.model,
             "gen_ai.request.stream": request.streamed or None,
             "server.address": request.host,
+            "server.port": request.port,
             meter.ENCLOSED: around.is_enclosed or None,
             meter.JOB: request.job,
             names.PARENT_UNRECORDED: around.parent_is_elsewhere or None,
@@ -292,6 +349,7 @@ class Attempt:
             call_from_request(self.request),
             expects_report=self._around.may_be_reported,
             open_spans=self._around.open_spans,
+            take_back_estimate=self._call.take_back_estimate,
         )
         pairing.remember(unenclosed)
         return unenclosed

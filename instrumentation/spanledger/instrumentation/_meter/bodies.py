@@ -18,6 +18,7 @@ import msgspec
 
 from spanledger.instrumentation._meter.answers import BULK_FIELDS, FIELD_AT_AN_END, AnswerBuilder
 from spanledger.instrumentation._meter.endpoints import decode_fields
+from spanledger.instrumentation._requests.parts import decode_items, is_list
 from spanledger.ledger.dialects.values import dig, parsed
 
 Sink = Callable[[bytes], object]
@@ -86,12 +87,14 @@ class _DocumentParser(BodyParser):
         document = _decoded(taken, self._answer.bulk_fields) if isinstance(taken, bytes) else taken
         if isinstance(document, dict):
             self._answer.take_whole(document, is_intact=isinstance(taken, bytes))
+            self._answer.text.add_decoded(document, is_whole=True)
         for event in document if isinstance(document, list) else ():  # Gemini streams so unless asked for events
             self._answer.take_event(event)
+            self._answer.text.add_decoded(event, is_whole=False)
 
 
 class _StreamParser(BodyParser):
-    """The base for streams. Most events hold only text, which a search can tell, and those are never decoded."""
+    """The base for streams. Most events hold only text, which a search can tell, and those are not decoded here."""
 
     def __init__(self, answer: AnswerBuilder) -> None:
         super().__init__(answer)
@@ -143,6 +146,7 @@ class _ServerSentEventParser(_StreamParser):
             self._answer.take_oversized_event(taken)
 
     def _take_events(self, events: bytes) -> None:
+        self._answer.text.add_events(events)
         if not (self._opening or self._answer.may_matter(events)):
             if b'"usageMetadata"' in events:
                 self._running_total = events
@@ -181,9 +185,11 @@ class _JsonLinesParser(_StreamParser):
     def finish(self) -> None:
         if not isinstance(line := self._line.take(), bytes):
             self._answer.take_oversized_event(line)
-        elif line and (self._opening or self._answer.may_matter(line)):
-            self._opening = 0
-            self._answer.take_event(_decoded(line))
+        elif line:
+            self._answer.text.add_document(line)
+            if self._opening or self._answer.may_matter(line):
+                self._opening = 0
+                self._answer.take_event(_decoded(line))
 
 
 class _AmazonFrameParser(_StreamParser):
@@ -211,6 +217,7 @@ class _AmazonFrameParser(_StreamParser):
         if b"\x05chunk" in headers:  # the model's own event, wrapped
             wrapped: Any = dig(_decoded(payload), "bytes")
             payload = a2b_base64(wrapped) if isinstance(wrapped, str) else b""
+        self._answer.text.add_document(payload)
         if self._opening or self._answer.may_matter(payload):
             self._opening = max(self._opening - 1, 0)
             self._answer.take_event(_decoded(payload))
@@ -288,8 +295,7 @@ def _decoded(document: bytes, bulk_fields: tuple[str, ...] = BULK_FIELDS) -> Any
 
 def _placeholder(raw: msgspec.Raw) -> list[None] | None:
     """What stands for a skipped value. A list keeps its length, by which images are counted."""
-    is_list = bytes(memoryview(raw)[:1]) == b"["
-    return [None] * len(msgspec.json.decode(raw, type=list[msgspec.Raw])) if is_list else None
+    return [None] * len(decode_items(raw)) if is_list(raw) else None
 
 
 def _through(decompress: Callable[[bytes], bytes], sink: Sink) -> Sink:

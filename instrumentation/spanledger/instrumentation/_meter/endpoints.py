@@ -15,6 +15,7 @@ import msgspec
 
 from spanledger.instrumentation._meter import endpoint_table as table
 from spanledger.instrumentation._meter.endpoint_table import AWS, GEMINI, OLLAMA, VERTEX, AnswerFormat, Endpoint
+from spanledger.instrumentation._requests.parts import decode_items, is_list
 from spanledger.instrumentation._shared.runtime import keep_latest
 from spanledger.ledger.dialects.producers.conventions import FETCH
 from spanledger.ledger.dialects.producers.meter import WEBSOCKET
@@ -75,6 +76,9 @@ class ModelRequest:
     has_guardrail: bool = False
     region: str | None = None
     """Vertex AI's location, where a gateway's host hides it."""
+    port: int | None = None
+    fields: Mapping[str, Any] | None = None
+    """The body's fields, most of them undecoded. None if it cannot be read."""
 
     @property
     def is_certain(self) -> bool:
@@ -106,7 +110,7 @@ _PROVIDER_BY_MODEL = (
 _SHORT_FIELDS = ("model", "stream", "service_tier", "completion_window", "foundationModel")
 
 decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_decode_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
+_last_split: tuple[object, dict[str, Any]] = None, {}
 _proven_routes: OrderedDict[tuple[object, ...], None] = OrderedDict()
 
 
@@ -128,7 +132,7 @@ def model_request(http: HttpRequest) -> ModelRequest | None:
     job = f"an unknown endpoint (POST {http.host}{_without_ids(http.path, new_words_of=http.host)})"
     model = _model_in(_fields_of(http, ("model",)) or {})
     tier = SUBSCRIPTION_TIER if SUBSCRIPTION_ADDRESS.match(http.host + http.path) else None
-    return ModelRequest("job", http.host, seller, job, model, tier=tier, answer=AnswerFormat.UNKNOWN)
+    return ModelRequest("job", http.host, seller, job, model, tier=tier, answer=AnswerFormat.UNKNOWN, port=http.port)
 
 
 def is_free(seller: str | None, path: str) -> bool:
@@ -180,17 +184,19 @@ def _request_to(endpoint: Endpoint, found: re.Match[str], http: HttpRequest) -> 
         is_free=operation == FETCH,
         region=location[0] if location and not seller_of(host, path) else None,
         has_guardrail=provider == AWS and bool("guardrailConfig" in fields or http.header(_GUARDRAIL_HEADER)),
+        port=http.port,
+        fields=read,
     )
 
 
-def model_connection(host: str, path_and_query: str, header: Callable[[str], object]) -> ModelRequest | None:
+def model_connection(host: str, port: int, path_and_query: str, header: Callable[[str], object]) -> ModelRequest | None:
     """What a WebSocket asks of a model, or None for all other WebSockets."""
     if not (found := _WEBSOCKETS.search(path_and_query)):
         return None
     is_geminis = "google" in found[0]
     if not (is_geminis or _NAMES_A_MODEL.search(path_and_query) or _is_for_a_seller(host, found[0], header)):
         return None
-    return ModelRequest("connection", host, GEMINI if is_geminis else "openai", WEBSOCKET, None)
+    return ModelRequest("connection", host, GEMINI if is_geminis else "openai", WEBSOCKET, None, port=port)
 
 
 def remember_as_proven(route: tuple[object, ...]) -> None:
@@ -268,7 +274,7 @@ def _is_plausible(name: str, value: Any) -> bool:
     if name != "messages" and name not in _KEYS_OF_ITEMS:
         return True
     try:
-        items = _decode_items(value) if isinstance(value, msgspec.Raw) else value
+        items = decode_items(value) if isinstance(value, msgspec.Raw) else value
         if not items:
             return isinstance(items, list)
         first = decode_fields(items[0]) if isinstance(items[0], msgspec.Raw) else items[0]
@@ -291,12 +297,31 @@ def _fields_of(http: HttpRequest, wanted: tuple[str, ...]) -> Mapping[str, Any] 
     if isinstance(body, bytes | bytearray) and body.startswith(b"--"):
         return {name.decode(): value.decode(errors="replace") for name, value in _FORM_FIELD.findall(body)}
     try:
-        fields: dict[str, Any] = decode_fields(body)
-        return fields | {name: msgspec.json.decode(fields[name]) for name in wanted if name in fields}
+        fields = _split(body)
+        return fields | {
+            name: msgspec.json.decode(fields[name]) for name in wanted if type(fields.get(name)) is msgspec.Raw
+        }
     except (ValueError, RecursionError):
         start = body[:64] if isinstance(body, str) else body[:64].decode("utf-8-sig", errors="replace")
         may_be_an_object = start.lstrip().startswith("{") or http.header("content-encoding")
         return None if may_be_an_object else {}
+
+
+def _split(body: bytes | bytearray | str) -> dict[str, Any]:
+    """A body's fields and messages, undecoded. Up to three hooks see one body in a row, and it may be very long."""
+    global _last_split
+    last_body, fields = _last_split
+    if body is not last_body:
+        fields = dict[str, Any](decode_fields(bytes(body) if isinstance(body, bytearray) else body))
+        if "messages" in fields and is_list(fields["messages"]):
+            fields["messages"] = decode_items(fields["messages"])
+        _last_split = None if isinstance(body, bytearray) else body, fields
+    return fields
+
+
+def forget_last_body() -> None:
+    global _last_split
+    _last_split = None, {}
 
 
 def _model_in(fields: Mapping[str, Any]) -> str | None:

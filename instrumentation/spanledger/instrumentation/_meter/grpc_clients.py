@@ -83,6 +83,7 @@ def _begin(method: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Att
             location = VERTEX_LOCATION.search(model)
             host = f"{location[0]}-aiplatform.googleapis.com" if location and location[0] != "global" else None
             request = ModelRequest(counted[0], host, provider, None, label(model.rpartition("/")[2]), answer=counted[1])
+            request.port = 443 if host else None
             request.streamed = "Stream" in name or "Chunk" in name
         else:
             request = ModelRequest("job", None, provider, f"a request over gRPC ({name})", None)

@@ -10,6 +10,7 @@ from typing import Any
 from spanledger.instrumentation._meter.attempt import Attempt
 from spanledger.instrumentation._meter.endpoints import HttpRequest, ModelRequest, RequestBody, may_go_to_a_model
 from spanledger.instrumentation._meter.sending import (
+    DEFAULT_PORTS,
     AttemptHandle,
     PendingRequest,
     begin_attempt,
@@ -70,8 +71,9 @@ def request_of(prepared: Any) -> ModelRequest | None:
     if not _may_be_metered(prepared):
         return None
     url = prepared.url
+    port = url.port or DEFAULT_PORTS.get(url.scheme)
     return request_to_meter(
-        HttpRequest(prepared.method, url.host, url.port, url.path, prepared.headers.get, _body_of(prepared))
+        HttpRequest(prepared.method, url.host, port, url.path, prepared.headers.get, _body_of(prepared))
     )
 
 

@@ -13,6 +13,7 @@ from spanledger.instrumentation._meter import (
     websocket_clients,
 )
 from spanledger.instrumentation._meter.attempt import abandon_all
+from spanledger.instrumentation._requests.exchange import forget_exchanges
 from spanledger.instrumentation._scopes.pairing import forget_requests
 from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.runtime import runtime
@@ -46,3 +47,4 @@ def turn_off_meter() -> None:
     runtime.meter = False
     abandon_all()
     forget_requests()
+    forget_exchanges()

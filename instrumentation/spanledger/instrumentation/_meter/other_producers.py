@@ -1,4 +1,4 @@
-"""Whether another producer reports the same request. Its span and ours must be one call, in every backend."""
+"""Whether another producer reports the same request or tool call. Its span and ours must be one, in every backend."""
 
 import sys
 import weakref
@@ -9,9 +9,11 @@ from opentelemetry import trace
 from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 
 from spanledger.instrumentation._export.sdk_spans import attributes_of, scope_of, span_data
+from spanledger.instrumentation._requests.tool_spans import note_report
 from spanledger.instrumentation._scopes import pairing
 from spanledger.instrumentation._shared.runtime import LANGCHAIN, TRACER_NAME, runtime
 from spanledger.ledger import attributes as names
+from spanledger.ledger.dialects.producers import meter
 from spanledger.ledger.dialects.producers.conventions import MODEL_OPERATIONS, MODEL_SPAN_NAMES, OPERATION
 from spanledger.ledger.dialects.producers.registry import is_genai, reader_for
 
@@ -28,13 +30,17 @@ _started: ContextVar[tuple[weakref.ref[ReadableSpan], ...]] = ContextVar("spanle
 class SurroundingSpans(NamedTuple):
     """What the spans that are open when a request is sent say about it."""
 
-    is_enclosed: bool
-    """True if a model span lies above the request."""
+    model_span: trace.SpanContext | None
+    """The nearest model span above the request."""
     may_be_reported: bool
     parent_is_elsewhere: bool
     """True if the current span belongs to another tracer provider."""
     open_spans: frozenset[int]
     """The ids of the open spans that are beside the request, and not above it."""
+
+    @property
+    def is_enclosed(self) -> bool:
+        return self.model_span is not None
 
 
 def span_started(span: ReadableSpan) -> None:
@@ -46,10 +52,13 @@ def span_started(span: ReadableSpan) -> None:
 
 
 def span_ended(span: ReadableSpan) -> None:
-    if not pairing.may_need_pairing(span):
+    if (scope := scope_of(span)).startswith(meter.SCOPE):
         return
-    scope = scope_of(span)
-    if not scope.startswith(TRACER_NAME) and _role_of(span) == "model":  # `model_call` pairs itself
+    role = _role_of(span)
+    if role == "tool":
+        data = span_data(span)
+        note_report(reader_for(data.origin, data.attributes).tool_call(data), data.attributes.get(names.TASK_ID))
+    elif role == "model" and scope != TRACER_NAME and pairing.may_need_pairing(span):  # `model_call` pairs itself
         report, failed = pairing.report_of(span)
         pairing.pair(span, report, failed=failed)
 
@@ -71,13 +80,13 @@ def spans_around_request() -> SurroundingSpans:
         and isinstance(provider, TracerProvider)
         and current.resource is not provider.resource
     )
-    is_enclosed = may_be_reported = beyond_a_tool = False
+    model_span, may_be_reported, beyond_a_tool = None, False, False
     span_id = current.get_span_context().span_id
     while above := spans.pop(span_id, None):
         role = None if beyond_a_tool else _role_of(above)
         beyond_a_tool |= role == "tool"
         if role == "model" and not parent_is_elsewhere:
-            is_enclosed = True
+            model_span = model_span or above.context
             pairing.mark_as_having_its_request(span_id)
         may_be_reported |= _may_state_counts(above, role)
         span_id = above.parent.span_id if above.parent else 0
@@ -86,7 +95,7 @@ def spans_around_request() -> SurroundingSpans:
         or any(not pairing.has_its_request(key) and _may_state_counts(one, _role_of(one)) for key, one in spans.items())
         or _litellm_has_callbacks()
     )
-    return SurroundingSpans(is_enclosed, may_be_reported, parent_is_elsewhere, frozenset(spans))
+    return SurroundingSpans(model_span, may_be_reported, parent_is_elsewhere, frozenset(spans))
 
 
 def mark_as_not_sent() -> None:

@@ -17,6 +17,7 @@ from spanledger.instrumentation._meter.attempt import Attempt, awaits_usage
 from spanledger.instrumentation._meter.endpoints import (
     HttpRequest,
     ModelRequest,
+    forget_last_body,
     header_reader,
     may_go_to_a_model,
     model_request,
@@ -30,6 +31,7 @@ from spanledger.instrumentation._shared.runtime import runtime
 from spanledger.ledger.dialects.producers.conventions import FETCH
 from spanledger.ledger.pricing.addresses import seller_of
 
+DEFAULT_PORTS = {"http": 80, "https": 443}
 _HOST_AND_PATH = re.compile(r"(?:\w+:)?//(?:[^/?#@]*+@)?([^/?#:]*)[^/?#]*([^?#]*)")  # far quicker than urlsplit
 
 
@@ -91,7 +93,7 @@ def model_request_at(method: str, url: str, headers: Any, body: object) -> Model
         return None
     try:
         parts = urlsplit(url)
-        host, port = parts.hostname or "", parts.port
+        host, port = parts.hostname or "", parts.port or DEFAULT_PORTS.get(parts.scheme)
     except ValueError:  # the client will tell the application
         return None
     readable = body if isinstance(body, bytes | bytearray | str | Mapping) else None
@@ -145,6 +147,7 @@ def sending(attempt: Attempt, stays_in_process: Callable[[], bool] = bool) -> It
         raise
     finally:
         pending.is_over = True
+        forget_last_body()
         _pending_request.set(outer)
 
 

@@ -28,7 +28,7 @@ def _connecting(connection: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     with contain_faults("reading a request"):
         uri = connection.protocol.uri
         header = header_reader(args[0] if args else kwargs.get("additional_headers"))
-        request = model_connection(uri.host, uri.resource_name, header) if runtime.meter else None
+        request = model_connection(uri.host, uri.port, uri.resource_name, header) if runtime.meter else None
     attempt = begin_attempt(request) if request else None
     try:
         yield

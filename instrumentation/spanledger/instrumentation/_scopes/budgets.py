@@ -5,11 +5,12 @@ import os
 import threading
 import time
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from decimal import Decimal
 from numbers import Real
 from typing import Any
 
+from msgspec.structs import replace
 from opentelemetry import context as otel_context
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan
@@ -20,14 +21,13 @@ from spanledger.instrumentation._shared.faults import logger, warn_once
 from spanledger.instrumentation._shared.runtime import keep_latest, runtime
 from spanledger.instrumentation._shared.scope import Budget, BudgetLimits, RunningSpend, current_scope
 from spanledger.ledger import attributes as names
-from spanledger.ledger.accounting.calls.billing import price_call
+from spanledger.ledger.accounting.calls.billing import probable_spend
 from spanledger.ledger.accounting.calls.sightings import has_figures, is_other_work
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.facts import ModelCallFact
 from spanledger.ledger.pricing.book import PriceBook
 from spanledger.ledger.pricing.price_file import read_price_file
 from spanledger.ledger.store import FilePath, default_prices
-from spanledger.ledger.usage_arithmetic import with_passes
 
 _MAX_REMEMBERED_IDS = 10_000
 _MAX_CALLS_INSIDE = 64
@@ -56,6 +56,11 @@ class HasSpend:
     def cost_usd(self) -> float:
         """The cost so far in this process. A call that has no price adds nothing."""
         return self._spend.cost_nanos / _NANOS_PER_USD
+
+    @property
+    def missing_cost_usd(self) -> float:
+        """An estimate of what calls without usage have cost besides. Budgets count it too."""
+        return self._spend.missing_nanos / _NANOS_PER_USD
 
     @property
     def total_tokens(self) -> int:
@@ -104,14 +109,17 @@ def has_limits(budgets: tuple[Budget, ...]) -> bool:
 def check_budgets() -> None:
     """Raise BudgetExceeded if an open block has reached a limit. Call it before a request is sent."""
     for limits, spend in reversed(current_scope.get().budgets):
-        if spend.cost_nanos >= limits.cost_nanos:
-            used = f"spent {_dollars(spend.cost_nanos)} of its max_cost of {_dollars(limits.cost_nanos)}"
-        elif spend.tokens >= limits.tokens:
-            used = f"used {spend.tokens:,} tokens of its max_tokens of {limits.tokens:,.0f}"
+        if (cost_nanos := spend.cost_nanos + spend.missing_nanos) >= limits.cost_nanos:
+            used = f"spent {_dollars(cost_nanos)} of its max_cost of {_dollars(limits.cost_nanos)}"
+            estimated = spend.missing_nanos and _dollars(spend.missing_nanos)
+        elif (tokens := spend.tokens + spend.missing_tokens) >= limits.tokens:
+            used = f"used {tokens:,} tokens of its max_tokens of {limits.tokens:,.0f}"
+            estimated = spend.missing_tokens and f"{spend.missing_tokens:,}"
         else:
             continue
         spend.stopped_requests += 1
-        raise BudgetExceeded(f"The request was not sent, because {limits.owner} has {used}.")
+        note = f" That includes an estimate of {estimated} for calls without usage." if estimated else ""
+        raise BudgetExceeded(f"The request was not sent, because {limits.owner} has {used}.{note}")
 
 
 def find_budget_stop(error: BaseException | str | None) -> BudgetExceeded | None:
@@ -140,36 +148,71 @@ class OpenCall:
         self._around = [call for call in self._around if not call._is_closed]
         self.model_name, self._start_ns = model_name, time.time_ns()
         self._budgets: tuple[Budget, ...] = current_scope.get().budgets
-        self._inside: deque[ModelCallFact] = deque(maxlen=_MAX_CALLS_INSIDE)
+        self._inside: deque[OpenCall] = deque(maxlen=_MAX_CALLS_INSIDE)
+        """The calls within this one that have paid."""
         self._paid_for: ModelCallFact | None = None
+        self._estimated = RunningSpend()
 
     @property
     def is_paid(self) -> bool:
-        """True if a request within this call has paid under the same model's name, so that this one need not."""
-        return any(inner.request_model == self.model_name for inner in self._inside if self.model_name)
+        """True if a request within this call has paid by its usage under the same model's name."""
+        paid = (inner._paid_for for inner in self._inside if self.model_name)
+        return any(one and one.request_model == self.model_name and has_figures(one) for one in paid)
 
     def close(self, model_call: ModelCallFact | None, *, answered: bool = False) -> None:
         """End the call, and charge the budgets unless another layer has. With None, there is nothing to pay."""
         self._is_closed = True
-        if (
-            model_call is None
-            or model_call.cache_hit
-            or any(not is_other_work(model_call, inner) for inner in self._inside)
-        ):
+        if model_call is None or model_call.cache_hit:
             return
-        if not has_figures(model_call):
+        own = [inner for inner in self._inside if inner._paid_for and not is_other_work(model_call, inner._paid_for)]
+        if own and (not has_figures(model_call) or any(inner._had_figures for inner in own)):
+            return
+        if not (has_figures(model_call) or model_call.estimate):
             if answered and not self._around:
                 _warn_of_missing_usage(self._budgets, model_call)
             return
         if any(call._paid_for and not is_other_work(call._paid_for, model_call) for call in self._around):
             return  # a stream has outlived the call that opened it
+        if own and answered:
+            own[-1].take_back_estimate()
         self._paid_for = model_call
         for call in self._around:
-            call._inside.append(model_call)
+            call._inside.append(self)
         if self._budgets:
             # An embedding made on the way is not the model that the call around it names.
             known_as = [call.model_name for call in self._around if call.model_name and not model_call.embedding]
-            _charge(self._budgets, model_call, self._start_ns, known_as)
+            self._charge(model_call, known_as)
+
+    def take_back_estimate(self) -> None:
+        """Another layer has the usage that this call lacked."""
+        paid, self._estimated = self._estimated, RunningSpend()
+        self._add(0, 0, -paid.missing_nanos, -paid.missing_tokens)
+
+    @property
+    def _had_figures(self) -> bool:
+        return self._paid_for is not None and has_figures(self._paid_for)
+
+    def _charge(self, call: ModelCallFact, other_names: list[str]) -> None:
+        prices = runtime.prices()
+        known = whole = probable_spend(call, prices, self._start_ns, other_names)
+        if call.estimate:
+            known = probable_spend(replace(call, estimate=None), prices, self._start_ns, other_names)
+            self._estimated = RunningSpend(0, 0, whole.cost_nanos - known.cost_nanos, whole.tokens - known.tokens)
+        self._add(known.cost_nanos, known.tokens, self._estimated.missing_nanos, self._estimated.missing_tokens)
+        if whole.unpriced and any(budget.limits.cost_nanos < math.inf for budget in self._budgets):
+            message = (
+                "max_cost cannot count calls to %s, which has no price. Add it to a price file, or set max_tokens."
+            )
+            name = whole.unpriced[0] or "a model with no name"
+            warn_once(message, name, topic=message + name)
+
+    def _add(self, cost_nanos: int, tokens: int, missing_nanos: int, missing_tokens: int) -> None:
+        with _lock:
+            for spend in {budget.spend for budget in self._budgets}:
+                spend.cost_nanos += cost_nanos
+                spend.tokens += tokens
+                spend.missing_nanos += missing_nanos
+                spend.missing_tokens += missing_tokens
 
 
 def close_with_span(call: OpenCall, span: Span, counts: Mapping[str, Any] | None = None) -> None:
@@ -181,6 +224,8 @@ def close_with_span(call: OpenCall, span: Span, counts: Mapping[str, Any] | None
             return
         report, failed = pairing.report_of(span, counts)
         request = pairing.pair(span, report, failed=failed) if pairing.may_need_pairing(span) else None
+        if request and has_figures(report) and not (failed or has_figures(request.model_call)):
+            request.take_back_estimate()
         call.close(None if request and has_figures(request.model_call) else report, answered=not failed)
     finally:
         if counts and not (request and has_figures(request.model_call) and not request.expects_report):
@@ -194,21 +239,6 @@ def context_with_call(call: OpenCall | None, context: Context | None = None) -> 
 
 def is_innermost(call: OpenCall) -> bool:
     return otel_context.get_value(_INNERMOST) is call
-
-
-def _charge(budgets: tuple[Budget, ...], call: ModelCallFact, start_ns: int, other_names: Iterable[str] = ()) -> None:
-    parts = price_call(call, runtime.prices(), start_ns, other_names).parts
-    usage = with_passes(call.usage, call.passes)
-    cost_nanos, tokens = sum(part.cost_nanos for part in parts if part), (usage.input or 0) + (usage.output or 0)
-    with _lock:
-        for spend in {budget.spend for budget in budgets}:
-            spend.cost_nanos += cost_nanos
-            spend.tokens += tokens
-    if None in parts and any(budget.limits.cost_nanos < math.inf for budget in budgets):
-        message = "max_cost cannot count calls to %s, which has no price. Add it to a price file, or set max_tokens."
-        names = [call.response_model or call.request_model, *(one.model for one in call.passes or ())]
-        name = names[parts.index(None)] or "a model with no name"
-        warn_once(message, name, topic=message + name)
 
 
 def _warn_of_missing_usage(budgets: tuple[Budget, ...], call: ModelCallFact) -> None:

@@ -1,6 +1,5 @@
 """`model_call` and `tool_call`: ordinary GenAI spans for runtimes that have no instrumentor."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -15,6 +14,7 @@ from spanledger.instrumentation._shared.runtime import runtime
 from spanledger.instrumentation._shared.span_attributes import (
     Stopwatch,
     as_label,
+    message_attributes,
     record_error,
     response_attributes,
     set_known_attributes,
@@ -94,11 +94,8 @@ class ModelCall:
 
     def _ending(self) -> tuple[dict[str, Any], Content]:
         answer = Message("ai", "".join(self._text), self._requests)
-        attributes = dict(self._attributes)
-        if runtime.export_content:
-            attributes["gen_ai.input.messages"] = _messages_json(self._prompt)
-            attributes["gen_ai.output.messages"] = _messages_json([answer])
-        return attributes, Content(self._prompt, answer)
+        content = Content(self._prompt, answer)
+        return self._attributes | (message_attributes(content) if runtime.export_content else {}), content
 
 
 class ToolCall:
@@ -200,17 +197,3 @@ def _text_of(value: object) -> str:
     with contain_faults("reading a reply's text"):
         return as_text(value) or ""
     return ""
-
-
-def _messages_json(messages: Sequence[Message]) -> str:
-    def parts(message: Message) -> list[dict[str, Any]]:
-        if message.role == "tool":
-            return [{"type": "tool_call_response", "id": message.tool_call_id, "response": message.text}]
-        calls = [
-            {"type": "tool_call", "id": one.id, "name": one.name, "arguments": one.arguments}
-            for one in message.tool_calls
-        ]
-        return [{"type": "text", "content": message.text}, *calls]
-
-    roles = {"human": "user", "ai": "assistant"}
-    return json.dumps([{"role": roles.get(one.role, one.role), "parts": parts(one)} for one in messages])

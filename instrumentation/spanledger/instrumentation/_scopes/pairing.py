@@ -6,7 +6,7 @@ Such a span gets a child that names the request's span, by which the ledger merg
 
 import time
 from collections import OrderedDict, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,6 +63,10 @@ class UnenclosedRequest:
     end_ns: int | None = None
     was_refused: bool = False
     reported_by: set[str] = field(default_factory=set)
+    reporter: trace.SpanContext | None = None
+    """The first span that reported it, if the meter's own leaves `gen_ai.usage.*` to that."""
+    take_back_estimate: Callable[[], object] = bool
+    """Gives the budgets back what they were charged for want of usage."""
 
 
 _requests: deque[UnenclosedRequest] = deque(maxlen=_MAX_REQUESTS)
@@ -136,6 +140,8 @@ def pair(span: ReadableSpan, report: ModelCallFact, *, failed: bool) -> Unenclos
         return None
     request = min(ranks, key=ranks.__getitem__)
     request.reported_by.add(scope)
+    if request.expects_report:
+        request.reporter = request.reporter or span.context
     mark_as_having_its_request(span.context.span_id)
     if span.parent:
         mark_as_having_its_request(span.parent.span_id, is_model=False)

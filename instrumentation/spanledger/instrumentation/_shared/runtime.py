@@ -30,6 +30,8 @@ class Runtime:
     clock: Callable[[], float] = time.monotonic
     export_content: bool | None = None
     """Whether exported spans carry text. None if neither `instrument()` nor OpenTelemetry's variable has said."""
+    keeps_content: bool = False
+    """Whether a ledger in this process keeps text."""
     started_langchain: bool = False
     """True if we turned the LangChain instrumentor on, so that its spans stay ours to filter after a shutdown."""
     meter: bool = False

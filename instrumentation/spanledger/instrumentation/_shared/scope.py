@@ -23,6 +23,9 @@ class RunningSpend:
 
     cost_nanos: int = 0
     tokens: int = 0
+    missing_nanos: int = 0
+    missing_tokens: int = 0
+    """These two estimate what calls without usage have spent besides."""
     stopped_requests: int = 0
 
 

@@ -1,5 +1,7 @@
-"""Writing a call's counts, times and errors as span attributes, for every part that makes or completes spans."""
+"""Writing a call's counts, times, messages and errors as span attributes, for every part that makes spans."""
 
+import json
+from collections.abc import Sequence
 from typing import Any
 
 from opentelemetry.trace import Span, Status, StatusCode
@@ -9,7 +11,7 @@ from spanledger.instrumentation._shared.span_text import error_message_of, pass_
 from spanledger.ledger import attributes as names
 from spanledger.ledger.diagnosis import http_status_in, with_message
 from spanledger.ledger.facts import Failure, Usage
-from spanledger.ledger.spans import ErrorMessage
+from spanledger.ledger.spans import Content, ErrorMessage, Message
 from spanledger.ledger.text import label
 
 
@@ -55,6 +57,11 @@ def usage_attributes(usage: Usage) -> dict[str, Any]:
     }
 
 
+def message_attributes(content: Content) -> dict[str, Any]:
+    answer = content.result and _messages_json([content.result])
+    return {"gen_ai.input.messages": _messages_json(content.prompt), "gen_ai.output.messages": answer}
+
+
 def record_error(span: Span, error: BaseException | str) -> None:
     kind = type(error).__name__ if isinstance(error, BaseException) else None
     message, with_text = error_message_of(error, task_text_of(span)), bool(runtime.export_content)
@@ -95,3 +102,17 @@ def as_label(value: object) -> str | None:
 
 def without_none(attributes: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in attributes.items() if value is not None}
+
+
+def _messages_json(messages: Sequence[Message]) -> str:
+    def parts(message: Message) -> list[dict[str, Any]]:
+        if message.role == "tool":
+            return [{"type": "tool_call_response", "id": message.tool_call_id, "response": message.text}]
+        calls = [
+            {"type": "tool_call", "id": one.id, "name": one.name, "arguments": one.arguments}
+            for one in message.tool_calls
+        ]
+        return [{"type": "text", "content": message.text}, *calls]
+
+    roles = {"human": "user", "ai": "assistant"}
+    return json.dumps([{"role": roles.get(one.role, one.role), "parts": parts(one)} for one in messages])

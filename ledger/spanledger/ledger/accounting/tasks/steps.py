@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from spanledger.ledger.accounting.calls.call import CountedCall
 from spanledger.ledger.facts import MessageRef
+from spanledger.ledger.spans import NOT_SENT_BEFORE
 
 _KEPT_TOOLS = 64  # agents that run side by side in one task collect their results in any order
 
@@ -19,6 +20,8 @@ class SettledStep(Struct, gc=False):
     name: str | None = None
     tool_call_id: str | None = None
     chars: int | None = None
+    inferred_in: int | None = None
+    """The thread of a tool call that the meter inferred."""
 
 
 class Transcript:
@@ -55,11 +58,14 @@ class Transcript:
                 call.tool_call.name,
                 call.tool_call.call_id,
                 result.chars if result else None,
+                call.tool_call.thread if call.tool_call.inferred else None,
             )
             self.steps.append(step)
             self._recent_tools.append(step)
         elif call.model_call and not call.model_call.embedding:
             self._add_prompt(call, call.model_call.prompt)
+            if (thread := call.model_call.thread) and not call.failure:  # no later request has news of its tools
+                self._recent_tools = [step for step in self._recent_tools if step.inferred_in != thread]
             self._requested = call.model_call.asked_for_tools or self._requested
             answer = call.model_call.answer
             if call.failure is None or answer or call.usage.input is not None:
@@ -69,10 +75,8 @@ class Transcript:
     def _add_prompt(self, call: CountedCall, prompt: tuple[MessageRef, ...]) -> None:
         results = []
         for message in prompt:
-            key = (message.digest, message.position, message.tool_call_id)
-            if key in self._seen or (message.digest is None and message.role != "tool"):
+            if self._is_told_already(message, call):
                 continue
-            self._seen.add(key)
             if message.role == "tool":
                 results.append(message)
             else:
@@ -83,6 +87,15 @@ class Transcript:
         if results:
             self._add_results(call, results)
         del self._recent_tools[:-_KEPT_TOOLS]
+
+    def _is_told_already(self, message: MessageRef, call: CountedCall) -> bool:
+        if message.position == NOT_SENT_BEFORE:
+            outer = call.place.model_span.model_call if call.is_further_request and call.place.model_span else None
+            return message.role != "tool" and any(one.digest for one in outer.prompt) if outer else False
+        key = (message.digest, message.position, message.tool_call_id)
+        is_seen = key in self._seen
+        self._seen.add(key)
+        return is_seen or (message.digest is None and message.role != "tool")
 
     def _add_results(self, call: CountedCall, results: list[MessageRef]) -> None:
         """Completes each tool's step with its result in a request. Where tools have no spans, that is the step."""
@@ -105,7 +118,7 @@ class Transcript:
             claimed.add(id(step))
             step.tool_call_id = step.tool_call_id or message.tool_call_id
             if step.digest is None:
-                step.trace_id, step.digest, step.chars = call.prompt_trace, message.digest, message.chars
+                step.trace_id, step.digest, step.chars = call.prompt_trace, message.digest, message.chars or step.chars
         self._recent_tools = [step for step in self._recent_tools if id(step) not in claimed]
 
 

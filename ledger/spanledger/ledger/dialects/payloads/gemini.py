@@ -11,6 +11,7 @@ _PART_TYPES = {
     **dict.fromkeys(("function_call", "functionCall"), "tool_call"),
     **dict.fromkeys(("function_response", "functionResponse"), "tool_result"),
     **dict.fromkeys(("inline_data", "inlineData"), "blob"),
+    **dict.fromkeys(("file_data", "fileData"), "uri"),
 }
 
 

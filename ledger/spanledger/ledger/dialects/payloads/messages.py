@@ -23,7 +23,10 @@ _ROLES: dict[str, StepRole] = {
 _TEXT_PARTS = (None, "text", "input_text", "output_text")
 _TOOL_REQUEST_PARTS = ("tool_call", "tool-call", "tool_use", "function_call")
 _TOOL_RESULT_PARTS = ("tool_call_response", "tool-result", "tool_result")
-_MEDIA_PARTS = ("blob", "file", "uri", "image", "image_url", "input_image", "audio", "input_audio", "video", "document")
+_MEDIA_PARTS = (
+    *("blob", "file", "input_file", "uri", "document", "audio", "input_audio", "video"),
+    *("image", "image_url", "input_image", "computer_screenshot"),
+)
 
 
 def step_role(role: object) -> StepRole:
@@ -34,12 +37,7 @@ def new_messages(
     history: Sequence[T], role_of: Callable[[T], StepRole], read: Callable[[T], Iterable[Message]]
 ) -> list[Message]:
     """Reads a request's leading system messages and all after its last answer. The history between is never read."""
-    head = 0
-    while head < len(history) and role_of(history[head]) == "system":
-        head += 1
-    tail = len(history)
-    while tail > head and role_of(history[tail - 1]) != "ai":
-        tail -= 1
+    head, tail = new_positions(len(history), lambda position: role_of(history[position]))
     messages = []
     for position in (*range(head), *range(tail, len(history))):
         for message in read(history[position]):
@@ -48,11 +46,21 @@ def new_messages(
     return messages
 
 
+def new_positions(count: int, role_at: Callable[[int], StepRole]) -> tuple[int, int]:
+    """Where a request's leading system messages end, and where the messages after its last answer begin."""
+    head, tail = 0, count
+    while head < count and role_at(head) == "system":
+        head += 1
+    while tail > head and role_at(tail - 1) != "ai":
+        tail -= 1
+    return head, tail
+
+
 def as_text(value: Any) -> str | None:
     """Returns a tool's result as text, whatever its type."""
     if value is None or isinstance(value, str):
         return value
-    parts = mappings(value)
+    parts = [value] if mapping(value).get("type") == "computer_screenshot" else mappings(value)
     if parts and all(part.get("type") in _MEDIA_PARTS or ("text" in part and len(part) <= 3) for part in parts):
         return from_parts("tool", parts)[0].text
     try:
@@ -87,7 +95,7 @@ def from_parts(role: StepRole, content: Any) -> list[Message]:
             name = part.get("name") or part.get("toolName")
             requests.append(tool_request(_call_id(part), name, _first(part, "arguments", "input", "args")))
         elif kind in _TOOL_RESULT_PARTS:
-            results.append(_tool_result(part))
+            results.append(tool_result(part))
         elif kind in _MEDIA_PARTS:
             texts.append(f"[{label(part.get('modality')) or kind}]")
     if results and not texts and not requests and not provider_tools:
@@ -134,12 +142,15 @@ def _role_of(message: Mapping[str, Any]) -> StepRole:
     return step_role(message.get("role"))
 
 
-def _tool_result(part: Mapping[str, Any]) -> Message:
+def tool_result(part: Mapping[str, Any]) -> Message:
     result = _first(part, "response", "result", "output", "content")
     if mapping(result).keys() == {"type", "value"}:
         result = result["value"]
     name = label(part.get("name") or part.get("toolName"))
-    return Message("tool", as_text(result), tool_call_id=label(_call_id(part)), name=name)
+    failed = (
+        bool(part.get("is_error")) or part.get("status") in ("error", "failed") or list(mapping(result)) == ["error"]
+    )
+    return Message("tool", as_text(result), tool_call_id=label(_call_id(part)), name=name, failed=failed)
 
 
 def _call_id(part: Mapping[str, Any]) -> Any:

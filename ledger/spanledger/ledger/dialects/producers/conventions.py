@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any, ClassVar
 
 from spanledger.ledger import attributes as names
-from spanledger.ledger.dialects.payloads.messages import from_parts, read_request
+from spanledger.ledger.dialects.payloads.messages import as_text, from_parts, read_request
 from spanledger.ledger.dialects.producers.trust import Trust, trust_in
 from spanledger.ledger.dialects.values import NumberReader, boolean, dig, first_of, mappings, parsed
 from spanledger.ledger.facts import ModelCallFact, Reply, Role, ToolCallFact, Usage, UsageSign
@@ -238,6 +238,9 @@ class Reader:
     def tool_call(self, span: SpanData) -> ToolCallFact:
         name = first_of(span.attributes, self.tool_names) or span.name.removeprefix("execute_tool ")
         return ToolCallFact(label(name), label(first_of(span.attributes, self.tool_call_id_names)))
+
+    def tool_message(self, span: SpanData) -> Message:
+        return Message("tool", as_text(self.tool_result(span)))
 
     def tool_result(self, span: SpanData) -> object:
         return span.attributes.get("gen_ai.tool.call.result")

@@ -1,19 +1,22 @@
 """The spans of spanledger's own meter: the attributes that it writes, and the reader that reads them back."""
 
 import json
+import re
 from collections.abc import Mapping
 from enum import StrEnum
-from typing import Any
+from typing import Any, cast
+from urllib.parse import quote, unquote
 
 from msgspec.structs import asdict, replace
 
 from spanledger.ledger import attributes as names
 from spanledger.ledger.dialects.payloads.counts import bounded
+from spanledger.ledger.dialects.payloads.messages import read_message
 from spanledger.ledger.dialects.payloads.responses import listed_passes, nanos_of
 from spanledger.ledger.dialects.producers.conventions import Reader
-from spanledger.ledger.dialects.values import MAX_COUNT, NumberReader, boolean, mapping, parsed, positive
-from spanledger.ledger.facts import RANK_METER, ModelCallFact, Role, Usage, UsageSign
-from spanledger.ledger.spans import SpanData
+from spanledger.ledger.dialects.values import MAX_COUNT, NumberReader, boolean, mapping, mappings, parsed, positive
+from spanledger.ledger.facts import RANK_METER, ModelCallFact, Role, ToolCallFact, Usage, UsageSign
+from spanledger.ledger.spans import NOT_SENT_BEFORE, Content, Message, SpanData, StepRole, ToolRequest
 from spanledger.ledger.text import label
 from spanledger.ledger.usage_arithmetic import usage_by_field
 
@@ -32,6 +35,10 @@ REFUSAL = f"{PREFIX}refusal"
 MAY_BE_REPLAYED = f"{PREFIX}may_be_replayed"
 ADDS_UP_REQUESTS = f"{PREFIX}adds_up_requests"
 ESTIMATE = f"{PREFIX}estimate"
+STEPS = f"{PREFIX}steps"
+THREAD = f"{PREFIX}thread"
+INFERRED = "spanledger.tool.inferred"
+RESULT_CHARS = "spanledger.tool.result_chars"
 JOB = f"{PREFIX}job"
 SAME_AS = f"{PREFIX}same_as"
 
@@ -40,6 +47,8 @@ WEBSOCKET = "a WebSocket to a model"
 
 _CONVENTIONS = "gen_ai."
 _PIECE_CHARS = 16
+_ASKS = "asks"
+_STEP = re.compile(rf"(system|human|ai|tool|{_ASKS}) (\d{{1,12}}) ?(\S*) ?(.*)", re.DOTALL)
 
 
 class AttemptOutcome(StrEnum):
@@ -83,8 +92,18 @@ def billing_attributes(call: ModelCallFact) -> dict[str, Any]:
     }
 
 
+def outline_of(content: Content) -> list[str] | None:
+    """A call's steps without their text. Each is a line of its role, its length and, for a tool, its id and name."""
+    lines = [(str(one.role), one.chars or len(one.text or ""), one.tool_call_id, one.name) for one in content.prompt]
+    if answer := content.result:
+        lines += [("ai", answer.chars or 0, None, None), *((_ASKS, 0, one.id, one.name) for one in answer.tool_calls)]
+    return [f"{role} {chars} {quote(id or '')} {name or ''}".rstrip() for role, chars, id, name in lines] or None
+
+
 class Meter(Reader):
     def role(self, span: SpanData) -> Role:
+        if INFERRED in span.attributes:
+            return "tool"
         is_no_call = span.attributes.get(OUTCOME) in (AttemptOutcome.NO_CALL, AttemptOutcome.JOB_SUBMITTED)
         return "other" if is_no_call else "model"
 
@@ -100,13 +119,12 @@ class Meter(Reader):
 
     def model_call(self, span: SpanData, numbers: NumberReader) -> ModelCallFact:
         get = span.attributes.get
-        conventional = {key.replace(PREFIX, _CONVENTIONS, 1): value for key, value in span.attributes.items()}
-        call = super().model_call(replace(span, attributes=conventional), numbers)
+        call = super().model_call(_under_conventional_names(span), numbers)
         call.enclosed = bool(boolean(get(ENCLOSED)))
         if SAME_AS in span.attributes:
             call.same_as = label(get(SAME_AS))
             return call
-        call.rank = RANK_METER
+        call.rank, call.thread = RANK_METER, _thread_of(span)
         call.may_be_billed = _MAY_BE_BILLED.get(label(get(OUTCOME)))
         call.usage.by_modality = boolean(get(BY_MODALITY))
         call.quoted_nanos, call.refusal = nanos_of(get(QUOTED_USD)), label(get(REFUSAL))
@@ -118,6 +136,45 @@ class Meter(Reader):
         if estimate := mapping(parsed(_joined(get(ESTIMATE)))):
             call.estimate = _usage_in(estimate, numbers)
         return call
+
+    def model_content(self, span: SpanData, call: ModelCallFact) -> Content:
+        """The outline has every step. The text, if it was exported and no limit has cut it, is added to that."""
+        lines, content = span.attributes.get(STEPS), Content()
+        prompt, asked = [], []
+        for line in lines if isinstance(lines, list | tuple) else ():
+            if step := _STEP.fullmatch(str(line)):
+                role, chars, id, name = step[1], int(step[2]), label(unquote(step[3])), label(step[4])
+                if role == _ASKS:
+                    asked.append(ToolRequest(id, name, None))
+                elif role == "ai":
+                    content.result = Message("ai", None, asked, chars=chars)
+                else:
+                    prompt.append(Message(cast(StepRole, role), None, (), id, name, NOT_SENT_BEFORE, chars=chars))
+        content.prompt = prompt
+        for message, said in zip(prompt, _exported_messages(span, "input"), strict=False):
+            message.text = said.text
+        if content.result and (answers := _exported_messages(span, "output")):
+            content.result.text, content.result.tool_calls = answers[0].text, answers[0].tool_calls
+        return content
+
+    def tool_call(self, span: SpanData) -> ToolCallFact:
+        return replace(super().tool_call(span), inferred=True, thread=_thread_of(span))
+
+    def tool_message(self, span: SpanData) -> Message:
+        return replace(super().tool_message(span), chars=NumberReader().count(span.attributes.get(RESULT_CHARS)))
+
+
+def _under_conventional_names(span: SpanData) -> SpanData:
+    return replace(span, attributes={key.replace(PREFIX, _CONVENTIONS, 1): one for key, one in span.attributes.items()})
+
+
+def _exported_messages(span: SpanData, side: str) -> list[Message]:
+    given = span.attributes.get(f"{_CONVENTIONS}{side}.messages") or span.attributes.get(f"{PREFIX}{side}.messages")
+    return [read_message(one)[-1] for one in mappings(parsed(given))] if given else []
+
+
+def _thread_of(span: SpanData) -> int | None:
+    return number if type(number := span.attributes.get(THREAD)) is int else None
 
 
 def _in_pieces(structure: object) -> list[str] | None:

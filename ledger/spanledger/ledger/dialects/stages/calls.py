@@ -11,7 +11,6 @@ from urllib.parse import urlsplit
 from spanledger.ledger import attributes as names
 from spanledger.ledger.dialects.payloads.counts import CountsByKey, bounded, not_restating, take_counts
 from spanledger.ledger.dialects.payloads.cut_values import names_providers_work, note_cut_values
-from spanledger.ledger.dialects.payloads.messages import as_text
 from spanledger.ledger.dialects.payloads.provider_tools import add_provider_tools, unit_of_request
 from spanledger.ledger.dialects.payloads.responses import (
     listed_passes,
@@ -55,7 +54,8 @@ def read_call(
     if role == "model":
         fact.model_call = call = read_model_call(reader, span, keys, numbers)
         content = _NO_CONTENT if call.embedding else span.content or reader.model_content(span, call)
-        _check_against_answer(call, span, content.result, failed=failed)
+        # The meter has read the answer's bill itself.
+        _check_against_answer(call, span, None if call.rank == RANK_METER else content.result, failed=failed)
         if not (span.content or call.rank == RANK_METER or (call.raw_usage and call.raw_usage.units)):
             was_parsed = content.result is not None
             note_cut_values(call, span.attributes, reader.answer_names, has_usage=False, was_parsed=was_parsed)
@@ -64,7 +64,7 @@ def read_call(
         return content
     if role == "tool":
         fact.tool_call = reader.tool_call(span)
-        return span.content or Content(result=Message("tool", as_text(reader.tool_result(span))))
+        return span.content or Content(result=reader.tool_message(span))
     if role != "other":
         if total := reader.declared_total(span, numbers):
             _complete(total, reader, span, keys, numbers)

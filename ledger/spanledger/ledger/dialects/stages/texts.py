@@ -51,12 +51,13 @@ class TextKeeper:
         if content:
             result = content.result
             if call := fact.model_call:
-                call.prompt = tuple([self._ref(span, one) for one in content.prompt if one.text or one.role == "tool"])
-                if result and (result.text or result.tool_calls):
+                prompt = (one for one in content.prompt if one.text or one.chars or one.role == "tool")
+                call.prompt = tuple([self._ref(span, one) for one in prompt])
+                if result and (result.text or result.chars or result.tool_calls):
                     call.answer = self._ref(span, result)
                     if result.tool_calls:
                         call.asked_for_tools = tuple([(one.id, one.name) for one in result.tool_calls])
-            elif fact.tool_call and result and result.text:
+            elif fact.tool_call and result and (result.text or result.chars):
                 fact.tool_call.result = self._ref(span, result)
         if (failure := fact.failure) and failure.message:
             kept = self._kept_of_error(failure.message, span)
@@ -67,7 +68,7 @@ class TextKeeper:
     def _ref(self, span: SpanData, message: Message) -> MessageRef:
         text, calls = message.text or None, None
         ref = MessageRef(message.role, None, message.position, message.tool_call_id, message.name)
-        ref.chars = len(text) if text else None
+        ref.chars = message.chars or (len(text) if text else None)
         if message.tool_calls:
             calls = _as_json([self._request(call) for call in message.tool_calls])
         if not (text or calls):

@@ -1,0 +1,124 @@
+"""All that is read of one request and its answer. Steps, tool spans and estimates come from the same parts."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.structs import replace
+from opentelemetry.trace import Span, SpanContext
+
+from spanledger.instrumentation._requests import turns
+from spanledger.instrumentation._requests.answer_text import AnswerText
+from spanledger.instrumentation._requests.estimates import Sample, forget_habits, habits_of
+from spanledger.instrumentation._requests.parts import RequestParts
+from spanledger.instrumentation._requests.steps import NewSteps, forget_steps
+from spanledger.instrumentation._requests.tool_spans import forget_reports
+from spanledger.instrumentation._requests.turns import Ask, TaskKey, Turn
+from spanledger.instrumentation._scopes.pairing import UnenclosedRequest
+from spanledger.instrumentation._shared.runtime import runtime
+from spanledger.instrumentation._shared.span_attributes import message_attributes
+from spanledger.instrumentation._shared.span_text import remember_text
+from spanledger.ledger import attributes as names
+from spanledger.ledger.dialects.producers import meter
+from spanledger.ledger.facts import ModelCallFact, Usage
+from spanledger.ledger.spans import Content, Message
+
+_LABELS = (
+    *(names.RUN_ID, names.SESSION_ID, names.TOOL_INVOCATION_MODE, names.TAG_PREFIX, names.USER_ID, names.NESTING),
+    *("spanledger.task.", "gen_ai.conversation.id"),
+)
+
+
+class Exchange:
+    """The meter calls `sent`, then `answered` once the model has stopped, and then `ended`."""
+
+    def __init__(self, fields: Mapping[str, Any], span: Span, model: tuple[object, ...]) -> None:
+        self._parts, self._span, self._habits = RequestParts(fields), span, habits_of(*model)
+        self._steps: NewSteps | None = None
+        self._turn: Turn | None = None
+        self._answer: Message | None = None
+
+    def sent(self, at_ns: int, model_span: SpanContext | None, unenclosed: UnenclosedRequest | None) -> None:
+        """Read a request that is part of a conversation. `model_span` is another producer's span around it."""
+        parts, context = self._parts, self._span.get_span_context()
+        task = TaskKey(context.trace_id, getattr(self._span, "attributes", {}).get(names.TASK_ID))
+        self._steps = steps = NewSteps(parts, task)
+        steps.tell(at_ns)
+        remember_text(self._span, Content(steps.read_messages))
+        thread = steps.before.thread if steps.before else None
+        self._turn = Turn(
+            task, thread, steps.opening, len(parts.messages), time.monotonic_ns(), model_span or context, unenclosed
+        )
+
+    def answered(self, text: AnswerText, body: Mapping[str, Any], at_ns: int) -> None:
+        """Read the answer so far. The application may run the tools before it reads a stream's last events."""
+        self._answer, turn = text.message(body), self._turn
+        if turn and self._answer.tool_calls and not turn.answered_ns:
+            attributes = getattr(self._span, "attributes", {})
+            turn.labels = {name: attributes[name] for name in attributes if name.startswith(_LABELS)}
+            turn.open_asks, turn.answered_ns = [Ask(one.id, one.name) for one in self._answer.tool_calls], at_ns
+            turn.thread = turn.thread or self._span.get_span_context().span_id % 2**31 + 1
+            turns.asking.add(turn, list({key for ask in turn.open_asks for key in ask if key}))
+
+    def ended(self, call: ModelCallFact, usage: Usage | None) -> None:
+        """Remember a call that may be billed, with its `usage` as billed or as estimated."""
+        parts, turn, steps = self._parts, self._turn, self._steps
+        if usage is call.usage and (turn or not self._habits.has_enough):
+            ran_tools = call.passes or any(not unit.endswith("_tokens") for unit in usage.units or ())
+            size = None if ran_tools or parts.continues or parts.size.unmeasured else parts.size
+            self._habits.learn(Sample(usage, size, bool(parts.tools), steps.opening if steps else 0, self._resent))
+        if turn and steps:
+            turn.size, turn.has_tools, turn.usage = parts.size, bool(parts.tools), usage
+            stored_as = (parts.conversation_id, call.response_id)
+            turns.answered.add(turn, [steps.last_digest, *filter(None, stored_as)])
+
+    def take_back_steps(self) -> None:
+        if self._steps:
+            self._steps.take_back()
+
+    def estimate(self, seen: Usage, text: AnswerText, *, goes_on: bool) -> tuple[Usage, bool]:
+        """The call's probable usage, and whether that is all of it. `goes_on` means that the model wrote on unseen."""
+        usage, is_whole = seen, True
+        if not seen.input:
+            tokens, is_whole = self._input_tokens()
+            opening = self._steps.opening if self._steps else 0
+            usage = self._habits.with_cache(max(round(tokens), 1), opening, self._resent)
+        if self._steps is None:
+            return replace(usage, output=0), is_whole
+        usual, reasoning = self._habits.usual_output()
+        output = self._habits.tokens(text.size) + (0 if text.shows_thinking else reasoning)
+        output = min(max(output, usual * goes_on), self._parts.output_limit or float("inf"))
+        return replace(usage, output=max(round(output), seen.output or 0)), is_whole
+
+    def content(self) -> Content:
+        return Content(self._steps.messages if self._steps else (), self._answer)
+
+    def attributes(self) -> dict[str, Any]:
+        if self._turn is None:
+            return {}
+        content = self.content()
+        texts = message_attributes(content) if runtime.export_content else {}
+        return {meter.THREAD: self._turn.thread, meter.STEPS: meter.outline_of(content), **texts}
+
+    @property
+    def _resent(self) -> int:
+        before = self._steps and self._steps.before
+        return (before.usage.input or 0) if before and before.usage else 0
+
+    def _input_tokens(self) -> tuple[float, bool]:
+        """Where the call before it was counted, only what is new needs an estimate."""
+        parts, habits, before = self._parts, self._habits, self._steps and self._steps.before
+        whole = habits.input_tokens(parts.size, has_tools=bool(parts.tools))
+        if before and before.usage and (earlier := before.usage.input):
+            if parts.continues:
+                new = parts.size_of_messages
+                return earlier + (before.usage.output or 0) + habits.tokens(new), not new.unmeasured
+            if parts.size.messages > before.size.messages and parts.size.unmeasured >= before.size.unmeasured:
+                unexplained = earlier - habits.input_tokens(before.size, has_tools=before.has_tools)
+                return whole + unexplained, parts.size.unmeasured == before.size.unmeasured
+        return whole, not (parts.continues or parts.size.unmeasured)
+
+
+def forget_exchanges() -> None:
+    for forget in (turns.answered.clear, turns.asking.clear, forget_steps, forget_reports, forget_habits):
+        forget()

@@ -1,0 +1,129 @@
+"""What a request adds to its conversation: the turn that it continues, and the steps that its task has yet to get."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable
+
+from spanledger.instrumentation._requests import turns
+from spanledger.instrumentation._requests.parts import RequestParts
+from spanledger.instrumentation._requests.tool_spans import is_asked_for, record_results
+from spanledger.instrumentation._requests.turns import TaskKey, Turn
+from spanledger.instrumentation._shared.runtime import keep_latest
+from spanledger.ledger.dialects.payloads.messages import new_positions
+from spanledger.ledger.spans import NOT_SENT_BEFORE, Message, StepRole
+
+_MAX_TOLD = 16_384
+_ITEMS_OF_A_CALL = 4  # its reasoning, its text, the call and its result
+
+_Place = tuple[int, int]
+"""The index of a message in its request, and of a step in that message."""
+
+_told: OrderedDict[int, None] = OrderedDict()
+"""The messages that some span has carried, each as a digest of its task, its place and its text."""
+
+
+class NewSteps:
+    """Reads only the two ends of a request. The history between them has been told of, or is another task's."""
+
+    def __init__(self, parts: RequestParts, task: TaskKey) -> None:
+        self._parts, self._task, self._end = parts, task, len(parts.messages)
+        while (
+            self._end and self._role_at(self._end - 1) == "ai"
+        ):  # the opening of an answer, which the model goes on with
+            self._end -= 1
+        head, self._tail = new_positions(self._end, self._role_at)
+        self._system = [*parts.system_text(), *(one for index in range(head) for one in parts.message(index))]
+        self.opening = hash(tuple(one.text for one in self._system))
+        self._latest = self._messages_at(range(self._tail, self._end))
+        self._results = [one for one in self._latest.values() if one.role == "tool"]
+        self.before = self._turn_before()
+        self.messages: list[Message] = []
+        self._marks: list[int] = []
+
+    @property
+    def last_digest(self) -> Hashable:
+        """The key under which the next request looks for this one."""
+        return self._digest_at(self._end - 1)
+
+    @property
+    def read_messages(self) -> list[Message]:
+        return [*self._system, *self._latest.values()]
+
+    def tell(self, sent_ns: int) -> None:
+        """Makes the tools' spans, and puts in `messages` whatever else the task has not been told."""
+        before, in_spans = self.before, []
+        if before and before.open_asks:
+            self._latest = self._earlier_results(before) | self._latest
+        marks = [hash((self._task, one.text)) for one in self._system]
+        marks += [hash((self._task, one.text, self._anchor_of(at, one))) for at, one in self._latest.items()]
+        if before and before.open_asks:
+            results = [one for one in self._latest.values() if one.role == "tool"]
+            in_spans = list(map(id, record_results(before, results, self._task, sent_ns)))
+        for mark, message in zip(marks, self.read_messages, strict=True):
+            if mark not in _told and (message.text or message.role == "tool") and id(message) not in in_spans:
+                message.position = NOT_SENT_BEFORE
+                self.messages.append(message)
+                self._marks.append(mark)
+            keep_latest(_told, mark, None, _MAX_TOLD)
+
+    def take_back(self) -> None:
+        """Leave the messages to the next request that has them."""
+        for mark in self._marks:
+            _told.pop(mark, None)
+        self.messages, self._marks = [], []
+
+    def _anchor_of(self, place: _Place, message: Message) -> Hashable:
+        """What tells a message that is said again from one that is sent again, as on a retry."""
+        if message.role == "tool":
+            return place, message.tool_call_id, self._parts.continues
+        return place, self.before.began_ns if self.before else (self.opening, self._parts.continues)
+
+    def _turn_before(self) -> Turn | None:
+        if continued := self._parts.continues:
+            return next(iter(turns.answered.find(continued)), None)
+        answer_at = self._tail
+        while answer_at and self._role_at(answer_at - 1) == "ai":
+            answer_at -= 1
+        if answer_at == self._tail:
+            return None
+
+        def awaits_these(turn: Turn) -> bool:
+            return any(is_asked_for(turn, result) for result in self._results[-1:])
+
+        def fit_of(turn: Turn) -> tuple[bool, ...]:
+            return awaits_these(turn), turn.message_count == answer_at, turn.opening == self.opening
+
+        def likeliest(found: list[Turn]) -> Turn | None:
+            return max(found, key=fit_of, default=None)
+
+        # Ids and short messages recur in other tasks, so a turn of those must also fit in another way.
+        last = self._results[-1] if self._results else Message("tool")
+        return (
+            likeliest(turns.asking.find(last.tool_call_id, self._task))
+            or likeliest(turns.answered.find(digest := self._digest_at(answer_at - 1), self._task))
+            or likeliest(list(filter(awaits_these, turns.asking.find(last.name, self._task))))
+            or likeliest(list(filter(awaits_these, turns.asking.find(last.tool_call_id))))
+            or likeliest([one for one in turns.answered.find(digest) if one.message_count == answer_at])
+            or likeliest(list(filter(awaits_these, turns.asking.find(last.name))))
+        )
+
+    def _earlier_results(self, before: Turn) -> dict[_Place, Message]:
+        """The results of parallel calls, where the application puts each call and its result in turn."""
+        missing = len(before.open_asks) - len(self._results)
+        known = before.message_count if before.message_count < self._tail and not self._parts.continues else 0
+        indexes = range(max(known, self._tail - _ITEMS_OF_A_CALL * (missing + 1)), self._tail) if missing > 0 else ()
+        found = [(at, one) for at, one in self._messages_at(indexes).items() if one.role == "tool"]
+        return dict([(at, one) for at, one in found if is_asked_for(before, one)][-missing:])
+
+    def _messages_at(self, indexes: Iterable[int]) -> dict[_Place, Message]:
+        return {(index, at): one for index in indexes for at, one in enumerate(self._parts.message(index))}
+
+    def _role_at(self, index: int) -> StepRole:
+        return self._parts.message(index)[-1].role
+
+    def _digest_at(self, index: int) -> Hashable:
+        """A digest of a message's text and not of its JSON, in which applications move their cache markers."""
+        return hash(tuple(one.text for one in self._parts.message(index))) if index >= 0 else 0
+
+
+def forget_steps() -> None:
+    _told.clear()

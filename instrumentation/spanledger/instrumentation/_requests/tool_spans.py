@@ -1,0 +1,141 @@
+"""A span for each tool call that a model asked for and got the result of, unless another producer has reported it."""
+
+import re
+import time
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+
+from spanledger.instrumentation._requests.turns import Ask, TaskKey, Turn, asking
+from spanledger.instrumentation._shared.runtime import runtime
+from spanledger.instrumentation._shared.span_attributes import without_none
+from spanledger.instrumentation._shared.span_text import passing_content_to_ledger
+from spanledger.ledger.dialects.producers import meter
+from spanledger.ledger.dialects.producers.conventions import OPERATION
+from spanledger.ledger.facts import ToolCallFact
+from spanledger.ledger.spans import Content, Message
+
+_MAX_REPORTS = 2_048
+_SPELLING = re.compile(r"[\W_]+")
+
+
+@dataclass(slots=True, eq=False)
+class _Report:
+    """Another producer's span of a tool call."""
+
+    id: str | None
+    name: str
+    task_id: object
+    ended_ns: int
+
+
+_reports: deque[_Report] = deque(maxlen=_MAX_REPORTS)
+
+
+def note_report(tool: ToolCallFact, task_id: object) -> None:
+    _reports.append(_Report(tool.call_id, _plain(tool.name), task_id, time.monotonic_ns()))
+
+
+def forget_reports() -> None:
+    _reports.clear()
+
+
+def record_results(turn: Turn, results: list[Message], task: TaskKey, sent_ns: int) -> list[Message]:
+    """Gives a span to each of these results that `turn` asked for. Returns those that the task need not be told of."""
+    asked = [(ask, result) for result in results if (ask := _take_ask(turn, result))]
+    unreported = _without_reported(asked, turn, task) if _reports else asked
+    for order, (ask, result) in enumerate(unreported):
+        # A nanosecond keeps parallel calls in their order.
+        start_ns = turn.answered_ns + order
+        _emit(turn, ask, result, start_ns, max(sent_ns, start_ns))
+    return [result for _, result in unreported] if turn.task == task else []
+
+
+def is_asked_for(turn: Turn, result: Message) -> bool:
+    return _ask_for(turn, result) is not None
+
+
+def _ask_for(turn: Turn, result: Message) -> Ask | None:
+    """Gemini's and Ollama's calls may have no id, and a framework may then make one up for the result."""
+    asks, call_id = turn.open_asks[:], result.tool_call_id
+    by_name = (ask for ask in asks if result.name in (ask.name, None) and not (ask.id and call_id))
+    return next((ask for ask in asks if call_id and ask.id == call_id), None) or next(by_name, None)
+
+
+def _take_ask(turn: Turn, result: Message) -> Ask | None:
+    if ask := _ask_for(turn, result):
+        with suppress(ValueError):  # another thread has sent the same result
+            turn.open_asks.remove(ask)
+            result.name = ask.name
+            return ask
+    return None
+
+
+def _without_reported(asked: list[tuple[Ask, Message]], turn: Turn, task: TaskKey) -> list[tuple[Ask, Message]]:
+    """Each report stands for one call. The strongest evidence goes first, so that weaker cannot take a report away."""
+    tasks = (turn.task.task_id, task.task_id, None)
+    since = [one for one in _reports.copy() if one.ended_ns >= turn.began_ns and one.task_id in tasks]
+    for fits in (_has_its_id, _has_its_name, _has_a_like_name):
+        left = []
+        for ask, result in asked:
+            if report := next((one for one in since if fits(one, ask, result) and _claim(one)), None):
+                result.tool_call_id = report.id or result.tool_call_id  # by which the ledger finds the tool's step
+                result.name = None if fits is _has_a_like_name else result.name
+            else:
+                left.append((ask, result))
+        asked = left
+    return asked
+
+
+def _has_its_id(report: _Report, ask: Ask, result: Message) -> bool:
+    return report.id is not None and report.id in (ask.id, result.tool_call_id)
+
+
+def _has_its_name(report: _Report, ask: Ask, _: Message) -> bool:
+    return report.name == _plain(ask.name) and not asking.find(report.id)
+
+
+def _has_a_like_name(report: _Report, ask: Ask, _: Message) -> bool:
+    """A producer may add a server's prefix to a tool's name, or a word such as "tool"."""
+    name = _plain(ask.name).removeprefix("transferto")  # the OpenAI Agents SDK's "handoff to NAME"
+    return bool(name and report.name) and (name in report.name or report.name in name) and not asking.find(report.id)
+
+
+def _claim(report: _Report) -> bool:
+    with suppress(ValueError, IndexError):
+        _reports.remove(report)
+        return True
+    return False
+
+
+def _plain(name: str | None) -> str:
+    return _SPELLING.sub("", name or "").lower()
+
+
+def _emit(turn: Turn, ask: Ask, result: Message, start_ns: int, end_ns: int) -> None:
+    attributes = {
+        **turn.labels,
+        OPERATION: "execute_tool",
+        "gen_ai.tool.name": ask.name,
+        "gen_ai.tool.call.id": ask.id or result.tool_call_id,
+        "gen_ai.tool.type": "function",
+        "gen_ai.tool.call.result": result.text if runtime.export_content else None,
+        "error.type": "ToolError" if result.failed else None,
+        meter.INFERRED: True,
+        meter.THREAD: turn.thread,
+        meter.RESULT_CHARS: len(result.text or ""),
+    }
+    parent = (turn.unenclosed and turn.unenclosed.reporter) or turn.model_span
+    span = runtime.tracer_for(meter.SCOPE).start_span(
+        f"execute_tool {ask.name or ''}".strip(),
+        trace.set_span_in_context(trace.NonRecordingSpan(parent), Context()),
+        attributes=without_none(attributes),
+        start_time=start_ns,
+    )
+    if result.failed:
+        span.set_status(trace.StatusCode.ERROR)
+    with passing_content_to_ledger(span, Content(result=result) if runtime.keeps_content else None):
+        span.end(end_ns)

@@ -1,0 +1,87 @@
+"""A bounded memory of this process's recent requests, in which each new one finds the request that it continues."""
+
+from collections import deque
+from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from opentelemetry.trace import SpanContext
+
+from spanledger.instrumentation._requests.sizes import Size
+from spanledger.instrumentation._scopes.pairing import UnenclosedRequest
+from spanledger.ledger.facts import Usage
+
+_MAX_TURNS = 4_096
+_MAX_RIVALS = 64
+
+
+class TaskKey(NamedTuple):
+    """What makes a row in the ledger: a declared task, or else a trace."""
+
+    trace_id: int
+    task_id: object
+
+
+class Ask(NamedTuple):
+    """A tool call that an answer has asked for."""
+
+    id: str | None
+    name: str | None
+
+
+@dataclass(slots=True, eq=False)
+class Turn:
+    """One request and its answer, without their text."""
+
+    task: TaskKey
+    thread: int | None
+    """A number that the turns of one conversation share, from its first tool call on."""
+    opening: int
+    """A digest of the system text."""
+    message_count: int
+    began_ns: int
+    """When the request was sent, by the monotonic clock."""
+    model_span: SpanContext
+    unenclosed: UnenclosedRequest | None = None
+    labels: dict[str, Any] = field(default_factory=dict)
+    open_asks: list[Ask] = field(default_factory=list)
+    answered_ns: int = 0
+    size: Size = field(default_factory=Size)
+    has_tools: bool = False
+    usage: Usage | None = None
+    """As billed or as estimated, and None if neither is known."""
+
+
+class TurnIndex:
+    """The latest turns, each under a few keys. It takes no lock, and a race costs at most one link between turns."""
+
+    def __init__(self) -> None:
+        self._by_key: dict[Hashable, list[Turn]] = {}
+        self._added: deque[tuple[Turn, list[Hashable]]] = deque()
+
+    def add(self, turn: Turn, keys: list[Hashable]) -> None:
+        keys = [*keys, *((turn.task, key) for key in keys)]
+        for key in keys:
+            self._by_key.setdefault(key, []).append(turn)
+        self._added.append((turn, keys))
+        if len(self._added) > _MAX_TURNS:
+            oldest, its_keys = self._added.popleft()
+            for key in its_keys:
+                with suppress(KeyError, ValueError):
+                    self._by_key[key].remove(oldest)
+                    if not self._by_key[key]:
+                        del self._by_key[key]
+
+    def find(self, key: Hashable, task: TaskKey | None = None) -> list[Turn]:
+        """The turns under a key, in one task or in all, with the latest first."""
+        return self._by_key.get(key if task is None else (task, key), [])[: -_MAX_RIVALS - 1 : -1]
+
+    def clear(self) -> None:
+        self._by_key, self._added = {}, deque()
+
+
+answered = TurnIndex()
+"""Turns by the digest of their last message, and by the ids under which the seller keeps their history."""
+asking = TurnIndex()
+"""Turns by the id and the name of each tool call that they ask for. Other traffic cannot push these out."""

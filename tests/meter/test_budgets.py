@@ -207,15 +207,13 @@ def test_a_model_with_no_price_warns_once_and_only_under_max_cost(ask, warnings)
     assert ("in-house-7b" in warning, current.cost_usd, current.total_tokens) == (True, 0, 5000)
 
 
-@pytest.mark.parametrize("caller", ["sdk", "langchain"])
-def test_a_stream_without_usage_warns_once(caller, wire, warnings):
+def test_a_stream_without_usage_warns_once_where_no_meter_estimates_it(wire, warnings):
+    instrument(meter=False)
     wire.answer_to = lambda _: answers.chat_stream(with_usage=False)
     with task(max_tokens=1):
         for _ in range(2):
-            if caller == "sdk":
-                list(openai_at(wire.url).chat.completions.create(**GPT, stream=True))
-            else:
-                list(model_for("openai", wire).stream(PROMPT))
+            list(model_for("openai", wire).stream(PROMPT))
+    instrument(meter=True)
     (warning,) = warnings()
     assert "has no usage" in warning
 

@@ -14,7 +14,6 @@ from dataclasses import replace
 from typing import Any
 
 import msgspec
-from msgspec import structs
 from opentelemetry import trace
 from opentelemetry.trace import SpanKind, StatusCode
 
@@ -112,7 +111,7 @@ class Attempt:
         self._unenclosed = self._remember_if_unenclosed()
         if request.fields and request.operation in MODEL_OPERATIONS and request.answer in _ANSWERS_OF_ONE_MODEL:
             with contain_faults("reading a request's parts"), suppress(*_NO_JSON):
-                exchange = Exchange(request.fields, self._span, (request.provider, request.model))
+                exchange = Exchange(request.fields, self._answer.text, self._span, (request.provider, request.model))
                 if request.operation != "embeddings":
                     exchange.sent(self._start_ns, self._around.model_span, self._unenclosed)
                 self._exchange = exchange
@@ -200,7 +199,7 @@ class Attempt:
 
     def _read_text(self) -> None:
         if self._exchange:
-            self._exchange.answered(self._answer.text, self._answer.body, self._now_ns())
+            self._exchange.answered(self._answer.body, self._now_ns())
 
     def _conclude(self, interruption: str | None) -> None:
         if self not in _under_way:
@@ -258,10 +257,17 @@ class Attempt:
             outcome, error, call = AttemptOutcome.NO_CALL, None, None
         if self.request.job and outcome is not AttemptOutcome.JOB_SUBMITTED:
             outcome = AttemptOutcome.JOB_SUBMITTED if outcome is AttemptOutcome.CUT_OFF else AttemptOutcome.NO_CALL
+        exchange, is_billed = self._exchange, outcome in (AttemptOutcome.ANSWERED, AttemptOutcome.CUT_OFF)
         paid_for, steps, content = call, {}, None
-        if exchange := self._exchange:
+        if exchange:
             with contain_faults("reading a request's parts"), suppress(*_NO_JSON):
-                call, paid_for = self._estimated(exchange, outcome, call)
+                if outcome is AttemptOutcome.NO_CALL or (error and self._around.may_be_reported):
+                    exchange.take_back_steps()  # the next try, or another producer's span, tells of them
+                if is_billed:
+                    self._read_text()
+                    call, paid_for = exchange.ended(
+                        call or call_from_request(self.request), is_cut_off=bool(error), goes_on=self._goes_on_unseen()
+                    )
                 steps, content = exchange.attributes(), exchange.content() if runtime.keeps_content else None
         end_ns = self._now_ns()
         try:
@@ -279,30 +285,12 @@ class Attempt:
         self._pay(paid_for, answered=outcome is AttemptOutcome.ANSWERED)
         self._sink = self._parser = self._exchange = None
 
-    def _estimated(
-        self, exchange: Exchange, outcome: AttemptOutcome, call: ModelCallFact | None
-    ) -> tuple[ModelCallFact | None, ModelCallFact | None]:
-        """The call for the span, and for the budgets. Only they get an estimate that leaves something out."""
-        was_answered, answer = outcome is AttemptOutcome.ANSWERED, self._answer
-        if outcome is AttemptOutcome.NO_CALL or (self._around.may_be_reported and not was_answered):
-            exchange.take_back_steps()  # another producer's span, or the next try, tells of them
-        if not (was_answered or outcome is AttemptOutcome.CUT_OFF):
-            return call, call
-        if self._status == 200 or was_answered:
-            self._read_text()
-        call = call or call_from_request(self.request)
-        has_tokens = call.usage.input and (call.usage.output is not None or call.embedding)
-        is_billed_otherwise = has_figures(call) and not (call.usage.input or call.usage.output)
-        if call.cache_hit or (was_answered and (has_tokens or is_billed_otherwise)):
-            exchange.ended(call, call.usage if has_tokens else None)
-            return call, call
-        is_stopped = self.request.streamed and self.request.provider not in _FINISH_ABANDONED_STREAMS
-        goes_on = not answer.is_finished and (not is_stopped or self._status in _GATEWAY_TIMEOUTS)
-        goes_on |= answer.is_pending or not answer.is_intact
-        estimate, is_whole = exchange.estimate(call.usage, answer.text, goes_on=goes_on)
-        exchange.ended(call, estimate if is_whole else None)
-        estimated = structs.replace(call, estimate=estimate)
-        return estimated if is_whole else call, estimated
+    def _goes_on_unseen(self) -> bool:
+        """True if the model writes a whole answer, of which we have not seen all."""
+        request, answer = self.request, self._answer
+        stops = request.streamed and request.provider not in _FINISH_ABANDONED_STREAMS
+        has_stopped = answer.is_finished or (stops and self._status not in _GATEWAY_TIMEOUTS)
+        return answer.is_pending or not (has_stopped and answer.is_intact)
 
     def _brings_usage(self, call: ModelCallFact | None) -> bool:
         """True if this fetch brings the usage of a background response. Any other fetch is free, and no call."""

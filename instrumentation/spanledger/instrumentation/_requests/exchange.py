@@ -1,5 +1,6 @@
 """All that is read of one request and its answer. Steps, tool spans and estimates come from the same parts."""
 
+import math
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -19,6 +20,7 @@ from spanledger.instrumentation._shared.runtime import runtime
 from spanledger.instrumentation._shared.span_attributes import message_attributes
 from spanledger.instrumentation._shared.span_text import remember_text
 from spanledger.ledger import attributes as names
+from spanledger.ledger.accounting.calls.sightings import has_figures
 from spanledger.ledger.dialects.producers import meter
 from spanledger.ledger.facts import ModelCallFact, Usage
 from spanledger.ledger.spans import Content, Message
@@ -32,8 +34,8 @@ _LABELS = (
 class Exchange:
     """The meter calls `sent`, then `answered` once the model has stopped, and then `ended`."""
 
-    def __init__(self, fields: Mapping[str, Any], span: Span, model: tuple[object, ...]) -> None:
-        self._parts, self._span, self._habits = RequestParts(fields), span, habits_of(*model)
+    def __init__(self, fields: Mapping[str, Any], text: AnswerText, span: Span, model: tuple[object, ...]) -> None:
+        self._parts, self._text, self._span, self._habits = RequestParts(fields), text, span, habits_of(*model)
         self._steps: NewSteps | None = None
         self._turn: Turn | None = None
         self._answer: Message | None = None
@@ -50,9 +52,9 @@ class Exchange:
             task, thread, steps.opening, len(parts.messages), time.monotonic_ns(), model_span or context, unenclosed
         )
 
-    def answered(self, text: AnswerText, body: Mapping[str, Any], at_ns: int) -> None:
+    def answered(self, body: Mapping[str, Any], at_ns: int) -> None:
         """Read the answer so far. The application may run the tools before it reads a stream's last events."""
-        self._answer, turn = text.message(body), self._turn
+        self._answer, turn = self._text.message(body), self._turn
         if turn and self._answer.tool_calls and not turn.answered_ns:
             attributes = getattr(self._span, "attributes", {})
             turn.labels = {name: attributes[name] for name in attributes if name.startswith(_LABELS)}
@@ -60,35 +62,29 @@ class Exchange:
             turn.thread = turn.thread or self._span.get_span_context().span_id % 2**31 + 1
             turns.asking.add(turn, list({key for ask in turn.open_asks for key in ask if key}))
 
-    def ended(self, call: ModelCallFact, usage: Usage | None) -> None:
-        """Remember a call that may be billed, with its `usage` as billed or as estimated."""
-        parts, turn, steps = self._parts, self._turn, self._steps
-        if usage is call.usage and (turn or not self._habits.has_enough):
-            ran_tools = call.passes or any(not unit.endswith("_tokens") for unit in usage.units or ())
-            size = None if ran_tools or parts.continues or parts.size.unmeasured else parts.size
-            self._habits.learn(Sample(usage, size, bool(parts.tools), steps.opening if steps else 0, self._resent))
-        if turn and steps:
-            turn.size, turn.has_tools, turn.usage = parts.size, bool(parts.tools), usage
-            stored_as = (parts.conversation_id, call.response_id)
-            turns.answered.add(turn, [steps.last_digest, *filter(None, stored_as)])
+    def ended(self, call: ModelCallFact, *, is_cut_off: bool, goes_on: bool) -> tuple[ModelCallFact, ModelCallFact]:
+        """Remember a call that may be billed. `goes_on` means that the model wrote more than we have seen.
+
+        Returns the call for the ledger and for the budgets, with an estimate if its usage is not all there. Only the
+        budgets get one that is known to leave something out.
+        """
+        usage = call.usage
+        is_billed_otherwise = has_figures(call) and not (usage.input or usage.output)
+        if call.cache_hit or (is_billed_otherwise and not is_cut_off):
+            self._remember(call, None)
+        elif usage.input and (usage.output is not None or call.embedding) and not is_cut_off:
+            self._learn(call)
+            self._remember(call, usage)
+        else:
+            estimate, is_whole = self._estimate(usage, goes_on=goes_on)
+            self._remember(call, estimate if is_whole else None)
+            estimated = replace(call, estimate=estimate)
+            return estimated if is_whole else call, estimated
+        return call, call
 
     def take_back_steps(self) -> None:
         if self._steps:
             self._steps.take_back()
-
-    def estimate(self, seen: Usage, text: AnswerText, *, goes_on: bool) -> tuple[Usage, bool]:
-        """The call's probable usage, and whether that is all of it. `goes_on` means that the model wrote on unseen."""
-        usage, is_whole = seen, True
-        if not seen.input:
-            tokens, is_whole = self._input_tokens()
-            opening = self._steps.opening if self._steps else 0
-            usage = self._habits.with_cache(max(round(tokens), 1), opening, self._resent)
-        if self._steps is None:
-            return replace(usage, output=0), is_whole
-        usual, reasoning = self._habits.usual_output()
-        output = self._habits.tokens(text.size) + (0 if text.shows_thinking else reasoning)
-        output = min(max(output, usual * goes_on), self._parts.output_limit or float("inf"))
-        return replace(usage, output=max(round(output), seen.output or 0)), is_whole
 
     def content(self) -> Content:
         return Content(self._steps.messages if self._steps else (), self._answer)
@@ -99,6 +95,36 @@ class Exchange:
         content = self.content()
         texts = message_attributes(content) if runtime.export_content else {}
         return {meter.THREAD: self._turn.thread, meter.STEPS: meter.outline_of(content), **texts}
+
+    def _learn(self, call: ModelCallFact) -> None:
+        parts = self._parts
+        if self._turn or not self._habits.has_enough:  # texts to embed never recur, so measuring each would be slow
+            ran_tools = call.passes or any(not unit.endswith("_tokens") for unit in call.usage.units or ())
+            size = None if ran_tools or parts.continues or parts.size.unmeasured else parts.size
+            self._habits.learn(Sample(call.usage, size, bool(parts.tools), self._opening, self._resent))
+
+    def _remember(self, call: ModelCallFact, usage: Usage | None) -> None:
+        parts, turn, steps = self._parts, self._turn, self._steps
+        if turn and steps:
+            turn.size, turn.has_tools, turn.usage = parts.size, bool(parts.tools), usage
+            turns.answered.add(turn, [steps.last_digest, *filter(None, (parts.conversation_id, call.response_id))])
+
+    def _estimate(self, seen: Usage, *, goes_on: bool) -> tuple[Usage, bool]:
+        """The call's probable usage, and whether that is all of it."""
+        usage, is_whole = seen, True
+        if not seen.input:
+            tokens, is_whole = self._input_tokens()
+            usage = self._habits.with_cache(max(round(tokens), 1), self._opening, self._resent)
+        if self._turn is None:
+            return replace(usage, output=0), is_whole
+        usual, reasoning = self._habits.usual_output()
+        output = self._habits.tokens(self._text.size) + (0 if self._text.shows_thinking else reasoning)
+        output = min(max(output, usual * goes_on), self._parts.output_limit or math.inf)
+        return replace(usage, output=max(round(output), seen.output or 0)), is_whole
+
+    @property
+    def _opening(self) -> int:
+        return self._turn.opening if self._turn else 0
 
     @property
     def _resent(self) -> int:

@@ -118,6 +118,7 @@ def test_ids_are_users_text(api, name):
         ("/api/usage?group_by=tag:team,model", 422, "each one separately"),
         ("/page/main.js", 404, "Not Found"),
         ("/api/compare?a=night", 422, "b"),
+        ("/api/compare?a=night&b=night&max_missing=101", 422, "at most 100%"),
         ("/api/compare?a=night&b=night&max_increase=nan", 422, "percentage"),
     ],
 )

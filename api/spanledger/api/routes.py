@@ -147,12 +147,22 @@ def compare(
     kind: Literal["runs", "sessions"] | None = None,
     max_increase: Annotated[str | None, Query(description="The gate's limit on the rise in cost, in percent.")] = None,
     max_cost: Annotated[str | None, Query(description="The gate's limit on the cost of `b`, in dollars.")] = None,
+    max_missing: Annotated[
+        str | None, Query(description="The share of the cost, in percent, that may be missing. The gate counts it in.")
+    ] = None,
     allow_incomplete: bool = False,
     top: Annotated[int, Query(description="The length of each list of subjects.")] = 20,
 ) -> models.Comparison:
     """Two runs or two sessions side by side."""
     return ledger.compare(
-        a, b, kind=kind, max_increase=max_increase, max_cost=max_cost, allow_incomplete=allow_incomplete, top=top
+        a,
+        b,
+        kind=kind,
+        max_increase=max_increase,
+        max_cost=max_cost,
+        max_missing=max_missing,
+        allow_incomplete=allow_incomplete,
+        top=top,
     )
 
 

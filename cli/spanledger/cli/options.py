@@ -65,6 +65,13 @@ MaxCost = Annotated[
     str | None,
     typer.Option(metavar="USD", help="Exit with status 1 if the cost is above this many dollars, or incomplete."),
 ]
+MaxMissing = Annotated[
+    str | None,
+    typer.Option(
+        metavar="PERCENT",
+        help="Add what gaps are estimated to cost, and exit with status 1 if that is above this share, such as 5%.",
+    ),
+]
 AllowIncomplete = Annotated[
     bool, typer.Option("--allow-incomplete", help="Let a limit pass although some spend may be missing.")
 ]

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 _Answer = TypeVar("_Answer", bound="BaseModel")
 
 PIPED_WIDTH = 160
+_NARROW_WIDTH = 120
+_SECOND_PART = re.compile(r" (?=\+ ~|to [-+$\d])")  # of a cost with what is missing, or of a range
 
 _ADVICE_HEADINGS = (
     ("in progress", "Incomplete: work is in progress.", "bold"),
@@ -113,8 +115,13 @@ def table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]]) -> 
         for header in headers
     ]
     grid = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    # Figures never wrap, so on a narrow screen one of two parts would leave no room for the other columns.
+    breaks = [column.no_wrap and _console().width < _NARROW_WIDTH for column in columns]
     for row in rows:
-        grid.add_row(*(Text(harmless(cell)) for cell in row))
+        cells = (
+            _SECOND_PART.sub("\n", cell) if is_broken else cell for cell, is_broken in zip(row, breaks, strict=False)
+        )
+        grid.add_row(*(Text(harmless(cell)) for cell in cells))
     if grid.row_count:
         say()
         say(title, "bold")

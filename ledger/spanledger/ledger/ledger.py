@@ -14,9 +14,9 @@ from spanledger.ledger.errors import BadInput
 from spanledger.ledger.pricing.book import PriceBook
 from spanledger.ledger.pricing.price_file import PriceFile
 from spanledger.ledger.reconciling.limits import PathOrContent
-from spanledger.ledger.reports import compare, failures, runs, sessions, tasks, usage
+from spanledger.ledger.reports import compare, failures, gates, runs, sessions, tasks, tools, usage
 from spanledger.ledger.reports.advice import arrivals_hint
-from spanledger.ledger.reports.parameters import Moment, Paging, Period, dollars, percentage, period_of
+from spanledger.ledger.reports.parameters import Moment, Paging, Period, percentage, period_of
 from spanledger.ledger.reports.questions import OneOrMore, dimension_list, parse_question, typo_hints
 from spanledger.ledger.reports.sessions import RoundChanges, SessionView
 from spanledger.ledger.reports.usage import GroupQuery, Measure, SpendSeries, Timeline
@@ -142,7 +142,7 @@ class Ledger:
     def tools(self, run_id: str | None = None) -> models.ToolReport:
         """Each tool's calls in a run, and what its results cost. The default is the latest run."""
         with self._store.reading() as snapshot:
-            return runs.tool_report(snapshot, runs.resolve_run(snapshot, _optional_id(run_id)))
+            return tools.tool_report(snapshot, runs.resolve_run(snapshot, _optional_id(run_id)))
 
     def usage(
         self,
@@ -193,15 +193,18 @@ class Ledger:
         kind: Literal["runs", "sessions"] | None = None,
         max_increase: float | str | None = None,
         max_cost: float | str | None = None,
+        max_missing: float | str | None = None,
         allow_incomplete: bool = False,
         top: int = 20,
     ) -> models.Comparison:
         """Compares the run or session `b` with the baseline `a`.
 
-        `max_increase` (a percentage) and `max_cost` (dollars) make a gate for `b`. `top` cuts each list of subjects.
+        `max_increase` (a percentage) and `max_cost` (dollars) make a gate for `b`. It counts the missing cost in, if
+        that is at most the percentage `max_missing` of the whole. `top` cuts each list of subjects.
         """
-        increase = percentage(max_increase, "The largest increase")
-        limits = compare.GateLimits(dollars(max_cost, "The largest cost"), allow_incomplete, increase)
+        limits = gates.gate_limits(
+            max_cost=max_cost, max_increase=max_increase, max_missing=max_missing, allow_incomplete=allow_incomplete
+        )
         with self._store.reading() as snapshot:
             return compare.compare(snapshot, _id(a), _id(b), limits, kind=kind, top=top)
 

@@ -29,6 +29,8 @@ __all__ = [
     "FlaggedCall",
     "Gaps",
     "Gate",
+    "Margin",
+    "MissingCosts",
     "ModelTotals",
     "Pass",
     "Price",
@@ -244,7 +246,28 @@ class Side(Aggregate):
     id: str
 
 
-class Change(PublicModel):
+class Margin(PublicModel):
+    """The range of a change in cost, if each side lacks anything from nothing up to its estimate."""
+
+    low_usd: float
+    """The change if A lacks all of its missing cost, and B none."""
+    high_usd: float
+    """The change if B lacks all of its missing cost, and A none."""
+    low_pct: float | None
+    high_pct: float | None
+
+
+class MissingCosts(PublicModel):
+    """What gaps may add to the two sides of a change in cost."""
+
+    a_missing_cost_usd: float | None
+    """Null if a gap has no size, or if the figure is not money."""
+    b_missing_cost_usd: float | None
+    margin: Margin | None
+    """Null if nothing is missing, or if either side's cost or missing cost is null."""
+
+
+class Change(MissingCosts):
     """How one figure changed from A to B."""
 
     name: str
@@ -256,7 +279,7 @@ class Change(PublicModel):
     """The true change is `at_least` this if B's figure has gaps, `at_most` if A's has, and `unknown` if both have."""
 
 
-class SpendChange(PublicModel):
+class SpendChange(MissingCosts):
     """How the tokens and the cost of some tasks changed from A to B."""
 
     a_task_count: int
@@ -308,11 +331,13 @@ class Comparison(Priced):
 
 
 class ToolUsage(PublicModel):
-    """One tool's calls in a run, and an estimate of what its results cost."""
+    """One tool's calls in a run or a task, and an estimate of what its results cost."""
 
     name: str | None
     call_count: int
     error_count: int
+    inferred_count: int
+    """The calls that no span timed. If there are any, the latencies are upper bounds."""
     avg_latency_ms: float
     p95_latency_ms: int
     max_latency_ms: int
@@ -530,9 +555,12 @@ class TaskPage(UsagePage):
 
 
 class TaskDetail(Priced, UsageRow):
-    """A usage row with its calls and sub-agents."""
+    """A usage row with its calls, tools and sub-agents."""
 
     calls: list[Call]
+    tools: list[ToolUsage]
+    tool_cost_method: str
+    """How the estimates in `tools` are made."""
     subagents: list[Subagent]
     advice: list[Advice]
     step_chars: dict[int, int]
@@ -714,6 +742,10 @@ class ReconciledRow(PublicModel):
     commands: list[str] = Field(default_factory=list)
     runs: list[RunGaps] = Field(default_factory=list)
     """Some of the runs whose gaps may explain the difference."""
+    missing_cost_usd: float | None = None
+    """An estimate of what the ledger's gaps cost here. Null unless the bill is higher and every gap has a size."""
+    unexplained_usd: float | None = None
+    """The part of the difference that `missing_cost_usd` does not account for."""
     possible_duplicates: list[FlaggedCall] = Field(default_factory=list)
     requests: UnmatchedRequests | None = None
     implied_rates: dict[str, float] | None = None
@@ -752,6 +784,8 @@ class Reconciliation(Priced):
     """The billed cost less the ledger's."""
     not_traced_usd: float
     """The billed cost that no span could carry."""
+    explained_by_gaps_usd: float
+    """The part of the difference that gaps with a size account for."""
     billed_tokens: int | None
     ledger_tokens: int | None
     accounted_pct: float | None

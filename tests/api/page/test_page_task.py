@@ -27,6 +27,8 @@ def test_a_task_shows_its_steps_context_calls_and_trace(browser, show, site):
         ("read_file", DASH, "1 span"),
         ("big", "$0.0700", "1 span"),
     ]
+    # The input grew by 4,000 tokens, of which 100 were the model's own output.
+    assert browser.rows("#tools", "Tool", "Result tokens (estimate)") == [("read_file", "3,900")]
     browser.find("#calls summary").send_keys(Keys.ENTER)
     for words in ("sdk", "From price file", "input: $10 per million", "output: $100 per million"):
         assert words in browser.text("#calls details[open]")

@@ -1,6 +1,6 @@
 // Tables of calls and of sub-agents, for a task and for a session.
 import { el } from "./dom.js";
-import { count, duration, money, notApplicable, text } from "./format.js";
+import { costInBrief, count, duration, latency, money, notApplicable, text } from "./format.js";
 import { detail, foldedError, section, status } from "./layout.js";
 import { name, number, table, word } from "./table.js";
 
@@ -20,7 +20,7 @@ const ofModel = (cell) => (call) => (isModel(call) ? cell(call) : notApplicable(
 const isUnbilled = (call) => call.status !== "answered" && !call.lacks.length;
 const hasNo = (call, field) => call[field] == null || (call.status === "failed" && call[field] === 0);
 const billed = (format, field) =>
-  ofModel((call) => (hasNo(call, field) && isUnbilled(call) ? notApplicable() : format(call[field])));
+  ofModel((call) => (hasNo(call, field) && isUnbilled(call) ? notApplicable() : format(call[field], call)));
 
 function called(call, isInProgress) {
   const lacks = call.lacks.filter((lack) => !(isInProgress && lack === "calls_without_parent"));
@@ -41,9 +41,9 @@ export const callColumns = (isInProgress) => [
   word("Kind", (call) => el("code", call.call_kind)),
   number("Input", billed(count, "input_tokens")),
   number("Output", billed(count, "output_tokens")),
-  number("Cost", billed(money, "estimated_cost_usd")),
+  number("Cost", billed((usd, call) => costInBrief(usd, call.missing_cost_usd, true), "estimated_cost_usd")),
   number("First item", ofModel((call) => duration(call.ttft_ms))),
-  number("Duration", (call) => duration(isModel(call) ? call.elapsed_ms : call.tool_latency_ms)),
+  number("Duration", (call) => latency(isModel(call) ? call.elapsed_ms : call.tool_latency_ms, call.inferred)),
 ];
 
 /** The column that says where a call's figures came from. */

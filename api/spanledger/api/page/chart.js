@@ -4,7 +4,8 @@ import { el, sized } from "./dom.js";
 const MOST_LABELS = 8;
 
 /**
- * A bar is `{ label, value, part, isBound, href }`: `part` is a portion of `value`, and `isBound` marks a lower bound.
+ * A bar is `{ label, value, part, isBound, remark, href }`: `part` is a portion of `value`, `isBound` marks a lower bound,
+ * and `remark` follows the value in the bar's title.
  * A stacked bar has `segments` in place of `part` and `href`. Each is `{ name, colour, value, href }`, and its colour is
  * a number from 0 to 6, or "other".
  * With `pair`, which names them, each bar has a second value `beside` it, and `isMarked` draws the eye to it.
@@ -42,7 +43,7 @@ function seriesKeys(bars) {
   return Object.entries(names).map(([colour, name]) => el("span.key", { "data-colour": colour }, name));
 }
 
-function slot({ label, value, part, segments, isBound, href }, top, format) {
+function slot({ label, value, part, segments, isBound, remark, href }, top, format) {
   const figure = (amount) => (amount == null ? "unknown" : `${isBound ? "at least " : ""}${format(amount)}`);
   const segment = ({ name, colour, value: amount, href: target }) => {
     const attributes = { title: `${label}, ${name}: ${figure(amount)}`, "data-colour": colour };
@@ -53,7 +54,8 @@ function slot({ label, value, part, segments, isBound, href }, top, format) {
     value == null
       ? el("span.bar.missing")
       : (value > 0 || isBound) && sized(el(isBound ? "span.bar.lower-bound" : "span.bar", inside), value / top);
-  return el(href ? "a.slot" : "span.slot", { title: `${label}: ${figure(value)}`, href, tabindex: href && -1 }, bar);
+  const title = `${label}: ${figure(value)}${remark ? `, ${remark}` : ""}`;
+  return el(href ? "a.slot" : "span.slot", { title, href, tabindex: href && -1 }, bar);
 }
 
 function pairKeys(bars, names) {

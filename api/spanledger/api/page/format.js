@@ -48,7 +48,28 @@ export function bounded(format, value, isWhole) {
   return el("span.bound", { title: "A lower bound: some spend may be missing" }, "≥\u00a0", format(value));
 }
 
-export const costOf = (totals, name = "estimated_cost_usd") => bounded(money, totals[name], totals.complete);
+/** The size of a cost's gaps, or null if they have none. The terminal has the same words. */
+export const missingInWords = (usd, missing) =>
+  missing ? `${usd == null ? "but" : "and"} about ${money(missing)} is missing` : null;
+
+export const estimate = (usd, sign = "") =>
+  el("span.bound.estimate", { title: `About ${money(usd)} is missing` }, `${sign}~${money(usd)}`);
+
+/** A cost with the size of its gaps, as short as a table's cell needs it. */
+export function costInBrief(usd, missing, isWhole) {
+  if (!missing) return bounded(money, usd, isWhole);
+  if (usd == null) return estimate(missing);
+  return el("span.with-missing", bounded(money, usd, false), " ", estimate(missing, "+\u00a0"));
+}
+
+export const costOf = (totals) => costInBrief(totals.estimated_cost_usd, totals.missing_cost_usd, totals.complete);
+
+/** A tool's time, which is only an upper bound if the call was inferred. */
+export function latency(ms, isInferred) {
+  if (!isInferred || ms == null) return duration(ms);
+  const title = "No span timed the tool. This is the time from the model's answer to the next request";
+  return el("span", { title }, "≤\u00a0", duration(ms));
+}
 
 export const tokensOf = (totals, name = "total_tokens") => bounded(count, totals[name], hasAllTokens(totals));
 

@@ -7,7 +7,7 @@ import { input, option, select } from "./layout.js";
 const MOST_DIMENSIONS = 8;
 
 export const PERIODS = ["hour", "day", "month"];
-export const OF_MODEL = ["model", "model_family", "provider"];
+export const OF_MODEL = ["model", "model_family", "provider", "tier"];
 
 export function askedQuestion() {
   const all = (name) => query.getAll(name).filter(Boolean);

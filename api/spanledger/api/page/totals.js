@@ -1,6 +1,6 @@
 // The headline figures of a run, a task or a session, and what they lack.
 import { el } from "./dom.js";
-import { costOf, count, counted, money, percent, tokensOf } from "./format.js";
+import { bounded, count, counted, missingInWords, money, percent, tokensOf } from "./format.js";
 import { note, section, withCode } from "./layout.js";
 
 const EFFECTS = { gap: "Gap: spend may be missing", caveat: "Caveat: the cost may be off" };
@@ -11,9 +11,10 @@ export const figures = (...items) => el("dl.figures", items);
 export function spendFigures(totals, advice, costRemark = "estimated") {
   const split = [tokensOf(totals, "total_input_tokens"), " in, ", tokensOf(totals, "total_output_tokens"), " out"];
   const failed = totals.failed_llm_step_count > 0 && `${count(totals.failed_llm_step_count)} more failed; `;
+  const { estimated_cost_usd: usd, missing_cost_usd: missing, complete } = totals;
   const lack = advice.some((one) => one.kind === "gap" && !one.in_progress) ? "incomplete: see the gaps" : "so far";
   return [
-    figure("Cost", costOf(totals), totals.complete ? costRemark : lack),
+    figure("Cost", bounded(money, usd, complete), complete ? costRemark : (missingInWords(usd, missing) ?? lack)),
     figure("Tokens", tokensOf(totals), split),
     figure("Model calls", count(totals.llm_step_count), failed, counted(totals.tool_call_count, "tool call")),
   ];
@@ -25,9 +26,10 @@ export function cacheFigure({ cache_hit_pct, cache_savings_usd }) {
 
 export function wasteFigure(totals) {
   const { wasted_cost_usd, wasted_tokens, wasted_gaps: gaps } = totals;
-  const waste = { wasted_cost_usd, wasted_tokens, gaps, complete: !Object.values(gaps).some(Boolean) };
-  const [cost, tokens] = [costOf(waste, "wasted_cost_usd"), tokensOf(waste, "wasted_tokens")];
-  return figure("Spent on failures", cost, tokens, " tokens; includes cancelled work");
+  const waste = { wasted_tokens, gaps, complete: !Object.values(gaps).some(Boolean) };
+  const [cost, tokens] = [bounded(money, wasted_cost_usd, waste.complete), tokensOf(waste, "wasted_tokens")];
+  const missing = missingInWords(wasted_cost_usd, totals.wasted_missing_cost_usd);
+  return figure("Spent on failures", cost, missing && `${missing}; `, tokens, " tokens; includes cancelled work");
 }
 
 export const priceDate = ({ prices_as_of }) => prices_as_of && note(`List prices are as of ${prices_as_of}.`);

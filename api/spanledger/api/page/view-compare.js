@@ -2,7 +2,7 @@
 import { addressWith, query } from "./address.js";
 import { get } from "./api.js";
 import { el } from "./dom.js";
-import { bounded, count, duration, money, notApplicable, percent, signed, unknown } from "./format.js";
+import { bounded, count, duration, estimate, money, notApplicable, percent, signed, unknown } from "./format.js";
 import { form, heading, input, note, problem, runLink, section, select, sessionLink, warning } from "./layout.js";
 import { name, number, table } from "./table.js";
 
@@ -40,6 +40,7 @@ const PARTS = {
 const BOUNDS = {
   at_least: ["≥", "B is incomplete, so the change may be higher"],
   at_most: ["≤", "A is incomplete, so the change may be lower"],
+  unknown: ["≈", "The change in what is known. A and B are both incomplete"],
 };
 const MORE_SUBJECTS = 200;
 
@@ -88,24 +89,32 @@ function subjectsSection(id, title, subjects, whole) {
 const inA = (format, value, bound) => bounded(format, value, bound === "exact" || bound === "at_least");
 const inB = (format, value, bound) => bounded(format, value, bound === "exact" || bound === "at_most");
 
-function changeOf(format, value, bound) {
-  if (value == null || bound === "unknown") return unknown();
+function changeOf(format, value, bound, margin) {
+  if (value == null || (bound === "unknown" && !margin)) return unknown();
   if (bound === "exact") return signed(format, value);
   const [sign, title] = BOUNDS[bound];
-  return el("span.bound", { title }, `${sign}\u00a0`, signed(format, value));
+  const [low, high] = format === percent ? [margin?.low_pct, margin?.high_pct] : [margin?.low_usd, margin?.high_usd];
+  const range = low != null && el("div.detail", { title: "With what is missing" }, signed(format, low), " to ", signed(format, high));
+  return [el("span.bound", { title }, `${sign}\u00a0`, signed(format, value)), range];
 }
+
+const withMissing = (figure, missing) => [figure, missing > 0 && el("div.detail", estimate(missing, "+\u00a0"))];
 
 const FIGURE_COLUMNS = [
   name("Figure", (row) => row.label),
-  number("A", (row) => inA(row.format, row.a, row.bound)),
-  number("B", (row) => inB(row.format, row.b, row.bound)),
-  number("Change", (row) => changeOf(row.format, row.change, row.bound)),
-  number("Relative", (row) => (row.a === 0 ? notApplicable() : changeOf(percent, row.change_pct, row.bound))),
+  number("A", (row) => withMissing(inA(row.format, row.a, row.bound), row.a_missing_cost_usd)),
+  number("B", (row) => withMissing(inB(row.format, row.b, row.bound), row.b_missing_cost_usd)),
+  number("Change", (row) => changeOf(row.format, row.change, row.bound, row.margin)),
+  number("Relative", (row) => (row.a === 0 ? notApplicable() : changeOf(percent, row.change_pct, row.bound, row.margin))),
 ];
 const COST_COLUMNS = [
-  number("Cost in A", (one) => (one.a_task_count ? inA(money, one.a_cost_usd, one.cost_bound) : notApplicable())),
-  number("Cost in B", (one) => (one.b_task_count ? inB(money, one.b_cost_usd, one.cost_bound) : notApplicable())),
-  number("Change", (one) => changeOf(money, one.cost_change_usd, one.cost_bound)),
+  number("Cost in A", (one) =>
+    one.a_task_count ? withMissing(inA(money, one.a_cost_usd, one.cost_bound), one.a_missing_cost_usd) : notApplicable(),
+  ),
+  number("Cost in B", (one) =>
+    one.b_task_count ? withMissing(inB(money, one.b_cost_usd, one.cost_bound), one.b_missing_cost_usd) : notApplicable(),
+  ),
+  number("Change", (one) => changeOf(money, one.cost_change_usd, one.cost_bound, one.margin)),
 ];
 const TOKEN_CHANGE = number("Change in tokens", (one) => changeOf(count, one.token_change, one.token_bound));
 const PART_COLUMNS = [

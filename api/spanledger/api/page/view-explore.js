@@ -3,7 +3,7 @@ import { query } from "./address.js";
 import { get } from "./api.js";
 import { barChart } from "./chart.js";
 import { el } from "./dom.js";
-import { costOf, count, hasAllTokens, money, notApplicable, tokensOf } from "./format.js";
+import { costOf, count, hasAllTokens, missingInWords, money, notApplicable, tokensOf } from "./format.js";
 import { choices, heading, note, problem, runLink, section, sessionLink, warning } from "./layout.js";
 import { Paging } from "./paging.js";
 import { askedQuestion, downloads, OF_MODEL, PERIODS, questionForm, tasksAddress, valueName } from "./question.js";
@@ -105,7 +105,8 @@ function chart({ period, series, bars, is_cut }, question, stacked, { field, for
   const layers = layersOf(question, stacked, series);
   const drawn = bars.map(({ period: label, totals, parts }) => {
     if (!totals) return { label, value: 0 };
-    const bar = { label, value: totals[field], isBound: !isWhole(totals) };
+    const remark = format === money && missingInWords(totals.estimated_cost_usd, totals.missing_cost_usd);
+    const bar = { label, value: totals[field], isBound: !isWhole(totals), remark };
     if (!stacked || !bar.value) return { ...bar, href: tasksAddress(question, { [period]: label }) };
     const segments = layers.map(({ name, colour, asked, keys }, index) => {
       return { name, colour, value: parts[index], href: tasksAddress(asked, { [period]: label, ...keys }) };

@@ -2,7 +2,7 @@
 import { address, query } from "./address.js";
 import { get, path } from "./api.js";
 import { el } from "./dom.js";
-import { costOf, count, time, tokensOf } from "./format.js";
+import { costInBrief, costOf, count, time, tokensOf } from "./format.js";
 import { foldedError, heading, link, note, runLink, section, status, taskLink } from "./layout.js";
 import { Paging } from "./paging.js";
 import { name, number, prose, table, word } from "./table.js";
@@ -60,7 +60,7 @@ const REASON_COLUMNS = [
   name("Examples", (reason) => reason.examples.map((task) => el("div", taskLink(task)))),
   number("Tasks", allTasksLink),
   number("Tokens wasted", (reason) => tokensOf(reason, "wasted_tokens")),
-  number("Cost wasted", (reason) => costOf(reason, "wasted_cost_usd")),
+  number("Cost wasted", (one) => costInBrief(one.wasted_cost_usd, one.missing_cost_usd, one.complete)),
 ];
 
 export function reasonsSection({ reasons, reason_count }) {

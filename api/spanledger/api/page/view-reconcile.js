@@ -108,12 +108,16 @@ function measureOf(found) {
 
 function headline(found, { format, name, billed, recorded }) {
   const remark = name === "Tokens" ? "tokens; the export has no costs" : null;
-  const untraced = found.not_traced_usd > 0 ? `no span could carry ${money(found.not_traced_usd)}` : "billed less ledger";
+  const causes = [
+    found.not_traced_usd > 0 && `no span could carry ${money(found.not_traced_usd)}`,
+    found.explained_by_gaps_usd > 0 && `known gaps explain about ${money(found.explained_by_gaps_usd)}`,
+  ];
+  const why = causes.filter(Boolean).join("; ") || "billed less ledger";
   const share = found.accounted_pct && Math.floor(found.accounted_pct * 10) / 10; // down, since 100% is a promise
   return figures(
     figure("Billed", format(billed(found)), remark),
     figure("Ledger", format(recorded(found)), remark && "tokens"),
-    figure("Difference", signed(format, found.difference_usd ?? billed(found) - recorded(found)), untraced),
+    figure("Difference", signed(format, found.difference_usd ?? billed(found) - recorded(found)), why),
     figure("Accounted for", stated(percent, share), "of the bill"),
   );
 }

@@ -1,11 +1,12 @@
 // One run: its figures, models, tasks, failure reasons and tools.
 import { query } from "./address.js";
 import { get, path } from "./api.js";
-import { bounded, costOf, count, duration, hasAllTokens, money, text, time, tokensOf } from "./format.js";
-import { choices, failure, heading, link, note, section, status, statusName } from "./layout.js";
+import { costOf, count, duration, money, text, time, tokensOf } from "./format.js";
+import { choices, failure, heading, link, section, status, statusName } from "./layout.js";
 import { Paging } from "./paging.js";
 import { measured, name, number, table, word } from "./table.js";
 import { chosenSort, taskSections } from "./task-table.js";
+import { toolsSection } from "./tools.js";
 import { adviceSection, cacheFigure, figure, figures, priceDate, spendFigures, wasteFigure } from "./totals.js";
 import { reasonsSection } from "./view-failures.js";
 
@@ -46,7 +47,7 @@ const statusesOf = (run) => STATUSES.filter((one) => run[`${one}_count`]);
 function runFigures(run) {
   const outcomes = statusesOf(run).map((one) => `${count(run[`${one}_count`])} ${statusName(one)}`);
   return figures(
-    spendFigures(run, run.advice, [costOf(run, "avg_cost_per_task_usd"), " a task"]),
+    spendFigures(run, run.advice, [money(run.avg_cost_per_task_usd), " a task"]),
     figure("Tasks", count(run.task_count), outcomes.join(", ")),
     cacheFigure(run),
     wasteFigure(run),
@@ -69,19 +70,4 @@ function modelsSection(models) {
 function statusChoices(run) {
   const filters = [[null, "all"], ...statusesOf(run).map((one) => [one, statusName(one)])];
   return choices("Show", "status", filters, { sectionId: "tasks", resets: { page: null, incomplete: null } });
-}
-
-function toolsSection(run, { items, complete, method }) {
-  const columns = [
-    name("Tool", (tool) => text(tool.name)),
-    measured("Result cost (estimate)", items, "estimated_cost_usd", (tool) =>
-      bounded(money, tool.estimated_cost_usd, complete),
-    ),
-    number("Result tokens (estimate)", (tool) => bounded(count, tool.estimated_input_tokens, hasAllTokens(run))),
-    number("Calls", (tool) => count(tool.call_count)),
-    number("Errors", (tool) => count(tool.error_count)),
-    number("Mean latency", (tool) => duration(tool.avg_latency_ms)),
-    number("p95", (tool) => duration(tool.p95_latency_ms)),
-  ];
-  return section("tools", "Tools", table("Tools", columns, items, "No tool was called."), items.length > 0 && note(method));
 }

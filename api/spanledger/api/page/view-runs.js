@@ -3,7 +3,7 @@ import { address, query } from "./address.js";
 import { get } from "./api.js";
 import { barChart } from "./chart.js";
 import { el } from "./dom.js";
-import { costOf, count, money, time, tokensOf } from "./format.js";
+import { costOf, count, missingInWords, money, time, tokensOf } from "./format.js";
 import { form, heading, input, link, note, problem, runLink, section, select, status, statusName, warning } from "./layout.js";
 import { Paging } from "./paging.js";
 import { name, number, table, word } from "./table.js";
@@ -57,6 +57,7 @@ function costChart(runs) {
     label: run.run_id,
     value: run.estimated_cost_usd,
     isBound: !run.complete,
+    remark: missingInWords(run.estimated_cost_usd, run.missing_cost_usd),
     href: address({ run: run.run_id }),
   }));
   const ends = [runs[0], runs.at(-1)].map((run) => time(run.started_at));

@@ -1,4 +1,4 @@
-// One task: its figures, how its context grew, its messages and its calls.
+// One task: its figures, how its context grew, its messages, its tools and its calls.
 import { get, path } from "./api.js";
 import { callColumns, SOURCES_COLUMN, subagentsSection } from "./calls.js";
 import { barChart } from "./chart.js";
@@ -8,6 +8,7 @@ import { failure, folded, heading, note, runLink, section, sessionLink, status, 
 import { Paging } from "./paging.js";
 import { backLink } from "./place.js";
 import { table } from "./table.js";
+import { toolsSection } from "./tools.js";
 import { adviceSection, figure, figures, priceDate, spendFigures } from "./totals.js";
 
 const ROLES = { system: "System", human: "User", ai: "Model", tool: "Tool" };
@@ -35,6 +36,7 @@ export async function taskView(id) {
     adviceSection(task.advice),
     contextSection(task.steps),
     stepsSection(task),
+    task.tools.length > 0 && toolsSection(task, { items: task.tools, method: task.tool_cost_method }),
     subagentsSection(task.subagents),
     callsSection(task),
     priceDate(task),

@@ -10,10 +10,10 @@ from spanledger.cli import options as opt
 from spanledger.cli.commands import command
 from spanledger.cli.terminal import end_with_gate, harmless, one_line, say, show, table
 from spanledger.ledger import BadInput
-from spanledger.ledger.reports.wording import UNKNOWN, at_least, count, duration, money, nonzero_flags, percent
+from spanledger.ledger.reports.wording import UNKNOWN, about, at_least, count, duration, money, nonzero_flags, percent
 
 if TYPE_CHECKING:
-    from spanledger.ledger.models import Bound, Change, Comparison, Side, SpendChange
+    from spanledger.ledger.models import Bound, Change, Comparison, Margin, MissingCosts, Side, SpendChange
 
 _Formatter = Callable[[float | None], str]
 
@@ -43,7 +43,8 @@ _PARTS = {
     "removed": "Removed subjects",
     "without_subject": "Tasks without a subject",
 }
-_SIGNS: "dict[Bound, str]" = {"exact": "", "at_least": "≥ ", "at_most": "≤ "}
+_SIGNS: "dict[Bound, str]" = {"exact": "", "at_least": "≥ ", "at_most": "≤ ", "unknown": "≈ "}
+_MISSING = "  with missing"
 _SPEND = (">A", ">B", ">Change", ">Tokens")
 
 
@@ -65,6 +66,7 @@ def compare(
         typer.Option(metavar="PERCENT", help="Exit with status 1 if the cost rose by more than this, such as 10%."),
     ] = None,
     max_cost: opt.MaxCost = None,
+    max_missing: opt.MaxMissing = None,
     allow_incomplete: opt.AllowIncomplete = False,
     top: Annotated[int, typer.Option(metavar="N", help="How many changed, new and removed subjects to list.")] = 20,
     as_markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a pull request.")] = False,
@@ -91,6 +93,7 @@ def compare(
             kind="sessions" if sessions else None,
             max_increase=max_increase,
             max_cost=max_cost,
+            max_missing=max_missing,
             allow_incomplete=allow_incomplete,
             top=top,
         )
@@ -126,15 +129,13 @@ def _described(side: "Side", name: str) -> str:
 
 def _tables(found: "Comparison", as_text: Callable[[str], str]) -> Iterator[_Table]:
     """The tables of a comparison. `as_text` makes users' text safe for the terminal or for Markdown."""
-    yield _Table("Totals", ("", ">A", ">B", ">Change", ">%"), list(map(_figure_row, found.changes)))
-    parts = [
-        (
-            _PARTS[part.name] + (f" ({part.subject_count:,})" if part.subject_count else ""),
-            *map(count, (part.a_task_count, part.b_task_count)),
-            *_spend_cells(part),
-        )
-        for part in found.parts
-    ]
+    yield _Table(
+        "Totals", ("", ">A", ">B", ">Change", ">%"), [row for one in found.changes for row in _figure_rows(one)]
+    )
+    parts: list[tuple[str, ...]] = []
+    for part in found.parts:
+        name = _PARTS[part.name] + (f" ({part.subject_count:,})" if part.subject_count else "")
+        parts += _spend_rows(part, name, *map(count, (part.a_task_count, part.b_task_count)))
     yield _Table("Where the change comes from", ("", ">Tasks in A", ">Tasks in B", *_SPEND), parts)
     for title, subjects, whole in (
         ("Subjects that moved most", found.subjects, found.changed_count),
@@ -143,24 +144,38 @@ def _tables(found: "Comparison", as_text: Callable[[str], str]) -> Iterator[_Tab
     ):
         cut = f": {len(subjects):,} of {whole:,} (see --top)" if len(subjects) < whole else ""
         if subjects:
-            rows = [(as_text(one.subject), *_spend_cells(one)) for one in subjects]
+            rows = [row for one in subjects for row in _spend_rows(one, as_text(one.subject))]
             yield _Table(title + cut, ("Subject", *_SPEND), rows)
 
 
-def _figure_row(figure: "Change") -> tuple[str, ...]:
-    name, shown = _FIGURES[figure.name]
-    relative = "" if figure.change_pct is None else _change(figure.change_pct, figure.bound, percent)
-    return name, *_sides(figure.a, figure.b, figure.bound, shown), _change(figure.change, figure.bound, shown), relative
+def _figure_rows(figure: "Change") -> Iterator[tuple[str, ...]]:
+    (name, shown), bound, margin = _FIGURES[figure.name], figure.bound, figure.margin
+    relative = "" if figure.change_pct is None else _change(figure.change_pct, bound, percent, margin)
+    yield name, *_sides(figure.a, figure.b, bound, shown), _change(figure.change, bound, shown, margin), relative
+    if missing := _missing_cells(figure):
+        yield _MISSING, *missing, _range(margin.low_pct, margin.high_pct, percent) if margin else ""
 
 
-def _spend_cells(spend: "SpendChange") -> tuple[str, ...]:
+def _spend_rows(spend: "SpendChange", *first_cells: str) -> Iterator[tuple[str, ...]]:
     a, b = _sides(spend.a_cost_usd, spend.b_cost_usd, spend.cost_bound, money)
-    return (
+    yield (
+        *first_cells,
         a if spend.a_task_count else "-",
         b if spend.b_task_count else "-",
-        _change(spend.cost_change_usd, spend.cost_bound, money),
+        _change(spend.cost_change_usd, spend.cost_bound, money, spend.margin),
         _change(spend.token_change, spend.token_bound, count),
     )
+    if missing := _missing_cells(spend):
+        yield _MISSING, *[""] * len(first_cells[1:]), *missing, ""
+
+
+def _missing_cells(change: "MissingCosts") -> tuple[str, ...]:
+    """What A and B lack, and the range of the change with that. Empty if neither has a gap with a size."""
+    sides, margin = (change.a_missing_cost_usd, change.b_missing_cost_usd), change.margin
+    if not any(sides):
+        return ()
+    cells = (UNKNOWN if usd is None else f"+ {about(usd)}" if usd else "" for usd in sides)
+    return *cells, _range(margin.low_usd, margin.high_usd, money) if margin else ""
 
 
 def _sides(a: float | None, b: float | None, bound: "Bound", shown: _Formatter) -> tuple[str, str]:
@@ -170,10 +185,18 @@ def _sides(a: float | None, b: float | None, bound: "Bound", shown: _Formatter) 
     )
 
 
-def _change(value: float | None, bound: "Bound", shown: _Formatter) -> str:
-    if value is None or bound == "unknown":
+def _change(value: float | None, bound: "Bound", shown: _Formatter, margin: "Margin | None" = None) -> str:
+    if value is None or (bound == "unknown" and not margin):
         return UNKNOWN
-    return f"{_SIGNS[bound]}{'+' if value > 0 else ''}{shown(value)}"
+    return _SIGNS[bound] + _signed(value, shown)
+
+
+def _range(low: float | None, high: float | None, shown: _Formatter) -> str:
+    return "" if low is None or high is None else f"{_signed(low, shown)} to {_signed(high, shown)}"
+
+
+def _signed(value: float, shown: _Formatter) -> str:
+    return f"{'+' if value > 0 else ''}{shown(value)}"
 
 
 def _code(text: str) -> str:

@@ -26,13 +26,35 @@ from spanledger.cli.terminal import (
     show_price_date,
     table,
 )
-from spanledger.ledger.reports.wording import cost_of, count, duration, money, plural, tokens_of, when
+from spanledger.ledger.reports.wording import (
+    at_most,
+    call_cost_cell,
+    cost_cell,
+    cost_of,
+    count,
+    duration,
+    money,
+    plural,
+    time_of,
+    tokens_of,
+    when,
+)
 
 if TYPE_CHECKING:
-    from spanledger.ledger.models import Dimensions, TaskDetail, TaskPage, Totals, UsageReport, UsageRow
+    from spanledger.ledger.models import (
+        Dimensions,
+        Step,
+        TaskDetail,
+        TaskPage,
+        ToolUsage,
+        Totals,
+        UsageReport,
+        UsageRow,
+    )
     from spanledger.ledger.reports.spreadsheets import CsvRow
 
 VALUES_SHOWN = 5
+STEP_CHARS_SHOWN = 60
 
 _COLUMNS: "dict[str, Callable[[UsageRow], str]]" = {
     ">Task": lambda row: row.task_id,  # an id must stay on one line to be copied
@@ -44,7 +66,7 @@ _COLUMNS: "dict[str, Callable[[UsageRow], str]]" = {
     ">Steps": lambda row: count(row.llm_step_count),
     ">Tokens": tokens_of,
     ">Time": lambda row: duration(row.duration_ms),
-    ">Cost": cost_of,
+    ">Cost": cost_cell,
 }
 
 AnswerFormat = Annotated[
@@ -66,6 +88,7 @@ def usage(
     run: opt.OnlyRun = None,
     top: Annotated[int | None, typer.Option(metavar="N", help="List only the N most expensive groups.")] = None,
     max_cost: opt.MaxCost = None,
+    max_missing: opt.MaxMissing = None,
     allow_incomplete: opt.AllowIncomplete = False,
     output_format: AnswerFormat = "table",
     as_json: opt.AsJson = False,
@@ -82,12 +105,12 @@ def usage(
         spanledger usage --since 24h --max-cost 200
     """
     from spanledger.ledger import Ledger
-    from spanledger.ledger.reports.compare import GateLimits, check_spend
-    from spanledger.ledger.reports.parameters import dollars
+    from spanledger.ledger.reports.gates import check_spend, gate_limits
     from spanledger.ledger.reports.usage import all_groups
 
-    limits, form = GateLimits(dollars(max_cost, "--max-cost"), allow_incomplete), "json" if as_json else output_format
-    with Ledger(db, analytics=analytics if max_cost is None else False) as ledger:  # a gate must not lag
+    limits = gate_limits(max_cost=max_cost, max_missing=max_missing, allow_incomplete=allow_incomplete)
+    form = "json" if as_json else output_format
+    with Ledger(db, analytics=False if limits.are_set else analytics) as ledger:  # a gate must not lag
         ask = partial(ledger.usage, group_by, where=where, since=since, until=until, run_id=run)
         found = all_groups(ask) if form == "csv" and top is None else ask(top=top)
     _show_answer(found, form)
@@ -132,7 +155,7 @@ def task(
     as_json: opt.AsJson = False,
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
-    """Show one task, with each of its calls.
+    """Show one task, with its steps, calls and tools.
 
     ID is the task's id, which `spanledger find` lists.
 
@@ -236,13 +259,15 @@ def _show_usage(report: "UsageReport") -> None:
         (*names, ">Tasks", ">Calls", ">Input", ">Cached", ">Output", ">Cost"),
         [*rows, ("Total", *[""] * len(names), *_figures(report.total))],
     )
+    if report.total.missing_cost_usd:
+        say(f"\nThe total is {cost_of(report.total)}.")
     show_advice(report.advice)
     show_price_date(report.prices_as_of)
 
 
 def _figures(totals: "Totals") -> tuple[str, ...]:
     tokens = (tokens_of(totals, name) for name in ("total_input_tokens", "cached_input_tokens", "total_output_tokens"))
-    return (count(totals.llm_step_count), *tokens, cost_of(totals))
+    return (count(totals.llm_step_count), *tokens, cost_cell(totals))
 
 
 def _show_dimensions(dimensions: "Dimensions") -> None:
@@ -299,6 +324,10 @@ def _show_task(task: "TaskDetail") -> None:
         ("Tokens", f"{tokens_of(task, 'total_input_tokens')} in, {tokens_of(task, 'total_output_tokens')} out"),
         ("Cost", cost_of(task)),
     )
+    _show_steps(task)
+    tool_table("Tools", task.tools)
+    if task.tools:
+        say("* An estimate of the model input that the tool's results make up.", "dim")
     table(
         "Calls",
         (">#", "Model or tool", "Status", ">Input", ">Cached", ">Output", ">Time", ">Cost", "Gaps and caveats"),
@@ -311,8 +340,8 @@ def _show_task(task: "TaskDetail") -> None:
                     count(tokens) if call.type == "model" else ""
                     for tokens in (call.input_tokens, call.cached_input_tokens, call.output_tokens)
                 ),
-                duration(call.elapsed_ms if call.type == "model" else call.tool_latency_ms),
-                money(call.estimated_cost_usd) if call.type == "model" else "",
+                time_of(call),
+                call_cost_cell(call) if call.type == "model" else "",
                 ", ".join(call.lacks),
             )
             for call in task.calls
@@ -322,6 +351,46 @@ def _show_task(task: "TaskDetail") -> None:
     show_price_date(task.prices_as_of)
     for hint in task.hints:
         say(hint)
+
+
+def _show_steps(task: "TaskDetail") -> None:
+    rows = [
+        (str(number), step.role, *_described(step, task.step_chars.get(step.step_index)))
+        for number, step in enumerate(task.steps or [], 1)
+    ]
+    headers = (">#", "Role", "Model or tool", ">Size", "Text")[: 5 if any(row[-1] for row in rows) else 4]
+    table("Steps", headers, (row[: len(headers)] for row in rows))
+
+
+def _described(step: "Step", chars: int | None) -> tuple[str, str, str]:
+    """A step's model or tool, its size, and the start of its text."""
+    size = count(chars) if chars is None else plural(chars, "character")
+    if step.role == "ai":
+        tokens = f"{count(step.input_tokens)} in, {count(step.output_tokens)} out"
+        return one_line(step.model_name), tokens, one_line(step.content, STEP_CHARS_SHOWN)
+    if step.role == "tool":
+        return one_line(step.name), size, one_line(step.content_preview, STEP_CHARS_SHOWN)
+    return "", size, one_line(step.content, STEP_CHARS_SHOWN)
+
+
+def tool_table(title: str, tools: "Iterable[ToolUsage]") -> None:
+    table(
+        title,
+        ("Tool", ">Calls", ">Errors", ">Mean", ">p95", ">Added*", ">All sent*", ">Cost*"),
+        (
+            (
+                one_line(tool.name) or "unknown",
+                *map(count, (tool.call_count, tool.error_count)),
+                *(
+                    at_most(duration(ms), exact=not tool.inferred_count)
+                    for ms in (tool.avg_latency_ms, tool.p95_latency_ms)
+                ),
+                *map(count, (tool.estimated_result_tokens, tool.estimated_input_tokens)),
+                money(tool.estimated_cost_usd),
+            )
+            for tool in tools
+        ),
+    )
 
 
 def _write_records(

@@ -124,10 +124,11 @@ def _headline(found: "Reconciliation") -> list[tuple[str, str]]:
         ]
     else:
         untraced = f", of which no span could carry {money(found.not_traced_usd)}" if found.not_traced_usd else ""
+        gaps = f"; known gaps explain about {money(found.explained_by_gaps_usd)}" if found.explained_by_gaps_usd else ""
         lines = [
             ("Billed", money(found.billed_usd)),
             ("Ledger", money(found.ledger_usd)),
-            ("Difference", f"{money(found.difference_usd)}{untraced}"),
+            ("Difference", f"{money(found.difference_usd)}{untraced}{gaps}"),
         ]
     if found.accounted_pct is not None:  # rounded down, since 100% is a promise
         lines.append(("Accounted for", f"{math.floor(found.accounted_pct * 10) / 10:.1f}% of the bill"))

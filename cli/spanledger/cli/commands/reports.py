@@ -7,7 +7,7 @@ import typer
 
 from spanledger.cli import options as opt
 from spanledger.cli.commands import command
-from spanledger.cli.commands.questions import task_table
+from spanledger.cli.commands.questions import task_table, tool_table
 from spanledger.cli.terminal import (
     end_with_gate,
     facts,
@@ -21,14 +21,18 @@ from spanledger.cli.terminal import (
 )
 from spanledger.ledger import BadInput
 from spanledger.ledger.reports.wording import (
-    cost_and_tokens,
+    call_cost_cell,
+    cost_cell,
+    cost_in_brief,
     cost_of,
     count,
     duration,
     money,
     percent,
     plural,
+    time_of,
     tokens_of,
+    waste_in_words,
     when,
 )
 
@@ -54,6 +58,7 @@ def report(
     run: opt.RunId = None,
     session: Annotated[str | None, typer.Option(metavar="ID", help="Report on this session instead of a run.")] = None,
     max_cost: opt.MaxCost = None,
+    max_missing: opt.MaxMissing = None,
     allow_incomplete: opt.AllowIncomplete = False,
     limit: opt.PageSize = 100,
     offset: opt.PageStart = 0,
@@ -66,16 +71,15 @@ def report(
 
     Examples:
         spanledger report
-        spanledger report nightly-42 --max-cost 5
+        spanledger report nightly-42 --max-cost 5 --max-missing 5%
         spanledger report --session chat-7
     """
     from spanledger.ledger import Ledger
-    from spanledger.ledger.reports.compare import GateLimits, check_gate
-    from spanledger.ledger.reports.parameters import dollars
+    from spanledger.ledger.reports.gates import check_gate, gate_limits
 
     if run is not None and session is not None:
         raise BadInput("Name a run or a session, not both.")
-    limits = GateLimits(dollars(max_cost, "--max-cost"), allow_incomplete)
+    limits = gate_limits(max_cost=max_cost, max_missing=max_missing, allow_incomplete=allow_incomplete)
     with Ledger(db) as ledger:
         if session is None:
             summary = ledger.run_summary(run)
@@ -147,7 +151,8 @@ def show_run(ledger: "Ledger", run: "RunSummary") -> None:
         show_advice(run.advice, went_well=run.outcome == "completed")
         return
     statuses = ", ".join(f"{run[f'{name}_count']:,} {name}" for name in STATUSES if run[f"{name}_count"])
-    cost_each = cost_of(run, "avg_cost_per_task_usd")
+    missing_each = run.missing_cost_usd and run.missing_cost_usd / run.task_count
+    cost_each = cost_in_brief(run.avg_cost_per_task_usd, missing_each, complete=run.complete)
     average = f"{cost_each}, {tokens_of(run, 'avg_tokens_per_task')} tokens, {duration(run.avg_duration_ms)}"
     facts(*header, ("Tasks", f"{run.task_count:,} ({statuses})"), *_total_facts(run), ("Per task", average))
     table(
@@ -160,7 +165,7 @@ def show_run(ledger: "Ledger", run: "RunSummary") -> None:
                 count(model.llm_step_count) + _failed(model),
                 tokens_of(model, "total_input_tokens"),
                 tokens_of(model, "total_output_tokens"),
-                cost_of(model),
+                cost_cell(model),
             )
             for model in run.models
         ),
@@ -189,7 +194,7 @@ def _cost_table(title: str, rows: "list[UsageRow]") -> None:
 
 def _total_facts(totals: "Aggregate") -> list[tuple[str, str]]:
     cache = (("read from cache", totals.cached_input_tokens), ("written to it", totals.cache_write_tokens))
-    waste = cost_and_tokens(totals.wasted_cost_usd, totals.wasted_tokens, totals.wasted_gaps)
+    spent_on = " on failed and cancelled tasks"
     return [
         ("Cost", cost_of(totals)),
         ("Tokens", tokens_of(totals)),
@@ -197,7 +202,7 @@ def _total_facts(totals: "Aggregate") -> list[tuple[str, str]]:
         ("  output", count(totals.total_output_tokens) + _parts(("reasoning", totals.reasoning_tokens))),
         ("Calls", f"{totals.llm_step_count:,} to models{_failed(totals)}, {totals.tool_call_count:,} to tools"),
         ("Cache hits", f"{percent(totals.cache_hit_pct)} of input; saved {money(totals.cache_savings_usd)}"),
-        ("Wasted", f"{waste} on failed and cancelled tasks"),
+        ("Wasted", waste_in_words(totals, totals.wasted_gaps, totals.wasted_missing_cost_usd, spent_on)),
     ]
 
 
@@ -235,7 +240,7 @@ def _show_session(usage: "SessionUsage") -> None:
                 *map(count, (turn.call_count, turn.tool_call_count, turn.fallback_count)),
                 tokens_of(turn),
                 duration(turn.wall_time_ms),
-                cost_of(turn),
+                cost_cell(turn),
             )
             for turn in turns
         ),
@@ -247,8 +252,8 @@ def _show_session(usage: "SessionUsage") -> None:
             (
                 *map(one_line, (call.agent, call.call_kind, call.model_name or call.tool_name)),
                 count(call.total_tokens),
-                duration(call.tool_latency_ms if call.type == "tool" else call.elapsed_ms),
-                money(call.estimated_cost_usd),
+                time_of(call),
+                call_cost_cell(call),
             )
             for call in usage.calls
         ),
@@ -308,7 +313,7 @@ def _show_reason(reason: "FailureReason") -> None:
     say(f"{reason.count:,} x {one_line(reason.diagnostic_code)}", "bold")
     facts(
         ("  Error", ": ".join(filter(None, (one_line(reason.error_type), one_line(reason.message, 400))))),
-        ("  Wasted", cost_and_tokens(reason.wasted_cost_usd, reason.wasted_tokens, reason.gaps)),
+        ("  Wasted", waste_in_words(reason, reason.gaps, reason.missing_cost_usd)),
         ("  Examples", "\n".join(examples)),
         ("  All its tasks", f"--reason {reason.reason_id}"),
     )
@@ -325,21 +330,10 @@ def _show_tools(report: "ToolReport") -> None:
     if not report.items:
         say(f"The run {report.run_id!r} has no tool calls.")
         return
-    table(
-        f"Tools of run {one_line(report.run_id)}",
-        ("Tool", ">Calls", ">Errors", ">Mean", ">p95", ">Added*", ">All sent*", ">Cost*"),
-        (
-            (
-                one_line(tool.name) or "unknown",
-                *map(count, (tool.call_count, tool.error_count)),
-                *map(duration, (tool.avg_latency_ms, tool.p95_latency_ms)),
-                *map(count, (tool.estimated_result_tokens, tool.estimated_input_tokens)),
-                money(tool.estimated_cost_usd),
-            )
-            for tool in report.items
-        ),
-    )
+    tool_table(f"Tools of run {one_line(report.run_id)}", report.items)
     say()
     say(f"* Input tokens due to the tool's results. {report.method}", "dim")
+    if any(tool.inferred_count for tool in report.items):
+        say("≤ marks the time from a model's answer to the next request, where no span timed the tool.", "dim")
     if not report.complete:
         say("The run is incomplete; `spanledger report` says what is missing.", "yellow")

@@ -1,8 +1,9 @@
 """Explaining a row that differs: what the ledger knows about it, the difference in words, and what to do next."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from spanledger.ledger.figures import GAPS
 from spanledger.ledger.model_names import model_name
@@ -11,11 +12,13 @@ from spanledger.ledger.pricing.own_prices import plain_number, rates_in_words
 from spanledger.ledger.pricing.rates import RATE_NAMES
 from spanledger.ledger.reconciling.implied_prices import ImpliedPrice
 from spanledger.ledger.reconciling.ledger_side import NS_PER_S, LedgerSide, ProviderModel
-from spanledger.ledger.reconciling.lines import DAY, datetime_of
+from spanledger.ledger.reconciling.lines import DAY, Amounts, TokenKind, datetime_of
 from spanledger.ledger.reconciling.matching import price_list_id
-from spanledger.ledger.reconciling.verdicts import ALL_MODELS, Judgement, RowComparison
+from spanledger.ledger.reconciling.verdicts import ALL_MODELS, Judgement, RowComparison, SizedGaps
 from spanledger.ledger.reports.advice import ShellCommands
+from spanledger.ledger.reports.totals import usd
 from spanledger.ledger.reports.wording import money
+from spanledger.ledger.sums import add_up
 
 _RUNS_LISTED = 10
 _RUNS_WITH_COMMANDS = 3
@@ -61,19 +64,51 @@ class EvidenceLookup:
     def with_known_gaps(self, row: RowComparison, judgement: Judgement) -> Judgement:
         """Change the verdict to `known_gap` if the bill is higher and the ledger knew that it was incomplete.
 
-        That includes a higher cost in an export without usage, for which a gap is still the likeliest cause.
+        That includes a higher cost in an export without usage, for which a gap is still the likeliest cause. Gaps
+        that have a size change the verdict only if they are large enough.
         """
         is_short = (row.billed.cost_usd or 0) > (row.recorded.cost_usd or 0) and row.recorded.cost_usd is not None
         may_lack_calls = judgement.verdict == "price_differs" and not judgement.usage_agrees and is_short
         if (judgement.verdict == "calls_missing" or may_lack_calls) and row.charge != "unknown" and self._gaps(row):
-            return judgement._replace(verdict="known_gap")
+            sized = self._sized_gaps(row)
+            verdict = judgement.verdict if sized and sized.unexplained_usd else "known_gap"
+            return judgement._replace(verdict=verdict, gaps=sized)
         return judgement
+
+    def _sized_gaps(self, row: RowComparison) -> SizedGaps | None:
+        """None if some gap has no size, or if the difference cannot be put in dollars."""
+        concerns = self._concerns(row)
+        sums = add_up(sums for key, sums in self._ledger.sums_during(row.period) if concerns(key))
+        missing_usd = usd(sums.missing_cost_nanos())
+        if missing_usd is None or not all(sums[name] for gaps in self._gaps(row).values() for name in gaps):
+            return None
+        short_usd = max((row.billed.cost_usd or 0) - (row.recorded.cost_usd or 0), 0)
+        # The tokens' worth stands in where the export has no costs, or where a discount hides most of the difference.
+        if (worth := self._worth_of_missing_tokens(row)) > 2 * short_usd:
+            short_usd = worth
+        return SizedGaps(missing_usd, short_usd) if short_usd else None
+
+    def _worth_of_missing_tokens(self, row: RowComparison) -> float:
+        """At the rates that the ledger used most for the row's largest model. It is 0 if there are none."""
+        models = sorted(row.recorded_models, key=lambda name: -row.recorded_models[name])
+        if row.billed.input_tokens is None or not (prices := self._ledger.prices_used(row.period, models)):
+            return 0
+        rates = prices[0]["rates"]
+        # An export that does not split its input says nothing of the cache, so only the rest can be told from it.
+        is_split = row.billed.cached_input_tokens is not None
+        recorded = row.recorded if is_split else Amounts(row.recorded.input_tokens, row.recorded.output_tokens)
+        short = row.billed + -recorded
+        per_million = (
+            short.tokens_of_kind(kind) * rates.get(f"{kind}_mtok", rates.get("input_mtok", 0))
+            for kind in get_args(TokenKind)
+        )
+        return float(sum(per_million)) / 1e6
 
     def evidence(self, row: RowComparison, judgement: Judgement, implied: ImpliedPrice | None) -> RowEvidence:
         period, ledger = row.period, self._ledger
         keys = [(period.provider, model) for model in row.recorded_models]
         flags = sum((ledger.flags(period, key) for key in keys), Counter[str]())
-        gaps = self._gaps(row) if judgement.verdict == "known_gap" else {}
+        gaps = self._gaps(row) if judgement.verdict == "known_gap" or judgement.gaps else {}
         for found in gaps.values():
             flags.update(found)
         worst = sorted(gaps, key=lambda run_id: (-gaps[run_id].total(), run_id))[:_RUNS_LISTED]
@@ -101,16 +136,23 @@ class EvidenceLookup:
             is_listed=bool(row.model and price_list_id(ledger.table, period.provider, row.model)),
         )
 
-    def _gaps(self, row: RowComparison) -> _GapsByRun:
-        period = row.period
+    def _concerns(self, row: RowComparison) -> Callable[[ProviderModel], bool]:
+        """Tells whether the ledger's calls under a provider and a model may be among those of the row."""
         families = {model_name(name).family for name in (*row.billed_as, *row.recorded_models) if name}
+
+        def concerns(key: ProviderModel) -> bool:
+            provider, model = key
+            may_be_of_provider = provider == row.period.provider or not self._ledger.table.find_provider(provider)
+            return may_be_of_provider and bool(model is None or row.item or model_name(model).family in families)
+
+        return concerns
+
+    def _gaps(self, row: RowComparison) -> _GapsByRun:
+        period, concerns = row.period, self._concerns(row)
         found: _GapsByRun = defaultdict(Counter)
         parts = [self._gaps_of_runs((period.start, period.end))]
         for day in period.days:
-            for (provider, model), by_run in self._gaps_by_day.get(day, {}).items():
-                may_be_of_provider = provider == period.provider or not self._ledger.table.find_provider(provider)
-                if may_be_of_provider and (model is None or row.item or model_name(model).family in families):
-                    parts.append(by_run)
+            parts += (by_run for key, by_run in self._gaps_by_day.get(day, {}).items() if concerns(key))
         for run_id, gaps in (item for part in parts for item in part.items()):
             found[run_id].update(gaps)
         return found
@@ -137,12 +179,13 @@ class EvidenceLookup:
 def explain(row: RowComparison, judgement: Judgement, evidence: RowEvidence, commands: ShellCommands) -> dict[str, Any]:
     """The fields of a `ReconciledRow` that say what differs and what to do."""
     fields: dict[str, Any] = {"differs": list(judgement.differs), "explanation": _difference_in_words(row, judgement)}
+    fields["runs"] = evidence.runs
+    if gaps := judgement.gaps:
+        fields["explanation"] += f" {_gaps_in_words(gaps)}"
+        fields |= {"missing_cost_usd": gaps.missing_usd, "unexplained_usd": round(gaps.unexplained_usd, 9)}
     if judgement.verdict == "known_gap":
         steps = _steps_for_gaps(evidence)
-        fields |= {
-            "runs": evidence.runs,
-            "commands": [commands.report(run.run_id) for run in evidence.runs[:_RUNS_WITH_COMMANDS]],
-        }
+        fields["commands"] = [commands.report(run.run_id) for run in evidence.runs[:_RUNS_WITH_COMMANDS]]
     elif judgement.verdict == "calls_missing":
         steps = _steps_for_missing(row, evidence)
     elif judgement.verdict == "calls_extra":
@@ -178,6 +221,13 @@ def _difference_in_words(row: RowComparison, judgement: Judgement) -> str:
         counts = [f"{len(ids):,} {words}" for words, ids in (*kinds, ("with other figures", requests.different)) if ids]
         text += f" Requests: {', '.join(counts)}." if counts else ""
     return f"The usage agrees. {text}" if judgement.usage_agrees and judgement.differs == ("cost_usd",) else text
+
+
+def _gaps_in_words(gaps: SizedGaps) -> str:
+    size, short = f"Known gaps cost about {money(gaps.missing_usd)}", money(gaps.short_usd)
+    if gaps.unexplained_usd:
+        return f"{size}, which leaves {money(gaps.unexplained_usd)} of a difference of {short} unexplained."
+    return f"{size}, which explains a difference of {short}."
 
 
 def _steps_for_gaps(evidence: RowEvidence) -> list[str]:

@@ -18,6 +18,7 @@ from spanledger.ledger.reconciling.combining import BilledPeriod
 from spanledger.ledger.reconciling.lines import DAY, TOKEN_COUNTS, Amounts, ChargeKind, Interval
 from spanledger.ledger.reports.totals import usd
 from spanledger.ledger.store import BilledCall, Question, Snapshot, TimeRange
+from spanledger.ledger.sums import Sums, add_up
 
 NS_PER_S = 10**9
 MINUTE = 60  # the ledger's sums are no finer
@@ -75,7 +76,7 @@ class LedgerSide:
         self.interval = (min(edges) // DAY * DAY - DAY, -(-max(edges) // DAY) * DAY + DAY)
         self._cuts = sorted({*edges, *range(self.interval[0], self.interval[1] + 1, DAY)})
         self._slots: dict[int, dict[ProviderModel, RecordedUsage]] = defaultdict(lambda: defaultdict(RecordedUsage))
-        self._flags: dict[tuple[int, ProviderModel], Counter[str]] = defaultdict(Counter)
+        self._sums: dict[int, dict[ProviderModel, Sums]] = defaultdict(dict)
         self.price_entry = lru_cache(maxsize=None)(lambda key: json.loads(snapshot.reconciling.price_entry(key)))
         self._load_sums()
         for call in snapshot.reconciling.calls_with_fees(self.question()):
@@ -102,7 +103,12 @@ class LedgerSide:
         return (item for slot in self._slots_of(period) for item in self._slots.get(slot, {}).items())
 
     def flags(self, period: BilledPeriod, key: ProviderModel) -> Counter[str]:
-        return sum((self._flags.get((slot, key), Counter()) for slot in self._slots_of(period)), Counter())
+        sums = add_up(self._sums[slot].get(key) or Sums() for slot in self._slots_of(period))
+        return +Counter({name: sums[name] for name in CALL_FLAGS})
+
+    def sums_during(self, period: BilledPeriod) -> Iterator[tuple[ProviderModel, Sums]]:
+        """The sums as the ledger has them, before any call is moved to another day or model."""
+        return (item for slot in self._slots_of(period) for item in self._sums[slot].items())
 
     def usage_of(self, call: BilledCall) -> RecordedUsage:
         tokens = (call.input_tokens, call.output_tokens, call.cached_input_tokens, call.cache_write_tokens)
@@ -142,7 +148,7 @@ class LedgerSide:
                 tokens = {name: sums[name] for name in TOKEN_COUNTS}
                 amounts = Amounts(**tokens, calls=sums["llm_step_count"], cost_usd=usd(sums["cost_nanos"]))
                 self.usage_at(time, provider, model).add(RecordedUsage(amounts))
-                self._flags[self.slot_of(time), (provider, model)].update({name: sums[name] for name in CALL_FLAGS})
+                self._sums[self.slot_of(time)][provider, model] = sums
 
     def _fees(self, call: BilledCall) -> dict[ChargeKind, Amounts]:
         units = json.loads(call.details or "{}").get("units", {})

@@ -165,6 +165,7 @@ def _reconciliation_of(
         agrees=_agree(rows),
         difference_usd=None if billed_usd is None else round(billed_usd - (ledger_usd or 0), 9),
         not_traced_usd=_usd(row.billed.cost_usd for row in rows if row.verdict == "not_traced") or 0,
+        explained_by_gaps_usd=_usd(map(_explained_by_gaps, rows)) or 0,
         accounted_pct=_accounted_pct([comparison for comparison, _ in found]),
         tolerance_pct=tolerance_pct,
         files=[_export_file(export) for export in exports],
@@ -174,6 +175,13 @@ def _reconciliation_of(
         prices_as_of=prices_as_of,
         **whole,
     )
+
+
+def _explained_by_gaps(row: ReconciledRow) -> float:
+    if row.missing_cost_usd is None:
+        return 0
+    short_usd = max((row.billed.cost_usd or 0) - (row.ledger.cost_usd or 0), 0)
+    return min(short_usd, row.missing_cost_usd) if row.unexplained_usd else short_usd
 
 
 def _row_order(row: ReconciledRow) -> tuple[Any, ...]:

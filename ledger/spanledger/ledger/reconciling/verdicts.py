@@ -13,6 +13,8 @@ ALL_MODELS = "all models"
 
 _COST_STEP_USD = 1e-9  # the ledger rounds each call's cost to a multiple of this
 
+_ESTIMATE_FACTOR = 2  # a provider may go on with an answer that was cut off, so a gap may cost more than its estimate
+
 _CACHE_COUNTS = ("cached_input_tokens", "cache_write_tokens")
 
 
@@ -57,12 +59,24 @@ class RowComparison(Struct, eq=False):
         return low, sum(usd + rounding for usd, rounding in costs) if costs else self.period.rounding
 
 
+class SizedGaps(NamedTuple):
+    """What the ledger's gaps are estimated to cost, beside what the ledger is short of the bill."""
+
+    missing_usd: float
+    short_usd: float
+
+    @property
+    def unexplained_usd(self) -> float:
+        return 0 if self.short_usd <= self.missing_usd * _ESTIMATE_FACTOR else self.short_usd - self.missing_usd
+
+
 class Judgement(NamedTuple):
     verdict: Verdict
     differs: tuple[str, ...] = ()
     """The names of the `Amounts` fields that are beyond the tolerance."""
     usage_agrees: bool = False
     """True if the export states the usage, and the ledger has the same."""
+    gaps: SizedGaps | None = None
 
     @property
     def cache_differs(self) -> bool:

@@ -1,19 +1,19 @@
-"""Two runs or two sessions side by side, and the limits on cost that make a gate for CI."""
+"""Two runs or two sessions side by side."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from decimal import Decimal
 from heapq import nlargest
 from typing import Any, NamedTuple
 
 from spanledger.ledger.errors import BadInput, NotFound
 from spanledger.ledger.figures import FigureKind, gaps_hiding
-from spanledger.ledger.models import Aggregate, Bound, Change, Comparison, Gate, Side, Totals, UsageReport
+from spanledger.ledger.models import Bound, Change, Comparison, Margin, Side
+from spanledger.ledger.reports.gates import GateLimits, check_gate
 from spanledger.ledger.reports.parameters import check_choice
 from spanledger.ledger.reports.runs import read_runs
 from spanledger.ledger.reports.sessions import read_sessions
 from spanledger.ledger.reports.totals import FieldValues, usd
-from spanledger.ledger.reports.wording import nonzero_flags
+from spanledger.ledger.reports.wording import cost_of, money, nonzero_flags
 from spanledger.ledger.store import Snapshot
 from spanledger.ledger.sums import Sums, add_up
 
@@ -37,12 +37,6 @@ _PARTS = ("changed", "unchanged", "added", "removed", "without_subject")
 _SubjectKey = tuple[str | None, int]
 """A subject's id, or the number of a turn that has none."""
 _NO_SUBJECT: _SubjectKey = (None, 0)
-
-
-class GateLimits(NamedTuple):
-    max_cost: float | None
-    allow_incomplete: bool
-    max_increase_pct: float | None = None
 
 
 def compare(snapshot: Snapshot, a: str, b: str, limits: GateLimits, *, kind: str | None, top: int) -> Comparison:
@@ -99,12 +93,37 @@ def _change(name: str, side_a: FieldValues, side_b: FieldValues) -> Change:
         change=change,
         change_pct=None if change is None or not a else 100 * change / a,
         bound=_bound_of(_is_whole(name, side_a), _is_whole(name, side_b)),
+        **_margin_fields(a, b, _missing(name, side_a), _missing(name, side_b)),
     )
 
 
+def _missing(figure: str, side: FieldValues) -> float | None:
+    """The dollars that a figure lacks. None if it is not money, or if one of its gaps has no size."""
+    missing_usd: float | None = side["missing_cost_usd"]
+    if figure == "avg_cost_per_task_usd":
+        return missing_usd and missing_usd / side["task_count"]
+    if figure == "wasted_cost_usd":
+        return None if _may_yet_fail(side) else side["wasted_missing_cost_usd"]
+    return missing_usd if figure == "estimated_cost_usd" else None
+
+
+def _margin_fields(a: float | None, b: float | None, a_missing: float | None, b_missing: float | None) -> FieldValues:
+    """Each side may lack anything up to its estimate. What A lacks lowers the change, and what B lacks raises it."""
+    margin = None
+    if a is not None and b is not None and a_missing is not None and b_missing is not None and a_missing + b_missing:
+        low, high = _difference(a + a_missing, b), _difference(a, b + b_missing)
+        percentages = (100 * low / (a + a_missing), 100 * high / a) if a else (None, None)
+        margin = Margin(low_usd=low, high_usd=high, low_pct=percentages[0], high_pct=percentages[1])
+    return {"a_missing_cost_usd": a_missing, "b_missing_cost_usd": b_missing, "margin": margin}
+
+
+def _may_yet_fail(side: FieldValues) -> bool:
+    return bool(side["gaps"]["open_tasks"] or side["gaps"]["open_runs"])
+
+
 def _is_whole(figure: str, side: FieldValues) -> bool:
-    if figure == "wasted_cost_usd":  # work that is still going on may yet fail
-        return not (side["wasted_gaps"] or side["gaps"]["open_tasks"] or side["gaps"]["open_runs"])
+    if figure == "wasted_cost_usd":
+        return not (side["wasted_gaps"] or _may_yet_fail(side))
     hidden = _SESSION_FIGURES[figure]
     return hidden is None or not any(side["gaps"][gap] for gap in gaps_hiding(hidden))
 
@@ -114,6 +133,8 @@ def _verdict(cost: Change) -> str:
     if cost.change is None:
         sides = " and ".join(name for name, figure in (("A", cost.a), ("B", cost.b)) if figure is None)
         return f"The change in cost is unknown, since the cost of {sides} is unknown."
+    if cost.margin:
+        return _verdict_with_margin(cost, cost.margin)
     if cost.bound == "exact" and not cost.change:
         return "The cost did not change."
     if cost.bound == "unknown":
@@ -124,13 +145,36 @@ def _verdict(cost: Change) -> str:
         return "Whether B costs more or less is unknown, since A is incomplete."
     if cost.change_pct is None:
         return "The cost rose from nothing."
-    size = f"{abs(cost.change_pct):,.1f}" if abs(cost.change_pct) >= 0.1 else f"{abs(cost.change_pct):.1g}"
-    return f"The cost {'rose' if cost.change > 0 else 'fell'} by {'' if cost.bound == 'exact' else 'at least '}{size}%."
+    floor = "" if cost.bound == "exact" else "at least "
+    return f"The cost {'rose' if cost.change > 0 else 'fell'} by {floor}{_size(cost.change_pct)}."
+
+
+def _verdict_with_margin(cost: Change, margin: Margin) -> str:
+    sides = (("A", cost.a_missing_cost_usd), ("B", cost.b_missing_cost_usd))
+    missing = " and ".join(f"{money(missing_usd)} from {name}" for name, missing_usd in sides if missing_usd)
+    verb = "rose" if (cost.change or 0) > 0 else "fell"
+    if not cost.change:
+        known = "The known cost did not change"
+    else:
+        known = f"The known cost {verb} {'from nothing' if cost.change_pct is None else f'by {_size(cost.change_pct)}'}"
+    if margin.low_usd <= 0 <= margin.high_usd:
+        return f"{known}, but that is within what is missing: about {missing}."
+    if margin.low_pct is None or margin.high_pct is None:
+        return f"{known}. What is missing is about {missing}."
+    ends = " to ".join(dict.fromkeys(map(_size, sorted((margin.low_pct, margin.high_pct), key=abs))))
+    return f"{known}. With what is missing, about {missing}, the cost {verb} by {ends}."
+
+
+def _size(pct: float) -> str:
+    return f"{abs(pct):,.1f}%" if abs(pct) >= 0.1 else f"{abs(pct):.1g}%"
 
 
 def _warnings(a: Side, b: Side, only_in_a: int, only_in_b: int) -> Iterator[str]:
     sides = (a,) if a.id == b.id else (a, b)
-    yield from (f"{side.id!r} is incomplete, so its figures are lower bounds." for side in sides if not side.complete)
+    for side in sides:
+        if not side.complete:
+            size = f" Its cost is {cost_of(side)}." if side.missing_cost_usd else ""
+            yield f"{side.id!r} is incomplete, so its figures are lower bounds.{size}"
     if only_in_a or only_in_b:
         yield f"The two cover different subjects: {only_in_a} only in {a.id!r} and {only_in_b} only in {b.id!r}."
     if a.estimated_cost_usd == 0:
@@ -187,6 +231,9 @@ class _Subjects:
         of_tasks = add_up(one.sums for one in found)
         self.has_all_tasks = all(side.gaps[gap] == of_tasks[gap] for gap in gaps_hiding("tasks"))
 
+    def missing_usd(self, spend: _SubjectSpend) -> float | None:
+        return usd(spend.sums.missing_cost_nanos()) if self.has_all_tasks else None
+
 
 def _compare_subjects(snapshot: Snapshot, kind: str, side_a: Side, side_b: Side, top: int) -> FieldValues:
     """Where the difference comes from, subject by subject."""
@@ -211,6 +258,7 @@ def _compare_subjects(snapshot: Snapshot, kind: str, side_a: Side, side_b: Side,
             "cost_change_usd": usd(_difference(in_a.nanos, in_b.nanos)),
             "cost_bound": bound("cost", in_a, in_b),
             "token_bound": bound("tokens", in_a, in_b),
+            **_margin_fields(usd(in_a.nanos), usd(in_b.nanos), a.missing_usd(in_a), b.missing_usd(in_b)),
         }
 
     def listed(part: str) -> list[FieldValues]:
@@ -260,56 +308,3 @@ def _part_of(pair: _Pair) -> str:
 def _movement(pair: _Pair) -> tuple[float, int]:
     """How far cost and tokens moved, as a sort key. A figure that became unknown moved by all that it was."""
     return abs((pair.b.nanos or 0) - (pair.a.nanos or 0)), abs((pair.b.tokens or 0) - (pair.a.tokens or 0))
-
-
-def check_spend(report: UsageReport, limits: GateLimits) -> Gate | None:
-    """Checks `usage --max-cost`. A period with no spend passes, unless a filter names an unknown tag or value."""
-    is_quiet = report.total.complete and not (report.total.llm_step_count or report.total.estimated_cost_usd)
-    if is_quiet and limits.max_cost is not None:
-        return Gate(passed=not report.hints, reasons=report.hints)
-    return check_gate("usage", report.total, limits)
-
-
-def check_gate(
-    name: str, totals: Totals, limits: GateLimits, baseline: tuple[str, Aggregate] | None = None
-) -> Gate | None:
-    """Checks totals against the limits, and against a baseline if there is one. None if no limit is set."""
-    max_cost, allow_incomplete, max_increase_pct = limits
-    if max_cost is None and max_increase_pct is None:
-        return None
-    relied_on = [(name, totals), *([baseline] if baseline and max_increase_pct is not None else [])]
-    reasons = [
-        reason for side in relied_on if (reason := _why_unfit_for_gate(*side, allow_incomplete=allow_incomplete))
-    ]
-    cost = _exact(totals.estimated_cost_usd)
-    if max_cost is not None and cost > _exact(max_cost):
-        floor = "" if totals.complete else "at least "
-        reasons.append(f"{name!r} cost {floor}${cost:f}, which is over the limit of ${_exact(max_cost):f}.")
-    if baseline and max_increase_pct is not None:
-        before, limit = _exact(baseline[1].estimated_cost_usd), _exact(max_increase_pct)
-        if before and cost > before * (1 + limit / 100):
-            rise = (cost / before - 1) * 100
-            subject = "Cost" if totals.complete and baseline[1].complete else "The known cost"
-            reasons.append(f"{subject} rose by {rise:.2f}%, from ${before:f} to ${cost:f}. The limit is {limit:f}%.")
-        elif cost and not before and not _why_unfit_for_gate(*baseline, allow_incomplete=True):
-            reasons.append(
-                f"The baseline {baseline[0]!r} cost nothing, so ${cost:f} is over any percentage. Use a cost limit."
-            )
-    return Gate(passed=not reasons, reasons=reasons)
-
-
-def _why_unfit_for_gate(name: str, totals: Totals, *, allow_incomplete: bool) -> str | None:
-    if isinstance(totals, Aggregate) and not totals.task_count:
-        return f"{name!r} has no tasks, so there is nothing to check."
-    if totals.complete:
-        unknown = totals.estimated_cost_usd is None
-        return f"The cost of {name!r} is unknown, since no model call in it reported usage." if unknown else None
-    gaps = nonzero_flags(totals.gaps)
-    if totals.estimated_cost_usd is None:
-        return f"The cost of {name!r} is unknown ({gaps})."
-    return None if allow_incomplete else f"{name!r} is incomplete ({gaps}), so its true cost may be higher."
-
-
-def _exact(amount: float | None) -> Decimal:
-    """The amount as JSON shows it, so that a cost right at the limit passes."""
-    return Decimal(repr(amount or 0)).normalize()

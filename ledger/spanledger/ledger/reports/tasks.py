@@ -16,6 +16,7 @@ from spanledger.ledger.models import Call, Subagent, TaskDetail, TaskPage, TaskS
 from spanledger.ledger.reports.advice import advice_for
 from spanledger.ledger.reports.parameters import Paging, check_choice, from_ns
 from spanledger.ledger.reports.questions import typo_hints
+from spanledger.ledger.reports.tools import TOOL_COST_METHOD, tools_of
 from spanledger.ledger.reports.totals import FieldValues, totals_of, usd
 from spanledger.ledger.store import CallRecord, Question, RowOptions, Snapshot, StepRecord, SubagentRecord, TaskRecord
 from spanledger.ledger.text import PREVIEW_CHARS, storable
@@ -115,6 +116,7 @@ def task_detail(snapshot: Snapshot, task_id: str, viewer: TraceViewer | None) ->
     steps = task.steps or []
     sizes = {step.step_index: size for step in steps if (size := _chars(step))}
     details: FieldValues = {"calls": calls, "subagents": subagents, "advice": advice, "hints": _about_text(steps)}
+    details |= {"tools": tools_of(snapshot.calls.in_threads_of_task(task)), "tool_cost_method": TOOL_COST_METHOD}
     return TaskDetail.model_validate({**row, **details, "step_chars": sizes, "prices_as_of": snapshot.prices.as_of()})
 
 
@@ -126,8 +128,7 @@ def _about_text(steps: list[StepRecord]) -> list[str]:
         return []
     return [
         "This task has no message text. To keep it from now on, call `instrument(content=True)`, or "
-        "`instrument(export_content=True)` if the spans reach the ledger through a server. "
-        "A plain SDK's call also needs a `model_call` around it."
+        "`instrument(export_content=True)` if the spans reach the ledger through a server."
     ]
 
 

@@ -6,7 +6,7 @@ from decimal import ROUND_HALF_UP, Decimal, localcontext
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # the commands import this module at start-up
-    from spanledger.ledger.models import Gaps, Totals
+    from spanledger.ledger.models import Aggregate, Call, FailureReason, Gaps, Totals
 
 UNKNOWN = "unknown"
 
@@ -56,14 +56,55 @@ def at_least(figure: str, *, complete: bool) -> str:
     return figure if complete or figure == UNKNOWN else f"≥ {figure}"
 
 
-def cost_of(totals: "Totals", name: str = "estimated_cost_usd") -> str:
-    return at_least(money(totals[name]), complete=totals.complete)
+def about(usd: float) -> str:
+    """An estimate, as short as a table's cell needs it."""
+    return f"~{money(usd)}"
+
+
+def cost_in_words(usd: float | None, missing_usd: float | None, *, complete: bool) -> str:
+    """A cost, with the size of its gaps if they have one. The page has the same words."""
+    return at_least(money(usd), complete=complete) + _missing(usd, missing_usd)
+
+
+def cost_in_brief(usd: float | None, missing_usd: float | None, *, complete: bool) -> str:
+    """The same for a table's cell."""
+    known = at_least(money(usd), complete=complete)
+    if not missing_usd:
+        return known
+    return about(missing_usd) if usd is None else f"{known} + {about(missing_usd)}"
+
+
+def cost_of(totals: "Totals") -> str:
+    return cost_in_words(totals.estimated_cost_usd, totals.missing_cost_usd, complete=totals.complete)
+
+
+def cost_cell(totals: "Totals") -> str:
+    return cost_in_brief(totals.estimated_cost_usd, totals.missing_cost_usd, complete=totals.complete)
+
+
+def call_cost_cell(call: "Call") -> str:
+    return cost_in_brief(call.estimated_cost_usd, call.missing_cost_usd, complete=not call.missing_cost_usd)
+
+
+def at_most(figure: str, *, exact: bool) -> str:
+    return figure if exact or figure == UNKNOWN else f"≤ {figure}"
+
+
+def time_of(call: "Call") -> str:
+    return at_most(duration(call.tool_latency_ms if call.type == "tool" else call.elapsed_ms), exact=not call.inferred)
 
 
 def tokens_of(totals: "Totals", name: str = "total_tokens") -> str:
     return at_least(count(totals[name]), complete=not totals.gaps.hide("tokens"))
 
 
-def cost_and_tokens(usd: float | None, tokens: int | None, gaps: "Gaps") -> str:
-    cost = at_least(money(usd), complete=not gaps.hide("cost"))
-    return f"{cost} and {at_least(count(tokens), complete=not gaps.hide('tokens'))} tokens"
+def waste_in_words(
+    waste: "Aggregate | FailureReason", gaps: "Gaps", missing_usd: float | None, spent_on: str = ""
+) -> str:
+    cost = at_least(money(waste.wasted_cost_usd), complete=not gaps.hide("cost"))
+    tokens = at_least(count(waste.wasted_tokens), complete=not gaps.hide("tokens"))
+    return f"{cost} and {tokens} tokens{spent_on}{_missing(waste.wasted_cost_usd, missing_usd)}"
+
+
+def _missing(usd: float | None, missing_usd: float | None) -> str:
+    return f", {'but' if usd is None else 'and'} about {money(missing_usd)} is missing" if missing_usd else ""

@@ -1,5 +1,6 @@
 """Reading tasks and what they hold: their tags, steps, calls and sub-agents."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -194,6 +195,11 @@ class ThreadCall(Record):
     output_tokens: int | None
     reasoning_tokens: int | None
     input_cost_nanos: int | None
+    details: str | None
+
+    @property
+    def inferred(self) -> bool:
+        return bool(self.details and json.loads(self.details).get("inferred"))
 
 
 class SubagentRecord(SettledSubagent, Record):
@@ -317,10 +323,15 @@ class CallQueries(Queries):
         query = _CALLS.where(tasks.c.id.in_(keys), _IS_COUNTED).order_by(*IN_ORDER, calls.c.call_index)
         return self._read(query.limit(limit).offset(offset - skipped))
 
-    def in_threads(self, run_id: str) -> Iterator[ThreadCall]:
+    def in_threads_of_run(self, run_id: str) -> Iterator[ThreadCall]:
         """Yields the run's calls task by task, and each task's in order."""
-        query = select(*(calls.c[name] for name in ThreadCall.__struct_fields__))
-        query = query.where(calls.c.task.in_(select(tasks.c.id).where(tasks.c.run_id == run_id)), _IS_COUNTED)
+        return self._in_threads(calls.c.task.in_(select(tasks.c.id).where(tasks.c.run_id == run_id)))
+
+    def in_threads_of_task(self, task: TaskRecord) -> Iterator[ThreadCall]:
+        return self._in_threads(calls.c.task == task.id)
+
+    def _in_threads(self, condition: ColumnElement[bool]) -> Iterator[ThreadCall]:
+        query = select(*(calls.c[name] for name in ThreadCall.__struct_fields__)).where(condition, _IS_COUNTED)
         return (ThreadCall(*row) for row in self._connection.execute(query.order_by(calls.c.task, calls.c.call_index)))
 
     def subagents_of_task(self, task: TaskRecord) -> list[SubagentRecord]:

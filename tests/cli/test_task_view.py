@@ -2,6 +2,7 @@
 
 import pytest
 
+from spanledger.ledger.dialects.producers import meter
 from tests.support.spans import chat, task, tool
 
 pytestmark = pytest.mark.databases("sqlite")
@@ -22,3 +23,14 @@ def test_a_task_shows_its_steps_and_its_own_share_of_a_tools_cost(send, cli, led
     words = cli("task", task_id).words
     assert "1 ai gpt-5-mini 1,000 in, 100 out 2 tool search 2,000 characters" in words
     assert "search 1 0 10 ms 10 ms 500 1,000 $0.000250" in words
+
+
+def test_the_time_of_an_inferred_tool_call_is_an_upper_bound(send, cli, ledger):
+    send(
+        own := task(), chat(own), tool(own, more={meter.INFERRED: True}, scope=meter.SCOPE), tool(own, 50, 70, "timed")
+    )
+    words = cli("task", ledger.tasks().items[0].task_id).words
+    assert "search answered ≤ 10 ms" in words
+    for shown in (words, cli("tools").words):
+        assert "search 1 0 ≤ 10 ms ≤ 10 ms" in shown
+        assert "timed 1 0 20 ms 20 ms" in shown

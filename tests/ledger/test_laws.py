@@ -9,12 +9,13 @@ from unittest.mock import patch
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from msgspec.structs import asdict, astuple
+from msgspec.structs import asdict, astuple, replace
 from sqlalchemy import select
 
 from spanledger.ledger import Ledger
 from spanledger.ledger.accounting.incremental import GrowingTrace
 from spanledger.ledger.accounting.settle import settle
+from spanledger.ledger.facts import Usage
 from spanledger.ledger.figures import FLAG_BITS
 from spanledger.ledger.pricing.book import PriceBook
 from spanledger.ledger.store import Store
@@ -176,6 +177,19 @@ def facts_of(spans):
     return batch_of(request(*spans)).facts
 
 
+def with_what_the_meter_adds(facts, rng):
+    """Estimates, tiers, threads and inferred tools, at random. Agents become our own, under which threads count."""
+    for fact in facts:
+        if (call := fact.model_call) and fact.role == "model":
+            call.estimate, call.service_tier = rng.choice([None, Usage(300, 20)]), rng.choice([None, "batch"])
+            call.thread = rng.choice([None, 1, 2])
+        elif call := fact.tool_call:
+            call.name, call.inferred = rng.choice(["search", "fetch"]), rng.random() < 0.3
+        elif fact.role == "agent" and not fact.model_call:
+            fact.origin = replace(fact.origin, scope="spanledger")
+    return facts
+
+
 def by_trace(facts):
     return [[fact for fact in facts if fact.trace_id == trace] for trace in dict.fromkeys(f.trace_id for f in facts)]
 
@@ -252,6 +266,7 @@ def test_the_incremental_path_equals_settle(make, seed, disorder, root_first, pr
     rng = random.Random(seed)
     spans, _ = make(rng, 15)
     facts = facts_of(spans[-1:] + spans[:-1] if root_first else spans)
+    facts = with_what_the_meter_adds(facts, rng) if seed % 2 else facts
     facts = [fact for _, fact in sorted(enumerate(facts), key=lambda item: item[0] + rng.uniform(0, disorder))]
     growing, written, arrived = None, Written(), 0
     while arrived < len(facts):

@@ -12,7 +12,7 @@ import pytest
 
 from spanledger.ledger import Ledger
 from spanledger.ledger.figures import TASK_FLAGS
-from spanledger.ledger.store import Store
+from spanledger.ledger.store import PruneSelection, Store
 from tests.releases.answers import answers_of
 from tests.releases.surface import documented, surface
 from tests.support.spans import batch_of, chat, request, task, tool
@@ -130,6 +130,28 @@ def test_a_released_ledger_opens_with_its_old_answers_and_rebuilds_to_its_old_fi
     rebuilt = answers_of(database)
     assert list(differences(corrected(old, service="shop"), rebuilt, ignore=(*FLAGS, "prices_as_of"))) == []
     assert raised_flags(old) <= raised_flags(rebuilt)
+
+
+@each_release
+def test_a_released_ledger_has_no_tier_no_tool_and_no_size_of_a_gap_until_it_is_rebuilt(release, database):
+    restore(release, database)
+    store = Store(database).open(create=False)
+    with Ledger(store) as ledger:
+        rows = list(ledger.export("tasks"))
+        assert {(row["complete"], row["missing_cost_usd"]) for row in rows} == {(True, 0), (False, None)}
+        calls = list(ledger.export("calls"))
+        assert {call["missing_cost_usd"] for call in calls if call["status"] == "cut_off"} == {None}
+        assert {(call["tier"], call["tool"]) for call in calls} == {(None, None)}
+        by_tier, no_batches = ledger.usage("tier"), PruneSelection(where=ledger.removal_filters("tier!=batch")[0])
+        assert [group.keys["tier"] for group in by_tier.items] == [None]
+        assert ["spanledger rebuild" in hint for hint in by_tier.hints] == [True]
+        assert ledger.usage("tool", since="2100-01-01").hints == ledger.usage("model").hints == []
+        assert ledger.removal_extent(no_batches, 0).task_count == 0
+
+        store.rebuild()
+        assert ledger.usage("tier").hints == ledger.usage("run", where=["tier=", "run!=damaged"]).items == []
+        assert ledger.usage("tool", where="tool!=").total.tool_call_count == ledger.usage().total.tool_call_count > 0
+        assert ledger.removal_extent(no_batches, 0).task_count > 0
 
 
 @each_release

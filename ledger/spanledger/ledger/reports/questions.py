@@ -56,6 +56,10 @@ def typo_hints(snapshot: Snapshot, question: Question, *, suggest: bool = True) 
         if absent := sorted(named - snapshot.dimensions.existing_values(one.dimension, named)):
             values = snapshot.dimensions.values(one.dimension, _CANDIDATES)[0] if suggest else []
             hints += [f"Nothing has {one.dimension}={value}.{_did_you_mean(value, values)}" for value in absent[:5]]
+    if count := snapshot.dimensions.tasks_of_earlier_format(question):
+        hints.append(
+            f"An earlier release left {count:,} of these tasks without tiers and tools. Run `spanledger rebuild`."
+        )
     return hints
 
 

@@ -25,7 +25,14 @@ from spanledger.ledger.store.db.database import Database
 from spanledger.ledger.store.db.schema import HAS_GENAI, SET_ASIDE, calls, run_events, subtotals, tasks, traces
 from spanledger.ledger.store.db.statements import among, batches, select_in, summed
 from spanledger.ledger.store.facts.stored_traces import StoredTrace, find_traces, load_readable
-from spanledger.ledger.store.queries.questions import TAG_PREFIX, Filter, Question, task_matches
+from spanledger.ledger.store.queries.questions import (
+    OF_EARLIER_FORMAT,
+    SINCE_FORMAT_0008,
+    TAG_PREFIX,
+    Filter,
+    Question,
+    task_matches,
+)
 from spanledger.ledger.store.queries.records import Record, flagged_records
 from spanledger.ledger.store.settle.scheduler import in_transactions
 from spanledger.ledger.store.sums import flags_by, sums_by
@@ -102,6 +109,8 @@ class PruneSelection:
     @cached_property
     def tasks(self) -> ColumnElement[bool]:
         passes_filters = task_matches(Question(filters=self.where)) if self.where else true()
+        if any(one.dimension in SINCE_FORMAT_0008 for one in self.where):  # or `tier!=batch` would delete old batches
+            passes_filters &= ~task_matches(Question(filters=(OF_EARLIER_FORMAT,)))
         return and_(self._of_run(tasks.c.run_id), self._has_only_early_spend, passes_filters)
 
     @property

@@ -3,17 +3,20 @@
 from contextlib import suppress
 from typing import Any
 
-from sqlalchemy import ColumnElement, Select, and_, func, select, text, true, union_all
+from sqlalchemy import ColumnElement, Select, and_, exists, func, select, text, true, union_all
 
 from spanledger.ledger.facts import Origin
 from spanledger.ledger.store.db import schema
 from spanledger.ledger.store.db.schema import days, findings, run_events, subtotals, tags, tasks
 from spanledger.ledger.store.facts.stored_traces import UNREADABLE, unpack
 from spanledger.ledger.store.queries.questions import (
+    OF_EARLIER_FORMAT,
+    SINCE_FORMAT_0008,
     TAG_PREFIX,
     TASK_DIMENSIONS,
     Question,
     SpendSource,
+    matching_tasks,
     near_in_time,
     task_matches,
 )
@@ -93,6 +96,17 @@ class DimensionQueries(Queries):
     def values(self, dimension: str, limit: int) -> tuple[list[str], int]:
         """Returns the dimension's commonest values, and how many different ones it has."""
         return self._commonest(_values(dimension), limit)
+
+    def tasks_of_earlier_format(self, question: Question) -> int:
+        """Counts the tasks that may match the question, but were settled before one of its dimensions existed."""
+        in_sums = SpendSource(Question(filters=(OF_EARLIER_FORMAT,)), days, days).conditions()
+        if not (question.names & SINCE_FORMAT_0008 and self._connection.scalar(select(exists().where(*in_sums)))):
+            return 0
+        others = (one for one in question.filters if one.dimension not in SINCE_FORMAT_0008)
+        found = matching_tasks(Question((), (*others, OF_EARLIER_FORMAT), question.window))
+        set_aside = select(run_events.c.trace).where(text(schema.IS_SET_ASIDE))  # these have advice of their own
+        query = select(func.count()).select_from(found.where(tasks.c.trace.not_in(set_aside)).subquery())
+        return self._connection.scalar(query) or 0
 
     def _commonest(self, values: Select[Any], limit: int) -> tuple[list[str], int]:
         value = values.subquery().c.value

@@ -55,6 +55,9 @@ KIND = "kind"
 GroupKey = str | int | None
 """A dimension's value. A period's is its start, in nanoseconds."""
 
+SINCE_FORMAT_0008 = frozenset(("tier", "tool"))
+"""The dimensions that a task of an earlier format has no value for, until it is settled again."""
+
 _IN_DAILY_SUMS = {"day", "month", *DAILY_KEYS}
 
 
@@ -77,6 +80,10 @@ class Filter:
 
     def admits(self, value: GroupKey) -> bool:
         return value not in self.excluded and (not self.allowed or value in self.allowed)
+
+
+OF_EARLIER_FORMAT = Filter("tier", frozenset([None]))
+"""Finds the tasks of those formats, since every later model call has a tier."""
 
 
 @dataclass(frozen=True)

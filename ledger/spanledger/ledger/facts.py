@@ -193,6 +193,10 @@ class ModelCallFact(_Stored):
     """What the whole call probably used, where the meter did not get all its counts. It includes those that it got."""
     thread: int | None = None
     """Calls with the same number continue one conversation, as the meter saw from their requests."""
+    batch_line: int | None = None
+    """The key of the batch's line that this call was made from. It is `fetched` if that came from an imported file."""
+    has_own_id: bool = False
+    """The line's response id is long and unique in its batch, so any other call with that id is the same call."""
 
 
 class ToolCallFact(_Stored):
@@ -271,6 +275,34 @@ class Marker(_Stored):
     report: StatusReport | None = None
 
 
+class BatchLine(_Stored):
+    """A billed result of a batch."""
+
+    key: int
+    """A digest that tells the line from the others of its batch, wherever and whenever it is read."""
+    reply: Reply
+    embedding: bool = False
+    created_ns: int | None = None
+
+
+class BatchNews(_Stored):
+    """What one span says of a batch. The span that submitted it also has a sign of usage."""
+
+    names: tuple[int, ...]
+    """The digests of the ids of the batch and of its file of results, as far as they are known."""
+    lines: tuple[BatchLine, ...] = ()
+    provider: str | None = None
+    host: str | None = None
+    model: str | None = None
+    has_ended: bool = False
+    ended_ns: int | None = None
+    billed: int | None = None
+    """How many lines were billed in all, according to a status or to a reader that reached the last."""
+    free: int = 0
+    """How many other lines that reader saw."""
+    is_imported: bool = False
+
+
 class Fact(_Stored):
     trace_id: bytes
     span_id: bytes
@@ -302,3 +334,4 @@ class Fact(_Stored):
     linked_traces: tuple[bytes, ...] = ()
     node: str | None = None
     """The LangGraph node that the span ran in."""
+    batch: BatchNews | None = None

@@ -248,7 +248,8 @@ def _reaches_far(fact: Fact) -> bool:
     """True if the span can change a call however far apart they are in time, as a fetch or a metric key can."""
     if fact.model_call and (fact.model_call.fetched or fact.model_call.stream_key or fact.model_call.running_total):
         return True
-    return bool(fact.call_labels and (fact.call_labels.metric_key or fact.call_labels.deduplicated_from))
+    labels = fact.call_labels
+    return bool(fact.batch or (labels and (labels.metric_key or labels.deduplicated_from)))
 
 
 def _services_of(facts: Iterable[Fact]) -> set[str | None]:

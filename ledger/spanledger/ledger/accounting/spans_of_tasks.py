@@ -4,6 +4,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
+from spanledger.ledger.accounting.calls.batches import batches_in
 from spanledger.ledger.accounting.calls.call import CountedCall
 from spanledger.ledger.accounting.calls.claims import claim_key
 from spanledger.ledger.accounting.settle import Settlement, Tallies, settlement_of, tally_calls
@@ -47,7 +48,7 @@ def spans_to_delete(
 ) -> set[tuple[bytes, bytes, int]]:
     """Returns the trace id, span id and start of each span to delete.
 
-    They are the tasks' own spans, their duplicates, replays and status reports, and the runs' markers.
+    They are the tasks' own spans, their duplicates, replays, status reports and batches, and the runs' markers.
     """
     tallies: dict[SpanTree, Tallies] = {SpanTree(facts): {} for facts in traces}
     calls = tally_calls([(tree, tree.spans.values()) for tree in tallies], prices, tallies, known_elsewhere).calls
@@ -56,10 +57,15 @@ def spans_to_delete(
     doomed = [sighting.fact for call in doomed_calls for sighting in call.sightings]
     doomed += [fact for run_id, fact in settlement.run_events if run_id in run_ids]
     doomed += _doomed_reports(tallies, settlement, task_ids, reports_before_ns)
+    of_calls = {id(sighting.fact) for call in calls for sighting in call.sightings}
+    for batch in batches_in((tree, tree.spans.values()) for tree in tallies):
+        if spans[batch.home.tree][batch.home.fact.span_id].task_id in task_ids:
+            doomed += [span.fact for span in batch.spans]
+        elif not batch.home.news.is_imported:
+            of_calls.update(id(span.fact) for span in batch.spans)
     gone = set(map(id, doomed))
     staying_ids = {task.task_id for task in settlement.tasks} - task_ids
     touched = {task.trace_id for task in settlement.tasks if task.task_id in task_ids} | {f.trace_id for f in doomed}
-    of_calls = {id(sighting.fact) for call in calls for sighting in call.sightings}
     for tree in (tree for tree in tallies if tree.trace_id in touched):
         needed: set[bytes] = set()
         for fact, _, _, task_id in spans[tree].values():

@@ -41,8 +41,7 @@ def mark_repeats(calls: list[CountedCall], known_elsewhere: Container[int]) -> C
             call.status = "clone"
         elif (call.model_call or call.labels.metric_key) and (key := claim_key(call)) is not None:
             trace_id = call.fact.trace_id
-            stands_in = call.failure or (call.model_call and call.model_call.fetched and not call.labels.metric_key)
-            claim = Claim(call.fact.start_ns // 2 + (LAST_RESORT if stands_in else 0), crc32(trace_id), trace_id)
+            claim = Claim(_rank(call), crc32(trace_id), trace_id)
             rivals.setdefault(key, []).append((claim, call))
             if isinstance(key, int) and claim < claims.setdefault((key, trace_id), claim):
                 claims[key, trace_id] = claim
@@ -53,13 +52,29 @@ def mark_repeats(calls: list[CountedCall], known_elsewhere: Container[int]) -> C
             original = holders[0][1] if len(holders) == 1 else min(holders, key=lambda holder: holder[0])[1]
         for _, call in holders:
             fetched = call.model_call is not None and call.model_call.fetched
-            if call is not original and (call.labels.metric_key or fetched):
+            if call.model_call and call.model_call.batch_line is not None:
+                # Two batches may have got the same answers, so only an id shows that a line of the meter's repeats.
+                if call is not original and (fetched or call.model_call.has_own_id):
+                    call.status = "clone"
+            elif call is not original and (call.labels.metric_key or fetched):
                 call.status = "clone"
             elif call is not original:
                 call.flag("possible_duplicates", "calls with the same response id, model and counts as an earlier one")
             elif fetched:
                 call.flag("possible_duplicates", "fetches of a response whose request was not seen")
     return claims
+
+
+def _rank(call: CountedCall) -> int:
+    """Of a batch's lines, the meter's come first, then those of the latest `import --run`, then the earliest import."""
+    fact, model_call = call.fact, call.model_call
+    if model_call and model_call.batch_line is not None:
+        if not model_call.fetched:
+            return LAST_RESORT + fact.start_ns // 8
+        filed_ns, imported_ns = fact.origin.filed_at_ns, call.sightings[0].fact.start_ns
+        return LAST_RESORT + LAST_RESORT // 2 + (-filed_ns if filed_ns else imported_ns) // 8
+    stands_in = call.failure or (model_call and model_call.fetched and not call.labels.metric_key)
+    return fact.start_ns // 2 + (LAST_RESORT if stands_in else 0)
 
 
 def mark_requests_of_clones(calls: list[CountedCall]) -> None:
@@ -77,6 +92,8 @@ def claim_key(call: CountedCall) -> Any:
             return int_digest(repr(("metric", session_id, metric_key, call.model_call is None)))
         return call.fact.trace_id, task_key(call.tree, call.place), metric_key, call.model_call is None
     model_call = call.model_call
+    if model_call and model_call.batch_line is not None and not (model_call.has_own_id and model_call.usage.input):
+        return ~model_call.batch_line
     if model_call is None or model_call.response_id is None or model_call.cache_hit or call.failure:
         return None
     if not (usage := usage_of(model_call)).input:

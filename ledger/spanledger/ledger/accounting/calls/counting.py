@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
+from spanledger.ledger.accounting.calls.batches import UNREAD_RESULTS, batches_in
 from spanledger.ledger.accounting.calls.billing import bill
 from spanledger.ledger.accounting.calls.call import CountedCall, call_from
 from spanledger.ledger.accounting.calls.candidates import connected_traces
@@ -54,7 +55,10 @@ def calls_in(
         groups = [[parts[index] for index in sorted(indices)] for indices in together]
     judged = [_merge_and_check(group, known_elsewhere) for group in groups]
     calls = [call for one in judged for call in one.calls]
-    if len(judged) > 1:
+    batches = batches_in(parts)
+    lines = [call for batch in batches for call in batch.calls()]
+    if len(judged) > 1 or lines:
+        calls += lines
         calls.sort(key=_call_order)
     claims = mark_repeats(calls, known_elsewhere)
     mark_requests_of_clones(calls)
@@ -66,6 +70,11 @@ def calls_in(
         unread += [
             (tree, *found) for tree, facts in group for found in unexplained_signs(tree, facts, one.by_tree[tree])
         ]
+    if batches:
+        _bill_all(lines, prices)
+        closed = {id(span.fact) for batch in batches if batch.is_complete for span in batch.submissions}
+        unread = [found for found in unread if id(found[1]) not in closed]
+        unread += [(batch.home.tree, batch.home.fact, UNREAD_RESULTS) for batch in batches if batch.lacks_lines]
     return CountedCalls(calls, excesses, unread, claims, any(one.trusted_ids for one in judged))
 
 

@@ -40,6 +40,7 @@ THREAD = f"{PREFIX}thread"
 INFERRED = "spanledger.tool.inferred"
 RESULT_CHARS = "spanledger.tool.result_chars"
 JOB = f"{PREFIX}job"
+BATCH_NEWS = f"{PREFIX}batch_news"
 SAME_AS = f"{PREFIX}same_as"
 
 WEBSOCKET = "a WebSocket to a model"
@@ -115,7 +116,8 @@ class Meter(Reader):
             return ()
         if span.attributes.get(JOB) == WEBSOCKET:
             return (UsageSign("connection", {f"{WEBSOCKET}, whose messages the meter does not read": 0}),)
-        return (UsageSign("job", {f"{label(span.attributes.get(JOB))}, whose cost the meter cannot read": 0}),)
+        lack = "results have not all been fetched" if BATCH_NEWS in span.attributes else "cost the meter cannot read"
+        return (UsageSign("job", {f"{label(span.attributes.get(JOB))}, whose {lack}": 0}),)
 
     def model_call(self, span: SpanData, numbers: NumberReader) -> ModelCallFact:
         get = span.attributes.get

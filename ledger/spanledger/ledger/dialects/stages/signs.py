@@ -16,7 +16,9 @@ from spanledger.ledger.dialects.payloads.counts import (
     usage_objects,
 )
 from spanledger.ledger.dialects.payloads.vocabulary import Strength, is_ai, meaning_of, words_of
+from spanledger.ledger.dialects.producers import batches
 from spanledger.ledger.dialects.producers.conventions import MODEL_OPERATIONS, Reader
+from spanledger.ledger.dialects.producers.meter import BATCH_NEWS
 from spanledger.ledger.dialects.stages.keys import KeyProfile, left_over, profile_without_reader
 from spanledger.ledger.dialects.values import positive
 from spanledger.ledger.facts import Fact, UsageSign
@@ -60,6 +62,10 @@ def find_signs(fact: Fact, reader: Reader, span: SpanData, keys: KeyProfile) -> 
         kept = {short_key(key): short_key(value) for key, value in labels if isinstance(value, str)}
         fact.signs, fact.sign_labels = signs, dict(sorted(kept.items())[:MAX_LABELS]) or None
     fact.signs += reader.stated_signs(span)
+    if BATCH_NEWS in span.attributes:
+        fact.batch = batches.unpacked(span.attributes[BATCH_NEWS])
+        if fact.batch is None:
+            fact.signs += (UsageSign("job", {"news of a batch that was damaged on its way": 0}),)
 
 
 def _signs(fact: Fact, reader: Reader, span: SpanData, keys: KeyProfile) -> Iterator[UsageSign]:

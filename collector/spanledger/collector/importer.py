@@ -1,4 +1,4 @@
-"""`spanledger import`: storing the spans in files, and reporting what could not be read."""
+"""`spanledger import`: storing the spans and batches' results in files, and reporting what could not be read."""
 
 import gzip
 import io
@@ -17,12 +17,13 @@ from spanledger.collector.files.broken_parts import FileGaps, SkippedParts
 from spanledger.collector.files.formats import FORMATS, NotSpans, decode_document
 from spanledger.collector.files.scanner import Piece, Scanner
 from spanledger.collector.limits import MAX_REQUEST_BYTES
+from spanledger.ledger.dialects.payloads.batches import Result, ResultReader
 from spanledger.ledger.dialects.reading import Batch
 from spanledger.ledger.errors import BadInput, StoreBusy
-from spanledger.ledger.facts import Origin
+from spanledger.ledger.facts import BatchNews, Fact, Origin
 from spanledger.ledger.spans import SpanData
 from spanledger.ledger.store import Store, retry_while_busy
-from spanledger.ledger.text import label
+from spanledger.ledger.text import hex_digest, int_digest, label
 
 _SPANS_PER_COMMIT = 2_000
 _TEXTS_PER_COMMIT = 4_000
@@ -40,6 +41,8 @@ class Importer:
     keep_content: bool = True
     max_request_bytes: int = MAX_REQUEST_BYTES
     spans: int = 0
+    results: int = 0
+    """The lines of batches' results, billed or not."""
     problems: int = 0
     files_read_in_part: int = 0
 
@@ -48,8 +51,9 @@ class Importer:
         file = _FileImport(self)
         file.read(source)
         self.spans += file.spans
+        self.results += file.results
         skipped = file.broken if file.from_console else file.skipped
-        if not file.spans and skipped.stretches:
+        if not (file.spans or file.results) and skipped.stretches:
             skipped = file.broken
             self.report(skipped.messages(name)[0] if skipped.stretches else f"{name}: {file.why_no_spans()}")
         elif skipped.stretches:
@@ -72,7 +76,10 @@ class _FileImport:
         self._batch = Batch(importer.keep_content)
         self._head, self._not_spans = b"", ""
         self.gaps = FileGaps(self._store, self._run_id)
-        self.spans, self.from_console = 0, False
+        self.spans, self.results, self.from_console = 0, 0, False
+        self._results, self._trace_id = ResultReader(), b""
+        filed_at_ns = self._began_ns if self._run_id else 0
+        self._results_origin = Origin("spanledger.import", 0, filed_run_id=self._run_id, filed_at_ns=filed_at_ns)
         # `broken` has only the skipped parts that looked like spans. It is what counts in the console exporter's
         # output, which shares its file with all that the program prints.
         self.skipped, self.broken = SkippedParts(), SkippedParts()
@@ -110,6 +117,8 @@ class _FileImport:
             )
 
     def _add(self, piece: Piece, document: dict[str, Any]) -> None:
+        if result := self._results.read(document):
+            return self._add_result(result)
         try:
             decoded = decode_document(document, self._max_bytes)
         except NotSpans as error:
@@ -133,6 +142,19 @@ class _FileImport:
             leaves_gap = bool(decoded.missing) or len(facts) < len(decoded.spans)
             self._skip(Piece(piece.line, piece.line, problem=problem, looks_like_spans=True), leaves_gap=leaves_gap)
 
+    def _add_result(self, result: Result) -> None:
+        """Store a line of a batch's results. The first billed one names the file's trace, and so its default run."""
+        self.results += 1
+        self.skipped.end_stretch()
+        self.broken.end_stretch()
+        if line := result.line:
+            origin, now_ns = self._results_origin, self._began_ns
+            self._trace_id = self._trace_id or bytes.fromhex(hex_digest(f"batch {line.key} {origin.filed_at_ns}"))
+            news = BatchNews((int_digest(self._trace_id.hex()),), (line,), result.provider, is_imported=True)
+            span_id = bytes.fromhex(hex_digest(f"{line.key} {now_ns}"))[:8]
+            self._batch.facts.append(fact := Fact(self._trace_id, span_id, b"", now_ns, now_ns, origin, batch=news))
+            self.gaps.see([fact])
+
     def _filed_under_run(self, spans: list[SpanData]) -> list[SpanData]:
         """Mark the spans as belonging to the run that `--run` names, if it was given."""
         if self._run_id:
@@ -153,6 +175,7 @@ class _FileImport:
 
     def _commit(self) -> None:
         retry_while_busy(partial(self._store.append, self._batch))
-        with suppress(StoreBusy):  # the command settles what is left at its end
-            self._store.settle_backlog(unhurried=True)
+        if not self.results:  # those are one trace, which would be settled whole each time
+            with suppress(StoreBusy):  # the command settles what is left at its end
+                self._store.settle_backlog(unhurried=True)
         self._batch = Batch(self._batch.keep_content)

@@ -107,10 +107,11 @@ def import_files(
     max_request_mib: opt.MaxRequestMib = 64,
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
-    """Read spans from files.
+    """Read spans, or a batch's results, from files.
 
-    Each FILE holds spans as JSON, such as OTLP, a download from Jaeger or the output of Python's console exporter, and
-    may be compressed with gzip. Use - for standard input. Importing twice changes nothing.
+    Each FILE holds spans as JSON, such as OTLP, a download from Jaeger or the output of Python's console exporter.
+    Or it holds the results of a batch at OpenAI, Anthropic or Gemini. It may be compressed with gzip. Use - for
+    standard input. Importing twice changes nothing.
 
     Examples:
         spanledger import traces.jsonl
@@ -139,7 +140,9 @@ def import_files(
                 importer.report(f"{name}: {error.strerror}.")
         retry_while_busy(store.catch_up)
     store.close()
-    if importer.spans or not importer.problems:
+    if importer.results:
+        say(f"Imported {plural(importer.results, 'batch result')}.")
+    if importer.spans or not (importer.problems or importer.results):
         say(f"Imported {plural(importer.spans, 'span')}.")
     if importer.files_read_in_part:
         raise BadInput("Not all could be read. The rest is stored, and its runs show a gap.")

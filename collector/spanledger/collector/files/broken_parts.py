@@ -96,10 +96,11 @@ class FileGaps:
     def see(self, facts: Iterable[Fact]) -> None:
         for fact in facts:
             self._spans += 1
-            self._last = (fact.trace_id + fact.span_id).hex()
+            lines = fact.batch.lines if fact.batch and fact.batch.is_imported else ()  # each import gives them new ids
+            self._last = f"{lines[0].key:x}" if lines else (fact.trace_id + fact.span_id).hex()
             self._first = self._first or self._last
             self._unseen_ids.discard(self._last)
-            if fact.role != "other" and not self._filed_run_id:
+            if (fact.role != "other" or fact.batch) and not self._filed_run_id:
                 self._traces.add(fact.trace_id)
             if run_id := self._filed_run_id or (fact.labels and fact.labels.run_id) or fact.origin.run_id:
                 self._declared_runs[run_id] = min(self._declared_runs.get(run_id, fact.start_ns), fact.start_ns)
@@ -122,6 +123,7 @@ class FileGaps:
             for (first, last, spans_then), events in self._earlier.items()
             if spans >= spans_then and first not in self._unseen_ids and last not in self._unseen_ids
             for event in events
+            if wanted or not gap  # a file that only repeats others has no run to take the gap
         }
         now_ns = time.time_ns()
         self._store.append(

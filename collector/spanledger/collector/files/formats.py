@@ -21,7 +21,9 @@ from spanledger.ledger.dialects.values import boolean, dig, mapping, mappings, p
 from spanledger.ledger.facts import Origin
 from spanledger.ledger.spans import Attributes, Event, SpanData
 
-FORMATS = "OTLP/JSON, a download from Jaeger, Tempo or Grafana, or the output of Python's console exporter"
+FORMATS = (
+    "OTLP/JSON, a download from Jaeger, Tempo or Grafana, the output of Python's console exporter, or a batch's results"
+)
 
 # The Collector's file exporter can write all signals to one file.
 _OTHER_SIGNALS = {"resourcemetrics", "resourcelogs", "resourceprofiles"}

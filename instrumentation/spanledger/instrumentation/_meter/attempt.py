@@ -24,6 +24,7 @@ from spanledger.instrumentation._meter.answered_calls import (
     proves_a_model,
 )
 from spanledger.instrumentation._meter.answers import AnswerBuilder
+from spanledger.instrumentation._meter.batches import BATCH_FORMATS, BatchAnswer
 from spanledger.instrumentation._meter.bodies import BodyParser, Sink, decompressing, parser_for
 from spanledger.instrumentation._meter.endpoint_table import AWS, GEMINI, VERTEX, AnswerFormat
 from spanledger.instrumentation._meter.endpoints import ModelRequest, remember_as_proven
@@ -101,6 +102,8 @@ class Attempt:
             self._context = copy_context()
         if request.answer is AnswerFormat.HOSTED_WORK:
             self._answer = HostedWorkAnswer(request, _record_hosted_call, is_enclosed=self._around.is_enclosed)
+        elif request.answer in BATCH_FORMATS:
+            self._answer = BatchAnswer(request, self._around)
         _under_way[self] = os.getpid()
 
     def _open(self) -> None:
@@ -145,7 +148,9 @@ class Attempt:
                 self._end(AttemptOutcome.ANSWERED)  # it is billed by the request's text
             else:
                 encoding = None if is_decompressed else self._headers.get("content-encoding")
-                self._sink = decompressing(encoding, self._take) if encoding else self._take
+                answer = self._answer
+                take = answer.sink_for(status, self._headers) if isinstance(answer, BatchAnswer) else self._take
+                self._sink = decompressing(encoding, take) if encoding else take
 
     def responded_with(
         self, status: int, headers: Mapping[str, str], body: bytes, *, is_decompressed: bool = True
@@ -205,6 +210,12 @@ class Attempt:
         if self not in _under_way:
             return
         answer, call = self._answer, None
+        if isinstance(answer, BatchAnswer):
+            with contain_faults("reading a batch"):
+                self._span.set_attributes(answer.finish(is_whole=not interruption))
+            with contain_faults("recording a request"):
+                self._end(AttemptOutcome.JOB_SUBMITTED if self.request.job else AttemptOutcome.NO_CALL)
+            return
         with contain_faults("reading a provider's answer"):
             if self._parser:
                 self._parser.finish()

@@ -7,6 +7,7 @@ one segment and `/**` is any number of them.
 
 import re
 from enum import Enum, auto
+from functools import partial
 from typing import NamedTuple
 
 from spanledger.ledger.dialects.producers.conventions import FETCH
@@ -22,6 +23,11 @@ class AnswerFormat(Enum):
     ASSISTANTS_RUN = auto()
     HOSTED_WORK = auto()
     """News of work that the seller runs, which may state the usage of many model calls."""
+    BATCH_STATUS = auto()
+    """The status of a batch, or a list of them. Gemini's may hold the results."""
+    BATCH_RESULTS = auto()
+    FILE = auto()
+    """A file of any kind, which may turn out to be a batch's results."""
     UNKNOWN = auto()
     """The answer of an endpoint that is not in this table, which may state a usage as a model's response does."""
 
@@ -144,16 +150,30 @@ _HOSTED_WORK = (
     _hosted("a hosted agent", "/agents/*/agentAliases/*/sessions/*/text|/harnesses/invoke", AWS),
     _hosted("a hosted agent", "/agents/*", AWS, requires="foundationModel"),
 )
-_JOBS = (
-    _job("a batch", "/v1/messages/batches", "anthropic", operation="batch", proven_by="requests"),
-    _job("a batch", "/batches", operation="batch", requires="input_file_id", proven_by="endpoint completion_window"),
-    _job(
-        "a batch",
-        f"{_GOOGLE}:(?:batchGenerateContent|asyncBatchEmbedContent)",
-        GEMINI,
-        operation="batch",
-        proven_by="batch",
+_submits_a_batch = partial(_counted, "batch", job="a batch", answer=AnswerFormat.BATCH_STATUS)
+_reads_a_batch = partial(_counted, FETCH, method="GET", answer=AnswerFormat.BATCH_STATUS)
+_BATCHES = (
+    _submits_a_batch("/v1/messages/batches", "anthropic", proven_by="requests"),
+    _reads_a_batch("/v1/messages/batches(?:/*)?", "anthropic"),
+    _reads_a_batch("/v1/messages/batches/*/cancel", "anthropic", method="POST"),
+    _reads_a_batch(f"/v1/messages/batches/{_WORK}/results", "anthropic", answer=AnswerFormat.BATCH_RESULTS),
+    _submits_a_batch(f"{_GOOGLE}:(?:batchGenerateContent|asyncBatchEmbedContent)", GEMINI, proven_by="batch"),
+    _reads_a_batch("/v1(?:beta|alpha)/batches(?:/*)?", GEMINI),
+    _reads_a_batch(f"/files/{_WORK}:download", GEMINI, answer=AnswerFormat.FILE),
+    *(
+        endpoint
+        for start, provider in ((r"/(?<!beta/)openai", "azure.ai.openai"), ("", "openai"))
+        for endpoint in (
+            _submits_a_batch(
+                f"{start}/batches", provider, requires="input_file_id", proven_by="endpoint completion_window"
+            ),
+            _reads_a_batch(f"{start}/batches(?:/*)?", provider),
+            _reads_a_batch(f"{start}/batches/*/cancel", provider, method="POST"),
+            _reads_a_batch(f"{start}/files/{_WORK}/content", provider, answer=AnswerFormat.FILE),
+        )
     ),
+)
+_JOBS = (
     _job("a batch", "/locations/*/batchPredictionJobs", VERTEX, operation="batch", proven_by="model inputConfig"),
     _job("a batch", "/model-invocation-job", AWS, operation="batch", proven_by="modelId inputDataConfig"),
     _job(
@@ -216,7 +236,7 @@ _JOBS = (
     ),
     _job("a payment", "/payments/(?:processPayment|(?:authorize|capture|initiate)PaymentIntent)", AWS),
 )
-BILLED = (*_MODELS, *_HOSTED_WORK, *_JOBS)
+BILLED = (*_MODELS, *_HOSTED_WORK, *_BATCHES, *_JOBS)
 
 READS_BY_NAME = re.compile("/memories/.+/actor/")
 """AgentCore's reads whose path ends in a name of the user's, which may look like any billed endpoint."""

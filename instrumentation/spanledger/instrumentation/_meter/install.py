@@ -13,6 +13,7 @@ from spanledger.instrumentation._meter import (
     websocket_clients,
 )
 from spanledger.instrumentation._meter.attempt import abandon_all
+from spanledger.instrumentation._meter.batches import forget_statuses
 from spanledger.instrumentation._requests.exchange import forget_exchanges
 from spanledger.instrumentation._scopes.pairing import forget_requests
 from spanledger.instrumentation._shared import patches
@@ -35,6 +36,7 @@ _PATCHES: dict[str, Callable[[ModuleType], None]] = {
 def turn_on_meter() -> None:
     seller_of("localhost", "/")  # loads the price table, so that no request waits for that
     runtime.meter = True
+    forget_statuses()  # the spans may now go to another ledger
     for module, patch in _PATCHES.items():
         patches.on_import(module, patch)
     # Exit handlers run last to first, and this one must come before the provider's.

@@ -171,6 +171,15 @@ def test_a_billed_line_that_cannot_be_read_is_a_gap(wire, recording):
     assert (seen.cost, seen.flags) == (batch.line_usd, {"calls_without_usage": 2})
 
 
+@pytest.mark.parametrize("count", [None, "n/a", -1])
+def test_a_count_that_is_no_number_is_a_gap(count, wire, recording):
+    batch = AnthropicBatch()
+    batch.lines[0]["result"]["message"]["usage"]["input_tokens"] = count
+    with recording() as seen:
+        batch.fetch(wire, anthropic_at(wire.url))
+    assert (seen.calls, seen.summary.complete) == ((3, 0), False)
+
+
 def test_a_file_is_tied_to_its_batch_by_a_status_at_any_time_or_by_its_name(wire, recording, now):
     batch, named, client = OpenAiBatch(), OpenAiBatch(), openai_at(wire.url)
     with recording() as submitting:

@@ -7,9 +7,10 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from spanledger.ledger.dialects.payloads.counts import bounded, note_unread
 from spanledger.ledger.dialects.payloads.responses import read_response
 from spanledger.ledger.dialects.values import NumberReader, dig, first_of, mapping, positive
-from spanledger.ledger.facts import BatchLine, BatchNews, Reply, Usage
+from spanledger.ledger.facts import BatchLine, BatchNews
 from spanledger.ledger.text import int_digest, label, real_id
 
 _GEMINI_FIELDS = ("candidates", "usageMetadata", "usage_metadata", "promptFeedback", "embedding")
@@ -57,7 +58,10 @@ class ResultReader:
     def billed_line(self, document: Mapping[str, Any], body: Mapping[str, Any]) -> BatchLine:
         if "tokenCount" in body and "usageMetadata" not in body:  # Gemini's embeddings
             body = {**body, "usageMetadata": {"promptTokenCount": body["tokenCount"]}}
-        reply = read_response(body, NumberReader()) if body else Reply(Usage())
+        reply = read_response(body, numbers := NumberReader())
+        if numbers.anomalies:
+            note_unread(reply, "counts that are no whole numbers")
+        reply.unread = bounded(reply.unread) if reply.unread else None
         reply.response_id, reply.service_tier = real_id(reply.response_id), None
         ids = real_id(label(document.get("id"))), reply.response_id
         name = first_of(document, ("custom_id", "key"))

@@ -18,7 +18,7 @@ from spanledger.ledger.usage_arithmetic import COUNT_FIELDS
 LINES_PER_SPAN = 1_000
 
 _PIECE_CHARS = 16  # a limit on the length of attributes cuts only each string of a list
-_MAX_BYTES = 2_048 * LINES_PER_SPAN
+_MAX_BYTES = 16_384 * LINES_PER_SPAN
 _MAX_NAMES = 4
 _decode = msgspec.json.Decoder(BatchNews).decode
 

@@ -47,7 +47,7 @@ def assert_counted_once(seen, api, calls=1):
     assert counted_by_us in (0, seen.input_elsewhere)
 
 
-def pydantic_agent(api, url, traced):
+def pydantic_agent(api, url, traced, tools=(stock,), **options):
     from pydantic_ai import Agent
     from pydantic_ai.models import anthropic, google
     from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
@@ -62,7 +62,7 @@ def pydantic_agent(api, url, traced):
     else:
         kind = OpenAIChatModel if api == "chat" else OpenAIResponsesModel
         model = kind("gpt-5-mini", provider=OpenAIProvider(base_url=f"{url}/v1", api_key=KEY))
-    agent = Agent(model, tools=[stock], model_settings={"max_tokens": 1000})
+    agent = Agent(model, tools=tools, model_settings={"max_tokens": 1000}, **options)
     agent.instrument = traced
     return agent
 
@@ -95,7 +95,7 @@ def test_pydantic_ai_keeps_its_tools_beside_a_retry(traced, wire, recording):
     wire.add(refusal(429), answer_of("chat", False, tool="stock"), answer_of("chat", False))
     with recording() as seen:
         asyncio.run(ask_pydantic(pydantic_agent("chat", wire.url, traced), False))
-    assert (seen.cost, seen.calls, seen.flags, seen.summary.tool_call_count) == (2 * GPT_5_MINI, (2, 1), {}, traced)
+    assert (seen.cost, seen.calls, seen.flags, seen.summary.tool_call_count) == (2 * GPT_5_MINI, (2, 1), {}, 1)
 
 
 @contextmanager
@@ -270,7 +270,7 @@ def test_the_openai_agents_sdk(api, streamed, traced, wire, recording):
     ):
         asyncio.run(ask_twice())
     assert_counted_once(seen, api, calls=2)
-    assert (len(wire.requests), seen.summary.tool_call_count) == (2, traced)
+    assert (len(wire.requests), seen.summary.tool_call_count) == (2, 1)
     assert seen.input_elsewhere == (0 if traced else 4000)  # OpenInference has names of its own
 
 

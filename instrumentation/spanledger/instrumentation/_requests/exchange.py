@@ -68,7 +68,9 @@ class Exchange:
         Returns the call for the ledger and for the budgets, with an estimate if its usage is not all there. Only the
         budgets get one that is known to leave something out.
         """
-        usage = call.usage
+        usage, before = call.usage, self._steps and self._steps.before
+        if before and not is_cut_off:
+            before.is_continued = True
         is_billed_otherwise = has_figures(call) and not (usage.input or usage.output)
         if call.cache_hit or (is_billed_otherwise and not is_cut_off):
             self._remember(call, None)

@@ -90,7 +90,12 @@ class NewSteps:
             return any(is_asked_for(turn, result) for result in self._results[-1:])
 
         def fit_of(turn: Turn) -> tuple[bool, ...]:
-            return awaits_these(turn), turn.message_count == answer_at, turn.opening == self.opening
+            return (
+                awaits_these(turn),
+                not turn.is_continued,
+                turn.message_count == answer_at,
+                turn.opening == self.opening,
+            )
 
         def likeliest(found: list[Turn]) -> Turn | None:
             return max(found, key=fit_of, default=None)

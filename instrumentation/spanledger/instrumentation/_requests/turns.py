@@ -47,6 +47,8 @@ class Turn:
     labels: dict[str, Any] = field(default_factory=dict)
     open_asks: list[Ask] = field(default_factory=list)
     answered_ns: int = 0
+    is_continued: bool = False
+    """True once a request that continues it has been answered."""
     size: Size = field(default_factory=Size)
     has_tools: bool = False
     usage: Usage | None = None

@@ -99,14 +99,14 @@ class Transcript:
 
     def _add_results(self, call: CountedCall, results: list[MessageRef]) -> None:
         """Completes each tool's step with its result in a request. Where tools have no spans, that is the step."""
-        by_id = {step.tool_call_id: step for step in self._recent_tools if step.tool_call_id}
-        without_id = [step for step in self._recent_tools if not step.tool_call_id]
-        claimed = set()
+        unclaimed = self._recent_tools
         for message in results:
-            step = by_id.pop(message.tool_call_id or "", None)
-            if step is None:
-                candidates = without_id if message.tool_call_id else self._recent_tools
-                step = _likeliest_step(message, [one for one in candidates if id(one) not in claimed])
+            if not (call_id := message.tool_call_id):
+                step = _likeliest_step(message, unclaimed)
+            elif same_id := [one for one in reversed(unclaimed) if one.tool_call_id == call_id]:
+                step = _likeliest_step(message, same_id) or same_id[0]
+            else:
+                step = _likeliest_step(message, [one for one in unclaimed if not one.tool_call_id])
             if step is None:
                 name = message.name or dict(self._requested).get(message.tool_call_id)
                 self.steps.append(
@@ -115,11 +115,11 @@ class Transcript:
                     )
                 )
                 continue
-            claimed.add(id(step))
+            unclaimed = [one for one in unclaimed if one is not step]
             step.tool_call_id = step.tool_call_id or message.tool_call_id
             if step.digest is None:
                 step.trace_id, step.digest, step.chars = call.prompt_trace, message.digest, message.chars or step.chars
-        self._recent_tools = [step for step in self._recent_tools if id(step) not in claimed]
+        self._recent_tools = unclaimed
 
 
 def _likeliest_step(message: MessageRef, steps: list[SettledStep]) -> SettledStep | None:

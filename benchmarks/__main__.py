@@ -26,6 +26,7 @@ PARTS = (
     "reconcile",
     "agent",
     "meter",
+    "requests",
     "postgres",
     "sums",
     "upgrade",

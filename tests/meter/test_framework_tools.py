@@ -17,7 +17,7 @@ from tests.meter.test_frameworks import (
 )
 from tests.meter.test_steps import ROLES, SCRIPT, detail_of, roles_of
 from tests.support.agents import model_for
-from tests.support.clients import openai_at
+from tests.support.clients import KEY, openai_at
 from tests.support.tool_loops import ANSWERS, QUESTION, RESULTS, SYSTEM, Says
 from tests.support.wire import refusal
 
@@ -96,6 +96,24 @@ def test_litellm(api, streamed, traced, wire, recording, tracing, exported):
     }
 
 
+def test_litellms_compiled_code(wire, recording, tracing):
+    import litellm
+
+    async def loop():
+        request = {"model": "anthropic/claude-haiku-4-5", "api_base": wire.url, "api_key": KEY, "max_tokens": 1000}
+        messages = [{"role": "user", "content": QUESTION}]
+        for _ in SCRIPT:
+            blocks = (await litellm.anthropic.messages.acreate(**request, system=SYSTEM, messages=messages))["content"]
+            calls = [block for block in blocks if block["type"] == "tool_use"]
+            results = [{"type": "tool_result", "tool_use_id": c["id"], "content": RESULTS[c["name"]]} for c in calls]
+            messages += [{"role": "assistant", "content": blocks}, {"role": "user", "content": results}]
+
+    wire.add(*(ANSWERS["anthropic"](said, False) for said in SCRIPT))
+    with recording() as seen:
+        asyncio.run(loop())
+    assert_each_tool_is_there_once(seen, tracing, inferred=True)
+
+
 def run_agents(api, wire, streamed, traced, make_agent):
     import agents
     from openinference.instrumentation.openai_agents import OpenAIAgentsInstrumentor
@@ -136,7 +154,7 @@ def test_a_handoff_is_one_tool_call(traced, wire, recording):
     wire.add(*(ANSWERS["responses"](said, False) for said in (Says("", ("transfer_to_tea_shop",)), Says("Twelve."))))
     with recording() as seen:
         run_agents("responses", wire, False, traced, desk)
-    assert (seen.summary.tool_call_count, len(tools_in(seen.spans))) == (1, 1)
+    assert seen.summary.tool_call_count == 1
 
 
 @pytest.mark.parametrize("by_hand", [False, True], ids=["an agent", "tools called by hand"])

@@ -3,6 +3,7 @@
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
 
 import pytest
 import yaml
@@ -31,6 +32,7 @@ from tests.support.programs import (
 )
 from tests.support.provider import Reply, ToolCall, Usage
 from tests.support.server import Server, spanledger
+from tests.support.tool_loops import QUESTION, RESULTS, SYSTEM
 
 pytestmark = pytest.mark.programs
 
@@ -116,6 +118,45 @@ def test_the_demo_shows_in_jaeger_and_in_the_ledger(demo, provider, jaeger, shar
     summary = summary_of(shared_server, "demo")
     assert summary == in_process
     assert_equals_bill(summary, provider, completed_count=2, failed_count=1, skipped_count=1, tool_call_count=6)
+
+
+A_TOOL_LOOP = """
+import sys
+from spanledger.instrumentation import instrument, run, task
+from tests.support.tool_loops import chat_loop
+
+instrument(database=None, export_content=sys.argv[2] == "True")
+with run(f"loop-{sys.argv[2]}"), task():
+    list(chat_loop(sys.argv[1], True))
+"""
+
+
+@pytest.mark.parametrize("with_text", [False, True])
+def test_a_plain_sdks_tools_show_in_jaeger_and_its_steps_in_the_ledger(with_text, provider, jaeger, shared_server):
+    provider.add(Reply(tool_calls=(ToolCall("stock", {}), ToolCall("price", {}))), Reply("Twelve."))
+    with Collector(shared_server.url, jaeger.otlp_url) as collector:
+        environment = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url}
+        run_python("-c", A_TOOL_LOOP, provider.url, str(with_text), env=environment)
+        collector.wait_until_delivered()
+        sent = collector.metric("otelcol_exporter_sent_spans")
+        eventually(lambda: collector.metric("otelcol_exporter_sent_spans", "otlp_http/traces") == sent)
+
+    (row,) = shared_server.get(f"/api/runs/loop-{with_text}/usage")["items"]
+    texts = [SYSTEM, QUESTION, None, *RESULTS.values(), "Twelve."]
+    assert [step["role"] for step in row["steps"]] == ["system", "human", "ai", "tool", "tool", "ai"]
+    kept = [step.get("content") or step.get("content_preview") for step in row["steps"]]
+    assert kept == [text if with_text else None for text in texts]
+    sizes = shared_server.get(f"/api/tasks/{row['task_id']}")["step_chars"]
+    assert list(sizes.values()) == [len(text) for text in texts if text]
+
+    spans = jaeger.spans(row["trace_id"])
+    tools = [span for span in spans if operation(span) == "execute_tool"]
+    assert sorted(span["name"] for span in tools) == ["execute_tool price", "execute_tool stock"]
+    for span in tools:
+        asker = next(ancestors(span, spans))["attributes"]
+        assert ("tool_calls" in str(asker), int(asker["server.port"])) == (True, urlsplit(provider.url).port)
+        assert "gen_ai.usage.input_tokens" in asker
+    assert ("confidential" in json.dumps(spans)) == with_text
 
 
 def test_the_processor_and_the_collector_feed_one_database(demo, provider, database, server):

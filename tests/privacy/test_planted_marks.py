@@ -133,6 +133,17 @@ def uses_a_plain_sdk(provider):
     raise ValueError(f"the verdict is unclear in {answer.choices[0].message.content}")
 
 
+def loops_on_a_plain_sdk(provider):
+    request = ToolCall("stock", {"item": MARKS["argument"], "password": "zs5 field"})
+    provider.add(Reply(f"{said('answer')} {ALL_SECRETS}", (request,)), Reply(said("answer")))
+    messages = [{"role": "system", "content": said("system")}, {"role": "user", "content": ALL_SECRETS}]
+    with openai.OpenAI(base_url=f"{provider.url}/v1", api_key="none") as client:
+        with model_call("gpt-5-mini"):  # under which the meter's attributes have other names
+            answer = client.chat.completions.create(model="gpt-5-mini", messages=messages).choices[0].message
+        result = {"role": "tool", "tool_call_id": answer.tool_calls[0].id, "content": f"{said('result')} {ALL_SECRETS}"}
+        client.chat.completions.create(model="gpt-5-mini", messages=[*messages, answer, result])
+
+
 def declares_its_calls(provider):
     with model_call("gpt-5-mini", messages=[{"role": "user", "content": f"{said('prompt')} {ALL_SECRETS}"}]) as call:
         call.usage(input_tokens=10, output_tokens=5)
@@ -168,6 +179,7 @@ def plant(provider, monkeypatch):
         "node": fails_in_a_node,
         "document": raises_a_document,
         "sdk": uses_a_plain_sdk,
+        "loop": loops_on_a_plain_sdk,
         "declared": declares_its_calls,
     }
     with suppress(ValueError), run("r"):

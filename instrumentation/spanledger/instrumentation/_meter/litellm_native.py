@@ -1,5 +1,6 @@
 """The requests that LiteLLM sends from compiled code, past every HTTP client. Only their results can be seen."""
 
+import inspect
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +12,7 @@ from spanledger.instrumentation._meter.sending import begin_attempt
 from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.faults import contain_faults
 from spanledger.instrumentation._shared.runtime import runtime
+from spanledger.ledger.dialects.values import mapping
 from spanledger.ledger.text import label
 
 _OPERATIONS = {
@@ -51,6 +53,8 @@ def _begin(args: tuple[Any, ...]) -> Attempt | None:
         context = args[0]
         if runtime.meter and (operation := _OPERATIONS.get(context.route.value)):
             request = ModelRequest(operation, None, context.provider or "litellm", None, label(context.model))
+            # The body is made in compiled code, from the caller's arguments, which only this closure holds.
+            request.fields = mapping(inspect.getclosurevars(args[2]).nonlocals.get("kwargs")) or None
     return begin_attempt(request) if request else None
 
 

@@ -15,7 +15,7 @@ _FIRST_OUTPUT_TOKENS = 250
 
 # The weight of each of `_features` before any call is answered, and by how much a model may differ from that.
 _FIRST_WEIGHTS = (1.0, 0.0, 0.0, 0.0, 0.0, 4.0, 1000.0, 3.0, 0.0)
-_SPREADS = (1.0, 0.1, 0.3, 0.2, 0.2, 3.0, 5000.0, 100.0, 300.0)
+_SPREADS = (1.0, 0.1, 0.3, 0.2, 0.2, 3.0, 5000.0, 50.0, 300.0)
 _NOISE = 0.04
 
 
@@ -90,7 +90,7 @@ def forget_habits() -> None:
 def _features(size: Size) -> list[float]:
     # The first is a fit to the tokenizers of OpenAI, Anthropic and DeepSeek, on prose, code and JSON.
     typical = 0.92 * size.runs + 0.028 * size.chars + 0.18 * size.digits + 0.33 * size.extra_bytes
-    return [typical, size.chars, size.digits, size.spaces, size.extra_bytes, size.messages, size.images]
+    return [typical, size.chars, size.digits, size.indents, size.extra_bytes, size.messages, size.images]
 
 
 def _fitted(samples: list[Sample]) -> list[float]:

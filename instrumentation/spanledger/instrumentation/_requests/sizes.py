@@ -37,7 +37,8 @@ class Size(NamedTuple):
     """The runs of letters, of digits, of marks and of line breaks. Tokenizers cut text where these meet."""
     chars: float = 0
     digits: float = 0
-    spaces: float = 0
+    indents: float = 0
+    """The spaces that come in pairs, which some tokenizers count one by one."""
     extra_bytes: float = 0
     """The bytes that UTF-8 takes beyond one for each character."""
     messages: int = 0
@@ -57,7 +58,7 @@ def size_of_text(text: str) -> Size:
     # Each class is one bit, so a run begins where a byte has a bit that the byte before it lacks.
     bits = int.from_bytes(classes, "little")
     runs = (bits & ~(bits << 8)).bit_count()
-    counts = runs, len(read), classes.count(_DIGIT), classes.count(_SPACE), len(classes) - len(read)
+    counts = runs, len(read), classes.count(_DIGIT), 2 * read.count("  "), len(classes) - len(read)
     return Size(*(counts if len(read) == len(text) else (one * len(text) / len(read) for one in counts)))
 
 

@@ -100,7 +100,7 @@ def _has_its_name(report: _Report, ask: Ask, _: Message) -> bool:
 
 def _has_a_like_name(report: _Report, ask: Ask, _: Message) -> bool:
     """A producer may add a server's prefix to a tool's name, or a word such as "tool"."""
-    name = _plain(ask.name).removeprefix("transferto")  # the OpenAI Agents SDK's "handoff to NAME"
+    name = _plain(ask.name)
     return bool(name and report.name) and (name in report.name or report.name in name) and not asking.find(report.id)
 
 

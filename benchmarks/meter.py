@@ -57,7 +57,7 @@ class _Scripted(httpx.BaseTransport):
 
 
 def _new_text(chars: int) -> str:
-    """Text that the meter has not seen, since it remembers the size of all that it has."""
+    """Text that the meter has not seen, and so must make a step of."""
     return f"{next(_numbers)} {_WORDS}"[:chars]
 
 

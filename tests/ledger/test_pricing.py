@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 import pytest
 from genai_prices import Usage as PricedUsage
 from genai_prices.data import providers
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from spanledger.ledger import BadInput
@@ -55,6 +55,7 @@ def test_resolved_rates_equal_genai_prices(listed, parts, second, tier):
     price = model.calc_price(theirs, provider, genai_request_timestamp=at, price_context=CONTEXTS[tier]).total_price
     sale = Sale(bundled_table(), CallTerms(None, None, tier=tier))
     band = Tariff(sale, Listing(provider, model, by_name=False, lister=provider)).band(second * 10**9, usage.input)
+    assume(not (band and any(one.words.startswith("half") for one in band.assumed)))  # genai-prices has no such rate
     assert abs((band.rates.charge(usage)[0] if band else 0) - price * 10**9) <= 0.5
 
 

@@ -95,7 +95,9 @@ class UsageSpanProcessor(ScopeLabeller):
             store, is_open=is_open, content=content, on_round=on_round, max_queue_spans=max_queue_spans
         )
         running_writers.add(self._writer)
+        self._keeps_content = content
         _running.add(self)
+        _note_who_keeps_content()
         save_at_process_end()
 
     def on_end(self, span: ReadableSpan) -> None:
@@ -113,6 +115,7 @@ class UsageSpanProcessor(ScopeLabeller):
 
     def shutdown(self) -> None:
         _running.discard(self)
+        _note_who_keeps_content()
         running_writers.discard(self._writer)
         self._writer.stop(EXIT_WAIT_S)
 
@@ -190,6 +193,10 @@ def _nesting_below(parent: ReadableSpan) -> str | None:
 
 
 _running: set[UsageSpanProcessor] = set()
+
+
+def _note_who_keeps_content() -> None:
+    runtime.keeps_content = any(processor._keeps_content for processor in list(_running))
 
 
 def _shut_down_all() -> None:

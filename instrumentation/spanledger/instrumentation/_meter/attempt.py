@@ -301,7 +301,8 @@ class Attempt:
         request, answer = self.request, self._answer
         stops = request.streamed and request.provider not in _FINISH_ABANDONED_STREAMS
         has_stopped = answer.is_finished or (stops and self._status not in _GATEWAY_TIMEOUTS)
-        return answer.is_pending or not (has_stopped and answer.is_intact)
+        runs_on = answer.is_pending and (answer.body.get("background") or not answer.is_stream)
+        return runs_on or not (has_stopped and answer.is_intact)
 
     def _brings_usage(self, call: ModelCallFact | None) -> bool:
         """True if this fetch brings the usage of a background response. Any other fetch is free, and no call."""
@@ -314,9 +315,12 @@ class Attempt:
         response_id = call and call.response_id
         if self.request.operation == FETCH:
             if asking := _in_background.pop(response_id or "", None):
+                asking.take_back_estimate()
                 asking.close(call)
         elif call and response_id and self._answer.is_pending and not has_figures(call):
             keep_latest(_in_background, response_id, self._call, _MAX_BACKGROUND_RESPONSES)
+            if call.estimate:  # a stream that was left early is pending too, and is seldom fetched
+                self._call.close(call)
         else:
             self._call.close(call, answered=answered)
 

@@ -1,6 +1,7 @@
 """What a call without usage probably used, from its size and from the same model's answered calls in this process."""
 
 from collections import OrderedDict, deque
+from collections.abc import Iterable
 from operator import mul
 from statistics import fmean
 from typing import NamedTuple
@@ -11,6 +12,9 @@ from spanledger.ledger.facts import Usage
 
 _MAX_MODELS = 128
 _MAX_SAMPLES = 32
+_FIRST_SAMPLES = 16
+_LONG_REQUEST_BYTES = 100_000
+_BYTES_FOR_EACH_MEASURED = 50
 _FIRST_OUTPUT_TOKENS = 250
 
 # The weight of each of `_features` before any call is answered, and by how much a model may differ from that.
@@ -23,9 +27,6 @@ class Sample(NamedTuple):
     """An answered call."""
 
     usage: Usage
-    size: Size | None
-    """None if the model read more than the request shows."""
-    has_tools: bool
     opening: int
     """A digest of its system text."""
     resent: int
@@ -37,14 +38,24 @@ class ModelHabits:
 
     def __init__(self) -> None:
         self._samples: deque[Sample] = deque(maxlen=_MAX_SAMPLES)
+        self._measured: deque[tuple[list[float], int]] = deque(maxlen=_MAX_SAMPLES)
+        """The features of some calls' requests, each with its input tokens."""
         self._weights: list[float] | None = None
-
-    @property
-    def has_enough(self) -> bool:
-        return len(self._samples) == _MAX_SAMPLES
+        self._bytes_answered = 0
 
     def learn(self, sample: Sample) -> None:
         self._samples.append(sample)
+
+    def wants_to_measure(self, length: int) -> bool:
+        """True for a model's first requests, and then for a small share of the bytes, since measuring takes time."""
+        self._bytes_answered += length
+        is_new = len(self._measured) < (_FIRST_SAMPLES if length < _LONG_REQUEST_BYTES else 1)
+        if is_wanted := is_new or self._bytes_answered >= _BYTES_FOR_EACH_MEASURED * length:
+            self._bytes_answered = 0
+        return is_wanted
+
+    def learn_ratio(self, size: Size, tokens: int, *, has_tools: bool) -> None:
+        self._measured.append(([*_features(size), 1, has_tools], tokens))
         self._weights = None
 
     def input_tokens(self, size: Size, *, has_tools: bool) -> float:
@@ -70,7 +81,7 @@ class ModelHabits:
         return Usage(tokens, cache_read=read, cache_write=written, cache_write_1h=for_an_hour)
 
     def _tokens(self, features: list[float]) -> float:
-        weights = self._weights = self._weights or _fitted(list(self._samples.copy()))
+        weights = self._weights = self._weights or _fitted(self._measured.copy())
         fitted = sum(map(mul, weights, features))
         return fitted if fitted > 0 else sum(map(mul, _FIRST_WEIGHTS, features))
 
@@ -93,17 +104,14 @@ def _features(size: Size) -> list[float]:
     return [typical, size.chars, size.digits, size.indents, size.extra_bytes, size.messages, size.images]
 
 
-def _fitted(samples: list[Sample]) -> list[float]:
+def _fitted(samples: Iterable[tuple[list[float], int]]) -> list[float]:
     """Bayesian linear regression. A weight stays near its first value unless the samples show otherwise."""
     weights, indexes = list(_FIRST_WEIGHTS), range(len(_SPREADS))
     covariance = [[_SPREADS[row] ** 2 * (row == column) for column in indexes] for row in indexes]
-    for usage, size, has_tools, *_ in samples:
-        if size is None or not usage.input:
-            continue
-        features = [*_features(size), 1, has_tools]
+    for features, tokens in samples:
         gains = [sum(map(mul, row, features)) for row in covariance]
-        variance = sum(map(mul, gains, features)) + (_NOISE * usage.input + 1) ** 2
-        error = usage.input - sum(map(mul, weights, features))
+        variance = sum(map(mul, gains, features)) + (_NOISE * tokens + 1) ** 2
+        error = tokens - sum(map(mul, weights, features))
         for row, gain in enumerate(gains):
             weights[row] += gain * error / variance
             covariance[row] = [one - gain * other / variance for one, other in zip(covariance[row], gains, strict=True)]

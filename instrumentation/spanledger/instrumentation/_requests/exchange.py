@@ -36,6 +36,7 @@ class Exchange:
 
     def __init__(self, fields: Mapping[str, Any], text: AnswerText, span: Span, model: tuple[object, ...]) -> None:
         self._parts, self._text, self._span, self._habits = RequestParts(fields), text, span, habits_of(*model)
+        self._length = self._parts.length_before(len(self._parts.messages))
         self._steps: NewSteps | None = None
         self._turn: Turn | None = None
         self._answer: Message | None = None
@@ -99,17 +100,18 @@ class Exchange:
         return {meter.THREAD: self._turn.thread, meter.STEPS: meter.outline_of(content), **texts}
 
     def _learn(self, call: ModelCallFact) -> None:
-        parts = self._parts
-        if self._turn or not self._habits.has_enough:  # texts to embed never recur, so measuring each would be slow
-            ran_tools = call.passes or any(not unit.endswith("_tokens") for unit in call.usage.units or ())
-            size = None if ran_tools or parts.continues or parts.size.unmeasured else parts.size
-            self._habits.learn(Sample(call.usage, size, bool(parts.tools), self._opening, self._resent))
+        parts, habits, usage = self._parts, self._habits, call.usage
+        habits.learn(Sample(usage, self._opening, self._resent))
+        ran_tools = call.passes or any(not unit.endswith("_tokens") for unit in usage.units or ())
+        is_telling = not (ran_tools or parts.continues) and habits.wants_to_measure(self._length)
+        if is_telling and not (size := parts.size()).unmeasured:
+            habits.learn_ratio(size, usage.input or 0, has_tools=bool(parts.tools))
 
     def _remember(self, call: ModelCallFact, usage: Usage | None) -> None:
-        parts, turn, steps = self._parts, self._turn, self._steps
-        if turn and steps:
-            turn.size, turn.has_tools, turn.usage = parts.size, bool(parts.tools), usage
-            turns.answered.add(turn, [steps.last_digest, *filter(None, (parts.conversation_id, call.response_id))])
+        if (turn := self._turn) and self._steps:
+            turn.length, turn.usage = self._length, usage
+            stored_as = filter(None, (self._parts.conversation_id, call.response_id))
+            turns.answered.add(turn, [self._steps.last_digest, *stored_as])
 
     def _estimate(self, seen: Usage, *, goes_on: bool) -> tuple[Usage, bool]:
         """The call's probable usage, and whether that is all of it."""
@@ -136,15 +138,16 @@ class Exchange:
     def _input_tokens(self) -> tuple[float, bool]:
         """Where the call before it was counted, only what is new needs an estimate."""
         parts, habits, before = self._parts, self._habits, self._steps and self._steps.before
-        whole = habits.input_tokens(parts.size, has_tools=bool(parts.tools))
         if before and before.usage and (earlier := before.usage.input):
             if parts.continues:
-                new = parts.size_of_messages
+                new = parts.size_from(0)
                 return earlier + (before.usage.output or 0) + habits.tokens(new), not new.unmeasured
-            if parts.size.messages > before.size.messages and parts.size.unmeasured >= before.size.unmeasured:
-                unexplained = earlier - habits.input_tokens(before.size, has_tools=before.has_tools)
-                return whole + unexplained, parts.size.unmeasured == before.size.unmeasured
-        return whole, not (parts.continues or parts.size.unmeasured)
+            # A cache marker or a time may have changed, but not the history itself.
+            if math.isclose(parts.length_before(before.message_count), before.length, rel_tol=0.02, abs_tol=100):
+                new = parts.size_from(before.message_count)
+                return earlier + habits.tokens(new), not new.unmeasured
+        size = parts.size()
+        return habits.input_tokens(size, has_tools=bool(parts.tools)), not size.unmeasured
 
 
 def forget_exchanges() -> None:

@@ -1,16 +1,13 @@
 """A request's parts, in any seller's form: its settings, its tools, its system text and its messages.
 
-An agent sends its whole history each time. So a part stays undecoded JSON until it is asked for, and its size is
-remembered under its digest.
+An agent sends its whole history each time. So a part stays undecoded JSON until its text or its size is asked for.
 """
 
-from collections.abc import Callable, Mapping
-from functools import cached_property
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 from msgspec import Raw
-from xxhash import xxh3_64_intdigest
 
 from spanledger.instrumentation._requests.sizes import Size, size_of_message, size_of_text, total_size
 from spanledger.instrumentation._requests.wire_messages import read_item
@@ -25,8 +22,8 @@ _SCHEMA_FIELDS = ("response_format", "text", "output_config", "outputConfig")
 _NESTED_SETTINGS = ("generationConfig", "generation_config", "inferenceConfig", "options")
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens", "maxTokens", "num_predict")
 _PREVIOUS_IDS = ("previous_response_id", "previous_interaction_id")
+_STORED_HISTORY = frozenset((*_PREVIOUS_IDS, "conversation", "thread"))
 _STORED_CONTENT = ("cachedContent", "cached_content", "promptVariables")
-_MAX_SIZES = 16_384
 
 decode_items = msgspec.json.Decoder(list[Raw]).decode
 
@@ -42,6 +39,13 @@ class RequestParts:
         self.system = _as_json(system) if (system := first_of(fields, _SYSTEM_FIELDS)) else None
         self.tools = _as_json(tools) if (tools := first_of(fields, _TOOL_FIELDS)) else None
         self._read: dict[int, list[Message]] = {}
+        self.conversation_id = self.continues = None
+        """`continues` is the id of the response or conversation whose history the seller holds."""
+        if not _STORED_HISTORY.isdisjoint(fields):
+            previous, conversation = map(self.setting, _PREVIOUS_IDS), self.setting("conversation")
+            self.conversation_id = label(dig(conversation, "id") or conversation)
+            in_thread = dig(self.setting("thread"), "previous_message_id")
+            self.continues = label(next(filter(None, previous), in_thread)) or self.conversation_id
 
     def message(self, index: int) -> list[Message]:
         """The steps in one message, which may hold the results of several tools."""
@@ -64,29 +68,20 @@ class RequestParts:
         limits = (positive(_decoded(holder.get(name))) for holder in holders for name in _LIMITS)
         return next(filter(None, limits), None)
 
-    @cached_property
-    def continues(self) -> str | None:
-        """The id of the response or conversation whose history the seller holds, and which the request leaves out."""
-        previous = _decoded(first_of(self._fields, _PREVIOUS_IDS))
-        return label(previous or dig(self.setting("thread"), "previous_message_id")) or self.conversation_id
+    def length_before(self, index: int) -> int:
+        """The bytes of the tools, the system text and the messages before this one."""
+        return len(self.tools or "") + len(self.system or "") + sum(map(len, self.messages[:index]))
 
-    @property
-    def conversation_id(self) -> str | None:
-        conversation = self.setting("conversation")
-        return label(dig(conversation, "id") or conversation)
+    def size_from(self, index: int) -> Size:
+        return total_size(size_of_message(_decoded(one)) for one in self.messages[index:])
 
-    @cached_property
-    def size_of_messages(self) -> Size:
-        return total_size(_message_sizes.of(self.messages))
-
-    @cached_property
     def size(self) -> Size:
         """The size of all that the model reads of this request."""
         schemas = [_as_json(self._fields[name]) for name in _SCHEMA_FIELDS if name in self._fields]
-        definitions = _definition_sizes.of([self.tools, *schemas] if self.tools else schemas)
-        system = _message_sizes.of([self.system]) if self.system else []
+        sizes = [size_of_text(bytes(one).decode(errors="replace")) for one in (self.tools, *schemas) if one]
+        sizes += [size_of_message(_decoded(self.system))] if self.system else []
         is_stored = any(map(self.setting, _STORED_CONTENT)) or ("input" in self._fields and self.setting("prompt"))
-        return total_size([self.size_of_messages, *system, *definitions, Size(unmeasured=int(bool(is_stored)))])
+        return total_size([self.size_from(0), *sizes, Size(unmeasured=int(bool(is_stored or self.continues)))])
 
 
 def is_list(value: Raw) -> bool:
@@ -98,32 +93,9 @@ def items_in(value: Raw) -> list[Raw]:
     return decode_items(value) if is_list(value) else [value]
 
 
-class _KnownSizes:
-    """Sizes by digest, in two generations, so that those in use stay while memory is bounded."""
-
-    def __init__(self, measure: Callable[[Raw], Size]) -> None:
-        self._measure = measure
-        self._recent: dict[int, Size] = {}
-        self._older: dict[int, Size] = {}
-
-    def of(self, parts: list[Raw]) -> list[Size]:
-        digests = list(map(xxh3_64_intdigest, parts))
-        return [self._recent.get(one) or self._add(one, part) for one, part in zip(digests, parts, strict=True)]
-
-    def _add(self, digest: int, part: Raw) -> Size:
-        if len(self._recent) >= _MAX_SIZES:
-            self._older, self._recent = self._recent, {}
-        size = self._recent[digest] = self._older.get(digest) or self._measure(part)
-        return size
-
-
 def _as_json(value: Any) -> Raw:
     return value if isinstance(value, Raw) else Raw(msgspec.json.encode(value, enc_hook=str))
 
 
 def _decoded(value: Any) -> Any:
     return msgspec.json.decode(value) if isinstance(value, Raw) else value
-
-
-_message_sizes = _KnownSizes(lambda part: size_of_message(_decoded(part)))
-_definition_sizes = _KnownSizes(lambda part: size_of_text(bytes(part).decode(errors="replace")))

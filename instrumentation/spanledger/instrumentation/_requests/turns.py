@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from opentelemetry.trace import SpanContext
 
-from spanledger.instrumentation._requests.sizes import Size
 from spanledger.instrumentation._scopes.pairing import UnenclosedRequest
 from spanledger.ledger.facts import Usage
 
@@ -49,8 +48,8 @@ class Turn:
     answered_ns: int = 0
     is_continued: bool = False
     """True once a request that continues it has been answered."""
-    size: Size = field(default_factory=Size)
-    has_tools: bool = False
+    length: int = 0
+    """The bytes of the request's parts."""
     usage: Usage | None = None
     """As billed or as estimated, and None if neither is known."""
 

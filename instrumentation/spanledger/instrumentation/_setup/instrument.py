@@ -145,7 +145,6 @@ def instrument(
         runtime.use_provider(provider)
         runtime.clock, export = settings["clock"], settings["export_content"]
         runtime.export_content = export_content_from_environment() if export is None else export
-        runtime.keeps_content = bool(processor and processor._writer._content)
         if processor is None:
             price_budgets_by(settings["prices"])
         _current = current

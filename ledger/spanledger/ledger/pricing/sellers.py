@@ -146,6 +146,11 @@ _REGIONAL = (  # the first that fits wins
 )
 
 
+def share_of_standard_rate(seller: str, tier: str | None) -> Fraction | int:
+    """What a tier is taken to cost where the table lacks it. These sellers' guides offer batches at half price."""
+    return Fraction(1, 2) if tier == "batch" and seller in ("openai", "azure", "anthropic", "google") else 1
+
+
 def regional_factor(seller: str, model: str, region: str, day: date) -> Fraction | int | None:
     """Returns by what a region multiplies the table's token rates, or None if that is not known."""
     for rule in _REGIONAL:

@@ -102,15 +102,16 @@ class Tariff:
         prices = listing.model.get_prices(when, context)
         assumed = (*self._assumed, *self._assumed_at(listing, when, has_tier=bool(context), has_region=bool(factor)))
         starts = _starts(listing.model.get_prices(when))
-        key = repr((vars(prices), starts, factor, assumed))
+        key = repr((vars(prices), starts, factor, assumed, bool(context)))
         if key not in self._known:
             tier = context and sale.tier
             description = {"source": "genai-prices", "provider": seller, "model": self.model, "service_tier": tier}
             bands, starts_in_tier = [], _starts(prices)
+            share = 1 if context else sellers.share_of_standard_rate(seller, sale.tier)
             for start in sorted(starts | starts_in_tier, reverse=True):
                 words = f"the {tier} rate of {self.model} for short prompts, the only one that is listed"
                 of_size = () if start in starts_in_tier else (Assumption(words, "list", above=start),)
-                if rates := self._rates(listing, prices, start, factor or 1, description):
+                if rates := self._rates(listing, prices, start, (factor or 1) * share, description):
                     bands.append(Band(start, rates, self._unsettled((*assumed, *of_size))))
             self._known[key] = bands
         return self._known[key]
@@ -120,7 +121,9 @@ class Tariff:
     ) -> Iterator[Assumption]:
         sale, model = self.sale, listing.model
         if sale.tier and not has_tier:
-            yield Assumption(f"the standard rate for the tier {sale.tier}, which is not listed for {model.id}", "tier")
+            half = "" if sellers.share_of_standard_rate(listing.provider.id, sale.tier) == 1 else "half "
+            words = f"{half}the standard rate for the tier {sale.tier}, which is not listed for {model.id}"
+            yield Assumption(words, "tier")
         if not has_region:
             yield Assumption(f"the global rate of {model.id} in the region {sale.region}", "region")
         in_doubt = sellers.is_peak_rate_in_doubt(listing.provider.id, listing.id, when.date())
@@ -140,7 +143,7 @@ class Tariff:
         usd |= sellers.further_rates(listing.provider.id, listing.id, usd)
         if factor != 1:
             usd |= {name: one * factor.numerator / factor.denominator for name, one in usd.items() if "_mtok" in name}
-            details["region"] = self.sale.region
+            details |= {"region": self.sale.region} if self.sale.region else {}
         if self.sale.is_routed and listing.provider.id == "azure":
             usd[ROUTER_FEE] = sellers.AZURE_ROUTER_FEE_MTOK
         if self._discount_pct:

@@ -16,7 +16,16 @@ from spanledger.ledger.accounting.calls.sightings import (
     usage_of,
 )
 from spanledger.ledger.accounting.trace import PlaceInTrace, SpanTree, time_order
-from spanledger.ledger.facts import RANK_RAW_RESPONSE, CallLabels, Fact, Failure, ModelCallFact, ToolCallFact, Usage
+from spanledger.ledger.facts import (
+    RANK_RAW_RESPONSE,
+    CallLabels,
+    Fact,
+    Failure,
+    MessageRef,
+    ModelCallFact,
+    ToolCallFact,
+    Usage,
+)
 from spanledger.ledger.figures import FLAG_BITS, USAGE_COLUMNS
 from spanledger.ledger.pricing.catalogue import find_provider, seller_at
 from spanledger.ledger.pricing.rates import Rates
@@ -255,7 +264,7 @@ def _merge_models(call: CountedCall, group: list[Sighting]) -> None:
     for model_call, fact in reversed(by_standing):
         if model_call.prompt:
             best.prompt, call.prompt_trace = model_call.prompt, fact.trace_id
-        if model_call.answer:
+        if model_call.answer and (model_call.answer.chars or not (best.answer and best.answer.chars)):
             best.answer, call.result_trace = model_call.answer, fact.trace_id
 
 
@@ -269,6 +278,8 @@ def _prefer_the_meter(call: CountedCall, request: Sighting) -> None:
     best.provider = next(
         (model_call.provider for model_call, _ in others if find_provider(model_call.provider)), best.provider
     )
+    if call.prompt_trace == request.fact.trace_id:
+        best.prompt = _with_roles_left_out(best.prompt, metered.prompt)
     if best.estimate:  # a gateway, say, may have seen the end of an answer that the client did not wait for
         whole = (usage_of(model_call) for model_call, fact in others if _saw_it_all(model_call, fact))
         best.estimate = next(whole, best.estimate)
@@ -279,6 +290,13 @@ def _prefer_the_meter(call: CountedCall, request: Sighting) -> None:
     elif counted := [(model_call, fact) for model_call, fact in others if has_figures(model_call)]:
         here = request.fact.origin.service
         best.partial |= all(model_call.may_estimate and fact.origin.service == here for model_call, fact in counted)
+
+
+def _with_roles_left_out(prompt: tuple[MessageRef, ...], sent: tuple[MessageRef, ...]) -> tuple[MessageRef, ...]:
+    """Adds what the meter saw of the roles that a producer leaves out, as some do with the system text."""
+    roles = {one.role for one in prompt}
+    left_out = [one for one in sent if one.role not in roles]
+    return tuple(sorted((*prompt, *left_out), key=lambda one: one.role != "system")) if left_out else prompt
 
 
 def _saw_it_all(model_call: ModelCallFact, fact: Fact) -> bool:

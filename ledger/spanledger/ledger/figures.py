@@ -98,7 +98,8 @@ class Gaps(PublicModel):
         Flag(
             "call",
             "Model calls were cut off by a cancel, a timeout or a lost connection, and may have been billed in full."
-            " Check the provider's bill, and raise the timeout if this recurs.",
+            " Raise the timeout if this recurs. `instrument()` estimates their cost, which a gate accepts with"
+            " `--max-missing`.",
             hides="tokens",
             bit=5,
         ),

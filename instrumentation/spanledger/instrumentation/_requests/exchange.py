@@ -110,7 +110,7 @@ class Exchange:
     def _remember(self, call: ModelCallFact, usage: Usage | None) -> None:
         if (turn := self._turn) and self._steps:
             turn.length, turn.usage = self._length, usage
-            stored_as = filter(None, (self._parts.conversation_id, call.response_id))
+            stored_as = filter(None, (self._parts.conversation_id, self._parts.may_be_stored and call.response_id))
             turns.answered.add(turn, [self._steps.last_digest, *stored_as])
 
     def _estimate(self, seen: Usage, *, goes_on: bool) -> tuple[Usage, bool]:

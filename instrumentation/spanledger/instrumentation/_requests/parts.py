@@ -68,6 +68,11 @@ class RequestParts:
         limits = (positive(_decoded(holder.get(name))) for holder in holders for name in _LIMITS)
         return next(filter(None, limits), None)
 
+    @property
+    def may_be_stored(self) -> bool:
+        """True for the APIs in which a later request can continue this one by its response's id."""
+        return "input" in self._fields or "thread" in self._fields
+
     def length_before(self, index: int) -> int:
         """The bytes of the tools, the system text and the messages before this one."""
         return len(self.tools or "") + len(self.system or "") + sum(map(len, self.messages[:index]))

@@ -196,7 +196,8 @@ def test_anthropics_input_is_known_from_its_first_event(wire, recording):
     with recording() as seen, anthropic_at(wire.url).messages.create(**request, stream=True) as chunks:
         next(chunks)
     never.set()
-    assert (seen.cost, seen.summary.missing_cost_usd) == ((1000 * 1 + 1000 * 0.1 + 5) / 1e6, 0)
+    assert seen.cost == (1000 * 1 + 1000 * 0.1 + 5) / 1e6
+    assert 0 < seen.summary.missing_cost_usd < 10 * 5e-6
 
 
 @pytest.mark.parametrize("encloses", [True, False])

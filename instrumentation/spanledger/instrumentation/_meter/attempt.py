@@ -76,6 +76,8 @@ _BUILDERS = {
 
 _under_way: dict["Attempt", int] = {}
 """The open attempts, each with the id of the process that sent it. Whoever takes one out of this ends it."""
+_unpaid_streams: dict["Attempt", None] = {}
+"""The open streams under a limit, for which their budgets have not been charged yet."""
 _in_background: OrderedDict[str, OpenCall] = OrderedDict()
 """The calls that asked for a background response, by its id. Their budgets pay when a fetch brings its usage."""
 
@@ -114,10 +116,15 @@ class Attempt:
         self._unenclosed = self._remember_if_unenclosed()
         if request.fields and request.operation in MODEL_OPERATIONS and request.answer in _ANSWERS_OF_ONE_MODEL:
             with contain_faults("reading a request's parts"), suppress(*_NO_JSON):
-                exchange = Exchange(request.fields, self._answer.text, self._span, (request.provider, request.model))
-                if request.operation != "embeddings":
-                    exchange.sent(self._start_ns, self._around.model_span, self._unenclosed)
-                self._exchange = exchange
+                self._exchange = Exchange(
+                    request.fields,
+                    call_from_request(request),
+                    self._answer.text,
+                    self._span,
+                    self._start_ns,
+                    self._around.model_span,
+                    self._unenclosed,
+                )
 
     def _now_ns(self) -> int:
         """The time, counted from the attempt's start, so that a step of the wall clock changes no duration."""
@@ -151,6 +158,8 @@ class Attempt:
                 answer = self._answer
                 take = answer.sink_for(status, self._headers) if isinstance(answer, BatchAnswer) else self._take
                 self._sink = decompressing(encoding, take) if encoding else take
+                if self.request.streamed and self._exchange and self._call.has_limits and self in _under_way:
+                    _unpaid_streams[self] = None
 
     def responded_with(
         self, status: int, headers: Mapping[str, str], body: bytes, *, is_decompressed: bool = True
@@ -256,6 +265,7 @@ class Attempt:
     def _end(self, outcome: AttemptOutcome, error: str | None = None, call: ModelCallFact | None = None) -> None:
         if _under_way.pop(self, None) is None:
             return
+        _unpaid_streams.pop(self, None)
         if route := self.request.unproven_route:
             if not (call and proves_a_model(call, self._headers)):
                 self._sink = self._parser = None
@@ -296,6 +306,10 @@ class Attempt:
         self._pay(paid_for, answered=outcome is AttemptOutcome.ANSWERED)
         self._sink = self._parser = self._exchange = None
 
+    def _pay_in_advance(self) -> None:
+        if exchange := self._exchange:
+            self._call.advance(exchange.so_far(call_from_request(self.request), goes_on=self._goes_on_unseen()))
+
     def _goes_on_unseen(self) -> bool:
         """True if the model writes a whole answer, of which we have not seen all."""
         request, answer = self.request, self._answer
@@ -315,7 +329,6 @@ class Attempt:
         response_id = call and call.response_id
         if self.request.operation == FETCH:
             if asking := _in_background.pop(response_id or "", None):
-                asking.take_back_estimate()
                 asking.close(call)
         elif call and response_id and self._answer.is_pending and not has_figures(call):
             keep_latest(_in_background, response_id, self._call, _MAX_BACKGROUND_RESPONSES)
@@ -375,6 +388,15 @@ class Attempt:
     def _named(self, attributes: dict[str, Any]) -> dict[str, Any]:
         known = without_none(attributes)
         return meter.under_own_names(known) if self._uses_own_names else known
+
+
+def charge_open_streams() -> None:
+    """Charge what each stream has cost so far. One that the application has left may stay open for long."""
+    with suppress(KeyError):
+        while True:
+            attempt, _ = _unpaid_streams.popitem()
+            with contain_faults("reading a request's parts"), suppress(*_NO_JSON):
+                attempt._pay_in_advance()
 
 
 def awaits_usage(response_id: str) -> bool:

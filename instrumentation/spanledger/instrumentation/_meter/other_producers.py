@@ -10,6 +10,7 @@ from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 
 from spanledger.instrumentation._export.sdk_spans import attributes_of, scope_of, span_data
 from spanledger.instrumentation._requests.tool_spans import note_report
+from spanledger.instrumentation._requests.turns import task_key_of
 from spanledger.instrumentation._scopes import pairing
 from spanledger.instrumentation._shared.runtime import LANGCHAIN, TRACER_NAME, runtime
 from spanledger.ledger import attributes as names
@@ -57,7 +58,7 @@ def span_ended(span: ReadableSpan) -> None:
     role = _role_of(span)
     if role == "tool":
         data = span_data(span)
-        note_report(reader_for(data.origin, data.attributes).tool_call(data), data.attributes.get(names.TASK_ID))
+        note_report(reader_for(data.origin, data.attributes).tool_call(data), task_key_of(span))
     elif role == "model" and scope != TRACER_NAME and pairing.may_need_pairing(span):  # `model_call` pairs itself
         report, failed = pairing.report_of(span)
         pairing.pair(span, report, failed=failed)

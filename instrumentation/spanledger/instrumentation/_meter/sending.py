@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 from weakref import WeakSet
 
-from spanledger.instrumentation._meter.attempt import Attempt, awaits_usage
+from spanledger.instrumentation._meter.attempt import Attempt, awaits_usage, charge_open_streams
 from spanledger.instrumentation._meter.endpoints import (
     HttpRequest,
     ModelRequest,
@@ -105,6 +105,7 @@ def admit(request: ModelRequest, prepared: object = None) -> None:
     with contain_faults("finding a request's task"):
         restore_enclosing_blocks()
     if request.is_certain and not request.is_free:
+        charge_open_streams()
         try:
             check_budgets()
         except BudgetExceeded:

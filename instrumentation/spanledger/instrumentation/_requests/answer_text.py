@@ -61,7 +61,6 @@ class AnswerText:
     def __init__(self) -> None:
         self.size = Size()
         """The size of the output so far, with the tools' arguments, any thinking and any further choices."""
-        self.shows_thinking = False
         self._pending: list[bytes] = []
         self._pending_bytes = self._chars = 0
         self._room = _MAX_KEPT_CHARS if runtime.keeps_content or runtime.export_content else _OPENING_CHARS
@@ -69,7 +68,7 @@ class AnswerText:
         self._calls: list[_StreamedCall] = []
         self._calls_by_index: dict[object, _StreamedCall] = {}
         self._said: list[str] = []
-        self._unsaid: list[str] = []
+        self._unsaid: list[Any] = []
         """These two hold the text, and the other output, of the events that are being read."""
 
     def add_events(self, events: bytes) -> None:
@@ -131,7 +130,7 @@ class AnswerText:
             (self._said if is_first else self._unsaid).append(text if type(text) is str else as_text(text) or "")
             if "tool_calls" not in delta:
                 return
-        self._take_thinking(delta.get("reasoning_content") or delta.get("reasoning"))
+        self._unsaid.append(delta.get("reasoning_content") or delta.get("reasoning"))
         for call in (delta.get("tool_calls") or ()) if is_first else ():
             function = call.get("function") or call.get("custom") or {}
             known = self._calls_by_index.get(call.get("index"))
@@ -143,10 +142,8 @@ class AnswerText:
     def _take_part(self, part: Any) -> None:
         if "text" not in part:
             self._take_message(read_item({"role": "model", "parts": [part]})[-1])
-        elif part.get("thought"):
-            self._unsaid.append(part["text"])  # only a summary of the thinking that is billed
         else:
-            self._said.append(part["text"])
+            (self._unsaid if part.get("thought") else self._said).append(part["text"])
 
     def _take_delta(self, delta: Any, kind: object) -> None:
         if type(delta) is str:  # OpenAI's Responses, which repeats a call's arguments when they are complete
@@ -157,7 +154,7 @@ class AnswerText:
         elif text := delta.get("text"):
             self._said.append(text)
         else:
-            self._take_thinking(delta.get("thinking") or dig(delta, "reasoningContent", "text"))
+            self._unsaid.append(delta.get("thinking") or dig(delta, "reasoningContent", "text"))
             arguments = delta.get("partial_json") or delta.get("arguments") or dig(delta, "toolUse", "input")
             self._take_arguments(arguments, self._calls_by_index.get(None))
 
@@ -192,11 +189,6 @@ class AnswerText:
             self._unsaid.append(text)
             if call:
                 self._keep(call.pieces, text)
-
-    def _take_thinking(self, text: Any) -> None:
-        if text:
-            self.shows_thinking = True
-            self._unsaid.append(text)
 
     def _keep(self, pieces: list[str], text: str) -> None:
         if text and self._room > 0:

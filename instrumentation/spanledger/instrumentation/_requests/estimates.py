@@ -1,118 +1,64 @@
-"""What a call without usage probably used, from its size and from the same model's answered calls in this process."""
+"""What a call without usage probably used, from its request, from what it streamed and from its model's habits."""
 
-from collections import OrderedDict, deque
-from collections.abc import Iterable
-from operator import mul
-from statistics import fmean
-from typing import NamedTuple
+import math
+import time
 
+from msgspec.structs import replace
+
+from spanledger.instrumentation._requests.habits import Sample, habits_of
+from spanledger.instrumentation._requests.parts import RequestParts
 from spanledger.instrumentation._requests.sizes import Size
-from spanledger.instrumentation._shared.runtime import keep_latest
-from spanledger.ledger.facts import Usage
+from spanledger.instrumentation._requests.turns import Turn
+from spanledger.ledger.facts import ModelCallFact, Usage
 
-_MAX_MODELS = 128
-_MAX_SAMPLES = 32
-_FIRST_SAMPLES = 16
-_LONG_REQUEST_BYTES = 100_000
-_BYTES_FOR_EACH_MEASURED = 50
-_FIRST_OUTPUT_TOKENS = 250
-
-# The weight of each of `_features` before any call is answered, and by how much a model may differ from that.
-_FIRST_WEIGHTS = (1.0, 0.0, 0.0, 0.0, 0.0, 4.0, 1000.0, 3.0, 0.0)
-_SPREADS = (1.0, 0.1, 0.3, 0.2, 0.2, 3.0, 5000.0, 50.0, 300.0)
-_NOISE = 0.04
+_OVERRUN_TOKENS = 5  # a model writes on until it notices that the client has left
 
 
-class Sample(NamedTuple):
-    """An answered call."""
+class Estimator:
+    """Learns from one request if it is answered with usage, and estimates that usage if it is not."""
 
-    usage: Usage
-    opening: int
-    """A digest of its system text."""
-    resent: int
-    """The input tokens of the call that it continues, or 0."""
+    def __init__(self, parts: RequestParts, model: tuple[object, ...], before: Turn | None, opening: int) -> None:
+        """`before` is the turn that the request continues, and `opening` a digest of its system text."""
+        self._parts, self._habits, self._before, self._opening = parts, habits_of(*model), before, opening
+        self._resent = (before.usage.input or 0) if before and before.usage else 0
+        self._began = time.monotonic()
 
+    def learn(self, call: ModelCallFact, shown: Size) -> None:
+        parts, habits, usage = self._parts, self._habits, call.usage
+        habits.learn(Sample(usage, self._opening, self._resent, parts.style, shown, time.monotonic() - self._began))
+        ran_tools = call.passes or any(not unit.endswith("_tokens") for unit in usage.units or ())
+        is_telling = not (ran_tools or parts.continues) and habits.wants_to_measure(parts.length)
+        if is_telling and not (size := parts.size()).unmeasured:
+            habits.learn_ratio(size, usage.input or 0, has_tools=bool(parts.tools))
 
-class ModelHabits:
-    """How one model counts tokens, how much it writes, and how much of a prompt it finds in its cache."""
+    def estimate(self, seen: ModelCallFact, shown: Size, *, is_cut_off: bool, goes_on: bool) -> tuple[Usage, bool]:
+        """The call's probable usage, and whether that is all of it. `shown` is the size of the output that was seen."""
+        usage, is_whole = seen.usage, True
+        if not usage.input:
+            tokens, is_whole = self._input_tokens()
+            usage = self._habits.with_cache(max(round(tokens), 1), self._opening, self._resent)
+        if seen.embedding:
+            return replace(usage, output=0), is_whole
+        parts = self._parts
+        usual = self._habits.usual_output(parts.style)
+        # A model reasons before it writes, so a stream that shows nothing has got only as far as its time allowed.
+        share_of_hidden = (
+            1 if shown.chars or not is_cut_off else min((time.monotonic() - self._began) / usual.seconds, 1)
+        )
+        output = self._habits.tokens(shown) + usual.hidden * share_of_hidden + _OVERRUN_TOKENS * is_cut_off
+        output = min(max(output, usual.tokens * goes_on), (parts.output_limit or math.inf) * parts.style.choices)
+        return replace(usage, output=max(round(output), seen.usage.output or 0)), is_whole
 
-    def __init__(self) -> None:
-        self._samples: deque[Sample] = deque(maxlen=_MAX_SAMPLES)
-        self._measured: deque[tuple[list[float], int]] = deque(maxlen=_MAX_SAMPLES)
-        """The features of some calls' requests, each with its input tokens."""
-        self._weights: list[float] | None = None
-        self._bytes_answered = 0
-
-    def learn(self, sample: Sample) -> None:
-        self._samples.append(sample)
-
-    def wants_to_measure(self, length: int) -> bool:
-        """True for a model's first requests, and then for a small share of the bytes, since measuring takes time."""
-        self._bytes_answered += length
-        is_new = len(self._measured) < (_FIRST_SAMPLES if length < _LONG_REQUEST_BYTES else 1)
-        if is_wanted := is_new or self._bytes_answered >= _BYTES_FOR_EACH_MEASURED * length:
-            self._bytes_answered = 0
-        return is_wanted
-
-    def learn_ratio(self, size: Size, tokens: int, *, has_tools: bool) -> None:
-        self._measured.append(([*_features(size), 1, has_tools], tokens))
-        self._weights = None
-
-    def input_tokens(self, size: Size, *, has_tools: bool) -> float:
-        return self._tokens([*_features(size), 1, has_tools])
-
-    def tokens(self, size: Size) -> float:
-        """The tokens of a text or of some messages, without those that every request has."""
-        return self._tokens(_features(size))
-
-    def usual_output(self) -> tuple[float, float]:
-        """The tokens of a usual answer, and how many of them are reasoning."""
-        usages = [one.usage for one in self._samples.copy()] or [Usage(output=_FIRST_OUTPUT_TOKENS)]
-        return fmean(one.output or 0 for one in usages), fmean(one.reasoning or 0 for one in usages)
-
-    def with_cache(self, tokens: int, opening: int, resent: int) -> Usage:
-        """An input with the cache reads and writes of earlier calls that were like it."""
-        alike = [one for one in self._samples.copy() if bool(one.resent) == bool(resent)]
-        reads = [(one.usage.cache_read or 0) / (one.resent or 1) for one in alike if resent or one.opening == opening]
-        read = min(round(fmean(reads or [0]) * (resent or 1)), tokens)
-        uncached = sum((one.usage.input or 0) - (one.usage.cache_read or 0) for one in alike)
-        written = round((tokens - read) * min(sum(one.usage.cache_write or 0 for one in alike) / max(uncached, 1), 1))
-        for_an_hour = written if alike and alike[-1].usage.cache_write_1h else None
-        return Usage(tokens, cache_read=read, cache_write=written, cache_write_1h=for_an_hour)
-
-    def _tokens(self, features: list[float]) -> float:
-        weights = self._weights = self._weights or _fitted(self._measured.copy())
-        fitted = sum(map(mul, weights, features))
-        return fitted if fitted > 0 else sum(map(mul, _FIRST_WEIGHTS, features))
-
-
-_habits: OrderedDict[tuple[object, ...], ModelHabits] = OrderedDict()
-
-
-def habits_of(*model: object) -> ModelHabits:
-    keep_latest(_habits, model, habits := _habits.get(model) or ModelHabits(), _MAX_MODELS)
-    return habits
-
-
-def forget_habits() -> None:
-    _habits.clear()
-
-
-def _features(size: Size) -> list[float]:
-    # The first is a fit to the tokenizers of OpenAI, Anthropic and DeepSeek, on prose, code and JSON.
-    typical = 0.92 * size.runs + 0.028 * size.chars + 0.18 * size.digits + 0.33 * size.extra_bytes
-    return [typical, size.chars, size.digits, size.indents, size.extra_bytes, size.messages, size.images]
-
-
-def _fitted(samples: Iterable[tuple[list[float], int]]) -> list[float]:
-    """Bayesian linear regression. A weight stays near its first value unless the samples show otherwise."""
-    weights, indexes = list(_FIRST_WEIGHTS), range(len(_SPREADS))
-    covariance = [[_SPREADS[row] ** 2 * (row == column) for column in indexes] for row in indexes]
-    for features, tokens in samples:
-        gains = [sum(map(mul, row, features)) for row in covariance]
-        variance = sum(map(mul, gains, features)) + (_NOISE * tokens + 1) ** 2
-        error = tokens - sum(map(mul, weights, features))
-        for row, gain in enumerate(gains):
-            weights[row] += gain * error / variance
-            covariance[row] = [one - gain * other / variance for one, other in zip(covariance[row], gains, strict=True)]
-    return weights
+    def _input_tokens(self) -> tuple[float, bool]:
+        """Where the call before it was counted, only what is new needs an estimate."""
+        parts, habits, before = self._parts, self._habits, self._before
+        if before and before.usage and self._resent:
+            if parts.continues:
+                new = parts.size_from(0)
+                return self._resent + (before.usage.output or 0) + habits.tokens(new), not new.unmeasured
+            # A cache marker or a time may have changed, but not the history itself.
+            if math.isclose(parts.length_before(before.message_count), before.length, rel_tol=0.02, abs_tol=100):
+                new = parts.size_from(before.message_count)
+                return self._resent + habits.tokens(new), not new.unmeasured
+        size = parts.size()
+        return habits.input_tokens(size, has_tools=bool(parts.tools)), not size.unmeasured

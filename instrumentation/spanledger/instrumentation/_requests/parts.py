@@ -3,8 +3,10 @@
 An agent sends its whole history each time. So a part stays undecoded JSON until its text or its size is asked for.
 """
 
+import re
 from collections.abc import Mapping
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Raw
@@ -19,13 +21,31 @@ HISTORY_FIELDS = ("messages", "contents", "input", "prompt", "inputText", "conte
 _SYSTEM_FIELDS = ("system", "instructions", "systemInstruction", "system_instruction")
 _TOOL_FIELDS = ("tools", "toolConfig", "functions")
 _SCHEMA_FIELDS = ("response_format", "text", "output_config", "outputConfig")
-_NESTED_SETTINGS = ("generationConfig", "generation_config", "inferenceConfig", "options")
+_NESTED_SETTINGS = (
+    "generationConfig",
+    "generation_config",
+    "inferenceConfig",
+    "additionalModelRequestFields",
+    "options",
+)
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens", "maxTokens", "num_predict")
+_CHOICES = ("n", "candidateCount")
+_REASONING = ("reasoning", "reasoning_effort", "thinking", "thinkingConfig", "output_config", "think")
+_OF_THE_OUTPUT = frozenset((*_LIMITS, *_CHOICES, *_REASONING))
 _PREVIOUS_IDS = ("previous_response_id", "previous_interaction_id")
 _STORED_HISTORY = frozenset((*_PREVIOUS_IDS, "conversation", "thread"))
-_STORED_CONTENT = ("cachedContent", "cached_content", "promptVariables")
+_STORED_CONTENT = ("cachedContent", "cached_content", "promptVariables", "mcp_servers")
+_REMOTE_TOOLS = re.compile(rb'"(?:server_url|connector_id)"\s*:\s*"')
 
 decode_items = msgspec.json.Decoder(list[Raw]).decode
+
+
+class Style(NamedTuple):
+    """The settings that bear on how much a model writes."""
+
+    choices: float = 1
+    reasoning: int = 0
+    """A digest of the settings for reasoning."""
 
 
 class RequestParts:
@@ -38,6 +58,7 @@ class RequestParts:
         )
         self.system = _as_json(system) if (system := first_of(fields, _SYSTEM_FIELDS)) else None
         self.tools = _as_json(tools) if (tools := first_of(fields, _TOOL_FIELDS)) else None
+        self.length = self.length_before(len(self.messages))
         self._read: dict[int, list[Message]] = {}
         self.conversation_id = self.continues = None
         """`continues` is the id of the response or conversation whose history the seller holds."""
@@ -62,11 +83,20 @@ class RequestParts:
     def setting(self, name: str) -> Any:
         return _decoded(self._fields.get(name))
 
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        """The settings of the output, wherever the seller keeps them."""
+        holders = (self._fields, *(mapping(self.setting(name)) for name in _NESTED_SETTINGS if name in self._fields))
+        return {name: _decoded(holder[name]) for holder in holders for name in _OF_THE_OUTPUT.intersection(holder)}
+
     @property
     def output_limit(self) -> float | None:
-        holders = (self._fields, *(mapping(self.setting(name)) for name in _NESTED_SETTINGS))
-        limits = (positive(_decoded(holder.get(name))) for holder in holders for name in _LIMITS)
-        return next(filter(None, limits), None)
+        return positive(first_of(self._settings, _LIMITS))
+
+    @property
+    def style(self) -> Style:
+        reasoning = [self._settings[name] for name in _REASONING if name in self._settings]
+        return Style(positive(first_of(self._settings, _CHOICES)) or 1, hash(repr(reasoning)))
 
     @property
     def may_be_stored(self) -> bool:
@@ -86,7 +116,8 @@ class RequestParts:
         sizes = [size_of_text(bytes(one).decode(errors="replace")) for one in (self.tools, *schemas) if one]
         sizes += [size_of_message(_decoded(self.system))] if self.system else []
         is_stored = any(map(self.setting, _STORED_CONTENT)) or ("input" in self._fields and self.setting("prompt"))
-        return total_size([self.size_from(0), *sizes, Size(unmeasured=int(bool(is_stored or self.continues)))])
+        reads_more = is_stored or self.continues or _REMOTE_TOOLS.search(self.tools or b"")
+        return total_size([self.size_from(0), *sizes, Size(unmeasured=int(bool(reads_more)))])
 
 
 def is_list(value: Raw) -> bool:

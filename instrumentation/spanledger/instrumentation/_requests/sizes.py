@@ -26,9 +26,9 @@ _NEVER_READ = frozenset(
 )
 """The fields of a message that the model does not read as text."""
 _READ_AS_JSON = frozenset(("input", "args", "arguments", "response", "json"))
-_IMAGES = frozenset(("image", "image_url", "input_image", "computer_screenshot"))
+_IMAGES = frozenset(("image", "image_url", "input_image", "computer_screenshot", "image_generation_call"))
 _OTHER_MEDIA = frozenset(("audio", "input_audio", "video", "video_url", "file", "input_file", "document"))
-_HELD_BY_THE_SELLER = frozenset(("item_reference", "compaction"))
+_HELD_BY_THE_SELLER = frozenset(("item_reference", "compaction", "web_search_result"))
 _GEMINI_MEDIA = frozenset(("inlineData", "inline_data", "fileData", "file_data"))
 
 

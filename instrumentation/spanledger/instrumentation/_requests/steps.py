@@ -3,10 +3,12 @@
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
 
+from opentelemetry.trace import Span
+
 from spanledger.instrumentation._requests import turns
 from spanledger.instrumentation._requests.parts import RequestParts
 from spanledger.instrumentation._requests.tool_spans import is_asked_for, record_results
-from spanledger.instrumentation._requests.turns import TaskKey, Turn
+from spanledger.instrumentation._requests.turns import TaskKey, Turn, TurnIndex
 from spanledger.instrumentation._shared.runtime import keep_latest
 from spanledger.ledger.dialects.payloads.messages import new_positions
 from spanledger.ledger.spans import NOT_SENT_BEFORE, Message, StepRole
@@ -26,12 +28,11 @@ class NewSteps:
 
     def __init__(self, parts: RequestParts, task: TaskKey) -> None:
         self._parts, self._task, self._end = parts, task, len(parts.messages)
-        while (
-            self._end and self._role_at(self._end - 1) == "ai"
-        ):  # the opening of an answer, which the model goes on with
+        # A request may end with the opening of an answer, for the model to go on with.
+        while self._end and self._role_at(self._end - 1) == "ai":
             self._end -= 1
-        head, self._tail = new_positions(self._end, self._role_at)
-        self._system = [*parts.system_text(), *(one for index in range(head) for one in parts.message(index))]
+        self._head, self._tail = new_positions(self._end, self._role_at)
+        self._system = [*parts.system_text(), *(one for index in range(self._head) for one in parts.message(index))]
         self.opening = hash(tuple(one.text for one in self._system))
         self._latest = self._messages_at(range(self._tail, self._end))
         self._results = [one for one in self._latest.values() if one.role == "tool"]
@@ -48,7 +49,7 @@ class NewSteps:
     def read_messages(self) -> list[Message]:
         return [*self._system, *self._latest.values()]
 
-    def tell(self, sent_ns: int) -> None:
+    def tell(self, span: Span, sent_ns: int) -> None:
         """Makes the tools' spans, and puts in `messages` whatever else the task has not been told."""
         before, in_spans = self.before, []
         if before and before.open_asks:
@@ -57,7 +58,7 @@ class NewSteps:
         marks += [hash((self._task, one.text, self._anchor_of(at, one))) for at, one in self._latest.items()]
         if before and before.open_asks:
             results = [one for one in self._latest.values() if one.role == "tool"]
-            in_spans = list(map(id, record_results(before, results, self._task, sent_ns)))
+            in_spans = list(map(id, record_results(before, results, self._task, span, sent_ns)))
         for mark, message in zip(marks, self.read_messages, strict=True):
             if mark not in _told and (message.text or message.role == "tool") and id(message) not in in_spans:
                 message.position = NOT_SENT_BEFORE
@@ -75,7 +76,13 @@ class NewSteps:
         """What tells a message that is said again from one that is sent again, as on a retry."""
         if message.role == "tool":
             return place, message.tool_call_id, self._parts.continues
-        return place, self.before.began_ns if self.before else (self.opening, self._parts.continues)
+        if self.before:
+            return place, self.before.began_ns
+        return (
+            place,
+            self._parts.continues,
+            self.opening if place[0] == self._head else None,
+        )  # two agents, one question
 
     def _turn_before(self) -> Turn | None:
         if continued := self._parts.continues:
@@ -86,30 +93,29 @@ class NewSteps:
         if answer_at == self._tail:
             return None
 
-        def awaits_these(turn: Turn) -> bool:
-            return any(is_asked_for(turn, result) for result in self._results[-1:])
+        # The application may have put a message of its own, in the model's role, after the results.
+        last = self._results[-1] if self._results else self._parts.message(max(answer_at - 1, 0))[-1]
+
+        def waiting(index: TurnIndex, key: Hashable, task: TaskKey | None = None) -> list[Turn]:
+            found = index.find(key, task, only_waiting=True) if last.role == "tool" else ()
+            return [turn for turn in found if is_asked_for(turn, last)]
 
         def fit_of(turn: Turn) -> tuple[bool, ...]:
-            return (
-                awaits_these(turn),
-                not turn.is_continued,
-                turn.message_count == answer_at,
-                turn.opening == self.opening,
-            )
-
-        def likeliest(found: list[Turn]) -> Turn | None:
-            return max(found, key=fit_of, default=None)
+            return not turn.is_continued, turn.message_count == answer_at, turn.opening == self.opening
 
         # Ids and short messages recur in other tasks, so a turn of those must also fit in another way.
-        last = self._results[-1] if self._results else Message("tool")
-        return (
-            likeliest(turns.asking.find(last.tool_call_id, self._task))
-            or likeliest(turns.answered.find(digest := self._digest_at(answer_at - 1), self._task))
-            or likeliest(list(filter(awaits_these, turns.asking.find(last.name, self._task))))
-            or likeliest(list(filter(awaits_these, turns.asking.find(last.tool_call_id))))
-            or likeliest([one for one in turns.answered.find(digest) if one.message_count == answer_at])
-            or likeliest(list(filter(awaits_these, turns.asking.find(last.name))))
+        found = (
+            waiting(turns.asking, last.tool_call_id, self._task)
+            or waiting(turns.answered, digest := self._digest_at(answer_at - 1), self._task)
+            or (waiting(turns.asking, last.name, self._task) if self._results else [])
+            or turns.answered.find(digest, self._task)
+            or turns.asking.find(last.tool_call_id, self._task)
+            or (waiting(turns.asking, last.tool_call_id) if self._results else [])
+            or waiting(turns.answered, digest)
+            or [one for one in turns.answered.find(digest) if one.message_count == answer_at]
+            or (waiting(turns.asking, last.name) if self._results else [])
         )
+        return max(found, key=fit_of, default=None)
 
     def _earlier_results(self, before: Turn) -> dict[_Place, Message]:
         """The results of parallel calls, where the application puts each call and its result in turn."""

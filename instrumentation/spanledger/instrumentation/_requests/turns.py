@@ -1,14 +1,17 @@
 """A bounded memory of this process's recent requests, in which each new one finds the request that it continues."""
 
+import time
 from collections import deque
 from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, NamedTuple
 
 from opentelemetry.trace import SpanContext
 
 from spanledger.instrumentation._scopes.pairing import UnenclosedRequest
+from spanledger.ledger import attributes as names
 from spanledger.ledger.facts import Usage
 
 _MAX_TURNS = 4_096
@@ -20,6 +23,10 @@ class TaskKey(NamedTuple):
 
     trace_id: int
     task_id: object
+
+
+def task_key_of(span: Any) -> TaskKey:
+    return TaskKey(span.get_span_context().trace_id, getattr(span, "attributes", {}).get(names.TASK_ID))
 
 
 class Ask(NamedTuple):
@@ -34,22 +41,20 @@ class Turn:
     """One request and its answer, without their text."""
 
     task: TaskKey
-    thread: int | None
-    """A number that the turns of one conversation share, from its first tool call on."""
     opening: int
     """A digest of the system text."""
     message_count: int
-    began_ns: int
-    """When the request was sent, by the monotonic clock."""
+    length: int
+    """The bytes of the request's parts."""
     model_span: SpanContext
-    unenclosed: UnenclosedRequest | None = None
-    labels: dict[str, Any] = field(default_factory=dict)
+    unenclosed: UnenclosedRequest | None
+    began_ns: int = field(default_factory=time.monotonic_ns)
+    thread: int | None = None
+    """A number that the turns of one conversation share, from its first tool call on."""
     open_asks: list[Ask] = field(default_factory=list)
     answered_ns: int = 0
     is_continued: bool = False
     """True once a request that continues it has been answered."""
-    length: int = 0
-    """The bytes of the request's parts."""
     usage: Usage | None = None
     """As billed or as estimated, and None if neither is known."""
 
@@ -74,9 +79,10 @@ class TurnIndex:
                     if not self._by_key[key]:
                         del self._by_key[key]
 
-    def find(self, key: Hashable, task: TaskKey | None = None) -> list[Turn]:
-        """The turns under a key, in one task or in all, with the latest first."""
-        return self._by_key.get(key if task is None else (task, key), [])[: -_MAX_RIVALS - 1 : -1]
+    def find(self, key: Hashable, task: TaskKey | None = None, *, only_waiting: bool = False) -> list[Turn]:
+        """The latest turns under a key, in one task or in all, and perhaps only those that wait for a tool."""
+        found = reversed(self._by_key.get(key if task is None else (task, key), ()))
+        return list(islice((turn for turn in found if turn.open_asks or not only_waiting), _MAX_RIVALS))
 
     def clear(self) -> None:
         self._by_key, self._added = {}, deque()

@@ -151,7 +151,8 @@ class OpenCall:
         self._inside: deque[OpenCall] = deque(maxlen=_MAX_CALLS_INSIDE)
         """The calls within this one that have paid."""
         self._paid_for: ModelCallFact | None = None
-        self._estimated = RunningSpend()
+        self._estimated: tuple[int, int] | None = None
+        """The nano-dollars and tokens that were charged by an estimate."""
 
     @property
     def is_paid(self) -> bool:
@@ -159,9 +160,21 @@ class OpenCall:
         paid = (inner._paid_for for inner in self._inside if self.model_name)
         return any(one and one.request_model == self.model_name and has_figures(one) for one in paid)
 
+    @property
+    def has_limits(self) -> bool:
+        return has_limits(self._budgets)
+
+    def advance(self, model_call: ModelCallFact) -> None:
+        """Charge an estimate for a call that is still open. Closing the call gives that back."""
+        with _lock:
+            if not self._is_closed:
+                self._charge(model_call)
+
     def close(self, model_call: ModelCallFact | None, *, answered: bool = False) -> None:
         """End the call, and charge the budgets unless another layer has. With None, there is nothing to pay."""
-        self._is_closed = True
+        with _lock:
+            self._is_closed = True
+            self.take_back_estimate()
         if model_call is None or model_call.cache_hit:
             return
         own = [inner for inner in self._inside if inner._paid_for and not is_other_work(model_call, inner._paid_for)]
@@ -179,26 +192,27 @@ class OpenCall:
         for call in self._around:
             call._inside.append(self)
         if self._budgets:
-            # An embedding made on the way is not the model that the call around it names.
-            known_as = [call.model_name for call in self._around if call.model_name and not model_call.embedding]
-            self._charge(model_call, known_as)
+            self._charge(model_call)
 
     def take_back_estimate(self) -> None:
-        """Another layer has the usage that this call lacked."""
-        paid, self._estimated = self._estimated, RunningSpend()
-        self._add(0, 0, -paid.missing_nanos, -paid.missing_tokens)
+        """Undo the charge of an estimate, when something better is known."""
+        if paid := self._estimated:
+            self._estimated = None
+            self._add(0, 0, -paid[0], -paid[1])
 
     @property
     def _had_figures(self) -> bool:
         return self._paid_for is not None and has_figures(self._paid_for)
 
-    def _charge(self, call: ModelCallFact, other_names: list[str]) -> None:
+    def _charge(self, call: ModelCallFact) -> None:
+        # An embedding made on the way is not the model that the call around it names.
+        other_names = [outer.model_name for outer in self._around if outer.model_name and not call.embedding]
         prices = runtime.prices()
         known = whole = probable_spend(call, prices, self._start_ns, other_names)
         if call.estimate:
             known = probable_spend(replace(call, estimate=None), prices, self._start_ns, other_names)
-            self._estimated = RunningSpend(0, 0, whole.cost_nanos - known.cost_nanos, whole.tokens - known.tokens)
-        self._add(known.cost_nanos, known.tokens, self._estimated.missing_nanos, self._estimated.missing_tokens)
+            self._estimated = whole.cost_nanos - known.cost_nanos, whole.tokens - known.tokens
+        self._add(known.cost_nanos, known.tokens, *(self._estimated or (0, 0)))
         if whole.unpriced and any(budget.limits.cost_nanos < math.inf for budget in self._budgets):
             message = (
                 "max_cost cannot count calls to %s, which has no price. Add it to a price file, or set max_tokens."

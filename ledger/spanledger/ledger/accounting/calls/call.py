@@ -279,7 +279,7 @@ def _prefer_the_meter(call: CountedCall, request: Sighting) -> None:
         (model_call.provider for model_call, _ in others if find_provider(model_call.provider)), best.provider
     )
     if call.prompt_trace == request.fact.trace_id:
-        best.prompt = _with_roles_left_out(best.prompt, metered.prompt)
+        best.prompt = with_roles_left_out(best.prompt, metered.prompt)
     if best.estimate:  # a gateway, say, may have seen the end of an answer that the client did not wait for
         whole = (usage_of(model_call) for model_call, fact in others if _saw_it_all(model_call, fact))
         best.estimate = next(whole, best.estimate)
@@ -292,7 +292,7 @@ def _prefer_the_meter(call: CountedCall, request: Sighting) -> None:
         best.partial |= all(model_call.may_estimate and fact.origin.service == here for model_call, fact in counted)
 
 
-def _with_roles_left_out(prompt: tuple[MessageRef, ...], sent: tuple[MessageRef, ...]) -> tuple[MessageRef, ...]:
+def with_roles_left_out(prompt: tuple[MessageRef, ...], sent: tuple[MessageRef, ...]) -> tuple[MessageRef, ...]:
     """Adds what the meter saw of the roles that a producer leaves out, as some do with the system text."""
     roles = {one.role for one in prompt}
     left_out = [one for one in sent if one.role not in roles]

@@ -10,7 +10,7 @@ from spanledger.ledger.accounting.calls.call import CountedCall, call_from
 from spanledger.ledger.accounting.calls.candidates import connected_traces
 from spanledger.ledger.accounting.calls.claims import Claims, mark_repeats, mark_requests_of_clones
 from spanledger.ledger.accounting.calls.merge import flag_lookalikes, merge
-from spanledger.ledger.accounting.calls.sightings import sightings_in
+from spanledger.ledger.accounting.calls.sightings import meter_sighting_in, sightings_in
 from spanledger.ledger.accounting.calls.usage_checks import (
     UnaccountedTokens,
     check_declared_totals,
@@ -59,7 +59,7 @@ def calls_in(
     lines = [call for batch in batches for call in batch.calls()]
     if len(judged) > 1 or lines:
         calls += lines
-        calls.sort(key=_call_order)
+        calls = _in_order(calls)
     claims = mark_repeats(calls, known_elsewhere)
     mark_requests_of_clones(calls)
     excesses, unread = [], []
@@ -96,11 +96,20 @@ def _merge_and_check(parts: list[TraceSpans], reused_ids: Container[int]) -> _Me
         _assign_to_subagents(tree, facts, by_tree[tree])
         calls += remote_calls
         excesses += [(tree, one) for one in excess]
-    return _MergedCalls(sorted(calls, key=_call_order), by_tree, excesses, trusted_ids)
+    return _MergedCalls(_in_order(calls), by_tree, excesses, trusted_ids)
 
 
-def _call_order(call: CountedCall) -> tuple[int, int, bytes, bytes]:
-    return time_order(call.fact)
+def _in_order(calls: list[CountedCall]) -> list[CountedCall]:
+    """Sorts calls by time. A span around a whole tool loop is one call with its last request, and takes its turn."""
+    around_loops = {id(call.place.model_span) for call in calls if call.is_further_request and not call.failure}
+
+    def order(call: CountedCall) -> tuple[int, int, bytes, bytes]:
+        request = (
+            meter_sighting_in(call.sightings) if any(id(one.fact) in around_loops for one in call.sightings) else None
+        )
+        return time_order((request or call).fact)
+
+    return sorted(calls, key=order if around_loops else lambda call: time_order(call.fact))
 
 
 def _bill_all(calls: list[CountedCall], prices: PriceBook) -> None:

@@ -5,7 +5,7 @@ from typing import Self
 
 from msgspec import Struct
 
-from spanledger.ledger.accounting.calls.call import CountedCall
+from spanledger.ledger.accounting.calls.call import CountedCall, with_roles_left_out
 from spanledger.ledger.facts import MessageRef
 from spanledger.ledger.spans import NOT_SENT_BEFORE
 
@@ -63,7 +63,7 @@ class Transcript:
             self.steps.append(step)
             self._recent_tools.append(step)
         elif call.model_call and not call.model_call.embedding:
-            self._add_prompt(call, call.model_call.prompt)
+            self._add_prompt(call, _prompt_of(call, call.model_call.prompt))
             if (thread := call.model_call.thread) and not call.failure:  # no later request has news of its tools
                 self._recent_tools = [step for step in self._recent_tools if step.inferred_in != thread]
             self._requested = call.model_call.asked_for_tools or self._requested
@@ -75,7 +75,7 @@ class Transcript:
     def _add_prompt(self, call: CountedCall, prompt: tuple[MessageRef, ...]) -> None:
         results = []
         for message in prompt:
-            if self._is_told_already(message, call):
+            if self._is_told_already(message):
                 continue
             if message.role == "tool":
                 results.append(message)
@@ -88,10 +88,9 @@ class Transcript:
             self._add_results(call, results)
         del self._recent_tools[:-_KEPT_TOOLS]
 
-    def _is_told_already(self, message: MessageRef, call: CountedCall) -> bool:
+    def _is_told_already(self, message: MessageRef) -> bool:
         if message.position == NOT_SENT_BEFORE:
-            outer = call.place.model_span.model_call if call.is_further_request and call.place.model_span else None
-            return message.role != "tool" and any(one.digest for one in outer.prompt) if outer else False
+            return False
         key = (message.digest, message.position, message.tool_call_id)
         is_seen = key in self._seen
         self._seen.add(key)
@@ -120,6 +119,14 @@ class Transcript:
             if step.digest is None:
                 step.trace_id, step.digest, step.chars = call.prompt_trace, message.digest, message.chars or step.chars
         self._recent_tools = unclaimed
+
+
+def _prompt_of(call: CountedCall, own: tuple[MessageRef, ...]) -> tuple[MessageRef, ...]:
+    """A span around several requests has their prompt too. The meter's then adds only what that lacks."""
+    outer = call.place.model_span if call.is_further_request else None
+    if outer and outer.model_call and outer.model_call.prompt and own and own[0].position == NOT_SENT_BEFORE:
+        return with_roles_left_out(outer.model_call.prompt, own)
+    return own
 
 
 def _likeliest_step(message: MessageRef, steps: list[SettledStep]) -> SettledStep | None:

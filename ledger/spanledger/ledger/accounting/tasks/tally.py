@@ -13,7 +13,7 @@ from spanledger.ledger.accounting.calls.call import DEFAULT_AGENT, CountedCall
 from spanledger.ledger.accounting.tasks.steps import Transcript
 from spanledger.ledger.accounting.tasks.subtotals import SubtotalKind, Subtotals, add_model_call, move_pass
 from spanledger.ledger.accounting.trace import NO_LABELS, PlaceInTrace, merged_labels
-from spanledger.ledger.facts import Fact, Failure, Labels, Origin, Tags
+from spanledger.ledger.facts import Fact, Failure, Labels, Origin, Tags, ToolCallFact
 from spanledger.ledger.figures import total
 from spanledger.ledger.sums import Sums
 
@@ -22,6 +22,7 @@ _SCOPE_OF_OWN_BLOCKS = "spanledger"
 
 _T = TypeVar("_T")
 
+_MAX_ASKS = 256
 _MAX_DETAILS = 5  # for each flag of a task
 
 
@@ -67,6 +68,8 @@ class Tally:
         self._last_place: PlaceInTrace | None = None
         self._last_threads: dict[int | None, int | None] = {}
         """For each of our own spans that has calls beneath it, the thread of its latest step."""
+        self._asks: list[tuple[str | None, str | None, int | None]] = []
+        """The id, name and thread of the latest tool calls that the meter saw asked for, and that have not run."""
 
     def forget_rows(self) -> None:
         """Keep the sums, but not the calls, steps and rounds that have been written and cannot change."""
@@ -156,9 +159,19 @@ class Tally:
             thread = of_span if model_call.thread is None else model_call.thread
             if not (model_call.embedding or is_fallback(call)):
                 self._last_threads[of_span] = thread
+            if model_call.thread is not None:
+                self._asks = [*self._asks[-_MAX_ASKS:], *((*ask, thread) for ask in model_call.asked_for_tools)]
             return thread
-        number = call.tool_call.thread if call.tool_call else None
-        return self._last_threads.get(of_span, of_span) if number is None else number
+        assert call.tool_call is not None
+        number = self._thread_that_asked(call.tool_call) if self._asks else None
+        return call.tool_call.thread or number or self._last_threads.get(of_span, of_span)
+
+    def _thread_that_asked(self, tool: ToolCallFact) -> int | None:
+        """Finds the request for a tool by its id, or else takes the earliest open one for its name."""
+        asks = [ask for ask in self._asks if ask[1] == tool.name and tool.thread in (None, ask[2])]
+        if ask := next((ask for ask in asks if tool.call_id and ask[0] == tool.call_id), asks[0] if asks else None):
+            self._asks.remove(ask)
+        return ask[2] if ask else None
 
     def _add_model_call(self, call: CountedCall) -> None:
         if _is_round(call):

@@ -1,6 +1,7 @@
 """Reading messages, in the formats that several producers share."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -27,6 +28,7 @@ _MEDIA_PARTS = (
     *("blob", "file", "input_file", "uri", "document", "audio", "input_audio", "video"),
     *("image", "image_url", "input_image", "computer_screenshot"),
 )
+_ENCODED_MEDIA = re.compile(r'("(?:data|bytes|blob|url|image_url)": )"(?:data:[\w/+.-]+;base64,)?[\w+/=-]{200,}"')
 
 
 def step_role(role: object) -> StepRole:
@@ -64,7 +66,7 @@ def as_text(value: Any) -> str | None:
     if parts and all(part.get("type") in _MEDIA_PARTS or ("text" in part and len(part) <= 3) for part in parts):
         return from_parts("tool", parts)[0].text
     try:
-        return json.dumps(value, ensure_ascii=False, default=str)
+        return _ENCODED_MEDIA.sub(r'\1"[blob]"', json.dumps(value, ensure_ascii=False, default=str))
     except (TypeError, ValueError, RecursionError):
         return None
 

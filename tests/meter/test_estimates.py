@@ -56,7 +56,7 @@ def about(dollars):
     return pytest.approx(dollars, rel=0.05)
 
 
-@pytest.mark.parametrize(("limit", "output"), [({}, 300), ({"max_completion_tokens": 50}, 50)])
+@pytest.mark.parametrize(("limit", "output"), [({}, 300), ({"max_completion_tokens": 50}, 50), ({"n": 8}, 2400)])
 def test_a_timeout_cost_its_input_and_a_usual_answer(limit, output, wire, recording):
     answer_some(wire)
     with recording() as seen:
@@ -187,6 +187,46 @@ def test_a_client_that_presses_stop_after_the_first_chunk_uses_up_its_budget(api
         press_stop()
     never.set()
     assert seen.flags["cut_off_calls"] in (10, 11)
+
+
+def test_streams_that_are_left_open_use_it_up_too(wire, recording):
+    def leave_open():
+        for _ in range(45):
+            left.append(chunks := ask(wire, asking(4000), stream=True))
+            next(chunks)
+
+    answer_some(wire)
+    left, wire.answer_to = [], lambda _: ANSWERS["chat"](Says("Yes.", (), 4007, 2), True)
+    with recording(max_tokens=10 * 4007) as seen:
+        with pytest.raises(BudgetExceeded):
+            leave_open()
+        for chunks in left:
+            list(chunks)
+    assert len(left) in (10, 11)
+    assert (seen.task.total_tokens, seen.task.missing_cost_usd) == (len(left) * 4009, 0)
+
+
+@pytest.mark.parametrize(("effort", "output"), [("high", 5000), ("none", 100)])
+def test_hidden_reasoning_is_that_of_calls_with_the_same_effort(effort, output, wire, recording):
+    for count in (500, 3000):
+        wire.add(ANSWERS["chat"](Says(words(100), (), count + FRAME, 5000), False))
+        ask(wire, asking(count), reasoning_effort="high")
+    stream = ANSWERS["chat"](Says(words(100)), True)
+    wire.add(Answer(stream.chunks[:-2] + stream.chunks[-1:], stream.content_type))
+    with recording() as seen:
+        list(ask(wire, asking(1000), stream=True, reasoning_effort=effort))
+    assert seen.summary.missing_cost_usd == about(1007 * GPT_IN + output * GPT_OUT)
+
+
+def test_a_remote_servers_tools_are_not_learnt_as_text(wire, recording):
+    answer_some(wire)
+    tools = [{"type": "mcp", "server_label": "shop", "server_url": "https://mcp.example"}]
+    for _ in range(10):
+        wire.add(ANSWERS["responses"](Says(words(300), (), 3000, 300), False))
+        openai_at(wire.url).responses.create(model="gpt-5-mini", input="Any tea?", tools=tools)
+    with recording() as seen:
+        time_out(wire, asking(8000))
+    assert seen.summary.missing_cost_usd == about(8007 * GPT_IN + 300 * GPT_OUT)
 
 
 def test_anthropics_input_is_known_from_its_first_event(wire, recording):

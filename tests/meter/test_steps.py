@@ -114,6 +114,65 @@ def test_two_agents_that_take_turns_keep_their_own_histories(name, wire, recordi
     assert report == {"stock": 100 + 200, "price": 500 + 1000}
 
 
+def test_so_do_two_agents_that_report_their_tools(wire, recording, tracing):
+    def run_tool(name):
+        with tool_call(name):
+            return RESULTS[name]
+
+    script = Says("", ("stock",), 1000), Says("", ("price",), 9000), Says("Done.", (), 1200), Says("Done.", (), 9600)
+    wire.add(*(chat_answer(said, False) for said in script))
+    with recording() as seen:
+        list(zip_longest(*(chat_loop(wire.url, False, system, run_tool) for system in ("You count.", "You price."))))
+    report = {one.name: one.estimated_input_tokens for one in tracing.ledger.tools(seen.run_id).items}
+    assert report == {"stock": 100, "price": 500}
+
+
+def test_many_like_loops_without_ids_in_one_task_lose_no_tool(recording):
+    def answer_to(request):
+        said = Says("Done.") if b"functionResponse" in request.content else Says("", ("stock",))
+        return httpx.Response(200, content=ANSWERS["gemini"](said, False).chunks[0])
+
+    url = "https://generativelanguage.googleapis.com/v1beta/models/gemini-2.5-flash:generateContent"
+    client, question = httpx.Client(transport=httpx.MockTransport(answer_to)), {"parts": [{"text": QUESTION}]}
+    result = {"parts": [{"functionResponse": {"name": "stock", "response": {"tins": 12}}}]}
+    with recording() as seen:
+        asked = [client.post(url, json={"contents": [question]}).json()["candidates"][0]["content"] for _ in range(80)]
+        for one in asked:
+            client.post(url, json={"contents": [question, one, result]})
+    assert seen.summary.tool_call_count == 80
+
+
+def test_a_result_counts_even_if_the_application_adds_a_message_in_the_models_role(wire, recording, tracing):
+    client, messages = openai_at(wire.url), [{"role": "user", "content": QUESTION}]
+    wire.add(*(chat_answer(Says("", ("stock",)), False) for _ in range(3)))
+    with recording() as seen:
+        for _ in range(3):
+            answer = client.chat.completions.create(model="gpt-5-mini", messages=messages).choices[0].message
+            messages += [answer, {"role": "tool", "tool_call_id": answer.tool_calls[0].id, "content": "12"}]
+            messages += [{"role": "assistant", "content": "Noted."}, {"role": "user", "content": "Go on."}]
+    assert roles_of(detail_of(tracing, seen)) == [*["human", "ai", "tool"] * 2, "human", "ai"]
+
+
+def test_a_helper_within_a_tool_is_not_taken_for_its_report(wire, recording, tracing):
+    def run_tool(name):
+        with tool_call("ice"):
+            return RESULTS[name]
+
+    with recording() as seen:
+        play("chat", wire, False, (Says("", ("price",)), Says("Four.")), run_tool=run_tool)
+    assert sorted(one.name for one in tracing.ledger.tools(seen.run_id).items) == ["ice", "price"]
+
+
+@pytest.mark.parametrize(
+    "messages", [[], [{"role": "system", "content": SYSTEM}, {"role": "user", "content": QUESTION}]]
+)
+def test_a_model_call_around_a_whole_loop_keeps_the_order(messages, wire, recording, tracing):
+    with recording() as seen, model_call("gpt-5-mini", messages=messages):
+        play("chat", wire, False)
+    steps = detail_of(tracing, seen).steps
+    assert ([step.role for step in steps], steps[-1].content) == (ROLES, SCRIPT[-1].text)
+
+
 @pytest.mark.parametrize("name", ["chat", "previous_response_id", "anthropic"])
 def test_a_retry_repeats_no_step(name, wire, recording, tracing):
     api, loop = LOOPS[name]
@@ -137,7 +196,8 @@ def test_what_a_user_says_again_is_a_new_step(history, wire, recording, tracing)
     assert roles_of(detail_of(tracing, seen)) == ["human", "ai"] * 4
 
 
-def test_pictures_are_named_and_never_kept_and_a_tools_error_is_one(wire, recording, tracing):
+@pytest.mark.parametrize("beside", [[], [{"type": "tool_reference", "tool_name": "read"}]])
+def test_pictures_are_named_and_never_kept_and_a_tools_error_is_one(beside, wire, recording, tracing):
     data = base64.b64encode(b"picture" * 10_000).decode()
     picture = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}
     messages = [{"role": "user", "content": [picture, {"type": "text", "text": "What is this?"}]}]
@@ -147,14 +207,14 @@ def test_pictures_are_named_and_never_kept_and_a_tools_error_is_one(wire, record
         zoom, read = (answer := ask(model="claude-haiku-4-5", max_tokens=99, messages=messages)).content
         results = [
             {"type": "tool_result", "tool_use_id": read.id, "content": "No text.", "is_error": True},
-            {"type": "tool_result", "tool_use_id": zoom.id, "content": [picture]},
+            {"type": "tool_result", "tool_use_id": zoom.id, "content": [picture, *beside]},
         ]
         messages += [{"role": "assistant", "content": answer.content}, {"role": "user", "content": results}]
         ask(model="claude-haiku-4-5", max_tokens=99, messages=[*messages, {"role": "assistant", "content": "It is"}])
     steps = detail_of(tracing, seen).steps
-    assert (steps[0].content, steps[2].content_preview, steps[3].content_preview) == (
-        *("[image]What is this?", "No text.", "[image]"),
-    )
+    assert (steps[0].content, steps[2].content_preview) == ("[image]What is this?", "No text.")
+    assert ("[blob]" if beside else "[image]") in steps[3].content_preview
+    assert data[:20] not in steps[3].content_preview
     assert {one.name: one.error_count for one in tracing.ledger.tools(seen.run_id).items} == {"zoom": 0, "read": 1}
     assert seen.row.status == "completed"
 
@@ -203,7 +263,7 @@ def test_the_tool_is_a_child_of_a_model_call_around_the_request(wire, recording,
     assert roles_of(detail_of(tracing, seen)) == ROLES
 
 
-def test_a_result_that_comes_in_a_later_task_counts_once_for_the_task_that_asked(wire, tracing):
+def test_a_result_that_comes_in_a_later_task_counts_once_for_the_task_that_asked(wire, tracing, exported):
     wire.add(*(chat_answer(said, False) for said in SCRIPT[1:]))
     with run("approval"):
         loop = chat_loop(wire.url, False)
@@ -214,6 +274,8 @@ def test_a_result_that_comes_in_a_later_task_counts_once_for_the_task_that_asked
     rows = tracing.ledger.run_usage("approval").items
     assert [(row.tags["customer"], row.tool_call_count) for row in rows] == [("asks", 1), ("approves", 0)]
     assert roles_of(tracing.ledger.task(rows[1].task_id)) == ["system", "tool", "ai"]
+    (span,) = tool_spans(exported.get_finished_spans())
+    assert {"asks", "approves"}.isdisjoint(span.attributes.values())  # which would bring back a task that was pruned
 
 
 @pytest.mark.parametrize("name", ["chat", "gemini"])

@@ -51,16 +51,17 @@ class NewSteps:
 
     def tell(self, span: Span, sent_ns: int) -> None:
         """Makes the tools' spans, and puts in `messages` whatever else the task has not been told."""
-        before, in_spans = self.before, []
+        before, awaited, in_spans = self.before, [], []
         if before and before.open_asks:
             self._latest = self._earlier_results(before) | self._latest
+            awaited = [one for one in self._latest.values() if one.role == "tool" and is_asked_for(before, one)]
         marks = [hash((self._task, one.text)) for one in self._system]
         marks += [hash((self._task, one.text, self._anchor_of(at, one))) for at, one in self._latest.items()]
-        if before and before.open_asks:
-            results = [one for one in self._latest.values() if one.role == "tool"]
-            in_spans = list(map(id, record_results(before, results, self._task, span, sent_ns)))
+        if before and awaited:
+            in_spans = record_results(before, awaited, self._task, span, sent_ns)
+        is_new = dict.fromkeys(map(id, awaited), True) | dict.fromkeys(map(id, in_spans), False)
         for mark, message in zip(marks, self.read_messages, strict=True):
-            if mark not in _told and (message.text or message.role == "tool") and id(message) not in in_spans:
+            if is_new.get(id(message), mark not in _told) and (message.text or message.role == "tool"):
                 message.position = NOT_SENT_BEFORE
                 self.messages.append(message)
                 self._marks.append(mark)
@@ -120,7 +121,8 @@ class NewSteps:
     def _earlier_results(self, before: Turn) -> dict[_Place, Message]:
         """The results of parallel calls, where the application puts each call and its result in turn."""
         missing = len(before.open_asks) - len(self._results)
-        known = before.message_count if before.message_count < self._tail and not self._parts.continues else 0
+        is_resent = self._results and before.message_count < self._tail and not self._parts.continues
+        known = before.message_count if is_resent else 0
         indexes = range(max(known, self._tail - _ITEMS_OF_A_CALL * (missing + 1)), self._tail) if missing > 0 else ()
         found = [(at, one) for at, one in self._messages_at(indexes).items() if one.role == "tool"]
         return dict([(at, one) for at, one in found if is_asked_for(before, one)][-missing:])

@@ -26,7 +26,7 @@ PARTS = (
     "reconcile",
     "agent",
     "meter",
-    "requests",
+    "reading",
     "postgres",
     "sums",
     "upgrade",

@@ -19,9 +19,27 @@ _LONG_REQUEST_BYTES = 100_000
 _BYTES_FOR_EACH_MEASURED = 50
 _FIRST_OUTPUT_TOKENS = 250
 
-# The weight of each of `_features` before any call is answered, and by how much a model may differ from that.
-_FIRST_WEIGHTS = (1.0, 0.0, 0.0, 0.0, 0.0, 4.0, 1000.0, 3.0, 0.0)
-_SPREADS = (1.0, 0.1, 0.3, 0.2, 0.2, 3.0, 5000.0, 50.0, 300.0)
+
+class _Weight(NamedTuple):
+    first: float
+    """The tokens for each unit, before any call is answered."""
+    spread: float
+    """By how much a model may differ from that."""
+
+
+_WEIGHTS = {
+    "typical tokens": _Weight(1, 1),
+    "chars": _Weight(0, 0.1),
+    "digits": _Weight(0, 0.3),
+    "marks": _Weight(0, 0.1),
+    "indents": _Weight(0, 0.2),
+    "extra bytes": _Weight(0, 0.2),
+    "messages": _Weight(4, 3),
+    "images": _Weight(1000, 5000),
+    "the request": _Weight(3, 50),
+    "having tools": _Weight(0, 300),
+}
+_FIRST_WEIGHTS, _SPREADS = zip(*_WEIGHTS.values(), strict=True)
 _NOISE = 0.04
 
 
@@ -54,7 +72,7 @@ class ModelHabits:
         self._measured: deque[tuple[list[float], int]] = deque(maxlen=_MAX_SAMPLES)
         """The features of some calls' requests, each with its input tokens."""
         self._weights: list[float] | None = None
-        self._bytes_answered = 0
+        self._bytes_answered = self._times_measured = 0
 
     def learn(self, sample: Sample) -> None:
         self._samples.append(sample)
@@ -62,9 +80,9 @@ class ModelHabits:
     def wants_to_measure(self, length: int) -> bool:
         """True for a model's first requests, and then for a small share of the bytes, since measuring takes time."""
         self._bytes_answered += length
-        is_new = len(self._measured) < (_FIRST_SAMPLES if length < _LONG_REQUEST_BYTES else 1)
+        is_new = self._times_measured < (_FIRST_SAMPLES if length < _LONG_REQUEST_BYTES else 1)
         if is_wanted := is_new or self._bytes_answered >= _BYTES_FOR_EACH_MEASURED * length:
-            self._bytes_answered = 0
+            self._bytes_answered, self._times_measured = 0, self._times_measured + 1
         return is_wanted
 
     def learn_ratio(self, size: Size, tokens: int, *, has_tools: bool) -> None:
@@ -117,9 +135,10 @@ def forget_habits() -> None:
 
 
 def _features(size: Size) -> list[float]:
-    # The first is a fit to the tokenizers of OpenAI, Anthropic and DeepSeek, on prose, code and JSON.
-    typical = 0.92 * size.runs + 0.028 * size.chars + 0.18 * size.digits + 0.33 * size.extra_bytes
-    return [typical, size.chars, size.digits, size.indents, size.extra_bytes, size.messages, size.images]
+    """The units of `_WEIGHTS` that a text has. The first is fitted to OpenAI's and Anthropic's published tokenizers."""
+    typical = 0.79 * size.runs + 0.052 * size.chars + 0.22 * size.digits + 0.09 * size.marks - 0.027 * size.indents
+    counts = size.chars, size.digits, size.marks, size.indents, size.extra_bytes, size.messages, size.images
+    return [typical + size.extra_bytes / 3, *counts]
 
 
 def _fitted(samples: Iterable[tuple[list[float], int]]) -> list[float]:

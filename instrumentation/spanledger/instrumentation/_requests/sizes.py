@@ -37,6 +37,7 @@ class Size(NamedTuple):
     """The runs of letters, of digits, of marks and of line breaks. Tokenizers cut text where these meet."""
     chars: float = 0
     digits: float = 0
+    marks: float = 0
     indents: float = 0
     """The spaces that come in pairs, which some tokenizers count one by one."""
     extra_bytes: float = 0
@@ -58,7 +59,7 @@ def size_of_text(text: str) -> Size:
     # Each class is one bit, so a run begins where a byte has a bit that the byte before it lacks.
     bits = int.from_bytes(classes, "little")
     runs = (bits & ~(bits << 8)).bit_count()
-    counts = runs, len(read), classes.count(_DIGIT), 2 * read.count("  "), len(classes) - len(read)
+    counts = runs, len(read), *map(classes.count, (_DIGIT, _MARK)), 2 * read.count("  "), len(classes) - len(read)
     return Size(*(counts if len(read) == len(text) else (one * len(text) / len(read) for one in counts)))
 
 
@@ -83,7 +84,7 @@ def size_of_message(message: Any) -> Size:
                     texts.append(msgspec.json.encode(field).decode())
                 elif name not in _NEVER_READ and value.get("type") != "redacted_thinking":
                     pending.append(field)
-    return Size(*size_of_text(" ".join(texts))[:5], 1, images, unmeasured)
+    return size_of_text(" ".join(texts))._replace(messages=1, images=images, unmeasured=unmeasured)
 
 
 def _media_in(part: dict[str, Any]) -> str | None:

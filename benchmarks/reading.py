@@ -30,7 +30,7 @@ from tests.support import answers
 
 TOKENIZERS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
 TRIALS = 100
-CONVERSATIONS = 20_000
+CONVERSATIONS = 12_000
 
 _ROOT = Path(__file__).parents[1]
 _URL = "http://127.0.0.1/v1/chat/completions"

@@ -17,7 +17,17 @@ from spanledger.ledger.reports.usage import timeline
 from spanledger.ledger.store import Store
 from tests.releases.answers import connect
 from tests.support.spans import batch_of, request
-from tests.support.spend import START, Traffic, added_up, check_answer, expected_groups, figures_of, matches, term
+from tests.support.spend import (
+    START,
+    Traffic,
+    added_up,
+    check_answer,
+    expected_groups,
+    figures_of,
+    matches,
+    may_match,
+    term,
+)
 
 CALL_GAPS = ("calls_without_usage", "cut_off_calls", "unpriced_calls")
 MIDDLE = START + timedelta(days=4, hours=5, minutes=7)
@@ -30,6 +40,7 @@ QUESTIONS = [
     ([("model_family", True, "gpt-5-mini"), ("service", True, "mail")], None, None),
     ([("tier", True, "standard"), ("tool", False, "fetch")], MIDDLE, None),
     ([("tool", True, "search")], None, None),
+    ([("model", True, "gpt-5-mini-2025-08-07")], None, MIDDLE),
 ]
 
 
@@ -116,7 +127,7 @@ def test_usage(sent, engine, tmp_path):
 def test_find_and_export(sent, filters, since, until):
     store, _, calls = sent
     ledger, asked = Ledger(store), {"where": [term(*one) for one in filters], "since": since, "until": until}
-    chosen = [call for call in calls if matches(call, filters, since, until)]
+    chosen = [call for call in calls if any(test(call, filters, since, until) for test in (matches, may_match))]
     tasks = {task: sums for task, sums in by(calls, "task").items() if task in {call["task"] for call in chosen}}
     assert of_rows(ledger.tasks(limit=500, **asked).items) == of_rows(ledger.export("tasks", **asked)) == tasks
     incomplete = ledger.tasks(limit=500, complete=False, **asked).items

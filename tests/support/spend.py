@@ -147,6 +147,14 @@ def matches(call, filters, since, until):
     return (since is None or call["when"] >= since) and (until is None or call["when"] < until)
 
 
+def may_match(call, filters, since, until):
+    """True for a gap that only its undated name keeps out, unless the filters exclude that name."""
+    if not (call["gaps"] and call["model"] == "gpt-5-mini") or ("model", False, "gpt-5-mini") in filters:
+        return False
+    as_snapshot = {**call, "model": "gpt-5-mini-2025-08-07"}
+    return matches(as_snapshot, filters, since, until) and not matches(call, filters, since, until)
+
+
 def expected_groups(calls, dimensions):
     groups = defaultdict(list)
     for call in calls:
@@ -155,7 +163,8 @@ def expected_groups(calls, dimensions):
 
 
 def added_up(calls):
-    of_tasks, kinds = {call["task"]: call["task gaps"] for call in calls}, Counter(call["kind"] for call in calls)
+    of_tasks = {call["task"]: call["task gaps"] for call in calls if call["kind"] != "only a gap"}
+    kinds = Counter(call["kind"] for call in calls)
     sizes = [call["missing"] for call in calls]
     return {
         "missing": None if None in sizes or any(of_tasks.values()) else sum(sizes),
@@ -179,6 +188,7 @@ def minutes_ago(minutes):
 
 def check_answer(ledger, calls, dimensions, filters=(), since=None, until=None):
     chosen = [call for call in calls if matches(call, filters, since, until)]
+    chosen += [{**call, "kind": "only a gap"} for call in calls if may_match(call, filters, since, until)]
     asked = {"where": [term(*one) for one in filters], "since": since, "until": until}
     report = ledger.usage(dimensions, top=100_000, **asked)
     expected = expected_groups(chosen, dimensions)
@@ -191,7 +201,8 @@ def check_answer(ledger, calls, dimensions, filters=(), since=None, until=None):
     anyones = added_up([call for call in calls if matches(call, known_of_task, since, until)])
     whole["gaps"] |= +Counter(dropped_spans=anyones["gaps"]["dropped_spans"])
     whole["missing"] = None if whole["gaps"]["dropped_spans"] else whole["missing"]
-    assert figures_of(report.total, ledger.tasks(limit=1, **asked).task_count) == whole
+    assert figures_of(report.total, whole["tasks"]) == whole
+    assert ledger.tasks(limit=1, **asked).task_count == len({call["task"] for call in chosen})
     return report
 
 

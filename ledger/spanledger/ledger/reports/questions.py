@@ -6,9 +6,20 @@ from difflib import get_close_matches
 from typing import get_args
 
 from spanledger.ledger.errors import BadInput
+from spanledger.ledger.model_names import are_one_model, model_name
 from spanledger.ledger.models import Dimensions, TaskStatus
 from spanledger.ledger.reports.parameters import Period, period_range, to_ns
-from spanledger.ledger.store import DIMENSIONS, PERIODS, TAG_PREFIX, Filter, GroupKey, Question, Snapshot, TimeRange
+from spanledger.ledger.store import (
+    DIMENSIONS,
+    MODEL_NAMES,
+    PERIODS,
+    TAG_PREFIX,
+    Filter,
+    GroupKey,
+    Question,
+    Snapshot,
+    TimeRange,
+)
 from spanledger.ledger.text import label
 
 MAX_DIMENSIONS = 8
@@ -36,10 +47,27 @@ def parse_question(
     dimensions = tuple(dict.fromkeys(_grouping(snapshot, name) for name in names))
     since_ns, until_ns = (to_ns(edge) if edge else None for edge in (period.since, period.end))
     filters, window = _filters(snapshot, terms, TimeRange(since_ns, until_ns, run_id))
-    question = Question(dimensions, filters, window)
+    question = Question(dimensions, filters, window, _aliases(snapshot, filters))
     if len(question.names) > MAX_NAMES:
         raise BadInput(f"A question can name {MAX_NAMES} different dimensions and tags at most.")
     return question
+
+
+def _aliases(snapshot: Snapshot, filters: tuple[Filter, ...]) -> frozenset[GroupKey]:
+    """A call that got no answer is known only by the name that it asked for, which may stand for any snapshot."""
+    of_names = [one for one in filters if one.dimension in MODEL_NAMES]
+    if not any(one.allowed for one in of_names):
+        return frozenset()
+    known = {str(one.keys[0]): one.sums for one in snapshot.usage.groups(Question(("model",))) if one.keys[0]}
+    admitted = {
+        name
+        for name in (*known, *(str(name) for one in of_names for name in one.allowed if name))
+        if all(one.admits(name if one.dimension == "model" else model_name(name).undated) for one in of_names)
+    }
+    dated = [name for name in admitted if model_name(name).snapshot]
+    left_out = known.keys() - admitted - {name for one in of_names for name in one.excluded}
+    undated = (name for name in left_out if known[name].gaps() and not model_name(name).snapshot)
+    return frozenset(name for name in undated if any(are_one_model(name, other) for other in dated))
 
 
 def typo_hints(snapshot: Snapshot, question: Question, *, suggest: bool = True) -> list[str]:

@@ -14,7 +14,17 @@ from spanledger.ledger.reports.advice import advice_for
 from spanledger.ledger.reports.parameters import Period, period_name, period_of, period_range
 from spanledger.ledger.reports.questions import parse_question, typo_hints
 from spanledger.ledger.reports.totals import FieldValues, totals_of
-from spanledger.ledger.store import KIND, MODEL_DIMENSIONS, PERIODS, GroupKey, GroupSums, Question, Snapshot, TimeRange
+from spanledger.ledger.store import (
+    KIND,
+    MODEL_DIMENSIONS,
+    MODEL_NAMES,
+    PERIODS,
+    GroupKey,
+    GroupSums,
+    Question,
+    Snapshot,
+    TimeRange,
+)
 from spanledger.ledger.sums import Sums, add_up
 
 MAX_GROUPS = 1_000
@@ -152,7 +162,10 @@ def _gaps_that_may_match(groups_of: GroupQuery, question: Question, matching: Su
         others = (one for one in question.filters if one not in of_model)
         for group in groups_of(Question((*MODEL_DIMENSIONS, KIND), tuple(others), question.window)):
             keys = dict(zip((*MODEL_DIMENSIONS, KIND), group.keys, strict=True))
-            unmet = [keys[one.dimension] for one in of_model if not one.admits(keys[one.dimension])]
+            met = MODEL_NAMES if keys["model"] in question.aliases else ()
+            unmet = [
+                keys[one.dimension] for one in of_model if not (one.dimension in met or one.admits(keys[one.dimension]))
+            ]
             if keys[KIND] != "task" and (unmet or keys[KIND] != "model") and not any(unmet):
                 yield Sums(**{name: group.sums[name] for name in (*CALL_GAPS, *SIZE_OF_GAPS)})
 

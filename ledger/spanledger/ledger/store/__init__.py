@@ -11,6 +11,7 @@ from spanledger.ledger.store.queries.questions import (
     DIMENSIONS,
     KIND,
     MODEL_DIMENSIONS,
+    MODEL_NAMES,
     PERIODS,
     TAG_PREFIX,
     Filter,

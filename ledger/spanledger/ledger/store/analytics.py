@@ -31,7 +31,14 @@ from spanledger.ledger.store.db.database import retry_while_busy
 from spanledger.ledger.store.db.schema import BLOCK_SIZE, WHOLE_TASK, blocks, flags, settings, subtotals, tags, tasks
 from spanledger.ledger.store.db.settings import get_setting, put_setting
 from spanledger.ledger.store.db.statements import select_in
-from spanledger.ledger.store.queries.questions import CALL_DIMENSIONS, KIND, TASK_DIMENSIONS, Question, SpendSource
+from spanledger.ledger.store.queries.questions import (
+    CALL_DIMENSIONS,
+    KIND,
+    TASK_DIMENSIONS,
+    Question,
+    SpendSource,
+    with_gaps_of_aliases,
+)
 from spanledger.ledger.store.queries.records import GroupSums
 from spanledger.ledger.store.store import Snapshot, Store
 
@@ -123,7 +130,9 @@ class Analytics:
         """Answers the question from the copy, or raises CopyUnavailable."""
         task_keys = snapshot.usage.task_keys_near(question.window)
         with self._noting_failure():
-            return clickhouse.groups(self._clickhouse, self._copy.tasks_table, question, task_keys)
+            return with_gaps_of_aliases(
+                question, lambda one: clickhouse.groups(self._clickhouse, self._copy.tasks_table, one, task_keys)
+            )
 
     def fill(self, *, fresh: bool = False, progress: Progress = lambda done, total: None) -> None:
         """Ships all that the copy lacks. With `fresh`, it drops the copy first."""

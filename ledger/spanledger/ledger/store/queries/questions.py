@@ -3,7 +3,7 @@
 The answer comes from the sums by day where they suffice, and otherwise from each task's subtotals.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -25,7 +25,7 @@ from sqlalchemy import (
 
 from spanledger.ledger.accounting.calls.call import DEFAULT_AGENT
 from spanledger.ledger.accounting.tasks.subtotals import NS_PER_DAY, NS_PER_MINUTE
-from spanledger.ledger.figures import FIGURES, TASK_FLAGS
+from spanledger.ledger.figures import CALL_GAP_BITS, CALL_GAPS, FIGURES, SIZE_OF_GAPS, TASK_FLAGS
 from spanledger.ledger.pricing.terms import STANDARD_TIER
 from spanledger.ledger.store.db.schema import (
     BLOCK_SIZE,
@@ -34,6 +34,7 @@ from spanledger.ledger.store.db.schema import (
     STORED_STANDARD_TIER,
     calls,
     days,
+    flags,
     subtotals,
     tags,
     tasks,
@@ -41,10 +42,12 @@ from spanledger.ledger.store.db.schema import (
 from spanledger.ledger.store.db.statements import ZERO, MonthStart, rounded_down, summed
 from spanledger.ledger.store.queries.records import GroupSums, Queries, groups_from
 from spanledger.ledger.store.sums import SUBTOTALS_OF_TASKS, added_up, grouped, lines_of
+from spanledger.ledger.sums import Sums, add_up
 
 TAG_PREFIX = "tag:"
 PERIODS = ("hour", "day", "month")
-MODEL_DIMENSIONS = ("model", "model_family", "provider", "tier")
+MODEL_NAMES = ("model", "model_family")
+MODEL_DIMENSIONS = (*MODEL_NAMES, "provider", "tier")
 CALL_DIMENSIONS = (*MODEL_DIMENSIONS, "agent", "node", "tool", "service", "environment")
 TASK_DIMENSIONS = {"run": tasks.c.run_id, "session": tasks.c.session_id, "status": tasks.c.status}
 DIMENSIONS = (*PERIODS, *CALL_DIMENSIONS, "run", "session", "user", "status")
@@ -92,6 +95,8 @@ class Question:
     filters: tuple[Filter, ...] = ()
     """All of them must hold. A filter on any of `MODEL_DIMENSIONS` leaves out tool calls."""
     window: TimeRange = field(default_factory=TimeRange)
+    aliases: frozenset[GroupKey] = frozenset()
+    """Undated models that the filters do not allow, but whose calls' gaps may be those of a snapshot that they do."""
 
     @property
     def names(self) -> set[str]:
@@ -103,9 +108,26 @@ class Question:
         return replace(self, dimensions=dimensions)
 
 
+def with_gaps_of_aliases(question: Question, groups_of: Callable[[Question], list[GroupSums]]) -> list[GroupSums]:
+    """The question's groups, from an engine that knows no aliases. Those add their gaps, and no other figure."""
+    groups = groups_of(plain := replace(question, aliases=frozenset()))
+    if not question.aliases:
+        return groups
+    found = {group.keys: group for group in groups}
+    others = (replace(one, allowed=frozenset()) if one.dimension in MODEL_NAMES else one for one in question.filters)
+    for group in groups_of(replace(plain, filters=(*others, Filter("model", question.aliases)))):
+        if (gaps := Sums(**{name: group.sums[name] for name in (*CALL_GAPS, *SIZE_OF_GAPS)})).gaps():
+            own = found.get(group.keys) or GroupSums(group.keys, 0, Sums())
+            found[group.keys] = GroupSums(own.keys, own.task_count, add_up([own.sums, gaps]))
+    return list(found.values())
+
+
 class UsageQueries(Queries):
     def groups(self, question: Question) -> list[GroupSums]:
         """Returns the groups in no order. A task and its own gaps count once in each group that it has spend in."""
+        return with_gaps_of_aliases(question, self._groups)
+
+    def _groups(self, question: Question) -> list[GroupSums]:
         window, whole_days = question.window, _whole_days(question.window)
         if whole_days is None or not question.names <= _IN_DAILY_SUMS:
             parts = self._lines_of_tasks(question)
@@ -196,12 +218,23 @@ class SpendSource:
     def conditions(self) -> list[ColumnElement[bool]]:
         filters = self.question.filters
         found = within(self.question.window, tasks.c.run_id, self.column("started_ns"))
-        found += [_among(self.key(one.dimension), one.allowed) for one in filters if one.allowed]
+        found += [self._is_allowed(one) for one in filters if one.allowed]
         found += [~_among(self.key(one.dimension), one.excluded) for one in filters if one.excluded]
         return [*found, self.is_of_model()] if any(one.dimension in MODEL_DIMENSIONS for one in filters) else found
 
     def is_of_model(self) -> ColumnElement[bool]:
         return self.rows.c.kind == "model"
+
+    def has_gap(self) -> ColumnElement[bool]:
+        own = flags.alias()
+        is_of_row = (own.c.task == self.rows.c.task) & (own.c.position == self.rows.c.position)
+        return select(ZERO).where(is_of_row, own.c.flag.in_(CALL_GAPS)).correlate_except(own).exists()
+
+    def _is_allowed(self, one: Filter) -> ColumnElement[bool]:
+        is_named, aliases = _among(self.key(one.dimension), one.allowed), self.question.aliases
+        if aliases and one.dimension in MODEL_NAMES:
+            return is_named | (_among(self.key("model"), aliases) & self.has_gap())
+        return is_named
 
 
 class CallSource(SpendSource):
@@ -224,6 +257,9 @@ class CallSource(SpendSource):
 
     def is_of_model(self) -> ColumnElement[bool]:
         return calls.c.is_tool == 0
+
+    def has_gap(self) -> ColumnElement[bool]:
+        return calls.c.lacks.op("&")(CALL_GAP_BITS) != 0
 
     def query(self, connection: Connection, *columns: Any) -> Select[Any]:
         """Selects these columns of the matching calls. A clone never matches."""

@@ -14,7 +14,7 @@ from spanledger.ledger.reconciling.implied_prices import ImpliedPrice
 from spanledger.ledger.reconciling.ledger_side import NS_PER_S, LedgerSide, ProviderModel
 from spanledger.ledger.reconciling.lines import DAY, Amounts, TokenKind, datetime_of
 from spanledger.ledger.reconciling.matching import price_list_id
-from spanledger.ledger.reconciling.verdicts import ALL_MODELS, Judgement, RowComparison, SizedGaps
+from spanledger.ledger.reconciling.verdicts import ALL_MODELS, Judgement, RowComparison, SizedGaps, judge_sized_gaps
 from spanledger.ledger.reports.advice import ShellCommands
 from spanledger.ledger.reports.totals import usd
 from spanledger.ledger.reports.wording import money
@@ -57,8 +57,8 @@ class RowEvidence(NamedTuple):
 class EvidenceLookup:
     """Looks up the evidence for rows that differ. Each query is made once, and only if it is needed."""
 
-    def __init__(self, ledger: LedgerSide) -> None:
-        self._ledger, self._snapshot = ledger, ledger.snapshot
+    def __init__(self, ledger: LedgerSide, tolerance: float) -> None:
+        self._ledger, self._snapshot, self._tolerance = ledger, ledger.snapshot, tolerance
         self._gaps_of_runs = cache(lambda interval: self._snapshot.run_gaps.matching(ledger.question(interval)))
 
     def with_known_gaps(self, row: RowComparison, judgement: Judgement) -> Judgement:
@@ -67,42 +67,36 @@ class EvidenceLookup:
         That includes a higher cost in an export without usage, for which a gap is still the likeliest cause. Gaps
         that have a size change the verdict only if they are large enough.
         """
-        is_short = (row.billed.cost_usd or 0) > (row.recorded.cost_usd or 0) and row.recorded.cost_usd is not None
-        may_lack_calls = judgement.verdict == "price_differs" and not judgement.usage_agrees and is_short
-        if (judgement.verdict == "calls_missing" or may_lack_calls) and row.charge != "unknown" and self._gaps(row):
-            sized = self._sized_gaps(row)
-            verdict = judgement.verdict if sized and sized.unexplained_usd else "known_gap"
-            return judgement._replace(verdict=verdict, gaps=sized)
-        return judgement
+        lacks_usage = judgement.verdict == "price_differs" and not judgement.usage_agrees
+        if not (judgement.verdict == "calls_missing" or lacks_usage) or row.charge == "unknown" or not self._gaps(row):
+            return judgement
+        judgement = judgement._replace(is_incomplete=True)
+        if lacks_usage and (row.recorded.cost_usd is None or (row.billed.cost_usd or 0) <= row.recorded.cost_usd):
+            return judgement
+        if (missing_usd := self._size_of_gaps(row)) is None:
+            return judgement._replace(verdict="known_gap")
+        return judge_sized_gaps(row, judgement, self._tolerance, missing_usd, self._worths_of_missing_tokens(row))
 
-    def _sized_gaps(self, row: RowComparison) -> SizedGaps | None:
-        """None if some gap has no size, or if the difference cannot be put in dollars."""
+    def _size_of_gaps(self, row: RowComparison) -> float | None:
         concerns = self._concerns(row)
         sums = add_up(sums for key, sums in self._ledger.sums_during(row.period) if concerns(key))
-        missing_usd = usd(sums.missing_cost_nanos())
-        if missing_usd is None or not all(sums[name] for gaps in self._gaps(row).values() for name in gaps):
-            return None
-        short_usd = max((row.billed.cost_usd or 0) - (row.recorded.cost_usd or 0), 0)
-        # The tokens' worth stands in where the export has no costs, or where a discount hides most of the difference.
-        if (worth := self._worth_of_missing_tokens(row)) > 2 * short_usd:
-            short_usd = worth
-        return SizedGaps(missing_usd, short_usd) if short_usd else None
+        are_in_sums = all(sums[name] for gaps in self._gaps(row).values() for name in gaps)
+        return usd(sums.missing_cost_nanos()) if are_in_sums else None
 
-    def _worth_of_missing_tokens(self, row: RowComparison) -> float:
-        """At the rates that the ledger used most for the row's largest model. It is 0 if there are none."""
+    def _worths_of_missing_tokens(self, row: RowComparison) -> list[float]:
+        """At each of the rates that the ledger used for the row. Those used most for its largest model come first."""
         models = sorted(row.recorded_models, key=lambda name: -row.recorded_models[name])
         if row.billed.input_tokens is None or not (prices := self._ledger.prices_used(row.period, models)):
-            return 0
-        rates = prices[0]["rates"]
+            return []
         # An export that does not split its input says nothing of the cache, so only the rest can be told from it.
         is_split = row.billed.cached_input_tokens is not None
         recorded = row.recorded if is_split else Amounts(row.recorded.input_tokens, row.recorded.output_tokens)
-        short = row.billed + -recorded
-        per_million = (
-            short.tokens_of_kind(kind) * rates.get(f"{kind}_mtok", rates.get("input_mtok", 0))
-            for kind in get_args(TokenKind)
-        )
-        return float(sum(per_million)) / 1e6
+        short = {kind: (row.billed + -recorded).tokens_of_kind(kind) / 1e6 for kind in get_args(TokenKind)}
+        worths = [
+            sum(count * rates.get(f"{kind}_mtok", rates.get("input_mtok", 0)) for kind, count in short.items())
+            for rates in (one["rates"] for one in prices)
+        ]
+        return worths if is_split else [*worths, 0]  # they may have been read from the cache, for next to nothing
 
     def evidence(self, row: RowComparison, judgement: Judgement, implied: ImpliedPrice | None) -> RowEvidence:
         period, ledger = row.period, self._ledger
@@ -181,7 +175,7 @@ def explain(row: RowComparison, judgement: Judgement, evidence: RowEvidence, com
     fields: dict[str, Any] = {"differs": list(judgement.differs), "explanation": _difference_in_words(row, judgement)}
     fields["runs"] = evidence.runs
     if gaps := judgement.gaps:
-        fields["explanation"] += f" {_gaps_in_words(gaps)}"
+        fields["explanation"] += f" {_gaps_in_words(row, judgement, gaps)}"
         fields |= {"missing_cost_usd": gaps.missing_usd, "unexplained_usd": round(gaps.unexplained_usd, 9)}
     if judgement.verdict == "known_gap":
         steps = _steps_for_gaps(evidence)
@@ -223,11 +217,17 @@ def _difference_in_words(row: RowComparison, judgement: Judgement) -> str:
     return f"The usage agrees. {text}" if judgement.usage_agrees and judgement.differs == ("cost_usd",) else text
 
 
-def _gaps_in_words(gaps: SizedGaps) -> str:
-    size, short = f"Known gaps cost about {money(gaps.missing_usd)}", money(gaps.short_usd)
+def _gaps_in_words(row: RowComparison, judgement: Judgement, gaps: SizedGaps) -> str:
+    size, recorded = f"Known gaps cost about {money(gaps.missing_usd)}", row.recorded.cost_usd or 0
+    if gaps.tokens_usd and judgement.verdict == "price_differs":
+        whole = money(recorded + gaps.tokens_usd)
+        return f"{size}, which explains the tokens but not the price: with them, the ledger would have {whole}."
+    short = f"a difference of {money((row.billed.cost_usd or 0) - recorded)}"
+    if gaps.tokens_usd:
+        short = f"the {money(gaps.tokens_usd)} that the missing tokens are worth at the ledger's rates"
     if gaps.unexplained_usd:
-        return f"{size}, which leaves {money(gaps.unexplained_usd)} of a difference of {short} unexplained."
-    return f"{size}, which explains a difference of {short}."
+        return f"{size}, which leaves unexplained {money(gaps.unexplained_usd)} of {short}."
+    return f"{size}, which explains {short}."
 
 
 def _steps_for_gaps(evidence: RowEvidence) -> list[str]:
@@ -280,13 +280,15 @@ def _steps_for_extra(row: RowComparison, evidence: RowEvidence) -> list[str]:
 
 
 def _steps_for_price(row: RowComparison, judgement: Judgement, evidence: RowEvidence) -> list[str]:
-    if judgement.cache_differs:
+    if judgement.cache_differs and not judgement.gaps:
         return [
             "The provider splits the input between the cache and the rest in another way, and each has its own rate."
             " Use instrument(), or a producer that reports cache reads and writes."
         ]
     steps = []
-    if not judgement.usage_agrees:
+    if judgement.is_incomplete:
+        steps.append("No price is suggested, since the ledger has gaps here. Reconcile a day without gaps for that.")
+    if not judgement.usage_agrees and row.billed.input_tokens is None:
         steps.append("The export has no usage for this, so calls may differ rather than prices. Add the usage export.")
         if evidence.flags["possible_duplicates"]:
             steps.append("The ledger has flagged calls here as possible duplicates.")
@@ -318,7 +320,7 @@ def _may_suggest_price(row: RowComparison, judgement: Judgement, evidence: RowEv
 
     Without usage to compare, only a lower bill suggests a price: contracts seldom cost more than the list.
     """
-    if _is_partly_prepaid(row):
+    if _is_partly_prepaid(row) or judgement.is_incomplete:
         return False
     if judgement.usage_agrees or evidence.flags["unpriced_calls"]:
         return True

@@ -47,7 +47,7 @@ def implied_prices(
         row: ledger.prices_used(row.period, row.recorded_models)
         for row, judgement in judgements.items()
         if row.charge == "model" and (row.model or row.item == ALL_MODELS) and row.cost_lines
-        if judgement.verdict in ("match", "price_differs") and not judgement.cache_differs
+        if judgement.verdict in ("match", "price_differs") and not (judgement.cache_differs or judgement.is_incomplete)
     }
     by_model = defaultdict(list)
     for row in used:

@@ -84,11 +84,11 @@ def reconcile(
 ) -> Reconciliation:
     tolerance, notes = tolerance_pct / 100, [*bill.notes, *typo_hints(snapshot, question)]
     ledger, commands = LedgerSide(snapshot, question, bill.periods, table), ShellCommands(snapshot.location)
-    lookup = EvidenceLookup(ledger)
+    lookup = EvidenceLookup(ledger, tolerance)
     judgements = {
-        row: lookup.with_known_gaps(row, judgement)
+        row: judgement
         for pairing in pair_up(bill.periods, ledger, tolerance, notes)
-        for row, judgement in judge_period(pairing.rows, tolerance).items()
+        for row, judgement in judge_period(pairing.rows, tolerance, lookup.with_known_gaps).items()
     }
     implied = _implied_prices(judgements, ledger)
     results: list[tuple[RowComparison, ReconciledRow]] = []

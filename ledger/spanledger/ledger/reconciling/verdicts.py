@@ -1,5 +1,6 @@
 """Judging whether the bill and the ledger agree on a row, or else in which way they differ."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from msgspec import Struct, field
@@ -60,14 +61,12 @@ class RowComparison(Struct, eq=False):
 
 
 class SizedGaps(NamedTuple):
-    """What the ledger's gaps are estimated to cost, beside what the ledger is short of the bill."""
+    """What the ledger's gaps are estimated to cost, and how much of a row's difference that leaves."""
 
     missing_usd: float
-    short_usd: float
-
-    @property
-    def unexplained_usd(self) -> float:
-        return 0 if self.short_usd <= self.missing_usd * _ESTIMATE_FACTOR else self.short_usd - self.missing_usd
+    tokens_usd: float | None
+    """The worth of the tokens that the ledger lacks, at its own rates. None if the export or the rates cannot tell."""
+    unexplained_usd: float
 
 
 class Judgement(NamedTuple):
@@ -77,16 +76,21 @@ class Judgement(NamedTuple):
     usage_agrees: bool = False
     """True if the export states the usage, and the ledger has the same."""
     gaps: SizedGaps | None = None
+    is_incomplete: bool = False
+    """True if the ledger lacks tokens here by its own account, so that the row shows no price."""
 
     @property
     def cache_differs(self) -> bool:
         return any(name in self.differs for name in _CACHE_COUNTS)
 
 
-def judge_period(rows: list[RowComparison], tolerance: float) -> dict[RowComparison, Judgement]:
+def judge_period(
+    rows: list[RowComparison], tolerance: float, with_gaps: Callable[[RowComparison, Judgement], Judgement]
+) -> dict[RowComparison, Judgement]:
     """Judge the rows of one period. Where usage and cost are in different rows, the usage explains the cost."""
     judgements = {row: judge(row, tolerance) for row in rows}
     counted = [row for row in rows if row.charge == "model" and row.billed.input_tokens is not None]
+    judgements |= {row: with_gaps(row, judgements[row]) for row in counted}
     for row in rows:
         if judgements[row].verdict == "price_differs" and row.charge == "model" and row not in counted:
             related = [judgements[other] for other in counted if ALL_MODELS in (row.item, other.item)]
@@ -95,7 +99,7 @@ def judge_period(rows: list[RowComparison], tolerance: float) -> dict[RowCompari
                 judgements[row] = Judgement(cause, ("cost_usd",))
             elif related and all(other.verdict == "match" for other in related):
                 judgements[row] = Judgement("price_differs", ("cost_usd",), usage_agrees=True)
-    return judgements
+    return judgements | {row: with_gaps(row, judgements[row]) for row in rows if row not in counted}
 
 
 def judge(row: RowComparison, tolerance: float) -> Judgement:
@@ -124,6 +128,30 @@ def judge(row: RowComparison, tolerance: float) -> Judgement:
     return Judgement("match", (), has_usage)
 
 
+def judge_sized_gaps(
+    row: RowComparison, judgement: Judgement, tolerance: float, missing_usd: float, worths: list[float]
+) -> Judgement:
+    """Judge first whether gaps of this size explain the missing tokens, and then whether those explain the money.
+
+    `worths` are what the tokens may be worth, the likeliest first. Without any, there is only the money to go by.
+    """
+    difference = (row.billed.cost_usd or 0) - (row.recorded.cost_usd or 0)
+    tokens_usd = worths[0] if worths and worths[0] > 0 else None
+    if (short := tokens_usd or difference) <= 0:
+        return judgement._replace(verdict="known_gap")
+    gaps = SizedGaps(missing_usd, tokens_usd, 0)
+    if short > missing_usd * _ESTIMATE_FACTOR:
+        return judgement._replace(gaps=gaps._replace(unexplained_usd=short - missing_usd))
+    low, high = min([missing_usd, *worths]), max([missing_usd, *worths])  # a gap may have a rate of its own
+    if tokens_usd and (_money_gap(row, tolerance, low) < 0 or _money_gap(row, tolerance, high) > 0):
+        return judgement._replace(
+            verdict="price_differs",
+            differs=tuple(dict.fromkeys((*judgement.differs, "cost_usd"))),
+            gaps=gaps._replace(unexplained_usd=difference - missing_usd),
+        )
+    return judgement._replace(verdict="known_gap", gaps=gaps)
+
+
 def usage_spread(row: RowComparison) -> float:
     """The largest share by which a token count of the ledger is off."""
     pairs = ((getattr(row.billed, name), getattr(row.recorded, name)) for name in ("input_tokens", "output_tokens"))
@@ -140,11 +168,11 @@ def _count_gap(row: RowComparison, name: str, tolerance: float) -> int:
     return 0 if max(short, excess) <= tolerance * billed else int(short if short >= excess else -excess)
 
 
-def _money_gap(row: RowComparison, tolerance: float) -> float:
+def _money_gap(row: RowComparison, tolerance: float, added_usd: float = 0.0) -> float:
     """The dollars that the ledger is short by, negative if it has too much, and 0 within the tolerance."""
     if row.billed.cost_usd is None:
         return 0.0
-    (low, high), recorded = row.cost_range(), row.recorded.cost_usd or 0.0
+    (low, high), recorded = row.cost_range(), (row.recorded.cost_usd or 0.0) + added_usd
     unbilled = (row.requests and row.requests.unbilled.cost_usd) or 0.0
     short, excess = low - (recorded - unbilled), max(recorded - high, unbilled)
     allowed = tolerance * abs(row.billed.cost_usd) + _COST_STEP_USD * max(row.recorded.calls or 0, 1000)

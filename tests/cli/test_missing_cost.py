@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.sized_gaps import spent
+from tests.support.sized_gaps import estimated, spent
 from tests.support.spans import chat, task
 
 pytestmark = pytest.mark.databases("sqlite")
@@ -44,7 +44,7 @@ def test_the_size_stands_beside_each_lower_bound(runs, cli, ledger):
 def test_what_the_baseline_lacks_lowers_a_change_and_what_the_other_lacks_raises_it(runs, cli):
     found = json.loads(cli("compare", "a", "b", "--json").out)
     cost, tokens, *_ = found["changes"]
-    assert (cost["change"], cost["bound"], tokens["margin"]) == (-0.5, "unknown", None)
+    assert (cost["change"], cost["bound"], tokens["margin"]) == (-0.5, "approximate", None)
     assert cost["margin"] == pytest.approx(
         {"low_usd": -0.6, "high_usd": -0.45, "low_pct": -100 * 0.6 / 2.1, "high_pct": -22.5}
     )
@@ -69,6 +69,42 @@ def test_the_verdict_names_a_direction_only_beyond_the_margin(runs, ledger):
     ]
 
 
+def test_a_change_in_cost_is_known_even_if_a_side_has_only_gaps(runs, send, cli, ledger):
+    send(*spent("x", 1), *spent("y", missing_usd=0.05, error="timed out"), run="c")
+    for pair in [("a", "blind"), ("blind", "b"), ("whole", "blind"), ("blind", "blind"), ("b", "c")]:
+        found = ledger.compare(*pair)
+        changes = [(one.change, one.bound) for one in found.changes if one.name.endswith("_usd")]
+        changes += [(one.cost_change_usd, one.cost_bound) for one in (*found.parts, *found.subjects)]
+        assert all(change is not None and bound != "unknown" for change, bound in changes), pair
+        assert "unknown" not in found.verdict
+    assert not lacking(cli("compare", "b", "c"), "y ≥ $0.5000 unknown ≈ -$0.5000", "-$0.5500 to -$0.4500")
+
+
+@pytest.mark.parametrize(
+    ("alias", "snapshot", "where", "missing_usd"),
+    [
+        ("gpt-5-mini", "gpt-5-mini-2025-08-07", ["model=gpt-5-mini-2025-08-07"], 0.25),
+        ("gpt-5-mini", "gpt-5-mini-2025-08-07", ["model=gpt-5-mini-2025-08-07", "model!=gpt-5-mini"], 0),
+        ("gpt-5", "gpt-5-mini-2025-08-07", ["model=gpt-5-mini-2025-08-07"], 0),
+        ("gpt-4o-2024-05-13", "gpt-4o-2024-08-06", ["model=gpt-4o-2024-08-06"], 0),
+        ("claude-3-5-haiku-latest", "claude-3-5-haiku-20241022", ["model_family=claude-3-5-haiku"], 0.8),
+    ],
+)
+def test_a_filter_on_a_snapshot_has_the_gaps_of_its_alias(send, cli, ledger, alias, snapshot, where, missing_usd):
+    provider = "anthropic" if "claude" in alias else "openai"
+    send(own := task("x"), chat(own, model=snapshot, provider=provider))
+    send(own := task("y"), chat(own, model=alias, provider=provider, **estimated(1_000_000)))
+    found = ledger.usage("model", where=where)
+    assert found.total.missing_cost_usd == sum(one.missing_cost_usd for one in found.items) == missing_usd
+    assert (
+        ledger.tasks(where=where).task_count == len(list(ledger.export("calls", where=where))) == 1 + bool(missing_usd)
+    )
+    filters = [f"--where={one}" for one in where]
+    assert cli("usage", *filters, "--max-cost", "1", "--max-missing", "5%").status == bool(missing_usd)
+    assert cli("prune", *filters, "--yes").status == 0
+    assert [one.subject_path for one in ledger.tasks().items] == ["y"]
+
+
 def test_a_gate_judges_the_sum_within_the_share(runs, cli):
     for command, status, words in [
         ("report a --max-cost 2.10 --max-missing 5%", 0, "Gate passed."),
@@ -89,7 +125,7 @@ def test_a_gate_judges_the_sum_within_the_share(runs, cli):
     ]:
         result = cli(*command.split())
         assert (result.status, lacking(result, words)) == (status, []), command
-    assert "--max-missing" not in cli("report", "unsized", "--max-cost", "9").words
+    assert "With --max-missing" not in cli("report", "unsized", "--max-cost", "9").words
 
 
 def test_a_bad_share_is_refused(cli):

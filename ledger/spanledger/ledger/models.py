@@ -85,9 +85,9 @@ _ToolArguments = Annotated[Any, _UNLESS_HIDDEN]
 RunStatus = Literal["open", "completed", "failed", "cancelled", "interrupted", "incomplete"]
 RunKind = Literal["batch", "chat"]
 
-Bound = Literal["exact", "at_least", "at_most", "unknown"]
-"""How the true change relates to the one given: `at_least` if B's figure is a lower bound, `at_most` if A's is, and
-`unknown` if both are."""
+Bound = Literal["exact", "at_least", "at_most", "approximate", "unknown"]
+"""How the true change relates to the one given: `at_least` if B's figure is a lower bound, `at_most` if A's is. If
+both are, it is `approximate` where there is a margin, and `unknown` otherwise."""
 
 
 class Advice(PublicModel):
@@ -264,7 +264,7 @@ class MissingCosts(PublicModel):
     """Null if a gap has no size, or if the figure is not money."""
     b_missing_cost_usd: float | None
     margin: Margin | None
-    """Null if nothing is missing, or if either side's cost or missing cost is null."""
+    """Null if nothing is missing, or if the change or either side's missing cost is null."""
 
 
 class Change(MissingCosts):
@@ -276,7 +276,7 @@ class Change(MissingCosts):
     change: float | None
     change_pct: float | None
     bound: Bound
-    """The true change is `at_least` this if B's figure has gaps, `at_most` if A's has, and `unknown` if both have."""
+    """`at_least` if B's figure has gaps, and `at_most` if A's has. If both have, `approximate` or else `unknown`."""
 
 
 class SpendChange(MissingCosts):
@@ -743,9 +743,10 @@ class ReconciledRow(PublicModel):
     runs: list[RunGaps] = Field(default_factory=list)
     """Some of the runs whose gaps may explain the difference."""
     missing_cost_usd: float | None = None
-    """An estimate of what the ledger's gaps cost here. Null unless the bill is higher and every gap has a size."""
+    """An estimate of what the ledger's gaps cost here. Null unless the bill has more and every gap has a size."""
     unexplained_usd: float | None = None
-    """The part of the difference that `missing_cost_usd` does not account for."""
+    """The difference less `missing_cost_usd`, or 0 if the gaps explain it. If calls are missing from an export with
+    tokens, the difference is the worth of those tokens at the ledger's rates."""
     possible_duplicates: list[FlaggedCall] = Field(default_factory=list)
     requests: UnmatchedRequests | None = None
     implied_rates: dict[str, float] | None = None

@@ -40,7 +40,7 @@ const PARTS = {
 const BOUNDS = {
   at_least: ["≥", "B is incomplete, so the change may be higher"],
   at_most: ["≤", "A is incomplete, so the change may be lower"],
-  unknown: ["≈", "The change in what is known. A and B are both incomplete"],
+  approximate: ["≈", "The change in what is known. A and B are both incomplete"],
 };
 const MORE_SUBJECTS = 200;
 
@@ -90,7 +90,7 @@ const inA = (format, value, bound) => bounded(format, value, bound === "exact" |
 const inB = (format, value, bound) => bounded(format, value, bound === "exact" || bound === "at_most");
 
 function changeOf(format, value, bound, margin) {
-  if (value == null || (bound === "unknown" && !margin)) return unknown();
+  if (value == null || bound === "unknown") return unknown();
   if (bound === "exact") return signed(format, value);
   const [sign, title] = BOUNDS[bound];
   const [low, high] = format === percent ? [margin?.low_pct, margin?.high_pct] : [margin?.low_usd, margin?.high_usd];
@@ -105,7 +105,9 @@ const FIGURE_COLUMNS = [
   number("A", (row) => withMissing(inA(row.format, row.a, row.bound), row.a_missing_cost_usd)),
   number("B", (row) => withMissing(inB(row.format, row.b, row.bound), row.b_missing_cost_usd)),
   number("Change", (row) => changeOf(row.format, row.change, row.bound, row.margin)),
-  number("Relative", (row) => (row.a === 0 ? notApplicable() : changeOf(percent, row.change_pct, row.bound, row.margin))),
+  number("Relative", (row) =>
+    row.a === 0 || (row.margin && !row.a) ? notApplicable() : changeOf(percent, row.change_pct, row.bound, row.margin),
+  ),
 ];
 const COST_COLUMNS = [
   number("Cost in A", (one) =>

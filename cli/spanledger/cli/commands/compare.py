@@ -13,7 +13,7 @@ from spanledger.ledger import BadInput
 from spanledger.ledger.reports.wording import UNKNOWN, about, at_least, count, duration, money, nonzero_flags, percent
 
 if TYPE_CHECKING:
-    from spanledger.ledger.models import Bound, Change, Comparison, Margin, MissingCosts, Side, SpendChange
+    from spanledger.ledger.models import Bound, Change, Comparison, MissingCosts, Side, SpendChange
 
 _Formatter = Callable[[float | None], str]
 
@@ -43,7 +43,7 @@ _PARTS = {
     "removed": "Removed subjects",
     "without_subject": "Tasks without a subject",
 }
-_SIGNS: "dict[Bound, str]" = {"exact": "", "at_least": "≥ ", "at_most": "≤ ", "unknown": "≈ "}
+_SIGNS: "dict[Bound, str]" = {"exact": "", "at_least": "≥ ", "at_most": "≤ ", "approximate": "≈ "}
 _MISSING = "  with missing"
 _SPEND = (">A", ">B", ">Change", ">Tokens")
 
@@ -150,8 +150,8 @@ def _tables(found: "Comparison", as_text: Callable[[str], str]) -> Iterator[_Tab
 
 def _figure_rows(figure: "Change") -> Iterator[tuple[str, ...]]:
     (name, shown), bound, margin = _FIGURES[figure.name], figure.bound, figure.margin
-    relative = "" if figure.change_pct is None else _change(figure.change_pct, bound, percent, margin)
-    yield name, *_sides(figure.a, figure.b, bound, shown), _change(figure.change, bound, shown, margin), relative
+    relative = "" if figure.change_pct is None else _change(figure.change_pct, bound, percent)
+    yield name, *_sides(figure.a, figure.b, bound, shown), _change(figure.change, bound, shown), relative
     if missing := _missing_cells(figure):
         yield _MISSING, *missing, _range(margin.low_pct, margin.high_pct, percent) if margin else ""
 
@@ -162,7 +162,7 @@ def _spend_rows(spend: "SpendChange", *first_cells: str) -> Iterator[tuple[str, 
         *first_cells,
         a if spend.a_task_count else "-",
         b if spend.b_task_count else "-",
-        _change(spend.cost_change_usd, spend.cost_bound, money, spend.margin),
+        _change(spend.cost_change_usd, spend.cost_bound, money),
         _change(spend.token_change, spend.token_bound, count),
     )
     if missing := _missing_cells(spend):
@@ -185,8 +185,8 @@ def _sides(a: float | None, b: float | None, bound: "Bound", shown: _Formatter) 
     )
 
 
-def _change(value: float | None, bound: "Bound", shown: _Formatter, margin: "Margin | None" = None) -> str:
-    if value is None or (bound == "unknown" and not margin):
+def _change(value: float | None, bound: "Bound", shown: _Formatter) -> str:
+    if value is None or bound == "unknown":
         return UNKNOWN
     return _SIGNS[bound] + _signed(value, shown)
 

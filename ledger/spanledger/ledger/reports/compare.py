@@ -85,16 +85,10 @@ def _find_sides(snapshot: Snapshot, ids: list[str], kind: str | None) -> tuple[s
 
 def _change(name: str, side_a: FieldValues, side_b: FieldValues) -> Change:
     a, b = side_a[name], side_b[name]
-    change = _difference(a, b)
-    return Change(
-        name=name,
-        a=a,
-        b=b,
-        change=change,
-        change_pct=None if change is None or not a else 100 * change / a,
-        bound=_bound_of(_is_whole(name, side_a), _is_whole(name, side_b)),
-        **_margin_fields(a, b, _missing(name, side_a), _missing(name, side_b)),
-    )
+    bound = _bound_of(_is_whole(name, side_a), _is_whole(name, side_b))
+    change, bound, missing = _with_missing(a, b, bound, _missing(name, side_a), _missing(name, side_b))
+    change_pct = None if change is None or not a else 100 * change / a
+    return Change(name=name, a=a, b=b, change=change, change_pct=change_pct, bound=bound, **missing)
 
 
 def _missing(figure: str, side: FieldValues) -> float | None:
@@ -107,14 +101,23 @@ def _missing(figure: str, side: FieldValues) -> float | None:
     return missing_usd if figure == "estimated_cost_usd" else None
 
 
-def _margin_fields(a: float | None, b: float | None, a_missing: float | None, b_missing: float | None) -> FieldValues:
-    """Each side may lack anything up to its estimate. What A lacks lowers the change, and what B lacks raises it."""
-    margin = None
-    if a is not None and b is not None and a_missing is not None and b_missing is not None and a_missing + b_missing:
-        low, high = _difference(a + a_missing, b), _difference(a, b + b_missing)
-        percentages = (100 * low / (a + a_missing), 100 * high / a) if a else (None, None)
-        margin = Margin(low_usd=low, high_usd=high, low_pct=percentages[0], high_pct=percentages[1])
-    return {"a_missing_cost_usd": a_missing, "b_missing_cost_usd": b_missing, "margin": margin}
+def _with_missing(
+    a: float | None, b: float | None, bound: Bound, a_missing: float | None, b_missing: float | None
+) -> tuple[float | None, Bound, FieldValues]:
+    """The change, its bound, and the fields of `MissingCosts`.
+
+    Each side may lack anything up to its estimate. What A lacks lowers the change, and what B lacks raises it.
+    """
+    fields: FieldValues = {"a_missing_cost_usd": a_missing, "b_missing_cost_usd": b_missing, "margin": None}
+    if bound != "exact" and a_missing is not None and b_missing is not None:
+        # A side with gaps may have no known cost, so that its estimate is all that it has.
+        a, b = a if bound == "at_least" else a or 0, b if bound == "at_most" else b or 0
+        if a is not None and b is not None:
+            low, high = _difference(a + a_missing, b), _difference(a, b + b_missing)
+            percentages = (100 * low / (a + a_missing), 100 * high / a) if a else (None, None)
+            fields["margin"] = Margin(low_usd=low, high_usd=high, low_pct=percentages[0], high_pct=percentages[1])
+            bound = "approximate" if bound == "unknown" else bound
+    return _difference(a, b), bound, fields
 
 
 def _may_yet_fail(side: FieldValues) -> bool:
@@ -151,7 +154,9 @@ def _verdict(cost: Change) -> str:
 
 def _verdict_with_margin(cost: Change, margin: Margin) -> str:
     sides = (("A", cost.a_missing_cost_usd), ("B", cost.b_missing_cost_usd))
-    missing = " and ".join(f"{money(missing_usd)} from {name}" for name, missing_usd in sides if missing_usd)
+    missing = " and ".join(f"{money(missing_usd)} from {name}" for name, missing_usd in sides if missing_usd) or money(
+        0
+    )
     verb = "rose" if (cost.change or 0) > 0 else "fell"
     if not cost.change:
         known = "The known cost did not change"
@@ -247,6 +252,9 @@ def _compare_subjects(snapshot: Snapshot, kind: str, side_a: Side, side_b: Side,
         return _bound_of(a.has_all_tasks and in_a.is_whole(what), b.has_all_tasks and in_b.is_whole(what))
 
     def change(in_a: _SubjectSpend, in_b: _SubjectSpend) -> FieldValues:
+        cost_change, cost_bound, missing = _with_missing(
+            usd(in_a.nanos), usd(in_b.nanos), bound("cost", in_a, in_b), a.missing_usd(in_a), b.missing_usd(in_b)
+        )
         return {
             "a_task_count": in_a.task_count,
             "b_task_count": in_b.task_count,
@@ -255,10 +263,10 @@ def _compare_subjects(snapshot: Snapshot, kind: str, side_a: Side, side_b: Side,
             "a_cost_usd": usd(in_a.nanos),
             "b_cost_usd": usd(in_b.nanos),
             "token_change": _difference(in_a.tokens, in_b.tokens),
-            "cost_change_usd": usd(_difference(in_a.nanos, in_b.nanos)),
-            "cost_bound": bound("cost", in_a, in_b),
+            "cost_change_usd": cost_change,
+            "cost_bound": cost_bound,
             "token_bound": bound("tokens", in_a, in_b),
-            **_margin_fields(usd(in_a.nanos), usd(in_b.nanos), a.missing_usd(in_a), b.missing_usd(in_b)),
+            **missing,
         }
 
     def listed(part: str) -> list[FieldValues]:

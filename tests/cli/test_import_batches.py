@@ -29,6 +29,14 @@ def test_a_file_counts_once_under_the_latest_run(kind, cli, ledger, tmp_path):
     assert answers.TEXT not in repr(ledger.task(ledger.run_usage("a").items[0].task_id))
 
 
+def test_an_old_line_keeps_its_own_time(cli, ledger, tmp_path):
+    batch, file = OpenAiBatch([answers.chat()]), tmp_path / "results.jsonl"
+    batch.lines[0]["response"]["body"]["created"] = 1_767_225_600
+    file.write_bytes(jsonl(batch.lines))
+    assert "stay in the run where it filed them" in cli("import", file, "--run", "a").out
+    assert ledger.usage(since="2026-01-01", until="2026-01-02").total.llm_step_count == 1
+
+
 @pytest.mark.parametrize("options", [(), ("--run", "a")])
 def test_a_broken_line_is_a_gap_until_the_whole_file_comes(options, cli, ledger, tmp_path):
     batch, file = OpenAiBatch(), tmp_path / "results.jsonl"

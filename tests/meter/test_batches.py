@@ -21,6 +21,7 @@ from spanledger.ledger.dialects.producers.batches import unpacked
 from spanledger.ledger.dialects.producers.meter import BATCH_NEWS
 from spanledger.ledger.dialects.reading import Batch
 from spanledger.ledger.store import PruneSelection
+from spanledger.ledger.store.facts.stored_traces import find_traces, load_facts
 from tests.support import answers
 from tests.support.batches import CUSTOM_ID, AnthropicBatch, GeminiBatch, OpenAiBatch, jsonl
 from tests.support.clients import KEY, anthropic_at, gemini_at, openai_at
@@ -158,7 +159,47 @@ def test_a_batch_that_ends_with_nothing_billed_leaves_no_gap(wire, recording):
         wire.add(whole(cancelled.status("cancelled")), whole({"data": [errored.status(wire)], "has_more": False}))
         client.batches.cancel(cancelled.id)
         claude.messages.batches.list()
-    assert (seen.calls, seen.cost, seen.flags) == ((0, 0), 0, {})
+    assert (seen.calls, seen.row.estimated_cost_usd, seen.flags) == ((0, 0), 0, {})
+
+
+def test_a_task_that_only_asks_after_a_batch_costs_nothing(wire, recording):
+    batch, client = OpenAiBatch(), openai_at(wire.url)
+    with recording():
+        batch.submit(wire, client)
+    for ask in (partial(batch.poll, state="in_progress"), batch.poll, batch.poll, batch.read_file):
+        with recording() as seen:
+            ask(wire, client)
+        assert (seen.row.estimated_cost_usd, seen.flags) == (0, {})
+
+
+@pytest.mark.parametrize("reused", [("id",), ("file",), ("id", "file")])
+@pytest.mark.parametrize("by_one_process", [True, False])
+def test_a_server_that_uses_its_ids_again(reused, by_one_process, wire, recording, now):
+    first, second, client, runs = OpenAiBatch(), OpenAiBatch([answers.chat()]), openai_at(wire.url), []
+    vars(second).update({name: getattr(first, name) for name in reused})
+    for batch in (first, second):
+        with recording() as seen:
+            batch.submit(wire, client)
+        assert seen.flags == {"unread_usage": 1}
+        batch.poll(wire, client)
+        if not by_one_process:
+            forget_statuses()
+        batch.read_file(wire, client)
+        runs.append(seen)
+    assert list(map(now, runs)) == [(3, 3 * first.line_usd, {}), (1, first.line_usd, {})]
+
+
+@pytest.mark.parametrize("are_submitted", [True, False])
+def test_two_lines_with_one_response_id_both_count(are_submitted, wire, recording, now):
+    answer, client, runs = answers.chat(), openai_at(wire.url), []
+    for batch in (OpenAiBatch([answer]), OpenAiBatch([answer])):
+        with recording() as seen:
+            if are_submitted:
+                batch.submit(wire, client)
+            batch.fetch(wire, client)
+        runs.append(seen)
+    found = sorted(map(now, runs), key=lambda one: len(one[2]))
+    assert found == [(1, batch.line_usd, {}), (1, batch.line_usd, {"possible_duplicates": 1})]
 
 
 def test_a_billed_line_that_cannot_be_read_is_a_gap(wire, recording):
@@ -202,6 +243,10 @@ def test_other_files_pass_untouched(wire, recording):
         jsonl([{"messages": answers.MESSAGES}] * 3),
         jsonl([{"key": "a", "status": "ok", "response": {"text": "Hello"}}, {"key": "b"}]),
         jsonl([{"id": 1, "response": answers.gemini()}]),
+        jsonl([{"id": 1, "custom_id": "q", "prompt": "Hi", "response": {"body": "hello"}}] * 3),
+        jsonl([{"custom_id": "q", "response": {"status_code": 200, "body": {"text": "hello"}}}] * 9),
+        jsonl([{"id": 1, "question": "Whom should we hire?" * 5, "response": {"candidates": ["Ann", "Bob"]}}] * 3),
+        jsonl([{"key": "a", "prompt": "Hi", "response": answers.gemini()}]),
         random.Random(0).randbytes(100_000),
         b"",
     ]
@@ -209,8 +254,63 @@ def test_other_files_pass_untouched(wire, recording):
         for file in files:
             wire.add(Answer([file] if file else []))
             assert openai_at(wire.url).files.content("file-1").content == file
+            wire.add(Answer([file] if file else []))
+            assert gemini_at(wire.url).files.download(file="files/own") == file
     assert (seen.calls, seen.flags) == ((0, 0), {})
     assert not any(BATCH_NEWS in span.attributes for span in seen.spans)
+
+
+@pytest.mark.parametrize(("first_key", "is_named"), [("anything", True), ("request", False)])
+def test_lines_may_begin_with_another_key(first_key, is_named, wire, recording):
+    batch, client = GeminiBatch(), gemini_at(wire.url)
+    batch.lines = [{first_key: {"text": "Hello. " * 20}, **line} for line in batch.lines]
+    with recording() as seen:
+        (batch.fetch if is_named else batch.read_file)(wire, client)
+    assert (seen.calls, seen.cost, seen.flags) == ((3, 0), 3 * batch.line_usd, {})
+
+
+def test_a_model_call_that_states_no_usage_gives_way_to_the_lines(wire, recording, tracing, now):
+    batches, client = [OpenAiBatch(), OpenAiBatch()], openai_at(wire.url)
+    with recording() as seen, model_call("gpt-5-mini"):
+        for batch in batches:
+            batch.submit(wire, client)
+    batches[0].fetch(wire, client)
+    assert now(seen) == (3, 3 * batch.line_usd, {"unread_usage": 1})
+    (advice,) = tracing.ledger.run_summary(seen.run_id).advice
+    assert ("fetch them" in advice.message, "model_call" in advice.message) == (True, False)
+    batches[1].fetch(wire, client)
+    assert now(seen) == (6, 6 * batch.line_usd, {})
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("openai", "saved/{id}_output (1).jsonl"),
+        ("openai", "{file}.jsonl"),
+        ("openai", None),
+        ("anthropic", "{id}_results.jsonl"),
+        ("gemini's file", "{id}.jsonl"),
+    ],
+)
+def test_an_imported_file_is_tied_to_its_submission(kind, name, wire, recording, tracing, now):
+    batch, client = KINDS[kind][0](), KINDS[kind][1](wire.url)
+    with session(uuid.uuid4().hex, tags={"team": "search"}), recording() as seen:
+        batch.submit(wire, client)
+        if name == "{file}.jsonl":
+            batch.poll(wire, client)
+
+    def read(content):
+        importer = Importer(tracing.ledger._store, lambda _: None, "other", batch_id=None if name else batch.id)
+        importer.read((name or "x").format(**vars(batch)), io.BufferedReader(io.BytesIO(content)))
+        return now(seen)
+
+    if kind == "openai":  # its file of errors
+        assert read(jsonl(batch.lines[3:])) == (0, 0, {"unread_usage": 1})
+    assert read(jsonl(batch.lines[:2])[:-20]) == (1, batch.line_usd, {"unread_usage": 1})
+    assert read(jsonl(batch.lines)) == read(jsonl(batch.lines)) == (3, 3 * batch.line_usd, {})
+    batch.fetch(wire, client)
+    assert now(seen) == (3, 3 * batch.line_usd, {})
+    assert tracing.ledger.usage(where=[f"run={seen.run_id}", "tag:team=search"]).total.llm_step_count == 3
 
 
 @pytest.mark.parametrize("around", ["submission", "each result"])
@@ -250,14 +350,14 @@ def traffic(wire, tracing, exported):
     for run_id in ("fetching", "again"):
         forget_statuses()
         for batch, client_at in batches:
-            with run(run_id), task():
+            with run(run_id), task(f"{run_id}-subject", user=f"{run_id}-user", tags={"by": f"{run_id}-tag"}):
                 batch.fetch(wire, client_at(wire.url))
     spans = decode_protobuf(encode_spans(exported.get_finished_spans()).SerializeToString())
     return [batch for batch, _ in batches], spans
 
 
-def import_lines(store, batch, run_id):
-    Importer(store, pytest.fail, run_id).read("results", io.BufferedReader(io.BytesIO(jsonl(batch.lines))))
+def import_lines(store, batch, run_id, name="results"):
+    Importer(store, pytest.fail, run_id).read(name, io.BufferedReader(io.BytesIO(jsonl(batch.lines))))
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -265,6 +365,7 @@ def test_order_repeats_and_imports_do_not_change_the_bill(seed, traffic, store, 
     (batches, spans), rng = traffic, random.Random(seed)
     arrivals = [partial(store.append, Batch().read([span])) for span in spans + rng.sample(spans, 10)]
     arrivals += [partial(import_lines, store, batch, run_id) for batch in batches for run_id in (None, "imported")]
+    arrivals += [partial(import_lines, store, batch, "named", f"{batch.id}.jsonl") for batch in batches]
     for arrive in rng.sample(arrivals, len(arrivals)):
         arrive()
         if rng.random() < 0.4:
@@ -278,10 +379,15 @@ def test_lines_are_pruned_with_their_submission_and_not_with_a_fetch(traffic, st
     batches, spans = traffic
     store.append(Batch().read(spans))
     import_lines(store, batches[0], "imported")
+    import_lines(store, batches[1], "imported", batches[1].id)
     for run_id, left in (("again", 9), ("fetching", 6), ("submitting", 0)):
         store.catch_up()
         store.prune(PruneSelection(run_id))
         assert (ledger.usage().total.llm_step_count or 0) == left
+        with store.database.reading() as connection:
+            traces = find_traces(connection, range(100))
+            load_facts(connection, traces)
+        assert run_id not in repr([trace.old + trace.new for trace in traces])
 
 
 def test_erasing_the_submitter_keeps_the_figures(traffic, store, ledger):

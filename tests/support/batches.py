@@ -27,7 +27,8 @@ class OpenAiBatch:
         self.id, self.file = f"batch_{uuid.uuid4().hex}", f"file-{uuid.uuid4().hex}"
         bodies = [answers.chat(), answers.response(), answers.chat()] if bodies is None else bodies
         self.billed = len(bodies)
-        responses = [{"status_code": 200, "body": body} for body in bodies]
+        dated = [{key: ENDED_S if key.startswith("created") else one[key] for key in one} for one in bodies]
+        responses = [{"status_code": 200, "body": body} for body in dated]
         responses.append({"status_code": 400, "body": {"error": {"message": "no"}}})
         self.lines = [self._line(index, response) for index, response in enumerate(responses)]
         self.lines.append(self._line(-1, None, {"code": "batch_expired", "message": "late"}))

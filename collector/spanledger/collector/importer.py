@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import PurePath
 from typing import Any
 
 import msgspec
@@ -17,13 +18,13 @@ from spanledger.collector.files.broken_parts import FileGaps, SkippedParts
 from spanledger.collector.files.formats import FORMATS, NotSpans, decode_document
 from spanledger.collector.files.scanner import Piece, Scanner
 from spanledger.collector.limits import MAX_REQUEST_BYTES
-from spanledger.ledger.dialects.payloads.batches import Result, ResultReader
+from spanledger.ledger.dialects.payloads.batches import Result, ResultReader, batch_name, name_on_disk
 from spanledger.ledger.dialects.reading import Batch
 from spanledger.ledger.errors import BadInput, StoreBusy
 from spanledger.ledger.facts import BatchNews, Fact, Origin
 from spanledger.ledger.spans import SpanData
 from spanledger.ledger.store import Store, retry_while_busy
-from spanledger.ledger.text import hex_digest, int_digest, label
+from spanledger.ledger.text import hex_digest, label
 
 _SPANS_PER_COMMIT = 2_000
 _TEXTS_PER_COMMIT = 4_000
@@ -40,6 +41,7 @@ class Importer:
     run_id: str | None = None
     keep_content: bool = True
     max_request_bytes: int = MAX_REQUEST_BYTES
+    batch_id: str | None = None
     spans: int = 0
     results: int = 0
     """The lines of batches' results, billed or not."""
@@ -48,7 +50,7 @@ class Importer:
 
     def read(self, name: str, source: io.BufferedReader) -> None:
         """Store all of a file that can be read. The rest is reported by its line, and leaves a gap."""
-        file = _FileImport(self)
+        file = _FileImport(self, batch_name(self.batch_id) if self.batch_id else name_on_disk(PurePath(name).name))
         file.read(source)
         self.spans += file.spans
         self.results += file.results
@@ -70,7 +72,7 @@ class Importer:
 class _FileImport:
     """The state of one file's import."""
 
-    def __init__(self, importer: Importer) -> None:
+    def __init__(self, importer: Importer, batch_or_file: int) -> None:
         self._store, self._max_bytes = importer.store, importer.max_request_bytes
         self._run_id, self._began_ns = label(importer.run_id), time.time_ns()
         self._batch = Batch(importer.keep_content)
@@ -78,6 +80,8 @@ class _FileImport:
         self.gaps = FileGaps(self._store, self._run_id)
         self.spans, self.results, self.from_console = 0, 0, False
         self._results, self._trace_id = ResultReader(), b""
+        self._names = (batch_or_file,)
+        self._billed, self._free, self._may_be_errors = set[int](), 0, True
         filed_at_ns = self._began_ns if self._run_id else 0
         self._results_origin = Origin("spanledger.import", 0, filed_run_id=self._run_id, filed_at_ns=filed_at_ns)
         # `broken` has only the skipped parts that looked like spans. It is what counts in the console exporter's
@@ -92,6 +96,8 @@ class _FileImport:
                 self._add(piece, piece.value)
             if len(self._batch.facts) >= _SPANS_PER_COMMIT or len(self._batch.texts) >= _TEXTS_PER_COMMIT:
                 self._commit()
+        if not (self.skipped.stretches or self._may_be_errors):
+            self._add_news(0, BatchNews(self._names, billed=len(self._billed), free=self._free, is_imported=True))
         self._commit()
 
     def why_no_spans(self) -> str:
@@ -147,13 +153,21 @@ class _FileImport:
         self.results += 1
         self.skipped.end_stretch()
         self.broken.end_stretch()
+        # OpenAI's errors come in a file of their own, which does not show that nothing was billed.
+        self._may_be_errors &= result.provider == "openai" and not result.line
         if line := result.line:
-            origin, now_ns = self._results_origin, self._began_ns
-            self._trace_id = self._trace_id or bytes.fromhex(hex_digest(f"batch {line.key} {origin.filed_at_ns}"))
-            news = BatchNews((int_digest(self._trace_id.hex()),), (line,), result.provider, is_imported=True)
-            span_id = bytes.fromhex(hex_digest(f"{line.key} {now_ns}"))[:8]
-            self._batch.facts.append(fact := Fact(self._trace_id, span_id, b"", now_ns, now_ns, origin, batch=news))
-            self.gaps.see([fact])
+            self._billed.add(line.key)
+            news = BatchNews(self._names, (line,), result.provider, is_imported=True)
+            self.gaps.see([self._add_news(line.key, news)])
+        else:
+            self._free += 1
+
+    def _add_news(self, key: int, news: BatchNews) -> Fact:
+        origin, now_ns = self._results_origin, self._began_ns
+        self._trace_id = self._trace_id or bytes.fromhex(hex_digest(f"batch {key or self._names} {origin.filed_at_ns}"))
+        span_id = bytes.fromhex(hex_digest(f"{key} {now_ns}"))[:8]
+        self._batch.facts.append(fact := Fact(self._trace_id, span_id, b"", now_ns, now_ns, origin, batch=news))
+        return fact
 
     def _filed_under_run(self, spans: list[SpanData]) -> list[SpanData]:
         """Mark the spans as belonging to the run that `--run` names, if it was given."""

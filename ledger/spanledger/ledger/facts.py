@@ -194,9 +194,9 @@ class ModelCallFact(_Stored):
     thread: int | None = None
     """Calls with the same number continue one conversation, as the meter saw from their requests."""
     batch_line: int | None = None
-    """The key of the batch's line that this call was made from. It is `fetched` if that came from an imported file."""
+    """The key of the batch's line that this call was made from. If `fetched`, the same line elsewhere is this call."""
     has_own_id: bool = False
-    """The line's response id is long and unique in its batch, so any other call with that id is the same call."""
+    """The line's response id is long and unique in its batch, so the application may have recorded the line by it."""
 
 
 class ToolCallFact(_Stored):
@@ -289,7 +289,7 @@ class BatchNews(_Stored):
     """What one span says of a batch. The span that submitted it also has a sign of usage."""
 
     names: tuple[int, ...]
-    """The digests of the ids of the batch and of its file of results, as far as they are known."""
+    """The digests of the ids of the batch and then of its file of results, as far as they are known."""
     lines: tuple[BatchLine, ...] = ()
     provider: str | None = None
     host: str | None = None

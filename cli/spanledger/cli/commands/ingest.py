@@ -102,6 +102,10 @@ def import_files(
     run: Annotated[
         str | None, typer.Option(metavar="ID", help="Put all the spans in this run, even those stored before.")
     ] = None,
+    batch: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="The batch whose results these are, if the file's name lacks its id."),
+    ] = None,
     prices: opt.Prices = None,
     no_content: opt.NoContent = False,
     max_request_mib: opt.MaxRequestMib = 64,
@@ -111,11 +115,13 @@ def import_files(
 
     Each FILE holds spans as JSON, such as OTLP, a download from Jaeger or the output of Python's console exporter.
     Or it holds the results of a batch at OpenAI, Anthropic or Gemini. It may be compressed with gzip. Use - for
-    standard input. Importing twice changes nothing.
+    standard input. Importing twice changes nothing. Results stay where the meter filed them, whatever --run says, if it
+    has read them too or has seen their batch submitted.
 
     Examples:
         spanledger import traces.jsonl
         spanledger import traces.jsonl.gz --run nightly-42
+        spanledger import results.jsonl --batch batch_abc123
     """
     import io
 
@@ -128,7 +134,7 @@ def import_files(
                 f"{name} is a folder. Name the files in it." if Path(name).is_dir() else f"There is no file {name}."
             )
     store = Store(db, prices=prices).open(create=True)
-    importer = Importer(store, complain, run, not no_content, max_request_mib * 2**20)
+    importer = Importer(store, complain, run, not no_content, max_request_mib * 2**20, batch)
     with progress_bar() as progress:
         for name in files:
             try:
@@ -142,6 +148,8 @@ def import_files(
     store.close()
     if importer.results:
         say(f"Imported {plural(importer.results, 'batch result')}.")
+        if run:
+            say("Any that the meter has read, or whose batch it saw submitted, stay in the run where it filed them.")
     if importer.spans or not (importer.problems or importer.results):
         say(f"Imported {plural(importer.spans, 'span')}.")
     if importer.files_read_in_part:

@@ -1,6 +1,7 @@
 """Reading the answers of Batch APIs as they pass: a submission's id, statuses, and files that may hold results.
 
-The ledger puts together what any processes have read, so this one's memory only serves budgets and saves work.
+The ledger puts together what any processes have read, so this one's memory only serves budgets, saves work, and
+tells a batch's file from a user's own.
 """
 
 import re
@@ -25,7 +26,9 @@ from spanledger.instrumentation._shared.span_attributes import without_none
 from spanledger.ledger import attributes as names
 from spanledger.ledger.accounting.calls.batches import call_of
 from spanledger.ledger.dialects.payloads.batches import (
+    Result,
     ResultReader,
+    batch_in,
     batch_name,
     file_name,
     read_status,
@@ -45,8 +48,9 @@ _MAX_LINE_BYTES = 32 * 1024 * 1024
 _MAX_HELD_LINES = 50_000
 _LINES_TO_TELL_BY = 3
 _START_BYTES = 64
-_START_OF_RESULTS = re.compile(rb'[\s\xef\xbb\xbf]*\{\s*"(?:id|custom_id|key|response|result|error|status|metadata)"')
-_BATCH_OF_FILE = re.compile(r"(batch_\w+)_output\.jsonl|^batch-(\w+)")  # as OpenAI and Gemini name their files
+_START_OF_RESULTS = re.compile(
+    rb'[\s\xef\xbb\xbf]*\{\s*"(?:id|custom_id|key|request|response|result|error|status|metadata)"'
+)
 
 
 @dataclass
@@ -62,10 +66,12 @@ class _Submitted:
 _submitted: OrderedDict[int, _Submitted] = OrderedDict()
 _recorded: OrderedDict[int, tuple[BatchNews, bool]] = OrderedDict()
 """The last status that was recorded of each ended batch. Every poll and list repeats it, at Gemini with all results."""
+_batch_of_file: OrderedDict[int, int] = OrderedDict()
 
 
 def forget_statuses() -> None:
     _recorded.clear()
+    _batch_of_file.clear()
 
 
 class BatchAnswer(AnswerBuilder):
@@ -77,14 +83,17 @@ class BatchAnswer(AnswerBuilder):
         self._buffer = bytearray()
         self._results = _Results(BatchNews((), provider=request.provider, host=request.host))
         self._is_results = request.answer is AnswerFormat.BATCH_RESULTS
-        self._start_is_judged = False
+        self._start_is_judged, self._doubtful_lines = False, 0
         self._attributes: dict[str, Any] = {}
 
     def sink_for(self, status: int, headers: Mapping[str, str]) -> Callable[[bytes], None]:
-        own = self._request.work_id or ""
-        found = _BATCH_OF_FILE.search(own) or _BATCH_OF_FILE.search(headers.get("content-disposition", ""))
-        of_file = (file_name(own), *([batch_name(found[1] or found[2])] if found else ()))
-        self._results.news.names = (batch_name(own),) if self._is_results else of_file
+        own, news = self._request.work_id or "", self._results.news
+        if self._request.answer is AnswerFormat.FILE:
+            stated = _batch_of_file.get(file := file_name(own))
+            batch = stated or batch_in(own) or batch_in(headers.get("content-disposition", ""))
+            self._is_results, news.names = stated is not None, (batch, file) if batch else (file,)
+        else:
+            news.names = (batch_name(own),)
         self.is_over = status == 206  # a range of bytes, whose first and last lines are cut
         return self._feed_status if self._request.answer is AnswerFormat.BATCH_STATUS else self._feed_lines
 
@@ -127,19 +136,23 @@ class BatchAnswer(AnswerBuilder):
         line, self._buffer, self._start_is_judged = self._buffer, bytearray(), True
         if line.strip():
             document = _decoded(line)
-            self._is_results |= self._results.add(document)
-            is_plainly_other = document is not None and not tells_of_an_error(mapping(document))
-            seen = self._results.billed + self._results.free
-            self.is_over = not self._is_results and (is_plainly_other or seen > _LINES_TO_TELL_BY)
+            result = self._results.add(document)
+            if result and result.is_proof and result.provider in ("openai", self._request.provider):
+                self._is_results = True
+            elif not self._is_results and (result is None or result.line):
+                self._doubtful_lines += 1
+                is_plainly_other = not (result or document is None or tells_of_an_error(mapping(document)))
+                self.is_over = is_plainly_other or self._doubtful_lines > _LINES_TO_TELL_BY
 
     def _take_statuses(self, body: Mapping[str, Any]) -> None:
         listed = mappings(first_of(body, ("data", "operations")))
         for news, inline in filter(None, map(read_status, listed or [body])):
             news.provider, news.host = self._request.provider, self._request.host
+            self._note_in_task()
             if self._request.job:
                 self._take_submission(news)
-            if submitted := _submitted.get(news.names[0]):
-                keep_latest(_submitted, news.names[-1], submitted, _MAX_BATCHES)
+            for file in news.names[1:]:
+                keep_latest(_batch_of_file, file, news.names[0], _MAX_RECORDED)
             if news.has_ended and _recorded.get(news.names[0]) != (state := (news, inline is None)):
                 keep_latest(_recorded, news.names[0], state, _MAX_RECORDED)
                 results = _Results(news)
@@ -147,9 +160,15 @@ class BatchAnswer(AnswerBuilder):
                     results.add(document)
                 self._record(results, is_whole=inline is not None, is_listed=bool(listed))
 
+    def _note_in_task(self) -> None:
+        """Empty news on the request's own span shows what a task did that only asked for a status."""
+        if not self._attributes and self._context.copy().run(current_scope.get).task:
+            self._attributes[meter.BATCH_NEWS] = packed(BatchNews(()))
+
     def _take_submission(self, news: BatchNews) -> None:
         news.model = news.model or self._request.model
-        _recorded.pop(news.names[0], None)
+        _recorded.pop(news.names[0], None)  # a mock may use an id again
+        _submitted.pop(news.names[0], None)
         self._attributes[meter.BATCH_NEWS] = packed(BatchNews(news.names, (), news.provider, news.host, news.model))
         if not self._around.is_enclosed and self._context.copy().run(current_scope.get).budgets:
             keep_latest(_submitted, news.names[0], _Submitted(self._context, news), _MAX_BATCHES)
@@ -162,7 +181,7 @@ class BatchAnswer(AnswerBuilder):
             parts.append(BatchNews(news.names, billed=results.billed, free=results.free))
         for part in parts if lines else [*parts, news]:
             self._context.copy().run(self._record_span, part, is_listed)
-        if submitted := next(filter(None, map(_submitted.get, news.names)), None):
+        if submitted := _submitted.get(news.names[0]):
             _pay(submitted, lines, is_whole=is_whole, is_reported=self._around.is_enclosed)
 
     def _record_span(self, news: BatchNews, is_listed: bool) -> None:
@@ -191,8 +210,8 @@ class _Results:
     def billed(self) -> int:
         return len(self._keys)
 
-    def add(self, document: object) -> bool:
-        """True for a result of this seller's. A line of no known form is billed without usage, unless it has failed."""
+    def add(self, document: object) -> Result | None:
+        """A line of no known form is billed without usage, unless it has failed."""
         result = self._reader.read(mapping(document))
         if result or tells_of_an_error(mapping(document)):
             line = result.line if result else None
@@ -203,7 +222,7 @@ class _Results:
             self._keys.add(line.key)
         else:
             self.free += 1
-        return result is not None and result.provider in ("openai", self.news.provider)
+        return result
 
 
 def _pay(submitted: _Submitted, lines: list[BatchLine], *, is_whole: bool, is_reported: bool) -> None:

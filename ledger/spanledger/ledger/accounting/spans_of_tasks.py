@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from spanledger.ledger.accounting.calls.batches import batches_in
 from spanledger.ledger.accounting.calls.call import CountedCall
-from spanledger.ledger.accounting.calls.claims import claim_key
+from spanledger.ledger.accounting.calls.claims import claim_keys
 from spanledger.ledger.accounting.settle import Settlement, Tallies, settlement_of, tally_calls
 from spanledger.ledger.accounting.trace import PlaceInTrace, SpanTree, TaskKey, task_id_of, task_key
-from spanledger.ledger.facts import Fact
+from spanledger.ledger.facts import Fact, Origin
 from spanledger.ledger.pricing.book import PriceBook
 
 
@@ -33,8 +33,8 @@ def spans_of(tree: SpanTree) -> dict[bytes, FiledSpan]:
 def with_replays(calls: Sequence[CountedCall], is_chosen: Callable[[CountedCall], bool]) -> set[CountedCall]:
     """Returns the chosen calls and their clones."""
     chosen = set(filter(is_chosen, calls))
-    originals = {claim_key(call) for call in chosen if call.status != "clone"} - {None}
-    return chosen | {call for call in calls if call.status == "clone" and claim_key(call) in originals}
+    originals = {key for call in chosen if call.status != "clone" for key in claim_keys(call)}
+    return chosen | {call for call in calls if call.status == "clone" and originals.intersection(claim_keys(call))}
 
 
 def spans_to_delete(
@@ -45,10 +45,11 @@ def spans_to_delete(
     task_ids: set[str],
     run_ids: set[str],
     reports_before_ns: int | None,
-) -> set[tuple[bytes, bytes, int]]:
-    """Returns the trace id, span id and start of each span to delete.
+) -> dict[tuple[bytes, bytes, int], Fact | None]:
+    """Returns the trace id, span id and start of each span to delete, with what takes its place, if anything.
 
-    They are the tasks' own spans, their duplicates, replays, status reports and batches, and the runs' markers.
+    They are the tasks' own spans, their duplicates, replays, status reports and batches, and the runs' markers. What
+    a task has read of another's batch stays, in a span that tells nothing of the reader.
     """
     tallies: dict[SpanTree, Tallies] = {SpanTree(facts): {} for facts in traces}
     calls = tally_calls([(tree, tree.spans.values()) for tree in tallies], prices, tallies, known_elsewhere).calls
@@ -58,11 +59,12 @@ def spans_to_delete(
     doomed += [fact for run_id, fact in settlement.run_events if run_id in run_ids]
     doomed += _doomed_reports(tallies, settlement, task_ids, reports_before_ns)
     of_calls = {id(sighting.fact) for call in calls for sighting in call.sightings}
+    of_other_batches: set[int] = set()
     for batch in batches_in((tree, tree.spans.values()) for tree in tallies):
         if spans[batch.home.tree][batch.home.fact.span_id].task_id in task_ids:
             doomed += [span.fact for span in batch.spans]
         elif not batch.home.news.is_imported:
-            of_calls.update(id(span.fact) for span in batch.spans)
+            of_other_batches.update(id(span.fact) for span in batch.spans)
     gone = set(map(id, doomed))
     staying_ids = {task.task_id for task in settlement.tasks} - task_ids
     touched = {task.trace_id for task in settlement.tasks if task.task_id in task_ids} | {f.trace_id for f in doomed}
@@ -76,7 +78,15 @@ def spans_to_delete(
             if task_id not in staying_ids and _brings_a_row(fact):
                 doomed.append(fact)
         doomed += [fact for fact in tree.spans.values() if fact.span_id not in needed]
-    return {(fact.trace_id, fact.span_id[:8], fact.start_ns) for fact in doomed}
+    return {
+        (fact.trace_id, fact.span_id[:8], fact.start_ns): _only_news(fact) if id(fact) in of_other_batches else None
+        for fact in doomed
+    }
+
+
+def _only_news(fact: Fact) -> Fact:
+    origin = Origin(fact.origin.scope, 0)
+    return Fact(fact.trace_id, fact.span_id[:8], b"", fact.start_ns, fact.end_ns, origin, batch=fact.batch)
 
 
 def _brings_a_row(fact: Fact) -> bool:

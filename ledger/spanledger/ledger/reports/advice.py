@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import date
 from typing import Any
 
+from spanledger.ledger.accounting.calls.batches import UNREAD_RESULTS
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.figures import FLAGS, REMEDIES
 from spanledger.ledger.models import Advice
@@ -20,6 +21,10 @@ MODELS_NAMED = 5
 DETAILS_NAMED = 8
 REMEDIES_READ = 200
 _AWAITING_PARENT = "Calls are waiting for the span above them, which is sent when their task ends."
+_FETCH_BATCHES = (
+    "A batch's results are not all in, so their cost is in no total. Once the batch has ended, fetch them in a process"
+    " that has called `instrument()`, or run `spanledger import FILE --batch ID`."
+)
 
 CHUNKS_SAMPLED = 50
 ORIGINS_NAMED = 5
@@ -44,7 +49,9 @@ def advice_for(
             and (totals["gaps"] | totals["caveats"])[name]
             and (found := details_of(name, DETAILS_NAMED))
         ):
-            messages[name] += f" {flag.details_intro} {'; '.join(found)}."
+            others = [one for one in found if not one.endswith(UNREAD_RESULTS)]
+            parts = [f"{messages[name]} {flag.details_intro} {'; '.join(others)}."] if others else []
+            messages[name] = " ".join(parts if others == found else [_FETCH_BATCHES, *parts])
     if totals["caveats"]["calls_at_assumed_rate"] and (remedies := details_of(REMEDIES, REMEDIES_READ)):
         messages["calls_at_assumed_rate"] += _remedy_steps(snapshot, remedies)
     if totals["caveats"]["calls_at_old_prices"]:

@@ -122,11 +122,12 @@ def find_pairs(windows: list[CallWindow], known_elsewhere: Container[int] = ()) 
 def late_usage_keys(facts: Iterable[Fact]) -> Iterator[int]:
     """Yields a key for a request without usage, and its negative for a span that reports the usage, however late.
 
-    Any span of a batch needs all the others, so it yields its keys with both signs.
+    Any span of a batch needs all the others, so it yields its keys with both signs. Imported files do not need each
+    other.
     """
     for fact in facts:
-        if fact.batch and not fact.batch.is_imported:
-            yield from (sign * name for name in fact.batch.names for sign in (1, -1))
+        if news := fact.batch:
+            yield from news.names if news.is_imported else (sign * name for name in news.names for sign in (1, -1))
         if (model_call := fact.model_call) is None:
             continue
         if model_call.stream_key and not fact.parent_id:

@@ -10,11 +10,14 @@ from zlib import crc32
 from spanledger.ledger.accounting.calls.call import CountedCall
 from spanledger.ledger.accounting.calls.sightings import usage_of
 from spanledger.ledger.accounting.trace import task_key
+from spanledger.ledger.facts import ModelCallFact
 from spanledger.ledger.model_names import model_name
 from spanledger.ledger.text import int_digest
 
 LAST_RESORT = 2**62
 """The amount added to the rank of a failed call or a fetch, so that any other call comes before it."""
+
+_REPEATED_RESPONSE = "calls with the same response id, model and counts as an earlier one"
 
 
 class Claim(NamedTuple):
@@ -39,12 +42,14 @@ def mark_repeats(calls: list[CountedCall], known_elsewhere: Container[int]) -> C
     for call in calls:
         if call.labels.deduplicated_from:
             call.status = "clone"
-        elif (call.model_call or call.labels.metric_key) and (key := claim_key(call)) is not None:
+            continue
+        for key in claim_keys(call):
             trace_id = call.fact.trace_id
             claim = Claim(_rank(call), crc32(trace_id), trace_id)
             rivals.setdefault(key, []).append((claim, call))
             if isinstance(key, int) and claim < claims.setdefault((key, trace_id), claim):
                 claims[key, trace_id] = claim
+    lost_by_lines: dict[CountedCall, set[int]] = {}
     for key, holders in rivals.items():
         if key in known_elsewhere:
             original = None
@@ -53,24 +58,31 @@ def mark_repeats(calls: list[CountedCall], known_elsewhere: Container[int]) -> C
         for _, call in holders:
             fetched = call.model_call is not None and call.model_call.fetched
             if call.model_call and call.model_call.batch_line is not None:
-                # Two batches may have got the same answers, so only an id shows that a line of the meter's repeats.
-                if call is not original and (fetched or call.model_call.has_own_id):
-                    call.status = "clone"
+                if call is not original:
+                    lost_by_lines.setdefault(call, set()).add(key)
             elif call is not original and (call.labels.metric_key or fetched):
                 call.status = "clone"
             elif call is not original:
-                call.flag("possible_duplicates", "calls with the same response id, model and counts as an earlier one")
+                call.flag("possible_duplicates", _REPEATED_RESPONSE)
             elif fetched:
                 call.flag("possible_duplicates", "fetches of a response whose request was not seen")
+    for call, lost in lost_by_lines.items():
+        own, *of_response = (key in lost for key in claim_keys(call))
+        if own and call.model_call and call.model_call.fetched:
+            call.status = "clone"
+        elif all(of_response) and of_response:  # another line has got the same answer
+            call.flag("possible_duplicates", _REPEATED_RESPONSE)
+        elif any(of_response):  # only a call that is no line comes first, so the application has recorded this one
+            call.status = "clone"
     return claims
 
 
 def _rank(call: CountedCall) -> int:
-    """Of a batch's lines, the meter's come first, then those of the latest `import --run`, then the earliest import."""
+    """Of batches' lines, the submitted come first, then the fetched, the latest `import --run`, the earliest import."""
     fact, model_call = call.fact, call.model_call
     if model_call and model_call.batch_line is not None:
-        if not model_call.fetched:
-            return LAST_RESORT + fact.start_ns // 8
+        if not call.sightings[0].fact.batch:  # only an imported line has a span of its own
+            return LAST_RESORT + (LAST_RESORT // 4 if model_call.fetched else 0) + fact.start_ns // 8
         filed_ns, imported_ns = fact.origin.filed_at_ns, call.sightings[0].fact.start_ns
         return LAST_RESORT + LAST_RESORT // 2 + (-filed_ns if filed_ns else imported_ns) // 8
     stands_in = call.failure or (model_call and model_call.fetched and not call.labels.metric_key)
@@ -85,18 +97,27 @@ def mark_requests_of_clones(calls: list[CountedCall]) -> None:
                 call.status = "clone"
 
 
-def claim_key(call: CountedCall) -> Any:
-    """Returns the key that a call claims, or None. Other traces can hold only a number. A response's is negative."""
+def claim_keys(call: CountedCall) -> tuple[Any, ...]:
+    """Returns the keys that a call claims. Other traces can hold only a number. A response's is negative.
+
+    A batch's line claims its own key. If it has an id of its own, it also claims its response twice: among all calls,
+    and among lines alone. So it can tell what it has lost to.
+    """
+    model_call = call.model_call
     if metric_key := call.labels.metric_key:
         if session_id := call.place.session_id:
-            return int_digest(repr(("metric", session_id, metric_key, call.model_call is None)))
-        return call.fact.trace_id, task_key(call.tree, call.place), metric_key, call.model_call is None
-    model_call = call.model_call
-    if model_call and model_call.batch_line is not None and not (model_call.has_own_id and model_call.usage.input):
-        return ~model_call.batch_line
-    if model_call is None or model_call.response_id is None or model_call.cache_hit or call.failure:
-        return None
-    if not (usage := usage_of(model_call)).input:
+            return (int_digest(repr(("metric", session_id, metric_key, model_call is None))),)
+        return ((call.fact.trace_id, task_key(call.tree, call.place), metric_key, model_call is None),)
+    if model_call is None:
+        return ()
+    response = None if call.failure else _response_key(model_call)
+    if model_call.batch_line is None:
+        return () if response is None else (response,)
+    return ~model_call.batch_line, *((response, response ^ 1) if response and model_call.has_own_id else ())
+
+
+def _response_key(model_call: ModelCallFact) -> int | None:
+    if model_call.response_id is None or model_call.cache_hit or not (usage := usage_of(model_call)).input:
         return None
     name = model_name(model_call.response_model or model_call.request_model or "").identity
     return ~int_digest(f"{model_call.response_id}\0{name}\0{usage.input}\0{usage.output}")

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
-from spanledger.ledger.accounting.calls.batches import UNREAD_RESULTS, batches_in
+from spanledger.ledger.accounting.calls.batches import UNREAD_RESULTS, batches_in, states_usage
 from spanledger.ledger.accounting.calls.billing import bill
 from spanledger.ledger.accounting.calls.call import CountedCall, call_from
 from spanledger.ledger.accounting.calls.candidates import connected_traces
@@ -74,8 +74,15 @@ def calls_in(
         _bill_all(lines, prices)
         closed = {id(span.fact) for batch in batches if batch.is_complete for span in batch.submissions}
         unread = [found for found in unread if id(found[1]) not in closed]
-        unread += [(batch.home.tree, batch.home.fact, UNREAD_RESULTS) for batch in batches if batch.lacks_lines]
+        given_way = {id(span) for batch in batches if batch.is_complete for span in batch.model_spans}
+        calls = [call for call in calls if id(call.fact) not in given_way or not _is_bare(call)]
+        unread += [(one.home.tree, one.home.fact, f"a batch, {UNREAD_RESULTS}") for one in batches if one.lacks_lines]
     return CountedCalls(calls, excesses, unread, claims, any(one.trusted_ids for one in judged))
+
+
+def _is_bare(call: CountedCall) -> bool:
+    """True for a model span that states nothing, and has no request of its own."""
+    return len(call.sightings) == 1 and not (call.failure or states_usage(call.fact))
 
 
 def _merge_and_check(parts: list[TraceSpans], reused_ids: Container[int]) -> _MergedCalls:

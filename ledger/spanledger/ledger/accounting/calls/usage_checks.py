@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
+from spanledger.ledger.accounting.calls.batches import states_usage
 from spanledger.ledger.accounting.calls.call import CountedCall, call_from
 from spanledger.ledger.accounting.calls.sightings import (
     Sighting,
@@ -210,7 +211,7 @@ class _CallsAround:
     def explain(self, fact: Fact, sign: UsageSign) -> bool:
         above = self._tree.above(fact).model_span
         if sign.kind == "job":
-            return bool(above)
+            return states_usage(above) if fact.batch else bool(above)
         if sign.kind == "connection":  # the application may record its answers itself
             return bool(above) or self._last_unmetered_end_ns >= fact.start_ns
         if sign.kind in ("marks", "dropped_attributes"):

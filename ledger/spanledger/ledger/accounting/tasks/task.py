@@ -1,6 +1,8 @@
 """A trace's usage rows, from its tallied calls and the spans that say how each task ended."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from functools import cache
 
 from msgspec import Struct, field
 
@@ -93,12 +95,13 @@ def tasks_of(
     wanted = tree.notable if only is None else [one for one in tree.notable if task_key(tree, tree.at(one)) in only]
     evidence = _outcome_spans(tree, wanted)
     tasks, unplaced = [], []
+    with_batches = cache(lambda: {task_key(tree, tree.at(fact)) for fact in tree.spans.values() if fact.batch})
     for key in sorted(tallies.keys() | evidence.keys(), key=repr):
         tally, found = tallies.get(key) or Tally(), evidence[key]
         if not tally.is_replay and (
             tally.call_count or tally.unread_spans or found.own or any(agent.failure for agent in found.agents)
         ):
-            tasks.append(_task(tree, key, tally, found))
+            tasks.append(_task(tree, key, tally, found, with_batches))
         else:
             unplaced += found.drops
     return tasks, unplaced
@@ -143,7 +146,9 @@ def _opens_task(fact: Fact, above: PlaceInTrace, place: PlaceInTrace) -> bool:
     return fact.task_end.is_workflow or above.top is not fact or not above.parent_missing
 
 
-def _task(tree: SpanTree, key: TaskKey, tally: Tally, found: _OutcomeSpans) -> SettledTask:
+def _task(
+    tree: SpanTree, key: TaskKey, tally: Tally, found: _OutcomeSpans, with_batches: Callable[[], set[TaskKey]]
+) -> SettledTask:
     own = [span for span in found.own if span.task_end and span.task_end.is_workflow] or found.own
     labels, session_id, origin = tally.labels, tally.session_id, tally.origin
     missing = tally.missing_parents
@@ -180,8 +185,10 @@ def _task(tree: SpanTree, key: TaskKey, tally: Tally, found: _OutcomeSpans) -> S
     dropped = sum(fact.marker.dropped_spans for fact in found.drops if fact.marker)
     if not (tally.call_count or tally.subtotals.recent):
         first = (own or found.agents)[0]
-        # A task that ran to its end with no call may have used a client that nobody instruments.
-        is_unbilled = outcome.status in _ENDED_EARLY and not (dropped or tally.unaccounted_tokens)
+        # A task that ran to its end with no call may have used a client that nobody instruments, unless the meter saw
+        # it deal with a batch.
+        is_explained = outcome.status in _ENDED_EARLY or key in with_batches()
+        is_unbilled = is_explained and not (dropped or tally.unaccounted_tokens)
         tally.subtotal_of_span(first, tree.at(first), "task").cost_nanos = 0 if is_unbilled else None
     elif found.drops:  # so that the gap also shows in the period in which the spans were lost
         tally.subtotals.reopen()

@@ -1,6 +1,7 @@
 """What the Batch APIs of OpenAI, Anthropic and Gemini answer: the lines of results, and a batch's status."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,10 +15,17 @@ from spanledger.ledger.facts import BatchLine, BatchNews
 from spanledger.ledger.text import int_digest, label, real_id
 
 _GEMINI_FIELDS = ("candidates", "usageMetadata", "usage_metadata", "promptFeedback", "embedding")
+_GEMINI_LINE = {"key", "request", "response", "metadata", "status", "error"}
 _ANTHROPIC_FREE = ("errored", "canceled", "expired")
 _OPENAI_ENDS = ("completed", "failed", "expired", "cancelled")
 _GEMINI_ENDS = ("SUCCEEDED", "FAILED", "CANCELLED", "EXPIRED")
 _PLAUSIBLE_S = (1_600_000_000, 9_000_000_000)  # from before the first Batch API to the end of 64-bit nanoseconds
+_BATCH_IN_NAME = re.compile(
+    r"((?:msg)?batch_[\w-]+?)_(?:output|results)\b"  # as OpenAI and Anthropic name their files
+    r"|((?:msg)?batch_(?:[0-9a-f-]{36}(?![0-9a-z])|[a-zA-Z]*\d[a-zA-Z0-9]*+))(?!.*error)"  # Azure's ids have hyphens
+    r"|^batch-(\w+)"  # Gemini's
+)
+_FILE_IN_NAME = re.compile(r"file-[a-zA-Z0-9]+")
 
 
 class Result(NamedTuple):
@@ -25,6 +33,8 @@ class Result(NamedTuple):
     """The provider whose format the line has."""
     line: BatchLine | None
     """None if the request failed, expired or was cancelled, and so is free."""
+    is_proof: bool
+    """True if it has a billed line's whole form, which a user's own log or data set is unlikely to have."""
 
 
 class ResultReader:
@@ -38,6 +48,7 @@ class ResultReader:
         response, result = mapping(document.get("response")), mapping(document.get("result"))
         if "custom_id" in document and result.get("type") in ("succeeded", *_ANTHROPIC_FREE):
             provider, body, is_billed = "anthropic", result.get("message"), result["type"] == "succeeded"
+            is_whole = True
         elif "custom_id" in document and (
             "status_code" in response or "body" in response or mapping(document.get("error"))
         ):
@@ -46,14 +57,18 @@ class ResultReader:
                 document.get("error") or body.get("error") or (positive(response.get("status_code")) or 0) > 299
             )
             is_billed = body.get("usage") or not (has_failed or "results" in body)  # moderation is free
+            is_whole = "status_code" in response and ("usage" in body or "model" in body)
         elif any(name in response for name in _GEMINI_FIELDS):
             provider, body = "gcp.vertex_ai" if "processed_time" in document else "gcp.gemini", response
             is_billed = "usageMetadata" in response or not _error_in(document, response)
+            has_usage = any(name in response for name in ("usageMetadata", "usage_metadata", "embedding"))
+            is_whole = has_usage and "key" in document and document.keys() <= _GEMINI_LINE
         elif ("key" in document or "processed_time" in document) and mapping(_error_in(document, response)):
-            provider, body, is_billed = "gcp.gemini", None, False
+            provider, body, is_billed, is_whole = "gcp.gemini", None, False, False
         else:
             return None
-        return Result(provider, self.billed_line(document, mapping(body)) if is_billed else None)
+        line = self.billed_line(document, mapping(body)) if is_billed else None
+        return Result(provider, line, is_whole and line is not None)
 
     def billed_line(self, document: Mapping[str, Any], body: Mapping[str, Any]) -> BatchLine:
         if "tokenCount" in body and "usageMetadata" not in body:  # Gemini's embeddings
@@ -88,6 +103,18 @@ def batch_name(batch_id: object) -> int:
 
 def file_name(file_id: object) -> int:
     return int_digest(f"file {str(file_id).rpartition('/')[2]}")
+
+
+def batch_in(name_of_file: str) -> int | None:
+    """Returns the batch whose id is in the name of a file of results. OpenAI's file of errors is none."""
+    found = _BATCH_IN_NAME.search(name_of_file)
+    return batch_name(found[1] or found[2] or found[3]) if found else None
+
+
+def name_on_disk(name_of_file: str) -> int:
+    """Returns the batch or the file of results that a saved file may be named after."""
+    file = _FILE_IN_NAME.search(name_of_file)
+    return batch_in(name_of_file) or (file_name(file[0]) if file else batch_name(name_of_file.partition(".")[0]))
 
 
 def read_status(status: Mapping[str, Any]) -> tuple[BatchNews, list[Any] | None] | None:

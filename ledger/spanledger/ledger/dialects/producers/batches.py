@@ -19,7 +19,7 @@ LINES_PER_SPAN = 1_000
 
 _PIECE_CHARS = 16  # a limit on the length of attributes cuts only each string of a list
 _MAX_BYTES = 16_384 * LINES_PER_SPAN
-_MAX_NAMES = 4
+_MAX_NAMES = 2
 _decode = msgspec.json.Decoder(BatchNews).decode
 
 
@@ -38,7 +38,7 @@ def unpacked(pieces: object) -> BatchNews | None:
     numbers = [*news.names, news.ended_ns, news.billed, news.free]
     numbers += [number for line in news.lines for number in (line.key, line.created_ns)]
     is_sound = (
-        0 < len(news.names) <= _MAX_NAMES
+        len(news.names) <= _MAX_NAMES
         and not news.is_imported
         and _are_within(numbers, 2**63 - 1)
         and _are_labels(news.provider, news.host, news.model)

@@ -181,9 +181,9 @@ def _delete_in_part(txn: SettleTransaction, group: set[int], selection: PruneSel
     left, changed = [], []
     for trace in stored:
         facts = trace.old + trace.new
-        if kept := [fact for fact in facts if (fact.trace_id, fact.span_id, fact.start_ns) not in doomed]:
+        if kept := [one for fact in facts if (one := doomed.get((fact.trace_id, fact.span_id, fact.start_ns), fact))]:
             left.append(trace)
-        if 0 < len(kept) < len(facts):
+        if kept and kept != facts:
             trace.old, trace.new = kept, []
             trace.start_afresh()
             changed.append(trace)

@@ -356,6 +356,12 @@ def traffic(wire, tracing, exported):
     return [batch for batch, _ in batches], spans
 
 
+def stored_facts(store):
+    with store.database.reading() as connection:
+        load_facts(connection, traces := find_traces(connection, range(100)))
+    return repr([trace.old + trace.new for trace in traces])
+
+
 def import_lines(store, batch, run_id, name="results"):
     Importer(store, pytest.fail, run_id).read(name, io.BufferedReader(io.BytesIO(jsonl(batch.lines))))
 
@@ -384,10 +390,20 @@ def test_lines_are_pruned_with_their_submission_and_not_with_a_fetch(traffic, st
         store.catch_up()
         store.prune(PruneSelection(run_id))
         assert (ledger.usage().total.llm_step_count or 0) == left
-        with store.database.reading() as connection:
-            traces = find_traces(connection, range(100))
-            load_facts(connection, traces)
-        assert run_id not in repr([trace.old + trace.new for trace in traces])
+        assert run_id not in stored_facts(store)
+
+
+def test_a_pruned_run_that_fetched_outside_any_task_leaves_nothing(wire, tracing, exported, store, ledger):
+    batch, client = OpenAiBatch(), openai_at(wire.url)
+    with run("submitting"), task():
+        batch.submit(wire, client)
+    with run("fetching", tags={"by": "fetching-tag"}):
+        batch.fetch(wire, client)
+    store.append(Batch().read(decode_protobuf(encode_spans(exported.get_finished_spans()).SerializeToString())))
+    store.catch_up()
+    store.prune(PruneSelection("fetching"))
+    assert "fetching" not in stored_facts(store)
+    assert figures(ledger, "submitting") == (3, 3 * batch.line_usd, {})
 
 
 def test_erasing_the_submitter_keeps_the_figures(traffic, store, ledger):

@@ -44,12 +44,14 @@ def spans_to_delete(
     *,
     task_ids: set[str],
     run_ids: set[str],
+    is_selected: Callable[[Fact, PlaceInTrace], bool],
     reports_before_ns: int | None,
 ) -> dict[tuple[bytes, bytes, int], Fact | None]:
     """Returns the trace id, span id and start of each span to delete, with what takes its place, if anything.
 
     They are the tasks' own spans, their duplicates, replays, status reports and batches, and the runs' markers. What
-    a task has read of another's batch stays, in a span that tells nothing of the reader.
+    a task has read of another's batch stays, in a span that tells nothing of the reader. `is_selected` judges a
+    read outside any task.
     """
     tallies: dict[SpanTree, Tallies] = {SpanTree(facts): {} for facts in traces}
     calls = tally_calls([(tree, tree.spans.values()) for tree in tallies], prices, tallies, known_elsewhere).calls
@@ -68,6 +70,8 @@ def spans_to_delete(
     gone = set(map(id, doomed))
     staying_ids = {task.task_id for task in settlement.tasks} - task_ids
     touched = {task.trace_id for task in settlement.tasks if task.task_id in task_ids} | {f.trace_id for f in doomed}
+    reads = (one for of_trace in spans.values() for one in of_trace.values() if id(one.fact) in of_other_batches)
+    touched |= {one.fact.trace_id for one in reads if one.task_id not in staying_ids and is_selected(*one[:2])}
     for tree in (tree for tree in tallies if tree.trace_id in touched):
         needed: set[bytes] = set()
         for fact, _, _, task_id in spans[tree].values():

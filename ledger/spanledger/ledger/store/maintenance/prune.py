@@ -175,6 +175,7 @@ def _delete_in_part(txn: SettleTransaction, group: set[int], selection: PruneSel
         {key for key, holder in first_holders.items() if holder not in group},
         task_ids={row.task_id for row in doomed_tasks},
         run_ids={row.run_id for row in doomed_runs},
+        is_selected=selection.holds_span,
         reports_before_ns=None if selection.run_id or selection.where else selection.before_ns,
     )
 
@@ -229,7 +230,7 @@ def _plan_deletion(
     for group in connected_components(pairs):
         if group <= selected:
             whole |= group
-        elif group & with_selected_rows:
+        elif group & with_selected_rows or (group & selected and (selection.run_id or selection.where)):
             in_part |= group
     # A trace that is set aside cannot lose only a part.
     whole |= {trace.key for trace in find_traces(connection, in_part & selected) if trace.is_set_aside}

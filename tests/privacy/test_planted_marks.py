@@ -138,7 +138,7 @@ def loops_on_a_plain_sdk(provider):
     provider.add(Reply(f"{said('answer')} {ALL_SECRETS}", (request,)), Reply(said("answer")))
     messages = [{"role": "system", "content": said("system")}, {"role": "user", "content": ALL_SECRETS}]
     with openai.OpenAI(base_url=f"{provider.url}/v1", api_key="none") as client:
-        with model_call("gpt-5-mini"):  # under which the meter's attributes have other names
+        with model_call("gpt-5-mini"):  # under which the meter's span has another form
             answer = client.chat.completions.create(model="gpt-5-mini", messages=messages).choices[0].message
         result = {"role": "tool", "tool_call_id": answer.tool_calls[0].id, "content": f"{said('result')} {ALL_SECRETS}"}
         client.chat.completions.create(model="gpt-5-mini", messages=[*messages, answer, result])

@@ -29,7 +29,6 @@ _METADATA_THAT_STAYS = frozenset(
         *("langgraph_node", "langgraph_step", "ls_provider", "ls_model_name", "ls_model_type"),
     )
 )
-_METERS_MESSAGES = (f"{meter.PREFIX}input.messages", f"{meter.PREFIX}output.messages")
 _FRAME = re.compile(r'^ {2}File "[^"\n]+", line \d+, in \S+$', re.MULTILINE)
 
 
@@ -96,7 +95,7 @@ def _mask(attributes: dict[str, Any]) -> None:
             attributes[key] = tuple(masked_json(list(value)))
         elif not isinstance(value, str):
             continue
-        elif names.PREFIX in key and key not in _METERS_MESSAGES:
+        elif names.PREFIX in key:
             attributes[key] = masked_name(value) if "tag." in key else value
         elif (hidden := masked_json({key: value})[masked(key)]) != value:
             structure = parsed(value)  # which masking the text itself could break

@@ -292,7 +292,7 @@ class Attempt:
                 steps, content = exchange.attributes(), exchange.content() if runtime.keeps_content else None
         end_ns = self._now_ns()
         try:
-            self._span.set_attributes(self._named(self._final_attributes(outcome, error, call) | steps))
+            self._span.set_attributes(self._named(self._final_attributes(outcome, error, call)) | without_none(steps))
             if error:
                 self._span.set_status(StatusCode.ERROR)
             if self._unenclosed:

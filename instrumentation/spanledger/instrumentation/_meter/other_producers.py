@@ -31,7 +31,7 @@ _started: ContextVar[tuple[weakref.ref[ReadableSpan], ...]] = ContextVar("spanle
 class SurroundingSpans(NamedTuple):
     """What the spans that are open when a request is sent say about it."""
 
-    model_span: trace.SpanContext | None
+    model_span: ReadableSpan | None
     """The nearest model span above the request."""
     may_be_reported: bool
     parent_is_elsewhere: bool
@@ -87,7 +87,7 @@ def spans_around_request() -> SurroundingSpans:
         role = None if beyond_a_tool else _role_of(above)
         beyond_a_tool |= role == "tool"
         if role == "model" and not parent_is_elsewhere:
-            model_span = model_span or above.context
+            model_span = model_span or above
             pairing.mark_as_having_its_request(span_id)
         may_be_reported |= _may_state_counts(above, role)
         span_id = above.parent.span_id if above.parent else 0

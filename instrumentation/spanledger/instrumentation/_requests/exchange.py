@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from msgspec.structs import replace
-from opentelemetry.trace import Span, SpanContext
+from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.trace import Span
 
+from spanledger.instrumentation._export.sdk_spans import scope_of
 from spanledger.instrumentation._requests import turns
 from spanledger.instrumentation._requests.answer_text import AnswerText
 from spanledger.instrumentation._requests.estimates import Estimator
@@ -15,7 +17,7 @@ from spanledger.instrumentation._requests.steps import NewSteps, forget_steps
 from spanledger.instrumentation._requests.tool_spans import forget_reports
 from spanledger.instrumentation._requests.turns import Ask, Turn, task_key_of
 from spanledger.instrumentation._scopes.pairing import UnenclosedRequest
-from spanledger.instrumentation._shared.runtime import runtime
+from spanledger.instrumentation._shared.runtime import LANGCHAIN, runtime
 from spanledger.instrumentation._shared.span_attributes import message_attributes
 from spanledger.instrumentation._shared.span_text import remember_text
 from spanledger.ledger.accounting.calls.sightings import has_figures
@@ -34,21 +36,22 @@ class Exchange:
         text: AnswerText,
         span: Span,
         sent_ns: int,
-        model_span: SpanContext | None,
+        model_span: ReadableSpan | None,
         unenclosed: UnenclosedRequest | None,
     ) -> None:
         """`model_span` is another producer's span around the request."""
         self._parts = parts = RequestParts(fields)
         self._text, self._span = text, span
+        self._exports_text = runtime.export_content and scope_of(model_span) != LANGCHAIN  # whose span has it already
         self._answer: Message | None = None
         self._steps = self._turn = before = None
         if not call.embedding:
-            task, context = task_key_of(span), span.get_span_context()
+            task, parent = task_key_of(span), (model_span and model_span.context) or span.get_span_context()
             self._steps = steps = NewSteps(parts, task)
             steps.tell(span, sent_ns)
             remember_text(span, Content(steps.read_messages))
             before = steps.before
-            self._turn = Turn(task, steps.opening, len(parts.messages), parts.length, model_span or context, unenclosed)
+            self._turn = Turn(task, steps.opening, len(parts.messages), parts.length, parent, unenclosed)
             self._turn.thread = before.thread if before else None
         opening = self._turn.opening if self._turn else 0
         self._estimator = Estimator(parts, (call.provider, call.request_model), before, opening)
@@ -96,10 +99,11 @@ class Exchange:
         return Content(self._steps.messages if self._steps else (), self._answer)
 
     def attributes(self) -> dict[str, Any]:
+        """Text has the conventions' names on any span, so that a Collector's rules for removing it apply."""
         if self._turn is None:
             return {}
         content = self.content()
-        texts = message_attributes(content) if runtime.export_content else {}
+        texts = message_attributes(content) if self._exports_text else {}
         return {meter.THREAD: self._turn.thread, meter.STEPS: meter.outline_of(content), **texts}
 
     def _remember(self, call: ModelCallFact, usage: Usage | None) -> None:

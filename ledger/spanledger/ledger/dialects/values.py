@@ -14,6 +14,7 @@ MAX_COUNT = 10**9
 MAX_MILLISECONDS = 366 * 24 * 3600 * 1000
 MAX_REPR_CHARS = 200_000  # Python's parser takes far more memory than its input
 
+_PIECE_CHARS = 16
 _NUMBER = re.compile(r"\d{1,19}(\.\d{0,40})?([eE]-\d{1,2})?")
 _PLAIN_TYPES = frozenset((type(None), str, int, float, bool, list, tuple))
 _decode_json = msgspec.json.Decoder().decode
@@ -78,6 +79,11 @@ def parsed(value: Any) -> Any:
         return json.loads(value)  # slower, but takes the NaN and lone surrogates that producers write
     except (ValueError, RecursionError):
         return None
+
+
+def in_pieces(text: str) -> list[str]:
+    """Cuts a text into short strings, since a limit on the length of attributes cuts only each string of a list."""
+    return [text[start : start + _PIECE_CHARS] for start in range(0, len(text), _PIECE_CHARS)]
 
 
 def parsed_or_text(value: Any) -> Any:

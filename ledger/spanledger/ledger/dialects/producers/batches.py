@@ -10,22 +10,20 @@ import msgspec
 
 from spanledger.ledger.dialects.payloads.counts import bounded
 from spanledger.ledger.dialects.payloads.responses import MAX_CHARGE_USD, MAX_PASSES
-from spanledger.ledger.dialects.values import MAX_COUNT
+from spanledger.ledger.dialects.values import MAX_COUNT, in_pieces
 from spanledger.ledger.facts import BatchNews, Reply, Usage
 from spanledger.ledger.text import label
 from spanledger.ledger.usage_arithmetic import COUNT_FIELDS
 
 LINES_PER_SPAN = 1_000
 
-_PIECE_CHARS = 16  # a limit on the length of attributes cuts only each string of a list
 _MAX_BYTES = 16_384 * LINES_PER_SPAN
 _MAX_NAMES = 2
 _decode = msgspec.json.Decoder(BatchNews).decode
 
 
 def packed(news: BatchNews) -> list[str]:
-    text = b64encode(zlib.compress(msgspec.json.encode(news))).decode()
-    return [text[start : start + _PIECE_CHARS] for start in range(0, len(text), _PIECE_CHARS)]
+    return in_pieces(b64encode(zlib.compress(msgspec.json.encode(news))).decode())
 
 
 def unpacked(pieces: object) -> BatchNews | None:

@@ -14,7 +14,16 @@ from spanledger.ledger.dialects.payloads.counts import bounded
 from spanledger.ledger.dialects.payloads.messages import read_message
 from spanledger.ledger.dialects.payloads.responses import listed_passes, nanos_of
 from spanledger.ledger.dialects.producers.conventions import Reader
-from spanledger.ledger.dialects.values import MAX_COUNT, NumberReader, boolean, mapping, mappings, parsed, positive
+from spanledger.ledger.dialects.values import (
+    MAX_COUNT,
+    NumberReader,
+    boolean,
+    in_pieces,
+    mapping,
+    mappings,
+    parsed,
+    positive,
+)
 from spanledger.ledger.facts import RANK_METER, ModelCallFact, Role, ToolCallFact, Usage, UsageSign
 from spanledger.ledger.spans import NOT_SENT_BEFORE, Content, Message, SpanData, StepRole, ToolRequest
 from spanledger.ledger.text import label
@@ -47,7 +56,6 @@ WEBSOCKET = "a WebSocket to a model"
 """The value of `JOB` for a WebSocket. As with a batch, the meter sees it begin and never sees its usage."""
 
 _CONVENTIONS = "gen_ai."
-_PIECE_CHARS = 16
 _ASKS = "asks"
 _STEP = re.compile(rf"(system|human|ai|tool|{_ASKS}) (\d{{1,12}}) ?(\S*) ?(.*)", re.DOTALL)
 
@@ -82,9 +90,9 @@ def billing_attributes(call: ModelCallFact) -> dict[str, Any]:
         names.SERVICE_TIER: call.service_tier,
         names.REGION: call.region,
         names.CHARGE_USD: None if call.charge_nanos is None else call.charge_nanos / 10**9,
-        PASSES: _in_pieces(passes),
-        UNREAD: _in_pieces(bounded(call.unread or {})),
-        ESTIMATE: _in_pieces(call.estimate and _fields_of(call.estimate)),
+        PASSES: _json_in_pieces(passes),
+        UNREAD: _json_in_pieces(bounded(call.unread or {})),
+        ESTIMATE: _json_in_pieces(call.estimate and _fields_of(call.estimate)),
         QUOTED_USD: None if call.quoted_nanos is None else call.quoted_nanos / 10**9,
         ADDS_UP_REQUESTS: call.adds_up_requests or None,
         REFUSAL: call.refusal,
@@ -171,18 +179,15 @@ def _under_conventional_names(span: SpanData) -> SpanData:
 
 
 def _exported_messages(span: SpanData, side: str) -> list[Message]:
-    given = span.attributes.get(f"{_CONVENTIONS}{side}.messages") or span.attributes.get(f"{PREFIX}{side}.messages")
-    return [read_message(one)[-1] for one in mappings(parsed(given))] if given else []
+    return [read_message(one)[-1] for one in mappings(parsed(span.attributes.get(f"gen_ai.{side}.messages")))]
 
 
 def _thread_of(span: SpanData) -> int | None:
     return number if type(number := span.attributes.get(THREAD)) is int else None
 
 
-def _in_pieces(structure: object) -> list[str] | None:
-    """Returns JSON as a list of short strings. A limit on the length of attributes cuts only each string of a list."""
-    text = json.dumps(structure) if structure else ""
-    return [text[start : start + _PIECE_CHARS] for start in range(0, len(text), _PIECE_CHARS)] or None
+def _json_in_pieces(structure: object) -> list[str] | None:
+    return in_pieces(json.dumps(structure)) if structure else None
 
 
 def _joined(pieces: object) -> str:

@@ -29,6 +29,7 @@ _METADATA_THAT_STAYS = frozenset(
         *("langgraph_node", "langgraph_step", "ls_provider", "ls_model_name", "ls_model_type"),
     )
 )
+_METERS_TEXT = ("gen_ai.input.messages", "gen_ai.output.messages", "gen_ai.tool.call.result")
 _FRAME = re.compile(r'^ {2}File "[^"\n]+", line \d+, in \S+$', re.MULTILINE)
 
 
@@ -59,8 +60,11 @@ def span_ending(span: Span, *, with_langchain: bool) -> None:
         (_mask if with_text else _remove_text)(attributes)
         if span.status.description or any(event.name == "exception" for event in span.events):
             _filter_errors(span, with_text=with_text)
-    elif scope in (TRACER_NAME, meter.SCOPE) and runtime.export_content:
+    elif scope == TRACER_NAME and runtime.export_content:
         _mask(attributes)
+    elif scope == meter.SCOPE and runtime.export_content:  # its figures come in pieces, which masking could change
+        _mask(texts := {key: attributes[key] for key in _METERS_TEXT if key in attributes})
+        attributes |= texts
     if span.parent is None or span.parent.is_remote or opens_a_task(attributes):
         task_text_of(span).forget()
 

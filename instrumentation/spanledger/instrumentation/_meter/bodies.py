@@ -87,10 +87,11 @@ class _DocumentParser(BodyParser):
         document = _decoded(taken, self._answer.bulk_fields) if isinstance(taken, bytes) else taken
         if isinstance(document, dict):
             self._answer.take_whole(document, is_intact=isinstance(taken, bytes))
-            self._answer.text.add_decoded(document, is_whole=True)
-        for event in document if isinstance(document, list) else ():  # Gemini streams so unless asked for events
-            self._answer.take_event(event)
-            self._answer.text.add_decoded(event, is_whole=False)
+            self._answer.text.add_whole(document)
+        elif isinstance(document, list):  # Gemini streams so unless asked for events
+            for event in document:
+                self._answer.take_event(event)
+            self._answer.text.add_decoded(document)
 
 
 class _StreamParser(BodyParser):

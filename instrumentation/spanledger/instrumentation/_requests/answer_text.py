@@ -22,7 +22,7 @@ _PENDING_BYTES = 32 * 1024
 _MAX_TOOL_CALLS = 1_000
 _MAX_KEPT_CHARS = 2_000_000
 _OPENING_CHARS = 2_000  # kept even where no text is wanted, so that an error's message can be cleared of it
-_UNEXPECTED_SHAPE = (TypeError, AttributeError, LookupError)
+_UNEXPECTED_SHAPE = (TypeError, AttributeError, LookupError, ValueError, RecursionError)  # which must not cost the bill
 
 _DOCUMENTS = re.compile(rb"data: ?(\{.*)").findall
 _DATA_LINES = re.compile(rb"data:(.*)").findall
@@ -81,26 +81,30 @@ class AnswerText:
     def add_document(self, event: bytes) -> None:
         self.add_events(b"data:%b\n\n" % event)
 
-    def add_decoded(self, document: Any, *, is_whole: bool) -> None:
+    def add_whole(self, body: Mapping[str, Any]) -> None:
         with suppress(*_UNEXPECTED_SHAPE):
-            self._take_message(answer_in(document)) if is_whole else self._take_event(document)
+            self._take_message(answer_in(body))
+
+    def add_decoded(self, events: list[Any]) -> None:
+        for event in events:
+            try:  # noqa: SIM105 (`suppress` costs as much as reading the event)
+                self._take_event(event)
+            except _UNEXPECTED_SHAPE:
+                pass
 
     def message(self, body: Mapping[str, Any]) -> Message:
         """The answer so far. `body` stands in for a stream whose only output is in its last event."""
         self._read_pending()
         if not (self._chars or self._calls):
-            self.add_decoded(body, is_whole=True)
+            self.add_whole(body)
             self._read_pending()
         requests = [tool_request(one.id, one.name, "".join(one.pieces) or one.arguments) for one in self._calls]
         return Message("ai", "".join(self._kept), requests, chars=self._chars or None)
 
     def _read_pending(self) -> None:
         pending, self._pending, self._pending_bytes = b"\n\n".join(self._pending), [], 0
-        for event in _events_in(pending) if pending else ():
-            try:  # noqa: SIM105 (`suppress` costs as much as reading the event)
-                self._take_event(event)
-            except _UNEXPECTED_SHAPE:
-                pass
+        if pending:
+            self.add_decoded(_events_in(pending))
         if self._said or self._unsaid:
             said = "".join(one for one in self._said if type(one) is str)
             unsaid = "".join(one for one in self._unsaid if type(one) is str)

@@ -49,7 +49,7 @@ class Size(NamedTuple):
 
 
 def total_size(sizes: Iterable[Size]) -> Size:
-    return Size(*map(sum, zip(*sizes, strict=True)))
+    return Size(*[sum(counts) for counts in zip(*list(sizes), strict=True)])
 
 
 def size_of_text(text: str) -> Size:
@@ -59,8 +59,15 @@ def size_of_text(text: str) -> Size:
     # Each class is one bit, so a run begins where a byte has a bit that the byte before it lacks.
     bits = int.from_bytes(classes, "little")
     runs = (bits & ~(bits << 8)).bit_count()
-    counts = runs, len(read), *map(classes.count, (_DIGIT, _MARK)), 2 * read.count("  "), len(classes) - len(read)
-    return Size(*(counts if len(read) == len(text) else (one * len(text) / len(read) for one in counts)))
+    counts = (
+        runs,
+        len(read),
+        classes.count(_DIGIT),
+        classes.count(_MARK),
+        2 * read.count("  "),
+        len(classes) - len(read),
+    )
+    return Size(*(counts if len(read) == len(text) else [one * len(text) / len(read) for one in counts]))
 
 
 def size_of_message(message: Any) -> Size:

@@ -143,7 +143,7 @@ class Meter(Reader):
         if unread := _joined(get(UNREAD)):
             call.unread = _counts(parsed(unread)) or {"counts whose names were cut off": 0.5}
         call.passes = listed_passes(_joined(get(PASSES)), lambda fields: _usage_in(fields, numbers)) or None
-        if estimate := mapping(parsed(_joined(get(ESTIMATE)))):
+        if ESTIMATE in span.attributes and (estimate := mapping(parsed(_joined(get(ESTIMATE))))):
             call.estimate = _usage_in(estimate, numbers)
         return call
 

@@ -18,7 +18,6 @@ import msgspec
 
 from spanledger.instrumentation._meter.answers import BULK_FIELDS, FIELD_AT_AN_END, AnswerBuilder
 from spanledger.instrumentation._meter.endpoints import decode_fields
-from spanledger.instrumentation._requests.parts import decode_items, is_list
 from spanledger.ledger.dialects.values import dig, parsed
 
 Sink = Callable[[bytes], object]
@@ -296,7 +295,8 @@ def _decoded(document: bytes, bulk_fields: tuple[str, ...] = BULK_FIELDS) -> Any
 
 def _placeholder(raw: msgspec.Raw) -> list[None] | None:
     """What stands for a skipped value. A list keeps its length, by which images are counted."""
-    return [None] * len(decode_items(raw)) if is_list(raw) else None
+    is_list = bytes(memoryview(raw)[:1]) == b"["
+    return [None] * len(msgspec.json.decode(raw, type=list[msgspec.Raw])) if is_list else None
 
 
 def _through(decompress: Callable[[bytes], bytes], sink: Sink) -> Sink:

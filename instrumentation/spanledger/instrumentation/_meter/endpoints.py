@@ -15,7 +15,7 @@ import msgspec
 
 from spanledger.instrumentation._meter import endpoint_table as table
 from spanledger.instrumentation._meter.endpoint_table import AWS, GEMINI, OLLAMA, VERTEX, AnswerFormat, Endpoint
-from spanledger.instrumentation._requests.parts import decode_items, is_list
+from spanledger.instrumentation._requests.parts import decoded, split_body
 from spanledger.instrumentation._shared.runtime import keep_latest
 from spanledger.ledger.dialects.producers.conventions import FETCH
 from spanledger.ledger.dialects.producers.meter import WEBSOCKET
@@ -149,7 +149,7 @@ def _request_to(endpoint: Endpoint, found: re.Match[str], http: HttpRequest) -> 
         return None
     read = _fields_of(http, (*_SHORT_FIELDS, "input") if endpoint.operation == "speech" else _SHORT_FIELDS)
     if read and endpoint.provider == OLLAMA:  # with an empty prompt, it only loads or unloads the model
-        read = {name: value for name, value in read.items() if name == "stream" or not _is_empty(value)}
+        read = {name: value for name, value in read.items() if name == "stream" or value}
     if read is not None and not _has_fields(endpoint.requires, read.__contains__):
         return None
     if read is None and endpoint.requires and any(paths.search(path) for paths in table.FREE.values()):
@@ -274,10 +274,9 @@ def _is_plausible(name: str, value: Any) -> bool:
     if name != "messages" and name not in _KEYS_OF_ITEMS:
         return True
     try:
-        items = decode_items(value) if isinstance(value, msgspec.Raw) else value
-        if not items:
-            return isinstance(items, list)
-        first = decode_fields(items[0]) if isinstance(items[0], msgspec.Raw) else items[0]
+        if not value:
+            return isinstance(value, list)
+        first = decode_fields(value[0]) if isinstance(value[0], msgspec.Raw) else value[0]
         if name != "messages":
             return not first.keys().isdisjoint(_KEYS_OF_ITEMS[name])
         role = first["role"]
@@ -298,9 +297,7 @@ def _fields_of(http: HttpRequest, wanted: tuple[str, ...]) -> Mapping[str, Any] 
         return {name.decode(): value.decode(errors="replace") for name, value in _FORM_FIELD.findall(body)}
     try:
         fields = _split(body)
-        return fields | {
-            name: msgspec.json.decode(fields[name]) for name in wanted if type(fields.get(name)) is msgspec.Raw
-        }
+        return fields | {name: decoded(fields[name]) for name in wanted if name in fields}
     except (ValueError, RecursionError):
         start = body[:64] if isinstance(body, str) else body[:64].decode("utf-8-sig", errors="replace")
         may_be_an_object = start.lstrip().startswith("{") or http.header("content-encoding")
@@ -308,13 +305,11 @@ def _fields_of(http: HttpRequest, wanted: tuple[str, ...]) -> Mapping[str, Any] 
 
 
 def _split(body: bytes | bytearray | str) -> dict[str, Any]:
-    """A body's fields and messages, undecoded. Up to three hooks see one body in a row, and it may be very long."""
+    """Splits a body once, although up to three hooks see it in a row."""
     global _last_split
     last_body, fields = _last_split
     if body is not last_body:
-        fields = dict[str, Any](decode_fields(bytes(body) if isinstance(body, bytearray) else body))
-        if "messages" in fields and is_list(fields["messages"]):
-            fields["messages"] = decode_items(fields["messages"])
+        fields = split_body(bytes(body) if isinstance(body, bytearray) else body)
         _last_split = None if isinstance(body, bytearray) else body, fields
     return fields
 
@@ -327,10 +322,6 @@ def forget_last_body() -> None:
 def _model_in(fields: Mapping[str, Any]) -> str | None:
     named = dig(fields, "model", "bedrockModelConfig", "modelId") or fields.get("model")
     return label(_text(named or fields.get("foundationModel")))
-
-
-def _is_empty(value: object) -> bool:
-    return len(value) <= 4 and bytes(value) in (b'""', b"[]", b"null") if isinstance(value, msgspec.Raw) else not value
 
 
 def _text(value: object) -> str | None:

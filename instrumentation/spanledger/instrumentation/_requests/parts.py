@@ -17,7 +17,7 @@ from spanledger.ledger.dialects.values import dig, first_of, mapping, positive
 from spanledger.ledger.spans import Message
 from spanledger.ledger.text import label
 
-HISTORY_FIELDS = ("messages", "contents", "input", "prompt", "inputText", "content", "requests", "texts")
+_HISTORY_FIELDS = ("messages", "contents", "input", "prompt", "inputText", "content", "requests", "texts")
 _SYSTEM_FIELDS = ("system", "instructions", "systemInstruction", "system_instruction")
 _TOOL_FIELDS = ("tools", "toolConfig", "functions")
 _SCHEMA_FIELDS = ("response_format", "text", "output_config", "outputConfig")
@@ -37,7 +37,8 @@ _STORED_HISTORY = frozenset((*_PREVIOUS_IDS, "conversation", "thread"))
 _STORED_CONTENT = ("cachedContent", "cached_content", "promptVariables", "mcp_servers")
 _REMOTE_TOOLS = re.compile(rb'"(?:server_url|connector_id)"\s*:\s*"')
 
-decode_items = msgspec.json.Decoder(list[Raw]).decode
+split_body = msgspec.json.Decoder(dict[str, list[Raw] | dict[str, Raw] | str | int | float | bool | None]).decode
+"""Splits a body into its fields, and those into undecoded items, in one pass over its bytes."""
 
 
 class Style(NamedTuple):
@@ -52,10 +53,9 @@ class RequestParts:
     def __init__(self, fields: Mapping[str, Any]) -> None:
         """Takes the fields of a request's body, whose values may be JSON that has not been decoded."""
         self._fields = fields
-        history = first_of(fields, HISTORY_FIELDS)
-        self.messages: list[Raw] = (
-            history if type(history) is list and type(history[0]) is Raw else items_in(_as_json(history or []))
-        )
+        history = first_of(fields, _HISTORY_FIELDS) or []
+        items = history if isinstance(history, list) else [history]  # a prompt may be one text
+        self.messages: list[Raw] = items if items and type(items[0]) is Raw else list(map(_as_json, items))
         self.system = _as_json(system) if (system := first_of(fields, _SYSTEM_FIELDS)) else None
         self.tools = _as_json(tools) if (tools := first_of(fields, _TOOL_FIELDS)) else None
         self.length = self.length_before(len(self.messages))
@@ -71,23 +71,23 @@ class RequestParts:
     def message(self, index: int) -> list[Message]:
         """The steps in one message, which may hold the results of several tools."""
         if index not in self._read:
-            self._read[index] = read_item(_decoded(self.messages[index]))
+            self._read[index] = read_item(decoded(self.messages[index]))
         return self._read[index]
 
     def system_text(self) -> list[Message]:
         """The system text that the request gives apart from its messages."""
-        if not (system := _decoded(self.system)):
+        if not (system := decoded(self.system)):
             return []
         return read_item({**(system if isinstance(system, dict) else {"content": system}), "role": "system"})
 
     def setting(self, name: str) -> Any:
-        return _decoded(self._fields.get(name))
+        return decoded(self._fields.get(name))
 
     @cached_property
     def _settings(self) -> dict[str, Any]:
         """The settings of the output, wherever the seller keeps them."""
         holders = (self._fields, *(mapping(self.setting(name)) for name in _NESTED_SETTINGS if name in self._fields))
-        return {name: _decoded(holder[name]) for holder in holders for name in _OF_THE_OUTPUT.intersection(holder)}
+        return {name: decoded(holder[name]) for holder in holders for name in _OF_THE_OUTPUT.intersection(holder)}
 
     @property
     def output_limit(self) -> float | None:
@@ -108,30 +108,22 @@ class RequestParts:
         return len(self.tools or "") + len(self.system or "") + sum(map(len, self.messages[:index]))
 
     def size_from(self, index: int) -> Size:
-        return total_size(size_of_message(_decoded(one)) for one in self.messages[index:])
+        return total_size(size_of_message(decoded(one)) for one in self.messages[index:])
 
     def size(self) -> Size:
         """The size of all that the model reads of this request."""
         schemas = [_as_json(self._fields[name]) for name in _SCHEMA_FIELDS if name in self._fields]
         sizes = [size_of_text(bytes(one).decode(errors="replace")) for one in (self.tools, *schemas) if one]
-        sizes += [size_of_message(_decoded(self.system))] if self.system else []
+        sizes += [size_of_message(decoded(self.system))] if self.system else []
         is_stored = any(map(self.setting, _STORED_CONTENT)) or ("input" in self._fields and self.setting("prompt"))
         reads_more = is_stored or self.continues or _REMOTE_TOOLS.search(self.tools or b"")
         return total_size([self.size_from(0), *sizes, Size(unmeasured=int(bool(reads_more)))])
-
-
-def is_list(value: Raw) -> bool:
-    return bytes(memoryview(value)[:1]) == b"["
-
-
-def items_in(value: Raw) -> list[Raw]:
-    """The items of a list, still undecoded. Any other value, such as a prompt that is one text, is one item."""
-    return decode_items(value) if is_list(value) else [value]
 
 
 def _as_json(value: Any) -> Raw:
     return value if isinstance(value, Raw) else Raw(msgspec.json.encode(value, enc_hook=str))
 
 
-def _decoded(value: Any) -> Any:
-    return msgspec.json.decode(value) if isinstance(value, Raw) else value
+def decoded(value: Any) -> Any:
+    """A field of `split_body`, or an item of one, in full."""
+    return msgspec.json.decode(_as_json(value)) if isinstance(value, Raw | list | dict) else value

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.support.spans import BASE_NS, chat, task
+from tests.support.spans import BASE_NS, chat, task, tool
 
 ODD = 'a=b, "c"'
 DAY_MS = 86_400_000
@@ -120,3 +120,10 @@ def test_in_sql(store, view):
     query = f"SELECT SUM(estimated_cost_usd) FROM {view} WHERE tags ->> 'customer' = 'acme' AND user_id IS NULL"
     with store.reading(), store.database.reading() as connection:
         assert connection.exec_driver_sql(f"{query} AND service = 'shop' AND environment = 'production'").scalar() == 3
+
+
+def test_a_table_by_tool_counts_its_calls(cli, send):
+    root = task("a.py", 0, 100)
+    send(root, tool(root, 1, 2, "search"), tool(root, 3, 4, "search"))
+    rows = [line.split() for line in cli("usage", "--by", "tool").out.splitlines()]
+    assert ["search", "1", "2", "0"] in [row[:4] for row in rows]

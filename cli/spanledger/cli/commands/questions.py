@@ -248,17 +248,24 @@ def _show_usage(report: "UsageReport") -> None:
         if report.advice:
             show_advice(report.advice)
         return
+    by_tool = "tool" in report.dimensions
+
+    def figures(totals: "Totals") -> tuple[str, ...]:
+        return (*[count(totals.tool_call_count)] * by_tool, *_figures(totals))
+
     rows = [
-        (*(one_line(key) or "(none)" for key in group.keys.values()), count(group.task_count), *_figures(group))
+        (*(one_line(key) or "(none)" for key in group.keys.values()), count(group.task_count), *figures(group))
         for group in report.items
     ]
     cut = "" if len(rows) == report.group_count else f": {len(rows):,} of {report.group_count:,} groups"
     names = [one_line(name) for name in report.dimensions]
     table(
         f"Usage by {', '.join(names)}{cut}",
-        (*names, ">Tasks", ">Calls", ">Input", ">Cached", ">Output", ">Cost"),
-        [*rows, ("Total", *[""] * len(names), *_figures(report.total))],
+        (*names, ">Tasks", *[">Tool calls"] * by_tool, ">Calls", ">Input", ">Cached", ">Output", ">Cost"),
+        [*rows, ("Total", *[""] * len(names), *figures(report.total))],
     )
+    if by_tool:
+        say("A tool's cost here is that of its own model calls. `spanledger tools` shows what its results cost.", "dim")
     if report.total.missing_cost_usd:
         say(f"\nThe total is {cost_of(report.total)}.")
     show_advice(report.advice)

@@ -285,6 +285,10 @@ class BatchLine(_Stored):
     created_ns: int | None = None
 
 
+UNREAD_RESULTS = "whose results have not all been fetched"
+"""How the details of a batch's gap end. The advice finds such gaps by it."""
+
+
 class BatchNews(_Stored):
     """What one span says of a batch. The span that submitted it also has a sign of usage."""
 

@@ -13,6 +13,7 @@ from spanledger.ledger.figures import (
     FLAGS,
     GAPS,
     OPTIONAL_FIGURES,
+    SIZE_OF_GAPS,
     UNKNOWN_UNLESS_REPORTED,
     USAGE_COLUMNS,
     total,
@@ -48,6 +49,10 @@ class Sums(_Fields):
         """Returns the count of each gap and caveat that is above zero."""
         counts = astuple(self)[len(FIGURES) :]
         return dict(compress(zip(FLAGS, counts, strict=True), counts)) if any(counts) else {}
+
+    def only_call_gaps(self) -> "Sums":
+        """The gaps of the calls and their size, with none of the spend."""
+        return Sums(**{name: self[name] for name in (*CALL_GAPS, *SIZE_OF_GAPS)})
 
     def gaps(self) -> dict[str, int]:
         """Returns the count of each gap that is above zero."""

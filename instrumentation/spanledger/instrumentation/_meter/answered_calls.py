@@ -6,7 +6,7 @@ from typing import Any
 
 from spanledger.instrumentation._meter.answers import BEDROCK_METRICS, AnswerBuilder
 from spanledger.instrumentation._meter.endpoints import ModelRequest
-from spanledger.ledger.dialects.payloads.counts import note_unread
+from spanledger.ledger.dialects.payloads.counts import ODD_COUNTS, note_unread
 from spanledger.ledger.dialects.payloads.responses import read_response
 from spanledger.ledger.dialects.producers.conventions import FETCH
 from spanledger.ledger.dialects.values import NumberReader, dig, mapping, mappings, positive
@@ -69,7 +69,7 @@ def call_from_answer(request: ModelRequest, answer: AnswerBuilder, headers: Mapp
     if answer.unread:
         note_unread(call, answer.unread)
     if numbers.anomalies:
-        note_unread(call, "counts that are no whole numbers")
+        note_unread(call, ODD_COUNTS)
     if not answer.is_intact and request.operation == "chat" and body.get("tools") and "tool_usage" not in body:
         note_unread(call, "the tool calls of an answer that was too large to read")
     return call

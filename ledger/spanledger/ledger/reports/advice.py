@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import date
 from typing import Any
 
-from spanledger.ledger.accounting.calls.batches import UNREAD_RESULTS
 from spanledger.ledger.errors import BadInput
+from spanledger.ledger.facts import UNREAD_RESULTS
 from spanledger.ledger.figures import FLAGS, REMEDIES
 from spanledger.ledger.models import Advice
 from spanledger.ledger.pricing.own_prices import LISTED

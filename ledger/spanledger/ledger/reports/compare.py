@@ -154,9 +154,8 @@ def _verdict(cost: Change) -> str:
 
 def _verdict_with_margin(cost: Change, margin: Margin) -> str:
     sides = (("A", cost.a_missing_cost_usd), ("B", cost.b_missing_cost_usd))
-    missing = " and ".join(f"{money(missing_usd)} from {name}" for name, missing_usd in sides if missing_usd) or money(
-        0
-    )
+    amounts = [f"{money(missing_usd)} from {name}" for name, missing_usd in sides if missing_usd]
+    missing = " and ".join(amounts) or money(0)
     verb = "rose" if (cost.change or 0) > 0 else "fell"
     if not cost.change:
         known = "The known cost did not change"

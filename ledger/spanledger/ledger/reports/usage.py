@@ -8,7 +8,7 @@ from time import time_ns
 from typing import Literal, NamedTuple
 
 from spanledger.ledger.errors import BadInput
-from spanledger.ledger.figures import CALL_GAPS, GAPS, SIZE_OF_GAPS, TASK_FLAGS, PublicModel
+from spanledger.ledger.figures import GAPS, TASK_FLAGS, PublicModel
 from spanledger.ledger.models import Totals, UsageReport
 from spanledger.ledger.reports.advice import advice_for
 from spanledger.ledger.reports.parameters import Period, period_name, period_of, period_range
@@ -167,7 +167,7 @@ def _gaps_that_may_match(groups_of: GroupQuery, question: Question, matching: Su
                 keys[one.dimension] for one in of_model if not (one.dimension in met or one.admits(keys[one.dimension]))
             ]
             if keys[KIND] != "task" and (unmet or keys[KIND] != "model") and not any(unmet):
-                yield Sums(**{name: group.sums[name] for name in (*CALL_GAPS, *SIZE_OF_GAPS)})
+                yield group.sums.only_call_gaps()
 
 
 def timeline(groups_of: GroupQuery, question: Question, measure: Measure) -> Timeline:

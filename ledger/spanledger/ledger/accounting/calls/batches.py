@@ -10,9 +10,6 @@ from spanledger.ledger.accounting.calls.sightings import Sighting, has_figures, 
 from spanledger.ledger.accounting.trace import SpanTree, time_order
 from spanledger.ledger.facts import RANK_METER, BatchLine, BatchNews, Fact, ModelCallFact
 
-UNREAD_RESULTS = "whose results have not all been fetched"
-"""How the details of a batch's gap end, as in the sign of its submission."""
-
 _KEPT_NS = 30 * 86_400 * 10**9  # how long sellers keep results
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
-from spanledger.ledger.accounting.calls.batches import UNREAD_RESULTS, batches_in, states_usage
+from spanledger.ledger.accounting.calls.batches import batches_in, states_usage
 from spanledger.ledger.accounting.calls.billing import bill
 from spanledger.ledger.accounting.calls.call import CountedCall, call_from
 from spanledger.ledger.accounting.calls.candidates import connected_traces
@@ -18,7 +18,7 @@ from spanledger.ledger.accounting.calls.usage_checks import (
     unexplained_signs,
 )
 from spanledger.ledger.accounting.trace import SpanTree, time_order
-from spanledger.ledger.facts import Fact
+from spanledger.ledger.facts import UNREAD_RESULTS, Fact
 from spanledger.ledger.pricing.book import PriceBook
 
 TraceSpans = tuple[SpanTree, Iterable[Fact]]

@@ -8,7 +8,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from spanledger.ledger.dialects.payloads.counts import bounded, note_unread
+from spanledger.ledger.dialects.payloads.counts import ODD_COUNTS, bounded, note_unread
 from spanledger.ledger.dialects.payloads.responses import read_response
 from spanledger.ledger.dialects.values import NumberReader, dig, first_of, mapping, positive
 from spanledger.ledger.facts import BatchLine, BatchNews
@@ -75,7 +75,7 @@ class ResultReader:
             body = {**body, "usageMetadata": {"promptTokenCount": body["tokenCount"]}}
         reply = read_response(body, numbers := NumberReader())
         if numbers.anomalies:
-            note_unread(reply, "counts that are no whole numbers")
+            note_unread(reply, ODD_COUNTS)
         reply.unread = bounded(reply.unread) if reply.unread else None
         reply.response_id, reply.service_tier = real_id(reply.response_id), None
         ids = real_id(label(document.get("id"))), reply.response_id

@@ -13,6 +13,7 @@ from spanledger.ledger.facts import ModelCallFact, Reply, Usage
 from spanledger.ledger.text import storable
 from spanledger.ledger.usage_arithmetic import CITATIONS, COUNT_FIELDS, TOOL_PROMPT, add_unit, restatements
 
+ODD_COUNTS = "counts that are no whole numbers"
 MAX_COUNTS = 32
 MAX_KEY_CHARS = 128
 MAX_DEPTH = 32

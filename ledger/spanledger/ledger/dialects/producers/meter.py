@@ -24,7 +24,7 @@ from spanledger.ledger.dialects.values import (
     parsed,
     positive,
 )
-from spanledger.ledger.facts import RANK_METER, ModelCallFact, Role, ToolCallFact, Usage, UsageSign
+from spanledger.ledger.facts import RANK_METER, UNREAD_RESULTS, ModelCallFact, Role, ToolCallFact, Usage, UsageSign
 from spanledger.ledger.spans import NOT_SENT_BEFORE, Content, Message, SpanData, StepRole, ToolRequest
 from spanledger.ledger.text import label
 from spanledger.ledger.usage_arithmetic import usage_by_field
@@ -124,8 +124,8 @@ class Meter(Reader):
             return ()
         if span.attributes.get(JOB) == WEBSOCKET:
             return (UsageSign("connection", {f"{WEBSOCKET}, whose messages the meter does not read": 0}),)
-        lack = "results have not all been fetched" if BATCH_NEWS in span.attributes else "cost the meter cannot read"
-        return (UsageSign("job", {f"{label(span.attributes.get(JOB))}, whose {lack}": 0}),)
+        lack = UNREAD_RESULTS if BATCH_NEWS in span.attributes else "whose cost the meter cannot read"
+        return (UsageSign("job", {f"{label(span.attributes.get(JOB))}, {lack}": 0}),)
 
     def model_call(self, span: SpanData, numbers: NumberReader) -> ModelCallFact:
         get = span.attributes.get

@@ -25,7 +25,7 @@ from sqlalchemy import (
 
 from spanledger.ledger.accounting.calls.call import DEFAULT_AGENT
 from spanledger.ledger.accounting.tasks.subtotals import NS_PER_DAY, NS_PER_MINUTE
-from spanledger.ledger.figures import CALL_GAP_BITS, CALL_GAPS, FIGURES, SIZE_OF_GAPS, TASK_FLAGS
+from spanledger.ledger.figures import CALL_GAP_BITS, CALL_GAPS, FIGURES, TASK_FLAGS
 from spanledger.ledger.pricing.terms import STANDARD_TIER
 from spanledger.ledger.store.db.schema import (
     BLOCK_SIZE,
@@ -116,7 +116,7 @@ def with_gaps_of_aliases(question: Question, groups_of: Callable[[Question], lis
     found = {group.keys: group for group in groups}
     others = (replace(one, allowed=frozenset()) if one.dimension in MODEL_NAMES else one for one in question.filters)
     for group in groups_of(replace(plain, filters=(*others, Filter("model", question.aliases)))):
-        if (gaps := Sums(**{name: group.sums[name] for name in (*CALL_GAPS, *SIZE_OF_GAPS)})).gaps():
+        if (gaps := group.sums.only_call_gaps()).gaps():
             own = found.get(group.keys) or GroupSums(group.keys, 0, Sums())
             found[group.keys] = GroupSums(own.keys, own.task_count, add_up([own.sums, gaps]))
     return list(found.values())

@@ -27,6 +27,8 @@ PARTS = (
     "agent",
     "meter",
     "reading",
+    "savings",
+    "llama_cache",
     "postgres",
     "sums",
     "upgrade",

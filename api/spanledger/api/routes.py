@@ -199,6 +199,7 @@ def find_tasks(
     sort: Sort = None,
     steps: bool = False,
     complete: Complete = None,
+    finding: Annotated[str | None, Query(description="A `finding_id`: only the tasks that show it.")] = None,
     body_format: BodyFormat = "json",
 ) -> models.TaskPage | Response:
     """The tasks behind any figure. Each row has the whole task's totals."""
@@ -212,8 +213,26 @@ def find_tasks(
         sort=sort,
         steps=steps,
         complete=complete,
+        finding=finding,
     )
     return _download(found, "tasks.csv") if body_format == "csv" else found
+
+
+@router.get("/api/savings")
+def savings(
+    ledger: TheLedger,
+    run_id: str | None = None,
+    where: Filters = None,
+    since: When = None,
+    until: When = None,
+    as_model: Annotated[list[str] | None, Query(description="Also price the same calls at this model.")] = None,
+    as_tier: Annotated[list[str] | None, Query(description="The same for batch, flex, priority or standard.")] = None,
+    max_waste: Annotated[str | None, Query(description="The gate's limit on what could be saved, in percent.")] = None,
+) -> models.SavingsReport:
+    """What to change, and what that would have saved."""
+    return ledger.savings(
+        run_id, where=where, since=since, until=until, as_model=as_model, as_tier=as_tier, max_waste=max_waste
+    )
 
 
 @router.get("/api/dimensions")

@@ -7,6 +7,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from spanledger.ledger.reviews import Review
+
 Role = Literal["other", "chain", "agent", "model", "tool", "marker"]
 Tags = tuple[tuple[str, str], ...]
 
@@ -197,6 +199,7 @@ class ModelCallFact(_Stored):
     """The key of the batch's line that this call was made from. If `fetched`, the same line elsewhere is this call."""
     has_own_id: bool = False
     """The line's response id is long and unique in its batch, so the application may have recorded the line by it."""
+    review: Review | None = None
 
 
 class ToolCallFact(_Stored):

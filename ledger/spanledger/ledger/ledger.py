@@ -6,6 +6,7 @@ Each method checks its parameters, opens one snapshot of the store and hands it 
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Literal, Self, TypeVar
 
@@ -14,10 +15,12 @@ from spanledger.ledger.errors import BadInput
 from spanledger.ledger.pricing.book import PriceBook
 from spanledger.ledger.pricing.price_file import PriceFile
 from spanledger.ledger.reconciling.limits import PathOrContent
-from spanledger.ledger.reports import compare, failures, gates, runs, sessions, tasks, tools, usage
+from spanledger.ledger.reports import compare, failures, gates, runs, savings, sessions, tasks, tools, usage
 from spanledger.ledger.reports.advice import arrivals_hint
+from spanledger.ledger.reports.alternatives import what_ifs
+from spanledger.ledger.reports.findings import finding_key
 from spanledger.ledger.reports.parameters import Moment, Paging, Period, percentage, period_of
-from spanledger.ledger.reports.questions import OneOrMore, dimension_list, parse_question, typo_hints
+from spanledger.ledger.reports.questions import OneOrMore, dimension_list, listed, parse_question, typo_hints
 from spanledger.ledger.reports.sessions import RoundChanges, SessionView
 from spanledger.ledger.reports.usage import GroupQuery, Measure, SpendSeries, Timeline
 from spanledger.ledger.store import (
@@ -172,13 +175,41 @@ class Ledger:
         sort: models.SortKey | None = None,
         steps: bool = False,
         complete: bool | None = None,
+        finding: str | None = None,
     ) -> models.TaskPage:
-        """The tasks with spend that matches: in the order they began, or with the largest of `sort` first."""
+        """The tasks with spend that matches: in the order they began, or with the largest of `sort` first.
+
+        `finding` is a `finding_id` from `savings`.
+        """
         rows = tasks.row_choice(Paging(limit, offset), sort, steps=steps, complete=complete)
         period = period_of(since, until)
         with self._store.reading() as snapshot:
             question = parse_question(snapshot, where=where, period=period, run_id=_run_if_named(snapshot, run_id))
-            return tasks.task_page(snapshot, question, rows, self._viewer)
+            return tasks.task_page(snapshot, replace(question, finding=finding_key(finding)), rows, self._viewer)
+
+    def savings(
+        self,
+        run_id: str | None = None,
+        *,
+        where: OneOrMore = None,
+        since: Moment | None = None,
+        until: Moment | None = None,
+        as_model: OneOrMore = None,
+        as_tier: OneOrMore = None,
+        max_waste: float | str | None = None,
+    ) -> models.SavingsReport:
+        """What to change, and what that would have saved, in one run or in all.
+
+        `as_model` and `as_tier` price the same calls otherwise. `max_waste`, a percentage, makes a gate.
+        """
+        period, limit_pct = period_of(since, until), percentage(max_waste, "--max-waste")
+        asked = what_ifs(listed(as_model, "Models", "gpt-5-mini"), listed(as_tier, "Tiers", "batch"))
+        book = self.price_book() if asked else None
+        with self._store.reading() as snapshot:
+            question = parse_question(snapshot, where=where, period=period, run_id=_run_if_named(snapshot, run_id))
+            report = savings.savings_report(snapshot, question, period, asked, book)
+        report.gate = gates.check_waste(report, limit_pct)
+        return report
 
     def dimensions(self) -> models.Dimensions:
         """What there is to group and filter by, with the commonest values."""

@@ -7,12 +7,15 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 
 from spanledger.ledger.figures import Caveats, Gaps, PublicModel, UsageParts
+from spanledger.ledger.reviews import Cause, ChangeCause, Looks
 
 __all__ = [
     "Advice",
     "Aggregate",
     "AiStep",
+    "Alternative",
     "Call",
+    "CallFinding",
     "Caveats",
     "Change",
     "Comparison",
@@ -22,10 +25,13 @@ __all__ = [
     "Dimension",
     "Dimensions",
     "ExportFile",
+    "FailedCalls",
     "FailedRun",
+    "FailedTasks",
     "FailureExample",
     "FailureReason",
     "FailureReport",
+    "Finding",
     "FlaggedCall",
     "Gaps",
     "Gate",
@@ -45,6 +51,7 @@ __all__ = [
     "RunPage",
     "RunStatus",
     "RunSummary",
+    "SavingsReport",
     "Session",
     "SessionPage",
     "SessionUsage",
@@ -60,6 +67,7 @@ __all__ = [
     "TaskPage",
     "TaskStatus",
     "ToolCall",
+    "ToolCost",
     "ToolReport",
     "ToolStep",
     "ToolUsage",
@@ -187,11 +195,63 @@ class Run(Aggregate):
     error_message: Text
 
 
+class FailureExample(PublicModel):
+    subject_path: str | None
+    task_id: str
+
+
+class Finding(PublicModel):
+    """One thing to change, and what the same work would then have cost less."""
+
+    finding_id: str
+    """An id that is the same in every run. Pass it as `finding` to list all the finding's tasks."""
+    cause: Cause
+    saving_usd: float
+    saving_pct: float
+    """The saving's share of all the cost that was asked about."""
+    calls: int
+    """The number of calls that would have cost less, or would not have been made."""
+    description: str
+    """What happens and where, in a sentence."""
+    advice: str
+    provider: str | None
+    model: str | None
+    agent: str | None
+    part: Literal["system", "tools", "messages", "settings"] | None
+    """The part of the request that changes. Null for the causes that are no change."""
+    message: int | None
+    character: int | None
+    """The earliest place of the change. Both count from 1, and `character` is within the message or the part."""
+    looks_like: Looks | None
+    setting: str | None
+    tool: str | None
+    also: list[ChangeCause]
+    """The other parts that change in the same requests. The saving needs them mended too."""
+    stated_by_provider: bool
+    """Whether the provider's own cache diagnostics name this cause."""
+    examples: list[FailureExample]
+    """Some of the tasks that show it."""
+
+
+class FailedCalls(PublicModel):
+    """The model calls that failed for one reason, whether or not they were tried again."""
+
+    reason: str | None
+    """The HTTP status, or else the error's type. Null for calls that an earlier release settled."""
+    count: int
+    cost_usd: float | None
+    missing_cost_usd: float | None
+    """An estimate of what calls that were cut off cost beyond `cost_usd`. Null if any has no size."""
+
+
 class RunSummary(Priced, Run):
     """A run, with its cost by model and advice on its gaps and caveats."""
 
     models: list[ModelTotals]
     advice: list[Advice]
+    failed_calls: list[FailedCalls]
+    largest_finding: Finding | None
+    """The first finding of `savings` for this run."""
 
 
 class RunPage(PublicModel):
@@ -394,6 +454,15 @@ class Pass(PublicModel):
     estimated_cost_usd: float | None
 
 
+class CallFinding(PublicModel):
+    """Why one call missed the cache, or what it repeats."""
+
+    cause: Cause
+    description: str
+    missed_tokens: int | None
+    """The tokens that it could have read from the cache, and did not."""
+
+
 class Call(UsageParts):
     """One model request or one tool execution, however many spans describe it."""
 
@@ -449,6 +518,7 @@ class Call(UsageParts):
     """The tool that this call is, or the nearest one that it was made inside of."""
     inferred: bool = False
     """Whether the tool call is known only from the model's requests, so that its latency is an upper bound."""
+    findings: list[CallFinding] = Field(default_factory=list)
 
 
 class Subagent(PublicModel):
@@ -565,6 +635,8 @@ class TaskDetail(Priced, UsageRow):
     advice: list[Advice]
     step_chars: dict[int, int]
     """The whole length of each step's text, by `step_index`, whether or not the text is kept."""
+    step_findings: dict[int, list[CallFinding]]
+    """The findings of each model step's call, by `step_index`."""
     hints: list[str]
     """Why the steps have no text, and how to get it."""
 
@@ -640,11 +712,6 @@ class FailedRun(PublicModel):
     ended_at: datetime | None
 
 
-class FailureExample(PublicModel):
-    subject_path: str | None
-    task_id: str
-
-
 class FailureReason(PublicModel):
     """The tasks that failed with the same error, whatever ids and amounts their messages hold."""
 
@@ -672,6 +739,75 @@ class FailureReport(PublicModel):
     task_count: int
     limit: int
     offset: int
+
+
+class Alternative(PublicModel):
+    """What the same calls would have cost at another model or tier."""
+
+    model: str | None
+    tier: str | None
+    """Null leaves each call its own model, or its own tier."""
+    cost_usd: float | None
+    change_pct: float | None
+    """Against what the calls did cost. Null if some of them have no price today."""
+    calls: int
+    """The number of calls that were priced again."""
+    unchanged_calls: int
+    """The calls that keep their cost, such as embeddings beside a model that chats."""
+    unpriced_calls: int
+    """The calls that have no price either way, and so are not in `cost_usd`."""
+    assumptions: list[str]
+
+
+class ToolCost(PublicModel):
+    """An estimate of what a tool's results cost as model input."""
+
+    name: str | None
+    call_count: int
+    cost_usd: float
+
+
+class FailedTasks(PublicModel):
+    """The tasks that failed or were cancelled, and all that they spent."""
+
+    count: int
+    cost_usd: float | None
+    missing_cost_usd: float | None
+
+
+class SavingsReport(Priced):
+    """What to change, and what that would have saved. Only `findings` are part of `saving_usd`."""
+
+    run_id: str | None
+    since: datetime | None
+    until: datetime | None
+    verdict: str
+    """What could be saved and how much could be examined, in words."""
+    cost_usd: float | None
+    missing_cost_usd: float | None
+    complete: bool
+    examined_cost_usd: float
+    """The cost of the calls whose requests the meter read."""
+    examined_pct: float | None
+    saving_usd: float
+    """All findings together, with nothing counted twice."""
+    saving_pct: float | None
+    findings: list[Finding]
+    """The largest first, and 50 at most."""
+    finding_count: int
+    alternatives: list[Alternative]
+    caution: str | None
+    """What the alternatives do not tell."""
+    tools: list[ToolCost]
+    """The five tools whose results cost most."""
+    tools_sample_pct: float | None
+    """If `tools` is scaled up from a sample of the tasks, that sample's share of the cost."""
+    failed_call_count: int
+    failed_calls: list[FailedCalls]
+    failed_tasks: FailedTasks
+    hints: list[str]
+    gate: Gate | None
+    """Null if no limit was set."""
 
 
 Verdict = Literal["match", "calls_missing", "known_gap", "calls_extra", "price_differs", "not_traced"]

@@ -123,6 +123,9 @@ def find(
     since: opt.Since = None,
     until: opt.Until = None,
     run: opt.OnlyRun = None,
+    finding: Annotated[
+        str | None, typer.Option(metavar="ID", help="Only the tasks that show this finding of `spanledger savings`.")
+    ] = None,
     sort: Annotated[
         Literal["estimated_cost_usd", "total_tokens", "duration_ms"] | None,
         typer.Option(metavar="FIELD", help="Put the largest estimated_cost_usd, total_tokens or duration_ms first."),
@@ -145,7 +148,9 @@ def find(
     from spanledger.ledger import Ledger
 
     with Ledger(db) as ledger:
-        found = ledger.tasks(where=where, since=since, until=until, run_id=run, sort=sort, limit=limit, offset=offset)
+        found = ledger.tasks(
+            where=where, since=since, until=until, run_id=run, finding=finding, sort=sort, limit=limit, offset=offset
+        )
     _show_answer(found, "json" if as_json else output_format)
 
 
@@ -362,11 +367,24 @@ def _show_task(task: "TaskDetail") -> None:
 
 def _show_steps(task: "TaskDetail") -> None:
     rows = [
-        (str(number), step.role, *_described(step, task.step_chars.get(step.step_index)))
+        (
+            f"{'! ' * (step.step_index in task.step_findings)}{number}",
+            step.role,
+            *_described(step, task.step_chars.get(step.step_index)),
+        )
         for number, step in enumerate(task.steps or [], 1)
     ]
     headers = (">#", "Role", "Model or tool", ">Size", "Text")[: 5 if any(row[-1] for row in rows) else 4]
     table("Steps", headers, (row[: len(headers)] for row in rows))
+    marked: dict[str, list[str]] = {}
+    for number, step in enumerate(task.steps or [], 1):
+        for finding in task.step_findings.get(step.step_index, ()):
+            marked.setdefault(finding.description, []).append(str(number))
+    for description, numbers in marked.items():
+        say(
+            f"! Step{'s' * (len(numbers) > 1)} {one_line(', '.join(numbers), 60)}: {one_line(description, 600)}",
+            "yellow",
+        )
 
 
 def _described(step: "Step", chars: int | None) -> tuple[str, str, str]:

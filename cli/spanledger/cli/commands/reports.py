@@ -8,6 +8,7 @@ import typer
 from spanledger.cli import options as opt
 from spanledger.cli.commands import command
 from spanledger.cli.commands.questions import task_table, tool_table
+from spanledger.cli.commands.savings import reasons_in_brief, show_finding
 from spanledger.cli.terminal import (
     end_with_gate,
     facts,
@@ -154,7 +155,12 @@ def show_run(ledger: "Ledger", run: "RunSummary") -> None:
     missing_each = run.missing_cost_usd and run.missing_cost_usd / run.task_count
     cost_each = cost_in_brief(run.avg_cost_per_task_usd, missing_each, complete=run.complete)
     average = f"{cost_each}, {tokens_of(run, 'avg_tokens_per_task')} tokens, {duration(run.avg_duration_ms)}"
-    facts(*header, ("Tasks", f"{run.task_count:,} ({statuses})"), *_total_facts(run), ("Per task", average))
+    facts(
+        *header,
+        ("Tasks", f"{run.task_count:,} ({statuses})"),
+        *_total_facts(run, reasons_in_brief(run.failed_calls)),
+        ("Per task", average),
+    )
     table(
         "Cost by model",
         ("Model", "Provider", ">Calls", ">Input", ">Output", ">Cost"),
@@ -173,6 +179,9 @@ def show_run(ledger: "Ledger", run: "RunSummary") -> None:
     _show_expensive_tasks(ledger, run)
     show_advice(run.advice, went_well=run.outcome == "completed")
     show_price_date(run.prices_as_of)
+    if run.largest_finding:
+        say()
+        show_finding(run.largest_finding, "The largest saving:")
 
 
 def _show_expensive_tasks(ledger: "Ledger", run: "RunSummary") -> None:
@@ -192,7 +201,7 @@ def _cost_table(title: str, rows: "list[UsageRow]") -> None:
     task_table(title, headers, (row for row in rows if row.status != "skipped"))
 
 
-def _total_facts(totals: "Aggregate") -> list[tuple[str, str]]:
+def _total_facts(totals: "Aggregate", why_failed: str = "") -> list[tuple[str, str]]:
     cache = (("read from cache", totals.cached_input_tokens), ("written to it", totals.cache_write_tokens))
     spent_on = " on failed and cancelled tasks"
     return [
@@ -200,7 +209,10 @@ def _total_facts(totals: "Aggregate") -> list[tuple[str, str]]:
         ("Tokens", tokens_of(totals)),
         ("  input", count(totals.total_input_tokens) + _parts(*cache)),
         ("  output", count(totals.total_output_tokens) + _parts(("reasoning", totals.reasoning_tokens))),
-        ("Calls", f"{totals.llm_step_count:,} to models{_failed(totals)}, {totals.tool_call_count:,} to tools"),
+        (
+            "Calls",
+            f"{totals.llm_step_count:,} to models{_failed(totals)}{why_failed}, {totals.tool_call_count:,} to tools",
+        ),
         ("Cache hits", f"{percent(totals.cache_hit_pct)} of input; saved {money(totals.cache_savings_usd)}"),
         ("Wasted", waste_in_words(totals, totals.wasted_gaps, totals.wasted_missing_cost_usd, spent_on)),
     ]

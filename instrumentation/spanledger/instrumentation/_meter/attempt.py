@@ -158,8 +158,10 @@ class Attempt:
                 answer = self._answer
                 take = answer.sink_for(status, self._headers) if isinstance(answer, BatchAnswer) else self._take
                 self._sink = decompressing(encoding, take) if encoding else take
-                if self.request.streamed and self._exchange and self._call.has_limits and self in _under_way:
-                    _unpaid_streams[self] = None
+                if self._exchange and self in _under_way:
+                    self._exchange.answer_began()
+                    if self.request.streamed and self._call.has_limits:
+                        _unpaid_streams[self] = None
 
     def responded_with(
         self, status: int, headers: Mapping[str, str], body: bytes, *, is_decompressed: bool = True
@@ -287,9 +289,13 @@ class Attempt:
                 if is_billed:
                     self._read_text()
                     call, paid_for = exchange.ended(
-                        call or call_from_request(self.request), is_cut_off=bool(error), goes_on=self._goes_on_unseen()
+                        call or call_from_request(self.request),
+                        self._answer.body,
+                        is_cut_off=bool(error),
+                        goes_on=self._goes_on_unseen(),
                     )
                 steps, content = exchange.attributes(), exchange.content() if runtime.keeps_content else None
+            exchange.close()
         end_ns = self._now_ns()
         try:
             self._span.set_attributes(self._named(self._final_attributes(outcome, error, call)) | without_none(steps))

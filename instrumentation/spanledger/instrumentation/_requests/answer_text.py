@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
+from zlib import crc32
 
 import msgspec
 
@@ -55,6 +56,8 @@ class _StreamedCall:
     name: object
     arguments: Any = None
     pieces: list[str] = field(default_factory=list)
+    checksum: int = 0
+    """Of all the pieces, since only the first may be kept."""
 
 
 class AnswerText:
@@ -100,6 +103,10 @@ class AnswerText:
             self._read_pending()
         requests = [tool_request(one.id, one.name, "".join(one.pieces) or one.arguments) for one in self._calls]
         return Message("ai", "".join(self._kept), requests, chars=self._chars or None)
+
+    def digests_of_arguments(self) -> list[int]:
+        """One for each tool call of the last `message`."""
+        return [one.checksum or hash(as_text(one.arguments)) for one in self._calls]
 
     def _read_pending(self) -> None:
         pending, self._pending, self._pending_bytes = b"\n\n".join(self._pending), [], 0
@@ -192,6 +199,7 @@ class AnswerText:
         if piece and (text := as_text(piece)):
             self._unsaid.append(text)
             if call:
+                call.checksum = crc32(text.encode(errors="replace"), call.checksum)
                 self._keep(call.pieces, text)
 
     def _keep(self, pieces: list[str], text: str) -> None:

@@ -1,4 +1,7 @@
-"""All that is read of one request and its answer. Steps, tool spans and estimates come from the same parts."""
+"""All that is read of one request and its answer.
+
+Steps, tool spans, estimates and the review come from the same parts.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +16,7 @@ from spanledger.instrumentation._requests.answer_text import AnswerText
 from spanledger.instrumentation._requests.estimates import Estimator
 from spanledger.instrumentation._requests.habits import forget_habits
 from spanledger.instrumentation._requests.parts import RequestParts
+from spanledger.instrumentation._requests.reviewer import Reviewer, forget_reviews
 from spanledger.instrumentation._requests.steps import NewSteps, forget_steps
 from spanledger.instrumentation._requests.tool_spans import forget_reports
 from spanledger.instrumentation._requests.turns import Ask, Turn, task_key_of
@@ -27,7 +31,7 @@ from spanledger.ledger.spans import Content, Message
 
 
 class Exchange:
-    """The meter makes one as it sends, calls `answered` once the model has stopped, and then calls `ended`."""
+    """The meter makes one as it sends, then calls `answer_began`, `answered`, `ended` and `close` if they apply."""
 
     def __init__(
         self,
@@ -45,26 +49,38 @@ class Exchange:
         self._exports_text = runtime.export_content and scope_of(model_span) != LANGCHAIN  # whose span has it already
         self._answer: Message | None = None
         self._steps = self._turn = before = None
+        task = task_key_of(span)
+        self._reviewer = Reviewer(parts, call, task)
         if not call.embedding:
-            task, parent = task_key_of(span), (model_span and model_span.context) or span.get_span_context()
+            parent = (model_span and model_span.context) or span.get_span_context()
             self._steps = steps = NewSteps(parts, task)
             steps.tell(span, sent_ns)
             remember_text(span, Content(steps.read_messages))
             before = steps.before
             self._turn = Turn(task, steps.opening, len(parts.messages), parts.length, parent, unenclosed)
             self._turn.thread = before.thread if before else None
+            self._reviewer.compare(steps, self._turn, sent_ns)
         opening = self._turn.opening if self._turn else 0
         self._estimator = Estimator(parts, (call.provider, call.request_model), before, opening)
+
+    def answer_began(self) -> None:
+        self._reviewer.answer_began()
+
+    def close(self) -> None:
+        self._reviewer.close()
 
     def answered(self, body: Mapping[str, Any], at_ns: int) -> None:
         """Read the answer so far. The application may run the tools before it reads a stream's last events."""
         self._answer, turn = self._text.message(body), self._turn
         if turn and self._answer.tool_calls and not turn.answered_ns:
-            turn.open_asks, turn.answered_ns = [Ask(one.id, one.name) for one in self._answer.tool_calls], at_ns
+            asked = zip(self._answer.tool_calls, self._text.digests_of_arguments(), strict=True)
+            turn.open_asks, turn.answered_ns = [Ask(one.id, one.name, digest) for one, digest in asked], at_ns
             turn.thread = turn.thread or self._span.get_span_context().span_id % 2**31 + 1
-            turns.asking.add(turn, list({key for ask in turn.open_asks for key in ask if key}))
+            turns.asking.add(turn, list({key for ask in turn.open_asks for key in (ask.id, ask.name) if key}))
 
-    def ended(self, call: ModelCallFact, *, is_cut_off: bool, goes_on: bool) -> tuple[ModelCallFact, ModelCallFact]:
+    def ended(
+        self, call: ModelCallFact, body: Mapping[str, Any], *, is_cut_off: bool, goes_on: bool
+    ) -> tuple[ModelCallFact, ModelCallFact]:
         """Remember a call that may be billed. `goes_on` means that the model wrote more than we have seen.
 
         Returns the call for the ledger and for the budgets, with an estimate if its usage is not all there. Only the
@@ -79,6 +95,7 @@ class Exchange:
         elif usage.input and (usage.output is not None or call.embedding) and not is_cut_off:
             self._estimator.learn(call, self._text.size)
             self._remember(call, usage)
+            call.review = self._reviewer.review(usage, body)
         else:
             estimate, is_whole = self._estimator.estimate(call, self._text.size, is_cut_off=is_cut_off, goes_on=goes_on)
             self._remember(call, estimate if is_whole else None)
@@ -114,5 +131,12 @@ class Exchange:
 
 
 def forget_exchanges() -> None:
-    for forget in (turns.answered.clear, turns.asking.clear, forget_steps, forget_reports, forget_habits):
+    for forget in (
+        turns.answered.clear,
+        turns.asking.clear,
+        forget_steps,
+        forget_reports,
+        forget_habits,
+        forget_reviews,
+    ):
         forget()

@@ -52,7 +52,7 @@ class Style(NamedTuple):
 class RequestParts:
     def __init__(self, fields: Mapping[str, Any]) -> None:
         """Takes the fields of a request's body, whose values may be JSON that has not been decoded."""
-        self._fields = fields
+        self.fields = fields
         history = first_of(fields, _HISTORY_FIELDS) or []
         items = history if isinstance(history, list) else [history]  # a prompt may be one text
         self.messages: list[Raw] = items if items and type(items[0]) is Raw else list(map(_as_json, items))
@@ -65,7 +65,7 @@ class RequestParts:
         if not _STORED_HISTORY.isdisjoint(fields):
             previous, conversation = map(self.setting, _PREVIOUS_IDS), self.setting("conversation")
             self.conversation_id = label(dig(conversation, "id") or conversation)
-            in_thread = dig(self.setting("thread"), "previous_message_id")
+            in_thread = self.setting("thread.previous_message_id")
             self.continues = label(next(filter(None, previous), in_thread)) or self.conversation_id
 
     def message(self, index: int) -> list[Message]:
@@ -80,13 +80,16 @@ class RequestParts:
             return []
         return read_item({**(system if isinstance(system, dict) else {"content": system}), "role": "system"})
 
-    def setting(self, name: str) -> Any:
-        return decoded(self._fields.get(name))
+    def setting(self, path: str) -> Any:
+        """The value of a field, or of one within it, as in `reasoning.effort`."""
+        name, _, inner = path.partition(".")
+        value = self.fields.get(name)
+        return value and decoded(mapping(value).get(inner) if inner else value)
 
     @cached_property
     def _settings(self) -> dict[str, Any]:
         """The settings of the output, wherever the seller keeps them."""
-        holders = (self._fields, *(mapping(self.setting(name)) for name in _NESTED_SETTINGS if name in self._fields))
+        holders = (self.fields, *(mapping(self.setting(name)) for name in _NESTED_SETTINGS if name in self.fields))
         return {name: decoded(holder[name]) for holder in holders for name in _OF_THE_OUTPUT.intersection(holder)}
 
     @property
@@ -101,7 +104,7 @@ class RequestParts:
     @property
     def may_be_stored(self) -> bool:
         """True for the APIs in which a later request can continue this one by its response's id."""
-        return "input" in self._fields or "thread" in self._fields
+        return "input" in self.fields or "thread" in self.fields
 
     def length_before(self, index: int) -> int:
         """The bytes of the tools, the system text and the messages before this one."""
@@ -112,10 +115,10 @@ class RequestParts:
 
     def size(self) -> Size:
         """The size of all that the model reads of this request."""
-        schemas = [_as_json(self._fields[name]) for name in _SCHEMA_FIELDS if name in self._fields]
+        schemas = [_as_json(self.fields[name]) for name in _SCHEMA_FIELDS if name in self.fields]
         sizes = [size_of_text(bytes(one).decode(errors="replace")) for one in (self.tools, *schemas) if one]
         sizes += [size_of_message(decoded(self.system))] if self.system else []
-        is_stored = any(map(self.setting, _STORED_CONTENT)) or ("input" in self._fields and self.setting("prompt"))
+        is_stored = any(map(self.setting, _STORED_CONTENT)) or ("input" in self.fields and self.setting("prompt"))
         reads_more = is_stored or self.continues or _REMOTE_TOOLS.search(self.tools or b"")
         return total_size([self.size_from(0), *sizes, Size(unmeasured=int(bool(reads_more)))])
 

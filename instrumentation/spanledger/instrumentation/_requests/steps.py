@@ -46,6 +46,14 @@ class NewSteps:
         return self._digest_at(self._end - 1)
 
     @property
+    def system_messages(self) -> int:
+        return self._head
+
+    @property
+    def has_only_results(self) -> bool:
+        return all(one.role == "tool" for one in self._latest.values())
+
+    @property
     def read_messages(self) -> list[Message]:
         return [*self._system, *self._latest.values()]
 

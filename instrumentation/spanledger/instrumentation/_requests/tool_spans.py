@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from opentelemetry import trace
 from opentelemetry.context import Context
 
-from spanledger.instrumentation._requests.turns import Ask, TaskKey, Turn, asking
+from spanledger.instrumentation._requests.turns import Ask, Result, TaskKey, Turn, asking
 from spanledger.instrumentation._shared.runtime import runtime
 from spanledger.instrumentation._shared.span_attributes import without_none
 from spanledger.instrumentation._shared.span_text import passing_content_to_ledger
@@ -56,6 +56,7 @@ def record_results(turn: Turn, results: list[Message], task: TaskKey, span: trac
     `span` is that of the request which carries them.
     """
     asked = [(ask, result) for result in results if (ask := _take_ask(turn, result))]
+    turn.results += tuple(Result(ask.name, len(one.text or ""), hash((*ask[1:], one.text))) for ask, one in asked)
     unreported = _without_reported(asked, turn, task) if _reports else asked
     attributes, is_same_task = getattr(span, "attributes", {}), turn.task == task
     labels = {name: attributes[name] for name in attributes if name.startswith(_LABELS)}

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from opentelemetry.trace import SpanContext
 
+from spanledger.instrumentation._requests.caching.recent import Sent
 from spanledger.instrumentation._scopes.pairing import UnenclosedRequest
 from spanledger.ledger import attributes as names
 from spanledger.ledger.facts import Usage
@@ -34,11 +35,22 @@ class Ask(NamedTuple):
 
     id: str | None
     name: str | None
+    arguments: int
+    """A digest of the arguments."""
+
+
+class Result(NamedTuple):
+    """The result of an `Ask`."""
+
+    name: str | None
+    chars: int
+    digest: int
+    """Of the tool's name, its arguments and the result's text."""
 
 
 @dataclass(slots=True, eq=False)
 class Turn:
-    """One request and its answer, without their text."""
+    """One request and its answer. Only `sent` leads to any text, and only until `recent` forgets that."""
 
     task: TaskKey
     opening: int
@@ -57,6 +69,15 @@ class Turn:
     """True once a request that continues it has been answered."""
     usage: Usage | None = None
     """As billed or as estimated, and None if neither is known."""
+    sent: Sent | None = None
+    results: tuple[Result, ...] = ()
+    """The results of its asks, once a later request has carried them."""
+    depth: int = 0
+    results_seen: dict[int, tuple[int, int]] | None = None
+    """The results in its conversation, each with the `depth` and the order in which it first came."""
+    repeated_tool: str | None = None
+    repeated_tokens: int = 0
+    """The input that repeated results make up."""
 
 
 class TurnIndex:

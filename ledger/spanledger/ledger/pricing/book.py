@@ -43,6 +43,8 @@ class CallPrice(Struct, gc=False):
     is_old: bool = False
     """True if the rates come from a table that was old when the call was made."""
     remedy: Remedy | None = None
+    listed: Rates | None = None
+    """The rates that would have applied, had the seller stated no charge."""
 
 
 class PriceBook:
@@ -99,7 +101,7 @@ class PriceBook:
         # The list still gives the proportions.
         share = charge_nanos / priced.cost_nanos
         for_input, saving = round((priced.input_cost_nanos or 0) * share), round(priced.cache_saving_nanos * share)
-        return CallPrice(charge_nanos, for_input, saving, stated, is_stated=True)
+        return CallPrice(charge_nanos, for_input, saving, stated, is_stated=True, listed=priced.rates)
 
     def _tariff(self, terms: CallTerms, period: date, size: int) -> Tariff | None:
         sale = Sale(self.table, terms)

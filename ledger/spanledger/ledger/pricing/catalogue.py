@@ -1,4 +1,4 @@
-"""What is known of models offline: their entries in genai-prices' table under any spelling, and their cache limits."""
+"""What is known of models offline: their entries in genai-prices' table under any spelling."""
 
 import re
 from collections.abc import Iterator
@@ -33,19 +33,6 @@ _BEDROCK_ID = re.compile(r"[a-z-]+\.[a-z]")
 # Endings that mark a stage or a revision of a model, and not another model.
 _STAGE = re.compile(r"(?:-(?:preview|latest|default|customtools|00\d|[01]\d-20\d\d)|\[1m\])+$")
 _SAME_PRICE_TAGS = re.compile(r"(?::(?:thinking|beta|latest|\d+k?))*")
-
-# The shortest cacheable prompts, from the providers' pages on prompt caching. The first match wins.
-_CACHE_MINIMUMS = [
-    (re.compile(pattern), tokens)
-    for pattern, tokens in (
-        (r"claude-(opus-4[-.][56]|haiku-4[-.]5)", 4096),
-        (r"claude-(opus-4[-.]7|3[-.](5-)?haiku)", 2048),
-        (r"claude-([34]|(opus|sonnet)-4|sonnet-5(?![-.]\d\b))", 1024),
-        (r"claude", 512),
-        (r"gpt-(?!oss)|\bo\d|gemini|nova", 1024),
-    )
-]
-_DEFAULT_CACHE_MINIMUM = 64  # DeepSeek's unit, the smallest that we know of
 
 
 class Listing(NamedTuple):
@@ -164,13 +151,6 @@ def seller_at(host: str | None) -> Provider | None:
 @lru_cache(maxsize=1024)
 def is_listed(model: str) -> bool:
     return bundled_table().find_listing(None, model) is not None
-
-
-@lru_cache(maxsize=1024)
-def smallest_cached_prompt(model: str | None) -> int:
-    """Returns the fewest tokens that a model can cache. Below that, an absent cache figure can only be zero."""
-    name = (model or "").lower()
-    return next((tokens for pattern, tokens in _CACHE_MINIMUMS if pattern.search(name)), _DEFAULT_CACHE_MINIMUM)
 
 
 def _clauses(match: MatchLogic) -> Iterator[MatchLogic]:

@@ -7,7 +7,7 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from genai_prices.types import ModelPrice, TieredPrices
+from genai_prices.types import ModelPrice, TieredPrices, TimeOfDateConstraint
 
 from spanledger.ledger.facts import Usage
 from spanledger.ledger.pricing import sellers
@@ -55,6 +55,26 @@ class Tariff:
         self._may_lack_cache_rate = listing is not None and listing.provider.id != "openai"
         self._by_minute = lru_cache(maxsize=4096)(self._bands_in_minute)  # prices change on the minute at most
         self._known: dict[str, list[Band]] = {}
+
+    @property
+    def sizes(self) -> set[int]:
+        """Every count of input tokens above which the list has, or has had, other rates."""
+        return {
+            start
+            for one in self._listed_prices
+            for start in _starts(one if isinstance(one, ModelPrice) else one.prices)
+        }
+
+    @property
+    def varies_by_hour(self) -> bool:
+        return any(isinstance(getattr(one, "constraint", None), TimeOfDateConstraint) for one in self._listed_prices)
+
+    @property
+    def _listed_prices(self) -> list[Any]:
+        if isinstance(self._source, Rates):
+            return []
+        prices = self._source.model.prices
+        return [*(prices if isinstance(prices, list) else [prices]), *(self._source.model.price_variants or ())]
 
     def bands(self, start_ns: int) -> list[Band]:
         """Returns the rates for each size of call, the largest first."""

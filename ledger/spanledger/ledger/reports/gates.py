@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from spanledger.ledger.errors import BadInput
-from spanledger.ledger.models import Aggregate, Gate, Totals, UsageReport
+from spanledger.ledger.models import Aggregate, Gate, SavingsReport, Totals, UsageReport
 from spanledger.ledger.reports.parameters import dollars, percentage
 from spanledger.ledger.reports.wording import money, nonzero_flags
 
@@ -105,6 +105,24 @@ def check_spend(report: UsageReport, limits: GateLimits) -> Gate | None:
     if is_quiet and limits.are_set:
         return Gate(passed=not report.hints, reasons=report.hints)
     return check_gate("usage", report.total, limits)
+
+
+def check_waste(report: SavingsReport, limit_pct: float | None) -> Gate | None:
+    """Checks the saving against the spend that was examined, so that unexamined spend cannot hide it."""
+    if limit_pct is None:
+        return None
+    examined, limit = _exact(report.examined_cost_usd), _exact(limit_pct)
+    if not examined:
+        is_quiet = report.complete and not report.cost_usd
+        reasons = report.hints if is_quiet else [f"There is nothing to judge. {report.verdict}"]
+    elif (share := 100 * _exact(report.saving_usd) / examined) > limit:
+        shown = Decimal(math.ceil(share * 10)) / 10  # rounded up, so that it never seems to be within the limit
+        reasons = [
+            f"{money(report.saving_usd)} could be saved, or {shown:.1f}% of what was examined. The limit is {limit:f}%."
+        ]
+    else:
+        reasons = []
+    return Gate(passed=not reasons, reasons=reasons)
 
 
 def check_gate(

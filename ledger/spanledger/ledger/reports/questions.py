@@ -41,7 +41,7 @@ def parse_question(
     period: Period = _ALL_TIME,
     run_id: str | None = None,
 ) -> Question:
-    names, terms = _listed(group_by), _listed(where)
+    names, terms = listed(group_by), listed(where)
     if len(names) > MAX_DIMENSIONS or len(terms) > MAX_FILTERS:
         raise BadInput(f"A question can have {MAX_DIMENSIONS} dimensions and {MAX_FILTERS} filters at most.")
     dimensions = tuple(dict.fromkeys(_grouping(snapshot, name) for name in names))
@@ -91,13 +91,11 @@ def typo_hints(snapshot: Snapshot, question: Question, *, suggest: bool = True) 
     return hints
 
 
-def _listed(terms: OneOrMore) -> list[str]:
-    listed = [] if terms is None else [terms] if isinstance(terms, str) else terms
-    if not isinstance(listed, list | tuple) or not all(isinstance(term, str) for term in listed):
-        raise BadInput(
-            f"Dimensions and filters are a string or a list of strings, as in 'status=failed', not {terms!r}."
-        )
-    return list(listed)
+def listed(terms: OneOrMore, what: str = "Dimensions and filters", example: str = "status=failed") -> list[str]:
+    given = [] if terms is None else [terms] if isinstance(terms, str) else terms
+    if not isinstance(given, list | tuple) or not all(isinstance(term, str) for term in given):
+        raise BadInput(f"{what} are a string or a list of strings, as in {example!r}, not {terms!r}.")
+    return list(given)
 
 
 def _grouping(snapshot: Snapshot, name: str) -> str:

@@ -10,9 +10,10 @@ from msgspec.structs import asdict
 from spanledger.ledger.errors import BadInput, NotFound
 from spanledger.ledger.models import RunKind, RunPage, RunStatus, RunSummary
 from spanledger.ledger.reports.advice import advice_for, arrivals_hint
+from spanledger.ledger.reports.findings import failed_calls, faults_in, finding_of
 from spanledger.ledger.reports.parameters import Paging, check_choice, from_ns, latest_plausible_time, to_ns
 from spanledger.ledger.reports.totals import FieldValues, aggregate_of, totals_of
-from spanledger.ledger.store import RunRecord, Snapshot, StatusSums
+from spanledger.ledger.store import Question, RunRecord, Snapshot, StatusSums, TimeRange
 from spanledger.ledger.sums import Sums
 from spanledger.ledger.text import MAX_LABEL_CHARS, storable
 
@@ -45,8 +46,12 @@ def run_summary(snapshot: Snapshot, run_id: str) -> RunSummary:
     models = [{**totals_of(one.sums), "model_provider": one.keys[0], "model_name": one.keys[1]} for one in by_model]
     unpriced = (one.keys[1] for one in by_model if one.sums.unpriced_calls)
     advice = advice_for(snapshot, run, unpriced, partial(snapshot.advice.of_run, run_id))
+    waste = snapshot.savings.waste(question := Question(window=TimeRange(run_id=run_id)))
+    cost_nanos = (run["estimated_cost_usd"] or 0) * 1e9
+    largest = next((finding_of(snapshot, question, fault, cost_nanos) for fault in faults_in(waste)), None)
+    of_waste = {"failed_calls": failed_calls(waste, run["failed_llm_step_count"]), "largest_finding": largest}
     return RunSummary.model_validate(
-        {**run, "models": models, "advice": advice, "prices_as_of": snapshot.prices.as_of()}
+        {**run, **of_waste, "models": models, "advice": advice, "prices_as_of": snapshot.prices.as_of()}
     )
 
 

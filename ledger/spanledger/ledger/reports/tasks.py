@@ -7,6 +7,7 @@ from functools import partial
 from typing import get_args
 from urllib.parse import quote, urlsplit
 
+from msgspec import convert
 from msgspec.structs import asdict
 
 from spanledger.ledger.accounting.calls.call import DEFAULT_AGENT
@@ -14,10 +15,12 @@ from spanledger.ledger.errors import BadInput, NotFound
 from spanledger.ledger.figures import CALL_GAP_BITS, FLAG_BITS, USAGE_COLUMNS, total
 from spanledger.ledger.models import Call, Subagent, TaskDetail, TaskPage, TaskStatus, UsagePage, UsageRow, figures_only
 from spanledger.ledger.reports.advice import advice_for
+from spanledger.ledger.reports.causes import notes_on_call
 from spanledger.ledger.reports.parameters import Paging, check_choice, from_ns
 from spanledger.ledger.reports.questions import typo_hints
 from spanledger.ledger.reports.tools import TOOL_COST_METHOD, tools_of
 from spanledger.ledger.reports.totals import FieldValues, totals_of, usd
+from spanledger.ledger.reviews import Review
 from spanledger.ledger.store import CallRecord, Question, RowOptions, Snapshot, StepRecord, SubagentRecord, TaskRecord
 from spanledger.ledger.text import PREVIEW_CHARS, storable
 
@@ -117,6 +120,8 @@ def task_detail(snapshot: Snapshot, task_id: str, viewer: TraceViewer | None) ->
     sizes = {step.step_index: size for step in steps if (size := _chars(step))}
     details: FieldValues = {"calls": calls, "subagents": subagents, "advice": advice, "hints": _about_text(steps)}
     details |= {"tools": tools_of(snapshot.calls.in_threads_of_task(task)), "tool_cost_method": TOOL_COST_METHOD}
+    found = {call.call_index: call.findings for call in calls if call.findings}
+    details["step_findings"] = {step.step_index: found[step.call_index] for step in steps if step.call_index in found}
     return TaskDetail.model_validate({**row, **details, "step_chars": sizes, "prices_as_of": snapshot.prices.as_of()})
 
 
@@ -146,11 +151,15 @@ def call_of(call: CallRecord) -> Call:
     own_span = {"trace_id": call.trace_id, "span_id": call.span_id, "scope": call.scope}
     # The first release stored no bit for a call that was cut off.
     flags = call.flag_bits | FLAG_BITS["cut_off_calls"] if call.status == "cut_off" else call.flag_bits
+    details = json.loads(call.details or "{}")
+    if review := details.get("review"):
+        read = call.sums.cached_input_tokens or 0
+        details["findings"] = list(notes_on_call(convert(review, Review), call.provider, call.name, read))
     return Call.model_validate(
         {
             **asdict(call),
             **tokens,
-            **json.loads(call.details or "{}"),
+            **details,
             "cache_write_1h_tokens": 0 if is_tool else call.cache_write_1h_tokens,
             "type": "tool" if is_tool else "model",
             "agent": call.agent or DEFAULT_AGENT,

@@ -22,6 +22,7 @@ from spanledger.ledger.store.queries.questions import (
 from spanledger.ledger.store.queries.reconciling import BilledCall
 from spanledger.ledger.store.queries.records import GroupSums, StatusSums
 from spanledger.ledger.store.queries.runs import RunEvent, RunRecord
+from spanledger.ledger.store.queries.savings import AlikeCalls, WasteRecord
 from spanledger.ledger.store.queries.sessions import RoundRecord, TurnRecord, TurnSums
 from spanledger.ledger.store.queries.tasks import (
     CallRecord,

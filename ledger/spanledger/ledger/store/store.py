@@ -29,6 +29,7 @@ from spanledger.ledger.store.queries.prices import PriceQueries
 from spanledger.ledger.store.queries.questions import UsageQueries
 from spanledger.ledger.store.queries.reconciling import ReconcilingQueries
 from spanledger.ledger.store.queries.runs import RunGapQueries, RunQueries
+from spanledger.ledger.store.queries.savings import SavingsQueries
 from spanledger.ledger.store.queries.sessions import RoundQueries, SessionQueries
 from spanledger.ledger.store.queries.tasks import CallQueries, TaskQueries
 from spanledger.ledger.store.settle.prices import LoadedPrices
@@ -58,6 +59,7 @@ class Snapshot:
         self.dimensions = DimensionQueries(connection)
         self.advice = AdviceQueries(connection)
         self.reconciling = ReconcilingQueries(connection)
+        self.savings = SavingsQueries(connection)
         self.rounds = RoundQueries(connection)
         self.prices = PriceQueries(connection)
 

@@ -49,6 +49,7 @@ from spanledger.ledger.store.db.schema import (
     stale_sums,
     subtotals,
     tasks,
+    waste,
 )
 from spanledger.ledger.store.db.settings import LAST_BLOCK_VERSION, LAST_ROUND_SEQ, get_setting, put_setting
 from spanledger.ledger.store.db.statements import (
@@ -68,6 +69,8 @@ SUBTOTALS_OF_TASKS = subtotals.join(tasks, tasks.c.id == subtotals.c.task)
 CONCERNS_SUBTOTAL = (flags.c.task == subtotals.c.task) & (
     (flags.c.position == subtotals.c.position) | (flags.c.position == WHOLE_TASK)
 )
+WASTE_OF_SUBTOTAL = (waste.c.task == subtotals.c.task) & (waste.c.position == subtotals.c.position)
+WASTE_OF_TASKS = waste.join(subtotals, WASTE_OF_SUBTOTAL).join(tasks, tasks.c.id == waste.c.task)
 _NO_FIGURES = [cast(null(), BigInteger).label(name) for name in FIGURES]
 
 _MARKS_AT_ONCE = 100
@@ -146,6 +149,14 @@ def flags_by(*keys: ColumnElement[Any]) -> Select[Any]:
     return query.group_by(*keys, flags.c.flag)
 
 
+def waste_by(rows: FromClause, source: FromClause, keys: _GroupBy, conditions: Sequence[Any]) -> Select[Any]:
+    """Adds up rows of waste, or sums of them, by their finding and kind and by these keys."""
+    showing = rows.c.last_task if "last_task" in rows.c else case((rows.c.call_count > 0, rows.c.task), else_=0)
+    last_task = func.max(showing).label("last_task")
+    sums = (*(summed(rows.c[name]) for name in schema.WASTE_SUMS), func.min(rows.c.place).label("place"), last_task)
+    return grouped(source, {"finding": rows.c.finding, "kind_json": rows.c.kind_json, **keys}, conditions, *sums)
+
+
 def _in_block(*task_keys: ColumnElement[Any]) -> list[ColumnElement[bool]]:
     """Limits each column to one block, since PostgreSQL does not carry a range over to the other side of a join."""
     return [(key >= _BLOCK * BLOCK_SIZE) & (key < (_BLOCK + 1) * BLOCK_SIZE) for key in task_keys]
@@ -190,6 +201,20 @@ _FILL_DAYS = _insert_from(
     regrouped(day_blocks, *(day_blocks.c[name] for name in _CELL))
     .add_columns(func.min(day_blocks.c.block).label("first_block"), func.max(day_blocks.c.block).label("last_block"))
     .where(day_blocks.c.started_ns.in_(_KEYS)),
+)
+
+
+def _fill_waste(table: Table, names: Sequence[str], **key: ColumnElement[Any]) -> Insert:
+    keys = key | {name: subtotals.c[name] for name in names}
+    return _insert_block_from(
+        table, waste_by(waste, WASTE_OF_TASKS, keys, _in_block(waste.c.task, subtotals.c.task, tasks.c.id))
+    )
+
+
+# Waste for runs and for days. Work that names no run has a run for each trace, so one table could not serve both.
+_FILL_WASTE = (
+    _fill_waste(schema.run_waste, schema.WASTE_KEYS, run_id=tasks.c.run_id),
+    _fill_waste(schema.day_waste, schema.DAILY_WASTE_KEYS, started_ns=_CELL["started_ns"]),
 )
 
 # The list of sessions. A session keeps the first mode that was stored for it.
@@ -264,7 +289,7 @@ def _take_marks(connection: Connection) -> tuple[_StaleMark, int] | None:
 
 def _update_runs_and_days(connection: Connection, changed: set[int], run_ids: set[str]) -> None:
     days_before = _days_in(connection, changed)
-    for fill in (*_FILL_RUN_BLOCKS, _FILL_DAY_BLOCK):
+    for fill in (*_FILL_RUN_BLOCKS, _FILL_DAY_BLOCK, *_FILL_WASTE):
         table: Any = fill.table
         delete_in(connection, table.c.block, changed)
         for block in changed:

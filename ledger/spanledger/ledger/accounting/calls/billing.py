@@ -189,7 +189,7 @@ def _price(call: CountedCall, model_call: ModelCallFact, prices: PriceBook) -> N
     names = _names_if_metered(call) if len(call.sightings) > 1 else ()
     usage, whole = call.usage, price_call(model_call, prices, call.fact.start_ns, names)
     if priced := whole.answer:
-        call.rates, call.cost_nanos = priced.rates, priced.cost_nanos
+        call.rates, call.unit_rates, call.cost_nanos = priced.rates, priced.listed or priced.rates, priced.cost_nanos
         call.input_cost_nanos, call.cache_saving_nanos = priced.input_cost_nanos, priced.cache_saving_nanos
         if not model_call.embedding and (
             (model_call.blind_to_cache_reads and usage.cache_read is None and priced.rates.depends_on_cache_reads)

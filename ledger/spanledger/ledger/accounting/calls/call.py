@@ -78,6 +78,8 @@ class CountedCall(Struct, gc=False, eq=False):
     input_cost_nanos: int | None = None
     cache_saving_nanos: int = 0
     rates: Rates | None = None
+    unit_rates: Rates | None = None
+    """The same, but for a charge that the seller stated, where these are the list's."""
     flags: int = 0
     """The gaps and caveats that the call counts towards, as `FLAG_BITS`."""
     flag_details: tuple[tuple[str, str], ...] = ()

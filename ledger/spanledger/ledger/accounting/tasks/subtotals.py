@@ -9,6 +9,7 @@ from msgspec import Struct
 from spanledger.ledger.accounting.calls.call import BilledPass, CountedCall
 from spanledger.ledger.facts import Fact
 from spanledger.ledger.figures import CALL_FLAGS, FLAG_BITS, USAGE_COLUMNS, total
+from spanledger.ledger.reviews import Waste, WasteKind
 from spanledger.ledger.sums import Sums, add_up
 
 NS_PER_MINUTE = 60 * 10**9
@@ -45,6 +46,12 @@ class Subtotal(Struct, gc=False):
     started_ns: int
     """The start of the subtotal's first call."""
     sums: Sums
+    waste: dict[WasteKind, Waste] | None = None
+    """It is replaced and never changed, so copies can share it."""
+
+    def add_waste(self, found: list[Waste]) -> None:
+        known = self.waste or {}
+        self.waste = known | {one.kind: known[one.kind] + one if one.kind in known else one for one in found}
 
 
 DayKey = tuple[int, _Name, _Name, _Name, _Name, _Name, SubtotalKind]
@@ -71,15 +78,15 @@ class Subtotals:
         tool: _Name,
         user: _Name,
         tag_set: int,
-    ) -> Sums:
-        """Returns the sums that this span counts towards."""
+    ) -> Subtotal:
+        """Returns the subtotal that this span counts towards."""
         origin, minute = fact.origin, fact.start_ns // NS_PER_MINUTE
         split = SubtotalKey(
             kind, provider, model, tier, agent, node, tool, origin.service, origin.environment, user, tag_set, minute
         )
         if (subtotal := self.recent.get(split)) is None:
             subtotal = self.recent[split] = Subtotal(split, fact.start_ns, Sums())
-        return subtotal.sums
+        return subtotal
 
     def by_day(self) -> list[tuple[DayKey, Sums]]:
         """Returns all subtotals, in the order of their first calls. A key may come more than once."""
@@ -139,7 +146,7 @@ def move_pass(billed: BilledPass, source: Sums, target: Sums) -> None:
 
 
 def _copied(subtotal: Subtotal) -> Subtotal:
-    return Subtotal(subtotal.split, subtotal.started_ns, copy(subtotal.sums))
+    return Subtotal(subtotal.split, subtotal.started_ns, copy(subtotal.sums), subtotal.waste)
 
 
 def _cell_of(subtotal: Subtotal) -> DayKey:

@@ -10,8 +10,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from spanledger.ledger.accounting.calls.call import DEFAULT_AGENT, CountedCall
+from spanledger.ledger.accounting.calls.waste import waste_of
 from spanledger.ledger.accounting.tasks.steps import Transcript
-from spanledger.ledger.accounting.tasks.subtotals import SubtotalKind, Subtotals, add_model_call, move_pass
+from spanledger.ledger.accounting.tasks.subtotals import Subtotal, SubtotalKind, Subtotals, add_model_call, move_pass
 from spanledger.ledger.accounting.trace import NO_LABELS, PlaceInTrace, merged_labels
 from spanledger.ledger.facts import Fact, Failure, Labels, Origin, Tags, ToolCallFact
 from spanledger.ledger.figures import total
@@ -126,7 +127,7 @@ class Tally:
         if call.model_call:
             self._add_model_call(call)
         else:
-            self._subtotal(call, "other").tool_call_count += 1
+            self._subtotal(call, "other").sums.tool_call_count += 1
             if call.subagent:
                 self.by_subagent[call.subagent.span_id].tool_call_count += 1
             elif not call.place.labels.in_subagent:
@@ -144,7 +145,7 @@ class Tally:
         tag_set = self.payers.note(place.labels, fact.origin)
         tool_call = fact.tool_call or (place.tool_span and place.tool_span.tool_call)
         tool = tool_call.name if tool_call else None
-        return self.subtotals.of(fact, kind, None, None, None, agent, place.node, tool, place.labels.user, tag_set)
+        return self.subtotals.of(fact, kind, None, None, None, agent, place.node, tool, place.labels.user, tag_set).sums
 
     def rounds(self) -> list[Round]:
         return [_round_of(call, index in self.rounds_with_tools) for index, call in enumerate(self.round_calls)]
@@ -177,12 +178,15 @@ class Tally:
         if _is_round(call):
             self.round_calls.append(call)
         if call.status == "cache_hit":
-            self._subtotal(call, "other").cost_nanos = 0
+            self._subtotal(call, "other").sums.cost_nanos = 0
             return
-        add_model_call(sums := self._subtotal(call, "model", call.provider, call.model_name), call)
+        subtotal = self._subtotal(call, "model", call.provider, call.model_name)
+        add_model_call(subtotal.sums, call)
+        if found := waste_of(call):
+            subtotal.add_waste(found)
         for one in call.passes:
             if one.model_name != call.model_name:
-                move_pass(one, sums, self._subtotal(call, "model", call.provider, one.model_name))
+                move_pass(one, subtotal.sums, self._subtotal(call, "model", call.provider, one.model_name).sums)
         for flag, details in call.flag_details:
             self._keep_details(flag, details)
         if call.labels.call_kind:
@@ -195,7 +199,7 @@ class Tally:
 
     def _subtotal(
         self, call: CountedCall, kind: SubtotalKind, provider: str | None = None, model: str | None = None
-    ) -> Sums:
+    ) -> Subtotal:
         return self.subtotals.of(
             call.fact, kind, provider, model, call.tier, call.agent, call.node, call.tool, call.user, call.tag_set
         )

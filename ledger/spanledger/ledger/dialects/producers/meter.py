@@ -3,10 +3,12 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from enum import StrEnum
 from typing import Any, cast
 from urllib.parse import quote, unquote
 
+import msgspec
 from msgspec.structs import asdict, replace
 
 from spanledger.ledger import attributes as names
@@ -25,6 +27,7 @@ from spanledger.ledger.dialects.values import (
     positive,
 )
 from spanledger.ledger.facts import RANK_METER, UNREAD_RESULTS, ModelCallFact, Role, ToolCallFact, Usage, UsageSign
+from spanledger.ledger.reviews import Review
 from spanledger.ledger.spans import NOT_SENT_BEFORE, Content, Message, SpanData, StepRole, ToolRequest
 from spanledger.ledger.text import label
 from spanledger.ledger.usage_arithmetic import usage_by_field
@@ -44,6 +47,7 @@ REFUSAL = f"{PREFIX}refusal"
 MAY_BE_REPLAYED = f"{PREFIX}may_be_replayed"
 ADDS_UP_REQUESTS = f"{PREFIX}adds_up_requests"
 ESTIMATE = f"{PREFIX}estimate"
+REVIEW = f"{PREFIX}review"
 STEPS = f"{PREFIX}steps"
 THREAD = f"{PREFIX}thread"
 INFERRED = "spanledger.tool.inferred"
@@ -58,6 +62,7 @@ WEBSOCKET = "a WebSocket to a model"
 _CONVENTIONS = "gen_ai."
 _ASKS = "asks"
 _STEP = re.compile(rf"(system|human|ai|tool|{_ASKS}) (\d{{1,12}}) ?(\S*) ?(.*)", re.DOTALL)
+_decode_review = msgspec.json.Decoder(Review).decode
 
 
 class AttemptOutcome(StrEnum):
@@ -93,6 +98,7 @@ def billing_attributes(call: ModelCallFact) -> dict[str, Any]:
         PASSES: _json_in_pieces(passes),
         UNREAD: _json_in_pieces(bounded(call.unread or {})),
         ESTIMATE: _json_in_pieces(call.estimate and _fields_of(call.estimate)),
+        REVIEW: call.review and in_pieces(msgspec.json.encode(call.review).decode()),
         QUOTED_USD: None if call.quoted_nanos is None else call.quoted_nanos / 10**9,
         ADDS_UP_REQUESTS: call.adds_up_requests or None,
         REFUSAL: call.refusal,
@@ -145,6 +151,9 @@ class Meter(Reader):
         call.passes = listed_passes(_joined(get(PASSES)), lambda fields: _usage_in(fields, numbers)) or None
         if ESTIMATE in span.attributes and (estimate := mapping(parsed(_joined(get(ESTIMATE))))):
             call.estimate = _usage_in(estimate, numbers)
+        if REVIEW in span.attributes:
+            with suppress(ValueError):  # a review that cannot be read leaves the call unexamined
+                call.review = _decode_review(_joined(get(REVIEW)))
         return call
 
     def model_content(self, span: SpanData, call: ModelCallFact) -> Content:

@@ -30,7 +30,7 @@ from spanledger.ledger.dialects.producers.trust import api_of
 from spanledger.ledger.dialects.stages.keys import COST_KEYS, HOST_KEYS, KeyProfile, TermKeys, left_over
 from spanledger.ledger.dialects.values import MAX_COUNT, NumberReader, boolean, first_of, mapping, parsed, positive
 from spanledger.ledger.facts import RANK_METER, Fact, ModelCallFact, Reply, Usage
-from spanledger.ledger.pricing.catalogue import smallest_cached_prompt
+from spanledger.ledger.pricing.caches import smallest_cached_prompt
 from spanledger.ledger.pricing.sellers import is_openrouter
 from spanledger.ledger.spans import Attributes, Content, Message, SpanData
 from spanledger.ledger.text import label

@@ -9,7 +9,7 @@ from sqlalchemy import BigInteger, Column, Double, Index, Integer, LargeBinary, 
 
 from spanledger.ledger.figures import FIGURES, UNKNOWN_UNLESS_REPORTED
 
-REVISION = "0008"
+REVISION = "0009"
 VERSION_TABLE = "spanledger_version"
 
 metadata = MetaData()
@@ -229,6 +229,18 @@ findings = _table(
 _index(findings, "task")
 _index(findings, "run_id", "flag")
 
+# What a subtotal's calls cost that they need not have. `kind_json` is a `WasteKind`, and rows of one `finding` are
+# reported together.
+WASTE_SUMS = ("call_count", "cost_nanos", "missing_nanos")
+waste = _table(
+    "waste",
+    _key("task"),
+    _key("position"),
+    _key("kind_json", Text),
+    *_numbers("finding", *WASTE_SUMS, "place"),
+    sqlite_with_rowid=False,
+)
+
 # Marks that say which sums are out of date. Each transaction that changes usage rows adds one.
 stale_sums = _table("stale_sums", Column("id", _ROW_ID, primary_key=True), _required("body", LargeBinary))
 
@@ -281,6 +293,27 @@ _index(day_blocks, "started_ns", "block")
 
 days = _table("days", *_daily_sums(), *_numbers("first_block", "last_block"))
 _index(days, "started_ns")
+
+WASTE_KEYS = ("provider", "model", "agent")
+DAILY_WASTE_KEYS = (*WASTE_KEYS, "model_family", "tier", "service", "environment")
+
+
+def _waste_sums(*keys: str) -> list[Column[Any]]:
+    return [
+        _required("block"),
+        *_texts(*keys, "kind_json"),
+        *_numbers("finding", "place", "last_task"),
+        *_sums(*WASTE_SUMS),
+    ]
+
+
+run_waste = _table("run_waste", *_waste_sums("run_id", *WASTE_KEYS))
+_index(run_waste, "block")
+_index(run_waste, "run_id")
+
+day_waste = _table("day_waste", *_waste_sums(*DAILY_WASTE_KEYS), *_numbers("started_ns"))
+_index(day_waste, "block")
+_index(day_waste, "started_ns")
 
 run_events = _table(
     "run_events",
@@ -338,5 +371,5 @@ _index(subagents, "trace")
 _index(subagents, "session_id")
 
 # The tables whose rows are deleted with their `task`, and with their `trace`. `call_index` has rows of many traces.
-TASK_TABLES = (calls, steps, subtotals, flags, tags, findings)
+TASK_TABLES = (calls, steps, subtotals, flags, waste, tags, findings)
 TRACE_TABLES = (tasks, run_events, subagents, rounds, links, claims, fact_chunks, messages)

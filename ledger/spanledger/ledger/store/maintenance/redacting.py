@@ -329,7 +329,8 @@ class _KeptPrices(PriceBook):
             return kept
         # A row does not hold what the cache saved, and a seller's charge has no rates to work that out from.
         saving = today.cache_saving_nanos if kept.is_stated and today else kept.rates.charge(usage)[2]
-        return replace(kept, cache_saving_nanos=saving, remedy=today.remedy if today and kept.assumptions else None)
+        remedy = today.remedy if today and kept.assumptions else None
+        return replace(kept, cache_saving_nanos=saving, remedy=remedy, listed=today.listed if today else None)
 
 
 def _stored_prices_of(row: Any) -> Iterator[tuple[_PriceKey, CallPrice | None]]:

@@ -38,10 +38,11 @@ from spanledger.ledger.store.db.schema import (
     subtotals,
     tags,
     tasks,
+    waste,
 )
 from spanledger.ledger.store.db.statements import ZERO, MonthStart, rounded_down, summed
 from spanledger.ledger.store.queries.records import GroupSums, Queries, groups_from
-from spanledger.ledger.store.sums import SUBTOTALS_OF_TASKS, added_up, grouped, lines_of
+from spanledger.ledger.store.sums import SUBTOTALS_OF_TASKS, WASTE_OF_SUBTOTAL, added_up, grouped, lines_of
 from spanledger.ledger.sums import Sums, add_up
 
 TAG_PREFIX = "tag:"
@@ -97,6 +98,14 @@ class Question:
     window: TimeRange = field(default_factory=TimeRange)
     aliases: frozenset[GroupKey] = frozenset()
     """Undated models that the filters do not allow, but whose calls' gaps may be those of a snapshot that they do."""
+    finding: int | None = None
+    """Limits a list of tasks to those that show this finding."""
+
+    @property
+    def is_whole_run(self) -> bool:
+        return (
+            self.window.run_id is not None and not self.filters and self.window == TimeRange(run_id=self.window.run_id)
+        )
 
     @property
     def names(self) -> set[str]:
@@ -128,13 +137,12 @@ class UsageQueries(Queries):
         return with_gaps_of_aliases(question, self._groups)
 
     def _groups(self, question: Question) -> list[GroupSums]:
-        window, whole_days = question.window, _whole_days(question.window)
+        whole_days, edges = split_into_days(question.window)
         if whole_days is None or not question.names <= _IN_DAILY_SUMS:
             parts = self._lines_of_tasks(question)
         else:
             parts = [_lines_of_days(replace(question, window=whole_days))]
-            edges = [TimeRange(window.since_ns, whole_days.since_ns), TimeRange(whole_days.until_ns, window.until_ns)]
-            if edges := [edge for edge in edges if edge.since_ns != edge.until_ns]:
+            if edges:
                 parts += self._lines_of_partial_days(question, whole_days, edges)
         return groups_from(self._connection.execute(added_up(parts)))
 
@@ -170,12 +178,14 @@ def _lines_of_days(question: Question) -> Select[Any]:
     return grouped(days, spend.keys(), spend.conditions(), *columns).group_by(days.c.shape, days.c.flag)
 
 
-def _whole_days(window: TimeRange) -> TimeRange | None:
+def split_into_days(window: TimeRange) -> tuple[TimeRange | None, list[TimeRange]]:
+    """The whole days in a window, if it has any, and the parts of days before and after them."""
     since_ns = window.since_ns and window.since_ns + -window.since_ns % NS_PER_DAY
     until_ns = window.until_ns and window.until_ns - window.until_ns % NS_PER_DAY
     if (since_ns or 0) >= (2**63 if until_ns is None else until_ns):
-        return None
-    return TimeRange(since_ns, until_ns)
+        return None, []
+    edges = TimeRange(window.since_ns, since_ns), TimeRange(until_ns, window.until_ns)
+    return TimeRange(since_ns, until_ns), [edge for edge in edges if edge.since_ns != edge.until_ns]
 
 
 class SpendSource:
@@ -277,7 +287,10 @@ def task_matches(question: Question) -> ColumnElement[bool]:
 def matching_tasks(question: Question) -> Select[Any]:
     """Selects the keys of the tasks that have any matching spend."""
     spend = SpendSource(question.by())
-    return select(tasks.c.id).select_from(spend.source).where(*spend.conditions()).group_by(tasks.c.id).correlate(None)
+    query = select(tasks.c.id).select_from(spend.source).where(*spend.conditions())
+    if question.finding is not None:
+        query = query.join(waste, WASTE_OF_SUBTOTAL).where(waste.c.finding == question.finding, waste.c.call_count > 0)
+    return query.group_by(tasks.c.id).correlate(None)
 
 
 def within(window: TimeRange, run_column: Any, time_column: Any) -> list[ColumnElement[bool]]:

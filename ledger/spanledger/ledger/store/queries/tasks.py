@@ -6,19 +6,20 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from msgspec import field
-from sqlalchemy import ColumnElement, Connection, Select, func, select, text
+from sqlalchemy import ColumnElement, Connection, FromClause, Select, and_, case, func, select, text
 
 from spanledger.ledger.accounting.tasks.subagents import SettledSubagent
 from spanledger.ledger.figures import FIGURES
 from spanledger.ledger.store.db import schema
 from spanledger.ledger.store.db.schema import calls, flags, messages, runs, steps, subagents, tags, tasks
 from spanledger.ledger.store.db.statements import batches, select_in
-from spanledger.ledger.store.queries.questions import CallSource, Question, matching_tasks
+from spanledger.ledger.store.queries.questions import CallSource, Question, matching_tasks, near_in_time
 from spanledger.ledger.store.queries.records import IN_ORDER, Queries, Record, flagged_records, raise_flags, records
 from spanledger.ledger.store.sums import flags_by, sums_by
 from spanledger.ledger.sums import Sums
 
 _TASKS_PER_PORTION, _CALLS_PER_PORTION, _FAILURES_PER_PORTION = 200, 1_000, 2_000
+_GOLDEN_RATIO = 2_654_435_761  # of 2**32
 _SET_ASIDE = select(schema.run_events.c.trace).where(text(schema.IS_SET_ASIDE))
 _FLAGS = flags_by(tasks.c.id)
 _OWN_TAGS = select(tasks.c.id, tags.c.name, tags.c.value).join(
@@ -30,7 +31,7 @@ _HAS_A_GAP = tasks.c.trace.in_(_SET_ASIDE) | (
 )
 _STEPS = (
     select(
-        *(steps.c[name] for name in ("task", "step_index", "role", "name", "tool_call_id", "chars")),
+        *(steps.c[name] for name in ("task", "step_index", "role", "name", "tool_call_id", "chars", "call_index")),
         messages.c.content,
         messages.c.tool_calls,
         *(calls.c[name] for name in ("input_tokens", "output_tokens", "cached_input_tokens", "reasoning_tokens")),
@@ -75,6 +76,7 @@ class StepRecord(Record):
     name: str | None
     tool_call_id: str | None
     chars: int | None
+    call_index: int | None
     content: str | None
     tool_calls: str | None
     """The tools that the message asked for, as JSON."""
@@ -195,6 +197,7 @@ class ThreadCall(Record):
     output_tokens: int | None
     reasoning_tokens: int | None
     input_cost_nanos: int | None
+    cost_nanos: int | None
     details: str | None
 
     @property
@@ -330,8 +333,20 @@ class CallQueries(Queries):
     def in_threads_of_task(self, task: TaskRecord) -> Iterator[ThreadCall]:
         return self._in_threads(calls.c.task == task.id)
 
-    def _in_threads(self, condition: ColumnElement[bool]) -> Iterator[ThreadCall]:
-        query = select(*(calls.c[name] for name in ThreadCall.__struct_fields__)).where(condition, _IS_COUNTED)
+    def in_threads_matching(self, question: Question, share: float) -> Iterator[ThreadCall]:
+        """Yields the calls of this share of the matching tasks. Only the calls that match have their costs."""
+        chosen = matching_tasks(question).where(*near_in_time(self._connection, question.window, tasks.c.id))
+        if share < 1:  # the keys are scattered first, since every n-th task may be the same agent's
+            chosen = chosen.where(tasks.c.id * _GOLDEN_RATIO % 2**32 < int(share * 2**32))
+        return self._in_threads(calls.c.task.in_(chosen), CallSource(question))
+
+    def _in_threads(self, condition: ColumnElement[bool], priced: CallSource | None = None) -> Iterator[ThreadCall]:
+        columns: dict[str, ColumnElement[Any]] = {name: calls.c[name] for name in ThreadCall.__struct_fields__}
+        source: FromClause = calls
+        if priced and (matches := priced.conditions()):
+            columns |= {name: case((and_(*matches), calls.c[name])) for name in ("input_cost_nanos", "cost_nanos")}
+            source = priced.source
+        query = select(*columns.values()).select_from(source).where(condition, _IS_COUNTED)
         return (ThreadCall(*row) for row in self._connection.execute(query.order_by(calls.c.task, calls.c.call_index)))
 
     def subagents_of_task(self, task: TaskRecord) -> list[SubagentRecord]:

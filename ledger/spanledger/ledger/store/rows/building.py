@@ -4,6 +4,7 @@ import json
 from functools import lru_cache
 from typing import Any
 
+from msgspec import to_builtins
 from msgspec.json import encode
 from msgspec.structs import asdict, astuple
 
@@ -16,6 +17,7 @@ from spanledger.ledger.facts import Fact, ModelCallFact
 from spanledger.ledger.figures import FIGURES, FLAG_BITS, GAPS, TASK_FLAGS, UNKNOWN_UNLESS_REPORTED, USAGE_COLUMNS
 from spanledger.ledger.model_names import model_name
 from spanledger.ledger.pricing.terms import STANDARD_TIER
+from spanledger.ledger.reviews import WasteKind
 from spanledger.ledger.store.db import schema
 from spanledger.ledger.store.db.statements import row_type
 from spanledger.ledger.sums import Sums
@@ -28,6 +30,7 @@ _TaskRow, _CallRow, _StepRow = row_type(schema.tasks), row_type(schema.calls), r
 _SubtotalRow, _FlagRow, _TagRow = row_type(schema.subtotals), row_type(schema.flags), row_type(schema.tags)
 _SubagentRow, _RunEventRow = row_type(schema.subagents), row_type(schema.run_events)
 _PriceRow, _FlagDetailRow = row_type(schema.price_entries), row_type(schema.findings)
+_WasteRow = row_type(schema.waste)
 _USAGE_COLUMNS = tuple(USAGE_COLUMNS.items())
 _WITHOUT_PARENT = FLAG_BITS["calls_without_parent"]
 _MAX_INTEGER = 2**63 - 1
@@ -72,8 +75,12 @@ def _figures(sums: Sums) -> dict[str, Any]:
     figures = dict(zip(FIGURES, astuple(sums), strict=False))
     for name in ("cost_nanos", "missing_nanos", "cache_saving_nanos"):
         if figures[name] and abs(figures[name]) > _MAX_INTEGER:
-            figures[name] = _MAX_INTEGER if figures[name] > 0 else -_MAX_INTEGER
+            figures[name] = _storable(figures[name])
     return figures
+
+
+def _storable(nanos: int) -> int:
+    return min(max(nanos, -_MAX_INTEGER), _MAX_INTEGER)
 
 
 def call_row(task_key: int, index: int, call: CountedCall, task: SettledTask) -> TableRow:
@@ -127,14 +134,14 @@ def _fill_model_call(row: TableRow, call: CountedCall, model_call: ModelCallFact
         setattr(row, column, getattr(call.usage, field))
     row.cache_write_1h_tokens = call.usage.cache_write_1h
     row.cost_nanos, row.input_cost_nanos = call.cost_nanos, call.input_cost_nanos
-    row.missing_nanos = call.missing_nanos and min(call.missing_nanos, _MAX_INTEGER)
+    row.missing_nanos = call.missing_nanos and _storable(call.missing_nanos)
     if call.status == "failed":
         add_model_call(sums := Sums(), call)
         for column, figure in zip(UNKNOWN_UNLESS_REPORTED, astuple(sums.stated()), strict=False):
             setattr(row, column, figure)
     row.price_entry = call.rates and call.rates.entry_id
     row.ttft_ms = model_call.ttft_ms if call.labels.first_item_ms is None else call.labels.first_item_ms
-    if (call.usage.units or call.passes or call.flag_details) and (details := _details(call)):
+    if (call.usage.units or call.passes or call.flag_details or model_call.review) and (details := _details(call)):
         row.details = json.dumps(details, sort_keys=True)
 
 
@@ -155,7 +162,9 @@ def _details(call: CountedCall) -> dict[str, Any]:
         for one in call.passes
     ]
     assumptions = [detail for flag, detail in call.flag_details if flag == "calls_at_assumed_rate"]
-    fields = {"units": call.usage.units, "passes": passes, "assumptions": assumptions}
+    fields: dict[str, Any] = {"units": call.usage.units, "passes": passes, "assumptions": assumptions}
+    if call.status == "answered" and call.model_call and (review := call.model_call.review):
+        fields["review"] = to_builtins(review.of_note(call.usage.cache_read or 0))
     return {name: value for name, value in fields.items() if value}
 
 
@@ -223,6 +232,31 @@ def flag_rows(key: int, task: SettledTask) -> list[TableRow]:
         _FlagRow(task=key, position=position, flag=name, is_gap=int(name in GAPS), count=count)
         for position, name, count in raised
     ]
+
+
+def waste_rows(key: int, task: SettledTask) -> list[TableRow]:
+    subtotals = task.tally.subtotals
+    return [
+        _WasteRow(
+            task=key,
+            position=position,
+            kind_json=encode(kind).decode(),
+            finding=_finding_key(kind, split.provider, split.model, split.agent),
+            call_count=one.call_count,
+            cost_nanos=_storable(one.cost_nanos),
+            missing_nanos=_storable(one.missing_nanos),
+            place=one.place,
+        )
+        for position, (split, subtotal) in enumerate(subtotals.recent.items(), subtotals.first_index)
+        if subtotal.waste
+        for kind, one in subtotal.waste.items()
+    ]
+
+
+@lru_cache(maxsize=4096)
+def _finding_key(kind: WasteKind, *whose: str | None) -> int:
+    """One fault is one finding, even if its change looks like an id in some calls and like nothing in others."""
+    return int_digest(encode([kind.cause, kind.subject, kind.plan, *whose]).decode())
 
 
 def finding_rows(key: int, task: SettledTask) -> list[TableRow]:

@@ -25,6 +25,7 @@ from spanledger.ledger.store.db.schema import (
     subtotals,
     tags,
     tasks,
+    waste,
 )
 from spanledger.ledger.store.db.statements import batches, delete_in, insert_rows, row_type, select_in
 from spanledger.ledger.store.rows import building
@@ -33,7 +34,7 @@ from spanledger.ledger.text import hex_digest
 
 _RoundKey = tuple[str, str]  # session id and round id
 _RoundRow = row_type(rounds)
-_WITH_FINAL_ROWS = (calls, steps, subtotals, flags)  # a growing trace replaces only its provisional rows in these
+_WITH_FINAL_ROWS = (calls, steps, subtotals, flags, waste)  # a growing trace replaces only its provisional rows here
 _DELETE_ROUND = rounds.delete().where(
     rounds.c.session_id == bindparam("session"), rounds.c.round_id == bindparam("round")
 )
@@ -123,6 +124,7 @@ def _clear_provisional_rows(connection: Connection, key: int, tally: Tally) -> N
         (subtotals, subtotals.c.position >= tally.subtotals.first_index),
         (flags, flags.c.position >= tally.subtotals.first_index),
         (flags, flags.c.position == schema.WHOLE_TASK),
+        (waste, waste.c.position >= tally.subtotals.first_index),
     ):
         connection.execute(table.delete().where(table.c.task == key, may_change))
 
@@ -136,6 +138,7 @@ def _add_task(new: dict[Table, list[building.TableRow]], key: int, task: Settled
     new[steps] += building.step_rows(key, task, traces)
     new[subtotals] += building.subtotal_rows(key, task)
     new[flags] += building.flag_rows(key, task)
+    new[waste] += building.waste_rows(key, task)
     new[findings] += building.finding_rows(key, task)
     new[tags] += building.tag_rows(key, task)
     new[subagents] += [

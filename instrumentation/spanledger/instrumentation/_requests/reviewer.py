@@ -1,0 +1,60 @@
+"""The review of one request: what it lost in the cache, and whether its task had done the same work before."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from spanledger.instrumentation._requests.caching.recent import recent
+from spanledger.instrumentation._requests.caching.review import CacheReview
+from spanledger.instrumentation._requests.caching.stated import with_diagnostics
+from spanledger.instrumentation._requests.habits import habits_of
+from spanledger.instrumentation._requests.parts import RequestParts
+from spanledger.instrumentation._requests.repeats import forget_requests, repeated_request, repeated_tools
+from spanledger.instrumentation._requests.steps import NewSteps
+from spanledger.instrumentation._requests.turns import TaskKey, Turn
+from spanledger.ledger.facts import ModelCallFact, Usage
+from spanledger.ledger.pricing.caches import cache_rules
+from spanledger.ledger.reviews import Review
+
+
+class Reviewer:
+    def __init__(self, parts: RequestParts, call: ModelCallFact, task: TaskKey) -> None:
+        self._parts, self._task, self._model = parts, task, (call.provider, call.request_model)
+        self._cache_name = call.host, call.request_model, str(parts.setting("cachedContent"))
+        self._compared: tuple[CacheReview, NewSteps, Turn] | None = None
+
+    def compare(self, steps: NewSteps, turn: Turn, sent_ns: int) -> None:
+        """Compares a request that has messages with those before it. An embedding has none, and no cache."""
+        rules = cache_rules(*self._model)
+        if rules.lifetime_setting and rules.marker and not self._parts.may_be_stored:
+            rules = rules._replace(longer=None)  # OpenAI has twelve hours only for Responses
+        before = steps.before.sent if steps.before else None
+        cache = CacheReview(self._parts, steps.system_messages, rules, self._cache_name, self._task, before, sent_ns)
+        self._compared, turn.sent = (cache, steps, turn), cache.sent
+
+    def answer_began(self) -> None:
+        if self._compared:
+            self._compared[0].became_readable()
+
+    def review(self, usage: Usage, body: Mapping[str, Any]) -> Review:
+        """Reviews a request that has been answered in full."""
+        repeat = repeated_request(self._parts.fields, (self._task, self._cache_name))
+        if not self._compared:
+            return Review(repeat=repeat)
+        cache, steps, turn = self._compared
+        cache.became_readable()  # on a route that this answer has only now proved
+        cache.sent.input_tokens = usage.input
+        cache.sent.shown_output_tokens = max((usage.output or 0) - (usage.reasoning or 0), 0)
+        if (before := steps.before) and before.task == turn.task and (cache.keeps_history or repeat):
+            of_tools = repeated_tools(turn, before, self._parts, usage, has_only_results=steps.has_only_results)
+            repeat = repeat or of_tools
+        change, choices = cache.findings(usage, habits_of(*self._model))
+        return Review(with_diagnostics(change, body, usage, has_new_history=cache.has_new_history), repeat, choices)
+
+    def close(self) -> None:
+        if self._compared:
+            self._compared[0].close()
+
+
+def forget_reviews() -> None:
+    recent.clear()
+    forget_requests()

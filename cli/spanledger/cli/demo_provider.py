@@ -1,4 +1,7 @@
-"""The demo's stand-in for OpenAI, on loopback. It lists a folder, reads a file and answers, at 4 characters a token."""
+"""The demo's stand-in for OpenAI, on loopback. It lists a folder, reads a file and answers, at 4 characters a token.
+
+Like OpenAI, it reads from a cache whatever prefix an earlier request had.
+"""
 
 import json
 import posixpath
@@ -8,6 +11,7 @@ import uuid
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import accumulate
 from typing import Any, Self
 
 DAY_S = 86_400
@@ -17,8 +21,10 @@ MODEL = "gpt-5-mini"
 REQUEST_PREFIX = "Summarise this file: "
 REFUSE_MARK = "SIMULATE-RATE-LIMIT"
 """A file that begins with this is refused half-way, so that the sample has a failure to show."""
-LOOP_MARK = "SIMULATE-A-LOOP"
-"""A file that begins with this is read again and again, until the task's budget stops that."""
+BROOD_MARK = "SIMULATE-A-LONG-THOUGHT"
+"""A file that begins with this makes the model think for so long that the task's budget stops its next step."""
+
+_CACHE_BLOCK_CHARS, _FEWEST_CACHED_TOKENS = 4 * 128, 1024
 
 _Json = dict[str, Any]
 
@@ -69,13 +75,35 @@ def _tokens(value: object) -> int:
     return len(json.dumps(value)) // 4 + 1
 
 
+class _PromptCache:
+    def __init__(self) -> None:
+        self._prefixes: set[int] = set()
+
+    def read_and_write(self, prompt: str) -> int:
+        """Returns the tokens that were read."""
+        blocks = range(_CACHE_BLOCK_CHARS, len(prompt) + 1, _CACHE_BLOCK_CHARS)
+        prefixes = list(accumulate((prompt[end - _CACHE_BLOCK_CHARS : end] for end in blocks), _chained, initial=0))[1:]
+        tokens = len(self._prefixes.intersection(prefixes)) * _CACHE_BLOCK_CHARS // 4
+        self._prefixes.update(prefixes)
+        return tokens if tokens >= _FEWEST_CACHED_TOKENS else 0
+
+
+def _chained(digest: int, block: str) -> int:
+    return hash((digest, block))
+
+
+def _broods(messages: list[_Json]) -> bool:
+    return str(messages[-1]["content"]).startswith(BROOD_MARK)
+
+
 def _next_message(messages: list[_Json]) -> _Json:
     path = next(one["content"] for one in messages if one["role"] == "user").removeprefix(REQUEST_PREFIX)
     results = [one["content"] for one in messages if one["role"] == "tool"]
-    if len(results) == 2 and not results[1].startswith(LOOP_MARK):
+    if len(results) >= 2 and not _broods(messages):
         lines = [line.strip() for line in results[1].splitlines() if line.strip()] or [""]
         return {"role": "assistant", "content": f"{path} has {len(lines)} lines of text. It begins: {lines[0][:120]}"}
-    name, target = ("read_file", path) if results else ("list_folder", posixpath.dirname(path) or ".")
+    name, target = ("read_file", path) if len(results) == 1 else ("list_folder", posixpath.dirname(path) or ".")
+    target = ".." if len(results) > 1 else target
     function = {"name": name, "arguments": json.dumps({"path": target})}
     return {
         "role": "assistant",
@@ -84,11 +112,11 @@ def _next_message(messages: list[_Json]) -> _Json:
     }
 
 
-def _completion(request: _Json) -> _Json:
+def _completion(request: _Json, cache: _PromptCache) -> _Json:
     messages = request["messages"]
     message = _next_message(messages)
-    prompt, reasoning = _tokens([request.get("tools"), messages]), 32
-    cached = _tokens([request.get("tools"), messages[:-2]]) // 128 * 128 if len(messages) > 2 else 0
+    prompt, reasoning = _tokens([request.get("tools"), messages]), 2_500 if _broods(messages) else 32
+    cached = cache.read_and_write(json.dumps([request.get("tools"), messages]))
     return {
         "id": f"chatcmpl-{uuid.uuid4().hex[:24]}",
         "object": "chat.completion",
@@ -114,7 +142,7 @@ class _Handler(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         refused = str(request["messages"][-1]["content"]).startswith(REFUSE_MARK)
         error = {"error": {"message": "Rate limit reached (simulated).", "code": "rate_limit_exceeded"}}
-        answer: _Json = error if refused else _completion(request)
+        answer: _Json = error if refused else _completion(request, self.server.cache)
         if not refused:
             self.server.bill.charge(answer["usage"])
         body = json.dumps(answer).encode()
@@ -134,7 +162,7 @@ class ScriptedProvider(ThreadingHTTPServer):
     def __init__(self) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
-        self.bill = ScriptedBill(MODEL)
+        self.bill, self.cache = ScriptedBill(MODEL), _PromptCache()
 
     def __enter__(self) -> Self:
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()

@@ -10,6 +10,7 @@ import { failuresView } from "./view-failures.js";
 import { reconcileView } from "./view-reconcile.js";
 import { runView } from "./view-run.js";
 import { runsView } from "./view-runs.js";
+import { savingsView } from "./view-savings.js";
 import { sessionView } from "./view-session.js";
 import { sessionsView } from "./view-sessions.js";
 import { taskView } from "./view-task.js";
@@ -17,11 +18,12 @@ import { tasksView } from "./view-tasks.js";
 
 const PATIENCE_MS = 5000;
 
-// The first view whose `key` is in the address wins, and the last has none. `run` is also a parameter of the first.
+// The first view whose `key` is in the address wins, and the last has none. `run` is also a parameter of others.
 const VIEWS = [
   { key: "failures", view: failuresView, tab: "?failures", parameters: "run reason page" },
   { key: "explore", view: exploreView, tab: "?explore", parameters: "group_by where since until top measure stack page" },
-  { key: "tasks", view: tasksView, tab: "?explore", parameters: "where since until sort page incomplete" },
+  { key: "tasks", view: tasksView, tab: "?explore", parameters: "where since until finding sort page incomplete" },
+  { key: "savings", view: savingsView, tab: "?savings", parameters: "run where since until as_model as_tier" },
   { key: "compare", view: compareView, tab: "?compare", parameters: "a b kind top" },
   { key: "reconcile", view: reconcileView, tab: "?reconcile", parameters: "project workspace key where since until tolerance" },
   { key: "sessions", view: sessionsView, tab: "?sessions", parameters: "page" },

@@ -57,17 +57,17 @@ const AGES = [
 
 let suggestionLists = 0;
 
-/** The form that asks a question. It only changes the address. */
-export function questionForm(question) {
+/** The form that asks a question in a view, with that view's own `fields`. It only changes the address. */
+export function questionForm(question, { view, fields }) {
   const known = new Map(); // each dimension's commonest values
-  const groups = growingList("Group by", question.group_by, (name) => groupRow(known, name), MOST_DIMENSIONS);
+  const groups = question.group_by && growingList("Group by", question.group_by, (name) => groupRow(known, name), MOST_DIMENSIONS);
   const filters = growingList("Where", question.where.map(filterOf), (filter) => filterRow(known, filter));
-  const top = input("Top", "top", { type: "number", min: 1, placeholder: "all" });
-  const last = el("div.fields", periodFields(question), top, el("button", "Show"));
+  const last = el("div.fields", periodFields(question), fields, el("button", "Show"));
   const form = el("form.question", { "aria-busy": "true" }, groups, filters, last);
   form.addEventListener("submit", (event) => {
     event.preventDefault();
-    location.assign(address({ explore: true, ...questionIn(new FormData(form)) }));
+    const own = Object.fromEntries(fields.map(({ control }) => [control.name, control.value]));
+    location.assign(address({ [view]: true, ...questionIn(new FormData(form)), ...own }));
   });
   // Listing every value can take longer than the answer, which does not wait for it.
   get("dimensions")
@@ -87,7 +87,6 @@ function questionIn(fields) {
     where: fields.getAll("filter").map((name, index) => (name ? name + operators[index] + values[index] : null)),
     since: fields.get("since") ?? fields.get("age"),
     until: fields.get("until"),
-    top: fields.get("top"),
   };
 }
 

@@ -10,7 +10,7 @@ export const figures = (...items) => el("dl.figures", items);
 
 export function spendFigures(totals, advice, costRemark = "estimated") {
   const split = [tokensOf(totals, "total_input_tokens"), " in, ", tokensOf(totals, "total_output_tokens"), " out"];
-  const failed = totals.failed_llm_step_count > 0 && `${count(totals.failed_llm_step_count)} more failed; `;
+  const failed = totals.failed_llm_step_count > 0 && `${count(totals.failed_llm_step_count)} more failed${whyFailed(totals)}; `;
   const { estimated_cost_usd: usd, missing_cost_usd: missing, complete } = totals;
   const lack = advice.some((one) => one.kind === "gap" && !one.in_progress) ? "incomplete: see the gaps" : "so far";
   return [
@@ -18,6 +18,10 @@ export function spendFigures(totals, advice, costRemark = "estimated") {
     figure("Tokens", tokensOf(totals), split),
     figure("Model calls", count(totals.llm_step_count), failed, counted(totals.tool_call_count, "tool call")),
   ];
+}
+
+function whyFailed({ failed_calls: [commonest] = [] }) {
+  return commonest?.reason ? ` (${count(commonest.count)} with ${commonest.reason})` : "";
 }
 
 export function cacheFigure({ cache_hit_pct, cache_savings_usd }) {

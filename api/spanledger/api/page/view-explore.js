@@ -4,7 +4,7 @@ import { get } from "./api.js";
 import { barChart } from "./chart.js";
 import { el } from "./dom.js";
 import { costOf, count, hasAllTokens, missingInWords, money, notApplicable, tokensOf } from "./format.js";
-import { choices, heading, note, problem, runLink, section, sessionLink, warning } from "./layout.js";
+import { choices, heading, input, note, problem, runLink, section, sessionLink, warning } from "./layout.js";
 import { Paging } from "./paging.js";
 import { askedQuestion, downloads, OF_MODEL, PERIODS, questionForm, tasksAddress, valueName } from "./question.js";
 import { measured, name, number, table } from "./table.js";
@@ -14,7 +14,8 @@ const LINKS = { run: runLink, session: sessionLink };
 
 export async function exploreView() {
   const question = askedQuestion();
-  const form = questionForm(question);
+  const top = input("Top", "top", { type: "number", min: 1, placeholder: "all" });
+  const form = questionForm(question, { view: "explore", fields: [top] });
   return [heading("Explore"), form, await answer(question).catch(problem)];
 }
 

@@ -1,6 +1,7 @@
 // One run: its figures, models, tasks, failure reasons and tools.
 import { query } from "./address.js";
 import { get, path } from "./api.js";
+import { findingList } from "./findings.js";
 import { costOf, count, duration, money, text, time, tokensOf } from "./format.js";
 import { choices, failure, heading, link, section, status, statusName } from "./layout.js";
 import { Paging } from "./paging.js";
@@ -28,6 +29,7 @@ export async function runView(id) {
     run.ended_at && `took ${duration(new Date(run.ended_at) - new Date(run.started_at))}`,
     link({ compare: true, b: id }, "Compare"),
     link({ explore: true, group_by: "agent", where: `run=${id}` }, "Usage by agent"),
+    link({ savings: true, run: id }, "Savings"),
   ];
   return [
     heading(run.run_id, { kind: "Run", facts }),
@@ -38,6 +40,7 @@ export async function runView(id) {
     await taskSections(tasks.items, paging, { total, fetchTasks, controls: statusChoices(run) }),
     reasonsSection(failures),
     toolsSection(run, await get(path`runs/${id}/tools`)),
+    run.largest_finding && section("saving", "The largest saving", findingList([run.largest_finding], { where: `run=${id}` })),
     priceDate(run),
   ];
 }

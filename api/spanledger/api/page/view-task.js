@@ -77,15 +77,15 @@ function contextSection(steps) {
 }
 
 /** `step_chars` has the whole length of each step's text, by its index. `hints` say why there is no text. */
-function stepsSection({ steps, step_chars, hints }) {
+function stepsSection({ steps, step_chars, step_findings, hints }) {
   const paging = stepPaging();
-  const item = (step, index) => stepItem(step, paging.offset + index + 1, step_chars[step.step_index]);
+  const item = (step, index) => stepItem(step, paging.offset + index + 1, step_chars[step.step_index], step_findings[step.step_index]);
   const draw = (shown) => (shown.length ? el("ol.steps", shown.map(item)) : note("No step was recorded."));
   const why = hints.map((hint) => el("div.notice", withCode(hint)));
   return section("steps", "Steps", why, paging.show(paging.cut(steps), draw, steps.length));
 }
 
-function stepItem(step, position, length) {
+function stepItem(step, position, length, findings = []) {
   const content = step.content ?? step.content_preview;
   const requests = (step.tool_calls ?? []).map(toolRequest);
   const head = el(
@@ -99,8 +99,12 @@ function stepItem(step, position, length) {
   const hasNoText = content == null && !requests.length;
   const isCut = step.role === "tool" && content != null && (length ?? Infinity) > [...content].length;
   const missing = length && step.role !== "tool" ? [textSize(length), ", not shown."] : "No text.";
-  const body = [hasNoText && note(missing), content && folded(content, { isCut }), requests];
+  const body = [findings.map(stepFinding), hasNoText && note(missing), content && folded(content, { isCut }), requests];
   return el("li", { id: `step-${position}`, "data-role": step.role }, head, el("div.step-body", body));
+}
+
+function stepFinding({ description, missed_tokens }) {
+  return el("p.step-finding", description, missed_tokens && ` It could have read ${counted(missed_tokens, "more token")} from the cache.`);
 }
 
 const textSize = (length) => (length == null ? ["size ", unknown()] : counted(length, "character"));

@@ -1,4 +1,5 @@
-// The tasks behind a figure of the Explore view.
+// The tasks behind a figure of the Explore view, or behind a finding.
+import { query } from "./address.js";
 import { get } from "./api.js";
 import { el } from "./dom.js";
 import { counted, time } from "./format.js";
@@ -15,14 +16,17 @@ const MORE_COLUMNS = [name("Run", (task) => runLink(task.run_id)), word("Started
 export async function tasksView() {
   const { where, since, until } = askedQuestion();
   const paging = new Paging("page", 50, "tasks");
-  const request = { where, since, until, sort: chosenSort() };
+  const finding = query.get("finding");
+  const request = { where, since, until, finding, sort: chosenSort() };
   const fetchTasks = (more) => get("tasks", { ...request, ...more });
   const { items, task_count, hints } = await fetchTasks(paging.request);
   const facts = [
     ...where.map((term) => el("code", term)),
     since && `since ${since}`,
     until && `before ${until}`,
-    link({ explore: true, where, since, until }, "Explore this spend"),
+    finding
+      ? ["They show a finding of ", link({ savings: true, where, since, until }, "Savings")]
+      : link({ explore: true, where, since, until }, "Explore this spend"),
   ];
   const controls = downloads("tasks", { ...request, limit: MOST_IN_A_FILE });
   const cut = task_count > MOST_IN_A_FILE && ` A download holds the first ${MOST_IN_A_FILE}.`;
@@ -30,6 +34,6 @@ export async function tasksView() {
     heading(counted(task_count, "task"), { facts }),
     hints.map(warning),
     await taskSections(items, paging, { total: task_count, fetchTasks, controls, moreColumns: MORE_COLUMNS }),
-    note("Each row has the whole task's totals, even if only some of its calls match. ", ON_IDLE_TASKS, cut),
+    note("Each row has the whole task's totals, even if only some of its calls match. ", !finding && ON_IDLE_TASKS, cut),
   ];
 }

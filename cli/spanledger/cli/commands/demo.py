@@ -1,11 +1,12 @@
-"""`spanledger demo`, which runs the agent of `demo_agent`, and then reports and reconciles."""
+"""`spanledger demo`, which runs the agent of `demo_agent`, reports and reconciles, and then mends the agent's fault."""
 
 import math
 import os
 from contextlib import suppress
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,8 +14,15 @@ from spanledger.cli import options as opt
 from spanledger.cli.commands import command
 from spanledger.cli.commands.reconcile import show_reconciliation
 from spanledger.cli.commands.reports import show_run
-from spanledger.cli.terminal import complain, one_line, say, show
+from spanledger.cli.terminal import complain, facts, one_line, say, show
 from spanledger.ledger import BadInput, NotFound
+from spanledger.ledger.reports.wording import money
+
+if TYPE_CHECKING:
+    from spanledger.cli.demo_agent import DemoRun
+    from spanledger.instrumentation import Tracing
+    from spanledger.ledger import Ledger
+    from spanledger.ledger.models import RunSummary
 
 OWN_DB = "spanledger-demo.db"
 
@@ -50,10 +58,11 @@ def demo(
         typer.Option(metavar="PATH|URL", help=f"The ledger. By default {OWN_DB}, whatever SPANLEDGER_DATABASE says."),
     ] = None,
 ) -> None:
-    """Run a sample agent, and report what it cost.
+    """Run a sample agent, and find what it could save.
 
     The agent summarises each file in FOLDER, or in a small built-in sample. Without --model, a scripted provider
-    answers, so it needs no key or network and nothing is billed.
+    answers, so it needs no key or network and nothing is billed. The agent then runs again without its fault, as
+    the run ID-mended.
 
     Examples:
         spanledger demo
@@ -83,23 +92,16 @@ def demo(
     with job, tracing_context(enabled=False if stays_here else None):
         provider = TracerProvider() if stays_here else None
         tracing = instrument(database=db, prices=prices, content=not no_content, tracer_provider=provider)
-        # The bill has none of the calls that an earlier demo left in this run.
-        earlier = None
-        with suppress(NotFound):
-            earlier = None if run is None else tracing.ledger.run_summary(run)
-        run_id = job.summarise(run)
-    if not tracing.flush():
-        raise BadInput("The run could not be stored in full. The warning above names the cause.")
-    summary = tracing.ledger.run_summary(run_id)
-    show(summary, partial(show_run, tracing.ledger), as_json=as_json)
-    if job.stopped and not as_json:
-        others = f" and {len(job.stopped) - 1:,} more" if len(job.stopped) > 1 else ""
-        first = one_line(min(job.stopped), 200)
-        say(f"A budget of ${job.max_cost:g} a task stopped {first}{others}.")
-    if job.bill and earlier is None and not as_json and (exports := job.bill.exports()):
-        say()
-        say("The run against the scripted provider's own bill", "bold")
-        show_reconciliation(tracing.ledger.reconcile(exports, where=f"run={summary.run_id}"))
+        run_id = run or f"demo-{datetime.now(UTC):%Y%m%d-%H%M%S}-{os.urandom(2).hex()}"
+        mended_id = f"{run_id}-mended"
+        # Neither the bill nor the other run has the calls that an earlier demo left under these ids.
+        is_fresh = run is None or not any(_exists(tracing.ledger, one) for one in (run_id, mended_id))
+        summary = _run(job, tracing, run_id, tells_the_time=True)
+        show(summary, partial(_show_first_run, job, tracing.ledger, reconciles=is_fresh), as_json=as_json)
+        if model is None and summary.largest_finding:
+            mended = _run(job, tracing, mended_id, tells_the_time=False)
+            if is_fresh and not as_json:
+                _show_saving(summary, mended)
     if model is None:
         notice = "These figures are simulated: a scripted provider on this machine answered, and nothing was billed."
         if stays_here and any(name.startswith(("OTEL_EXPORTER_", "OTEL_TRACES_EXPORTER")) for name in os.environ):
@@ -110,4 +112,43 @@ def demo(
         say()
         if summary.failed_count:
             say(f"To see why tasks failed, run:\n{commands.failures(summary.run_id)}")
-        say(f"To see this run on the page, run:\n{commands.serve()}")
+        say(f"To see this on the page, run:\n{commands.serve()}")
+
+
+def _exists(ledger: "Ledger", run_id: str) -> bool:
+    with suppress(NotFound):
+        return bool(ledger.run_summary(run_id))
+    return False
+
+
+def _run(job: "DemoRun", tracing: "Tracing", run_id: str, *, tells_the_time: bool) -> "RunSummary":
+    job.summarise(run_id, tells_the_time=tells_the_time)
+    if not tracing.flush():
+        raise BadInput("The run could not be stored in full. The warning above names the cause.")
+    return tracing.ledger.run_summary(run_id)
+
+
+def _show_first_run(job: "DemoRun", ledger: "Ledger", summary: "RunSummary", *, reconciles: bool) -> None:
+    show_run(ledger, summary)
+    if job.stopped:
+        others = f" and {len(job.stopped) - 1:,} more" if len(job.stopped) > 1 else ""
+        say(f"\nA budget of ${job.max_cost:g} a task stopped {one_line(min(job.stopped), 200)}{others}.")
+    if job.bill and reconciles and (exports := job.bill.exports()):
+        say()
+        say("The run against the scripted provider's own bill", "bold")
+        show_reconciliation(ledger.reconcile(exports, where=f"run={summary.run_id}"))
+
+
+def _show_saving(first: "RunSummary", mended: "RunSummary") -> None:
+    assert first.largest_finding is not None
+    before, after = first.estimated_cost_usd or 0, mended.estimated_cost_usd or 0
+    say()
+    say(f"The agent ran again without the time in its system text, as {one_line(mended.run_id, 600)}", "bold")
+    facts(
+        ("Cost", f"{money(after)}, against {money(before)}"),
+        ("Predicted saving", money(first.largest_finding.saving_usd)),
+        ("Real saving", money(before - after)),
+    )
+    if first.llm_step_count != mended.llm_step_count:
+        say("The two runs made different numbers of calls, so the savings are not of the same work.")
+    say()

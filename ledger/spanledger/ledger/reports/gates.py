@@ -113,7 +113,7 @@ def check_waste(report: SavingsReport, limit_pct: float | None) -> Gate | None:
         return None
     examined, limit = _exact(report.examined_cost_usd), _exact(limit_pct)
     if not examined:
-        is_quiet = report.complete and not report.cost_usd
+        is_quiet = report.complete and not report.cost_usd and report.run_id is None
         reasons = report.hints if is_quiet else [f"There is nothing to judge. {report.verdict}"]
     elif (share := 100 * _exact(report.saving_usd) / examined) > limit:
         shown = Decimal(math.ceil(share * 10)) / 10  # rounded up, so that it never seems to be within the limit

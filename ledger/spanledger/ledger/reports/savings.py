@@ -29,6 +29,7 @@ def savings_report(
     snapshot: Snapshot, question: Question, period: Period, asked: list[WhatIf], book: PriceBook | None
 ) -> SavingsReport:
     """`book` is needed only if any alternatives are asked for."""
+    hints, question = typo_hints(snapshot, question), _with_run_in_window(question)
     rows, (sums, of_failed_tasks) = snapshot.savings.waste(question), _spend(snapshot, question)
     total, faults, cost_nanos = totals_of(sums), faults_in(rows), sums.stated().cost_nanos
     # A pass at another model can put a part of a call's cost outside a filter that its call is in.
@@ -63,11 +64,19 @@ def savings_report(
                 "cost_usd": failed_tasks["wasted_cost_usd"],
                 "missing_cost_usd": failed_tasks["missing_cost_usd"],
             },
-            "hints": typo_hints(snapshot, question),
+            "hints": hints,
             "gate": None,
             "prices_as_of": snapshot.prices.as_of(),
         }
     )
+
+
+def _with_run_in_window(question: Question) -> Question:
+    """Takes `run=ID` for the run itself, which has sums of its own."""
+    (only,) = question.filters if len(question.filters) == 1 else (Filter(""),)
+    if only.dimension != "run" or only.excluded or len(only.allowed) > 1 or question.window.run_id:
+        return question
+    return replace(question, filters=(), window=replace(question.window, run_id=str(next(iter(only.allowed)) or "")))
 
 
 def _spend(snapshot: Snapshot, question: Question) -> tuple[Sums, list[tuple[int, Sums]]]:

@@ -42,7 +42,7 @@ class Change(_ByName, frozen=True):
     also: tuple[ChangeCause, ...] = ()
     """The other parts that change later in the request."""
     may_be_meant: bool = False
-    """Other words in another conversation, as two versions of a prompt have. Only many such calls show a fault."""
+    """It may be another agent's prompt, or a new version. Only several such calls show a fault."""
     is_stated: bool = False
     """The provider's own diagnostics name this cause."""
 

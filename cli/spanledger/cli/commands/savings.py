@@ -1,5 +1,7 @@
 """`spanledger savings`, which says what to change and what that would save."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -48,24 +50,31 @@ def savings(
         spanledger savings pr-97 --max-waste 10%
     """
     from spanledger.ledger import Ledger
+    from spanledger.ledger.reports.advice import ShellCommands
 
     with Ledger(db) as ledger:
         found = ledger.savings(
             run, where=where, since=since, until=until, as_model=as_model, as_tier=as_tier, max_waste=max_waste
         )
-    show(found, _show_savings, as_json=as_json)
+
+    def command_for(finding: "Finding") -> str:
+        return ShellCommands(db).find(
+            {"finding": finding.finding_id, "run": run, "since": since, "until": until}, where or ()
+        )
+
+    show(found, partial(_show_savings, command_for), as_json=as_json)
     for hint in found.hints:
         complain(hint)
     end_with_gate(found.gate, has_body=as_json)
 
 
-def _show_savings(report: "SavingsReport") -> None:
+def _show_savings(command_for: "Callable[[Finding], str]", report: "SavingsReport") -> None:
     say(report.verdict, "bold")
     for number, finding in enumerate(report.findings, 1):
         say()
-        show_finding(finding, f"{number}.")
         examples = (f"{one_line(one.subject_path) or '-'} (task {one.task_id})" for one in finding.examples)
-        facts(("  Examples", "\n".join(examples)), ("  All its tasks", f"find --finding {finding.finding_id}"))
+        show_finding(finding, f"{number}.", ("  Examples", "\n".join(examples)))
+        say(f"  All its tasks: {command_for(finding)}", "dim")
     if len(report.findings) < report.finding_count:
         say(f"\nThese are the {len(report.findings):,} largest of {report.finding_count:,} findings.")
     _show_alternatives(report)
@@ -75,7 +84,7 @@ def _show_savings(report: "SavingsReport") -> None:
         show_price_date(report.prices_as_of)
 
 
-def show_finding(finding: "Finding", title: str) -> None:
+def show_finding(finding: "Finding", title: str, *more: tuple[str, str]) -> None:
     size = f"{money(finding.saving_usd)} ({percent(finding.saving_pct)})"
     say(f"{title} {finding.cause}, {size}", "bold")
     whose = f"{one_line(finding.model) or 'an unknown model'}, by {one_line(finding.agent)}"
@@ -83,6 +92,7 @@ def show_finding(finding: "Finding", title: str) -> None:
         ("  What happens", one_line(finding.description, 600)),
         ("  Where", f"{plural(finding.calls, 'call')} to {whose}"),
         ("  What to do", one_line(finding.advice, 900)),
+        *more,
     )
 
 

@@ -112,13 +112,13 @@ class Attempt:
         request, self._around = self.request, spans_around_request()
         # Whether a fetch or a job counts is known only later, and no other backend should take it for a call.
         self._uses_own_names = self._around.may_be_reported or request.operation == FETCH or bool(request.job)
-        self._span = self._start_span()
+        self._span, self._asked = self._start_span(), call_from_request(request)
         self._unenclosed = self._remember_if_unenclosed()
         if request.fields and request.operation in MODEL_OPERATIONS and request.answer in _ANSWERS_OF_ONE_MODEL:
             with contain_faults("reading a request's parts"), suppress(*_NO_JSON):
                 self._exchange = Exchange(
                     request.fields,
-                    call_from_request(request),
+                    self._asked,
                     self._answer.text,
                     self._span,
                     self._start_ns,
@@ -368,7 +368,7 @@ class Attempt:
             self._span.get_span_context().span_id,
             self._start_ns,
             pairing.scope_ids_of(getattr(self._span, "attributes", {})),
-            call_from_request(self.request),
+            self._asked,
             expects_report=self._around.may_be_reported,
             open_spans=self._around.open_spans,
             take_back_estimate=self._call.take_back_estimate,

@@ -21,6 +21,7 @@ from spanledger.instrumentation._requests.steps import NewSteps, forget_steps
 from spanledger.instrumentation._requests.tool_spans import forget_reports
 from spanledger.instrumentation._requests.turns import Ask, Turn, task_key_of
 from spanledger.instrumentation._scopes.pairing import UnenclosedRequest
+from spanledger.instrumentation._shared.faults import contain_faults
 from spanledger.instrumentation._shared.runtime import LANGCHAIN, runtime
 from spanledger.instrumentation._shared.span_attributes import message_attributes
 from spanledger.instrumentation._shared.span_text import remember_text
@@ -49,17 +50,17 @@ class Exchange:
         self._exports_text = runtime.export_content and scope_of(model_span) != LANGCHAIN  # whose span has it already
         self._answer: Message | None = None
         self._steps = self._turn = before = None
-        task = task_key_of(span)
-        self._reviewer = Reviewer(parts, call, task)
+        self._reviewer = Reviewer(parts, call, span)
         if not call.embedding:
-            parent = (model_span and model_span.context) or span.get_span_context()
+            task, parent = task_key_of(span), (model_span and model_span.context) or span.get_span_context()
             self._steps = steps = NewSteps(parts, task)
             steps.tell(span, sent_ns)
             remember_text(span, Content(steps.read_messages))
             before = steps.before
             self._turn = Turn(task, steps.opening, len(parts.messages), parts.length, parent, unenclosed)
             self._turn.thread = before.thread if before else None
-            self._reviewer.compare(steps, self._turn, sent_ns)
+            with contain_faults("comparing a request with earlier ones"):
+                self._reviewer.compare(steps, self._turn, sent_ns)
         opening = self._turn.opening if self._turn else 0
         self._estimator = Estimator(parts, (call.provider, call.request_model), before, opening)
 
@@ -95,7 +96,8 @@ class Exchange:
         elif usage.input and (usage.output is not None or call.embedding) and not is_cut_off:
             self._estimator.learn(call, self._text.size)
             self._remember(call, usage)
-            call.review = self._reviewer.review(usage, body)
+            with contain_faults("comparing a request with earlier ones"):
+                call.review = self._reviewer.review(usage, body)
         else:
             estimate, is_whole = self._estimator.estimate(call, self._text.size, is_cut_off=is_cut_off, goes_on=goes_on)
             self._remember(call, estimate if is_whole else None)

@@ -1,8 +1,7 @@
 """Work that a task did twice: the same request, or the same tool call with the same result."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections.abc import Hashable
 
 import msgspec
 from xxhash import xxh3_64_intdigest
@@ -20,10 +19,13 @@ _NOT_OF_THE_QUESTION = frozenset(("stream", "stream_options", "diagnostics", "me
 _answered: OrderedDict[int, None] = OrderedDict()
 
 
-def repeated_request(fields: Mapping[str, Any], whose: Hashable) -> Repeat | None:
+def repeated_request(parts: RequestParts, whose: Hashable) -> Repeat | None:
     """Notes an answered request. `whose` is its task and its model."""
-    asked = {name: value for name, value in fields.items() if name not in _NOT_OF_THE_QUESTION}
-    key = hash((whose, xxh3_64_intdigest(msgspec.json.encode(asked, enc_hook=str))))
+    fields = {name: one for name, one in parts.fields.items() if one is not parts.messages}
+    rest = msgspec.json.encode(
+        {name: fields[name] for name in sorted(fields.keys() - _NOT_OF_THE_QUESTION)}, enc_hook=str
+    )
+    key = hash((whose, xxh3_64_intdigest(rest), xxh3_64_intdigest(b"".join(parts.messages))))
     was_answered = key in _answered
     keep_latest(_answered, key, None, _MAX_REQUESTS)
     return Repeat("repeated_request", is_needless=True) if was_answered else None

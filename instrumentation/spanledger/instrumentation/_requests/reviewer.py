@@ -3,23 +3,28 @@
 from collections.abc import Mapping
 from typing import Any
 
-from spanledger.instrumentation._requests.caching.recent import recent
+from opentelemetry.trace import Span
+
+from spanledger.instrumentation._requests.caching.recent import Sender, recent
 from spanledger.instrumentation._requests.caching.review import CacheReview
 from spanledger.instrumentation._requests.caching.stated import with_diagnostics
 from spanledger.instrumentation._requests.habits import habits_of
 from spanledger.instrumentation._requests.parts import RequestParts
 from spanledger.instrumentation._requests.repeats import forget_requests, repeated_request, repeated_tools
 from spanledger.instrumentation._requests.steps import NewSteps
-from spanledger.instrumentation._requests.turns import TaskKey, Turn
+from spanledger.instrumentation._requests.turns import Turn, task_key_of
+from spanledger.ledger import attributes as names
 from spanledger.ledger.facts import ModelCallFact, Usage
 from spanledger.ledger.pricing.caches import cache_rules
 from spanledger.ledger.reviews import Review
 
 
 class Reviewer:
-    def __init__(self, parts: RequestParts, call: ModelCallFact, task: TaskKey) -> None:
-        self._parts, self._task, self._model = parts, task, (call.provider, call.request_model)
-        self._cache_name = call.host, call.request_model, str(parts.setting("cachedContent"))
+    def __init__(self, parts: RequestParts, call: ModelCallFact, span: Span) -> None:
+        attributes = getattr(span, "attributes", {})
+        cache = call.host, attributes.get("server.port"), call.request_model, str(parts.setting("cachedContent"))
+        self._parts, self._model = parts, (call.provider, call.request_model)
+        self._sender = Sender(cache, task_key_of(span), attributes.get(names.RUN_ID))
         self._compared: tuple[CacheReview, NewSteps, Turn] | None = None
 
     def compare(self, steps: NewSteps, turn: Turn, sent_ns: int) -> None:
@@ -28,7 +33,7 @@ class Reviewer:
         if rules.lifetime_setting and rules.marker and not self._parts.may_be_stored:
             rules = rules._replace(longer=None)  # OpenAI has twelve hours only for Responses
         before = steps.before.sent if steps.before else None
-        cache = CacheReview(self._parts, steps.system_messages, rules, self._cache_name, self._task, before, sent_ns)
+        cache = CacheReview(self._parts, steps.system_messages, rules, self._sender, before, sent_ns)
         self._compared, turn.sent = (cache, steps, turn), cache.sent
 
     def answer_began(self) -> None:
@@ -37,7 +42,7 @@ class Reviewer:
 
     def review(self, usage: Usage, body: Mapping[str, Any]) -> Review:
         """Reviews a request that has been answered in full."""
-        repeat = repeated_request(self._parts.fields, (self._task, self._cache_name))
+        repeat = repeated_request(self._parts, self._sender)
         if not self._compared:
             return Review(repeat=repeat)
         cache, steps, turn = self._compared

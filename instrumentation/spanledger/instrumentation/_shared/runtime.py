@@ -4,7 +4,6 @@ import os
 import time
 from collections import OrderedDict
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import TypeVar
@@ -83,7 +82,9 @@ def export_content_from_environment() -> bool | None:
 def keep_latest(entries: OrderedDict[K, V], key: K, value: V, max_size: int) -> None:
     """Make this the newest entry, and evict the oldest beyond `max_size`, since the process may run for ever."""
     entries[key] = value
-    with suppress(KeyError):  # another thread may take entries out meanwhile
+    try:
         entries.move_to_end(key)
         if len(entries) > max_size:
             entries.popitem(last=False)
+    except KeyError:  # another thread may take entries out meanwhile
+        pass

@@ -166,6 +166,9 @@ class ShellCommands:
     def failures(self, run_id: str) -> str:
         return self._command("failures", run_id, {})
 
+    def find(self, options: Mapping[str, object], where: Iterable[str]) -> str:
+        return " ".join([self._command("find", None, options), *(f"--where {shlex.quote(term)}" for term in where)])
+
     def serve(self) -> str:
         # The copy in $SPANLEDGER_ANALYTICS belongs to the default ledger, and must not be filled from another.
         is_other_ledgers = os.environ.get("SPANLEDGER_ANALYTICS") and not _is_same_database(

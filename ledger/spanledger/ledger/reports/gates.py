@@ -116,9 +116,9 @@ def check_waste(report: SavingsReport, limit_pct: float | None) -> Gate | None:
         is_quiet = report.complete and not report.cost_usd and report.run_id is None
         reasons = report.hints if is_quiet else [f"There is nothing to judge. {report.verdict}"]
     elif (share := 100 * _exact(report.saving_usd) / examined) > limit:
-        shown = Decimal(math.ceil(share * 10)) / 10  # rounded up, so that it never seems to be within the limit
+        shown = Decimal(math.ceil(share * 100)) / 100  # rounded up, so that it never seems to be within the limit
         reasons = [
-            f"{money(report.saving_usd)} could be saved, or {shown:.1f}% of what was examined. The limit is {limit:f}%."
+            f"{money(report.saving_usd)} could be saved, or {shown:.2f}% of what was examined. The limit is {limit:f}%."
         ]
     else:
         reasons = []

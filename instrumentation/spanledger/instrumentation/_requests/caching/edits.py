@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
+from zlib import adler32
 
 from spanledger.ledger.reviews import Looks
 
@@ -21,6 +22,8 @@ _ID = re.compile(
     r"(?i:[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})|(?<![A-Za-z0-9])(?:[0-9a-f]{8,}|\d{6,})(?![A-Za-z0-9])"
     r"|(?<![A-Za-z0-9])(?=[A-Za-z0-9]*\d[A-Za-z]+\d)[A-Za-z0-9]{6,}"
 )
+_VALUES: tuple[tuple[Looks, re.Pattern[str]], ...] = (("time", _TIME), ("id", _ID))
+_MAY_BE_A_VALUE = re.compile(r"\d[-/.:\dA-Za-z]|[A-Za-z]\d|day|ago")
 _WORDS = re.compile(r"\w+").findall
 
 
@@ -44,6 +47,8 @@ class Edit(NamedTuple):
 def common_start(old: str, new: str) -> int:
     """The length of the common prefix. Halving compares each character about twice, and never in Python."""
     same, unknown = 0, min(len(old), len(new))
+    if old[:_ANCHOR_CHARS] != new[:_ANCHOR_CHARS]:
+        unknown = min(unknown, _ANCHOR_CHARS)
     while unknown:
         half = (unknown + 1) // 2
         if old[same : same + half] == new[same : same + half]:
@@ -87,10 +92,10 @@ def _edit_at(old: str, old_at: int, new: str, at: int, most_chars: int) -> Edit 
 
 def value_at(text: str, at: int) -> tuple[Looks | None, int]:
     """What the value at a place looks like, and where it begins. Two times or ids may share their first characters."""
-    start = max(at - _LONGEST_VALUE, 0)
-    patterns: tuple[tuple[Looks, re.Pattern[str]], ...] = (("time", _TIME), ("id", _ID))
-    for looks, pattern in patterns:
-        for found in pattern.finditer(text, start, at + _LONGEST_VALUE):
+    if not _MAY_BE_A_VALUE.search(text, max(at - _LONGEST_VALUE // 4, 0), at + _LONGEST_VALUE // 4):
+        return None, at
+    for looks, pattern in _VALUES:
+        for found in pattern.finditer(text, max(at - _LONGEST_VALUE // 2, 0), at + _LONGEST_VALUE // 2):
             if found.start() <= at <= found.end():
                 return looks, found.start()
     return None, at
@@ -101,7 +106,6 @@ def is_one_value(edit: Edit) -> bool:
 
 
 def is_reordering(old: str, new: str) -> bool:
-    """True if the texts have the same words. The lengths and the sums of the bytes rule most others out quickly."""
-    return (
-        len(old) == len(new) and sum(old.encode()) == sum(new.encode()) and sorted(_WORDS(old)) == sorted(_WORDS(new))
-    )
+    """True if the texts have the same words. Half of Adler's checksum is a sum of bytes, which rules out most."""
+    is_possible = len(old) == len(new) and adler32(old.encode()) & 0xFFFF == adler32(new.encode()) & 0xFFFF
+    return is_possible and sorted(_WORDS(old)) == sorted(_WORDS(new))

@@ -34,7 +34,7 @@ _COMPACTED_CHARS = 100
 _KEPT_SHARE_OF_TOOLS = 2 / 3
 _LAST_MESSAGES = 3
 """A reminder is put into one of a request's last messages, and taken out of the next request."""
-_MAX_SEGMENTS_DECODED = 256
+_MAX_SEGMENTS_DECODED = 64
 _BY_THE_MODEL = ("assistant", "model", "function_call", "reasoning")
 _BY_THE_APPLICATION = ("user", "system", "developer")
 
@@ -107,10 +107,10 @@ class Overlap:
     def _compare_segments(self, index: int) -> Position | None:
         """Notes the small changes in a segment. Returns where the overlap ends, if it ends there."""
         old, new = self._old.segment(index, keep=False), self._new.segment(index)
-        if old.role != new.role:
-            return self._end_at(index, 0, old)
-        if old.text == new.text:
+        if old.role == new.role and old.text == new.text:
             return None
+        if old.role != new.role or self._has_moved_up(index):
+            return self._end_at(index, 0, old)
         is_history = index >= max(self._new.opening_end, FIRST_MESSAGE)
         cause: ChangeCause = (
             "tools_changed" if index == TOOLS else "history_changed" if is_history else "system_changed"
@@ -135,6 +135,11 @@ class Overlap:
         self.differences += found
         return None if end is None else Position(index, end)
 
+    def _has_moved_up(self, index: int) -> bool:
+        """True if messages were dropped here. Those that follow may then look like small changes of each other."""
+        is_history = self.continues and index >= self._new.opening_end
+        return is_history and self._new.segments[index] in self._old.segments[index + 1 :]
+
     def _small_edits(
         self, index: int, old: Segment, new: Segment, cause: ChangeCause
     ) -> tuple[list[Difference], int | None]:
@@ -149,7 +154,9 @@ class Overlap:
             is_compacted = cause == "history_changed" and edit.growth < -_COMPACTED_CHARS
             if (is_rewritten or is_compacted) and not self._is_a_reminder_gone(index, old, edit):
                 return found, edit.start
-            if edit.start == edit.end and not looks:
+            if edit.start == edit.end and not self.continues:
+                looks = None  # to take a time out is to mend the fault
+            elif edit.start == edit.end and not looks:
                 looks = _looks_of_any(old.text[edit.old_start : edit.old_end])
             at = Position(index, edit.start)
             found.append(Difference(at, cause, looks, edit.end - edit.start, edit.growth, value_start))

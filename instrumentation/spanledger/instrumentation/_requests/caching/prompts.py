@@ -2,7 +2,8 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from functools import cache
 from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
@@ -40,7 +41,7 @@ class Segment:
 
     def __init__(self, raw: Raw) -> None:
         self.value = value = decoded(raw) if raw else None
-        self.role = dig(value, "role") or dig(value, "type")
+        self.role = value.get("role") or value.get("type") if isinstance(value, dict) else None
         self.blocks: list[str] = []
         self.markers: dict[int, object] = {}
         """The lifetime that each marker asks for, by the number of blocks before it."""
@@ -139,5 +140,12 @@ def markers_and_lifetime(
 
 
 def _settings(parts: RequestParts, paths: tuple[str, ...]) -> Raw:
-    found: Mapping[str, Any] = {path: value for path in paths if (value := parts.setting(path)) is not None}
+    if parts.fields.keys().isdisjoint(_fields_in(paths)):
+        return _EMPTY
+    found = {path: value for path in paths if (value := parts.setting(path)) is not None}
     return Raw(msgspec.json.encode(found)) if found else _EMPTY
+
+
+@cache
+def _fields_in(paths: tuple[str, ...]) -> frozenset[str]:
+    return frozenset(path.partition(".")[0] for path in paths)

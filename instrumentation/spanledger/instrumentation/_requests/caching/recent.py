@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
@@ -15,7 +16,8 @@ from spanledger.instrumentation._requests.caching.prompts import FIRST_MESSAGE, 
 MAX_BYTES = 24 * 1024 * 1024
 _MAX_PROMPTS = 2_048
 _SAMPLE_BYTES = 256
-_CLOSE_KEYS = 3
+_OPENING, _CLOSE_KEYS = 1, 3
+"""The index of the key for the tools and the system text, and how many keys find a prompt with the same work."""
 
 
 @dataclass(slots=True, eq=False)
@@ -26,6 +28,7 @@ class Sent:
     """None once it has been forgotten."""
     keys: list[Hashable]
     sent_ns: int
+    run_id: object
     entries: dict[Position, int] = field(default_factory=dict)
     """Where entries end, each with the time at which it expires, as if no small change had been made."""
     shared: Position = START
@@ -35,7 +38,14 @@ class Sent:
     shown_output_tokens: int = 0
 
 
-def keys_of(prompt: Prompt, cache: Hashable, task: Hashable) -> list[Hashable]:
+class Sender(NamedTuple):
+    cache: Hashable
+    """The address and the model, which between them have one cache."""
+    task: Hashable
+    run_id: object
+
+
+def keys_of(prompt: Prompt, sender: Sender) -> list[Hashable]:
     """The keys under which a prompt is found. The later ones find a prompt even if a part of its opening differs."""
     segments, end = prompt.segments, prompt.opening_end
     tools = xxh3_64_intdigest(segments[TOOLS])
@@ -45,13 +55,13 @@ def keys_of(prompt: Prompt, cache: Hashable, task: Hashable) -> list[Hashable]:
     samples = (
         hash(first),
         (tools, whole),
-        task,
+        sender.task,
         whole,
         hash(system[-_SAMPLE_BYTES:]),
         hash(system[:_SAMPLE_BYTES]),
         tools,
     )
-    return [hash((cache, *numbered)) for numbered in enumerate((*samples, None))]
+    return [hash((sender.cache, *numbered)) for numbered in enumerate((*samples, None))]
 
 
 class RecentPrompts:
@@ -70,6 +80,9 @@ class RecentPrompts:
     def under_way(self, keys: list[Hashable]) -> list[Sent]:
         found = (self._under_way.get(key) for key in (*keys[:_CLOSE_KEYS], keys[-1]))
         return [one for one in dict.fromkeys(found) if one and one not in self._held]
+
+    def has_opening_under_way(self, keys: list[Hashable]) -> bool:
+        return keys[_OPENING] in self._under_way
 
     def add_under_way(self, sent: Sent) -> None:
         self._under_way |= dict.fromkeys(sent.keys, sent)

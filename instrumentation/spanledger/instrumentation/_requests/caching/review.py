@@ -4,7 +4,7 @@ The seller's rules are applied three times: to the request as it was sent, to th
 changes, and to that with the best markers and lifetime. A miss that even the first does not explain is the provider's.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from spanledger.instrumentation._requests.caching.prompts import (
     Prompt,
     markers_and_lifetime,
 )
-from spanledger.instrumentation._requests.caching.recent import Sent, keys_of, recent
+from spanledger.instrumentation._requests.caching.recent import Sender, Sent, keys_of, recent
 from spanledger.instrumentation._requests.habits import ModelHabits
 from spanledger.instrumentation._requests.parts import RequestParts
 from spanledger.ledger.facts import Usage
@@ -63,29 +63,31 @@ class CacheReview:
         parts: RequestParts,
         system_messages: int,
         rules: CacheRules,
-        cache: Hashable,
-        task: Hashable,
+        sender: Sender,
         before: Sent | None,
         sent_ns: int,
     ) -> None:
-        """`cache` names the cache that the request goes to, and `before` is the request that it continues."""
+        """`before` is the request that it continues."""
         self._prompt = prompt = Prompt(parts, system_messages, rules)
         self._rules, self._now_ns = rules, sent_ns
         self._markers, self._lifetime = markers_and_lifetime(parts, prompt, rules)
-        self.sent = Sent(prompt, keys_of(prompt, cache, task), sent_ns)
+        self.sent = Sent(prompt, keys_of(prompt, sender), sent_ns, sender.run_id)
         self._matches = list(self._find_matches(before))
         self._continued = next((one for one in self._matches if one.overlap.continues and one.overlap.is_whole), None)
         self._is_compacted = not self._continued and any(one.sent is before for one in self._matches)
         self._steady = self._furthest(self._entries_read)
-        self._as_sent = self._furthest(partial(self._entries_read, as_sent=True))
+        self._as_sent = self._steady
+        if self._steady.differences:
+            self._as_sent = self._furthest(partial(self._entries_read, as_sent=True))
         self._is_readable = self._is_parallel = False
         self._unwritten_from: Position | None = None
         self._note_shared_prefix()
         if rules.marker:
             self._note_entries()
-            recent.add_under_way(self.sent)
         else:
             self.sent.entries = {prompt.end: self._expiry(self._lifetime)}
+        self._has_a_twin = recent.has_opening_under_way(self.sent.keys)
+        recent.add_under_way(self.sent)
 
     @property
     def keeps_history(self) -> bool:
@@ -190,10 +192,11 @@ class CacheReview:
     # Once it is answered.
 
     def findings(self, usage: Usage, habits: ModelHabits) -> tuple[Change | None, CacheChoices | None]:
-        rules, self._usage, self._prefix = self._rules, usage, PrefixTokens(self._prompt, habits, usage.input or 0)
+        rules = self._rules
         has_choices = bool(rules.marker or (rules.longer and self._lifetime != rules.longer))
         if (usage.cache_read is None and not rules.omits_zero) or not (has_choices or self._steady.differences):
             return None, None
+        self._usage, self._prefix = usage, PrefixTokens(self._prompt, habits, usage.input or 0)
         read, promised = usage.cache_read or 0, self._promised()
         has_missed = read < _HIT * promised - rules.step
         change = self._change(self._steady, promised if has_missed else read)
@@ -216,7 +219,8 @@ class CacheReview:
         return self._cached(reach, as_sent=True)
 
     def _change(self, reach: _Reach, read: int) -> Change | None:
-        if not (differences := reach.differences):
+        # A new version of a prompt is one change, however many of its first requests go out together.
+        if not (differences := reach.differences) or (self._has_a_twin and self._may_be_meant(reach)):
             return None
         whole, per_byte = self._usage.input or 0, self._prefix.per_byte
         least = max(_FEWEST_TOKENS, _LEAST_SHARE * whole)
@@ -237,8 +241,14 @@ class CacheReview:
             looks_like=first.looks_like,
             setting=first.setting,
             also=tuple(dict.fromkeys(one.cause for one in later if one.cause != first.cause)),
-            may_be_meant=not (first.looks_like or (reach.match and reach.match.overlap.continues)),
+            may_be_meant=self._may_be_meant(reach),
         )
+
+    def _may_be_meant(self, reach: _Reach) -> bool:
+        """Between conversations, a change is plainly a fault only if it is a time, an id or an order within one run."""
+        assert reach.match is not None
+        is_plain = reach.differences[0].looks_like and reach.match.sent.run_id == self.sent.run_id
+        return not (reach.match.overlap.continues or is_plain)
 
     def _best_within(self, lifetime: Lifetime) -> _Reach:
         """How far the best markers would have read, if entries lasted this long."""

@@ -20,6 +20,7 @@ from tests.support.provider import MockProvider
 from tests.support.server import Server
 from tests.support.spans import batch_of, request
 from tests.support.statement_cache import share_compiled_statements
+from tests.support.terminal import run_command
 
 pytest.register_assert_rewrite("tests.support.agents", "tests.support.corpus", "tests.support.spend")
 settings.register_profile(
@@ -136,6 +137,14 @@ def ledger(store):
 def send(store):
     """Stores hand-made spans, under the run "r" unless told otherwise."""
     return lambda *spans, run="r": store.append(batch_of(request(*spans, run=run)))
+
+
+@pytest.fixture
+def cli(database, capfd, monkeypatch):
+    """Runs a command on the test's database."""
+    monkeypatch.setenv("SPANLEDGER_DATABASE", database)
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # Typer replaces it
+    return lambda *arguments: run_command(capfd, monkeypatch, *arguments)
 
 
 @pytest.fixture

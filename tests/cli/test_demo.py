@@ -69,13 +69,22 @@ def test_with_no_options_it_needs_no_key_and_its_simulated_spend_reaches_no_real
     url, paths = backend
     result = spanledger("demo", cwd=tmp_path, env=real_places(tmp_path, url))
     assert (result.returncode, result.stderr) == (0, "")
-    for part in ("9 (5 completed, 2 failed, 2 skipped)", "23 to models, 1 failed, 18 to tools", "simulated"):
+    for part in (
+        "9 (5 completed, 2 failed, 2 skipped)",
+        "20 to models, 1 failed (1 with HTTP 429), 15 to",
+        "simulated",
+    ):
         assert part in result.stdout
     assert "A budget of $0.005 a task stopped docs/faq.md." in result.stdout
     assert "The ledger agrees with the bill" in result.stdout
     assert "They were not exported." in result.stdout
     in_readme = (Path(__file__).parents[2] / "README.md").read_text().split("```text\n")[1].partition("```")[0]
     assert [line for line in in_readme.splitlines() if line not in result.stdout] == []
+    predicted, real = (float(result.stdout.split(f"{name} saving")[1].split()[0][1:]) for name in ("Predicted", "Real"))
+    assert predicted == pytest.approx(real, rel=0.15)
+    with Ledger(tmp_path / "spanledger-demo.db") as ledger:
+        mended, first = (ledger.savings(run.run_id) for run in ledger.runs().items)
+    assert ([one.cause for one in first.findings], mended.findings) == (["system_changed"], [])
     assert paths == []
     assert {file.name.partition(".")[0] for file in tmp_path.iterdir()} == {"spanledger-demo"}
     assert "docs/faq.md" in run_command(capfd, monkeypatch, *printed(result, "failures")).out
@@ -87,8 +96,8 @@ def test_the_printed_command_serves_the_demo_and_leaves_the_real_copy_alone(tmp_
     *options, flag, database = printed(spanledger("demo", cwd=tmp_path, env=env), "serve")[1:]
     assert flag == "--db"
     with Server(database, *options, env=env) as server:
-        (run,) = server.get("/api/runs")["items"]
-        assert (run["task_count"], server.get("/api/usage")["total"]["llm_step_count"]) == (9, 23)
+        _, run = server.get("/api/runs")["items"]
+        assert (run["task_count"], server.get("/api/usage")["total"]["llm_step_count"]) == (9, 2 * 20)
     assert list(tmp_path.glob("real*")) == []
 
 
@@ -115,6 +124,7 @@ def test_a_run_on_a_named_model_equals_the_bill_and_answers_each_question(projec
         result = spanledger("demo", project, *model, "--run", "night", "--db", database)
     assert (result.returncode, "simulated" in result.stdout) == (0, False)
     with Ledger(database) as ledger:
+        assert [run.run_id for run in ledger.runs().items] == ["night"]
         assert_equals_bill(ledger.run_summary("night"), provider)
         assert {row.subject_path: row.skip_reason or row.status for row in ledger.run_usage("night").items} == {
             "a.bin": "binary",

@@ -120,6 +120,28 @@ def test_the_demo_shows_in_jaeger_and_in_the_ledger(demo, provider, jaeger, shar
     assert_equals_bill(summary, provider, completed_count=2, failed_count=1, skipped_count=1, tool_call_count=6)
 
 
+A_FAULTY_AGENT = """
+from spanledger.instrumentation import instrument
+from tests.support.workloads import FAULTS, Workload, perform
+
+sound = Workload(conversations=2, files=2)
+mended = perform(sound, "anthropic")
+instrument(database=None)
+faulty = perform(sound.having(FAULTS["time_opens_system"]), "anthropic")
+print(faulty.run_id, faulty.bill_usd - mended.bill_usd)
+"""
+
+
+def test_a_finding_crosses_the_collector_without_text_and_under_a_limit_on_lengths(jaeger, shared_server):
+    with Collector(shared_server.url, jaeger.otlp_url) as collector:
+        env = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url, "OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT": "64"}
+        run_id, real_usd = run_python("-c", A_FAULTY_AGENT, env=env).stdout.split()
+        collector.wait_until_delivered()
+    (finding,) = shared_server.get("/api/savings", run_id=run_id)["findings"]
+    assert (finding["cause"], finding["looks_like"]) == ("system_changed", "time")
+    assert finding["saving_usd"] == pytest.approx(float(real_usd), rel=0.15)
+
+
 A_TOOL_LOOP = """
 import sys
 from spanledger.instrumentation import instrument, run, task

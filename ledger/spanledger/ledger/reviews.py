@@ -3,7 +3,6 @@
 A review holds counts, positions and fixed words, and of a request's text only the name of a tool.
 """
 
-from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -124,16 +123,16 @@ class CachePlan(Struct, array_like=True, frozen=True, gc=False):
 
 LAST_RESORT = CachePlan("all", "shared")
 """Two lifetimes in one request are advised only where no simpler plan saves anything."""
+PLANS = (
+    *(CachePlan("nothing"), CachePlan("shared"), CachePlan("all")),
+    *(CachePlan("shared", "shared"), CachePlan("all", "all"), LAST_RESORT),
+)
+"""The simplest come first."""
 
 
-def plans_for(choices: CacheChoices) -> Iterator[CachePlan]:
-    can_last_longer = choices.reusable_longer is not None
-    if choices.markers == "automatic":
-        yield from [CachePlan("all", "all")] * can_last_longer
-        return
-    yield from [CachePlan("nothing")] * (choices.markers != "none")
-    yield from (CachePlan("shared"), CachePlan("all"))
-    yield from (CachePlan("shared", "shared"), CachePlan("all", "all"), LAST_RESORT) * can_last_longer
+def plans_for(choices: CacheChoices) -> list[CachePlan]:
+    possible = [plan for plan in PLANS if plan.longer == "nothing" or choices.reusable_longer is not None]
+    return [plan for plan in possible if choices.markers != "automatic" or plan.longer == "all"]
 
 
 def cause_of_plan(choices: CacheChoices, plan: CachePlan) -> PlanCause:

@@ -1,7 +1,7 @@
 """From rows of waste to findings and failed calls: which are worth telling, and which plan for a cache is best."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from spanledger.ledger.errors import BadInput
@@ -9,7 +9,7 @@ from spanledger.ledger.models import FailedCalls, Finding
 from spanledger.ledger.pricing.caches import cache_rules
 from spanledger.ledger.reports.causes import PARTS, Circumstances, explained
 from spanledger.ledger.reports.totals import usd
-from spanledger.ledger.reviews import EXAMINED, FAILED_CALL, LAST_RESORT, message_and_character
+from spanledger.ledger.reviews import EXAMINED, FAILED_CALL, LAST_RESORT, PLANS, message_and_character
 from spanledger.ledger.store import Question, Snapshot, WasteRecord
 
 EXAMPLES = 3
@@ -48,8 +48,24 @@ def faults_in(rows: Iterable[WasteRecord]) -> list[Fault]:
         Fault(some, sum(row.cost_nanos for row in some), sum(row.call_count for row in some))
         for some in by_finding.values()
     ]
-    telling = (one for one in faults if one.call_count and _is_telling(one, examined[_whose(one.main)]))
-    return sorted(_with_one_plan_each(telling), key=lambda one: (-one.nanos, one.main.finding))
+    rivals: dict[tuple[object, ...], list[Fault]] = defaultdict(list)
+    for fault in faults:
+        main = fault.main
+        rivals[(*_whose(main), main.kind.subject) if main.kind.plan else (main.finding,)].append(fault)
+    found = (_best(some, examined[_whose(some[0].main)]) for some in rivals.values())
+    return sorted(filter(None, found), key=lambda one: (-one.nanos, one.main.finding))
+
+
+def _best(rivals: list[Fault], examined_nanos: float) -> Fault | None:
+    """Plans for the same calls are alternatives, so only the best is a finding, and of equals the simplest."""
+
+    def merit(fault: Fault) -> tuple[float, int]:
+        plan = fault.main.kind.plan
+        return fault.nanos, -PLANS.index(plan) if plan else 0
+
+    simple = [one for one in rivals if one.main.kind.plan != LAST_RESORT]
+    candidates = (max(some, key=merit) for some in (simple, rivals) if some)
+    return next((one for one in candidates if one.call_count and _is_telling(one, examined_nanos)), None)
 
 
 def _whose(row: WasteRecord) -> tuple[str | None, ...]:
@@ -65,18 +81,6 @@ def _is_telling(fault: Fault, examined_nanos: float) -> bool:
         has_enough = fault.call_count >= _FEWEST_VERSIONS or not all(row.kind.is_doubtful for row in fault.rows)
         return has_enough and fault.nanos > _LEAST_SHARE_OF_A_CHANGE * examined_nanos
     return fault.nanos > 0
-
-
-def _with_one_plan_each(faults: Iterable[Fault]) -> Iterator[Fault]:
-    """Plans for the same calls are alternatives, so only the best one is a finding."""
-    rivals: dict[tuple[str | None, ...], list[Fault]] = defaultdict(list)
-    for fault in faults:
-        if fault.main.kind.plan:
-            rivals[*_whose(fault.main), fault.main.kind.subject].append(fault)
-        else:
-            yield fault
-    for plans in rivals.values():
-        yield max(plans, key=lambda one: (one.main.kind.plan != LAST_RESORT, one.nanos, one.main.finding))
 
 
 def finding_of(snapshot: Snapshot, question: Question, fault: Fault, cost_nanos: float | None) -> Finding:

@@ -16,7 +16,8 @@ function item(finding, { where, since, until }) {
   return el(
     "li",
     el("a.finding", { href, title: "All the tasks that show this" }, el("span.notice-head", title, size), bar),
-    el("p", finding.description, " ", el("strong", finding.advice)),
+    el("p", finding.description),
+    el("p", el("strong", "What to do: "), finding.advice),
     detail(`${counted(finding.calls, "call")} to ${finding.model ?? "an unknown model"}, by ${finding.agent}. Examples: `, examples),
   );
 }

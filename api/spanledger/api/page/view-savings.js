@@ -9,6 +9,7 @@ import { askedQuestion, questionForm } from "./question.js";
 import { name, number, table, word } from "./table.js";
 import { figure, figures, priceDate } from "./totals.js";
 
+const NOT_IN_THE_SAVING = "These costs are not counted in the saving.";
 const TIERS = [["", "the same"], ...["batch", "flex", "priority", "standard"].map((tier) => [tier, tier])];
 
 export async function savingsView() {
@@ -70,7 +71,7 @@ function toolsSection({ tools, tools_sample_pct: sample }) {
   ];
   const scaled = sample && ` The figures are scaled up from a sample with ${percent(sample)} of the cost.`;
   const title = "Tools whose results cost most";
-  return tools.length > 0 && section("tools", title, table(title, columns, tools), note("This is no part of the saving.", scaled));
+  return tools.length > 0 && section("tools", title, table(title, columns, tools), note(NOT_IN_THE_SAVING, scaled));
 }
 
 function failuresOf({ failed_calls, failed_tasks }, { where, since, until }) {
@@ -83,5 +84,5 @@ function failuresOf({ failed_calls, failed_tasks }, { where, since, until }) {
     number("Cost", (row) => costInBrief(row.cost_usd, row.missing_cost_usd, row.missing_cost_usd === 0)),
   ];
   const title = "Retries and failures";
-  return rows.length > 0 && section("failures", title, table(title, columns, rows), note("This is no part of the saving."));
+  return rows.length > 0 && section("failures", title, table(title, columns, rows), note(NOT_IN_THE_SAVING));
 }

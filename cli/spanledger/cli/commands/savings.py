@@ -72,7 +72,7 @@ def _show_savings(command_for: "Callable[[Finding], str]", report: "SavingsRepor
     say(report.verdict, "bold")
     for number, finding in enumerate(report.findings, 1):
         say()
-        examples = (f"{one_line(one.subject_path) or '-'} (task {one.task_id})" for one in finding.examples)
+        examples = (f"{one.task_id}  {one_line(one.subject_path)}" for one in finding.examples)
         show_finding(finding, f"{number}.", ("  Examples", "\n".join(examples)))
         say(f"  All its tasks: {command_for(finding)}", "dim")
     if len(report.findings) < report.finding_count:

@@ -23,7 +23,7 @@ _PART_NAMES = {
 }
 _WHAT_CHANGES = {"time": "A time", "id": "An id", "order": "The order", None: "Something"}
 _VALUES = {"time": "the time", "id": "the id", None: "what varies"}
-_SHARED_PART = "the end of the part that requests share, which is usually the system text"
+_SHARED_PART = "the end of what all requests share (usually the system text)"
 
 
 class Circumstances(NamedTuple):
@@ -42,7 +42,9 @@ def explained(kind: WasteKind, where: Circumstances) -> tuple[str, str]:
         )
         return "A task sends a request that was already answered.", advice
     if kind.cause == "repeated_tool_call":
-        advice = f"Tell the model in its prompt to use the results that it has, or let {kind.subject} wait for news."
+        advice = (
+            f"Tell the model to use the results that it has. If it is polling, make {kind.subject} wait for a change."
+        )
         return f"A task calls {kind.subject} again with the same arguments, and gets the same result.", advice
     description, advice = _of_plan(kind, kind.plan, where) if kind.plan else _of_change(kind, where)
     if where.also:
@@ -88,12 +90,12 @@ def _of_plan(kind: WasteKind, plan: CachePlan, where: Circumstances) -> tuple[st
     if plan.longer == "nothing" or not rules.longer:
         if kind.cause == "cache_never_read":
             return "Requests pay extra to cache their last messages, which are seldom read again.", f"Put {marking}."
-        return "Requests repeat a prefix, and do not ask the provider to cache it.", f"Put {marking}."
+        return "Requests repeat a prefix that no cache marker covers.", f"Put {marking}."
     longer = f'{rules.lifetime_setting or "ttl"} to "{rules.longer.name}"'
     longer += " on the first of them" if plan == LAST_RESORT and not rules.lifetime_setting else ""
     advice = f"Put {marking}, and set {longer}." if marker else f"Set {longer}."
     if kind.cause == "cache_not_requested":
-        return "Requests repeat a prefix after pauses, and do not ask the provider to cache it.", advice
+        return "Requests repeat a prefix after pauses, and no cache marker covers it.", advice
     return f"A prefix comes back after more than {_lifetime(rules)}, when the cache has dropped it.", advice
 
 
@@ -111,7 +113,7 @@ def notes_on_call(review: Review, seller: str | None, model: str | None, read: i
         where = Circumstances(rules, seller, change.message or None, change.character or None)
         yield {"cause": change.cause, "description": _of_change(change.kind, where)[0], "missed_tokens": change.tokens}
     elif choices and choices.reusable > read:
-        description = "No marker asked the provider to cache a prefix that an earlier request had."
+        description = "The request repeats a prefix that no cache marker covers."
         yield {"cause": "cache_not_requested", "description": description, "missed_tokens": choices.reusable - read}
     elif choices and choices.reusable_longer and choices.markers != "none":
         description = f"The prefix came back after more than {_lifetime(rules)}, when the cache had dropped it."

@@ -122,12 +122,14 @@ def test_the_demo_shows_in_jaeger_and_in_the_ledger(demo, provider, jaeger, shar
 
 A_FAULTY_AGENT = """
 from spanledger.instrumentation import instrument
+from tests.support.caching_provider import CachingProvider
 from tests.support.workloads import FAULTS, Workload, perform
 
 sound = Workload(conversations=2, files=2)
-mended = perform(sound, "anthropic")
-instrument(database=None)
-faulty = perform(sound.having(FAULTS["time_opens_system"]), "anthropic")
+with CachingProvider() as provider:
+    mended = perform(sound, "anthropic", provider)
+    instrument(database=None)
+    faulty = perform(sound.having(FAULTS["time_opens_system"]), "anthropic", provider)
 print(faulty.run_id, faulty.bill_usd - mended.bill_usd)
 """
 

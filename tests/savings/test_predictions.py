@@ -8,8 +8,8 @@ import functools
 import pytest
 
 from spanledger.instrumentation import instrument
-from spanledger.instrumentation._requests.exchange import forget_exchanges
 from tests.support import workloads
+from tests.support.caching_provider import CachingProvider
 from tests.support.prefix_caches import HOUR, MINUTE
 from tests.support.workloads import FAULTS, Workload, perform
 
@@ -165,12 +165,20 @@ def tracing(tmp_path_factory, application_exporter):
 
 
 @pytest.fixture(scope="module")
-def examine(tracing, application_exporter):
-    """Runs a workload, and returns the provider's bill and the ledger's savings."""
+def provider():
+    with CachingProvider() as one:
+        yield one
+
+
+@pytest.fixture(scope="module")
+def examine(tracing, provider, application_exporter):
+    """Runs a workload, and returns the provider's bill and the ledger's savings.
+
+    All runs go to one address with the same inputs, so the meter must not hold one run against another.
+    """
 
     def examine(workload, seller):
-        forget_exchanges()
-        outcome = perform(workload, seller)
+        outcome = perform(workload, seller, provider)
         assert tracing.flush()
         application_exporter.clear()
         bill = pytest.approx(outcome.bill_usd, abs=1e-6)

@@ -201,6 +201,14 @@ def test_what_if_prices_each_call_again_and_changes_nothing(send, ledger, asked,
     assert ledger.run_summary("r") == before
 
 
+def test_what_if_says_where_the_other_models_cache_has_other_terms(send, ledger):
+    send(reviewed(task(), tokens=(3_000, 100), read=2_048))
+    haiku, nano = ledger.savings(as_model=["claude-haiku-4-5", "gpt-5-nano"]).alternatives
+    assert "charges extra for the writes" in " ".join(haiku.assumptions)
+    assert "nothing below 4,096 tokens" in " ".join(haiku.assumptions)
+    assert nano.assumptions == []
+
+
 def test_what_if_keeps_embeddings_and_says_what_it_assumes(send, ledger):
     embedding = chat(
         tokens=(1_000_000, None), model="text-embedding-3-small", more={"gen_ai.operation.name": "embeddings"}
@@ -216,6 +224,8 @@ def test_what_if_keeps_embeddings_and_says_what_it_assumes(send, ledger):
     ("asked", "cause"),
     [
         ({"as_model": "no-such-model"}, "no price for 'no-such-model'"),
+        ({"as_model": "whisper-1"}, "not priced by the token"),
+        ({"as_model": "tts-1"}, "not priced by the token"),
         ({"as_model": " "}, "needs the name of a model"),
         ({"as_model": 5}, "Models are a string"),
         ({"as_tier": "cheap"}, "standard, batch, flex, priority"),

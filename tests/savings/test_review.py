@@ -119,6 +119,98 @@ def test_the_mend_itself_is_no_fault(meter, mended):
     assert meter.findings(later) == []
 
 
+@pytest.mark.parametrize("has_a_run_for_each_request", [False, True])
+def test_a_fault_is_found_however_requests_are_divided_into_runs(meter, tracing, has_a_run_for_each_request):
+    customer = uuid.uuid4().hex
+    for number in range(6):
+        with run(f"{customer}-{number * has_a_run_for_each_request}"), task(tags={"customer": customer}):
+            meter.chat(system(f"It is 10:00:0{number}. {RULES}"), user(prose(number, 9)))
+    assert tracing.flush()
+    findings = tracing.ledger.savings(where=f"tag:customer={customer}").findings
+    assert [(one.cause, one.calls) for one in findings] == [("system_changed", 5)]
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        lambda name: {"type": "file", "file": {"file_id": f"file-{name}"}},
+        lambda name: {"type": "image_url", "image_url": {"url": f"https://example.com/scans/{name}.png"}},
+        lambda name: {"type": "document", "source": {"type": "url", "url": f"https://example.com/{name}.pdf"}},
+        lambda name: {"fileData": {"mimeType": "application/pdf", "fileUri": f"files/{name}"}},
+        lambda name: {"video": {"format": "mp4", "source": {"s3Location": {"uri": f"s3://films/{name}"}}}},
+    ],
+)
+@pytest.mark.parametrize("is_one_file", [False, True])
+def test_another_file_is_new_content_and_no_changed_id(meter, reference, is_one_file):
+    for number in range(5):
+        name, opening = (7, f"It is 10:00:0{number}.") if is_one_file else (uuid.uuid4().hex, "Read this.")
+        meter.chat(system(opening), user([reference(name), {"type": "text", "text": RULES}]), tokens=9_000)
+    assert [one.looks_like for one in meter.findings()] == (["time"] if is_one_file else [])
+
+
+def respond(meter, **request):
+    usage = {"input_tokens": 9_000, "output_tokens": 5, "input_tokens_details": {"cached_tokens": 0}}
+    answer = {"object": "response", "status": "completed", "usage": usage}
+    meter.post("responses", {"model": "gpt-5-mini", **request}, answer)
+
+
+def test_prompts_that_the_seller_fills_in_are_not_compared(meter):
+    for number in range(5):
+        template = {"id": "pmpt_1", "variables": {"contract": prose(number, 50)}}
+        respond(meter, prompt=template, input=f"It is 10:00:0{number}. Sum it up.")
+    assert meter.findings() == []
+
+
+def test_the_same_words_later_in_a_stored_conversation_are_no_repeat(meter):
+    with task():
+        for _ in range(3):
+            respond(meter, conversation="conv_1", input="Go on.")
+    assert meter.findings() == []
+
+
+def test_texts_that_only_join_up_alike_are_no_repeat(meter):
+    with task():
+        for tokens in ([1, 23], [12, 3]):
+            request = {"model": "text-embedding-3-small", "input": tokens}
+            meter.post("embeddings", request, {"data": [], "usage": {"prompt_tokens": 1_000}})
+    assert meter.findings() == []
+
+
+@pytest.mark.parametrize(
+    ("prompt", "cause", "looks_like"),
+    [
+        (lambda order: [system("\n".join(f"2026-03-0{n}: {prose(n, 400)}" for n in order))], "system_changed", "order"),
+        (lambda order: [system(f"It is 10:{order[0]}0:{order[-1]}0. {RULES}")], "system_changed", "time"),
+        (
+            lambda order: [system("".join(f"At 10:{n:02}:0{order[0]}: {prose(n, 100)}" for n in range(20)))],
+            "system_changed",
+            "time",
+        ),
+        (
+            lambda order: [one for n in order for one in (user(prose(n, 400)), {"role": "assistant", "content": "No"})],
+            "history_changed",
+            "order",
+        ),
+    ],
+    ids=["dated sections", "a time with the same digits", "many times", "examples as messages"],
+)
+def test_a_prefix_that_is_only_shuffled_or_stamped_is_regained_whole(meter, prompt, cause, looks_like):
+    for order in ([1, 2, 3, 4, 5], [5, 4, 3, 2, 1]):
+        meter.chat(*prompt(order), user(prose(str(order), 9)))
+    (finding,) = meter.findings()
+    assert (finding.cause, finding.looks_like) == (cause, looks_like)
+    assert finding.saving_usd == pytest.approx(2_944 * SAVED_FOR_EACH_TOKEN, rel=0.05)
+
+
+@pytest.mark.parametrize("template", ["It is {time}. {own} {common}", "{common} {own} It is {time}. {common}"])
+def test_agents_that_take_turns_and_share_some_text_each_show_their_fault(meter, template):
+    for number in range(6):
+        text = template.format(time=f"10:00:0{number}", own=prose(number % 2, 1_500), common=prose(7, 200))
+        cached = 2_560 if number > 1 and not text.startswith("It is") else 0
+        meter.chat(system(text), user(prose(number + 9, 9)), cached=cached)
+    assert [(one.cause, one.calls) for one in meter.findings()] == [("system_changed", 4)]
+
+
 def test_a_window_that_slides_over_messages_that_look_alike_is_a_compaction(meter):
     history = []
     with task():
@@ -194,6 +286,15 @@ def test_anthropics_diagnostics_name_a_change_from_a_request_of_another_process(
     assert [(one.cause, one.stated_by_provider, one.saving_usd) for one in meter.findings()] == expected
 
 
+def test_a_handoff_is_no_fault_though_the_provider_calls_it_a_change(meter):
+    usage = {"input_tokens": 3, "cache_creation_input_tokens": 9_000, "cache_read_input_tokens": 0, "output_tokens": 5}
+    for number, reason in enumerate([None, {"type": "system_changed", "cache_missed_input_tokens": 8_000}]):
+        request = {"model": "claude-sonnet-4-5", "cache_control": {"type": "ephemeral"}, "system": prose(number, 2_000)}
+        answer = {"type": "message", "usage": usage, "diagnostics": {"cache_miss_reason": reason}}
+        meter.post("messages", {**request, "messages": [user("Go.")]}, answer)
+    assert meter.findings() == []
+
+
 @pytest.mark.parametrize(("reason", "setting"), [("verbosity_changed", "text.verbosity"), ("context_compacted", None)])
 def test_openais_diagnostics_name_the_setting(meter, reason, setting):
     usage = {"input_tokens": 9_000, "output_tokens": 5, "input_tokens_details": {"cached_tokens": 0}}
@@ -203,12 +304,12 @@ def test_openais_diagnostics_name_the_setting(meter, reason, setting):
     assert [one.setting for one in meter.findings()] == [setting] * bool(setting)
 
 
-def test_the_memory_of_prompts_is_bounded(meter, monkeypatch):
+def test_the_memory_of_prompts_is_bounded_with_all_that_they_keep_alive(meter, monkeypatch):
     monkeypatch.setattr(recent, "MAX_BYTES", 5 * len(RULES))
     for number in range(20):
-        meter.chat(system(prose(number, 2_000)), user("Well?"))
+        meter.chat(system(prose(number, 9)), user("Well?"), prediction={"type": "content", "content": RULES})
     held = {one for index in (recent.recent._readable, recent.recent._under_way) for one in index.values()}
-    assert 0 < sum(one.prompt.length for one in held) <= 5 * len(RULES)
+    assert 0 < len(held) <= 5
 
 
 @given(st.lists(st.tuples(st.integers(0, 3_000), st.integers(0, 900), st.text("abc 12", max_size=40)), max_size=15))

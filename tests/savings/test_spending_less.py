@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from spanledger.instrumentation._requests.exchange import forget_exchanges
+from tests.support.caching_provider import CachingProvider
 from tests.support.workloads import FAULTS, Workload, perform
 
 PAGE = Path(__file__).parents[2] / "docs/ask/spending-less.md"
@@ -25,9 +26,10 @@ def is_like(sample, printed):
 def test_the_page_shows_what_the_commands_print(tracing, cli):
     forget_exchanges()
     time, unmarked = FAULTS["time_opens_system"], FAULTS["history_unmarked"]
-    first, second, mended = (
-        perform(SOUND.having(*faults), "anthropic") for faults in ([time, unmarked], [unmarked], [])
-    )
+    with CachingProvider() as provider:
+        first, second, mended = (
+            perform(SOUND.having(*faults), "anthropic", provider) for faults in ([time, unmarked], [unmarked], [])
+        )
     assert tracing.flush()
     commands = (
         ("report", first.run_id),

@@ -201,7 +201,11 @@ class CachingProvider(Wire):
 
     def __init__(self, clock=time.time, miss_rate=0.0, seed=0, together=1):
         super().__init__()
-        self.charges = []
+        self.start_over(clock, miss_rate, seed, together)
+
+    def start_over(self, clock=time.time, miss_rate=0.0, seed=0, together=1):
+        """Empties the caches and the bill."""
+        self.requests, self.charges = [], []
         self._caches = {model: terms.cache(clock, miss_rate, seed) for model, terms in MODELS.items()}
         self._lock, self._first_wave = threading.Lock(), threading.Barrier(together)
         self._prompts, self._histories = {}, {}

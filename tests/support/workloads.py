@@ -19,7 +19,7 @@ import time_machine
 
 from spanledger.instrumentation import run, task
 from tests.support import senders
-from tests.support.caching_provider import READ_FILE, CachingProvider
+from tests.support.caching_provider import READ_FILE
 from tests.support.prose import prose
 from tests.support.senders import Draft, Message
 
@@ -96,15 +96,12 @@ class Outcome(NamedTuple):
     charges: list
 
 
-def perform(workload, seller):
-    """Runs it as a new run, against a provider whose caches are empty."""
+def perform(workload, seller, provider):
+    """Runs it as a new run, once the provider's caches have been emptied."""
     connect, model = SELLERS[seller]
     run_id, together = uuid.uuid4().hex, workload.conversations if workload.at_once else 1
-    with (
-        time_machine.travel(START) as traveller,
-        CachingProvider(time.time, workload.miss_rate, together=together) as provider,
-        run(run_id),
-    ):
+    with time_machine.travel(START) as traveller, run(run_id):
+        provider.start_over(time.time, workload.miss_rate, together=together)
         send, numbers = connect(provider.url), range(workload.conversations)
         if workload.at_once:
             # The clock must not jump while another task's request is in flight.

@@ -35,6 +35,7 @@ _OF_THE_OUTPUT = frozenset((*_LIMITS, *_CHOICES, *_REASONING))
 _PREVIOUS_IDS = ("previous_response_id", "previous_interaction_id")
 _STORED_HISTORY = frozenset((*_PREVIOUS_IDS, "conversation", "thread"))
 _STORED_CONTENT = ("cachedContent", "cached_content", "promptVariables", "mcp_servers")
+_OF_DELIVERY = frozenset(("stream", "stream_options", "diagnostics", "metadata"))
 _REMOTE_TOOLS = re.compile(rb'"(?:server_url|connector_id)"\s*:\s*"')
 
 split_body = msgspec.json.Decoder(dict[str, list[Raw] | dict[str, Raw] | str | int | float | bool | None]).decode
@@ -106,6 +107,18 @@ class RequestParts:
         """True for the APIs in which a later request can continue this one by its response's id."""
         return "input" in self.fields or "thread" in self.fields
 
+    @property
+    def stored_content(self) -> list[Any]:
+        """The references to content that the seller puts before the messages, such as a prompt template."""
+        names = (*_STORED_CONTENT, "prompt") if "input" in self.fields else _STORED_CONTENT
+        return [value for name in names if name in self.fields and (value := self.setting(name))]
+
+    @cached_property
+    def beside_messages(self) -> bytes:
+        """All else that bears on the answer, in one order."""
+        names = sorted(name for name in self.fields.keys() - _OF_DELIVERY if self.fields[name] is not self.messages)
+        return msgspec.json.encode({name: self.fields[name] for name in names}, enc_hook=str)
+
     def length_before(self, index: int) -> int:
         """The bytes of the tools, the system text and the messages before this one."""
         return len(self.tools or "") + len(self.system or "") + sum(map(len, self.messages[:index]))
@@ -118,8 +131,7 @@ class RequestParts:
         schemas = [_as_json(self.fields[name]) for name in _SCHEMA_FIELDS if name in self.fields]
         sizes = [size_of_text(bytes(one).decode(errors="replace")) for one in (self.tools, *schemas) if one]
         sizes += [size_of_message(decoded(self.system))] if self.system else []
-        is_stored = any(map(self.setting, _STORED_CONTENT)) or ("input" in self.fields and self.setting("prompt"))
-        reads_more = is_stored or self.continues or _REMOTE_TOOLS.search(self.tools or b"")
+        reads_more = self.stored_content or self.continues or _REMOTE_TOOLS.search(self.tools or b"")
         return total_size([self.size_from(0), *sizes, Size(unmeasured=int(bool(reads_more)))])
 
 

@@ -3,7 +3,6 @@
 from collections import OrderedDict
 from collections.abc import Hashable
 
-import msgspec
 from xxhash import xxh3_64_intdigest
 
 from spanledger.instrumentation._requests.parts import RequestParts
@@ -14,18 +13,15 @@ from spanledger.ledger.reviews import Repeat
 
 _MAX_REQUESTS = 16_384
 _MAX_RESULTS = 1_024  # of one conversation
-_NOT_OF_THE_QUESTION = frozenset(("stream", "stream_options", "diagnostics", "metadata"))
 
 _answered: OrderedDict[int, None] = OrderedDict()
 
 
 def repeated_request(parts: RequestParts, whose: Hashable) -> Repeat | None:
     """Notes an answered request. `whose` is its task and its model."""
-    fields = {name: one for name, one in parts.fields.items() if one is not parts.messages}
-    rest = msgspec.json.encode(
-        {name: fields[name] for name in sorted(fields.keys() - _NOT_OF_THE_QUESTION)}, enc_hook=str
-    )
-    key = hash((whose, xxh3_64_intdigest(rest), xxh3_64_intdigest(b"".join(parts.messages))))
+    if parts.conversation_id:  # the seller has added to its history since
+        return None
+    key = hash((whose, xxh3_64_intdigest(parts.beside_messages), xxh3_64_intdigest(b",".join(parts.messages))))
     was_answered = key in _answered
     keep_latest(_answered, key, None, _MAX_REQUESTS)
     return Repeat("repeated_request", is_needless=True) if was_answered else None

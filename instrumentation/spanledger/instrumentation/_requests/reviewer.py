@@ -5,8 +5,9 @@ from typing import Any
 
 from opentelemetry.trace import Span
 
+from spanledger.instrumentation._requests.caching.comparison import Comparison
 from spanledger.instrumentation._requests.caching.recent import Sender, recent
-from spanledger.instrumentation._requests.caching.review import CacheReview
+from spanledger.instrumentation._requests.caching.review import review_cache
 from spanledger.instrumentation._requests.caching.stated import with_diagnostics
 from spanledger.instrumentation._requests.habits import habits_of
 from spanledger.instrumentation._requests.parts import RequestParts
@@ -22,10 +23,10 @@ from spanledger.ledger.reviews import Review
 class Reviewer:
     def __init__(self, parts: RequestParts, call: ModelCallFact, span: Span) -> None:
         attributes = getattr(span, "attributes", {})
-        cache = call.host, attributes.get("server.port"), call.request_model, str(parts.setting("cachedContent"))
+        cache = call.host, attributes.get("server.port"), call.request_model, str(parts.stored_content)
         self._parts, self._model = parts, (call.provider, call.request_model)
         self._sender = Sender(cache, task_key_of(span), attributes.get(names.RUN_ID))
-        self._compared: tuple[CacheReview, NewSteps, Turn] | None = None
+        self._compared: tuple[Comparison, NewSteps, Turn] | None = None
 
     def compare(self, steps: NewSteps, turn: Turn, sent_ns: int) -> None:
         """Compares a request that has messages with those before it. An embedding has none, and no cache."""
@@ -33,7 +34,7 @@ class Reviewer:
         if rules.lifetime_setting and rules.marker and not self._parts.may_be_stored:
             rules = rules._replace(longer=None)  # OpenAI has twelve hours only for Responses
         before = steps.before.sent if steps.before else None
-        cache = CacheReview(self._parts, steps.system_messages, rules, self._sender, before, sent_ns)
+        cache = Comparison(self._parts, steps.system_messages, rules, self._sender, before, sent_ns)
         self._compared, turn.sent = (cache, steps, turn), cache.sent
 
     def answer_began(self) -> None:
@@ -49,11 +50,11 @@ class Reviewer:
         cache.became_readable()  # on a route that this answer has only now proved
         cache.sent.input_tokens = usage.input
         cache.sent.shown_output_tokens = max((usage.output or 0) - (usage.reasoning or 0), 0)
-        if (before := steps.before) and before.task == turn.task and (cache.keeps_history or repeat):
+        if (before := steps.before) and before.task == turn.task and (cache.continued or repeat):
             of_tools = repeated_tools(turn, before, self._parts, usage, has_only_results=steps.has_only_results)
             repeat = repeat or of_tools
-        change, choices = cache.findings(usage, habits_of(*self._model))
-        return Review(with_diagnostics(change, body, usage, has_new_history=cache.has_new_history), repeat, choices)
+        change, choices = review_cache(cache, usage, habits_of(*self._model))
+        return Review(with_diagnostics(change, body, usage, cache), repeat, choices)
 
     def close(self) -> None:
         if self._compared:

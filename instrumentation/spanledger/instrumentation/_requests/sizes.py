@@ -81,7 +81,7 @@ def size_of_message(message: Any) -> Size:
         elif type(value) is int:  # a token, as embeddings may be given
             texts.append("a")
         elif isinstance(value, dict):
-            if media := _media_in(value):
+            if media := media_in(value):
                 images, unmeasured = images + (media in _IMAGES), unmeasured + (media not in _IMAGES)
                 continue
             for name, field in value.items():
@@ -94,7 +94,7 @@ def size_of_message(message: Any) -> Size:
     return size_of_text(" ".join(texts))._replace(messages=1, images=images, unmeasured=unmeasured)
 
 
-def _media_in(part: dict[str, Any]) -> str | None:
+def media_in(part: dict[str, Any]) -> str | None:
     """The kind of a part that is no text. Bedrock and Gemini name it by the part's key, and the others by its type."""
     kind = part.get("type") or next(iter(part), None)
     if found := _GEMINI_MEDIA.intersection(part):

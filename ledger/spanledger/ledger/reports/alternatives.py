@@ -1,7 +1,7 @@
 """What the same calls would cost at another model or tier. It reads the ledger, and changes nothing in it."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any
 
@@ -10,6 +10,7 @@ from spanledger.ledger.facts import Usage
 from spanledger.ledger.figures import USAGE_COLUMNS
 from spanledger.ledger.models import Alternative
 from spanledger.ledger.pricing.book import PriceBook
+from spanledger.ledger.pricing.caches import cache_rules
 from spanledger.ledger.pricing.terms import STANDARD_TIER, CallTerms
 from spanledger.ledger.reports.parameters import check_choice, latest_plausible_time, to_ns
 from spanledger.ledger.reports.totals import usd
@@ -45,10 +46,14 @@ def alternatives(snapshot: Snapshot, question: Question, asked: list[WhatIf], bo
     now_ns = to_ns(latest_plausible_time())
     used = [one.keys for one in snapshot.usage.groups(question.by("provider", "model")) if one.keys[1]]
     for model in dict.fromkeys(model for model, _ in asked if model):
-        if not any(
-            book.tariff(_terms(book, seller, model, None, now_ns), now_ns) for seller, _ in [(None, None), *used]
-        ):
+        sellers = [None, *(seller for seller, _ in used)]
+        offers = [tariff for one in sellers if (tariff := book.tariff(_terms(book, one, model, None, now_ns), now_ns))]
+        if not offers:
             raise BadInput(f"There is no price for {model!r}. Check its name, or add it with `spanledger prices set`.")
+        if not any(
+            (band := one.band(now_ns, 0)) and (band.rates.counts_tokens or band.rates.is_free) for one in offers
+        ):
+            raise BadInput(f"{model!r} is not priced by the token, so these calls cannot be priced at it.")
     terms = {_terms(book, seller, model or own, tier, now_ns) for (model, tier), (seller, own) in product(asked, used)}
     tariffs = [tariff for one in terms if (tariff := book.tariff(one, now_ns))]
     sizes = {size for tariff in tariffs for size in tariff.sizes} | {one.covers.above or 0 for one in book.own.entries}
@@ -79,7 +84,7 @@ def _priced(groups: list[AlikeCalls], model: str | None, tier: str | None, book:
             price = book.price(terms, usage, calls.started_ns)
         if price:
             nanos, moved = nanos + price.cost_nanos * calls.call_count, moved + calls.call_count
-            assumptions.update(price.assumptions)
+            assumptions.update(price.assumptions, _assumed_of_the_cache(model, calls, usage) if model else ())
         elif calls.cost_nanos is None:
             unpriced += calls.call_count
         else:
@@ -95,6 +100,15 @@ def _priced(groups: list[AlikeCalls], model: str | None, tier: str | None, book:
         unpriced_calls=unpriced,
         assumptions=sorted(assumptions)[:_MAX_ASSUMPTIONS],
     )
+
+
+def _assumed_of_the_cache(model: str, calls: AlikeCalls, usage: Usage) -> Iterator[str]:
+    """The calls keep their cache hits, which the other model may not give on the same terms."""
+    own, other = cache_rules(calls.provider, calls.model), cache_rules(None, model)
+    if usage.cache_read and other.marker and not own.marker:
+        yield f"the same cache hits and no writes, though {model} charges extra for the writes that they need"
+    if usage.cache_read and (usage.input or 0) < other.minimum:
+        yield f"the same cache hits, though {model} caches nothing below {other.minimum:,} tokens"
 
 
 def _mean_usage(calls: AlikeCalls) -> Usage:

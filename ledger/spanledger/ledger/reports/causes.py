@@ -37,9 +37,7 @@ class Circumstances(NamedTuple):
 def explained(kind: WasteKind, where: Circumstances) -> tuple[str, str]:
     """What happens, in a sentence, and what to do, in one or two."""
     if kind.cause == "repeated_request":
-        advice = (
-            "Keep the first answer and use it again. Look for a retry or a step that runs after an answer has come."
-        )
+        advice = "Use the first answer again: look for a step that runs twice. For samples, ask for several at once."
         return "A task sends a request that was already answered.", advice
     if kind.cause == "repeated_tool_call":
         advice = (
@@ -60,7 +58,7 @@ def _of_change(kind: WasteKind, where: Circumstances) -> tuple[str, str]:
     places = [
         f"{name} {number:,}" for name, number in (("message", where.message), ("character", where.character)) if number
     ]
-    place = f" ({', '.join(places)})" if places else ", according to the provider" * kind.is_stated
+    place = f" ({', '.join(places)})" if places else ", according to the provider" if kind.is_stated else ""
     description = f"{_WHAT_CHANGES[looks]} changes in {part}{place}, so the cache misses from there on."
     if looks == "order":
         return description, f"Build {part} in one fixed order: sort any set, list or keys that go into it."
@@ -72,7 +70,10 @@ def _of_change(kind: WasteKind, where: Circumstances) -> tuple[str, str]:
             description,
             f"Send each message again exactly as it was, and put {_VALUES[looks]} after all that repeats.",
         )
-    return description, f"Take {_VALUES[looks]} out of the system text, or move it into the newest message."
+    return (
+        description,
+        f"Take {_VALUES[looks]} out of the system text, or put it in the newest message and leave it there.",
+    )
 
 
 def _of_plan(kind: WasteKind, plan: CachePlan, where: Circumstances) -> tuple[str, str]:
@@ -80,7 +81,7 @@ def _of_plan(kind: WasteKind, plan: CachePlan, where: Circumstances) -> tuple[st
     marker = "cachePoint (in InvokeModel, cache_control)" if where.seller == "aws" else rules.marker
     explicit = 'set prompt_cache_options.mode to "explicit"'
     if plan.extent == "nothing":
-        advice = f"Use no {marker} in these requests{f', and {explicit}' * rules.marks_the_end}."
+        advice = f"Use no {marker} in these requests" + (f", and {explicit}." if rules.marks_the_end else ".")
         return "Requests pay extra to write to the cache, and too little of that is read again.", advice
     if rules.marks_the_end:
         rest = f"and {explicit}" if plan.extent == "shared" else 'and leave prompt_cache_options.mode at "implicit"'
@@ -96,11 +97,11 @@ def _of_plan(kind: WasteKind, plan: CachePlan, where: Circumstances) -> tuple[st
     advice = f"Put {marking}, and set {longer}." if marker else f"Set {longer}."
     if kind.cause == "cache_not_requested":
         return "Requests repeat a prefix after pauses, and no cache marker covers it.", advice
-    return f"A prefix comes back after more than {_lifetime(rules)}, when the cache has dropped it.", advice
+    return _too_late(rules), advice
 
 
-def _lifetime(rules: CacheRules) -> str:
-    return f"{rules.lifetime.seconds // 60} minutes"
+def _too_late(rules: CacheRules) -> str:
+    return f"A prefix comes back after more than {rules.lifetime.seconds // 60} minutes, when the cache has dropped it."
 
 
 def notes_on_call(review: Review, seller: str | None, model: str | None, read: int) -> Iterator[FieldValues]:
@@ -116,5 +117,5 @@ def notes_on_call(review: Review, seller: str | None, model: str | None, read: i
         description = "The request repeats a prefix that no cache marker covers."
         yield {"cause": "cache_not_requested", "description": description, "missed_tokens": choices.reusable - read}
     elif choices and choices.reusable_longer and choices.markers != "none":
-        description = f"The prefix came back after more than {_lifetime(rules)}, when the cache had dropped it."
+        description = _too_late(rules)
         yield {"cause": "cache_expired", "description": description, "missed_tokens": choices.reusable_longer - read}

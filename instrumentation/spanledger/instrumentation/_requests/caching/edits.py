@@ -9,7 +9,8 @@ from spanledger.ledger.reviews import Looks
 
 _ANCHOR_CHARS = 48
 _LONGEST_VALUE = 80
-_MAX_EDITS = 12
+_MAX_EDITS = 32
+_MOST_CHARS_SORTED = 8_000
 
 _TIME = re.compile(
     r"\d{4}[-/.]\d\d[-/.]\d\d(?:[T _]\d\d[-:.\d]*)?|\b\d\d?[/.]\d\d?[/.]\d{2,4}\b|\b\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?"
@@ -105,7 +106,16 @@ def is_one_value(edit: Edit) -> bool:
     return edit.size <= _LONGEST_VALUE
 
 
-def is_reordering(old: str, new: str) -> bool:
-    """True if the texts have the same words. Half of Adler's checksum is a sum of bytes, which rules out most."""
-    is_possible = len(old) == len(new) and adler32(old.encode()) & 0xFFFF == adler32(new.encode()) & 0xFFFF
-    return is_possible and sorted(_WORDS(old)) == sorted(_WORDS(new))
+def is_reordering(old: str, new: str, same: int) -> bool:
+    """True if the texts have the same words. `same` is the length of their common start."""
+    # Half of Adler's checksum is a sum of bytes, which rules out most texts quickly.
+    if len(old) != len(new) or adler32(old.encode()) & 0xFFFF != adler32(new.encode()) & 0xFFFF:
+        return False
+    end = len(new) - common_start(old[::-1], new[::-1])
+    looks, start = value_at(new, same)
+    if looks == "time" and (one := _TIME.match(new, start)) and one.end() >= end:  # 10:01:02 has become 10:02:01
+        return False
+    old, new = (text[max(same - _LONGEST_VALUE, 0) : end + _LONGEST_VALUE] for text in (old, new))
+    if len(new) > _MOST_CHARS_SORTED:
+        return all(old.count(char) == new.count(char) for char in " e1")
+    return sorted(_WORDS(old)) == sorted(_WORDS(new))

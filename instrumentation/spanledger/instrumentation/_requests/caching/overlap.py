@@ -62,6 +62,10 @@ class Overlap:
         """True if all of the old prompt is in the new one, but for small changes."""
         self.end = self._walk(is_known_to_continue)
 
+    @property
+    def has_the_opening(self) -> bool:
+        return self.end >= Position(self._new.opening_end)
+
     def in_new(self, position: Position) -> Position | None:
         """Where a position of the old prompt lies in the new one, or None if the overlap ends before it."""
         index, offset = position
@@ -87,11 +91,16 @@ class Overlap:
         is_stored = self._old.has_stored_history or self._new.has_stored_history
         last = FIRST_MESSAGE if is_stored else min(len(old), len(new))
         differing = compress(count(), map(ne, islice(old, last), new))
+        shuffled_end = 0
         for decoded, index in enumerate(differing):
+            if index < shuffled_end:
+                continue
             if index in SETTINGS:
                 self._note_setting(index)
             elif decoded > _MAX_SEGMENTS_DECODED:
                 return Position(index)
+            elif shuffled_end := self._end_of_shuffled_examples(index):
+                self.differences.append(Difference(Position(index), "history_changed", "order"))
             elif (end := self._compare_segments(index)) is not None:
                 return end
         self.is_whole = self._new.has_stored_history and is_known_to_continue if is_stored else last == len(old)
@@ -104,9 +113,30 @@ class Overlap:
             looks = value_at(after, common_start(before, after))[0] if isinstance(new.get(name), str) else None
             self.differences.append(Difference(Position(index), "settings_changed", looks, setting=name))
 
+    def _end_of_shuffled_examples(self, first: int) -> int:
+        """Where the messages from this one on have been the same in another order, or 0. Examples often are."""
+        old, new = self._old, self._new
+        last = min(len(old.segments), len(new.segments), first + _MAX_SEGMENTS_DECODED)
+        if self.continues or first < new.opening_end or new.segments[first] not in old.segments[first + 1 : last]:
+            return 0
+        balance = end = 0
+        for index in range(first, last):
+            balance += _digest(new.segment(index)) - _digest(old.segment(index, keep=False))
+            end = end if balance else index + 1
+        return end
+
     def _compare_segments(self, index: int) -> Position | None:
         """Notes the small changes in a segment. Returns where the overlap ends, if it ends there."""
         old, new = self._old.segment(index, keep=False), self._new.segment(index)
+        end = self._compare_texts(index, old, new)
+        if (other_media := new.start_of_media(not_in=old)) is None:
+            return end
+        if (limit := Position(index, other_media)) >= (end or Position(index + 1)):
+            return end
+        self.differences, self.is_whole = [one for one in self.differences if one.at < limit], False
+        return limit
+
+    def _compare_texts(self, index: int, old: Segment, new: Segment) -> Position | None:
         if old.role == new.role and old.text == new.text:
             return None
         if old.role != new.role or self._has_moved_up(index):
@@ -123,7 +153,7 @@ class Overlap:
         # Other conversations have other messages. Only a time or an id in what the application wrote is a fault.
         if is_history and not self.continues and not (looks and self._is_before_any_answer(index)):
             return Position(index, same)
-        if looks != "time" and (sorted(old.blocks) == sorted(new.blocks) or is_reordering(old.text, new.text)):
+        if sorted(old.blocks) == sorted(new.blocks) or is_reordering(old.text, new.text, same):
             self.differences.append(Difference(Position(index, same), cause, "order", value_start=same))
             return None
         found, end = self._small_edits(index, old, new, cause)
@@ -188,6 +218,10 @@ class Overlap:
         return len(messages) <= _LAST_MESSAGES and all(
             self._new.segment(at).role not in _BY_THE_MODEL for at in messages
         )
+
+
+def _digest(segment: Segment) -> int:
+    return hash((segment.role, segment.text, str(segment.media)))
 
 
 def _has_most_tools(old: Segment, new: Segment) -> bool:

@@ -53,10 +53,10 @@ class PrefixTokens:
         return size_of_text(bytes(raw).decode(errors="replace")) if index == TOOLS else size_of_message(decoded(raw))
 
     def _halves(self, position: Position) -> tuple[Size, Size]:
-        """The sizes of a segment's two parts. Any picture or file is taken to be in the longer one."""
+        """The sizes of a segment's two parts. Its pictures and files all count on the side of the first."""
         index, offset = position
-        text = self._prompt.segment(index).text
-        is_early = 2 * offset < len(text)
-        shorter = size_of_text(text[:offset] if is_early else text[offset:])
-        longer = Size(*(max(count, 0) for count in map(sub, self._size_of(index), shorter)))
-        return (shorter, longer) if is_early else (longer, shorter)
+        segment = self._prompt.segment(index)
+        is_early = not self._prompt.has_media_before(position) if segment.media else 2 * offset < len(segment.text)
+        measured = size_of_text(segment.text[:offset] if is_early else segment.text[offset:])
+        rest = Size(*(max(count, 0) for count in map(sub, self._size_of(index), measured)))
+        return (measured, rest) if is_early else (rest, measured)

@@ -4,13 +4,14 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterator
 from functools import cache
-from itertools import accumulate, islice
+from itertools import accumulate, islice, zip_longest
 from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Raw
 
 from spanledger.instrumentation._requests.parts import RequestParts, decoded
+from spanledger.instrumentation._requests.sizes import media_in
 from spanledger.ledger.dialects.values import dig
 from spanledger.ledger.pricing.caches import CacheRules, Lifetime
 
@@ -21,9 +22,10 @@ SETTINGS = (0, 2, 4)
 _EMPTY = Raw(b"")
 _MAX_MARKERS = 8
 _MARKERS = ("cache_control", "cachePoint", "prompt_cache_breakpoint")
-_MARKER_KEYS = re.compile(rb'"(?:cache_control|cachePoint|prompt_cache_breakpoint)"')
+_MARKER_KEYS = re.compile(f'"(?:{"|".join(_MARKERS)})"'.encode())
 _HOLDERS = ("text", "content", "parts", "output", "tools", "functionDeclarations", "function_declarations")
-_NOT_IN_THE_PROMPT = frozenset((*_HOLDERS, *_MARKERS, "role", "type", "status", "annotations", "toolChoice"))
+_NOT_IN_THE_PROMPT = frozenset((*_HOLDERS, *_MARKERS, "role", "type", "status", "annotations", "toolChoice", "images"))
+_IN_PLACE_OF_MEDIA = "\ufffc"
 
 
 class Position(NamedTuple):
@@ -45,11 +47,20 @@ class Segment:
         self.blocks: list[str] = []
         self.markers: dict[int, object] = {}
         """The lifetime that each marker asks for, by the number of blocks before it."""
+        self.media: dict[int, object] = {}
+        """Pictures and files, by their block's index. With another id or address, one is other content."""
         self._read(value)
         self.text = "\n".join(self.blocks)
 
     def ends_of_blocks(self) -> list[int]:
         return [0, *(end - 1 for end in accumulate(len(block) + 1 for block in self.blocks))]
+
+    def start_of_media(self, *, not_in: "Segment | None" = None) -> int | None:
+        """Where the first picture or file begins, or the first that the other segment does not have in its place."""
+        others = not_in.media.values() if not_in else ()
+        pairs = zip_longest(self.media.items(), others) if self.media else ()
+        index = next((own[0] for own, other in pairs if own and own[1] != other), None)
+        return None if index is None else self.ends_of_blocks()[index]
 
     def _read(self, value: Any) -> None:
         if isinstance(value, str):
@@ -58,12 +69,24 @@ class Segment:
             for item in value:
                 self._read(item)
         elif isinstance(value, dict) and not value.get("defer_loading"):
-            if rest := [(name, value[name]) for name in sorted(value.keys() - _NOT_IN_THE_PROMPT) if value[name]]:
-                self.blocks.append(msgspec.json.encode(rest).decode())
-            for name in filter(value.get, _HOLDERS):
-                self._read(value[name])
+            if media_in(value):
+                self._note_media({name: one for name, one in value.items() if name not in _MARKERS})
+            else:
+                self._read_fields(value)
             for name in filter(value.get, _MARKERS):
                 self.markers[len(self.blocks)] = dig(value, name, "ttl")
+
+    def _read_fields(self, value: dict[str, Any]) -> None:
+        if pictures := value.get("images"):  # Ollama's
+            self._note_media(pictures)
+        if rest := [(name, value[name]) for name in sorted(value.keys() - _NOT_IN_THE_PROMPT) if value[name]]:
+            self.blocks.append(msgspec.json.encode(rest).decode())
+        for name in filter(value.get, _HOLDERS):
+            self._read(value[name])
+
+    def _note_media(self, media: object) -> None:
+        self.media[len(self.blocks)] = media
+        self.blocks.append(_IN_PLACE_OF_MEDIA)
 
 
 class Prompt:
@@ -73,6 +96,8 @@ class Prompt:
         self.opening_end = FIRST_MESSAGE + system_messages
         """The index of the first segment after the tools and all system text."""
         self.length = parts.length
+        self.held_bytes = parts.length + len(parts.beside_messages)
+        """A segment is a view of the request's body, and keeps all of that alive."""
         self.has_stored_history = bool(parts.continues)
         """The seller holds the messages that come before these, so only the other segments can be compared."""
         self._decoded: dict[int, Segment] = {}
@@ -117,8 +142,16 @@ class Prompt:
         for blocks, lifetime in list(segment.markers.items())[-_MAX_MARKERS:]:
             yield Position(index + 1) if blocks == len(segment.blocks) else Position(index, ends[blocks]), lifetime
 
+    def has_media_before(self, position: Position) -> bool:
+        """True if its own segment has a picture or a file before it."""
+        start = self.segment(position.segment).start_of_media() if position.offset else None
+        return start is not None and start < position.offset
+
     def bytes_before(self, position: Position) -> int:
-        return sum(map(len, self.segments[: position.segment])) + position.offset
+        index, offset = position
+        if self.has_media_before(position):
+            offset += len(self.segments[index]) - len(self.segment(index).text)
+        return sum(map(len, self.segments[:index])) + offset
 
 
 def markers_and_lifetime(

@@ -4,7 +4,7 @@ It takes no lock. A race costs at most one comparison.
 """
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,12 +12,33 @@ from typing import NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from spanledger.instrumentation._requests.caching.prompts import FIRST_MESSAGE, START, SYSTEM, TOOLS, Position, Prompt
+from spanledger.instrumentation._shared.runtime import keep_latest
 
 MAX_BYTES = 24 * 1024 * 1024
 _MAX_PROMPTS = 2_048
 _SAMPLE_BYTES = 256
-_OPENING, _CLOSE_KEYS = 1, 3
-"""The index of the key for the tools and the system text, and how many keys find a prompt with the same work."""
+_MAX_RUNS = 1_024
+_SEVERAL_TASKS = object()
+
+
+class Sender(NamedTuple):
+    cache: Hashable
+    """The address, the model and any stored content, which between them have one cache."""
+    task: Hashable
+    run_id: Hashable
+
+
+class Keys(NamedTuple):
+    """The keys under which a prompt is found, the most telling first."""
+
+    close: list[int]
+    """These find a prompt with the same opening, first message or task."""
+    loose: list[int]
+    """These find one even if a part of its opening differs. The last finds any."""
+    opening: int
+
+
+_NO_KEYS = Keys([], [], 0)
 
 
 @dataclass(slots=True, eq=False)
@@ -26,9 +47,9 @@ class Sent:
 
     prompt: Prompt | None
     """None once it has been forgotten."""
-    keys: list[Hashable]
+    sender: Sender
+    keys: Keys
     sent_ns: int
-    run_id: object
     entries: dict[Position, int] = field(default_factory=dict)
     """Where entries end, each with the time at which it expires, as if no small change had been made."""
     shared: Position = START
@@ -38,58 +59,57 @@ class Sent:
     shown_output_tokens: int = 0
 
 
-class Sender(NamedTuple):
-    cache: Hashable
-    """The address and the model, which between them have one cache."""
-    task: Hashable
-    run_id: object
-
-
-def keys_of(prompt: Prompt, sender: Sender) -> list[Hashable]:
-    """The keys under which a prompt is found. The later ones find a prompt even if a part of its opening differs."""
-    segments, end = prompt.segments, prompt.opening_end
-    tools = xxh3_64_intdigest(segments[TOOLS])
-    system = b"".join([segments[SYSTEM], *segments[FIRST_MESSAGE:end]])
-    first = bytes(memoryview(segments[end])[: 4 * _SAMPLE_BYTES]) if end < len(segments) else b""
-    whole = xxh3_64_intdigest(system)
-    samples = (
-        hash(first),
-        (tools, whole),
-        sender.task,
-        whole,
-        hash(system[-_SAMPLE_BYTES:]),
-        hash(system[:_SAMPLE_BYTES]),
-        tools,
-    )
-    return [hash((sender.cache, *numbered)) for numbered in enumerate((*samples, None))]
-
-
 class RecentPrompts:
+    """Each run is judged on its own traffic, since a mended run differs from the last in just a small change.
+
+    Where each run has one task, as in a service that makes one for each request, those runs are judged together.
+    """
+
     def __init__(self) -> None:
-        self._readable: dict[Hashable, Sent] = {}
-        self._under_way: dict[Hashable, Sent] = {}
+        self._readable: dict[int, Sent] = {}
+        self._under_way: dict[int, Sent] = {}
         self._held: OrderedDict[Sent, int] = OrderedDict()
         self._held_bytes = 0
+        self._only_tasks: OrderedDict[Hashable, object] = OrderedDict()
 
-    def readable(self, keys: list[Hashable]) -> Iterator[tuple[Sent, bool]]:
-        """The latest prompts under these keys that are in the cache, each with whether its key is a close one."""
-        for number, key in enumerate(keys):
-            if found := self._readable.get(key):
-                yield found, number < _CLOSE_KEYS
+    def keys_of(self, prompt: Prompt, sender: Sender, habit: Hashable) -> Keys:
+        """`habit` is how the request uses the cache. A run that does so otherwise is another version."""
+        is_alone = self._only_tasks.get(sender.run_id, sender.task) == sender.task
+        keep_latest(self._only_tasks, sender.run_id, sender.task if is_alone else _SEVERAL_TASKS, _MAX_RUNS)
+        scopes = [hash((sender.cache, sender.run_id))]
+        if is_alone and sender.run_id:
+            scopes.append(hash((sender.cache, None, habit)))
+        opening, first, loose = _samples_of(prompt)
 
-    def under_way(self, keys: list[Hashable]) -> list[Sent]:
-        found = (self._under_way.get(key) for key in (*keys[:_CLOSE_KEYS], keys[-1]))
-        return [one for one in dict.fromkeys(found) if one and one not in self._held]
+        def keys(kind: str, samples: tuple[Hashable, ...]) -> list[int]:
+            return [hash((scope, kind, *numbered)) for scope in scopes for numbered in enumerate(samples)]
 
-    def has_opening_under_way(self, keys: list[Hashable]) -> bool:
-        return keys[_OPENING] in self._under_way
+        return Keys(keys("close", (first, opening, sender.task)), keys("loose", loose), hash((sender.cache, opening)))
+
+    def readable(self, keys: list[int], run_id: Hashable) -> list[Sent]:
+        """The latest prompts under these keys that are in the cache."""
+        return self._found(self._readable, keys, run_id)
+
+    def under_way(self, keys: Keys, run_id: Hashable) -> list[Sent]:
+        found = self._found(self._under_way, [*keys.close, keys.loose[-1]], run_id)
+        return [one for one in found if one not in self._held]
+
+    def _found(self, index: dict[int, Sent], keys: list[int], run_id: Hashable) -> list[Sent]:
+        return [
+            one
+            for one in dict.fromkeys(filter(None, map(index.get, keys)))
+            if one.sender.run_id == run_id or self._only_tasks.get(one.sender.run_id) is not _SEVERAL_TASKS
+        ]
+
+    def has_opening_under_way(self, keys: Keys) -> bool:
+        return keys.opening in self._under_way
 
     def add_under_way(self, sent: Sent) -> None:
-        self._under_way |= dict.fromkeys(sent.keys, sent)
+        self._under_way |= dict.fromkeys((*sent.keys.close, *sent.keys.loose, sent.keys.opening), sent)
 
     def add_readable(self, sent: Sent, length: int) -> None:
         _remove(self._under_way, sent)
-        self._readable |= dict.fromkeys(sent.keys, sent)
+        self._readable |= dict.fromkeys((*sent.keys.close, *sent.keys.loose), sent)
         self._held[sent] = length
         self._held_bytes += length
         with suppress(KeyError):
@@ -103,15 +123,30 @@ class RecentPrompts:
         self._held_bytes -= length
         _remove(self._readable, sent)
         _remove(self._under_way, sent)
-        sent.keys, sent.entries = [], {}
+        sent.keys, sent.entries = _NO_KEYS, {}
 
     def clear(self) -> None:
         for sent in [*self._held, *self._under_way.values()]:
             self.forget(sent)
+        self._only_tasks.clear()
 
 
-def _remove(index: dict[Hashable, Sent], sent: Sent) -> None:
-    for key in sent.keys if index else ():
+def _samples_of(prompt: Prompt) -> tuple[Hashable, Hashable, tuple[Hashable, ...]]:
+    """Digests of the opening, of the start of the first message, and of some parts of the opening."""
+    segments, end = prompt.segments, prompt.opening_end
+    system = b"".join([segments[SYSTEM], *segments[FIRST_MESSAGE:end]])
+    tools, whole = xxh3_64_intdigest(segments[TOOLS]), xxh3_64_intdigest(system)
+    first = xxh3_64_intdigest(memoryview(segments[end])[: 4 * _SAMPLE_BYTES]) if end < len(segments) else None
+    # Agents often share a header or a footer. So two samples lie deep in the text, each counted from one end.
+    deep = 1 << (len(system) * 3 // 4).bit_length() >> 1
+    starts = (len(system) - deep, deep, len(system) - _SAMPLE_BYTES, 0)
+    parts = (hash(system[start : start + _SAMPLE_BYTES]) for start in starts)
+    return (tools, whole), first, (whole, *parts, tools, None)
+
+
+def _remove(index: dict[int, Sent], sent: Sent) -> None:
+    close, loose, opening = sent.keys
+    for key in (*close, *loose, opening) if index else ():
         if index.get(key) is sent:
             index.pop(key, None)
 

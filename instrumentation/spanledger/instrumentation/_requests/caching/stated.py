@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from spanledger.instrumentation._requests.caching.comparison import Comparison
 from spanledger.ledger.dialects.values import NumberReader, dig, mapping
 from spanledger.ledger.facts import Usage
 from spanledger.ledger.reviews import Change
@@ -23,9 +24,7 @@ _REASONS = {
 }
 
 
-def with_diagnostics(
-    own: Change | None, body: Mapping[str, Any], usage: Usage, *, has_new_history: bool
-) -> Change | None:
+def with_diagnostics(own: Change | None, body: Mapping[str, Any], usage: Usage, compared: Comparison) -> Change | None:
     """The provider's word decides the cause. Where we saw the same, our position and our count are the more exact."""
     stated = mapping(dig(body, "diagnostics", "cache_miss_reason") or body.get("prompt_cache_diagnostics"))
     if not stated:
@@ -43,5 +42,5 @@ def with_diagnostics(
     if reusable := NumberReader().count(stated.get("comparison_reusable_tokens")):
         missed = min(missed, reusable - (usage.cache_read or 0))
     tokens = min(missed, (usage.input or 0) - (usage.cache_read or 0))
-    is_meant = has_new_history and change.cause == "history_changed"
+    is_meant = change.cause in compared.parts_with_new_content(has_read=bool(usage.cache_read))
     return replace(change, tokens=tokens, is_stated=True) if tokens > 0 and not is_meant else own

@@ -70,10 +70,8 @@ def _of_change(kind: WasteKind, where: Circumstances) -> tuple[str, str]:
             description,
             f"Send each message again exactly as it was, and put {_VALUES[looks]} after all that repeats.",
         )
-    return (
-        description,
-        f"Take {_VALUES[looks]} out of the system text, or put it in the newest message and leave it there.",
-    )
+    advice = f"Take {_VALUES[looks]} out of the system text, or put it in the newest message and leave it there."
+    return description, advice
 
 
 def _of_plan(kind: WasteKind, plan: CachePlan, where: Circumstances) -> tuple[str, str]:

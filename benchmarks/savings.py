@@ -27,6 +27,7 @@ _QUESTIONS: dict[str, dict[str, Any]] = {
     "a period that begins and ends at noon": {"since": "2026-12-26T12:00", "until": "2027-01-22T12:00"},
     "one agent": {"where": "agent=writer"},
     "one customer": {"where": "tag:customer=customer-7"},
+    "the completed tasks": {"where": "status=completed"},
     "all but one customer": {"where": "tag:customer!=customer-7"},
     "all of them, and at another model": {"as_model": "gemini-2.5-pro"},
 }

@@ -348,7 +348,8 @@ def retry_while_busy(job: Callable[[], T], patience_s: float = PATIENCE_S) -> T:
 def _configure_sqlite(path: Path, connection: sqlite3.Connection, _: object) -> None:
     log_pages = max(sqlite_files.longest_log_bytes(path) // PAGE_BYTES, 1)
     log_limits = (f"wal_autocheckpoint = {log_pages}", f"journal_size_limit = {sqlite_files.LOG_BYTES}")
-    for pragma in ("synchronous = FULL", "cache_size = -16000", *log_limits):
+    # The threads help only with a sort that outgrows the cache, and end with it.
+    for pragma in ("synchronous = FULL", "cache_size = -16000", "threads = 2", *log_limits):
         connection.execute(f"PRAGMA {pragma}")
 
 

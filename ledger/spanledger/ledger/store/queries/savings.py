@@ -13,7 +13,14 @@ from spanledger.ledger.reviews import WasteKind
 from spanledger.ledger.store.db import schema
 from spanledger.ledger.store.db.schema import WASTE_KEYS, calls, day_waste, run_waste, subtotals, tasks, waste
 from spanledger.ledger.store.db.statements import ZERO, rounded_down, summed
-from spanledger.ledger.store.queries.questions import CallSource, Question, SpendSource, near_in_time, split_into_days
+from spanledger.ledger.store.queries.questions import (
+    CallSource,
+    Question,
+    SpendSource,
+    matching_tasks,
+    near_in_time,
+    split_into_days,
+)
 from spanledger.ledger.store.queries.records import Queries, Record, records
 from spanledger.ledger.store.sums import WASTE_OF_TASKS, waste_by
 
@@ -86,6 +93,8 @@ class SavingsQueries(Queries):
     def _of_tasks(self, question: Question) -> Select[Any]:
         spend = SpendSource(question, joined=WASTE_OF_TASKS)
         conditions = [*spend.conditions(), *near_in_time(self._connection, question.window, waste.c.task)]
+        if any(one.allowed for one in question.filters):  # a task has several rows of waste, and is tested just once
+            conditions.append(waste.c.task.in_(matching_tasks(question)))
         return waste_by(waste, spend.source, {name: subtotals.c[name] for name in WASTE_KEYS}, conditions)
 
     def examples(self, question: Question, finding: int, last_task: int, limit: int) -> list[tuple[str, str | None]]:

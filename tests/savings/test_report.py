@@ -49,6 +49,14 @@ def test_a_finding_says_where_what_to_do_and_which_tasks(send, ledger):
     assert ledger.run_summary("r").largest_finding == first
 
 
+@pytest.mark.parametrize("answer_tokens", [10, 900])
+def test_a_needless_step_costs_one_input_and_the_output_that_asked_for_it(send, ledger, answer_tokens):
+    repeat = {"cause": "repeated_tool_call", "is_needless": True, "tool": "look", "asking_output": 300}
+    root = task()
+    send(root, reviewed(root, 10, (1_000, 300)), reviewed(root, 20, (2_000, answer_tokens), review={"repeat": repeat}))
+    assert ledger.savings().saving_usd == approx((2_000 * 0.25 + 300 * 2) / 1e6)
+
+
 @pytest.mark.parametrize(
     ("asked", "calls"),
     [

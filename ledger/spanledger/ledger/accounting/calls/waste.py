@@ -60,8 +60,8 @@ def _mended(usage: Usage, review: Review, cost_nanos: int, rates: Rates) -> Iter
 
     change, repeat = review.change, review.repeat
     if repeat and repeat.is_needless:
-        still_written = max((usage.output or 0) - repeat.asking_output, 0) if repeat.tool else 0
-        kept = price(Usage(0, still_written)) if still_written else 0
+        # After a repeated tool call, the answer is still written. It takes the place of the output that asked.
+        kept = price(Usage(0, usage.output)) - price(Usage(0, repeat.asking_output)) if repeat.tool else 0
         yield Waste(WasteKind(repeat.cause, repeat.tool or ""), 1, max(cost_nanos - kept, 0))
         return
     if change and change.tokens:

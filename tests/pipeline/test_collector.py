@@ -190,7 +190,8 @@ def test_the_processor_and_the_collector_feed_one_database(demo, provider, datab
 
     assert metrics_of(server)["persisted"] > 0
     (row,) = server.get("/api/runs/demo/usage", subject_path_prefix="a.py")["items"]
-    assert [step["role"] for step in row["steps"]] == ["system", "human", "ai", "tool", "tool", "ai"]
+    # The demo's system text has the time in it, so it is new in each request.
+    assert [step["role"] for step in row["steps"]] == ["system", "human", "ai", "tool", "tool", "system", "ai"]
     assert row["steps"][-1]["content"] == "It sets a value."  # the copy without text has not displaced it
     assert_equals_bill(summary_of(server, "demo"), provider, task_count=4, tool_call_count=6, status="completed")
 

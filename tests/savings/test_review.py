@@ -304,6 +304,14 @@ def test_openais_diagnostics_name_the_setting(meter, reason, setting):
     assert [one.setting for one in meter.findings()] == [setting] * bool(setting)
 
 
+def test_the_memory_of_prompts_is_bounded(meter, monkeypatch):
+    monkeypatch.setattr(recent, "MAX_BYTES", 5 * len(RULES))
+    for number in range(20):
+        meter.chat(system(prose(number, 2_000)), user("Well?"))
+    held = {one for index in (recent.recent._readable, recent.recent._under_way) for one in index.values()}
+    assert 0 < sum(one.prompt.length for one in held) <= 5 * len(RULES)
+
+
 def test_the_memory_of_prompts_is_bounded_with_all_that_they_keep_alive(meter, monkeypatch):
     monkeypatch.setattr(recent, "MAX_BYTES", 5 * len(RULES))
     for number in range(20):

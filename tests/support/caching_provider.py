@@ -199,14 +199,14 @@ class CachingProvider(Wire):
     The first `together` requests get no answer until all of them have arrived, so none reads another's entries.
     """
 
-    def __init__(self, clock=time.time, miss_rate=0.0, seed=0, together=1):
+    def __init__(self):
         super().__init__()
-        self.start_over(clock, miss_rate, seed, together)
+        self.start_over()
 
-    def start_over(self, clock=time.time, miss_rate=0.0, seed=0, together=1):
+    def start_over(self, miss_rate=0.0, together=1):
         """Empties the caches and the bill."""
         self.requests, self.charges = [], []
-        self._caches = {model: terms.cache(clock, miss_rate, seed) for model, terms in MODELS.items()}
+        self._caches = {model: terms.cache(time.time, miss_rate, 0) for model, terms in MODELS.items()}
         self._lock, self._first_wave = threading.Lock(), threading.Barrier(together)
         self._prompts, self._histories = {}, {}
 

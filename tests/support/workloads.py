@@ -6,7 +6,6 @@ A `Workload` follows best practice as it stands. `workload.having(FAULTS[name])`
 import contextvars
 import itertools
 import random
-import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -101,7 +100,7 @@ def perform(workload, seller, provider):
     connect, model = SELLERS[seller]
     run_id, together = uuid.uuid4().hex, workload.conversations if workload.at_once else 1
     with time_machine.travel(START) as traveller, run(run_id):
-        provider.start_over(time.time, workload.miss_rate, together=together)
+        provider.start_over(workload.miss_rate, together)
         send, numbers = connect(provider.url), range(workload.conversations)
         if workload.at_once:
             # The clock must not jump while another task's request is in flight.

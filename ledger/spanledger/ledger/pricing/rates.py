@@ -74,6 +74,8 @@ class Rates:
             self._on_top[f"output_{modality}_tokens"] = rate(f"output_{modality}_mtok", self._output) - self._output
         self.is_free = not rates
         self.counts_tokens = "input_mtok" in rates or "output_mtok" in rates
+        self.bills_other_units = not (self.counts_tokens or self.is_free)
+        """It bills by the character or the second, so a count of tokens says nothing of the cost."""
         self.lacks_cache_read = bool(self._input) and "cache_read_mtok" not in rates
         self.depends_on_cache_reads = self._read != self._input
         self.depends_on_cache_writes = self._write != self._input

@@ -45,14 +45,12 @@ def what_ifs(models: Sequence[str], tiers: Sequence[str]) -> list[WhatIf]:
 def alternatives(snapshot: Snapshot, question: Question, asked: list[WhatIf], book: PriceBook) -> list[Alternative]:
     now_ns = to_ns(latest_plausible_time())
     used = [one.keys for one in snapshot.usage.groups(question.by("provider", "model")) if one.keys[1]]
+    sellers = {None, *(seller for seller, _ in used)}
     for model in dict.fromkeys(model for model, _ in asked if model):
-        sellers = [None, *(seller for seller, _ in used)]
         offers = [tariff for one in sellers if (tariff := book.tariff(_terms(book, one, model, None, now_ns), now_ns))]
         if not offers:
             raise BadInput(f"There is no price for {model!r}. Check its name, or add it with `spanledger prices set`.")
-        if not any(
-            (band := one.band(now_ns, 0)) and (band.rates.counts_tokens or band.rates.is_free) for one in offers
-        ):
+        if not any((band := one.band(now_ns, 0)) and not band.rates.bills_other_units for one in offers):
             raise BadInput(f"{model!r} is not priced by the token, so these calls cannot be priced at it.")
     terms = {_terms(book, seller, model or own, tier, now_ns) for (model, tier), (seller, own) in product(asked, used)}
     tariffs = [tariff for one in terms if (tariff := book.tariff(one, now_ns))]

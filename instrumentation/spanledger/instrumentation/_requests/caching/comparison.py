@@ -116,15 +116,20 @@ class Comparison:
             if sent not in matches and (old := sent.prompt):
                 matches[sent] = Match(sent, Overlap(old, self.prompt, is_known_to_continue=sent is before))
 
+        def has_found_the_opening() -> bool:
+            return any(one.overlap.has_the_opening for one in matches.values() if one.sent is not before)
+
         if before and before.sender.cache == sender.cache:
             compare(before)
             if before in matches and matches[before].overlap.is_whole and self._is_within(before, self.lifetime):
                 return [matches[before]]
         for sent in recent.readable(keys.close, sender.run_id):
             compare(sent)
-        for sent in recent.readable(keys.loose, sender.run_id):
-            if not any(one.overlap.has_the_opening for one in matches.values() if one.sent is not before):
+        if not has_found_the_opening():
+            for sent in recent.readable(keys.loose, sender.run_id):
                 compare(sent)
+                if has_found_the_opening():
+                    break
         return list(matches.values())
 
     def _furthest(self, positions_of: Callable[[Match], Iterable[Position]]) -> Reach:

@@ -116,6 +116,6 @@ def is_reordering(old: str, new: str, same: int) -> bool:
     if looks == "time" and (one := _TIME.match(new, start)) and one.end() >= end:  # 10:01:02 has become 10:02:01
         return False
     old, new = (text[max(same - _LONGEST_VALUE, 0) : end + _LONGEST_VALUE] for text in (old, new))
-    if len(new) > _MOST_CHARS_SORTED:
+    if len(new) > _MOST_CHARS_SORTED:  # sorting would hold the request up, and chance hardly passes all these checks
         return all(old.count(char) == new.count(char) for char in " e1")
     return sorted(_WORDS(old)) == sorted(_WORDS(new))

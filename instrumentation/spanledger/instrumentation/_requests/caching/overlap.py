@@ -129,7 +129,7 @@ class Overlap:
         """Notes the small changes in a segment. Returns where the overlap ends, if it ends there."""
         old, new = self._old.segment(index, keep=False), self._new.segment(index)
         end = self._compare_texts(index, old, new)
-        if (other_media := new.start_of_media(not_in=old)) is None:
+        if (other_media := new.start_of_other_media(old)) is None:
             return end
         if (limit := Position(index, other_media)) >= (end or Position(index + 1)):
             return end

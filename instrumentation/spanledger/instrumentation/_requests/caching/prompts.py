@@ -4,7 +4,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterator
 from functools import cache
-from itertools import accumulate, islice, zip_longest
+from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
 import msgspec
@@ -55,11 +55,10 @@ class Segment:
     def ends_of_blocks(self) -> list[int]:
         return [0, *(end - 1 for end in accumulate(len(block) + 1 for block in self.blocks))]
 
-    def start_of_media(self, *, not_in: "Segment | None" = None) -> int | None:
-        """Where the first picture or file begins, or the first that the other segment does not have in its place."""
-        others = not_in.media.values() if not_in else ()
-        pairs = zip_longest(self.media.items(), others) if self.media else ()
-        index = next((own[0] for own, other in pairs if own and own[1] != other), None)
+    def start_of_other_media(self, old: "Segment") -> int | None:
+        """Where the first picture or file begins that the old segment does not have in its place."""
+        earlier = iter(old.media.values())
+        index = next((index for index, one in self.media.items() if one != next(earlier, None)), None)
         return None if index is None else self.ends_of_blocks()[index]
 
     def _read(self, value: Any) -> None:
@@ -144,8 +143,10 @@ class Prompt:
 
     def has_media_before(self, position: Position) -> bool:
         """True if its own segment has a picture or a file before it."""
-        start = self.segment(position.segment).start_of_media() if position.offset else None
-        return start is not None and start < position.offset
+        if not position.offset:
+            return False
+        segment = self.segment(position.segment)
+        return bool(segment.media) and segment.ends_of_blocks()[min(segment.media)] < position.offset
 
     def bytes_before(self, position: Position) -> int:
         index, offset = position

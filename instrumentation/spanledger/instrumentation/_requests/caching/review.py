@@ -6,10 +6,7 @@ changes, and to that with the best markers and lifetime. A miss that even the fi
 
 from spanledger.instrumentation._requests.caching.comparison import Comparison, Reach
 from spanledger.instrumentation._requests.caching.prefix_tokens import PrefixTokens
-from spanledger.instrumentation._requests.caching.prompts import (
-    FIRST_MESSAGE,
-    Position,
-)
+from spanledger.instrumentation._requests.caching.prompts import FIRST_MESSAGE, Position
 from spanledger.instrumentation._requests.habits import ModelHabits
 from spanledger.ledger.facts import Usage
 from spanledger.ledger.reviews import CacheChoices, Change, Markers
@@ -40,10 +37,10 @@ class _CacheReview:
         change = self._change(self._compared.steady, promised if has_missed else read)
         if not has_choices or has_missed or self._compared.is_compacted:
             return change, None
-        choices = self._choices(read + (change.tokens if change else 0))
-        if not change and choices:
-            longest = self._compared.best_within(rules.longer or self._compared.lifetime)
-            change = self._described(longest, 0) if longest.differences else None
+        longest = self._compared.best_within(rules.longer or self._compared.lifetime)
+        choices = self._choices(read + (change.tokens if change else 0), longest)
+        if not change and choices and longest.differences:
+            change = self._described(longest, 0)
         return change, choices
 
     def _promised(self) -> int:
@@ -88,7 +85,8 @@ class _CacheReview:
         is_in_one_run = reach.match.sent.sender.run_id == self._compared.sent.sender.run_id
         return not (reach.match.overlap.continues or (is_in_one_run and reach.differences[0].looks_like))
 
-    def _choices(self, read: int) -> CacheChoices | None:
+    def _choices(self, read: int, longest: Reach) -> CacheChoices | None:
+        """`longest` is how far the best markers would have read within the longest lifetime on offer."""
         rules, usage = self._rules, self._usage
         if (usage.input or 0) < rules.minimum:
             return None
@@ -101,7 +99,7 @@ class _CacheReview:
 
         reusable, reusable_longer = beyond_steady(self._compared.best_within(self._compared.lifetime)), None
         if (longer := rules.longer) and self._compared.lifetime != longer:
-            reusable_longer = beyond_steady(self._compared.best_within(longer))
+            reusable_longer = beyond_steady(longest)
         if not rules.marker:
             return CacheChoices("automatic", reusable=read, reusable_longer=reusable_longer)
         shared, unwritten_from = self._shared_tokens(), self._compared.unwritten_from

@@ -169,7 +169,7 @@ def _price_refusal(priced: CallPrice, model_call: ModelCallFact) -> None:
 def _is_complete(model_call: ModelCallFact, rates: Rates | None) -> bool:
     """True if the usage has every count that the price needs, and none contradicts another."""
     usage = usage_of(model_call)
-    if rates and not rates.counts_tokens and not rates.is_free:  # billed by the character or second
+    if rates and rates.bills_other_units:
         return bool(rates.used_by(usage))
     if not usage.input:  # a running total may grow by searches alone, and a call with no price has that as its gap
         return model_call.adds_up_requests or bool(usage.units and not rates and not usage.output)

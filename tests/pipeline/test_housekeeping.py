@@ -1,8 +1,10 @@
 """Pruning when it is needed most: on a full disk, and with nobody there."""
 
 import subprocess
+import threading
 import time
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext, suppress
 
 import pytest
 
@@ -24,25 +26,48 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
+@contextmanager
+def sending_all_along(server):
+    """As a Collector does while the disk is full: it takes up any room at once."""
+    bodies, enough = load.generate(1_000, seed=4, run_id="meanwhile")[0], threading.Event()
+
+    def send():
+        for body in bodies:
+            while not enough.is_set() and post_once(server, body).status_code != 200:
+                pass
+
+    with ThreadPoolExecutor(1) as pool:
+        sending = pool.submit(send)
+        try:
+            yield
+        finally:
+            enough.set()
+        sending.result()
+
+
 @pytest.mark.programs
-@pytest.mark.parametrize("server_runs", [True, False])
-def test_prune_on_a_full_disk(small_disk, server_runs):
+@pytest.mark.parametrize("server_is", ["idle", "receiving", "killed"])
+def test_prune_on_a_full_disk(small_disk, server_is):
     database = small_disk / "ledger.db"
     kept, totals = load.generate(20, seed=1, run_id="kept")
     with Server(database) as server:
         deliver(server, kept)
         flood = load.generate(2_000, seed=2, run_id="flood", start=load.DEFAULT_START - 9 * DAY_S)[0]
         assert 503 in (post_once(server, body).status_code for body in flood)
-        if not server_runs:
+        if server_is == "killed":
             server.process.kill()
         with suppress(OSError), open(small_disk / "the rest", "wb", buffering=0) as rest:
             while rest.write(b"x" * 4096):
                 pass
 
-        result = spanledger("prune", "flood", "--yes", "--db", database)
-        assert (result.returncode, result.stderr) == (0, "")
-        if server_runs:
+        with sending_all_along(server) if server_is == "receiving" else nullcontext():
+            for answer in ("--dry-run", "--yes"):
+                result = spanledger("prune", "flood", answer, "--db", database)
+                assert (result.returncode, result.stderr) == (0, "")
+        if server_is == "idle":
             deliver(server, load.generate(5, seed=3, run_id="afterwards")[0])
+        if server_is == "receiving":  # the disk may be full again, and the reserve must be back for that
+            assert spanledger("prune", "meanwhile", "--yes", "--db", database).returncode == 0
     with Ledger(database) as ledger:
         assert {run.run_id for run in ledger.runs().items} - {"afterwards"} == {"kept"}
         assert_equals_load(ledger.run_summary("kept"), totals)

@@ -136,12 +136,13 @@ def _remove(
     if not yes and not _confirmed("Finish the last removal?" if is_empty else f"{verb} for good?", done):
         say(f"Nothing was {done}.")
         return
-    note_sweep_due(store)
-    if not is_empty or selection.erases:  # an erasure that was interrupted at its very end has left its key
-        store.prune(selection, content_only=content_only)
-    if not is_empty:
-        say(f"{done.capitalize()}.")
-    swept = sweep(store, copy)
+    with store.database.using_reserve():
+        note_sweep_due(store)
+        if not is_empty or selection.erases:  # an erasure that was interrupted at its very end has left its key
+            store.prune(selection, content_only=content_only)
+        if not is_empty:
+            say(f"{done.capitalize()}.")
+        swept = sweep(store, copy)
     _show_what_remains(swept, is_sqlite=store.database.path is not None)
     # To delete old tasks is the way to make room, and so has done its job.
     if (swept.no_room_to_rewrite and (content_only or selection.where)) or (

@@ -243,9 +243,12 @@ class Store:
 
     def open_to_prune(self) -> "Store":
         """Opens the ledger and settles it, unless the disk is full: then pruning needs what little room is left."""
-        is_full = self._make_room()
-        self.open(create=False)
-        if not is_full:
+        try:
+            self.open(create=False)
+        except StoreUnavailable:  # the first process to open a ledger has to create SQLite's side files
+            with self.database.using_reserve():
+                self.open(create=False)
+        if not self.database.is_disk_full:
             with suppress(StoreUnavailable):
                 retry_while_busy(self.catch_up)
         return self
@@ -264,28 +267,18 @@ class Store:
         """
         if selection.where and not content_only:  # the tasks' runs and outer tasks stay, and may quote their errors
             self.prune(selection, content_only=True, goes_on=goes_on)
-        self._make_room()
-        had_backlog = self.backlog()
         delete = partial(prune.prune, self.database, self._settler, selection, content_only, goes_on)
-        delete()
-        try:
-            retry_while_busy(self.catch_up)
-        except StoreUnavailable as error:
-            logger.warning("The spans that remain cannot be settled yet, and some may be left to prune: %s", error)
-            return
-        if had_backlog:
+        with self.database.using_reserve():
+            had_backlog = self.backlog()
             delete()
-            retry_while_busy(self.catch_up)
-
-    def _make_room(self) -> bool:
-        """Frees the reserve if the disk is full, and returns whether it is.
-
-        The log is emptied at once, since that would be impossible after it had grown into the freed room.
-        """
-        path = self.database.path
-        if is_full := bool(path and path.is_file() and sqlite_files.release_reserve_if_full(path)):
-            self.database.checkpoint("RESTART")
-        return is_full
+            try:
+                retry_while_busy(self.catch_up)
+            except StoreUnavailable as error:
+                logger.warning("The spans that remain cannot be settled yet, and some may be left to prune: %s", error)
+                return
+            if had_backlog:
+                delete()
+                retry_while_busy(self.catch_up)
 
     def run_upkeep(self) -> None:
         """Upkeep that a server runs every few minutes."""

@@ -69,6 +69,7 @@ class Database:
         self._lock_wait_s = lock_wait_s
         self._one_writer = threading.Lock()  # fairer and quicker than SQLite's polling for its own lock
         self._turn_began = self._last_wrote = 0.0
+        self._thread_with_reserve: int | None = None
         self.is_prepared = False
         """True once the ledger was found in this release's format. Transactions then check that it still is."""
         self._file = SqliteFile(self.path) if self.path else None
@@ -82,6 +83,10 @@ class Database:
     @property
     def lacks_its_file(self) -> bool:
         return self.path is not None and not self.path.exists()
+
+    @property
+    def is_disk_full(self) -> bool:
+        return self.path is not None and sqlite_files.is_disk_full(self.path)
 
     def _create_engine(self) -> Engine:
         # The drivers' implicit transactions are off, since we choose how each one begins.
@@ -153,6 +158,7 @@ class Database:
         while True:
             with self.connected() as connection:
                 if self._try_to_lock(self._in_use[connection][1]):
+                    self._check_claim_on_room()
                     if time.monotonic() - self._last_wrote >= _GAP_S:
                         self._turn_began = time.monotonic()
                     try:
@@ -164,6 +170,14 @@ class Database:
                 raise StoreBusy(f"{self.name} is unavailable: database is locked")
             time.sleep(pause_s)
             pause_s = min(pause_s * 2, _LONGEST_POLL_S)
+
+    def _check_claim_on_room(self) -> None:
+        """Call with the write lock, so that no write can begin unseen by `using_reserve`."""
+        assert self.path
+        if self._thread_with_reserve == threading.get_ident():
+            sqlite_files.claim_room(self.path)
+        elif sqlite_files.is_room_claimed(self.path):
+            raise StoreBusy(f"{self.name} is unavailable while it is pruned, since its disk is full.")
 
     def _try_to_lock(self, connection: sqlite3.Connection) -> bool:
         # To undo a statement, SQLite copies each page that it changes, and `temp_store` as it is at BEGIN says where.
@@ -209,6 +223,24 @@ class Database:
         if self.path:
             with suppress(StoreUnavailable), self.connected() as connection:
                 connection.exec_driver_sql(f"PRAGMA wal_checkpoint({mode})")
+
+    @contextmanager
+    def using_reserve(self) -> Iterator[None]:
+        """On a full disk, frees the reserve for this thread alone. Other writers would take it, so they must wait."""
+        if not self.path or self._thread_with_reserve == threading.get_ident() or not self.is_disk_full:
+            yield
+            return
+        self._thread_with_reserve = threading.get_ident()
+        try:
+            sqlite_files.claim_room(self.path)
+            self.checkpoint("RESTART")  # waits for a write that began before the claim
+            sqlite_files.release_reserve(self.path)
+            self.checkpoint("RESTART")  # impossible later, once the log has grown into the freed room
+            yield
+        finally:
+            self._thread_with_reserve = None
+            sqlite_files.end_claim(self.path)
+            sqlite_files.keep_reserve(self.path)
 
     def upgrade_copies(self) -> list[Path]:
         """The copies that migrations left beside a SQLite ledger. They keep all that it held at the time."""
@@ -307,7 +339,7 @@ class Database:
 
     def reset_in_child(self) -> None:
         inherited, self._in_use = self._in_use, {}
-        self._one_writer = threading.Lock()
+        self._one_writer, self._thread_with_reserve = threading.Lock(), None
         if self.path:
             self._engine.dispose(close=False)
         else:  # a thread that was connecting holds the old engine's locks

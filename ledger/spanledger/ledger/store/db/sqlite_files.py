@@ -9,6 +9,7 @@ import shutil
 import stat
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, count
@@ -20,6 +21,7 @@ _Identity = tuple[int, int]
 RESERVE_BYTES = 16 * 2**20
 LOG_BYTES = 6 * 2**20
 SCARCE_BYTES = 2**30
+CLAIM_LASTS_S = 120.0  # unless it is renewed, so that a killed `prune` does not keep the writers out
 _OWNER_ONLY = 0o600
 
 _creating = threading.Lock()
@@ -91,17 +93,38 @@ def restrict_to_ledgers_mode(ledger: Path) -> None:
 def keep_reserve(ledger: Path) -> None:
     """Sets room aside once the disk is nearly full. Even deleting needs room, so `prune` frees it on a full disk."""
     with suppress(OSError):
-        if (free := shutil.disk_usage(ledger.parent).free) < SCARCE_BYTES:
+        if (free := shutil.disk_usage(ledger.parent).free) < SCARCE_BYTES and not is_room_claimed(ledger):
             with _created(_reserve_of(ledger), _OWNER_ONLY) as file:
                 file.write(os.urandom(min(RESERVE_BYTES, free // 3)))  # random, so that no disk compresses it
 
 
-def release_reserve_if_full(ledger: Path) -> bool:
+def is_disk_full(ledger: Path) -> bool:
     with suppress(OSError):
-        if shutil.disk_usage(ledger.parent).free < RESERVE_BYTES:
-            _reserve_of(ledger).unlink(missing_ok=True)
-            return True
+        return ledger.is_file() and shutil.disk_usage(ledger.parent).free < RESERVE_BYTES
     return False
+
+
+def release_reserve(ledger: Path) -> None:
+    with suppress(OSError):
+        _reserve_of(ledger).unlink()
+
+
+def claim_room(ledger: Path) -> None:
+    """Makes or renews the mark that tells other writers to leave the disk's last room to `prune`."""
+    with suppress(OSError):
+        _claim_of(ledger).touch(_OWNER_ONLY)
+
+
+def is_room_claimed(ledger: Path) -> bool:
+    try:
+        return abs(time.time() - _claim_of(ledger).stat().st_mtime) < CLAIM_LASTS_S
+    except OSError:
+        return False
+
+
+def end_claim(ledger: Path) -> None:
+    with suppress(OSError):
+        _claim_of(ledger).unlink()
 
 
 def longest_log_bytes(ledger: Path) -> int:
@@ -159,3 +182,7 @@ def _mode_of(file: Path) -> int:
 
 def _reserve_of(ledger: Path) -> Path:
     return ledger.with_name(f"{ledger.name}-reserve")
+
+
+def _claim_of(ledger: Path) -> Path:
+    return ledger.with_name(f"{ledger.name}-pruning")

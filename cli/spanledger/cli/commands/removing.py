@@ -130,14 +130,13 @@ def _remove(
     yes: bool,
     is_empty: bool,
 ) -> None:
-    from spanledger.ledger.store import note_sweep_due, sweep
+    from spanledger.ledger.store import removing, sweep
 
     verb, done = ("Erase", "erased") if selection.erases else ("Delete", "deleted")
     if not yes and not _confirmed("Finish the last removal?" if is_empty else f"{verb} for good?", done):
         say(f"Nothing was {done}.")
         return
-    with store.database.using_reserve():
-        note_sweep_due(store)
+    with removing(store):
         if not is_empty or selection.erases:  # an erasure that was interrupted at its very end has left its key
             store.prune(selection, content_only=content_only)
         if not is_empty:

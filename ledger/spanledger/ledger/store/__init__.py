@@ -34,4 +34,4 @@ from spanledger.ledger.store.queries.tasks import (
     ThreadCall,
 )
 from spanledger.ledger.store.store import Snapshot, Store, default_prices
-from spanledger.ledger.store.sweeping import SweepResult, is_sweep_due, note_sweep_due, sweep
+from spanledger.ledger.store.sweeping import SweepResult, is_sweep_due, removing, sweep

@@ -1,7 +1,8 @@
 """Sweeping clears what a removal leaves behind in freed space, in SQLite's log and in the analytics copy."""
 
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -33,10 +34,13 @@ class SweepResult:
     upgrade_copies: list[Path] = field(default_factory=list)
 
 
-def note_sweep_due(store: Store) -> None:
-    """Call before a removal, so that the next command can finish an interrupted one. A full disk may refuse it."""
-    with suppress(StoreUnavailable), store.database.writing() as connection:
-        put_setting(connection, _IS_DUE, 1)
+@contextmanager
+def removing(store: Store) -> Iterator[None]:
+    """Encloses a removal and its sweep. It notes that a sweep is due, so that the next command can finish it."""
+    with store.database.using_reserve():
+        with suppress(StoreUnavailable), store.database.writing() as connection:  # a full disk may refuse the note
+            put_setting(connection, _IS_DUE, 1)
+        yield
 
 
 def is_sweep_due(store: Store) -> bool:

@@ -28,6 +28,7 @@ PARTS = (
     "meter",
     "reading",
     "savings",
+    "budgets",
     "llama_cache",
     "postgres",
     "sums",

@@ -13,6 +13,14 @@ groups:
           summary: 'Model calls cost ${{ printf "%.2f" $value }} in the last hour.'
           description: Run `spanledger usage --since 1h --by service --by model` to see where.
 
+      - alert: SpanledgerBudgetNearlySpent
+        expr: max by (job, dimension, per) (spanledger_budget_balances_nearly_spent) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: 'Balances have used 80% of their budget for the {{ $labels.per }} ({{ $labels.dimension }}: {{ $value }}).'
+          description: Run `spanledger budgets show` to see whose. Their requests are stopped at 100%.
+
       # Work in progress is no fault, so open tasks and runs are left to the next rule.
       - alert: SpanledgerGapsAppearing
         expr: max by (job, gap) (sum by (job, instance, gap) (spanledger_last_hour_gaps{gap!~"open_tasks|open_runs"})) > 0

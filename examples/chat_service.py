@@ -1,8 +1,10 @@
-"""A chat service that knows what each customer, user and conversation costs.
+"""A chat service that caps each customer, and knows what each customer, user and conversation costs.
 
+    spanledger budgets set --each tag:customer --max-cost 50 --per month
     uvicorn examples.chat_service:app
     curl -N localhost:8000/chats/7 -H 'X-User: ada' -H 'X-Customer: acme' --json '{"text": "Is there any oolong?"}'
     spanledger usage --by tag:customer --by user
+    spanledger budgets show
 
 The lines marked "spanledger" add the ledger, which is SPANLEDGER_DATABASE or spanledger.db.
 The model is reached with OPENAI_API_KEY and, if it is not OpenAI's own, OPENAI_BASE_URL.
@@ -10,13 +12,15 @@ The model is reached with OPENAI_API_KEY and, if it is not OpenAI's own, OPENAI_
 
 from collections import defaultdict
 from collections.abc import AsyncIterator
+from contextlib import suppress
+from email.utils import format_datetime
 from typing import Annotated
 
 from fastapi import BackgroundTasks, Body, FastAPI, Header, Request
 from fastapi.responses import JSONResponse, StreamingResponse
 from openai import AsyncOpenAI
 
-from spanledger.instrumentation import BudgetExceeded, instrument, session, task
+from spanledger.instrumentation import BudgetExceeded, balance, instrument, session, task
 
 MODEL = "gpt-5-mini"
 MAX_COST_OF_A_CHAT = 0.50
@@ -64,10 +68,20 @@ async def chat(
 
 async def give_title(chat_id: str, text: str) -> None:
     request = {"role": "user", "content": f"Give this a title: {text}"}
-    answer = await client.chat.completions.create(model=MODEL, messages=[request])
-    titles[chat_id] = answer.choices[0].message.content
+    with suppress(BudgetExceeded):  # spanledger: the answer may have used up the budget, and has been sent
+        answer = await client.chat.completions.create(model=MODEL, messages=[request])
+        titles[chat_id] = answer.choices[0].message.content
+
+
+@app.get("/balance")  # spanledger
+async def remaining(x_customer: Annotated[str, Header()]) -> dict[str, object]:
+    found = balance(tags={"customer": x_customer})
+    return {"remaining_usd": found and found.remaining_usd, "resets_at": found and found.resets_at}
 
 
 @app.exception_handler(BudgetExceeded)  # spanledger
 def out_of_budget(request: Request, error: BudgetExceeded) -> JSONResponse:
-    return JSONResponse({"detail": "This chat has used up its budget."}, status_code=402)
+    if error.resets_at is None:
+        return JSONResponse({"detail": "This chat has used up its budget.", "resets_at": None}, status_code=402)
+    body = {"detail": "Your budget is used up.", "resets_at": error.resets_at.isoformat()}
+    return JSONResponse(body, status_code=402, headers={"Retry-After": format_datetime(error.resets_at, usegmt=True)})

@@ -12,11 +12,20 @@ from tests.support.programs import ROOT
 SOURCES = sorted(file for part in ("api", "cli") for file in (ROOT / part).rglob("*.py"))
 
 WRITING = {
-    *("open", "open_to_prune", "close", "catch_up", "settle_backlog", "prune", "rebuild"),
+    *("open", "open_to_prune", "close", "catch_up", "settle_backlog", "prune", "rebuild", "change_budget"),
     *("stored_prices.change", "stored_prices.check_before_creating"),
     *("stored_prices.replace_table", "stored_prices.is_update_due"),
 }
-HEALTH = {"name", "database.path", "is_healthy", "is_stuck", "backlog", "set_aside_count", "counters.snapshot"}
+HEALTH = {
+    "name",
+    "database.path",
+    "database.lacks_its_file",
+    "is_healthy",
+    "is_stuck",
+    "backlog",
+    "set_aside_count",
+    "counters.snapshot",
+}
 WAYS_TO_READ = {"reading", "streaming", "prune_extent", "groups", "Snapshot", "_store"}
 
 

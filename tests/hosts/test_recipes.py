@@ -2,10 +2,12 @@
 
 import re
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 
 import httpx
 import pytest
 
+from tests.support.budgets import set_budget
 from tests.support.programs import PATIENCE_S, ROOT, eventually
 from tests.support.provider import Reply, Usage
 from tests.support.server import free_port
@@ -26,10 +28,8 @@ def code_under(heading):
     return re.findall(r"```python\n(.*?)```", section, re.DOTALL)
 
 
-def test_the_chat_service_files_all_spend_under_its_customer_and_user(start, provider, model, ledger):
-    dear = Usage(8_000, 249_000)
-    provider.add(*(Reply("A title", usage=CENT, when="a title") for _ in range(2)))
-    provider.add(Reply("A dozen boxes.", usage=CENT), Reply("Yes.", usage=dear), Reply("No.", usage=CENT))
+def chat_service(start, model):
+    """Returns the server's process, a function that says something in a chat, and the address."""
     port = free_port()
     server = start("uvicorn", "examples.chat_service:app", "--host", "127.0.0.1", "--port", port, env=model)
 
@@ -42,6 +42,29 @@ def test_the_chat_service_files_all_spend_under_its_customer_and_user(start, pro
         return httpx.post(f"http://127.0.0.1:{port}/chats/1", json={"text": "Oolong?"}, headers=headers, timeout=60)
 
     eventually(is_up)
+    return server, say, f"http://127.0.0.1:{port}"
+
+
+def test_the_chat_service_caps_each_customer(start, provider, model, store):
+    provider.add(*(Reply("Yes.", usage=CENT) for _ in range(4)))
+    set_budget(store, 0.01, each="tag:customer")
+    server, say, url = chat_service(start, model)
+    assert httpx.get(f"{url}/balance", headers={"X-Customer": "acme"}).json()["remaining_usd"] == 0.01
+    first, stopped, other = say("ada", "acme"), say("ann", "acme"), say("bob", "bolt")
+    assert [one.status_code for one in (first, stopped, other)] == [200, 402, 200]
+    next_month = (datetime.now(UTC).replace(day=1) + timedelta(32)).replace(day=1)
+    assert stopped.json()["resets_at"] == f"{next_month:%Y-%m-%d}T00:00:00+00:00"
+    assert stopped.headers["Retry-After"] == f"{next_month:%a, %d %b %Y} 00:00:00 GMT"
+    server.terminate()
+    assert "Traceback" not in server.communicate(timeout=PATIENCE_S)[1]
+    assert len(provider.bill) == 2
+
+
+def test_the_chat_service_files_all_spend_under_its_customer_and_user(start, provider, model, ledger):
+    dear = Usage(8_000, 249_000)
+    provider.add(*(Reply("A title", usage=CENT, when="a title") for _ in range(2)))
+    provider.add(Reply("A dozen boxes.", usage=CENT), Reply("Yes.", usage=dear), Reply("No.", usage=CENT))
+    server, say, _ = chat_service(start, model)
     assert say("ada", "acme").text == "A dozen boxes."
     eventually(lambda: ledger.usage().total.llm_step_count == 2)
     assert [say("ada", "acme").status_code for _ in range(2)] == [200, 402]

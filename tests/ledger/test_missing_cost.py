@@ -96,4 +96,4 @@ def test_a_price_gives_the_gap_its_size(send, store, ledger):
 )
 def test_what_a_budget_is_charged(model, counted, estimate, expected):
     spend = probable_spend(ModelCallFact(counted, "openai", model, estimate=estimate), PriceBook(), BASE_NS)
-    assert (spend.cost_nanos, spend.tokens, spend.unpriced) == expected
+    assert (spend.cost_nanos, spend.tokens, list(spend.unpriced)) == expected

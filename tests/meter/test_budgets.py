@@ -14,6 +14,7 @@ from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage
 
 from spanledger.instrumentation import BudgetExceeded, instrument, model_call, run, session, task
+from spanledger.instrumentation._budgets import holds
 from spanledger.ledger import BadInput
 from tests.support import answers
 from tests.support.agents import QUESTION, agent_for, model_for
@@ -101,16 +102,6 @@ def test_a_bad_limit(name, value):
         task(**{name: value})
 
 
-def test_the_overshoot_is_the_requests_in_flight(wire):
-    all_are_sent = threading.Barrier(4, timeout=10)
-    wire.answer_to = lambda _: (all_are_sent.wait(), whole(answers.chat()))[1]
-    client = openai_at(wire.url)
-    with task(max_tokens=1) as current, ThreadPoolExecutor(4) as pool:
-        counts = pool.map(calls_until_stopped, [lambda: client.chat.completions.create(**GPT)] * 4)
-        assert list(counts) == [1, 1, 1, 1]
-    assert (len(wire.requests), current.total_tokens) == (4, 10_000)
-
-
 def test_concurrent_tasks_pay_only_for_their_own_requests(wire):
     async def work(client, calls):
         with task(max_tokens=2500 * calls) as current, suppress(BudgetExceeded):
@@ -126,7 +117,9 @@ def test_concurrent_tasks_pay_only_for_their_own_requests(wire):
     assert asyncio.run(work_side_by_side()) == [2500, 5000, 7500]
 
 
-def test_an_sdk_does_not_retry_once_another_request_has_used_the_budget_up(ask, wire):
+def test_an_sdk_does_not_retry_once_another_request_has_used_the_budget_up(ask, wire, monkeypatch):
+    monkeypatch.setattr(holds, "LONGEST_WAIT_S", 0)  # the provider answers the first only after the second
+
     def refuse_after_spending(request):
         del wire.answer_to
         spend()
@@ -205,6 +198,15 @@ def test_a_model_with_no_price_warns_once_and_only_under_max_cost(ask, warnings)
         ask("in-house-7b"), ask("in-house-7b")
     (warning,) = warnings()
     assert ("in-house-7b" in warning, current.cost_usd, current.total_tokens) == (True, 0, 5000)
+
+
+def test_a_known_sellers_model_with_no_price_uses_up_max_cost(ask, warnings):
+    with task(max_cost=0.001) as current:
+        ask("gpt-19")  # no model of that family costs as little as $0.001 for 2,500 tokens
+        with pytest.raises(BudgetExceeded, match="for calls without a price"):
+            ask("gpt-19")
+    (warning,) = warnings()
+    assert ("rates of gpt-" in warning, current.cost_usd, current.missing_cost_usd) == (True, 0, 0)
 
 
 def test_a_stream_without_usage_warns_once_where_no_meter_estimates_it(wire, warnings):

@@ -35,6 +35,7 @@ tests:
       - {series: 'spanledger_spend_age_seconds{job="spanledger",instance="a"}', values: 30x90}
       - {series: 'spanledger_analytics_up{job="spanledger",instance="a"}', values: 1x90}
       - {series: 'spanledger_analytics_lag_seconds{job="spanledger",instance="a"}', values: 2x90}
+      - {series: 'spanledger_budget_balances_nearly_spent{job="spanledger",instance="a",dimension="user",per="day"}', values: 0x90}
       - {series: 'up{job="another",instance="a"}', values: 0x90}
     promql_expr_test:
       - {eval_time: 90m, expr: 'count_over_time(ALERTS{alertstate="firing"}[90m])'}
@@ -53,11 +54,14 @@ tests:
       - {series: 'spanledger_analytics_lag_seconds{job="spanledger",instance="a"}', values: 0+60x90}
       - {series: 'spanledger_analytics_up{job="spanledger",instance="b"}', values: 0x90}
       - {series: 'spanledger_analytics_lag_seconds{job="spanledger",instance="b"}', values: 0x90}
+      - {series: 'spanledger_budget_balances_nearly_spent{job="spanledger",instance="a",dimension="user",per="day"}', values: 0x80 2x9}
+      - {series: 'spanledger_budget_balances_nearly_spent{job="spanledger",instance="b",dimension="user",per="day"}', values: 0x80 2x9}
       - {series: 'up{job="spanledger",instance="c"}', values: 0x90}
     promql_expr_test:
       - eval_time: 85m
         expr: count by (alertname) (ALERTS{alertstate="firing"})
         exp_samples:
+          - {labels: '{alertname="SpanledgerBudgetNearlySpent"}', value: 1}
           - {labels: '{alertname="SpanledgerGapsAppearing"}', value: 1}
           - {labels: '{alertname="SpanledgerTasksNotEnding"}', value: 1}
           - {labels: '{alertname="SpanledgerBacklogHigh"}', value: 1}

@@ -16,7 +16,9 @@ from pydantic import BaseModel
 
 from spanledger.api.parameters import takes_any_query
 from spanledger.ledger import Ledger, LedgerError
+from spanledger.ledger.budgets import BudgetPeriod
 from spanledger.ledger.figures import CALL_FLAGS, GAPS
+from spanledger.ledger.reports.budgets import BudgetGauges
 from spanledger.ledger.reports.totals import usd
 from spanledger.ledger.reports.usage import SeriesLabels, SpendSeries
 from spanledger.ledger.store import Analytics, Store
@@ -37,6 +39,12 @@ _COUNTER_HELP = {
     "failed": "Spans that were not stored: those whose senders were told to retry, and those that were dropped.",
     "dropped": "Spans that could not be read, and were given up.",
 }
+_BUDGET_HELP = {  # in the order of `BudgetGauges`
+    "highest_used_ratio": "The share of its limit that the fullest balance has used.",
+    "balances_nearly_spent": "The balances that have used 80% of their limit or more.",
+    "balances_spent": "The balances that have reached their limit.",
+    "stopped_requests": "The requests that were stopped in the current day or month.",
+}
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,7 @@ class _SpendSample:
     at: float
     in_all: SpendSeries
     in_last_hour: SpendSeries
+    budgets: dict[tuple[str, BudgetPeriod], BudgetGauges]
 
 
 class SpendMetrics:
@@ -65,6 +74,7 @@ class SpendMetrics:
         if sample := self._sample:
             yield from _gauges("spanledger", "in the ledger", sample.in_all)
             yield from _gauges("spanledger_last_hour", "of the last hour", sample.in_last_hour)
+            yield from _budget_gauges(sample.budgets)
             age_s = time.monotonic() - sample.at
             yield GaugeMetricFamily("spanledger_spend_age_seconds", "How long ago the spend was read.", value=age_s)
 
@@ -73,7 +83,7 @@ class SpendMetrics:
             self._store.settle_backlog(unhurried=False)
         began = time.monotonic()
         try:
-            self._sample = _SpendSample(began, *self._ledger.spend_series())
+            self._sample = _SpendSample(began, *self._ledger.spend_series(), self._ledger.budget_gauges())
         except LedgerError as error:
             logger.warning("The spend could not be read for /metrics. %s", error)
             self._sample = None
@@ -109,6 +119,15 @@ def _gauges(prefix: str, period: str, spend: SpendSeries) -> list[GaugeMetricFam
         for labels, count in {SeriesLabels(): 0 if gap in CALL_FLAGS else spend.whole[gap], **counts}.items():
             _add(gaps, (*labels, gap), count)
     return [cost, tokens, cached, calls, failed, gaps]
+
+
+def _budget_gauges(found: dict[tuple[str, BudgetPeriod], BudgetGauges]) -> Iterator[Metric]:
+    """No label has a value's name, since there may be any number of those, and Prometheus could not erase them."""
+    for index, (name, meaning) in enumerate(_BUDGET_HELP.items()):
+        family = GaugeMetricFamily(f"spanledger_budget_{name}", meaning, labels=("dimension", "per"))
+        for (dimension, period), gauges in found.items():
+            family.add_metric((dimension or "all", period), gauges[index])
+        yield family
 
 
 def _add(family: GaugeMetricFamily, labels: tuple[str, ...], value: float | None) -> None:

@@ -4,6 +4,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import anyio
+import msgspec
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 from pydantic import BaseModel, create_model
 from starlette.datastructures import UploadFile
@@ -12,6 +13,7 @@ from starlette.types import Message
 
 from spanledger.api.parameters import PageLimit, PageOffset, TheLedger, check_names
 from spanledger.ledger import BadInput, models
+from spanledger.ledger.budgets import FEED_PATH
 from spanledger.ledger.errors import StoreBusy
 from spanledger.ledger.reconciling.limits import MAX_BYTES, MAX_FILES, too_large
 from spanledger.ledger.reports.spreadsheets import answer_rows, as_csv
@@ -233,6 +235,23 @@ def savings(
     return ledger.savings(
         run_id, where=where, since=since, until=until, as_model=as_model, as_tier=as_tier, max_waste=max_waste
     )
+
+
+@router.get("/api/budgets")
+def budgets(
+    ledger: TheLedger,
+    where: Annotated[list[str] | None, Query(description="NAME=VALUE: only the balances that apply to it.")] = None,
+    limit: Annotated[int | None, Query(ge=1, description="By default all are listed.")] = None,
+    offset: PageOffset = 0,
+) -> models.BudgetReport:
+    """The stored budgets and their balances, the fullest first."""
+    return ledger.budgets(where, limit=limit, offset=offset)
+
+
+@router.get(FEED_PATH, include_in_schema=False)
+def balance_feed(ledger: TheLedger, cursor: str | None = None, prices: str | None = None) -> Response:
+    """What `instrument(database=None)` follows."""
+    return Response(msgspec.json.encode(ledger.balance_feed(cursor, prices)), media_type="application/json")
 
 
 @router.get("/api/dimensions")

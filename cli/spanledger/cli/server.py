@@ -11,6 +11,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import ExitStack, nullcontext, suppress
+from functools import partial
 
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -29,6 +30,7 @@ from spanledger.ledger.store import Analytics, PruneSelection, Store
 logger = logging.getLogger("spanledger")
 
 PRUNE_INTERVAL_S = 600.0
+LONG_TASK_NS = 6 * 3_600 * 10**9
 PRICE_CHECK_INTERVAL_S = 3_600.0
 
 CLOSE_AFTER_S = READ_DEADLINE_S + 2  # the OTLP route first gets its chance to say why
@@ -73,7 +75,7 @@ class Retention(Chore):
         if not re.fullmatch(r"[1-9]\d{0,3} ?[hdw]", age.strip(), re.IGNORECASE):
             raise BadInput(f"--retain must be an age in hours, days or weeks, such as 90d, not {age!r}.")
         super().__init__("prune", PRUNE_INTERVAL_S, stop_wait_s=10)
-        self._store, self._age = store, age
+        self._store, self._age, self._text_gone_before_ns = store, age, 0
 
     def _round(self) -> None:
         oldest = moment(self._age, "--retain")
@@ -81,7 +83,14 @@ class Retention(Chore):
         # A run keeps its start and its gaps for a later task, which may still wait to be settled.
         with suppress(LedgerError):
             self._store.catch_up()
-        self._store.prune(PruneSelection(before_ns=to_ns(oldest)), goes_on=lambda: not self._stopping.is_set())
+        prune = partial(self._store.prune, goes_on=lambda: not self._stopping.is_set())
+        before_ns = to_ns(oldest)
+        # To delete spend that a budget still counts would give it back. Those tasks lose only their text for now.
+        kept_since_ns = min(before_ns, Ledger(self._store).budgeted_since_ns() or before_ns)
+        prune(PruneSelection(before_ns=kept_since_ns))
+        if kept_since_ns < before_ns:
+            prune(PruneSelection(before_ns=before_ns, passes_over_ns=self._text_gone_before_ns), content_only=True)
+            self._text_gone_before_ns = before_ns - LONG_TASK_NS
 
 
 class PriceUpdates(Chore):

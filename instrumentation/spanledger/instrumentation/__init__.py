@@ -1,7 +1,8 @@
 """The part of spanledger that runs in the agent's process. It loads no web framework and needs no LangChain."""
 
+from spanledger.instrumentation._budgets.balances import Balance, balance
+from spanledger.instrumentation._budgets.stops import BudgetExceeded
 from spanledger.instrumentation._export.processor import UsageSpanProcessor
-from spanledger.instrumentation._scopes.budgets import BudgetExceeded
 from spanledger.instrumentation._scopes.calls import ModelCall, ToolCall, model_call, tool_call
 from spanledger.instrumentation._scopes.runs import Run, Session, record_subagent, run, session
 from spanledger.instrumentation._scopes.tasks import Task, task
@@ -10,6 +11,7 @@ from spanledger.ledger import extract_full_trace_from_state
 from spanledger.ledger.counters import Counters
 
 __all__ = [
+    "Balance",
     "BudgetExceeded",
     "Counters",
     "ModelCall",
@@ -19,6 +21,7 @@ __all__ = [
     "ToolCall",
     "Tracing",
     "UsageSpanProcessor",
+    "balance",
     "extract_full_trace_from_state",
     "instrument",
     "model_call",

@@ -267,15 +267,24 @@ class StatusReport(_Stored):
     agent_status: str | None = None
 
 
-class Marker(_Stored):
-    """An event that is no call: a run's start or end, a loss of spans, or a sub-agent's status report."""
+class BudgetStop(_Stored):
+    """A request that a stored budget has stopped. The span's own labels say whose it was, so an erasure finds them."""
 
-    kind: Literal["run_start", "run_end", "dropped", "subagent"]
+    dimension: str
+    period: Literal["day", "month"]
+    model: str | None = None
+
+
+class Marker(_Stored):
+    """An event that is no call: a run's start or end, a loss of spans, a sub-agent's status report, or a stop."""
+
+    kind: Literal["run_start", "run_end", "dropped", "subagent", "budget_stop"]
     execution_id: str | None = None
     status: str | None = None
     error_message: str | None = None
     dropped_spans: int = 0
     report: StatusReport | None = None
+    stop: BudgetStop | None = None
 
 
 class BatchLine(_Stored):

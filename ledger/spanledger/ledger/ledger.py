@@ -4,6 +4,7 @@ Each method checks its parameters, opens one snapshot of the store and hands it 
 """
 
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -11,13 +12,15 @@ from functools import cached_property, partial
 from typing import Any, Literal, Self, TypeVar
 
 from spanledger.ledger import models
+from spanledger.ledger.budgets import Account, BalanceFeed, BudgetPeriod, period_at
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.pricing.book import PriceBook
 from spanledger.ledger.pricing.price_file import PriceFile
 from spanledger.ledger.reconciling.limits import PathOrContent
-from spanledger.ledger.reports import compare, failures, gates, runs, savings, sessions, tasks, tools, usage
+from spanledger.ledger.reports import budgets, compare, failures, gates, runs, savings, sessions, tasks, tools, usage
 from spanledger.ledger.reports.advice import arrivals_hint
 from spanledger.ledger.reports.alternatives import what_ifs
+from spanledger.ledger.reports.budgets import BudgetGauges
 from spanledger.ledger.reports.findings import finding_key
 from spanledger.ledger.reports.parameters import Moment, Paging, Period, percentage, period_of
 from spanledger.ledger.reports.questions import OneOrMore, dimension_list, listed, parse_question, typo_hints
@@ -34,7 +37,7 @@ from spanledger.ledger.store import (
     Snapshot,
     Store,
 )
-from spanledger.ledger.text import label
+from spanledger.ledger.text import hex_digest, label
 
 _Answer = TypeVar("_Answer")
 
@@ -211,6 +214,14 @@ class Ledger:
         report.gate = gates.check_waste(report, limit_pct)
         return report
 
+    def budgets(self, where: OneOrMore = None, *, limit: int | None = None, offset: int = 0) -> models.BudgetReport:
+        """The stored budgets and their balances, the fullest first.
+
+        With `where`, as in "tag:customer=acme", only those that apply to these values, even if nothing is spent yet.
+        """
+        with self._store.reading() as snapshot:
+            return budgets.budget_report(snapshot, where, limit, offset)
+
     def dimensions(self) -> models.Dimensions:
         """What there is to group and filter by, with the commonest values."""
         with self._store.reading() as snapshot:
@@ -322,6 +333,34 @@ class Ledger:
         """The spend of all time and that of the last hour. It does not wait for new spans to be settled."""
         with self._store.reading(settle_first=False) as snapshot:
             return usage.all_spend(snapshot), usage.last_hour_of_spend(snapshot)
+
+    def budget_gauges(self) -> dict[tuple[str, BudgetPeriod], BudgetGauges]:
+        with self._store.reading(settle_first=False) as snapshot:
+            return budgets.budget_gauges(snapshot)
+
+    # Not public: for `budgets set` and `remove`, for `serve --retain`, and for processes that ask a server.
+
+    def budget_account(self, *, each: OneOrMore, where: OneOrMore, per: str | None) -> tuple[Account, list[str]]:
+        """What these options name, and hints about it."""
+        with self._store.reading() as snapshot:
+            account = budgets.parse_account(snapshot, each=each, where=where, per=per)
+            return account, budgets.hints_on(snapshot, [account[:2]])
+
+    def stored_budget(self, *, each: OneOrMore, where: OneOrMore, per: str | None) -> Account:
+        with self._store.reading(settle_first=False) as snapshot:
+            return budgets.stored_account(snapshot, each=each, where=where, per=per)
+
+    def budgeted_since_ns(self) -> int | None:
+        """The start of the longest current period that has a budget."""
+        with self._store.reading(settle_first=False) as snapshot:
+            return min((period_at(period, time.time_ns())[0] for period in snapshot.budgets.periods()), default=None)
+
+    def balance_feed(self, cursor: str | None, prices_digest: str | None) -> BalanceFeed:
+        feed = self._store.balance_feed(cursor)
+        self._store.refresh_prices()
+        if hex_digest(own := self._store.prices().own.text) != prices_digest:
+            feed.own_prices = own
+        return feed
 
     # Not public: for `prices`, `prune` and `erase`. None of these settles first, since a full disk would refuse that.
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
+from spanledger.ledger.budgets import BudgetPeriod
 from spanledger.ledger.figures import Caveats, Gaps, PublicModel, UsageParts
 from spanledger.ledger.reviews import Cause, ChangeCause, Looks
 
@@ -14,6 +15,9 @@ __all__ = [
     "Aggregate",
     "AiStep",
     "Alternative",
+    "Balance",
+    "Budget",
+    "BudgetReport",
     "Call",
     "CallFinding",
     "Caveats",
@@ -808,6 +812,41 @@ class SavingsReport(Priced):
     hints: list[str]
     gate: Gate | None
     """Null if no limit was set."""
+
+
+class Budget(PublicModel):
+    name: str
+    """What it covers, as in `tag:customer=acme`, `each tag:customer` or `all spend`."""
+    dimension: str | None
+    """Null if it covers all spend."""
+    value: str | None
+    """Null if it covers all spend, or each value of the dimension."""
+    per: BudgetPeriod
+    max_cost_usd: float
+
+
+class Balance(Budget):
+    """Where one value stands against its budget, in the current day or month."""
+
+    spent_usd: float
+    """The cost, with open tasks, the estimates of missing cost, and the stand-ins for calls without a price."""
+    remaining_usd: float
+    """Requests are stopped while this is 0."""
+    used_pct: float | None
+    """Null if the limit is 0."""
+    resets_at: datetime
+    stopped_requests: int
+
+
+class BudgetReport(PublicModel):
+    budgets: list[Budget]
+    items: list[Balance]
+    """The fullest first."""
+    total: int
+    """The number of balances on all pages."""
+    limit: int | None
+    offset: int
+    hints: list[str]
 
 
 Verdict = Literal["match", "calls_missing", "known_gap", "calls_extra", "price_differs", "not_traced"]

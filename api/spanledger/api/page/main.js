@@ -4,6 +4,7 @@ import { ApiError } from "./api.js";
 import { fill } from "./dom.js";
 import { heading, note, problem, warning } from "./layout.js";
 import { keepPlace } from "./place.js";
+import { budgetsView } from "./view-budgets.js";
 import { compareView } from "./view-compare.js";
 import { exploreView } from "./view-explore.js";
 import { failuresView } from "./view-failures.js";
@@ -24,6 +25,7 @@ const VIEWS = [
   { key: "explore", view: exploreView, tab: "?explore", parameters: "group_by where since until top measure stack page" },
   { key: "tasks", view: tasksView, tab: "?explore", parameters: "where since until finding sort page incomplete" },
   { key: "savings", view: savingsView, tab: "?savings", parameters: "run where since until as_model as_tier" },
+  { key: "budgets", view: budgetsView, tab: "?budgets", parameters: "where page" },
   { key: "compare", view: compareView, tab: "?compare", parameters: "a b kind top" },
   { key: "reconcile", view: reconcileView, tab: "?reconcile", parameters: "project workspace key where since until tolerance" },
   { key: "sessions", view: sessionsView, tab: "?sessions", parameters: "page" },

@@ -1,6 +1,8 @@
 """`prune` and `erase`, which show what they will remove, ask, remove it, and sweep up after it."""
 
+import shlex
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING, Annotated
@@ -167,6 +169,8 @@ def _show_prune_plan(extent: "PruneExtent", *, content_only: bool) -> None:
             say(f"  {one_line(run_id)}")
         if extent.run_count > len(extent.first_run_ids):
             say(f"  and {extent.run_count - len(extent.first_run_ids):,} more")
+    if not content_only:
+        _show_lowered_balances(extent)
     _show_the_rest(opening, extent, "delete")
 
 
@@ -178,7 +182,17 @@ def _show_erase_plan(extent: "PruneExtent") -> None:
     for shared, kind in ((extent.shared_sessions, "session"), (extent.shared_runs, "run")):
         if shared:
             say(f"The id of {plural(shared, kind)} stays, because other tasks have it too.")
+    _show_lowered_balances(extent)
+    for dimension, period in sorted({(one.dimension, one.period) for one in extent.naming_budgets}):
+        command = f"spanledger budgets remove --where {shlex.quote(f'{dimension}=NAME')} --per {period}"
+        say(f"A budget has one of these names, and keeps it until you run `{command}`.", "yellow")
     _show_the_rest(opening, extent, "erase")
+
+
+def _show_lowered_balances(extent: "PruneExtent") -> None:
+    for (dimension, period), number in Counter((one.dimension, one.period) for one in extent.lowered_balances).items():
+        budgets = f"the budget per {period} on {one_line(dimension) or 'all spend'}"
+        say(f"This resets {budgets}: {plural(number, 'balance')} will no longer count these tasks.", "yellow")
 
 
 def _tasks(extent: "PruneExtent") -> str:

@@ -4,6 +4,7 @@ import atexit
 import inspect
 import os
 import threading
+import weakref
 from collections import OrderedDict
 from typing import Any
 
@@ -34,6 +35,7 @@ _MAX_AWAITED = 50_000
 _MAX_RECENT = 1_024
 _MAX_OPEN_SPANS = 100_000
 _CONVERSATION_ID = "gen_ai.conversation.id"
+_PARENT = "_spanledger_parent"
 
 _open_spans: dict[int, tuple[OpenTask, dict[str, str]]] = {}
 """The task and labels of each span under way in a task. A child inherits them where the scope does not reach."""
@@ -44,9 +46,11 @@ class ScopeLabeller(SpanProcessor):
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         with contain_faults("labelling a span"):
-            own = attributes_of(span)
+            own, parent = attributes_of(span), trace.get_current_span(parent_context)
+            if isinstance(parent, ReadableSpan):
+                setattr(span, _PARENT, weakref.ref(parent))
             if names.MARKER not in own and names.TASK_INHERITED not in own:
-                labels = _labels_for(span, own, trace.get_current_span(parent_context))
+                labels = _labels_for(span, own, parent)
                 span.set_attributes({name: value for name, value in labels.items() if name not in own})
 
     def on_end(self, span: ReadableSpan) -> None:
@@ -80,13 +84,15 @@ class UsageSpanProcessor(ScopeLabeller):
         if not isinstance(prices, str | os.PathLike | None):
             raise BadInput(f"prices must be the path of a price file, not {prices!r}.")
         store = Store(database, prices=prices or default_prices(), lock_wait_s=_LOCK_WAIT_S, own_traces_only=True)
-        self.ledger = Ledger(store)
+        self._store, self.ledger = store, Ledger(store)
         """The reading side of the same database."""
         try:
             is_open = bool(store.open(create=True, patience_s=_OPEN_PATIENCE_S))
         except StoreUnavailable as error:
             is_open = False
-            logger.warning("spanledger will keep spans in memory and retry: %s", error)
+            logger.warning(
+                "spanledger will keep spans in memory and retry, and no stored budget applies yet: %s", error
+            )
         # This loads the price list. On the writer's thread, a fork could catch it half imported, and hang the child.
         find_provider("openai")
         runtime.prices = store.prices
@@ -159,6 +165,15 @@ class _LedgerSpanFilter:
                     break
                 needed.append(self._recent.pop(key))
             return needed
+
+
+def inherited_attribute(span: object, name: str) -> object:
+    """The attribute of this span, or of the nearest of its ancestors that has it and is still in memory."""
+    while isinstance(span, ReadableSpan):
+        if (value := (span.attributes or {}).get(name)) is not None:
+            return value
+        span = (parent := getattr(span, _PARENT, None)) and parent()
+    return None
 
 
 def _labels_for(span: Span, own: dict[str, Any], parent: trace.Span) -> dict[str, Any]:

@@ -99,6 +99,11 @@ class SpanWriter:
             cause = "it has been shut down" if self._stopping else "its queue is full"
             logger.warning("spanledger is dropping spans because %s (%s).", cause, _describe_ids([span]))
 
+    def hurry(self) -> None:
+        with self._changed:
+            self._hurry |= not self._is_failing
+            self._changed.notify_all()
+
     def flush(self, timeout_s: float) -> bool:
         """True only if all that has ended is stored, and nothing was dropped since the last flush."""
         if self.store.is_replaced() or self._replacements != self.store.replacements:
@@ -275,7 +280,7 @@ class SpanWriter:
         return bool(self._queue) and not is_awaited and time.monotonic() < self._settle_due
 
     def _settle(self) -> bool:
-        self._settle_due = time.monotonic() + SETTLE_EVERY_S
+        self._settle_due = time.monotonic() + (_GATHER_S if self.store.has_budgets else SETTLE_EVERY_S)
         finished = self.store.settle_backlog(unhurried=self._listener is None)
         if self._listener:
             self._listener.collect(self.store)

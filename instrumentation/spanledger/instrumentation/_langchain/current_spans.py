@@ -15,15 +15,9 @@ from uuid import UUID
 from opentelemetry import context as otel_context
 from opentelemetry import trace
 
+from spanledger.instrumentation._budgets.stops import BudgetExceeded, check_budgets
 from spanledger.instrumentation._scopes.blocks import isolated, isolated_async
-from spanledger.instrumentation._scopes.budgets import (
-    BudgetExceeded,
-    OpenCall,
-    check_budgets,
-    close_with_span,
-    context_with_call,
-    is_innermost,
-)
+from spanledger.instrumentation._scopes.open_calls import OpenCall, close_with_span, context_with_call, is_innermost
 from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.patches import Wrapper
 from spanledger.instrumentation._shared.runtime import LANGCHAIN

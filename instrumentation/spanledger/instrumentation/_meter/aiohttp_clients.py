@@ -8,7 +8,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from spanledger.instrumentation._meter.attempt import Attempt
-from spanledger.instrumentation._meter.sending import begin_attempt, model_request_at, sending
+from spanledger.instrumentation._meter.sending import begin_attempt_async, model_request_at, sending
 from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.faults import contain_faults
 from spanledger.instrumentation._shared.patches import Proxy
@@ -42,7 +42,7 @@ def _request(wrapped: Any, session: Any, args: tuple[Any, ...], kwargs: dict[str
         return wrapped(*args, **kwargs)
 
     async def metered() -> Any:
-        if not (attempt := begin_attempt(request)):
+        if not (attempt := await begin_attempt_async(request)):
             return await wrapped(*args, **kwargs)
         outer_choice = _decompresses.get()
         _decompresses.set(kwargs.get("auto_decompress"))
@@ -66,7 +66,7 @@ def _send(wrapped: Any, prepared: Any, args: tuple[Any, ...], kwargs: dict[str, 
         return wrapped(*args, **kwargs)
 
     async def metered() -> Any:
-        if not (attempt := begin_attempt(request)):
+        if not (attempt := await begin_attempt_async(request)):
             return await wrapped(*args, **kwargs)
         with sending(attempt):
             response = await wrapped(*args, **kwargs)
@@ -117,6 +117,7 @@ def _watch(response: Any, session: Any, attempt: Attempt) -> None:
 
 def _reading(name: str) -> Any:
     async def read(self: "_MeteredReader", *args: Any, **kwargs: Any) -> Any:
+        self._attempt.awaits_data()
         try:
             result = await getattr(self.__wrapped__, name)(*args, **kwargs)
         except BaseException as error:

@@ -17,6 +17,7 @@ import msgspec
 from opentelemetry import trace
 from opentelemetry.trace import SpanKind, StatusCode
 
+from spanledger.instrumentation._budgets.holds import Hold
 from spanledger.instrumentation._meter.answered_calls import (
     call_from_answer,
     call_from_request,
@@ -32,8 +33,9 @@ from spanledger.instrumentation._meter.hosted_work import HostedWorkAnswer
 from spanledger.instrumentation._meter.other_answers import AssistantsRunAnswer, OllamaAnswer, XaiGrpcAnswer
 from spanledger.instrumentation._meter.other_producers import spans_around_request
 from spanledger.instrumentation._requests.exchange import Exchange
+from spanledger.instrumentation._requests.parts import NO_JSON
 from spanledger.instrumentation._scopes import pairing
-from spanledger.instrumentation._scopes.budgets import OpenCall
+from spanledger.instrumentation._scopes.open_calls import OpenCall
 from spanledger.instrumentation._shared.faults import contain_faults
 from spanledger.instrumentation._shared.runtime import keep_latest, runtime
 from spanledger.instrumentation._shared.span_attributes import response_attributes, usage_attributes, without_none
@@ -42,7 +44,7 @@ from spanledger.ledger import attributes as names
 from spanledger.ledger.accounting.calls.sightings import has_figures
 from spanledger.ledger.dialects.payloads.counts import note_unread
 from spanledger.ledger.dialects.producers import meter
-from spanledger.ledger.dialects.producers.conventions import FETCH, MODEL_OPERATIONS, OPERATION
+from spanledger.ledger.dialects.producers.conventions import FETCH, OPERATION
 from spanledger.ledger.dialects.producers.meter import AttemptOutcome
 from spanledger.ledger.facts import ModelCallFact
 
@@ -65,8 +67,6 @@ _SENT = frozenset(("ServerDisconnectedError", "SocketTimeoutError", "ClientPaylo
 
 # OpenRouter's guide to streaming says that these go on, and bill the whole answer, while the others stop.
 _FINISH_ABANDONED_STREAMS = (GEMINI, VERTEX, AWS)
-_ANSWERS_OF_ONE_MODEL = (AnswerFormat.MODEL, AnswerFormat.OLLAMA)
-_NO_JSON = (msgspec.DecodeError, RecursionError, UnicodeError)
 
 _BUILDERS = {
     AnswerFormat.OLLAMA: OllamaAnswer,
@@ -76,8 +76,6 @@ _BUILDERS = {
 
 _under_way: dict["Attempt", int] = {}
 """The open attempts, each with the id of the process that sent it. Whoever takes one out of this ends it."""
-_unpaid_streams: dict["Attempt", None] = {}
-"""The open streams under a limit, for which their budgets have not been charged yet."""
 _in_background: OrderedDict[str, OpenCall] = OrderedDict()
 """The calls that asked for a background response, by its id. Their budgets pay when a fetch brings its usage."""
 
@@ -85,10 +83,11 @@ _in_background: OrderedDict[str, OpenCall] = OrderedDict()
 class Attempt:
     """A client's hook calls `responded` and `feed`, and then `body_ended`, `abandoned` or `failed`."""
 
-    def __init__(self, request: ModelRequest) -> None:
+    def __init__(self, request: ModelRequest, hold: Hold | None = None, *, is_read_later: bool = False) -> None:
+        self._hold = hold
         self.request, self._start_ns, self._steady_start_ns = request, time.time_ns(), time.monotonic_ns()
         self._handled_before = id(sys.exception())
-        self._call = OpenCall()
+        self._call = OpenCall(is_read_later=is_read_later)
         self._answer: AnswerBuilder = _BUILDERS.get(request.answer, AnswerBuilder)()
         self._status: int | None = None
         self._headers: dict[str, str] = {}
@@ -114,8 +113,8 @@ class Attempt:
         self._uses_own_names = self._around.may_be_reported or request.operation == FETCH or bool(request.job)
         self._span, self._asked = self._start_span(), call_from_request(request)
         self._unenclosed = self._remember_if_unenclosed()
-        if request.fields and request.operation in MODEL_OPERATIONS and request.answer in _ANSWERS_OF_ONE_MODEL:
-            with contain_faults("reading a request's parts"), suppress(*_NO_JSON):
+        if request.fields and request.asks_one_model:
+            with contain_faults("reading a request's parts"), suppress(*NO_JSON):
                 self._exchange = Exchange(
                     request.fields,
                     self._asked,
@@ -160,8 +159,9 @@ class Attempt:
                 self._sink = decompressing(encoding, take) if encoding else take
                 if self._exchange and self in _under_way:
                     self._exchange.answer_began()
-                    if self.request.streamed and self._call.has_limits:
-                        _unpaid_streams[self] = None
+                if self._hold and self in _under_way:
+                    self._hold.pay_so_far = self._pay_so_far if self.request.streamed else None
+                    self._hold.awaits_reader()
 
     def responded_with(
         self, status: int, headers: Mapping[str, str], body: bytes, *, is_decompressed: bool = True
@@ -171,8 +171,15 @@ class Attempt:
         self.feed(body)
         self.body_ended()
 
+    def awaits_data(self) -> None:
+        """The caller is reading the body. A hook calls this before each read, so that others know it worth a wait."""
+        if self._hold:
+            self._hold.awaits_data()
+
     def feed(self, data: bytes) -> None:
         """Take a copy of the bytes that the caller is about to get."""
+        if self._hold:
+            self._hold.awaits_reader()
         if data and (sink := self._sink):
             try:
                 sink(data)
@@ -267,7 +274,13 @@ class Attempt:
     def _end(self, outcome: AttemptOutcome, error: str | None = None, call: ModelCallFact | None = None) -> None:
         if _under_way.pop(self, None) is None:
             return
-        _unpaid_streams.pop(self, None)
+        try:
+            self._record(outcome, error, call)
+        finally:
+            if self._hold:
+                self._hold.release()
+
+    def _record(self, outcome: AttemptOutcome, error: str | None, call: ModelCallFact | None) -> None:
         if route := self.request.unproven_route:
             if not (call and proves_a_model(call, self._headers)):
                 self._sink = self._parser = None
@@ -283,7 +296,7 @@ class Attempt:
         exchange, is_billed = self._exchange, outcome in (AttemptOutcome.ANSWERED, AttemptOutcome.CUT_OFF)
         paid_for, steps, content = call, {}, None
         if exchange:
-            with contain_faults("reading a request's parts"), suppress(*_NO_JSON):
+            with contain_faults("reading a request's parts"), suppress(*NO_JSON):
                 if outcome is AttemptOutcome.NO_CALL or (error and self._around.may_be_reported):
                     exchange.take_back_steps()  # the next try, or another producer's span, tells of them
                 if is_billed:
@@ -297,6 +310,8 @@ class Attempt:
                 steps, content = exchange.attributes(), exchange.content() if runtime.keeps_content else None
             exchange.close()
         end_ns = self._now_ns()
+        with contain_faults("charging a request"):  # before the ledger can have it, or a balance would count it twice
+            self._pay(paid_for, answered=outcome is AttemptOutcome.ANSWERED)
         try:
             self._span.set_attributes(self._named(self._final_attributes(outcome, error, call)) | without_none(steps))
             if error:
@@ -309,12 +324,12 @@ class Attempt:
         finally:
             with passing_content_to_ledger(self._span, content):
                 self._span.end(end_ns)
-        self._pay(paid_for, answered=outcome is AttemptOutcome.ANSWERED)
         self._sink = self._parser = self._exchange = None
 
-    def _pay_in_advance(self) -> None:
-        if exchange := self._exchange:
-            self._call.advance(exchange.so_far(call_from_request(self.request), goes_on=self._goes_on_unseen()))
+    def _pay_so_far(self) -> None:
+        with contain_faults("reading a request's parts"), suppress(*NO_JSON):
+            if exchange := self._exchange:
+                self._call.advance(exchange.so_far(call_from_request(self.request), goes_on=self._goes_on_unseen()))
 
     def _goes_on_unseen(self) -> bool:
         """True if the model writes a whole answer, of which we have not seen all."""
@@ -396,15 +411,6 @@ class Attempt:
         return meter.under_own_names(known) if self._uses_own_names else known
 
 
-def charge_open_streams() -> None:
-    """Charge what each stream has cost so far. One that the application has left may stay open for long."""
-    with suppress(KeyError):
-        while True:
-            attempt, _ = _unpaid_streams.popitem()
-            with contain_faults("reading a request's parts"), suppress(*_NO_JSON):
-                attempt._pay_in_advance()
-
-
 def awaits_usage(response_id: str) -> bool:
     return response_id in _in_background
 
@@ -413,7 +419,7 @@ def _record_hosted_call(call: ModelCallFact) -> None:
     """Record a call that a seller has made for hosted work. It has been made already, so no budget can stop it."""
     with contain_faults("recording a request"):
         request = ModelRequest("chat", call.host, call.provider or "", None, call.request_model)
-        Attempt(request)._end(AttemptOutcome.ANSWERED, None, call)
+        Attempt(request, is_read_later=True)._end(AttemptOutcome.ANSWERED, None, call)
 
 
 def abandon_all() -> None:

@@ -19,7 +19,7 @@ from spanledger.instrumentation._meter.answers import AnswerBuilder
 from spanledger.instrumentation._meter.endpoint_table import AnswerFormat
 from spanledger.instrumentation._meter.endpoints import ModelRequest
 from spanledger.instrumentation._meter.other_producers import SurroundingSpans
-from spanledger.instrumentation._scopes.budgets import OpenCall
+from spanledger.instrumentation._scopes.open_calls import OpenCall
 from spanledger.instrumentation._shared.runtime import keep_latest, runtime
 from spanledger.instrumentation._shared.scope import current_scope
 from spanledger.instrumentation._shared.span_attributes import without_none
@@ -231,7 +231,9 @@ def _pay(submitted: _Submitted, lines: list[BatchLine], *, is_whole: bool, is_re
             for line in () if is_reported else lines:
                 if line.key not in submitted.paid:
                     submitted.paid.add(line.key)
-                    context.copy().run(OpenCall).close(call_of(line, submitted.news, submitted.news.model))
+                    context.copy().run(OpenCall, is_read_later=True).close(
+                        call_of(line, submitted.news, submitted.news.model)
+                    )
         if is_whole:
             submitted.context, submitted.paid = None, set()
 

@@ -17,7 +17,7 @@ from spanledger.instrumentation._meter import endpoint_table as table
 from spanledger.instrumentation._meter.endpoint_table import AWS, GEMINI, OLLAMA, VERTEX, AnswerFormat, Endpoint
 from spanledger.instrumentation._requests.parts import decoded, split_body
 from spanledger.instrumentation._shared.runtime import keep_latest
-from spanledger.ledger.dialects.producers.conventions import FETCH
+from spanledger.ledger.dialects.producers.conventions import FETCH, MODEL_OPERATIONS
 from spanledger.ledger.dialects.producers.meter import WEBSOCKET
 from spanledger.ledger.dialects.values import dig, mappings
 from spanledger.ledger.pricing.addresses import seller_of
@@ -83,6 +83,10 @@ class ModelRequest:
     @property
     def is_certain(self) -> bool:
         return self.unproven_route is None
+
+    @property
+    def asks_one_model(self) -> bool:
+        return self.operation in MODEL_OPERATIONS and self.answer in (AnswerFormat.MODEL, AnswerFormat.OLLAMA)
 
 
 def _any_path_of(endpoints: list[Endpoint]) -> re.Pattern[str]:

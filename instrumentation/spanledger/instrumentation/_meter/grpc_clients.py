@@ -121,6 +121,7 @@ def _attach(attempt: Attempt, call: Any) -> None:
 def _next(wrapped: Any, stream: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not (handle := getattr(stream, _HANDLE, None)):
         return wrapped()
+    handle.attempt.awaits_data()
     try:
         message = wrapped()
     except StopIteration:
@@ -163,6 +164,7 @@ async def _invoke(wrapped: Any, call: Any, attempt: Attempt) -> Any:
 
 
 async def _read(wrapped: Any, call: Any, attempt: Attempt) -> Any:
+    attempt.awaits_data()
     with _noting_failure(attempt):
         message = await wrapped()
     if message is not import_module("grpc.aio").EOF:

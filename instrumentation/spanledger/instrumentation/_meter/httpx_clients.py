@@ -14,6 +14,7 @@ from spanledger.instrumentation._meter.sending import (
     AttemptHandle,
     PendingRequest,
     begin_attempt,
+    begin_attempt_async,
     enclosing_request,
     request_to_meter,
     sending,
@@ -58,7 +59,7 @@ def _send_async(stream_class: type, wrapped: Any, sender: Any, args: tuple[Any, 
         return wrapped(*args, **kwargs)
 
     async def metered() -> Any:
-        if not (attempt := _begin(sender, prepared)):
+        if not (attempt := await _begin_async(sender, prepared)):
             return await wrapped(*args, **kwargs)
         with _sending(attempt, sender, prepared) as pending:
             response = await wrapped(*args, **kwargs)
@@ -67,9 +68,7 @@ def _send_async(stream_class: type, wrapped: Any, sender: Any, args: tuple[Any, 
     return metered()
 
 
-def request_of(prepared: Any) -> ModelRequest | None:
-    if not _may_be_metered(prepared):
-        return None
+def _request_of(prepared: Any) -> ModelRequest | None:
     url = prepared.url
     port = url.port or DEFAULT_PORTS.get(url.scheme)
     return request_to_meter(
@@ -95,10 +94,20 @@ def _is_client(sender: Any) -> bool:
 
 def _begin(sender: Any, prepared: Any) -> Attempt | None:
     def begin_here() -> Attempt | None:
-        return begin_attempt(request, prepared) if (request := request_of(prepared)) else None
+        return begin_attempt(request) if (request := _request_of(prepared)) else None
 
-    context = None if _is_client(sender) or enclosing_request() else _senders.get(id(prepared.stream))
+    context = _senders_context(sender, prepared)
     return context.copy().run(begin_here) if context else begin_here()
+
+
+async def _begin_async(sender: Any, prepared: Any) -> Attempt | None:
+    if _senders_context(sender, prepared):  # a request that has passed the client has no more to wait for
+        return _begin(sender, prepared)
+    return await begin_attempt_async(request) if (request := _request_of(prepared)) else None
+
+
+def _senders_context(sender: Any, prepared: Any) -> Context | None:
+    return None if _is_client(sender) or enclosing_request() else _senders.get(id(prepared.stream))
 
 
 @contextmanager
@@ -154,9 +163,11 @@ class _MeteredSyncStream(_MeteredStream):
     def __iter__(self) -> Iterator[bytes]:
         attempt = self._handle.attempt
         try:
+            attempt.awaits_data()
             for chunk in self._stream:
                 attempt.feed(chunk)
                 yield chunk
+                attempt.awaits_data()
         except BaseException as error:
             attempt.failed(error)
             raise
@@ -171,9 +182,11 @@ class _MeteredAsyncStream(_MeteredStream):
     async def __aiter__(self) -> AsyncIterator[bytes]:
         attempt, chunks = self._handle.attempt, aiter(self._stream)
         try:
+            attempt.awaits_data()
             async for chunk in chunks:
                 attempt.feed(chunk)
                 yield chunk
+                attempt.awaits_data()
             attempt.body_ended()
         except BaseException as error:
             attempt.failed(error)

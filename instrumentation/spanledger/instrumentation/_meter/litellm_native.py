@@ -8,7 +8,7 @@ import msgspec
 
 from spanledger.instrumentation._meter.attempt import Attempt
 from spanledger.instrumentation._meter.endpoints import ModelRequest
-from spanledger.instrumentation._meter.sending import begin_attempt
+from spanledger.instrumentation._meter.sending import begin_attempt, begin_attempt_async
 from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.faults import contain_faults
 from spanledger.instrumentation._shared.runtime import runtime
@@ -28,7 +28,7 @@ def patch(bridge: ModuleType) -> None:
 
 
 def _send(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not (attempt := _begin(args)):
+    if not ((request := _request_in(args)) and (attempt := begin_attempt(request))):
         return wrapped(*args, **kwargs)
     try:
         return _read(wrapped(*args, **kwargs), attempt)
@@ -38,7 +38,7 @@ def _send(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 
 async def _send_async(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not (attempt := _begin(args)):
+    if not ((request := _request_in(args)) and (attempt := await begin_attempt_async(request))):
         return await wrapped(*args, **kwargs)
     try:
         return _read(await wrapped(*args, **kwargs), attempt)
@@ -47,7 +47,7 @@ async def _send_async(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[
         raise
 
 
-def _begin(args: tuple[Any, ...]) -> Attempt | None:
+def _request_in(args: tuple[Any, ...]) -> ModelRequest | None:
     request = None
     with contain_faults("reading a request"):
         context = args[0]
@@ -55,7 +55,7 @@ def _begin(args: tuple[Any, ...]) -> Attempt | None:
             request = ModelRequest(operation, None, context.provider or "litellm", None, label(context.model))
             # The body is made in compiled code, from the caller's arguments, which only this closure holds.
             request.fields = mapping(inspect.getclosurevars(args[2]).nonlocals.get("kwargs")) or None
-    return begin_attempt(request) if request else None
+    return request
 
 
 def _read(result: Any, attempt: Attempt) -> Any:

@@ -9,11 +9,13 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 from urllib.parse import unquote, urlsplit
-from weakref import WeakSet
 
-from spanledger.instrumentation._meter.attempt import Attempt, awaits_usage, charge_open_streams
+from spanledger.instrumentation._budgets.holds import Hold
+from spanledger.instrumentation._budgets.stops import BudgetExceeded, may_have_limits
+from spanledger.instrumentation._meter.attempt import Attempt, awaits_usage
 from spanledger.instrumentation._meter.endpoints import (
     HttpRequest,
     ModelRequest,
@@ -22,9 +24,9 @@ from spanledger.instrumentation._meter.endpoints import (
     may_go_to_a_model,
     model_request,
 )
+from spanledger.instrumentation._meter.held_sizes import probable_size
 from spanledger.instrumentation._meter.other_producers import mark_as_not_sent
 from spanledger.instrumentation._scopes.blocks import restore_enclosing_blocks
-from spanledger.instrumentation._scopes.budgets import BudgetExceeded, check_budgets
 from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.faults import contain_faults
 from spanledger.instrumentation._shared.runtime import runtime
@@ -64,7 +66,6 @@ class AttemptHandle:
 
 
 _pending_request: ContextVar[PendingRequest | None] = ContextVar("spanledger_sending", default=None)
-_admitted: WeakSet[Any] = WeakSet()
 
 
 def enclosing_request() -> PendingRequest | None:
@@ -100,38 +101,57 @@ def model_request_at(method: str, url: str, headers: Any, body: object) -> Model
     return request_to_meter(HttpRequest(method, host, port, unquote(parts.path), header_reader(headers), readable))
 
 
-def admit(request: ModelRequest, prepared: object = None) -> None:
-    """Raise BudgetExceeded if a budget forbids the request. A `prepared` one is not checked again when it is sent."""
-    with contain_faults("finding a request's task"):
-        restore_enclosing_blocks()
-    if request.is_certain and not request.is_free:
-        charge_open_streams()
-        try:
-            check_budgets()
-        except BudgetExceeded:
-            with contain_faults("marking a request as not sent"):
-                mark_as_not_sent()
-            raise
-    if prepared is not None:
-        _admitted.add(prepared)
-
-
-def begin_attempt(request: ModelRequest, prepared: object = None) -> Attempt | None:
+def begin_attempt(request: ModelRequest) -> Attempt | None:
     """Start an attempt, or take over an outer hook's. Raises BudgetExceeded, and returns None after a fault of ours."""
+    attempt, request = _take_over(request)
+    if attempt is None and (hold := _hold_for(request)):
+        with _marking_stops():
+            hold.place(may_wait=enclosing_request() is None)  # or it might wait for the request that it is a part of
+    return attempt or _start(request, hold)
+
+
+async def begin_attempt_async(request: ModelRequest) -> Attempt | None:
+    attempt, request = _take_over(request)
+    if attempt is None and (hold := _hold_for(request)):
+        with _marking_stops():
+            await hold.place_async(may_wait=enclosing_request() is None)
+    return attempt or _start(request, hold)
+
+
+def _take_over(request: ModelRequest) -> tuple[Attempt | None, ModelRequest]:
+    """Returns an outer hook's attempt if this is its first try, and the request that a new attempt would be for."""
     if (outer := enclosing_request()) and not _is_side_request(request, outer.request):
         attempt = outer.take_attempt()
         if _is_a_try_of(request, outer):
-            if attempt:
-                return attempt
-            request = outer.request
-        elif attempt:
+            return attempt, outer.request
+        if attempt:
             attempt.withdraw()
-    if prepared in _admitted:
-        _admitted.discard(prepared)
-    else:
-        admit(request)
+    return None, request
+
+
+def _hold_for(request: ModelRequest) -> Hold | None:
+    with contain_faults("finding a request's task"):
+        restore_enclosing_blocks()
+    if request.is_certain and not request.is_free and may_have_limits():
+        return Hold(request.model, partial(probable_size, request))
+    return None
+
+
+@contextmanager
+def _marking_stops() -> Iterator[None]:
+    try:
+        yield
+    except BudgetExceeded:
+        with contain_faults("marking a request as not sent"):
+            mark_as_not_sent()
+        raise
+
+
+def _start(request: ModelRequest, hold: Hold | None) -> Attempt | None:
     with contain_faults("starting a request's span"):
-        return Attempt(request)
+        return Attempt(request, hold)
+    if hold:
+        hold.release()
     return None
 
 

@@ -29,7 +29,8 @@ def patch(urllib3: ModuleType) -> None:
         send = partial(_send, ("conn", *_PARAMETERS))
         patches.wrap((pool, "_make_request"), send, without_it=no_retries, innermost=True)
     not_read = "answers through urllib3, requests and boto3 may show as gaps"
-    for name, wrapper in (("_fp_read", _read), ("_handle_chunk", _read), ("_error_catcher", _guard), ("close", _close)):
+    reads = dict.fromkeys(("_fp_read", "_update_chunk_length", "_handle_chunk"), _read)
+    for name, wrapper in {**reads, "_error_catcher": _guard, "close": _close}.items():
         patches.wrap((response, name), wrapper, without_it=not_read)
 
 
@@ -68,8 +69,10 @@ def _watch(response: Any, attempt: Attempt) -> None:
 
 
 def _read(wrapped: Any, response: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    data = wrapped(*args, **kwargs)
-    if handle := getattr(response, _HANDLE, None):
+    if not (handle := getattr(response, _HANDLE, None)):
+        return wrapped(*args, **kwargs)
+    handle.attempt.awaits_data()
+    if (data := wrapped(*args, **kwargs)) is not None:  # `_update_chunk_length` only waits for a chunk to begin
         handle.attempt.feed(data)
     return data
 

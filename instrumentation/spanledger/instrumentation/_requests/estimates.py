@@ -1,4 +1,4 @@
-"""What a call without usage probably used, from its request, from what it streamed and from its model's habits."""
+"""What a call in flight or without usage probably uses, by its request, its stream and its model's habits."""
 
 import math
 import time
@@ -12,6 +12,21 @@ from spanledger.instrumentation._requests.turns import Turn
 from spanledger.ledger.facts import ModelCallFact, Usage
 
 _OVERRUN_TOKENS = 5  # a model writes on until it notices that the client has left
+# A hold that is too large only makes others wait, so these err on the high side.
+_MARGIN_OF_INPUT, _MARGIN_OF_NEW_MODEL = 1.1, 1.5
+_OUTPUT_TO_HOLD = 2_000
+
+
+def usage_to_hold(parts: RequestParts, call: ModelCallFact) -> Usage:
+    """The most that a request will probably use: what others like it did, or else its input and its limit."""
+    habits = habits_of(call.provider, call.request_model)
+    samples, style, limit = habits.samples(), parts.style, parts.output_limit
+    as_long = [one.usage.input or 0 for one in samples if math.isclose(one.length, parts.length, rel_tol=0.1)]
+    measured = habits.input_tokens(parts.size(), has_tools=bool(parts.tools))
+    tokens = max([measured * (_MARGIN_OF_INPUT if samples else _MARGIN_OF_NEW_MODEL), *as_long])
+    outputs = (one.usage.output or 0 for one in samples if (one.style, one.output_limit) == (style, limit))
+    output = max(outputs, default=(limit or _OUTPUT_TO_HOLD) * style.choices)
+    return replace(habits.with_cache(max(round(tokens), 1), 0, 0), output=0 if call.embedding else round(output))
 
 
 class Estimator:
@@ -25,7 +40,10 @@ class Estimator:
 
     def learn(self, call: ModelCallFact, shown: Size) -> None:
         parts, habits, usage = self._parts, self._habits, call.usage
-        habits.learn(Sample(usage, self._opening, self._resent, parts.style, shown, time.monotonic() - self._began))
+        seconds = time.monotonic() - self._began
+        habits.learn(
+            Sample(usage, self._opening, self._resent, parts.style, shown, seconds, parts.length, parts.output_limit)
+        )
         ran_tools = call.passes or any(not unit.endswith("_tokens") for unit in usage.units or ())
         is_telling = not (ran_tools or parts.continues) and habits.wants_to_measure(parts.length)
         if is_telling and not (size := parts.size()).unmeasured:

@@ -55,6 +55,9 @@ class Sample(NamedTuple):
     shown: Size
     """The size of the output that the answer showed."""
     seconds: float
+    length: int
+    """The bytes of its request."""
+    output_limit: float | None
 
 
 class UsualOutput(NamedTuple):
@@ -76,6 +79,9 @@ class ModelHabits:
 
     def learn(self, sample: Sample) -> None:
         self._samples.append(sample)
+
+    def samples(self) -> list[Sample]:
+        return list(self._samples.copy())
 
     def wants_to_measure(self, length: int) -> bool:
         """True for a model's first requests, and then for a small share of the bytes, since measuring takes time."""

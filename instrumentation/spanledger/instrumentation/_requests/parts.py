@@ -38,6 +38,9 @@ _STORED_CONTENT = ("cachedContent", "cached_content", "promptVariables", "mcp_se
 _OF_DELIVERY = frozenset(("stream", "stream_options", "diagnostics", "metadata"))
 _REMOTE_TOOLS = re.compile(rb'"(?:server_url|connector_id)"\s*:\s*"')
 
+NO_JSON = (msgspec.DecodeError, RecursionError, UnicodeError)
+"""What reading a part may raise, since it is decoded only then."""
+
 split_body = msgspec.json.Decoder(dict[str, list[Raw] | dict[str, Raw] | str | int | float | bool | None]).decode
 """Splits a body into its fields, and those into undecoded items, in one pass over its bytes."""
 

@@ -18,7 +18,6 @@ from contextlib import (
     aclosing,
     asynccontextmanager,
     contextmanager,
-    suppress,
 )
 from dataclasses import replace
 from enum import IntEnum
@@ -31,6 +30,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Span
 
 from spanledger.instrumentation._shared import patches
+from spanledger.instrumentation._shared.runtime import current_trio_task
 from spanledger.instrumentation._shared.scope import Scope, current_scope
 
 T = TypeVar("T")
@@ -341,13 +341,6 @@ def _thread_and_task() -> tuple[int, int]:
 def _current_async_task() -> object | None:
     loop = asyncio._get_running_loop()
     return (loop and asyncio.current_task(loop)) or current_trio_task()
-
-
-def current_trio_task() -> object | None:
-    with suppress(KeyError, AttributeError, RuntimeError):  # trio is not imported, not yet in full, or not running
-        task: object = sys.modules["trio"].lowlevel.current_task()
-        return task
-    return None
 
 
 def _is_generator(frame: FrameType) -> bool:

@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 from opentelemetry import context as otel_context
 from opentelemetry.trace import SpanKind, set_span_in_context
 
+from spanledger.instrumentation._budgets.stops import check_budgets
 from spanledger.instrumentation._scopes.blocks import Block, BlockLevel
-from spanledger.instrumentation._scopes.budgets import OpenCall, check_budgets, close_with_span, context_with_call
+from spanledger.instrumentation._scopes.open_calls import OpenCall, close_with_span, context_with_call
 from spanledger.instrumentation._shared.faults import contain_faults
 from spanledger.instrumentation._shared.runtime import runtime
 from spanledger.instrumentation._shared.span_attributes import (
@@ -171,7 +172,7 @@ def _declared_attributes(*values: object) -> dict[str, Any]:
 def _calling(call: C, name: str, kind: SpanKind, attributes: Mapping[str, Any]) -> Iterator[C]:
     open_call = OpenCall(label(attributes["gen_ai.request.model"])) if isinstance(call, ModelCall) else None
     if open_call and not attributes[names.DEDUPLICATED_FROM]:
-        check_budgets()
+        check_budgets(open_call.model_name)
     span = runtime.tracer.start_span(name, kind=kind, attributes=without_none(dict(attributes)))
     try:
         otel_context.attach(context_with_call(open_call, set_span_in_context(span)))

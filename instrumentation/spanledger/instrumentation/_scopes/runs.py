@@ -10,22 +10,16 @@ from opentelemetry import context, trace
 from opentelemetry.context import Context
 from opentelemetry.trace import Span
 
+from spanledger.instrumentation._budgets.limits import HasSpend, limits_of, spend_of
 from spanledger.instrumentation._export.writer import running_writers
 from spanledger.instrumentation._scopes.blocks import Block, BlockLevel, make_current, restore_enclosing_blocks
-from spanledger.instrumentation._scopes.budgets import HasSpend, limits_of, spend_of
 from spanledger.instrumentation._scopes.tasks import status_after
 from spanledger.instrumentation._shared.faults import contain_faults
 from spanledger.instrumentation._shared.runtime import runtime
-from spanledger.instrumentation._shared.scope import (
-    Budget,
-    RunningSpend,
-    Scope,
-    check_tags_together,
-    current_scope,
-    tag_attributes,
-)
+from spanledger.instrumentation._shared.scope import Scope, check_tags_together, current_scope, tag_attributes
 from spanledger.instrumentation._shared.span_attributes import as_label, exported_message, without_none
 from spanledger.instrumentation._shared.span_text import TaskText, error_message_of
+from spanledger.instrumentation._shared.spend import Budget, RunningSpend
 from spanledger.ledger import attributes as names
 from spanledger.ledger.dialects.values import dig
 from spanledger.ledger.errors import BadInput

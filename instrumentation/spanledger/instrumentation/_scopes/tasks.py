@@ -9,15 +9,13 @@ from dataclasses import replace
 
 from opentelemetry.trace import Span
 
-from spanledger.instrumentation._scopes.blocks import Block, BlockLevel, current_trio_task, make_current
-from spanledger.instrumentation._scopes.budgets import HasSpend, find_budget_stop, limits_of
+from spanledger.instrumentation._budgets.limits import HasSpend, limits_of
+from spanledger.instrumentation._budgets.stops import find_budget_stop
+from spanledger.instrumentation._scopes.blocks import Block, BlockLevel, make_current
 from spanledger.instrumentation._shared.faults import contain_faults, warn_once
-from spanledger.instrumentation._shared.runtime import runtime
+from spanledger.instrumentation._shared.runtime import current_trio_task, runtime
 from spanledger.instrumentation._shared.scope import (
-    Budget,
-    BudgetLimits,
     OpenTask,
-    RunningSpend,
     check_tags_together,
     current_scope,
     labels_for_nested_tasks,
@@ -30,6 +28,7 @@ from spanledger.instrumentation._shared.span_attributes import (
     set_known_attributes,
     without_none,
 )
+from spanledger.instrumentation._shared.spend import Budget, BudgetLimits, RunningSpend
 from spanledger.ledger import attributes as names
 from spanledger.ledger.accounting.trace import task_id_of
 from spanledger.ledger.dialects.producers.conventions import MODEL_OPERATIONS, OPERATION

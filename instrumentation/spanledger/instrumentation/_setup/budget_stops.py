@@ -1,17 +1,19 @@
 """Letting BudgetExceeded reach the application through libraries that would wrap it, retry it or hide it."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import ModuleType
 from typing import Any
 
-from spanledger.instrumentation._meter import httpx_clients
-from spanledger.instrumentation._meter.sending import admit, model_request_at
-from spanledger.instrumentation._scopes.budgets import BudgetExceeded, check_budgets, find_budget_stop, has_limits
+from spanledger.instrumentation._budgets.stops import (
+    BudgetExceeded,
+    find_budget_stop,
+    is_watched,
+    watching_stops,
+)
 from spanledger.instrumentation._shared import patches
-from spanledger.instrumentation._shared.faults import contain_faults
-from spanledger.instrumentation._shared.scope import current_scope
 
 _GENERATED_SDKS = ("openai", "anthropic", "groq", "together", "cerebras.cloud.sdk")
 _LITELLM_MODULES = (
@@ -54,28 +56,34 @@ def _wrapped_by(library: ModuleType) -> str:
 
 
 def _patch_generated_sdk(base_client: ModuleType) -> None:
-    """Check budgets as the SDK builds each attempt's request, which is just outside the block that wraps errors."""
-
-    def build(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        prepared = wrapped(*args, **kwargs)
-        if request := httpx_clients.request_of(prepared) if has_limits(current_scope.get().budgets) else None:
-            admit(request, prepared)
-        return prepared
-
-    patches.wrap((base_client.BaseClient, "_build_request"), build, without_it=_wrapped_by(base_client))
+    for client, is_async in ((base_client.SyncAPIClient, False), (base_client.AsyncAPIClient, True)):
+        unwrap = patches.wrapper_within(_unwrapping_stops, is_async=is_async)
+        patches.wrap((client, "request"), unwrap, without_it=_wrapped_by(base_client))
+        if hasattr(client, "_sleep_for_retry"):
+            patches.wrap((client, "_sleep_for_retry"), _unless_stopped, without_it=_wrapped_by(base_client))
 
 
 def _patch_botocore(session_class: str, httpsession: ModuleType) -> None:
-    def send(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if args and has_limits(current_scope.get().budgets):
-            request, prepared = None, args[0]
-            with contain_faults("reading a request"):
-                request = model_request_at(prepared.method, prepared.url, prepared.headers, prepared.body)
-            if request:
-                admit(request)
-        return wrapped(*args, **kwargs)
+    unwrap = patches.wrapper_within(_unwrapping_stops, is_async=session_class == "AIOHTTPSession")
+    patches.wrap((getattr(httpsession, session_class), "send"), unwrap, without_it=_wrapped_by(httpsession))
 
-    patches.wrap((getattr(httpsession, session_class), "send"), send, without_it=_wrapped_by(httpsession))
+
+@contextmanager
+def _unwrapping_stops(*_: object) -> Iterator[None]:
+    with watching_stops():
+        try:
+            yield
+        except Exception as error:
+            if (stop := find_budget_stop(error)) and stop is not error and is_watched(stop):
+                raise stop from None
+            raise
+
+
+def _unless_stopped(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """An SDK waits for its next try while it handles the last one's error."""
+    if (stop := find_budget_stop(sys.exception())) and is_watched(stop):
+        raise stop from None
+    return wrapped(*args, **kwargs)
 
 
 def _patch_litellm(module: ModuleType) -> None:
@@ -116,11 +124,10 @@ def _without_retrying_stops(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs:
 @contextmanager
 def _preferring_a_stop(*_: object) -> Iterator[None]:
     """Raise the stop if a budget stopped any fallback. When all fail, LangChain raises the first one's error."""
-    budgets = current_scope.get().budgets
-    stopped = [budget.spend.stopped_requests for budget in budgets]
-    try:
-        yield
-    except Exception as error:
-        if not isinstance(error, BudgetExceeded) and stopped != [budget.spend.stopped_requests for budget in budgets]:
-            check_budgets()
-        raise
+    with watching_stops() as stops:
+        try:
+            yield
+        except Exception as error:
+            if stops and not isinstance(error, BudgetExceeded):
+                raise stops[-1]  # noqa: B904 (the first model's error stays as its context)
+            raise

@@ -1,5 +1,6 @@
 """`instrument()`: the one call that sets everything up."""
 
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -9,13 +10,15 @@ from typing import Any
 
 from opentelemetry.sdk.trace import TracerProvider
 
+from spanledger.instrumentation._budgets.balances import stored_budgets
+from spanledger.instrumentation._budgets.following import Server, follow_budgets, price_budgets_by
+from spanledger.instrumentation._budgets.limits import forget_spend
 from spanledger.instrumentation._export.process_end import EXIT_WAIT_S
 from spanledger.instrumentation._export.processor import ScopeLabeller, UsageSpanProcessor
 from spanledger.instrumentation._export.round_listener import OnRound
 from spanledger.instrumentation._export.writer import MAX_QUEUE_SPANS
 from spanledger.instrumentation._langchain.install import patch_langchain
 from spanledger.instrumentation._meter.install import turn_off_meter, turn_on_meter
-from spanledger.instrumentation._scopes.budgets import forget_spend, price_budgets_by
 from spanledger.instrumentation._scopes.propagation import carry_scope_into_responses, carry_scope_into_thread_pools
 from spanledger.instrumentation._setup.budget_stops import let_stops_through_langchain, let_stops_through_sdks
 from spanledger.instrumentation._setup.providers import find_provider, patch_sampling, slot_of
@@ -23,6 +26,9 @@ from spanledger.instrumentation._shared import patches
 from spanledger.instrumentation._shared.runtime import export_content_from_environment, runtime
 from spanledger.ledger import BadInput, Ledger
 from spanledger.ledger.counters import Counters
+from spanledger.ledger.facts import Labels
+from spanledger.ledger.payers import payer_of
+from spanledger.ledger.spans import origin_of
 from spanledger.ledger.store import FilePath, Location, default_location, url_of
 
 
@@ -70,7 +76,7 @@ class Tracing:
             if was_current := _current is self:  # otherwise a later `instrument()` has taken the patches over
                 _current = None
                 turn_off_meter()
-                forget_spend()
+                _forget_budgets()
                 patches.undo_all()
         if self._processor:
             if self._slot.processor is self._processor:
@@ -79,6 +85,8 @@ class Tracing:
         elif was_current:
             self._slot.exporters.flush(EXIT_WAIT_S)
 
+
+_SERVER_VARIABLES = ("SPANLEDGER_ENDPOINT", "SPANLEDGER_FIGURES_TOKEN")
 
 _current: Tracing | None = None
 _lock = threading.RLock()
@@ -96,12 +104,13 @@ def instrument(
     max_queue_spans: int | None = None,
     tracer_provider: TracerProvider | None = None,
 ) -> Tracing:
-    """Record this process's GenAI spans in a ledger. Raises BadInput for a bad setting.
+    """Record this process's GenAI spans in a ledger, and obey its budgets. Raises BadInput for a bad setting.
 
     A second call changes only the settings that it names. With another database it starts afresh.
 
     Args:
-        database: a path or URL. The default is $SPANLEDGER_DATABASE, else spanledger.db. None means export only.
+        database: a path or URL. The default is $SPANLEDGER_DATABASE, else spanledger.db. None means export only,
+            and budgets then come from the server at $SPANLEDGER_ENDPOINT, if that is set.
         meter: False leaves HTTP clients alone, so that only calls with a span of another source are counted.
         content: True keeps message text in the ledger. The default is $SPANLEDGER_CONTENT, else False.
         export_content: True puts message text on exported spans, which a ledger behind a Collector needs to show it.
@@ -125,6 +134,7 @@ def instrument(
     }
     with _lock:
         settings = _merged_settings(database, {name: value for name, value in named.items() if value is not None})
+        settings["server"] = [os.environ.get(name, "").strip() for name in _SERVER_VARIABLES]
         if _current and _current._settings == settings:
             return _current
         processor = _new_processor(settings)
@@ -141,15 +151,14 @@ def instrument(
             current._set_up(provider, processor, settings)
         else:
             current = Tracing(provider, processor, settings)
-            forget_spend()
+            _forget_budgets()
         runtime.use_provider(provider)
         runtime.clock, export = settings["clock"], settings["export_content"]
         runtime.export_content = export_content_from_environment() if export is None else export
-        if processor is None:
-            price_budgets_by(settings["prices"])
         _current = current
         if previous:
             previous.shutdown()
+        _obey_budgets(provider, processor, settings)
         carry_scope_into_thread_pools()
         carry_scope_into_responses()
         patch_langchain(provider)
@@ -160,6 +169,20 @@ def instrument(
         else:
             turn_off_meter()
         return current
+
+
+def _obey_budgets(provider: TracerProvider, processor: UsageSpanProcessor | None, settings: dict[str, Any]) -> None:
+    stored_budgets.of_resource = payer_of(origin_of(provider.resource.attributes, "", ""), Labels())
+    if processor:
+        follow_budgets(processor._store)
+        return
+    own_prices, (endpoint, token) = price_budgets_by(settings["prices"]), settings["server"]
+    follow_budgets(Server(endpoint, token, own_prices) if endpoint else None)
+
+
+def _forget_budgets() -> None:
+    forget_spend()
+    follow_budgets(None)
 
 
 def _merged_settings(database: Location | EllipsisType | None, named: dict[str, Any]) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """The settings and state of this process."""
 
 import os
+import sys
 import time
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import TypeVar
@@ -77,6 +79,13 @@ def export_content_from_environment() -> bool | None:
     """None if the variable is unset. Other instrumentations share it, so an unknown value means no, not an error."""
     given = os.environ.get("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "").strip().lower()
     return given in ("true", "span_only", "span_and_event") if given else None
+
+
+def current_trio_task() -> object | None:
+    with suppress(KeyError, AttributeError, RuntimeError):  # trio is not imported, not yet in full, or not running
+        task: object = sys.modules["trio"].lowlevel.current_task()
+        return task
+    return None
 
 
 def keep_latest(entries: OrderedDict[K, V], key: K, value: V, max_size: int) -> None:

@@ -4,9 +4,10 @@ import os
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from spanledger.instrumentation._shared.span_attributes import as_label, without_none
+from spanledger.instrumentation._shared.spend import Budget
 from spanledger.ledger import attributes as names
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.privacy.credentials import masked_name
@@ -15,32 +16,6 @@ _MAX_TAGS = 32  # they are put on every span, and a span holds 128 attributes
 
 _EndTask = Callable[[BaseException | None], None]
 """Ends a task. It is given the first error of any work that outlived the task's block."""
-
-
-@dataclass(eq=False)
-class RunningSpend:
-    """What a run, session or task has spent so far in this process."""
-
-    cost_nanos: int = 0
-    tokens: int = 0
-    missing_nanos: int = 0
-    missing_tokens: int = 0
-    """These two estimate what calls without usage have spent besides."""
-    stopped_requests: int = 0
-
-
-class BudgetLimits(NamedTuple):
-    """What a run, session or task may spend. A limit that is not set is infinite."""
-
-    owner: str
-    """The block as an error message names it, such as "the run 'nightly'"."""
-    cost_nanos: float
-    tokens: float
-
-
-class Budget(NamedTuple):
-    limits: BudgetLimits
-    spend: RunningSpend
 
 
 class TaskLifetime:

@@ -1,7 +1,7 @@
 """From facts to rows. Arrival order, batching and repeats cannot change the result."""
 
-from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from spanledger.ledger.accounting.calls.claims import Claims
@@ -10,7 +10,9 @@ from spanledger.ledger.accounting.tasks.subagents import ReportedSubagent, combi
 from spanledger.ledger.accounting.tasks.tally import Tally
 from spanledger.ledger.accounting.tasks.task import Replay, SettledTask, replays_of, tasks_of
 from spanledger.ledger.accounting.trace import SpanTree, TaskKey, run_id_of, task_key, time_order
+from spanledger.ledger.budgets import ALL, Account, period_at
 from spanledger.ledger.facts import Fact
+from spanledger.ledger.payers import payer_of
 from spanledger.ledger.pricing.book import PriceBook
 
 Tallies = dict[TaskKey, Tally]
@@ -21,6 +23,8 @@ class Settlement:
     tasks: list[SettledTask] = field(default_factory=list)
     run_events: list[tuple[str, Fact]] = field(default_factory=list)
     """Each run's id with a marker: its start, its end, or dropped spans that belong to none of its tasks."""
+    budget_stops: Counter[tuple[bytes, Account, int]] = field(default_factory=Counter)
+    """The number of stopped requests by trace, by account and by the start of the period."""
     reported_subagents: list[ReportedSubagent] = field(default_factory=list)
     reported_without_task: list[ReportedSubagent] = field(default_factory=list)
     """The reported sub-agents whose task is not among these traces."""
@@ -90,12 +94,22 @@ def settlement_of(tallies: dict[SpanTree, Tallies], *, only: set[TaskKey] | None
         if not (markers := [fact for fact in tree.notable if fact.marker]):
             continue
         all_markers += markers
+        settlement.budget_stops.update(_budget_stops(tree, markers))
         for fact in drops + [fact for fact in markers if fact.marker and fact.marker.kind.startswith("run_")]:
             place = tree.at(fact)
             settlement.run_events.append((run_id_of(fact.origin, place.labels, place.session_id, tree.trace_id), fact))
     if all_markers:
         _attach_reported(settlement, records_from_reports(all_markers))
     return settlement
+
+
+def _budget_stops(tree: SpanTree, markers: list[Fact]) -> Iterator[tuple[bytes, Account, int]]:
+    for fact in markers:
+        if stop := fact.marker and fact.marker.stop:
+            values = {**payer_of(fact.origin, tree.at(fact).labels), "model": stop.model, ALL: ALL}
+            if (value := values.get(stop.dimension)) is not None:
+                start_ns, _ = period_at(stop.period, fact.start_ns)
+                yield tree.trace_id, Account(stop.dimension, value, stop.period), start_ns
 
 
 def _attach_reported(settlement: Settlement, reports: list[ReportedSubagent]) -> None:

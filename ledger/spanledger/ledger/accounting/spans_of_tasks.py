@@ -76,7 +76,7 @@ def spans_to_delete(
         needed: set[bytes] = set()
         for fact, _, _, task_id in spans[tree].values():
             # A span stays if its task does, or if it is a marker, a duplicate or a replay that belongs elsewhere.
-            is_foreign = id(fact) in of_calls or (fact.marker and not fact.marker.dropped_spans)
+            is_foreign = id(fact) in of_calls or (fact.marker and not (fact.marker.dropped_spans or fact.marker.stop))
             if id(fact) not in gone and (task_id in staying_ids or is_foreign):
                 _keep_with_ancestors(tree, fact, needed)
             if task_id not in staying_ids and _brings_a_row(fact):

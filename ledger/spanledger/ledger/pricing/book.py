@@ -24,6 +24,7 @@ from spanledger.ledger.pricing.own_prices import OwnPrice, OwnPrices, first_ns_o
 from spanledger.ledger.pricing.price_file import PriceFile
 from spanledger.ledger.pricing.rates import Rates
 from spanledger.ledger.pricing.sellers import BILLED_BY_GROUNDED_PROMPT
+from spanledger.ledger.pricing.stand_ins import stand_in_for
 from spanledger.ledger.pricing.tariff import Tariff
 from spanledger.ledger.pricing.terms import CallTerms, Sale
 
@@ -57,6 +58,7 @@ class PriceBook:
         self.entries = OwnPrices(self.own.entries)
         self._tariff_in = lru_cache(maxsize=4096)(self._tariff)
         self.seller_name = lru_cache(maxsize=256)(lambda spelling, host: self.table.seller_name(spelling, host))
+        self.stand_in = lru_cache(maxsize=1024)(lambda terms, embeds: stand_in_for(self.table, terms, embeds))
         self._stated = lru_cache(maxsize=1024)(_stated_charge)
 
     @property

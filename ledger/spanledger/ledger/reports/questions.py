@@ -8,18 +8,9 @@ from typing import get_args
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.model_names import are_one_model, model_name
 from spanledger.ledger.models import Dimensions, TaskStatus
+from spanledger.ledger.payers import TAG_PREFIX
 from spanledger.ledger.reports.parameters import Period, period_range, to_ns
-from spanledger.ledger.store import (
-    DIMENSIONS,
-    MODEL_NAMES,
-    PERIODS,
-    TAG_PREFIX,
-    Filter,
-    GroupKey,
-    Question,
-    Snapshot,
-    TimeRange,
-)
+from spanledger.ledger.store import DIMENSIONS, MODEL_NAMES, PERIODS, Filter, GroupKey, Question, Snapshot, TimeRange
 from spanledger.ledger.text import label
 
 MAX_DIMENSIONS = 8
@@ -100,18 +91,30 @@ def listed(terms: OneOrMore, what: str = "Dimensions and filters", example: str 
 
 def _grouping(snapshot: Snapshot, name: str) -> str:
     """Checks a dimension to group by. `tag:a,model` is a list typed as one name, unless there is such a tag."""
-    if "," in name and not (name.startswith(TAG_PREFIX) and snapshot.dimensions.has_any(_dimension(snapshot, name))):
+    if "," in name and not (
+        name.startswith(TAG_PREFIX) and snapshot.dimensions.has_any(parse_dimension(snapshot, name))
+    ):
         raise BadInput(f"There is no dimension {name!r}. To group by several, give each one separately.")
-    return _dimension(snapshot, name)
+    return parse_dimension(snapshot, name)
 
 
-def _dimension(snapshot: Snapshot, name: str) -> str:
-    if name.strip() in DIMENSIONS:
+def parse_dimension(snapshot: Snapshot | None, name: str, choices: Sequence[str] = DIMENSIONS) -> str:
+    if name.strip() in choices:
         return name.strip()
     if name.startswith(TAG_PREFIX) and (tag := label(name[len(TAG_PREFIX) :])):
         return f"{TAG_PREFIX}{tag}"
-    nearest = _nearest_dimension(name, snapshot.dimensions.tags(_CANDIDATES))
-    raise BadInput(f"There is no dimension {name!r}.{nearest} Choose from {', '.join(DIMENSIONS)} or tag:NAME.")
+    nearest = _nearest_dimension(name, snapshot.dimensions.tags(_CANDIDATES) if snapshot else [], choices)
+    problem = f"{name.strip()} cannot be used here" if name.strip() in DIMENSIONS else f"There is no dimension {name!r}"
+    raise BadInput(f"{problem}.{nearest} Choose from {', '.join(choices)} or tag:NAME.")
+
+
+def split_filter(term: str) -> tuple[str, bool, str | None]:
+    """A filter's name, whether it excludes, and its value."""
+    name, equals, text = term.partition("=")
+    if not equals:
+        raise BadInput(f"A filter looks like status=failed or tag:env!=test, not {term!r}.")
+    value = label(text.lstrip() if name.endswith((" ", " !")) else text)
+    return name.removesuffix("!").strip(), name.endswith("!"), value
 
 
 def _filters(snapshot: Snapshot, terms: list[str], window: TimeRange) -> tuple[tuple[Filter, ...], TimeRange]:
@@ -119,12 +122,9 @@ def _filters(snapshot: Snapshot, terms: list[str], window: TimeRange) -> tuple[t
     values: dict[str, tuple[set[GroupKey], set[GroupKey]]] = defaultdict(lambda: (set(), set()))
     ranges: dict[str, list[tuple[int, int]]] = defaultdict(list)
     for term in terms:
-        name, equals, text = term.partition("=")
-        if not equals:
-            raise BadInput(f"A filter looks like status=failed or tag:env!=test, not {term!r}.")
-        excludes = name.endswith("!")
-        dimension = _dimension(snapshot, name.removesuffix("!").strip())
-        value: GroupKey = label(text.lstrip() if name.endswith((" ", " !")) else text)
+        value: GroupKey
+        name, excludes, value = split_filter(term)
+        dimension, text = parse_dimension(snapshot, name), term.partition("=")[2]
         if dimension in PERIODS:
             value, _ = period = period_range(dimension, text)
             ranges[dimension] += [] if excludes else [period]
@@ -140,9 +140,9 @@ def _filters(snapshot: Snapshot, terms: list[str], window: TimeRange) -> tuple[t
     return tuple(Filter(name, *map(frozenset, both)) for name, both in values.items()), window
 
 
-def _nearest_dimension(name: str, tags: list[str]) -> str:
+def _nearest_dimension(name: str, tags: list[str], choices: Sequence[str] = DIMENSIONS) -> str:
     """Suggests a dimension or a tag. A tag typed without its prefix, or a dimension typed with one, is near too."""
-    by_bare_name = {one.removeprefix(TAG_PREFIX).lower(): one for one in (*DIMENSIONS, *reversed(tags))}
+    by_bare_name = {one.removeprefix(TAG_PREFIX).lower(): one for one in (*choices, *reversed(tags))}
     found = get_close_matches(name.removeprefix(TAG_PREFIX).lower()[:200], by_bare_name, n=1)
     return f" Did you mean {by_bare_name[found[0]]}?" if found else ""
 

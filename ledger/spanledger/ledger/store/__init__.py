@@ -13,7 +13,6 @@ from spanledger.ledger.store.queries.questions import (
     MODEL_DIMENSIONS,
     MODEL_NAMES,
     PERIODS,
-    TAG_PREFIX,
     Filter,
     GroupKey,
     Question,

@@ -19,15 +19,16 @@ from uuid import uuid4
 
 import msgspec
 
-from spanledger.ledger.accounting.tasks.subtotals import NS_PER_DAY, NS_PER_MINUTE
+from spanledger.ledger.accounting.tasks.subtotals import NS_PER_MINUTE
+from spanledger.ledger.budgets import NS_PER_DAY
 from spanledger.ledger.errors import BadInput, LedgerError
 from spanledger.ledger.figures import FIGURES, OPTIONAL_FIGURES
+from spanledger.ledger.payers import TAG_PREFIX
 from spanledger.ledger.store.queries.questions import (
     CALL_DIMENSIONS,
     KIND,
     MODEL_DIMENSIONS,
     PERIODS,
-    TAG_PREFIX,
     TASK_DIMENSIONS,
     Filter,
     GroupKey,

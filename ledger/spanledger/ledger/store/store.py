@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
@@ -9,12 +10,14 @@ from typing import TypeVar
 
 from sqlalchemy import URL, Connection
 
+from spanledger.ledger.budgets import Account, BalanceFeed
 from spanledger.ledger.counters import LiveCounters
 from spanledger.ledger.dialects.reading import Batch
 from spanledger.ledger.errors import BadInput, LedgerError, StoreBusy, StoreUnavailable
 from spanledger.ledger.pricing.book import PriceBook
 from spanledger.ledger.pricing.changes import with_entries
 from spanledger.ledger.pricing.price_file import read_price_file
+from spanledger.ledger.store.balances import latest_cursor
 from spanledger.ledger.store.db import migrate, sqlite_files
 from spanledger.ledger.store.db.database import LOCK_WAIT_S, PATIENCE_S, Database, retry_while_busy
 from spanledger.ledger.store.db.location import FilePath, Location, default_location
@@ -23,8 +26,10 @@ from spanledger.ledger.store.facts import intake
 from spanledger.ledger.store.maintenance import prune, rebuild
 from spanledger.ledger.store.maintenance.rebuild import RebuildResult
 from spanledger.ledger.store.maintenance.selection import PruneExtent, PruneSelection, extent_of
+from spanledger.ledger.store.maintenance.stored_budgets import change_budget
 from spanledger.ledger.store.maintenance.stored_prices import StoredPrices
 from spanledger.ledger.store.queries.advice import AdviceQueries, DimensionQueries
+from spanledger.ledger.store.queries.budgets import BudgetQueries
 from spanledger.ledger.store.queries.prices import PriceQueries
 from spanledger.ledger.store.queries.questions import UsageQueries
 from spanledger.ledger.store.queries.reconciling import ReconcilingQueries
@@ -60,6 +65,7 @@ class Snapshot:
         self.advice = AdviceQueries(connection)
         self.reconciling = ReconcilingQueries(connection)
         self.savings = SavingsQueries(connection)
+        self.budgets = BudgetQueries(connection)
         self.rounds = RoundQueries(connection)
         self.prices = PriceQueries(connection)
 
@@ -108,6 +114,33 @@ class Store:
             return  # making a new file is left to the next write
         self.follow_replaced_file(create=False)
         self._prices.refresh()
+
+    @property
+    def has_budgets(self) -> bool:
+        """Whether the ledger had any when this process last settled. It runs no query."""
+        return self._scheduler.has_budgets
+
+    def change_budget(self, account: Account, max_cost_nanos: int | None) -> int | None:
+        """Sets a budget, or with None removes it. Returns the limit that it had."""
+        retry_while_busy(self.catch_up)
+        return retry_while_busy(partial(change_budget, self.database, account, max_cost_nanos))
+
+    def balance_feed(self, cursor: str | None) -> BalanceFeed:
+        """The budgets and balances that have changed since `cursor`. If none has, it costs one small query."""
+        if self.database.lacks_its_file or not self.database.is_prepared:
+            raise StoreUnavailable(f"{self.name} is not open.")
+        self.follow_replaced_file(create=False)
+        with self.database.connected() as connection:
+            if (latest := latest_cursor(connection)) == cursor:
+                return BalanceFeed(latest)
+        with self.database.reading() as connection:
+            return BudgetQueries(connection).feed(cursor, time.time_ns())
+
+    def settle_abandoned(self, age_s: float) -> bool:
+        """Settles some of what other processes have left for this long, as one that was killed does. True if any."""
+        if has_any := self._scheduler.adopt(age_s):
+            self.settle_backlog(unhurried=False)
+        return has_any
 
     def reset_in_child(self) -> None:
         """Call after a fork. The parent keeps its counters, and settles the traces that it stored."""

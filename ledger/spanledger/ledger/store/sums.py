@@ -33,10 +33,12 @@ from sqlalchemy import (
     union_all,
 )
 
-from spanledger.ledger.accounting.tasks.subtotals import NS_PER_DAY
+from spanledger.ledger.budgets import NS_PER_DAY
 from spanledger.ledger.figures import FIGURES
+from spanledger.ledger.store.balances import budgeted_dimensions, refresh_balances
 from spanledger.ledger.store.db import schema
 from spanledger.ledger.store.db.database import Database
+from spanledger.ledger.store.db.payers import SUBTOTALS_OF_TASKS
 from spanledger.ledger.store.db.schema import (
     BLOCK_SIZE,
     WHOLE_TASK,
@@ -65,7 +67,6 @@ from spanledger.ledger.store.db.statements import (
 _GroupBy = Mapping[str, ColumnElement[Any]]
 """The expressions to group by, under the names that the lines give them."""
 
-SUBTOTALS_OF_TASKS = subtotals.join(tasks, tasks.c.id == subtotals.c.task)
 CONCERNS_SUBTOTAL = (flags.c.task == subtotals.c.task) & (
     (flags.c.position == subtotals.c.position) | (flags.c.position == WHOLE_TASK)
 )
@@ -257,6 +258,7 @@ def refresh_sums(database: Database, *, up_to_mark: int) -> float:
                 break
             changed, reached = taken
             _update_runs_and_days(connection, changed.blocks, changed.run_ids)
+            refresh_balances(connection, budgeted_dimensions(connection), changed.blocks)
             _update_sessions(connection, changed.session_ids)
             _advance_block_versions(connection, changed.blocks)
         took_s += time.monotonic() - began

@@ -10,7 +10,7 @@ from spanledger.ledger.accounting.calls.call import BilledPass, CountedCall, has
 from spanledger.ledger.accounting.calls.sightings import charge_of, meter_sighting_in, usage_of
 from spanledger.ledger.accounting.calls.usage_checks import keys_in_scope
 from spanledger.ledger.diagnosis import was_cut_off
-from spanledger.ledger.facts import ExtraPass, Failure, ModelCallFact
+from spanledger.ledger.facts import ExtraPass, Failure, ModelCallFact, Usage
 from spanledger.ledger.figures import CALL_GAP_BITS, FLAG_BITS, REMEDIES, total
 from spanledger.ledger.pricing.book import CallPrice, PriceBook
 from spanledger.ledger.pricing.price_file import remedy_as_text
@@ -20,7 +20,7 @@ from spanledger.ledger.pricing.terms import CallTerms, tier_name
 from spanledger.ledger.usage_arithmetic import restatements, sum_usage, with_passes
 
 _MOST_TOKENS_OF_NO_OUTPUT = 8  # an empty answer may still count a few
-_GAPS_THAT_ESTIMATES_COVER = (FLAG_BITS["cut_off_calls"], FLAG_BITS["calls_without_usage"])
+_GAPS_THAT_ESTIMATES_COVER = FLAG_BITS["cut_off_calls"] | FLAG_BITS["calls_without_usage"]
 
 _terms_of = lru_cache(maxsize=1024)(CallTerms)  # a cache lookup is quicker than building the tuple
 
@@ -31,6 +31,8 @@ class PriceBreakdown(Struct, gc=False):
     answer: CallPrice | None
     passes: list[tuple[ExtraPass, CallPrice | None]]
     """Each pass has its own model's rates, and is held against a long-context threshold by itself."""
+    unpriced: list[tuple[CallTerms, Usage]]
+    """The parts that have no price."""
 
     @property
     def is_stated(self) -> bool:
@@ -48,8 +50,10 @@ class ProbableSpend(Struct, gc=False):
     cost_nanos: int
     """The cost of the parts that have a price."""
     tokens: int
-    unpriced: list[str | None]
-    """The model's name for each part that has no price."""
+    unpriced: dict[str | None, str | None]
+    """The model's name for each part that has no price, with the name of its stand-in, if it has one."""
+    stand_in_nanos: int
+    """What those parts cost at their stand-ins' rates."""
     is_whole: bool
     """True if an estimate covers all that the call is billed by, and every part has a price."""
 
@@ -93,10 +97,19 @@ def bill(call: CountedCall, prices: PriceBook, *, has_tools_below: bool) -> None
             call.flag("unread_usage", keys_in_scope(call.fact, [f"{cut.key}, which a limit on its length cut off"]))
         elif call.cost_nanos:
             call.flag("calls_at_assumed_rate", f"that no charge was lost when a limit on its length cut off {cut.key}")
-    if model_call.estimate and call.flags & CALL_GAP_BITS in _GAPS_THAT_ESTIMATES_COVER:
-        spend = probable_spend(model_call, prices, call.fact.start_ns, _names_if_metered(call))
-        if spend.is_whole:
-            call.missing_nanos = spend.cost_nanos - (call.cost_nanos or 0)
+    if model_call.estimate and call.flags & _GAPS_THAT_ESTIMATES_COVER:
+        _size_gaps(call, model_call, prices)
+    elif call.flags & FLAG_BITS["unpriced_calls"]:
+        _size_gaps(call, replace(model_call, estimate=None), prices)
+
+
+def _size_gaps(call: CountedCall, model_call: ModelCallFact, prices: PriceBook) -> None:
+    spend = probable_spend(model_call, prices, call.fact.start_ns, _names_if_metered(call))
+    beyond_cost, gaps = spend.cost_nanos - (call.cost_nanos or 0), call.flags & CALL_GAP_BITS
+    if spend.is_whole and gaps.bit_count() == 1 and gaps & _GAPS_THAT_ESTIMATES_COVER:
+        call.missing_nanos = beyond_cost
+    else:
+        call.stand_in_nanos = max(beyond_cost, 0) + spend.stand_in_nanos
 
 
 def probable_spend(
@@ -109,17 +122,24 @@ def probable_spend(
         versions.append(
             replace(model_call, usage=replace(estimate, units=units or None), raw_usage=None, partial=False)
         )
-    priced = [price_call(one, prices, start_ns, other_names).parts for one in versions]
-    usages, parts = [with_passes(usage_of(one), passes) for one in versions], priced[-1]
-    names = (model_call.response_model or model_call.request_model, *(one.model for one in passes))
-    unpriced = [name for name, part in zip(names, parts, strict=False) if part is None]
-    covers_answer = bool(estimate and parts[0] and _is_complete(versions[-1], parts[0].rates))
-    return ProbableSpend(
-        cost_nanos=max(sum(part.cost_nanos for part in one if part) for one in priced),
+    priced = [price_call(one, prices, start_ns, other_names) for one in versions]
+    usages, fullest = [with_passes(usage_of(one), passes) for one in versions], priced[-1]
+    covers_answer = bool(estimate and fullest.answer and _is_complete(versions[-1], fullest.answer.rates))
+    spend = ProbableSpend(
+        cost_nanos=max(sum(part.cost_nanos for part in one.parts if part) for one in priced),
         tokens=max((usage.input or 0) + (usage.output or 0) for usage in usages),
-        unpriced=unpriced,
-        is_whole=covers_answer and not unpriced and not any(map(_lacks_usage, passes)),
+        unpriced={},
+        stand_in_nanos=0,
+        is_whole=covers_answer and not fullest.unpriced and not any(map(_lacks_usage, passes)),
     )
+    for terms, usage in fullest.unpriced:
+        nearest = prices.stand_in(terms, model_call.embedding)
+        price = nearest and prices.price(nearest, usage, start_ns, is_sum=model_call.adds_up_requests)
+        spend.stand_in_nanos += price.cost_nanos if price else 0
+        spend.unpriced[terms.response_model or terms.request_model] = (
+            nearest.response_model if nearest and price else None
+        )
+    return spend
 
 
 def price_call(
@@ -138,12 +158,13 @@ def price_call(
         terms = _with_best_name(terms, model_call, prices, start_ns, other_names)
     charge_nanos = charge_of(model_call)
     answer = prices.price(terms, usage_of(model_call), start_ns, charge_nanos, is_sum=model_call.adds_up_requests)
-    call = PriceBreakdown(answer, [])
+    call = PriceBreakdown(answer, [], [] if answer else [(terms, usage_of(model_call))])
     if model_call.finish_reason in REFUSALS and call.answer and not call.is_stated:
         _price_refusal(call.answer, model_call)
     for extra in model_call.passes or ():
         own = terms._replace(response_model=extra.model, request_model=None) if extra.model else terms
-        call.passes.append((extra, None if call.is_stated else prices.price(own, extra.usage, start_ns)))
+        call.passes.append((extra, priced := None if call.is_stated else prices.price(own, extra.usage, start_ns)))
+        call.unpriced += [] if priced or call.is_stated else [(own, extra.usage)]
     return call
 
 

@@ -75,6 +75,8 @@ class CountedCall(Struct, gc=False, eq=False):
     cost_nanos: int | None = 0
     missing_nanos: int | None = None
     """An estimate of what the call cost beyond `cost_nanos`. It is set only if the call has a gap, with a size."""
+    stand_in_nanos: int = 0
+    """What budgets charge beyond `cost_nanos` where the gap has no size, as for a model without a price."""
     input_cost_nanos: int | None = None
     cache_saving_nanos: int = 0
     rates: Rates | None = None

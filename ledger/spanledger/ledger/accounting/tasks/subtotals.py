@@ -7,13 +7,13 @@ from typing import Literal, Self
 from msgspec import Struct
 
 from spanledger.ledger.accounting.calls.call import BilledPass, CountedCall
+from spanledger.ledger.budgets import NS_PER_DAY
 from spanledger.ledger.facts import Fact
 from spanledger.ledger.figures import CALL_FLAGS, FLAG_BITS, USAGE_COLUMNS, total
 from spanledger.ledger.reviews import Waste, WasteKind
 from spanledger.ledger.sums import Sums, add_up
 
 NS_PER_MINUTE = 60 * 10**9
-NS_PER_DAY = 86_400 * 10**9
 
 _USAGE_COLUMNS = tuple(USAGE_COLUMNS.items())
 _CALL_FLAG_BITS = tuple((name, FLAG_BITS[name]) for name in CALL_FLAGS)
@@ -48,6 +48,7 @@ class Subtotal(Struct, gc=False):
     sums: Sums
     waste: dict[WasteKind, Waste] | None = None
     """It is replaced and never changed, so copies can share it."""
+    stand_in_nanos: int = 0
 
     def add_waste(self, found: list[Waste]) -> None:
         known = self.waste or {}
@@ -146,7 +147,7 @@ def move_pass(billed: BilledPass, source: Sums, target: Sums) -> None:
 
 
 def _copied(subtotal: Subtotal) -> Subtotal:
-    return Subtotal(subtotal.split, subtotal.started_ns, copy(subtotal.sums), subtotal.waste)
+    return Subtotal(subtotal.split, subtotal.started_ns, copy(subtotal.sums), subtotal.waste, subtotal.stand_in_nanos)
 
 
 def _cell_of(subtotal: Subtotal) -> DayKey:

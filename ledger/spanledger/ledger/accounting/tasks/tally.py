@@ -182,6 +182,7 @@ class Tally:
             return
         subtotal = self._subtotal(call, "model", call.provider, call.model_name)
         add_model_call(subtotal.sums, call)
+        subtotal.stand_in_nanos += call.stand_in_nanos
         if found := waste_of(call):
             subtotal.add_waste(found)
         for one in call.passes:

@@ -6,10 +6,11 @@ The declarations are the `spanledger.*` attributes and `user.id`, which mean the
 from typing import Any
 
 from spanledger.ledger import attributes as names
+from spanledger.ledger.budgets import ALL, BUDGET_PERIODS, MAX_DIMENSION_CHARS
 from spanledger.ledger.dialects.producers.conventions import OPERATION, Reader
 from spanledger.ledger.dialects.stages.keys import FLAT_NODE_KEYS, NODE_NAME, KeyProfile
 from spanledger.ledger.dialects.values import NumberReader, boolean, dig, parsed
-from spanledger.ledger.facts import CallLabels, Fact, Labels, Marker, StatusReport, TaskEnd
+from spanledger.ledger.facts import BudgetStop, CallLabels, Fact, Labels, Marker, StatusReport, TaskEnd
 from spanledger.ledger.privacy.credentials import masked, masked_name
 from spanledger.ledger.spans import Attributes, SpanData, tags_in
 from spanledger.ledger.text import free_text, label
@@ -112,6 +113,9 @@ def _marker(fact: Fact, attributes: Attributes, numbers: NumberReader) -> Marker
             return Marker("dropped", dropped_spans=numbers.count(get(names.DROPPED_SPANS)) or 0)
         case "subagent":
             return Marker("subagent", report=_status_report(fact, attributes, numbers))
+        case "budget_stop" if (period := get(names.BUDGET_PERIOD)) in BUDGET_PERIODS:
+            dimension, model = label(get(names.BUDGET_DIMENSION)) or ALL, label(get(names.BUDGET_MODEL))
+            return Marker("budget_stop", stop=BudgetStop(dimension[:MAX_DIMENSION_CHARS], period, model))
     return None
 
 

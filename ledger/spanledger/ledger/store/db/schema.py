@@ -1,6 +1,6 @@
 """The tables as of the latest migration. They are private; users query the views of docs/reference/api.md.
 
-`traces`, `fact_chunks`, `messages` and `settings` hold what was received. All else is derived, and can be rebuilt.
+`traces`, `fact_chunks`, `messages`, `settings` and `budgets` hold what was received. All else is derived from them.
 """
 
 from typing import Any
@@ -9,7 +9,7 @@ from sqlalchemy import BigInteger, Column, Double, Index, Integer, LargeBinary, 
 
 from spanledger.ledger.figures import FIGURES, UNKNOWN_UNLESS_REPORTED
 
-REVISION = "0009"
+REVISION = "0010"
 VERSION_TABLE = "spanledger_version"
 
 metadata = MetaData()
@@ -198,6 +198,7 @@ subtotals = _table(
     *_texts("provider", "model", "model_family", "tier", "agent", "node", "tool", "service", "environment", "user_id"),
     _tag_set(),
     *_numbers(*FIGURES),
+    *_numbers("stand_in_nanos"),  # what only budgets charge, for calls without a price
     sqlite_with_rowid=False,
 )
 
@@ -370,6 +371,36 @@ subagents = _table(
 _index(subagents, "trace")
 _index(subagents, "session_id")
 
+# The columns are those of an `Account`.
+budgets = _table(
+    "budgets",
+    *(_key(name, Text) for name in ("dimension", "period", "value")),
+    _required("max_cost_nanos"),
+    sqlite_with_rowid=False,
+)
+
+# These are kept for each dimension that has a budget. `balances.py` describes them.
+balance_blocks = _table(
+    "balance_blocks",
+    *(_key("dimension", Text), _key("started_ns"), _key("value", Text), _key("block")),
+    _required("spent_nanos", Double),
+    sqlite_with_rowid=False,
+)
+_index(balance_blocks, "block", "dimension")
+
+
+def _account_in_period() -> list[Column[Any]]:
+    return [_key("dimension", Text), _key("period", Text), _key("started_ns"), _key("value", Text)]
+
+
+balances = _table(
+    "balances", *_account_in_period(), _required("spent_nanos", Double), _required("version"), sqlite_with_rowid=False
+)
+_index(balances, "version")
+
+budget_stops = _table("budget_stops", *_account_in_period(), _key("trace"), _required("count"), sqlite_with_rowid=False)
+_index(budget_stops, "trace")
+
 # The tables whose rows are deleted with their `task`, and with their `trace`. `call_index` has rows of many traces.
 TASK_TABLES = (calls, steps, subtotals, flags, waste, tags, findings)
-TRACE_TABLES = (tasks, run_events, subagents, rounds, links, claims, fact_chunks, messages)
+TRACE_TABLES = (tasks, run_events, budget_stops, subagents, rounds, links, claims, fact_chunks, messages)

@@ -11,6 +11,7 @@ PRICE_STATE = "price_state"
 WRITE_PROBE = "write_probe"
 LAST_ROUND_SEQ = "last_round_seq"
 LAST_BLOCK_VERSION = "last_block_version"
+BALANCE_CURSOR = "balance_cursor"
 
 
 def get_setting(connection: Connection, name: str) -> str:

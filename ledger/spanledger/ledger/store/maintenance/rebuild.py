@@ -7,12 +7,13 @@ from typing import NamedTuple
 from sqlalchemy import ColumnElement, Connection, func, select
 
 from spanledger.ledger.store.db.database import Database, retry_while_busy
+from spanledger.ledger.store.db.payers import SUBTOTALS_OF_TASKS
 from spanledger.ledger.store.db.schema import calls, subtotals, tasks, traces
 from spanledger.ledger.store.maintenance.selection import pages_where
 from spanledger.ledger.store.queries.records import groups_from
 from spanledger.ledger.store.settle.scheduler import in_transactions
 from spanledger.ledger.store.settle.settler import Settler
-from spanledger.ledger.store.sums import SUBTOTALS_OF_TASKS, added_up, lines_of
+from spanledger.ledger.store.sums import added_up, lines_of
 from spanledger.ledger.sums import Sums
 
 SumsByModel = dict[tuple[str | None, str | None], Sums]

@@ -257,6 +257,7 @@ class _RedactionBatch:
             return name(one) if one in erasure.ended else None
 
         _clear(connection, [tasks.c.skip_reason], keys)
+        delete_in(connection, schema.budget_stops.c.trace, set_aside)
         of_calls = (*calls.c["metric_key", "event_id", "user_id"], schema.subtotals.c.user_id)
         _rename(connection, [*tasks.c["user_id", "subject_path", "subject_id"], *of_calls], keys, name)
         of_person = {one for row in set_aside_rows for one in (row.user_id, row.subject_path, row.subject_id)}

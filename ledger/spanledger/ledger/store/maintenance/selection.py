@@ -1,5 +1,6 @@
 """What a prune or an erasure selects, how much that is, and paging through any number of traces in little memory."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -20,15 +21,18 @@ from spanledger.ledger.accounting.redaction import (
     mentions,
 )
 from spanledger.ledger.accounting.trace import PlaceInTrace, SpanTree, run_id_of
+from spanledger.ledger.budgets import Account, Budgets, period_at
 from spanledger.ledger.facts import Fact
+from spanledger.ledger.payers import TAG_PREFIX, payer_of
+from spanledger.ledger.store.balances import spend_by_value
 from spanledger.ledger.store.db.database import Database
 from spanledger.ledger.store.db.schema import HAS_GENAI, SET_ASIDE, calls, run_events, subtotals, tasks, traces
 from spanledger.ledger.store.db.statements import among, batches, select_in, summed
 from spanledger.ledger.store.facts.stored_traces import StoredTrace, find_traces, load_readable
+from spanledger.ledger.store.queries.budgets import stored_budgets
 from spanledger.ledger.store.queries.questions import (
     OF_EARLIER_FORMAT,
     SINCE_FORMAT_0008,
-    TAG_PREFIX,
     Filter,
     Question,
     task_matches,
@@ -67,6 +71,8 @@ class PruneSelection:
     where: tuple[Filter, ...] = ()
     erases: bool = False
     """When only the tasks' content is removed, also replace the names of their person with pseudonyms."""
+    passes_over_ns: int = 0
+    """Leaves alone the traces that began before this, because an earlier removal by time alone has seen to them."""
 
     def holds(self, run_id: str, started_ns: int) -> bool:
         """True if the run and the time are selected. It does not check the filters."""
@@ -78,10 +84,8 @@ class PruneSelection:
         run_id = run_id_of(origin, labels, place.session_id, fact.trace_id)
         if not self.holds(run_id, fact.start_ns):
             return False
-        values = {f"{TAG_PREFIX}{name}": value for name, value in origin.tags + labels.tags}
-        values |= {"run": run_id} if run_id != fact.trace_id.hex() else {}
-        own = {"session": place.session_id, "user": labels.user}
-        return self.admits({**values, **own, "service": origin.service, "environment": origin.environment})
+        named_run = run_id if run_id != fact.trace_id.hex() else None
+        return self.admits({**payer_of(origin, labels), "run": named_run, "session": place.session_id})
 
     def sessions_in(self, trace: StoredTrace) -> _SessionsOfSpans:
         """Sorts a trace's sessions by the labels of its spans, for when its rows cannot tell."""
@@ -103,7 +107,7 @@ class PruneSelection:
     @cached_property
     def matched_names(self) -> set[str]:
         """The users and tag values that the filters ask for. A single call may have one that its task lacks."""
-        by_payer = (one for one in self.where if one.dimension == "user" or one.dimension.startswith(TAG_PREFIX))
+        by_payer = (one for one in self.where if _names_people(one.dimension))
         return {str(value) for one in by_payer for value in one.allowed - {None}}
 
     @cached_property
@@ -132,7 +136,9 @@ class PruneSelection:
         """Selects traces by what was noted on arrival. Filters select none here, since they need the spans."""
         if self.where:
             return false()
-        return self._of_run(func.coalesce(traces.c.run_id, traces.c.session_id)) & self._is_early(traces.c.started_ns)
+        is_due = traces.c.started_ns >= self.passes_over_ns if self.passes_over_ns else true()
+        of_run = self._of_run(func.coalesce(traces.c.run_id, traces.c.session_id))
+        return of_run & self._is_early(traces.c.started_ns) & is_due
 
     @property
     def _has_only_early_spend(self) -> ColumnElement[bool]:
@@ -251,6 +257,10 @@ class PruneExtent(Record):
     """The sessions that keep their ids in an erasure, since they hold other tasks. So do the `shared_runs`."""
     shared_runs: int = 0
     unreadable_traces: int = 0
+    lowered_balances: list[Account] = field(default_factory=list)
+    """The accounts under a budget that lose spend of their current period."""
+    naming_budgets: list[Account] = field(default_factory=list)
+    """The budgets that name the person of an erasure. They stay, since without one the person could spend more."""
 
     @property
     def cost_nanos(self) -> Any:
@@ -267,6 +277,9 @@ def extent_of(connection: Connection, selection: PruneSelection, runs_named: int
     ids = union(select(tasks.c.run_id).where(selection.tasks), select(run_events.c.run_id).where(selection.events))
     run_ids, matches = ids.subquery(), FilterMatches(connection, selection)
     without_rows = select(func.count()).select_from(traces).where(selection.traces, _HAS_NO_TASK, _HAS_NO_EVENT)
+    budgets = stored_budgets(connection)
+    lowered = list(_lowered_balances(connection, selection, budgets))
+    names = selection.matched_names | {account.value for account in lowered} if selection.erases else set()
     return replace(
         flagged_records(PruneExtent, rows, raised)[0],
         run_count=connection.scalar(select(func.count()).select_from(run_ids)),
@@ -275,7 +288,27 @@ def extent_of(connection: Connection, selection: PruneSelection, runs_named: int
         shared_sessions=len(matches.shared_sessions),
         shared_runs=len(matches.shared_runs),
         unreadable_traces=matches.unreadable,
+        lowered_balances=lowered,
+        naming_budgets=[one for one in budgets.limits if one.value in names and _names_people(one.dimension)],
     )
+
+
+def _lowered_balances(connection: Connection, selection: PruneSelection, budgets: Budgets) -> Iterator[Account]:
+    for dimension, period in budgets.kinds:
+        if selection.erases and not _names_people(dimension):
+            continue
+        is_current = subtotals.c.started_ns >= period_at(period, time.time_ns())[0]
+        selected = select(tasks.c.id).where(selection.tasks).correlate(None)
+        query = spend_by_value(connection, dimension).where(is_current, subtotals.c.task.in_(selected))
+        for value, _ in connection.execute(query):
+            is_renamed = dimension == "user" or mentions(value, casefolded(selection.matched_names))
+            is_lost = not selection.erases or is_renamed or value in selection.matched_names
+            if is_lost and budgets.limit_of(account := Account(dimension, value, period)) is not None:
+                yield account
+
+
+def _names_people(dimension: str) -> bool:
+    return dimension == "user" or dimension.startswith(TAG_PREFIX)
 
 
 def candidate_traces(database: Database, matches: FilterMatches) -> TracePages:

@@ -6,13 +6,13 @@ from typing import Any
 from sqlalchemy import ColumnElement, Select, and_, exists, func, select, text, true, union_all
 
 from spanledger.ledger.facts import Origin
+from spanledger.ledger.payers import TAG_PREFIX
 from spanledger.ledger.store.db import schema
 from spanledger.ledger.store.db.schema import days, findings, run_events, subtotals, tags, tasks
 from spanledger.ledger.store.facts.stored_traces import UNREADABLE, unpack
 from spanledger.ledger.store.queries.questions import (
     OF_EARLIER_FORMAT,
     SINCE_FORMAT_0008,
-    TAG_PREFIX,
     TASK_DIMENSIONS,
     Question,
     SpendSource,

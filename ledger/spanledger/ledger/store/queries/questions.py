@@ -24,9 +24,12 @@ from sqlalchemy import (
 )
 
 from spanledger.ledger.accounting.calls.call import DEFAULT_AGENT
-from spanledger.ledger.accounting.tasks.subtotals import NS_PER_DAY, NS_PER_MINUTE
+from spanledger.ledger.accounting.tasks.subtotals import NS_PER_MINUTE
+from spanledger.ledger.budgets import NS_PER_DAY
 from spanledger.ledger.figures import CALL_GAP_BITS, CALL_GAPS, FIGURES, TASK_FLAGS
+from spanledger.ledger.payers import TAG_PREFIX
 from spanledger.ledger.pricing.terms import STANDARD_TIER
+from spanledger.ledger.store.db.payers import SUBTOTALS_OF_TASKS, user_of, with_tag
 from spanledger.ledger.store.db.schema import (
     BLOCK_SIZE,
     DAILY_KEYS,
@@ -36,16 +39,14 @@ from spanledger.ledger.store.db.schema import (
     days,
     flags,
     subtotals,
-    tags,
     tasks,
     waste,
 )
 from spanledger.ledger.store.db.statements import ZERO, MonthStart, rounded_down, summed
 from spanledger.ledger.store.queries.records import GroupSums, Queries, groups_from
-from spanledger.ledger.store.sums import SUBTOTALS_OF_TASKS, WASTE_OF_SUBTOTAL, added_up, grouped, lines_of
+from spanledger.ledger.store.sums import WASTE_OF_SUBTOTAL, added_up, grouped, lines_of
 from spanledger.ledger.sums import Sums, add_up
 
-TAG_PREFIX = "tag:"
 PERIODS = ("hour", "day", "month")
 MODEL_NAMES = ("model", "model_family")
 MODEL_DIMENSIONS = (*MODEL_NAMES, "provider", "tier")
@@ -198,10 +199,7 @@ class SpendSource:
         self.question, self.rows, self.source = question, rows, joined
         self._tags: dict[str, ColumnElement[Any]] = {}
         for name in sorted(name for name in question.names if name.startswith(TAG_PREFIX)):
-            tag = tags.alias()
-            is_of_row = (tag.c.task == rows.c.task) & (tag.c.tag_set == rows.c.tag_set)
-            self.source = self.source.outerjoin(tag, is_of_row & (tag.c.name == name[len(TAG_PREFIX) :]))
-            self._tags[name] = tag.c.value
+            self.source, self._tags[name] = with_tag(self.source, rows, name)
 
     def column(self, name: str) -> ColumnElement[Any]:
         return self.rows.c[name]
@@ -212,7 +210,7 @@ class SpendSource:
         if dimension in (*CALL_DIMENSIONS, KIND):
             return self.column(dimension)
         if dimension == "user":
-            return func.coalesce(self.rows.c.user_id, tasks.c.user_id)
+            return user_of(self.rows)
         if dimension in TASK_DIMENSIONS:
             return TASK_DIMENSIONS[dimension]
         if dimension not in PERIODS:

@@ -5,7 +5,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, case, func, select
 
-from spanledger.ledger.accounting.tasks.subtotals import NS_PER_DAY
+from spanledger.ledger.budgets import NS_PER_DAY
 from spanledger.ledger.figures import FLAG_BITS, gaps_hiding
 from spanledger.ledger.store.db.schema import calls, flags, price_entries, subtotals, tasks
 from spanledger.ledger.store.db.statements import rounded_down

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from sqlalchemy import BigInteger, ColumnElement, case, cast, func, select
 
+from spanledger.ledger.store.db.payers import SUBTOTALS_OF_TASKS
 from spanledger.ledger.store.db.schema import NOT_IN_FEED, flags, rounds, sessions, subtotals, tasks, traces
 from spanledger.ledger.store.db.settings import LAST_ROUND_SEQ, get_setting
 from spanledger.ledger.store.db.statements import select_in, summed
 from spanledger.ledger.store.queries.records import IN_ORDER, Queries, Record, StatusSums, flagged_records, records
-from spanledger.ledger.store.sums import CONCERNS_SUBTOTAL, SUBTOTALS_OF_TASKS, flags_by, sums_by
+from spanledger.ledger.store.sums import CONCERNS_SUBTOTAL, flags_by, sums_by
 
 _BY_STATUS = (
     sums_by(tasks.c.session_id.label("owner"), tasks.c.status)

@@ -215,6 +215,7 @@ def subtotal_rows(key: int, task: SettledTask) -> list[TableRow]:
             environment=split.environment,
             user_id=split.user,
             tag_set=split.tag_set,
+            stand_in_nanos=_storable(subtotal.stand_in_nanos) if subtotal.stand_in_nanos else None,
             **_figures(subtotal.sums),
         )
         for position, (split, subtotal) in enumerate(subtotals.recent.items(), subtotals.first_index)

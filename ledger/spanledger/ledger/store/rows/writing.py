@@ -14,6 +14,7 @@ from spanledger.ledger.accounting.tasks.task import SettledTask
 from spanledger.ledger.store.db import schema
 from spanledger.ledger.store.db.schema import (
     NOT_IN_FEED,
+    budget_stops,
     calls,
     findings,
     flags,
@@ -33,7 +34,7 @@ from spanledger.ledger.store.sums import mark_stale
 from spanledger.ledger.text import hex_digest
 
 _RoundKey = tuple[str, str]  # session id and round id
-_RoundRow = row_type(rounds)
+_RoundRow, _StopRow = row_type(rounds), row_type(budget_stops)
 _WITH_FINAL_ROWS = (calls, steps, subtotals, flags, waste)  # a growing trace replaces only its provisional rows here
 _DELETE_ROUND = rounds.delete().where(
     rounds.c.session_id == bindparam("session"), rounds.c.round_id == bindparam("round")
@@ -52,6 +53,7 @@ def write_results(connection: Connection, keys: dict[bytes, int], settlements: l
     events_before = select_in(connection, select(run_events.c.run_id), run_events.c.trace, keys.values())
     _clear_tasks(connection, before, settled)
     delete_in(connection, run_events.c.trace, keys.values())
+    delete_in(connection, budget_stops.c.trace, keys.values())
     delete_in(connection, subagents.c.trace, in_full)
     for key, ids in in_part.items():
         for batch in batches(ids):
@@ -65,6 +67,11 @@ def write_results(connection: Connection, keys: dict[bytes, int], settlements: l
         _add_task(new, task_keys[task.task_id], task, keys)
     events = [event for settlement in settlements for event in settlement.run_events]
     new[run_events] += [building.run_event_row(keys[fact.trace_id], run_id, fact) for run_id, fact in events]
+    new[budget_stops] += [
+        _StopRow(trace=keys[trace_id], started_ns=start_ns, count=count, **account._asdict())
+        for settlement in settlements
+        for (trace_id, account, start_ns), count in settlement.budget_stops.items()
+    ]
     new[subagents] += [
         building.subagent_row(keys[one.first.trace_id], one.task_id, position, one.session_id, one.record)
         for settlement in settlements

@@ -11,13 +11,15 @@ from sqlalchemy import func, literal_column, select, text
 
 from spanledger.ledger.errors import StoreBusy
 from spanledger.ledger.store.db.database import Database
-from spanledger.ledger.store.db.schema import IS_DIRTY, IS_UNNOTED, traces
+from spanledger.ledger.store.db.schema import IS_DIRTY, IS_UNNOTED, budgets, stale_sums, traces
 from spanledger.ledger.store.db.statements import select_in
 from spanledger.ledger.store.settle.settler import REST_PER_WORK, Settler, TraceVersions
 from spanledger.ledger.store.sums import advance_round_feed, refresh_sums, what_is_stale
 
 SPANS_PER_TRANSACTION = 8_500
 ROOT_WAIT_S = 5.0  # unless a reader asks, a trace waits this long for its root, so that most are settled only once
+REST_PER_WORK_UNDER_BUDGETS = 1
+ADOPTED_AT_ONCE = 200
 STUCK_AFTER_S = 30.0
 UNNOTED_AT_ONCE = 5_000
 
@@ -33,6 +35,9 @@ _STATES: Any = select(
     literal_column(f"({IS_UNNOTED})").label("is_unnoted"),
 )
 _BACKLOG = select(func.sum(traces.c.received - traces.c.settled)).where(text(IS_DIRTY))
+_HAS_BUDGETS = select(select(budgets.c.period).exists())
+_OLDEST_DIRTY = select(traces.c.trace_id, traces.c.touched_ns).where(text(IS_DIRTY)).order_by(traces.c.id)
+_IS_ANY_LEFT = select(_DIRTY.exists(), select(func.min(stale_sums.c.id)).scalar_subquery())
 
 
 class _TraceState(Struct, gc=False):
@@ -51,6 +56,8 @@ class _TraceState(Struct, gc=False):
 class SettleScheduler:
     def __init__(self, database: Database, settler: Settler, *, own_traces_only: bool = False) -> None:
         self._database, self._settler, self._own_traces_only = database, settler, own_traces_only
+        self.has_budgets = False
+        """Whether the ledger had any at the last look. Other processes then await each call, so little is put off."""
         self.forget_traces()
 
     def forget_traces(self) -> None:
@@ -62,6 +69,7 @@ class SettleScheduler:
         self._blocked_by: dict[int, int | None] = {}
         """Maps each complete trace that was put off to a related trace that is still arriving."""
         self._sums_rest_until = 0.0
+        self._mark_seen: int | None = None
         self._trying_since: float | None = None
         self._failing_since: float | None = None
         self._summing_since: float | None = None
@@ -72,6 +80,15 @@ class SettleScheduler:
         if self._own_traces_only:
             with self._own_lock:
                 self._own_traces.update(dict.fromkeys(trace_ids, object()))
+
+    def adopt(self, age_s: float) -> bool:
+        """Takes on some of what others have left unsettled or unsummed for this long. True if there is any."""
+        before_ns, earlier_mark = time.time_ns() - age_s * 1e9, self._mark_seen
+        with self._database.connected() as connection:
+            is_dirty, self._mark_seen = connection.execute(_IS_ANY_LEFT).one()
+            oldest = connection.execute(_OLDEST_DIRTY.limit(ADOPTED_AT_ONCE)).all() if is_dirty else []
+        self.note_stored(left := [trace_id for trace_id, touched_ns in oldest if touched_ns < before_ns])
+        return bool(left or (self._mark_seen and (self._mark_seen == earlier_mark or not age_s)))
 
     def backlog(self) -> int:
         with self._database.reading() as connection:
@@ -137,12 +154,15 @@ class SettleScheduler:
                 unnoted, dirty = [row for row in rows if row.is_unnoted], [row for row in rows if row.is_dirty]
             else:
                 unnoted, dirty = _states(connection.execute(_UNNOTED).all()), _states(connection.execute(_DIRTY).all())
+            self.has_budgets = bool(connection.scalar(_HAS_BUDGETS))
+            self._settler.rest_per_work = REST_PER_WORK_UNDER_BUDGETS if self.has_budgets else REST_PER_WORK
             return unnoted, dirty, any(what_is_stale(connection))
 
     def _due_now(self, dirty: list[_TraceState]) -> list[_TraceState]:
         now, settler = time.monotonic(), self._settler
         resting = settler.resting_until = {key: at for key, at in list(settler.resting_until.items()) if at > now}
-        awaited = {row.id: self._awaited_until.get(row.id, now + ROOT_WAIT_S) for row in dirty if row.awaits_root}
+        rootless = () if self.has_budgets else (row.id for row in dirty if row.awaits_root)
+        awaited = {key: self._awaited_until.get(key, now + ROOT_WAIT_S) for key in rootless}
         self._awaited_until = {key: at for key, at in awaited.items() if at > now}
         self._blocked_by = {
             row.id: other for row in dirty if (other := self._blocked_by.get(row.id)) in self._awaited_until
@@ -181,7 +201,7 @@ class SettleScheduler:
         if unhurried and time.monotonic() < self._sums_rest_until:
             return False
         took_s = refresh_sums(self._database, up_to_mark=last_mark)
-        self._sums_rest_until = time.monotonic() + min(took_s * REST_PER_WORK, ROOT_WAIT_S)
+        self._sums_rest_until = time.monotonic() + min(took_s * self._settler.rest_per_work, ROOT_WAIT_S)
         return True
 
     def _forget_settled(self, settled: dict[bytes, object], *, but: set[bytes]) -> None:

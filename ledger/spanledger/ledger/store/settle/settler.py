@@ -48,7 +48,7 @@ class Settler:
     def __init__(self, database: Database, counters: LiveCounters, prices: LoadedPrices) -> None:
         self._database, self.counters, self._prices = database, counters, prices
         self._growing_priced_by: PriceBook | None = None
-        self.committed_at = 0.0
+        self.committed_at, self.rest_per_work = 0.0, REST_PER_WORK
         self.forget_traces()
 
     def forget_traces(self) -> None:
@@ -124,7 +124,7 @@ class Settler:
             self._prices.load(to_price=True)  # with no lock held, or every process would make the others wait for it
         self.counters.add(anomalous_value=txn.mode_conflicts)
         now = self.committed_at = time.monotonic()
-        self.resting_until.update(dict.fromkeys(txn.long_traces, now + (now - began) * REST_PER_WORK))
+        self.resting_until.update(dict.fromkeys(txn.long_traces, now + (now - began) * self.rest_per_work))
         self._remember(txn.grown)
 
     def _remember(self, grown: GrowingTraces) -> None:

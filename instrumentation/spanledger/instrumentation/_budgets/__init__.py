@@ -1,0 +1,1 @@
+"""Budgets in this process: their limits, what is spent and held against them, and stopping a request."""

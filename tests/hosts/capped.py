@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 
 sys.modules["langchain_core"] = None  # as if it were not installed, which saves each process seconds
 
@@ -13,8 +14,9 @@ from spanledger.instrumentation import BudgetExceeded, instrument, task  # noqa:
 
 instrument(None if "SPANLEDGER_ENDPOINT" in os.environ else os.environ["SPANLEDGER_DATABASE"])
 asgi, jobs = FastAPI(), Celery(broker="filesystem://")
-folders = dict.fromkeys(("data_folder_in", "data_folder_out", "control_folder"), os.environ["QUEUE"])
-jobs.conf.broker_transport_options = {**folders, "polling_interval": 0.02}
+QUEUE = Path(os.environ["QUEUE"])
+folders = {"data_folder_in": QUEUE, "data_folder_out": QUEUE / "new", "control_folder": QUEUE / "control"}
+jobs.conf.broker_transport_options = {name: str(path) for name, path in folders.items()} | {"polling_interval": 0.02}
 jobs.conf.worker_enable_remote_control = False
 jobs.conf.worker_prefetch_multiplier = 0
 client, async_client = OpenAI(max_retries=0), AsyncOpenAI(max_retries=0)
@@ -41,6 +43,8 @@ async def ask(customer: str):
 @asgi.post("/later/{customer}")
 def later(customer: str):
     job.delay(customer)
+    for message in (QUEUE / "new").iterdir():  # this broker would let a worker read a message that is half written
+        message.rename(QUEUE / message.name)
 
 
 @jobs.task(name="job", throws=(BudgetExceeded,))

@@ -68,7 +68,7 @@ def test_the_providers_bill_stays_within_the_bound(way, start, store, ledger, da
 
     bill, log, lag_s = [], tmp_path / "log", 2
     log.touch()
-    (tmp_path / "queue").mkdir()
+    (tmp_path / "queue" / "new").mkdir(parents=True)
     set_budget(store, 1000, each="tag:customer")
     set_budget(store, CAP_CENTS / 100, where="tag:customer=acme")
     with ExitStack() as stack:
@@ -89,7 +89,7 @@ def test_the_providers_bill_stays_within_the_bound(way, start, store, ledger, da
         service.kill()  # halfway to the cap, with spans under way
         service = Service(start, env, log)
         lost = len(billed("acme")) - round(ledger.budgets("tag:customer=acme").items[0].spent_usd * 100)
-        while not billed("acme") or time.monotonic() - billed("acme")[-1] < lag_s + 1:
+        while 402 not in statuses or time.monotonic() - billed("acme")[-1] < lag_s + 1:
             statuses.append(service.round())
             assert len(statuses) < 2 * CAP_CENTS
         before_restart = len(billed("acme"))

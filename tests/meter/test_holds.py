@@ -28,7 +28,7 @@ from tests.support.clients import (
     openai_at,
 )
 from tests.support.server import eventually
-from tests.support.wire import refusal, whole
+from tests.support.wire import Answer, refusal, whole
 
 CALLS = 200
 LONG_TEXT = "Twelve boxes of oolong were sold in the shop. " * 175  # about 2,000 tokens
@@ -196,6 +196,15 @@ def test_short_answers_before_do_not_shrink_the_hold_of_a_request_with_a_higher_
             async_openai(wire.url), lambda client: client.chat.completions.create(**GPT, max_completion_tokens=8000), 50
         )
     assert 10 <= len(wire.requests) - 1 <= 12
+
+
+def test_requests_that_cannot_be_measured_hold_what_the_last_cost(wire):
+    async def speak(client):
+        await client.audio.speech.create(model="tts-1", voice="alloy", input="x" * 1000)
+
+    wire.answer_to = slowly(lambda _: Answer([b"sound"], "audio/mpeg"))
+    with task(max_cost=0.15):  # at $15 for a million characters
+        assert gathered(async_openai(wire.url), speak, 40) == 30
 
 
 def test_an_ample_budget_makes_nobody_wait(wire):

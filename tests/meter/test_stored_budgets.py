@@ -178,6 +178,14 @@ def test_a_model_has_one_balance_under_all_its_names(asked_for, store, database,
 
 
 @sqlite_only
+def test_a_gateways_fallback_does_not_tie_a_model_to_anothers_budget(store, database, ask):
+    set_budget(store, 0.01, where="model=gpt-5")
+    instrument(database)
+    ask("gpt-5-mini"), ask("gpt-5-mini", "gpt-5")
+    assert [calls_until_stopped(ask, model, most=2) for model in ("gpt-5", "gpt-5-mini")] == [0, 2]
+
+
+@sqlite_only
 def test_langchain_and_model_call_are_stopped_and_each_stop_counts_once(store, database, ledger, wire):
     set_budget(store, 0)
     tracing = instrument(database)

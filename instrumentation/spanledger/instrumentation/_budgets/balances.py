@@ -101,7 +101,7 @@ class StoredBudgets:
             self._in_use: dict[_Key, Budget] = {}
             self._day = 0
             self._answers_as: OrderedDict[str, str] = OrderedDict()
-            """The model that has answered for each name that is not its own, such as a deployment's."""
+            """The model that has answered for each name that was asked for, such as a deployment's."""
 
     @property
     def exist(self) -> bool:
@@ -135,7 +135,11 @@ class StoredBudgets:
         return found
 
     def note_answer(self, asked_for: str | None, answered_by: str | None) -> None:
-        if asked_for and answered_by:
+        """A name that has once been answered by its own model keeps to that, whatever a gateway falls back on."""
+        if not (asked_for and answered_by):
+            return
+        known = self._answers_as.get(asked_for)
+        if not known or budgeted_model(known) != budgeted_model(asked_for):
             keep_latest(self._answers_as, asked_for, answered_by, _MAX_ALIASES)
 
     def follow(self, feed: BalanceFeed) -> None:

@@ -22,7 +22,6 @@ from spanledger.ledger.text import hex_digest
 
 FIRST_FETCH_S = 2.0
 FETCH_EVERY_S, FETCH_AFTER_A_CHANGE_S = 1.0, 0.5
-_ABANDONED_AFTER_S = 1.0
 _TIDY_EVERY_S = 5.0
 _SERVER_TIMEOUT_S = 10.0
 _STATUS_ADVICE = {401: " Set SPANLEDGER_FIGURES_TOKEN to the server's.", 404: " It must be a server of this release."}
@@ -83,18 +82,17 @@ class _Follower:
 
     def _work(self) -> None:
         otel_context.attach(otel_context.set_value(otel_context._SUPPRESS_INSTRUMENTATION_KEY, True))
-        # A forked child has its parent's balances, and leaves the first second to its own work.
-        pause_s, tidy_at = 0.0 if self._cursor is None else FETCH_AFTER_A_CHANGE_S, 0.0
+        pause_s = 0.0 if self._cursor is None else FETCH_AFTER_A_CHANGE_S  # a forked child has its parent's balances
+        tidy_at = 0.0
         while not self.stopping.wait(pause_s):
             before, began = self._cursor, time.monotonic()
             with contain_faults("fetching the budgets"):
-                if self._fetch() and stored_budgets.exist:
+                if self._fetch() and stored_budgets.exist and began >= tidy_at:
+                    tidy_at = began + _TIDY_EVERY_S
+                    stored_budgets.tidy()
                     with suppress(LedgerError):  # at the start, all that the last process left must count
-                        if self._source.settle_abandoned(0 if before is None else _ABANDONED_AFTER_S):
+                        if self._source.settle_abandoned(0 if before is None else _TIDY_EVERY_S):
                             self._fetch()
-                    if began >= tidy_at:
-                        stored_budgets.tidy()
-                        tidy_at = began + _TIDY_EVERY_S
             self.has_fetched.set()
             period_s = FETCH_EVERY_S if before == self._cursor else FETCH_AFTER_A_CHANGE_S
             pause_s = max(began + period_s - time.monotonic(), period_s / 4)

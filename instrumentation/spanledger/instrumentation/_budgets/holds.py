@@ -24,7 +24,7 @@ _LOST_AFTER_S = 900.0  # longer than the SDKs' own timeouts
 _FIRST_LOOKS_EVERY_S, _OTHERS_LOOK_EVERY_S = 0.25, 2.0
 _TRIO_LOOKS_EVERY_S = 0.05
 # Hardly any request costs as much. While a budget has this for every hold, none needs to be measured.
-_AMPLE_NANOS, _AMPLE_TOKENS = 20 * NANOS_PER_USD, 1_000_000
+AMPLE = _AMPLE_NANOS, _AMPLE_TOKENS = 20 * NANOS_PER_USD, 1_000_000
 
 Measure = Callable[[], tuple[int, int]]
 """Estimates the nano-dollars and the tokens of a request."""

@@ -29,6 +29,7 @@ from spanledger.instrumentation._meter.batches import BATCH_FORMATS, BatchAnswer
 from spanledger.instrumentation._meter.bodies import BodyParser, Sink, decompressing, parser_for
 from spanledger.instrumentation._meter.endpoint_table import AWS, GEMINI, VERTEX, AnswerFormat
 from spanledger.instrumentation._meter.endpoints import ModelRequest, remember_as_proven
+from spanledger.instrumentation._meter.held_sizes import note_answered
 from spanledger.instrumentation._meter.hosted_work import HostedWorkAnswer
 from spanledger.instrumentation._meter.other_answers import AssistantsRunAnswer, OllamaAnswer, XaiGrpcAnswer
 from spanledger.instrumentation._meter.other_producers import spans_around_request
@@ -357,6 +358,8 @@ class Attempt:
                 self._call.close(call)
         else:
             self._call.close(call, answered=answered)
+            if call and answered and not call.cache_hit:
+                note_answered(self.request, call)
 
     def _start_span(self) -> trace.Span:
         request, around = self.request, self._around

@@ -1,7 +1,6 @@
 """The listed model whose rates budgets charge for a model that has no price. The ledger's cost stays unknown."""
 
 import re
-from datetime import UTC, datetime
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from spanledger.ledger.pricing.catalogue import PriceTable
 from spanledger.ledger.pricing.terms import CallTerms, Sale
 
 _WORD, _VERSION = re.compile(r"\d+b\b|[a-z]+"), re.compile(r"(\d{1,2})(?:-(\d)\b)?")
-_NOT_TEXT = re.compile(r"image|audio|realtime|transcribe|tts")
+_KIND = re.compile(r"embed|image|audio|realtime|transcribe|tts|moderation")
 
 
 class _Candidate(NamedTuple):
@@ -32,13 +31,16 @@ def stand_in_for(table: PriceTable, terms: CallTerms, is_embedding: bool) -> Cal
     if sale.subscription or not (seller := _seller_of(table, sale, name)):
         return None
     lists = [seller, *(one for one in table.providers if one.id in (seller.fallback_model_providers or ()))]
-    listed = sorted(filter(None, (_candidate(model, is_embedding) for one in lists for model in one.models)))
-    listed = [one for one in listed if set(_NOT_TEXT.findall(one.name)) <= set(_NOT_TEXT.findall(name))]
+    candidates = filter(None, (_candidate(model) for one in lists for model in one.models))
+    kinds = set(_KIND.findall(f"{name} {'embed' * is_embedding}"))
+    listed = sorted(one for one in candidates if set(_KIND.findall(one.name)) <= kinds)
+    listed = [one for one in listed if "embed" in one.name] if is_embedding else listed
     if not listed:
         return None
     nearest = max(listed, key=lambda one: (*_likeness(name, model_name(one.name).family), one))
     if not _likeness(name, model_name(nearest.name).family)[0]:
-        nearest = listed[len(listed) // 2]
+        by_token = [one for one in listed if one.usd_per_mtok] or listed
+        nearest = by_token[len(by_token) // 2]
     return terms._replace(provider=seller.id, response_model=nearest.name, request_model=None)
 
 
@@ -53,12 +55,11 @@ def _seller_of(table: PriceTable, sale: Sale, name: str) -> Provider | None:
     return next((one for one in matching if not sellers.can_run_anywhere(one.id, name)), None)
 
 
-def _candidate(model: ModelInfo, is_embedding: bool) -> _Candidate | None:
-    prices = model.get_prices(datetime.now(UTC))
-    usd_in, usd_out = map(_base_rate, (prices.input_mtok, prices.output_mtok))
-    is_of_kind = "embed" in model.id.lower() if is_embedding else usd_out
-    is_plain = not model_name(model.id).is_fine_tune and model.is_match(model.id)
-    return _Candidate(usd_in + usd_out, model.id) if usd_in and is_of_kind and is_plain else None
+def _candidate(model: ModelInfo) -> _Candidate | None:
+    prices = model.prices[-1].prices if isinstance(model.prices, list) else model.prices
+    if not any(vars(prices).values()) or model_name(model.id).is_fine_tune or not model.is_match(model.id):
+        return None
+    return _Candidate(_base_rate(prices.input_mtok) + _base_rate(prices.output_mtok), model.id)
 
 
 def _base_rate(rate: Decimal | TieredPrices | None) -> Decimal:

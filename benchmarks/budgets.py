@@ -69,7 +69,7 @@ def _on(kind: str, database: str, workspace: Workspace, database_pid: int | None
         ):
             detail = f"{before * 1000:.1f} ms and {after * 1000:.1f} ms"
             name = f"{kind}: {name.lower()}, with ten times the calls"
-            yield Figure(name, after / before, "x", must=NEARLY_FLAT if "refresh" in name else None, detail=detail)
+            yield Figure(name, after / before, "x", must=NEARLY_FLAT, detail=detail)
         first, shown = median_seconds(lambda: store.balance_feed(None), Ledger(store).budgets, times=5)
         yield Figure(f"{kind}: a process's first fetch, of {len(spent):,} balances", first * 1000, "ms")
         yield Figure(f"{kind}: `Ledger.budgets` for all of them", shown * 1000, "ms")

@@ -8,7 +8,9 @@ import pytest
 from sqlalchemy import event
 
 from spanledger.instrumentation import instrument, model_call, task
+from spanledger.instrumentation._budgets import following
 from spanledger.instrumentation._shared.runtime import runtime
+from spanledger.ledger import StoreUnavailable
 from spanledger.ledger.pricing.changes import with_fields
 from spanledger.ledger.pricing.published import FetchedTable
 from spanledger.ledger.store import Store
@@ -19,7 +21,9 @@ from tests.support.server import eventually
 
 @pytest.fixture(autouse=True)
 def quick_polls(monkeypatch, exported):
-    monkeypatch.setattr("spanledger.instrumentation._export.writer.POLL_EVERY_S", 0.01)
+    monkeypatch.setattr("spanledger.instrumentation._export.writer.OPEN_EVERY_S", 0.01)
+    monkeypatch.setattr(following, "FETCH_EVERY_S", 0.01)
+    monkeypatch.setattr(following, "FETCH_AFTER_A_CHANGE_S", 0.01)
     bundle(monkeypatch, published())
     yield
     instrument(database=None).shutdown()
@@ -57,24 +61,26 @@ def test_an_idle_process_takes_them_up(change, tracing, database):
 
 
 def test_a_fetched_table_is_in_force_from_the_first_request(store, database, monkeypatch):
-    monkeypatch.setattr("spanledger.instrumentation._export.writer.POLL_EVERY_S", 600)
+    monkeypatch.setattr(following, "FETCH_EVERY_S", 600)
+    monkeypatch.setattr(following, "FETCH_AFTER_A_CHANGE_S", 600)
     fetch_table(database)
     instrument(database)
     assert cost_for_budgets() == 0.02
 
 
 def test_a_look_that_finds_nothing_new_is_one_statement(store):
-    store.refresh_prices()
+    cursor = store.balance_feed(None).cursor
     statements = []
     event.listen(store.database._engine, "before_cursor_execute", lambda *given: statements.append(given[2]))
-    store.refresh_prices()
+    store.balance_feed(cursor)
     assert [statement.split()[0] for statement in statements] == ["SELECT"]
 
 
 @pytest.mark.databases("sqlite")
 def test_a_deleted_file_is_not_made_again_and_its_successor_is_followed(tracing, database):
     os.remove(database)
-    tracing.ledger._store.refresh_prices()
+    with pytest.raises(StoreUnavailable):
+        tracing.ledger._store.balance_feed(None)
     assert not os.path.exists(database)
     set_price(f"{database}.new")
     assert after_a_change(lambda: os.rename(f"{database}.new", database)) == 0.02

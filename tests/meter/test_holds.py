@@ -184,21 +184,73 @@ def test_a_stop_after_a_wait_comes_unwrapped_through_each_sdk(sdk, wire):
     assert stopped == CALLS - len(wire.requests)
 
 
-def test_short_answers_before_do_not_shrink_the_hold_of_a_request_with_a_higher_limit(wire):
-    def answer(request):
-        used = json.loads(request.body)["max_completion_tokens"]
-        return whole(answers.chat(usage={"prompt_tokens": 10, "completion_tokens": used, **UNCACHED}))
+@pytest.mark.parametrize(("earlier_limit", "earlier_calls"), [(5, 6), (8000, 1)])
+def test_short_answers_before_do_not_shrink_the_holds(earlier_limit, earlier_calls, wire):
+    def answer(output):
+        return lambda _: whole(answers.chat(usage={"prompt_tokens": 10, "completion_tokens": output, **UNCACHED}))
 
-    wire.answer_to = slowly(answer)
-    openai_at(wire.url).chat.completions.create(**GPT, max_completion_tokens=5)
+    wire.answer_to = answer(5)
+    for _ in range(earlier_calls):
+        openai_at(wire.url).chat.completions.create(**GPT, max_completion_tokens=earlier_limit)
+    wire.answer_to = slowly(answer(8000))
     with task(max_tokens=80_100):
         gathered(
             async_openai(wire.url), lambda client: client.chat.completions.create(**GPT, max_completion_tokens=8000), 50
         )
-    assert 10 <= len(wire.requests) - 1 <= 12
+    assert 10 <= len(wire.requests) - earlier_calls <= 12
+
+
+def test_a_high_limit_that_answers_never_come_near_makes_nobody_wait(wire):
+    def ask(client):
+        return client.chat.completions.create(**GPT, max_completion_tokens=100_000)
+
+    wire.answer_to = chat_or_stream
+    for _ in range(4):
+        ask(openai_at(wire.url))
+    all_are_sent = threading.Barrier(20, timeout=10)
+    wire.answer_to = lambda request: (all_are_sent.wait(), chat_or_stream(request))[1]
+    with task(max_tokens=100_000):
+        assert gathered(async_openai(wire.url), ask, 20) == 0
+
+
+@pytest.mark.programs
+def test_waves_that_together_outlast_the_longest_wait_keep_to_the_budget(wire, monkeypatch):
+    monkeypatch.setattr(holds, "LONGEST_WAIT_S", 2)
+    wire.answer_to = lambda request: (time.sleep(0.7), chat_or_stream(request))[1]
+    with task(max_tokens=25_000):  # the first four go one by one, since each holds its limit
+        gathered(
+            async_openai(wire.url),
+            lambda client: client.chat.completions.create(**GPT, max_completion_tokens=50_000),
+            40,
+        )
+    assert 10 <= len(wire.requests) <= 12
+
+
+def test_a_request_that_waits_goes_before_a_later_one(wire):
+    async def ask(client, name, times):
+        for _ in range(times):
+            await client.chat.completions.create(**GPT, user=name, max_completion_tokens=100_000)
+
+    async def main():
+        async with async_openai(wire.url)() as client:
+            await asyncio.gather(ask(client, "busy", 3), ask(client, "other", 1))
+
+    wire.answer_to = slowly(chat_or_stream)
+    with task(max_tokens=50_000):
+        asyncio.run(main())
+    assert [json.loads(one.body)["user"] for one in wire.requests].index("other") <= 1
 
 
 def test_requests_that_cannot_be_measured_hold_what_the_last_cost(wire):
+    async def transcribe(client):
+        await client.audio.transcriptions.create(model="whisper-1", file=("a.mp3", b"sound"))
+
+    wire.answer_to = slowly(lambda _: whole({"text": "Oolong", "usage": {"type": "duration", "seconds": 60}}))
+    with task(max_cost=0.06):  # at $0.006 a minute
+        assert gathered(async_openai(wire.url), transcribe, 40) == 30
+
+
+def test_speech_holds_the_price_of_its_text(wire):
     async def speak(client):
         await client.audio.speech.create(model="tts-1", voice="alloy", input="x" * 1000)
 

@@ -1,6 +1,7 @@
 """A process obeys the budgets of its ledger, or of the server that it asks."""
 
 import asyncio
+import gc
 import math
 import pickle
 import re
@@ -12,7 +13,7 @@ import pytest
 import time_machine
 from opentelemetry import trace
 
-from spanledger.instrumentation import BudgetExceeded, balance, instrument, model_call, session, task
+from spanledger.instrumentation import BudgetExceeded, balance, instrument, model_call, run, session, task
 from spanledger.instrumentation._budgets import balances as balances_module
 from spanledger.instrumentation._budgets import following
 from spanledger.ledger import StoreUnavailable
@@ -23,6 +24,7 @@ from tests.support.agents import model_for
 from tests.support.budgets import balances, cents, set_budget
 from tests.support.clients import GPT, openai_at
 from tests.support.outages import locked
+from tests.support.remains import marks_in
 from tests.support.server import Server, eventually, free_port
 from tests.support.wire import whole
 
@@ -146,8 +148,8 @@ def test_a_request_has_the_labels_that_the_ledger_will_give_it(where, store, dat
         if where == "a span above":
             trace.get_current_span().set_attribute("spanledger.tag.customer", "acme")
         assert calls_until_stopped(ask) == 2
-    assert tracing.flush()
-    (found,) = ledger.budgets().items
+        assert tracing.flush()
+        (found,) = ledger.budgets().items  # before the span with the tag has ended
     assert (found.value, found.spent_usd, found.stopped_requests) == ("acme", 0.02, 1)
 
 
@@ -178,11 +180,49 @@ def test_a_model_has_one_balance_under_all_its_names(asked_for, store, database,
 
 
 @sqlite_only
-def test_a_gateways_fallback_does_not_tie_a_model_to_anothers_budget(store, database, ask):
+def test_a_gateways_fallback_ties_a_model_to_anothers_budget_only_for_a_while(store, database, ask, monkeypatch):
     set_budget(store, 0.01, where="model=gpt-5")
     instrument(database)
-    ask("gpt-5-mini"), ask("gpt-5-mini", "gpt-5")
+    monkeypatch.setattr(balances_module, "_FALLBACK_LASTS_S", 0)
+    ask("gpt-5-mini", "gpt-5")
     assert [calls_until_stopped(ask, model, most=2) for model in ("gpt-5", "gpt-5-mini")] == [0, 2]
+
+
+@sqlite_only
+def test_a_tag_that_looks_like_a_credential_is_matched_as_it_is_stored(store, database, ledger, ask):
+    key = "sk-proj-" + "Ab3dE6gH9" * 5
+    set_budget(store, 0.02, where=f"tag:key={key}")
+    instrument(database)
+    assert calls_until_stopped(ask, tags={"key": key}) == 2
+    assert not marks_in(store, key)
+
+
+@sqlite_only
+def test_work_that_outlives_the_span_with_its_tag_is_still_stopped(store, database, ask):
+    set_budget(store, 0.02, each="tag:customer")
+    instrument(database)
+    tracer = trace.get_tracer("web")
+    with tracer.start_as_current_span("GET", attributes={"spanledger.tag.customer": "acme"}):
+        child = tracer.start_span("in the background")
+    gc.collect()
+    with trace.use_span(child, end_on_exit=True):
+        assert calls_until_stopped(ask) == 2
+
+
+@sqlite_only
+@pytest.mark.parametrize("place", ["in another's task", "on a span in a task", "in a run"])
+def test_an_erasure_finds_a_name_that_only_a_stop_has(place, store, database, ask, cli):
+    set_budget(store, 0, each="user")
+    tracing, name = instrument(database), "ann-kowalski"
+    outer = run("night") if place == "in a run" else task("outer")
+    on_a_span = trace.get_tracer("web").start_as_current_span("GET", attributes={"user.id": name})
+    with pytest.raises(BudgetExceeded), outer, on_a_span if "span" in place else session("s", user=name):
+        ask()
+    assert tracing.flush()
+    assert marks_in(store, name)
+    tracing.shutdown()
+    assert cli("erase", "--where", f"user={name}", "--yes").status == 0
+    assert not marks_in(store, name)
 
 
 @sqlite_only

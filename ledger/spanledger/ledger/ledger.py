@@ -357,7 +357,6 @@ class Ledger:
 
     def balance_feed(self, cursor: str | None, prices_digest: str | None) -> BalanceFeed:
         feed = self._store.balance_feed(cursor)
-        self._store.refresh_prices()
         if hex_digest(own := self._store.prices().own.text) != prices_digest:
             feed.own_prices = own
         return feed

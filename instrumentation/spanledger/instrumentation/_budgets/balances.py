@@ -4,6 +4,7 @@ Nothing tells which calls a balance includes. So any rise of it is taken to incl
 counts no call twice, and leaves out no more than all processes have spent while their spans were under way.
 """
 
+import math
 import time
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -13,7 +14,7 @@ from datetime import datetime
 from opentelemetry import trace
 
 from spanledger.instrumentation._export.processor import inherited_attribute
-from spanledger.instrumentation._shared.runtime import keep_latest
+from spanledger.instrumentation._shared.runtime import keep_latest, runtime
 from spanledger.instrumentation._shared.scope import current_scope, tag_attributes
 from spanledger.instrumentation._shared.spend import NANOS_PER_USD, Budget, BudgetLimits, Charge, RunningSpend, spending
 from spanledger.ledger import attributes as names
@@ -29,10 +30,12 @@ from spanledger.ledger.budgets import (
     reset_after,
 )
 from spanledger.ledger.payers import TAG_PREFIX
+from spanledger.ledger.pricing.catalogue import is_listed
 from spanledger.ledger.privacy.credentials import masked_name
 from spanledger.ledger.text import label
 
 DELIVERED_AFTER_S = 30.0
+_FALLBACK_LASTS_S = 60.0
 _MAX_ALIASES = 1_000
 
 Payer = dict[str, str]
@@ -100,8 +103,8 @@ class StoredBudgets:
             self._in_ledger: dict[_Key, int] = {}
             self._in_use: dict[_Key, Budget] = {}
             self._day = 0
-            self._answers_as: OrderedDict[str, str] = OrderedDict()
-            """The model that has answered for each name that was asked for, such as a deployment's."""
+            self._answers_as: OrderedDict[str, tuple[str, float]] = OrderedDict()
+            """The model that has answered for each name that was asked for, such as a deployment's, and until when."""
 
     @property
     def exist(self) -> bool:
@@ -121,13 +124,16 @@ class StoredBudgets:
                 payer[dimension] = value
         return payer
 
+    def model_for(self, asked_for: str | None) -> str | None:
+        """The model that will probably answer a request with this name."""
+        answered_by, until = self._answers_as.get(asked_for or "", (None, 0))
+        return answered_by if until > time.monotonic() else asked_for
+
     def budgets_of(self, payer: Payer, model: str | None, time_ns: int) -> list[Budget]:
         """Call it with `spending.lock`, and keep that until the result is charged or held."""
         found = []
         for dimension, period in self._budgets.kinds:
-            value = payer.get(dimension)
-            if model and dimension == "model":
-                value = budgeted_model(self._answers_as.get(model, model))
+            value = budgeted_model(model) if model and dimension == "model" else payer.get(dimension)
             if value is not None:
                 key = Account(dimension, value, period), period_at(period, time_ns)[0]
                 if budget := self._in_use.get(key) or self._begin_to_use(key):
@@ -135,12 +141,10 @@ class StoredBudgets:
         return found
 
     def note_answer(self, asked_for: str | None, answered_by: str | None) -> None:
-        """A name that has once been answered by its own model keeps to that, whatever a gateway falls back on."""
-        if not (asked_for and answered_by):
-            return
-        known = self._answers_as.get(asked_for)
-        if not known or budgeted_model(known) != budgeted_model(asked_for):
-            keep_latest(self._answers_as, asked_for, answered_by, _MAX_ALIASES)
+        """A listed model that another answers for may be a gateway's fallback, which a stop would make look endless."""
+        if asked_for and answered_by:
+            until = time.monotonic() + _FALLBACK_LASTS_S if is_listed(asked_for) else math.inf
+            keep_latest(self._answers_as, asked_for, (answered_by, until), _MAX_ALIASES)
 
     def follow(self, feed: BalanceFeed) -> None:
         spent = {(account, start_ns): nanos for account, start_ns, nanos in feed.spent}
@@ -172,6 +176,7 @@ class StoredBudgets:
     def _take(self, budgets: Budgets) -> None:
         self._budgets = budgets
         self._attributes = {dimension: _attribute_of(dimension) for dimension, _ in budgets.kinds if dimension != ALL}
+        runtime.budgeted_attributes = tuple(filter(None, self._attributes.values()))
 
     def _begin_to_use(self, key: _Key) -> Budget | None:
         if (limit := self._budgets.limit_of(key[0])) is None:
@@ -209,7 +214,7 @@ def balance(
                 remaining_usd=max(limits.cost_nanos - spend.charged_nanos, 0) / NANOS_PER_USD,
                 resets_at=spend.resets_at,
             )
-            for limits, spend in stored_budgets.budgets_of(payer, model, time.time_ns())
+            for limits, spend in stored_budgets.budgets_of(payer, stored_budgets.model_for(model), time.time_ns())
             if isinstance(spend, AccountSpend)
         ]
     return min(found, key=lambda one: (one.remaining_usd, -one.resets_at.timestamp()), default=None)

@@ -1,4 +1,4 @@
-"""The thread that keeps this process's balances up to date, from its database or from a server."""
+"""The thread that keeps this process's balances and prices up to date, from its database or from a server."""
 
 import os
 import threading

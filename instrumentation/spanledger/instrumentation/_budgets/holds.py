@@ -13,6 +13,8 @@ from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from functools import partial
 
+from opentelemetry import trace
+
 from spanledger.instrumentation._budgets.stops import budgets_here, stop_for
 from spanledger.instrumentation._shared.faults import contain_faults
 from spanledger.instrumentation._shared.runtime import current_trio_task
@@ -39,8 +41,8 @@ class Hold:
         self._measure: Measure | None = measure
         self._nanos = self._tokens = 0
         self._spends: list[RunningSpend] = []
-        self.pay_so_far: Callable[[], None] | None = None
-        """Charges what a stream has cost until now. It is called once, when a request cannot wait for its end."""
+        self.pay_so_far: Callable[[bool], None] | None = None
+        """Charges a stream that a request cannot wait for. It is told whether the stream lies unread."""
         self.awaits_data()
 
     def awaits_data(self) -> None:
@@ -56,11 +58,12 @@ class Hold:
             spends, self._spends, self._measure, self.pay_so_far = self._spends, [], None, None
             for spend in spends:
                 spend.holds.discard(self)
+                spend.hold_ended_at = time.monotonic()
                 _wake_first(spend)
 
     def place(self, *, may_wait: bool) -> None:
         """Raises BudgetExceeded if a budget is used up, before or after a wait. An event loop's thread never waits."""
-        if self._try(None, may_wait=may_wait and isinstance(self._caller, int)):
+        if self._try(None, may_wait=may_wait and isinstance(self._caller[0], int)):
             return
         woken: queue.SimpleQueue[None] = queue.SimpleQueue()  # which is safe to use from the garbage collector
         with closing(self._pauses(partial(woken.put, None))) as pauses:
@@ -69,7 +72,7 @@ class Hold:
                     woken.get(timeout=pause_s)
 
     async def place_async(self, *, may_wait: bool) -> None:
-        if self._try(None, may_wait=may_wait and not isinstance(self._caller, int)):
+        if self._try(None, may_wait=may_wait and not isinstance(self._caller[0], int)):
             return
         if current_trio_task():
             with closing(self._pauses(bool)) as pauses:
@@ -86,11 +89,11 @@ class Hold:
 
     def _pauses(self, wake: Callable[[], object]) -> Generator[float]:
         """Tries again after each pause, until the hold is placed. Only a queue's first is woken, and wakes the next."""
-        waiter, deadline = _Waiter(wake), time.monotonic() + LONGEST_WAIT_S
+        waiter = _Waiter(wake)
         try:
-            while not self._try(waiter, may_wait=time.monotonic() < deadline):
+            while not self._try(waiter, may_wait=waiter.patience_s > 0):
                 pause_s = _FIRST_LOOKS_EVERY_S if waiter.is_first else _OTHERS_LOOK_EVERY_S
-                yield max(min(pause_s, deadline - time.monotonic()), 0)
+                yield max(min(pause_s, waiter.patience_s), 0)
         finally:
             waiter.queue_for(None)
 
@@ -100,6 +103,8 @@ class Hold:
                 budgets, chores = budgets_here(self._model), set[Callable[[], None]]()
                 if not (used_up := [one for one in budgets if one.is_used_up()]):
                     full = [one.spend for one in budgets if one.spend.holds and self._is_full(one, chores)]
+                    if _queues and not (waiter and waiter.spend):
+                        full += [one.spend for one in budgets if self._must_queue_for(one.spend)]
                     if not chores:
                         if full and may_wait:
                             if waiter:
@@ -112,6 +117,10 @@ class Hold:
             for chore in chores:  # these take a while, and so are done without the lock
                 chore()
 
+    def _must_queue_for(self, spend: RunningSpend) -> bool:
+        """A new request goes behind those that wait, unless they may be waiting for its caller."""
+        return spend in _queues and all(hold._caller != self._caller for hold in spend.holds)
+
     def _is_full(self, budget: Budget, chores: set[Callable[[], None]]) -> bool:
         """Whether the holds that are worth waiting for take all that is left. It is so only once `chores` are done."""
         holds: list[Hold] = list(budget.spend.holds)
@@ -120,7 +129,7 @@ class Hold:
         now, nanos, tokens = time.monotonic(), 0, 0
         for hold in holds:
             if hold._caller == self._caller or hold._moves_until < now:
-                chores.update([hold._pay_once] if hold.pay_so_far else ())
+                chores.update([partial(hold._pay_once, hold._caller != self._caller)] if hold.pay_so_far else ())
             elif hold._measure:
                 chores.add(hold._take_measure)
             else:
@@ -139,25 +148,30 @@ class Hold:
                 self._nanos, self._tokens = measure()
         self._measure = None
 
-    def _pay_once(self) -> None:
+    def _pay_once(self, is_unread: bool) -> None:
         if pay := self.pay_so_far:
-            pay()
+            pay(is_unread)
         self.pay_so_far = None
 
 
 class _Waiter:
     def __init__(self, wake: Callable[[], object]) -> None:
-        self.wake = wake
-        self._spend: RunningSpend | None = None
+        self.wake, self._began = wake, time.monotonic()
+        self.spend: RunningSpend | None = None
+
+    @property
+    def patience_s(self) -> float:
+        """It begins anew when a hold ends. Filling a budget takes several waves, and all that wait would go at once."""
+        return max(self._began, self.spend.hold_ended_at if self.spend else 0) + LONGEST_WAIT_S - time.monotonic()
 
     @property
     def is_first(self) -> bool:
         with spending.lock:
-            return self._spend is not None and next(iter(_queues.get(self._spend, ())), None) is self
+            return self.spend is not None and next(iter(_queues.get(self.spend, ())), None) is self
 
     def queue_for(self, spend: RunningSpend | None) -> None:
         with spending.lock:
-            before, self._spend = self._spend, spend
+            before, self.spend = self.spend, spend
             if spend is before:
                 return
             if spend:
@@ -175,11 +189,12 @@ def _wake_first(spend: RunningSpend) -> None:
             first.wake()
 
 
-def _caller() -> object:
-    """The current task of an event loop, or else the thread's id."""
+def _caller() -> tuple[object, int]:
+    """The current task of an event loop or else the thread's id, and the trace, since a pool's thread serves many."""
+    trace_id = trace.get_current_span().get_span_context().trace_id
     if loop := asyncio._get_running_loop():
-        return asyncio.current_task(loop) or loop
-    return current_trio_task() or threading.get_ident()
+        return asyncio.current_task(loop) or loop, trace_id
+    return current_trio_task() or threading.get_ident(), trace_id
 
 
 def _drop_parents_holds() -> None:

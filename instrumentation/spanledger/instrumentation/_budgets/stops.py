@@ -36,7 +36,7 @@ def budgets_here(model: str | None) -> list[Budget]:
     """The budgets that limit a request made here. Call it with `spending.lock`."""
     found = [budget for budget in reversed(current_scope.get().budgets) if budget.limits.are_set]
     if stored_budgets.exist:
-        found += stored_budgets.budgets_of(stored_budgets.payer(), model, time.time_ns())
+        found += stored_budgets.budgets_of(stored_budgets.payer(), stored_budgets.model_for(model), time.time_ns())
     return found
 
 

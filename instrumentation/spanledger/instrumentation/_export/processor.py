@@ -191,6 +191,10 @@ def _labels_for(span: Span, own: dict[str, Any], parent: trace.Span) -> dict[str
             _open_spans[context.span_id] = (task, labels)
             task.open_spans[context.span_id] = span
     if isinstance(parent, ReadableSpan):
+        # The ledger would learn these from the ancestor only when that ends, and never if the process is killed.
+        for name in runtime.budgeted_attributes:
+            if name not in added and (value := inherited_attribute(parent, name)) is not None:
+                added[name] = value
         if nesting := _nesting_below(parent):
             added[names.NESTING] = nesting
     elif above.is_valid and not above.is_remote and not above.trace_flags.sampled:

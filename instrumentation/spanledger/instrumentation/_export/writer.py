@@ -1,4 +1,4 @@
-"""A bounded queue of ended spans, and the one thread that stores them and keeps up with the ledger's prices.
+"""A bounded queue of ended spans, and the one thread that stores them.
 
 Nothing here can raise into the agent or wait on its thread. Spans that are lost are stored later as gaps.
 """
@@ -35,7 +35,7 @@ _SPANS_PER_COMMIT = 1_000
 _GATHER_S = 0.25
 SETTLE_EVERY_S = 2.0  # while spans keep coming and nobody waits, since most of a settle's cost is fixed
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 0.05, 2.0
-POLL_EVERY_S = 1.0
+OPEN_EVERY_S = 1.0
 
 _MAX_TASKS = 10_000
 _MAX_RUNS = 10_000
@@ -64,7 +64,7 @@ class SpanWriter:
         self._losses, self._lost_since_flush = _DroppedSpans(), False
         self._loss_facts: list[Fact] = []
         self._flush_goal = 0
-        self._settle_due, self._poll_due = 0.0, time.monotonic() + POLL_EVERY_S
+        self._settle_due = 0.0
         self._hurry = self._stopping = self._is_failing = self.is_stalled = False
         self._store_error: Exception | None = None
         """Why the last attempt to store failed. Each attempt's is a new object."""
@@ -198,27 +198,18 @@ class SpanWriter:
 
     def _wait(self, pause_s: float, *, busy: bool) -> bool:
         """Wait for work, and then for more of it to gather. Returns False once the writer is stopping."""
-        has_work = False
-        while not has_work:
-            if time.monotonic() >= self._poll_due and not (self._hurry or self._stopping):
-                self._poll()
+        while True:
             with self._changed:
-                has_work = self._changed.wait_for(
-                    lambda: bool(busy or self._queue or self._losses or self._must_follow_file or self._stopping),
-                    max(self._poll_due - time.monotonic(), _GATHER_S),
-                )
-        with self._changed:
-            self._changed.wait_for(lambda: self._hurry or self._stopping, pause_s * _jitter.uniform(0.8, 1))
-            self._hurry = False
-            return not self._stopping
-
-    def _poll(self) -> None:
-        """Take up what other processes have changed and budgets depend on, so that no request waits for that."""
-        # In an outage the last prices stay in force. It is reported once there are spans to store.
-        with contain_faults("looking for new prices"), suppress(LedgerError):
-            self._open()
-            self.store.refresh_prices()
-        self._poll_due = time.monotonic() + POLL_EVERY_S
+                if self._changed.wait_for(
+                    lambda: busy or self._queue or self._losses or self._must_follow_file or self._stopping,
+                    None if self._is_open else OPEN_EVERY_S,
+                ):
+                    self._changed.wait_for(lambda: self._hurry or self._stopping, pause_s * _jitter.uniform(0.8, 1))
+                    self._hurry = False
+                    return not self._stopping
+            # Budgets need the database even while there is nothing to store. An outage is reported once there is.
+            with contain_faults("opening the ledger"), suppress(LedgerError):
+                self._open()
 
     def _open(self) -> None:
         if not self._is_open:

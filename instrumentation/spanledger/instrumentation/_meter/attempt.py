@@ -327,10 +327,12 @@ class Attempt:
                 self._span.end(end_ns)
         self._sink = self._parser = self._exchange = None
 
-    def _pay_so_far(self) -> None:
+    def _pay_so_far(self, is_unread: bool) -> None:
+        """A model writes to the end of its answer while the connection is open, even if nobody reads."""
         with contain_faults("reading a request's parts"), suppress(*NO_JSON):
             if exchange := self._exchange:
-                self._call.advance(exchange.so_far(call_from_request(self.request), goes_on=self._goes_on_unseen()))
+                goes_on = is_unread or self._goes_on_unseen()
+                self._call.advance(exchange.so_far(call_from_request(self.request), goes_on=goes_on))
 
     def _goes_on_unseen(self) -> bool:
         """True if the model writes a whole answer, of which we have not seen all."""

@@ -14,6 +14,7 @@ from spanledger.instrumentation._meter import (
 )
 from spanledger.instrumentation._meter.attempt import abandon_all
 from spanledger.instrumentation._meter.batches import forget_statuses
+from spanledger.instrumentation._meter.held_sizes import forget_last_calls
 from spanledger.instrumentation._requests.exchange import forget_exchanges
 from spanledger.instrumentation._scopes.pairing import forget_requests
 from spanledger.instrumentation._shared import patches
@@ -50,3 +51,4 @@ def turn_off_meter() -> None:
     abandon_all()
     forget_requests()
     forget_exchanges()
+    forget_last_calls()

@@ -15,6 +15,7 @@ _OVERRUN_TOKENS = 5  # a model writes on until it notices that the client has le
 # A hold that is too large only makes others wait, so these err on the high side.
 _MARGIN_OF_INPUT, _MARGIN_OF_NEW_MODEL = 1.1, 1.5
 _OUTPUT_TO_HOLD = 2_000
+_ANSWERS_TO_GO_BY = 4  # one short answer, as to a health check, says little of the next
 
 
 def usage_to_hold(parts: RequestParts, call: ModelCallFact) -> Usage:
@@ -24,8 +25,12 @@ def usage_to_hold(parts: RequestParts, call: ModelCallFact) -> Usage:
     as_long = [one.usage.input or 0 for one in samples if math.isclose(one.length, parts.length, rel_tol=0.1)]
     measured = habits.input_tokens(parts.size(), has_tools=bool(parts.tools))
     tokens = max([measured * (_MARGIN_OF_INPUT if samples else _MARGIN_OF_NEW_MODEL), *as_long])
-    outputs = (one.usage.output or 0 for one in samples if (one.style, one.output_limit) == (style, limit))
-    output = max(outputs, default=(limit or _OUTPUT_TO_HOLD) * style.choices)
+    alike = [
+        one.usage.output or 0
+        for one in samples
+        if (one.style, one.output_limit) == (style, limit) and math.isclose(one.length, parts.length, rel_tol=0.5)
+    ]
+    output = max([*alike, 0 if len(alike) >= _ANSWERS_TO_GO_BY else (limit or _OUTPUT_TO_HOLD) * style.choices])
     return replace(habits.with_cache(max(round(tokens), 1), 0, 0), output=0 if call.embedding else round(output))
 
 

@@ -135,7 +135,7 @@ class OpenCall:
         if self._payer is None:
             return list(self._of_blocks)
         stored_budgets.note_answer(call.request_model, call.response_model)
-        model = call.response_model or call.request_model
+        model = call.response_model or stored_budgets.model_for(call.request_model)
         return [*self._of_blocks, *stored_budgets.budgets_of(self._payer, model, self._start_ns)]
 
 

@@ -38,6 +38,8 @@ class Runtime:
     meter: bool = False
     prices: Callable[[], PriceBook] = field(default_factory=lambda: cache(PriceBook))
     """Returns the prices that budgets use, without reading a database."""
+    budgeted_attributes: tuple[str, ...] = ()
+    """The user and the tags that stored budgets select by."""
     open_runs: list[str] = field(default_factory=list)
     raise_internal_errors: bool = False
     _tracers: dict[str, trace.Tracer] = field(default_factory=dict)

@@ -33,6 +33,7 @@ class RunningSpend:
     stand_in_nanos: int = 0
     holds: set[Any] = field(default_factory=set)
     """The `Hold` of each request in flight."""
+    hold_ended_at: float = 0
 
     @property
     def charged_nanos(self) -> int:

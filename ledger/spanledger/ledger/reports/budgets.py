@@ -21,6 +21,7 @@ from spanledger.ledger.budgets import (
 from spanledger.ledger.errors import BadInput, NotFound
 from spanledger.ledger.models import Balance, Budget, BudgetReport
 from spanledger.ledger.payers import TAG_PREFIX
+from spanledger.ledger.privacy.credentials import masked_name
 from spanledger.ledger.reports.parameters import dollars
 from spanledger.ledger.reports.questions import (
     MAX_FILTERS,
@@ -182,6 +183,8 @@ def _one_value(snapshot: Snapshot | None, term: str) -> tuple[str, str]:
     if excludes or not (value and value.strip()):
         raise BadInput(f"A budget's --where names one value, as in tag:customer=acme, not {term!r}.")
     dimension = _dimension(snapshot, name)
+    if dimension.startswith(TAG_PREFIX):
+        return dimension, masked_name(value)  # as spans have it
     return dimension, budgeted_model(value) if dimension == "model" else value
 
 

@@ -17,11 +17,10 @@ from spanledger.ledger.errors import BadInput, LedgerError, StoreBusy, StoreUnav
 from spanledger.ledger.pricing.book import PriceBook
 from spanledger.ledger.pricing.changes import with_entries
 from spanledger.ledger.pricing.price_file import read_price_file
-from spanledger.ledger.store.balances import latest_cursor
 from spanledger.ledger.store.db import migrate, sqlite_files
 from spanledger.ledger.store.db.database import LOCK_WAIT_S, PATIENCE_S, Database, retry_while_busy
 from spanledger.ledger.store.db.location import FilePath, Location, default_location
-from spanledger.ledger.store.db.settings import WRITE_PROBE, put_setting
+from spanledger.ledger.store.db.settings import WRITE_PROBE, change_marks, put_setting
 from spanledger.ledger.store.facts import intake
 from spanledger.ledger.store.maintenance import prune, rebuild
 from spanledger.ledger.store.maintenance.rebuild import RebuildResult
@@ -108,13 +107,6 @@ class Store:
         """The stored prices as they were last loaded, or until then this process's price file. It runs no query."""
         return self._prices.book
 
-    def refresh_prices(self) -> None:
-        """Takes up prices that another process has changed. If none has, it costs one small query."""
-        if self.database.lacks_its_file:
-            return  # making a new file is left to the next write
-        self.follow_replaced_file(create=False)
-        self._prices.refresh()
-
     @property
     def has_budgets(self) -> bool:
         """Whether the ledger had any when this process last settled. It runs no query."""
@@ -126,13 +118,20 @@ class Store:
         return retry_while_busy(partial(change_budget, self.database, account, max_cost_nanos))
 
     def balance_feed(self, cursor: str | None) -> BalanceFeed:
-        """The budgets and balances that have changed since `cursor`. If none has, it costs one small query."""
-        if self.database.lacks_its_file or not self.database.is_prepared:
-            raise StoreUnavailable(f"{self.name} is not open.")
+        """The budgets and balances that have changed since `cursor`. It takes up changed prices too.
+
+        If nothing has changed, it costs one small query.
+        """
+        if self.database.lacks_its_file:  # making a new one is left to the next write
+            raise StoreUnavailable(f"{self.name} is missing.")
         self.follow_replaced_file(create=False)
+        if not self.database.is_prepared:
+            raise StoreUnavailable(f"{self.name} is not open.")
         with self.database.connected() as connection:
-            if (latest := latest_cursor(connection)) == cursor:
-                return BalanceFeed(latest)
+            marks = change_marks(connection)
+        self._prices.refresh(marks)
+        if marks.balance_cursor == cursor:
+            return BalanceFeed(marks.balance_cursor)
         with self.database.reading() as connection:
             return BudgetQueries(connection).feed(cursor, time.time_ns())
 

@@ -386,7 +386,7 @@ balance_blocks = _table(
     _required("spent_nanos", Double),
     sqlite_with_rowid=False,
 )
-_index(balance_blocks, "block", "dimension")
+_index(balance_blocks, "dimension", "block")
 
 
 def _account_in_period() -> list[Column[Any]]:

@@ -21,7 +21,7 @@ from spanledger.ledger.accounting.redaction import (
     casefolded,
     is_pseudonym,
 )
-from spanledger.ledger.accounting.trace import SpanTree
+from spanledger.ledger.accounting.trace import SpanTree, task_id_of, task_key
 from spanledger.ledger.facts import Usage
 from spanledger.ledger.figures import FLAG_BITS
 from spanledger.ledger.pricing.book import CallPrice, PriceBook
@@ -100,6 +100,7 @@ class _RedactionBatch:
         chosen = {row.task_id: bool(row.is_selected) or row.session_id in self._ended for row in self._rows}
         fill_in_sizes(self._connection, {trace.key: trace.old + trace.new for trace in self._readable})
         trees = {trace.key: SpanTree(trace.old + trace.new) for trace in self._readable}
+        chosen |= dict.fromkeys(self._stopped_tasks(trees.values()) & chosen.keys(), True)
         choice = RedactionTargets(chosen, self._selection.holds_span, self._matches.runs, erasure)
         redaction = Redaction(trees.values(), self._calls(trees), choice, self._pseudonyms)
 
@@ -128,6 +129,15 @@ class _RedactionBatch:
         for trace in again:
             trace.start_afresh()
         self._txn.settle(again)
+
+    def _stopped_tasks(self, trees: Iterable[SpanTree]) -> set[str]:
+        """The tasks in which a budget stopped a request that the filters match. It left no call to find them by."""
+        return {
+            task_id_of(tree.trace_id, task_key(tree, tree.at(fact)))
+            for tree in (trees if self._selection.where else ())
+            for fact in tree.notable
+            if fact.marker and fact.marker.stop and self._selection.holds_span(fact, tree.at(fact))
+        }
 
     def _gather(self, pending: set[int]) -> None:
         """Locks and loads the traces, with the others that must be redacted at the same time.

@@ -26,7 +26,16 @@ from spanledger.ledger.facts import Fact
 from spanledger.ledger.payers import TAG_PREFIX, payer_of
 from spanledger.ledger.store.balances import spend_by_value
 from spanledger.ledger.store.db.database import Database
-from spanledger.ledger.store.db.schema import HAS_GENAI, SET_ASIDE, calls, run_events, subtotals, tasks, traces
+from spanledger.ledger.store.db.schema import (
+    HAS_GENAI,
+    SET_ASIDE,
+    budget_stops,
+    calls,
+    run_events,
+    subtotals,
+    tasks,
+    traces,
+)
 from spanledger.ledger.store.db.statements import among, batches, select_in, summed
 from spanledger.ledger.store.facts.stored_traces import StoredTrace, find_traces, load_readable
 from spanledger.ledger.store.queries.budgets import stored_budgets
@@ -42,8 +51,8 @@ from spanledger.ledger.store.settle.scheduler import in_transactions
 from spanledger.ledger.store.sums import flags_by, sums_by
 from spanledger.ledger.sums import Sums
 
-_HAS_NO_TASK, _HAS_NO_EVENT = (
-    ~select(table.c.trace).where(table.c.trace == traces.c.id).exists() for table in (tasks, run_events)
+_HAS_NO_TASK, _HAS_NO_EVENT, _HAS_NO_STOP = (
+    ~select(table.c.trace).where(table.c.trace == traces.c.id).exists() for table in (tasks, run_events, budget_stops)
 )
 WAS_ERASED = func.coalesce(tasks.c.user_id, "").like(PSEUDONYM_PREFIX + "_" * PSEUDONYM_DIGITS)
 
@@ -226,8 +235,9 @@ class FilterMatches:
         return found
 
     def _search_without_tasks(self, connection: Connection, known: set[int]) -> None:
-        """Reads the spans of web requests, replays and set-aside traces, which have no row for filters to match."""
-        pages = partial(pages_where, lambda: nullcontext(connection), _HAS_NO_TASK | (traces.c.is_set_aside == 1))
+        """Reads the spans of web requests, replays, stops and set-aside traces, which have no row for filters."""
+        is_unmatched = _HAS_NO_TASK | ~_HAS_NO_STOP | (traces.c.is_set_aside == 1)
+        pages = partial(pages_where, lambda: nullcontext(connection), is_unmatched)
         sessions = set(self.own_sessions)
         for page in pages():
             rows = {row.id: row for row in page if row.id not in known}
@@ -239,6 +249,8 @@ class FilterMatches:
                 self.unreadable += sum(trace.key not in held for trace in damaged)
                 sessions.update(rows[key].session_id for key in held if rows[key].session_id)
                 self.without_tasks += sorted(held)
+                stopped = select_in(connection, select(budget_stops.c.trace), budget_stops.c.trace, held)
+                self.runs.update(filter(None, (rows[one.trace].run_id for one in stopped)))  # its error may name them
         for row in chain.from_iterable(pages()) if self.selection.erases and sessions else ():
             for one in {row.session_id, row.run_id} & sessions:
                 self.noted_in[one].append(row.id)

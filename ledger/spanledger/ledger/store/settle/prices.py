@@ -4,7 +4,7 @@ import logging
 import threading
 from contextlib import suppress
 
-from sqlalchemy import Connection, Text, cast, literal_column, select
+from sqlalchemy import Connection
 
 from spanledger.ledger.errors import BadInput, StoreUnavailable
 from spanledger.ledger.pricing.book import PriceBook
@@ -14,16 +14,15 @@ from spanledger.ledger.pricing.published import FetchedTable
 from spanledger.ledger.pricing.table_changes import compare_tables
 from spanledger.ledger.store.db.database import Database
 from spanledger.ledger.store.db.price_state import PriceState, get_price_state, put_price_state
-from spanledger.ledger.store.db.schema import settings
-from spanledger.ledger.store.db.settings import PRICE_FILE, PRICE_STATE, PRICE_TABLE, get_setting
+from spanledger.ledger.store.db.settings import (
+    PRICE_FILE,
+    PRICE_TABLE,
+    ChangeMarks,
+    change_marks,
+    get_setting,
+)
 
 logger = logging.getLogger("spanledger")
-
-# PostgreSQL's `xmin` changes with each write of a row, so a long price file need not cross the network to be compared.
-_MARKS = {
-    dialect: select(settings.c.name, mark).where(settings.c.name.in_([PRICE_FILE, PRICE_STATE]))
-    for dialect, mark in (("sqlite", settings.c.body), ("postgresql", cast(literal_column("xmin"), Text)))
-}
 
 
 class LoadedPrices:
@@ -43,13 +42,11 @@ class LoadedPrices:
     def if_current(self, connection: Connection) -> PriceBook | None:
         """The book, or None if `load` is due. It takes one small query."""
         ready = self._ready
-        return ready[1] if ready and ready[0] == _marks(connection) else None
+        return ready[1] if ready and ready[0] == change_marks(connection).prices else None
 
-    def refresh(self) -> None:
+    def refresh(self, marks: ChangeMarks) -> None:
         """Takes up changed prices, and writes nothing."""
-        with self._database.connected() as connection:
-            marks = _marks(connection)
-        if marks != self._loaded_marks:
+        if marks.prices != self._loaded_marks:
             self.load(to_price=False)
 
     def load(self, *, to_price: bool) -> PriceBook:
@@ -77,7 +74,7 @@ class LoadedPrices:
         with self._database.reading() as connection:
             if self.if_current(connection):
                 return None
-            marks, state = _marks(connection), get_price_state(connection)
+            marks, state = change_marks(connection).prices, get_price_state(connection)
             own_text, fetch = get_setting(connection, PRICE_FILE), state.fetch_in_use
             is_new = fetch and not (self._parsed and self._parsed[0] == fetch.table_id)
             table_text = get_setting(connection, PRICE_TABLE) if is_new else None
@@ -121,7 +118,3 @@ class LoadedPrices:
         if (warning := state.warning) and warning != self._warned_of:
             logger.warning("%s: %s", self._database.name, warning)
         self._warned_of = warning
-
-
-def _marks(connection: Connection) -> dict[str, str]:
-    return {row[0]: row[1] for row in connection.execute(_MARKS[connection.dialect.name])}

@@ -26,7 +26,7 @@ def upgrade() -> None:
         sa.Column("spent_nanos", sa.Double, nullable=False),
         sqlite_with_rowid=False,
     )
-    op.create_index("spanledger_balance_blocks_by_block", "spanledger_balance_blocks", ["block", "dimension"])
+    op.create_index("spanledger_balance_blocks_by_dimension", "spanledger_balance_blocks", ["dimension", "block"])
     op.create_table(
         "spanledger_balances",
         *balance_keys(),

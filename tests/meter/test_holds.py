@@ -13,7 +13,7 @@ import openai
 import pytest
 import trio
 
-from spanledger.instrumentation import BudgetExceeded, instrument, task
+from spanledger.instrumentation import BudgetExceeded, instrument, run, task
 from spanledger.instrumentation._budgets import holds
 from tests.support import answers
 from tests.support.agents import model_for
@@ -327,6 +327,14 @@ def test_a_call_made_while_the_same_thread_reads_a_stream(wire, never_waits):
     with task(max_tokens=1500), client.chat.completions.create(**GPT_STREAM) as stream:
         next(stream)
         assert ask_gpt(client).usage
+
+
+def test_the_same_under_an_sdk_that_gives_each_request_a_trace(wire, never_waits):
+    wire.add(answers.message_stream(), whole(answers.message()))
+    client = anthropic_at(wire.url)
+    with run("r", max_tokens=1000), client.messages.stream(**CLAUDE) as stream:
+        next(stream.text_stream)
+        assert client.messages.create(**CLAUDE).usage
 
 
 def test_a_blocking_call_on_the_loops_thread_does_not_wait_for_that_loop(wire, held_back, never_waits):

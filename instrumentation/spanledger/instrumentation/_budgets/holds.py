@@ -13,11 +13,10 @@ from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from functools import partial
 
-from opentelemetry import trace
-
 from spanledger.instrumentation._budgets.stops import budgets_here, stop_for
 from spanledger.instrumentation._shared.faults import contain_faults
 from spanledger.instrumentation._shared.runtime import current_trio_task
+from spanledger.instrumentation._shared.scope import current_scope
 from spanledger.instrumentation._shared.spend import NANOS_PER_USD, Budget, RunningSpend, spending
 
 LONGEST_WAIT_S = 60.0
@@ -189,12 +188,12 @@ def _wake_first(spend: RunningSpend) -> None:
             first.wake()
 
 
-def _caller() -> tuple[object, int]:
-    """The current task of an event loop or else the thread's id, and the trace, since a pool's thread serves many."""
-    trace_id = trace.get_current_span().get_span_context().trace_id
+def _caller() -> tuple[object, object]:
+    """The event loop's current task or else the thread's id, with the outermost block, as a pool's thread has many."""
+    outermost = current_scope.get().budgets[:1]
     if loop := asyncio._get_running_loop():
-        return asyncio.current_task(loop) or loop, trace_id
-    return current_trio_task() or threading.get_ident(), trace_id
+        return asyncio.current_task(loop) or loop, outermost
+    return current_trio_task() or threading.get_ident(), outermost
 
 
 def _drop_parents_holds() -> None:

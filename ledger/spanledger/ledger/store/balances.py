@@ -13,6 +13,7 @@ from sqlalchemy import ColumnElement, Connection, Select, Table, Text, bindparam
 
 from spanledger.ledger.budgets import ALL, NS_PER_DAY, BudgetPeriod, budgeted_model, period_at
 from spanledger.ledger.payers import TAG_PREFIX
+from spanledger.ledger.store.db.database import prefer_indexes
 from spanledger.ledger.store.db.payers import SUBTOTALS_OF_TASKS, user_of, with_tag
 from spanledger.ledger.store.db.schema import BLOCK_SIZE, balance_blocks, balances, budgets, days, subtotals, tasks
 from spanledger.ledger.store.db.settings import BALANCE_CURSOR, get_setting, put_setting
@@ -56,6 +57,7 @@ def budgeted_dimensions(connection: Connection) -> list[str]:
 def refresh_balances(connection: Connection, dimensions: Iterable[str], blocks: Collection[int]) -> None:
     """Recomputes all that depends on these blocks. The sums by day must be up to date, and the caller `summing`."""
     for dimension in dimensions:
+        prefer_indexes(connection)
         changed: set[tuple[int, str]] = set()
         for some in _ranges(blocks):
             changed |= _refresh_blocks(connection, dimension, some)

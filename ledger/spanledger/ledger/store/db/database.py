@@ -353,6 +353,12 @@ class Database:
                 _abandon_socket(driver.fileno())
 
 
+def prefer_indexes(connection: Connection) -> None:
+    """For the rest of a transaction that only looks up keys."""
+    if connection.dialect.name != "sqlite":
+        connection.exec_driver_sql(_PREFER_INDEXES)
+
+
 def format_of(connection: Connection) -> str | None:
     return connection.exec_driver_sql(f"SELECT version_num FROM {VERSION_TABLE}").scalar()
 

@@ -6,6 +6,7 @@ from sqlalchemy import ColumnElement, Connection, Select, Table, case, or_, sele
 
 from spanledger.ledger.budgets import BUDGET_PERIODS, EACH, Account, BalanceFeed, BudgetPeriod, Budgets, period_at
 from spanledger.ledger.store.balances import latest_cursor, parse_cursor
+from spanledger.ledger.store.db.database import prefer_indexes
 from spanledger.ledger.store.db.schema import balances, budget_stops, budgets
 from spanledger.ledger.store.db.statements import summed
 from spanledger.ledger.store.queries.records import Queries
@@ -46,6 +47,7 @@ class BudgetQueries(Queries):
         return dict(map(tuple, rows))
 
     def feed(self, cursor: str | None, now_ns: int) -> BalanceFeed:
+        prefer_indexes(self._connection)
         latest = latest_cursor(self._connection)
         (generation, version), (its_generation, its_version) = parse_cursor(latest), parse_cursor(cursor or "")
         starts = {period: period_at(period, now_ns - _CLOCK_SKEW_NS)[0] for period in BUDGET_PERIODS}

@@ -37,7 +37,7 @@ _STATES: Any = select(
 _BACKLOG = select(func.sum(traces.c.received - traces.c.settled)).where(text(IS_DIRTY))
 _HAS_BUDGETS = select(select(budgets.c.period).exists())
 _OLDEST_DIRTY = select(traces.c.trace_id, traces.c.touched_ns).where(text(IS_DIRTY)).order_by(traces.c.id)
-_IS_ANY_LEFT = select(_DIRTY.exists(), select(func.min(stale_sums.c.id)).scalar_subquery())
+_FIRST_MARK = select(func.min(stale_sums.c.id))
 
 
 class _TraceState(Struct, gc=False):
@@ -85,8 +85,8 @@ class SettleScheduler:
         """Takes on some of what others have left unsettled or unsummed for this long. True if there is any."""
         before_ns, earlier_mark = time.time_ns() - age_s * 1e9, self._mark_seen
         with self._database.connected() as connection:
-            is_dirty, self._mark_seen = connection.execute(_IS_ANY_LEFT).one()
-            oldest = connection.execute(_OLDEST_DIRTY.limit(ADOPTED_AT_ONCE)).all() if is_dirty else []
+            oldest = connection.execute(_OLDEST_DIRTY.limit(ADOPTED_AT_ONCE)).all()
+            self._mark_seen = connection.scalar(_FIRST_MARK)
         self.note_stored(left := [trace_id for trace_id, touched_ns in oldest if touched_ns < before_ns])
         return bool(left or (self._mark_seen and (self._mark_seen == earlier_mark or not age_s)))
 

@@ -28,6 +28,7 @@ from tests.support.server import Server
 CALLS, CALLS_PER_TASK, CUSTOMERS = 1_000_000, 5, 10_000
 IDLE_PROCESSES, IDLE_S = 20, 20
 _TASKS_AT_ONCE = 500
+_REFRESHES = 256  # one whole block of tasks, since the sums take longer as a block fills
 _LIMIT_USD = 1_000
 _PATIENCE_S = 120
 
@@ -45,22 +46,21 @@ for customer in sys.stdin:
 
 def measure(workspace: Workspace) -> Iterator[Figure]:
     with workspace.scratch() as folder:
-        yield from _on("SQLite", str(folder / "ledger.db"), workspace, None)
+        yield from _on("SQLite", str(folder / "ledger.db"), str(folder / "small.db"), workspace, None)
     with Postgres(durable=True) as postgres:
-        yield from _on("PostgreSQL", postgres.new_database(), workspace, postgres.pid)
+        yield from _on("PostgreSQL", postgres.new_database(), postgres.new_database(), workspace, postgres.pid)
 
 
-def _on(kind: str, database: str, workspace: Workspace, database_pid: int | None) -> Iterator[Figure]:
+def _on(kind: str, database: str, smaller: str, workspace: Workspace, database_pid: int | None) -> Iterator[Figure]:
     tasks, customers, spent = workspace.scaled(CALLS // CALLS_PER_TASK), workspace.scaled(CUSTOMERS), Counter[str]()
-    with closing(Store(database).open(create=True)) as store:
-        _add_tasks(store, range(tasks // 10), tasks, customers, spent)
-        set_budget(store, _LIMIT_USD, each="tag:customer")
-        early = _refresh_seconds(store, spent)
-        set_budget(store, None, each="tag:customer")
-        _add_tasks(store, range(tasks // 10, tasks), tasks, customers, spent)
+    with closing(Store(database).open(create=True)) as store, closing(Store(smaller).open(create=True)) as small:
+        _add_tasks(small, tasks // 10, customers, Counter())
+        set_budget(small, _LIMIT_USD, each="tag:customer")
+        _add_tasks(store, tasks, customers, spent)
         (took,) = median_seconds(lambda: set_budget(store, _LIMIT_USD, each="tag:customer"), times=1)
         yield Figure(f"{kind}: the first budget on a tag, after {tasks * CALLS_PER_TASK:,} calls", took, "s")
-        late = _refresh_seconds(store, spent)
+        early, late = _refresh_seconds(small, store)
+        spent["customer-0"] += _REFRESHES
         check_equal(
             "the balances", balances(Ledger(store)), {(f"tag:customer={k}", "month"): v / 100 for k, v in spent.items()}
         )
@@ -77,12 +77,12 @@ def _on(kind: str, database: str, workspace: Workspace, database_pid: int | None
     yield from _idle(kind, database, database_pid)
 
 
-def _add_tasks(store: Store, numbers: range, of: int, customers: int, spent: Counter[str]) -> None:
+def _add_tasks(store: Store, of: int, customers: int, spent: Counter[str]) -> None:
     """They are spread over the whole of this month, so that the figures are the same on any day."""
     start_ms, end_ms = ((edge - spans.BASE_NS) // 10**6 for edge in period_at("month", time.time_ns()))
-    for first in range(0, len(numbers), _TASKS_AT_ONCE):
+    for first in range(0, of, _TASKS_AT_ONCE):
         made = []
-        for number in numbers[first : first + _TASKS_AT_ONCE]:
+        for number in range(first, min(first + _TASKS_AT_ONCE, of)):
             at_ms, customer = start_ms + number * (end_ms - start_ms - 60_000) // of, f"customer-{number % customers}"
             made.append(root := spans.task(f"{number}.py", at_ms, at_ms + 9_000))
             made += [cents(1, customer, at_ms=at_ms + 1_000 * step, parent=root) for step in range(CALLS_PER_TASK)]
@@ -91,19 +91,18 @@ def _add_tasks(store: Store, numbers: range, of: int, customers: int, spent: Cou
         store.catch_up()
 
 
-def _refresh_seconds(store: Store, spent: Counter[str]) -> tuple[float, float]:
-    """The median times of fetching one changed balance, and of the settling that changes it."""
-    cursor, fetches, settles = store.balance_feed(None).cursor, [], []
-    for _ in range(256):  # one whole block of tasks, since the sums take longer as a block fills
+def _refresh_seconds(*stores: Store) -> list[tuple[float, float]]:
+    """The median times of fetching one changed balance, and of the settling that changes it. The ledgers take turns."""
+    cursors = {store: store.balance_feed(None).cursor for store in stores}
+    times: dict[Store, list[tuple[float, float]]] = {store: [] for store in stores}
+    for store in stores * _REFRESHES:
         store.append(spans.batch_of(spans.request(cents(1, "customer-0"))))
-        spent["customer-0"] += 1
         began = time.perf_counter()
         store.catch_up()
         settled = time.perf_counter()
-        cursor = store.balance_feed(cursor).cursor
-        fetches.append(time.perf_counter() - settled)
-        settles.append(settled - began)
-    return median(fetches), median(settles)
+        cursors[store] = store.balance_feed(cursors[store]).cursor
+        times[store].append((time.perf_counter() - settled, settled - began))
+    return [tuple(map(median, zip(*times[store], strict=True))) for store in stores]
 
 
 def _in_a_process(kind: str, store: Store, database: str) -> Iterator[Figure]:

@@ -42,10 +42,12 @@ class Hold:
         self._spends: list[RunningSpend] = []
         self.pay_so_far: Callable[[bool], None] | None = None
         """Charges a stream that a request cannot wait for. It is told whether the stream lies unread."""
-        self.awaits_data()
+        self._caller, self._has_reader, self._moves_until = _caller(), False, time.monotonic() + _LOST_AFTER_S
 
     def awaits_data(self) -> None:
-        self._caller, self._moves_until = _caller(), time.monotonic() + _LOST_AFTER_S
+        if not self._has_reader:  # a stream may be handed on before it is read, but seldom after
+            self._caller, self._has_reader = _caller(), True
+        self._moves_until = time.monotonic() + _LOST_AFTER_S
 
     def awaits_reader(self) -> None:
         self._moves_until = time.monotonic() + UNREAD_AFTER_S

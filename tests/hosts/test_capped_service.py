@@ -14,7 +14,7 @@ from tests.support.programs import PATIENCE_S, Collector, eventually
 from tests.support.server import Server, free_port
 from tests.support.wire import Wire, whole
 
-pytestmark = pytest.mark.programs
+pytestmark = [pytest.mark.programs, pytest.mark.alone]
 
 CENT = {"prompt_tokens": 8000, "completion_tokens": 4000, "prompt_tokens_details": {"cached_tokens": 0}}
 CAP_CENTS, WEB_WORKERS, JOB_WORKERS = 120, 3, 2

@@ -104,18 +104,22 @@ def model_request_at(method: str, url: str, headers: Any, body: object) -> Model
 def begin_attempt(request: ModelRequest) -> Attempt | None:
     """Start an attempt, or take over an outer hook's. Raises BudgetExceeded, and returns None after a fault of ours."""
     attempt, request = _take_over(request)
-    if attempt is None and (hold := _hold_for(request)):
+    if attempt:
+        return attempt
+    if hold := _hold_for(request):
         with _marking_stops():
             hold.place(may_wait=enclosing_request() is None)  # or it might wait for the request that it is a part of
-    return attempt or _start(request, hold)
+    return _start(request, hold)
 
 
 async def begin_attempt_async(request: ModelRequest) -> Attempt | None:
     attempt, request = _take_over(request)
-    if attempt is None and (hold := _hold_for(request)):
+    if attempt:
+        return attempt
+    if hold := _hold_for(request):
         with _marking_stops():
             await hold.place_async(may_wait=enclosing_request() is None)
-    return attempt or _start(request, hold)
+    return _start(request, hold)
 
 
 def _take_over(request: ModelRequest) -> tuple[Attempt | None, ModelRequest]:

@@ -80,8 +80,9 @@ class ModelHabits:
     def learn(self, sample: Sample) -> None:
         self._samples.append(sample)
 
-    def samples(self) -> list[Sample]:
-        return list(self._samples.copy())
+    def samples(self) -> deque[Sample]:
+        """A copy, since other threads add to them."""
+        return self._samples.copy()
 
     def wants_to_measure(self, length: int) -> bool:
         """True for a model's first requests, and then for a small share of the bytes, since measuring takes time."""
@@ -104,7 +105,7 @@ class ModelHabits:
 
     def usual_output(self, style: Style) -> UsualOutput:
         """The mean of the answers in this style. Those in other styles tell only how long a choice is."""
-        samples = self._samples.copy()
+        samples = self.samples()
         if alike := [one for one in samples if one.style == style]:
             tokens = fmean(one.usage.output or 0 for one in alike)
             hidden = fmean(one.usage.reasoning or (one.usage.output or 0) - self.tokens(one.shown) for one in alike)
@@ -114,7 +115,7 @@ class ModelHabits:
 
     def with_cache(self, tokens: int, opening: int, resent: int) -> Usage:
         """An input with the cache reads and writes of earlier calls that were like it."""
-        alike = [one for one in self._samples.copy() if bool(one.resent) == bool(resent)]
+        alike = [one for one in self.samples() if bool(one.resent) == bool(resent)]
         reads = [(one.usage.cache_read or 0) / (one.resent or 1) for one in alike if resent or one.opening == opening]
         read = min(round(fmean(reads or [0]) * (resent or 1)), tokens)
         uncached = sum((one.usage.input or 0) - (one.usage.cache_read or 0) for one in alike)

@@ -4,7 +4,6 @@ import math
 import time
 from collections import deque
 from collections.abc import Mapping
-from itertools import product
 from typing import Any
 
 from msgspec.structs import replace
@@ -104,8 +103,7 @@ class OpenCall:
         with spending.lock:
             if self._estimated:
                 (charge, spends), self._estimated = self._estimated, None
-                for spend in spends:
-                    spend.add(charge.undone())
+                _add_to(spends, charge.undone())
 
     @property
     def _had_figures(self) -> bool:
@@ -118,15 +116,16 @@ class OpenCall:
         known = whole = probable_spend(call, prices, self._start_ns, other_names)
         budgets = self._budgets_of(call)
         spends = {budget.spend for budget in budgets}
-        charges = []
         if call.estimate:
             known = probable_spend(replace(call, estimate=None), prices, self._start_ns, other_names)
-            more = Charge(0, 0, whole.cost_nanos - known.cost_nanos, whole.tokens - known.tokens)
-            charges.append(more._replace(stand_in_nanos=whole.stand_in_nanos - known.stand_in_nanos))
-            self._estimated = charges[0], spends
-        charges.append(Charge(known.cost_nanos, known.tokens, stand_in_nanos=known.stand_in_nanos))
-        for spend, charge in product(spends, charges):
-            spend.add(charge)
+            estimated = Charge(
+                missing_nanos=whole.cost_nanos - known.cost_nanos,
+                missing_tokens=whole.tokens - known.tokens,
+                stand_in_nanos=whole.stand_in_nanos - known.stand_in_nanos,
+            )
+            self._estimated = estimated, spends
+            _add_to(spends, estimated)
+        _add_to(spends, Charge(known.cost_nanos, known.tokens, stand_in_nanos=known.stand_in_nanos))
         if whole.unpriced and any(budget.limits.cost_nanos < math.inf for budget in budgets):
             for name, stand_in in whole.unpriced.items():
                 self._warnings.append((_AT_STAND_IN, name, stand_in) if stand_in else (_WITHOUT_PRICE, name))
@@ -163,3 +162,8 @@ def context_with_call(call: OpenCall | None, context: Context | None = None) -> 
 
 def is_innermost(call: OpenCall) -> bool:
     return otel_context.get_value(_INNERMOST) is call
+
+
+def _add_to(spends: set[RunningSpend], charge: Charge) -> None:
+    for spend in spends:
+        spend.add(charge)

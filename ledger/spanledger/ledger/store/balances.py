@@ -6,7 +6,7 @@ subtotals, a day from its blocks, and a month from its days. Each change gets a 
 
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Select, Table, Text, bindparam, case, func, literal, select
@@ -54,10 +54,11 @@ def budgeted_dimensions(connection: Connection) -> list[str]:
     return found
 
 
-def refresh_balances(connection: Connection, dimensions: Iterable[str], blocks: Collection[int]) -> None:
+def refresh_balances(connection: Connection, dimensions: Collection[str], blocks: Collection[int]) -> None:
     """Recomputes all that depends on these blocks. The sums by day must be up to date, and the caller `summing`."""
-    for dimension in dimensions:
+    if dimensions:
         prefer_indexes(connection)
+    for dimension in dimensions:
         changed: set[tuple[int, str]] = set()
         for some in _ranges(blocks):
             changed |= _refresh_blocks(connection, dimension, some)

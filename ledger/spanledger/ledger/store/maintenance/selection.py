@@ -306,14 +306,14 @@ def extent_of(connection: Connection, selection: PruneSelection, runs_named: int
 
 
 def _lowered_balances(connection: Connection, selection: PruneSelection, budgets: Budgets) -> Iterator[Account]:
+    selected, names = select(tasks.c.id).where(selection.tasks).correlate(None), casefolded(selection.matched_names)
     for dimension, period in budgets.kinds:
         if selection.erases and not _names_people(dimension):
             continue
         is_current = subtotals.c.started_ns >= period_at(period, time.time_ns())[0]
-        selected = select(tasks.c.id).where(selection.tasks).correlate(None)
         query = spend_by_value(connection, dimension).where(is_current, subtotals.c.task.in_(selected))
         for value, _ in connection.execute(query):
-            is_renamed = dimension == "user" or mentions(value, casefolded(selection.matched_names))
+            is_renamed = dimension == "user" or mentions(value, names)
             is_lost = not selection.erases or is_renamed or value in selection.matched_names
             if is_lost and budgets.limit_of(account := Account(dimension, value, period)) is not None:
                 yield account

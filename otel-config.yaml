@@ -1,4 +1,5 @@
 # One stream of spans, two destinations: every span to the ledger, a sample to Jaeger or Tempo.
+# The ledger also gets the logs that may report usage, as those of coding agents do.
 # The official contrib Collector runs this file. docs/operate/deploying.md lists the variables.
 
 receivers:
@@ -17,8 +18,20 @@ processors:
   probabilistic_sampler:
     sampling_percentage: ${env:TRACE_SAMPLING_PERCENTAGE:-100}
 
+  # Keeps from the ledger's queue the logs that it would discard. It holds nothing in memory.
+  filter/ledger:
+    error_mode: ignore # a record that cannot be judged is kept
+    log_conditions:
+      # Logs that are no coding agent's, and have no word that could name usage.
+      - >-
+        not IsMatch(scope.name, "^(com.anthropic.claude_code|codex_otel|gemini-cli|qwen-code)")
+        and not IsMatch(Concat([log.event_name, String(log.attributes), String(log.body)], " "),
+        "(?i)tok|tkns|usage|bill|eval|cost|usd|search|gen_ai")
+      # Codex logs each piece of each stream.
+      - log.attributes["event.name"] == "codex.sse_event" and IsMatch(log.attributes["event.kind"], "[.]delta$")
+
   # A sender gets the combined error of both pipelines. This processor answers at once and only
-  # logs what fails after it, so a full trace queue never reaches the sender.
+  # logs what fails after it, so a full queue of another backend never reaches the sender.
   batch/detach:
     timeout: 0s
     # Trace backends take smaller requests than the ledger does.
@@ -50,8 +63,8 @@ exporters:
       queue_size: ${env:OTELCOL_TRACE_QUEUE_BYTES:-67108864}
       block_on_overflow: false # waiting here would stall the receiver, and so the ledger
 
-  # Logs and metrics are accepted, so that an application with all three signals on gets no errors.
-  # They are discarded, unless LOGS_EXPORTER or METRICS_EXPORTER names the exporter below.
+  # Metrics are accepted, so that an application with all three signals on gets no errors.
+  # They and all logs go onward if METRICS_EXPORTER or LOGS_EXPORTER names the exporter below.
   nop:
   otlp_http/onward:
     endpoint: ${env:ONWARD_ENDPOINT:-http://127.0.0.1:24318}
@@ -81,8 +94,13 @@ service:
       receivers: [otlp]
       processors: [probabilistic_sampler, batch/detach]
       exporters: [otlp_http/traces]
-    logs:
+    logs/ledger:
       receivers: [otlp]
+      processors: [filter/ledger]
+      exporters: [otlp_http/ledger]
+    logs/onward:
+      receivers: [otlp]
+      processors: [batch/detach]
       exporters: ["${env:LOGS_EXPORTER:-nop}"]
     metrics:
       receivers: [otlp]

@@ -49,8 +49,12 @@ service:
       processors: [memory_limiter, probabilistic_sampler, batch]
       exporters: [otlp_http]
 
-    # spanledger 4: a pipeline of its own, since the one above samples and batches in memory.
+    # spanledger 4: pipelines of their own, since the one above samples and batches in memory.
     traces/ledger:
+      receivers: [otlp]
+      exporters: [otlp_http/ledger]
+    # Only coding agents need this one. otel-config.yaml has a filter that spares it the other logs.
+    logs/ledger:
       receivers: [otlp]
       exporters: [otlp_http/ledger]
   telemetry:

@@ -22,7 +22,7 @@ import psutil
 from sqlalchemy import select
 from websockets.sync.client import connect
 
-from spanledger.collector.grpc import EXPORT_METHOD
+from spanledger.collector.signals import TRACES
 from spanledger.ledger.store.db.schema import fact_chunks, traces
 from tests.support.spans import agent, chat, task
 
@@ -150,7 +150,7 @@ class BareGrpc:
     def __exit__(self, *exc_info):
         self._socket.close()
 
-    def begin(self, message, *, declared=None, encoding="identity", token=None, method=EXPORT_METHOD):
+    def begin(self, message, *, declared=None, encoding="identity", token=None, method=TRACES.grpc_method):
         """Sends `message` as the beginning of one of `declared` bytes, or no data if it is None. Returns the stream."""
         stream = self._h2.get_next_available_stream_id()
         headers = {":method": "POST", ":scheme": "http", ":authority": "127.0.0.1", ":path": method, "te": "trailers"}

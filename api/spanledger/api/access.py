@@ -26,7 +26,7 @@ ReadLevel = Literal["all", "figures"]
 
 _TOKEN_VARIABLES = ("SPANLEDGER_TOKEN", "SPANLEDGER_INGEST_TOKEN", "SPANLEDGER_FIGURES_TOKEN")
 
-INGEST_PATHS = ("/v1/traces", "/v1/traces/")
+INGEST_PATHS = ("/v1/traces", "/v1/traces/", "/v1/logs", "/v1/logs/")
 
 RefusalBuilder = Callable[[Request, int, str, dict[str, str]], Response]
 

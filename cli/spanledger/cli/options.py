@@ -35,6 +35,9 @@ Prices = Annotated[
 ]
 PRICES_URL = "SPANLEDGER_PRICES_URL"
 NoContent = Annotated[bool, typer.Option("--no-content", help="Store figures only, and no message text.")]
+LogContent = Annotated[
+    bool, typer.Option("--log-content", help="Also store the text in logs, which some agents send unasked.")
+]
 MaxRequestMib = Annotated[
     int,
     typer.Option(

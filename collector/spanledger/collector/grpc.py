@@ -1,4 +1,4 @@
-"""OTLP/gRPC: a server for `TraceService/Export`, written directly on HTTP/2.
+"""OTLP/gRPC: a server for the `Export` of `TraceService` and of `LogsService`, written directly on HTTP/2.
 
 grpcio's server is no use here: it cannot read zstd or snappy, and it keeps every unfinished message in memory.
 """
@@ -27,15 +27,15 @@ from h2.settings import SettingCodes
 
 from spanledger.collector.bodies import ENCODINGS, READ_DEADLINE_S, Upload, decompressed, too_slow
 from spanledger.collector.limits import TooLarge, Undecodable
-from spanledger.collector.otlp_protobuf import decode_protobuf
 from spanledger.collector.receiver import RETRY_AFTER_S, Receiver
+from spanledger.collector.signals import SIGNALS
 from spanledger.ledger.errors import BadInput, LedgerError, StoreBusy, StoreUnavailable
 from spanledger.ledger.spans import SpanData
 from spanledger.ledger.text import storable
 
 logger = logging.getLogger("spanledger")
 
-EXPORT_METHOD = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
+_SIGNALS = {signal.grpc_method: signal for signal in SIGNALS}
 
 _WINDOW_BYTES = 8 * 2**20  # costs no memory, since data goes to its upload at once
 _FRAME_BYTES = 256 * 1024
@@ -95,9 +95,10 @@ class _ExportCall:
     """One gRPC call, from its headers through its one message to the answer. A LedgerError refuses the call."""
 
     def __init__(self, receiver: Receiver, headers: Mapping[str, str]) -> None:
-        if headers.get(":path") != EXPORT_METHOD or not headers.get("content-type", "").startswith("application/grpc"):
-            raise _Unsupported("This server takes traces only, through OTLP's TraceService/Export.")
-        self._encoding = headers.get("grpc-encoding", "identity")
+        signal = _SIGNALS.get(headers.get(":path", ""))
+        if signal is None or not headers.get("content-type", "").startswith("application/grpc"):
+            raise _Unsupported("This server takes only OTLP's traces and logs.")
+        self._signal, self._encoding = signal, headers.get("grpc-encoding", "identity")
         if self._encoding not in ENCODINGS:
             raise _Unsupported(f"grpc-encoding must be absent or one of {', '.join(ENCODINGS)}.")
         self._receiver, self._prefix, self._upload = receiver, b"", Upload(receiver.upload_quota)
@@ -112,13 +113,13 @@ class _ExportCall:
     async def answer(self) -> bytes:
         if len(self._prefix) < _PREFIX.size or _PREFIX.unpack(self._prefix)[1] != self._upload.size:
             raise Undecodable("The call must hold one whole message.")
-        response = (await self._receiver.export_in_turn(self._decode)).SerializeToString()
+        response = (await self._receiver.export_in_turn(self._decode, self._signal)).SerializeToString()
         return _PREFIX.pack(False, len(response)) + response
 
     def _decode(self) -> list[SpanData]:
         limit = self._receiver.max_request_bytes
         encoding = self._encoding if _PREFIX.unpack(self._prefix)[0] else "identity"
-        return decode_protobuf(decompressed(self._upload.read(), encoding, limit), limit)
+        return self._signal.from_protobuf(decompressed(self._upload.read(), encoding, limit), limit)
 
     def close(self) -> None:
         self._upload.close()

@@ -1,8 +1,9 @@
-"""OTLP/HTTP: `POST /v1/traces`."""
+"""OTLP/HTTP: `POST /v1/traces` and `POST /v1/logs`."""
 
 import asyncio
 import json
 from contextlib import closing
+from functools import partial
 
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
@@ -13,25 +14,24 @@ from starlette.routing import Route
 
 from spanledger.collector.bodies import ENCODINGS, READ_DEADLINE_S, Upload, decompressed, too_slow
 from spanledger.collector.limits import TooLarge, Undecodable
-from spanledger.collector.otlp_json import decode_json, parse_json
-from spanledger.collector.otlp_protobuf import decode_protobuf
+from spanledger.collector.otlp_json import parse_json
 from spanledger.collector.receiver import RETRY_AFTER_S, Receiver
+from spanledger.collector.signals import SIGNALS, Signal
 from spanledger.ledger.errors import StoreUnavailable
 from spanledger.ledger.spans import SpanData
 from spanledger.ledger.text import storable
 
-_PATHS = ("/v1/traces", "/v1/traces/")  # Python's exporter takes a redirect for success, and drops its batch
 _PROTOBUF, _JSON = "application/x-protobuf", "application/json"
 
 
 def otlp_routes(receiver: Receiver) -> list[Route]:
     limit = receiver.max_request_bytes
 
-    async def export(request: Request) -> Response:
+    async def export(signal: Signal, request: Request) -> Response:
         kind = _media_type(request)
         encoding = request.headers.get("content-encoding", "").strip().lower() or "identity"
         if request.method != "POST":
-            return refusal(request, 405, "Send spans with POST.", {"Allow": "POST"})
+            return refusal(request, 405, f"Send {signal.items} with POST.", {"Allow": "POST"})
         if kind not in (_PROTOBUF, _JSON):
             return refusal(request, 415, f"Content-Type must be {_PROTOBUF} or {_JSON}.")
         if encoding not in ENCODINGS:
@@ -40,13 +40,13 @@ def otlp_routes(receiver: Receiver) -> list[Route]:
         def decode() -> list[SpanData]:
             plain = decompressed(upload.read(), encoding, limit)
             if kind == _PROTOBUF:
-                return decode_protobuf(plain, limit)
-            return decode_json(parse_json(plain or b"{}", limit), limit)
+                return signal.from_protobuf(plain, limit)
+            return signal.from_json(parse_json(plain or b"{}", limit), limit)
 
         try:
             with closing(Upload(receiver.upload_quota)) as upload:
                 await _receive(request, upload)
-                return _reply(request, 200, await receiver.export_in_turn(decode))
+                return _reply(request, 200, await receiver.export_in_turn(decode, signal))
         except TooLarge as error:
             return refusal(request, 413, str(error))
         except (Undecodable, ClientDisconnect) as error:
@@ -55,7 +55,14 @@ def otlp_routes(receiver: Receiver) -> list[Route]:
             return refusal(request, 503, str(error), {"Retry-After": str(RETRY_AFTER_S)})
 
     methods = ["POST", "GET", "PUT", "PATCH", "DELETE"]
-    return [Route(path, export, methods=methods, include_in_schema=False) for path in _PATHS]
+    return [
+        Route(path, partial(export, signal), methods=methods, include_in_schema=False)
+        for signal in SIGNALS
+        for path in (
+            signal.path,
+            f"{signal.path}/",
+        )  # Python's exporter takes a redirect for success, and drops its batch
+    ]
 
 
 def refusal(request: Request, status: int, message: str, headers: dict[str, str] | None = None) -> Response:

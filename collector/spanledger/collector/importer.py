@@ -1,4 +1,4 @@
-"""`spanledger import`: storing the spans and batches' results in files, and reporting what could not be read."""
+"""`spanledger import`: storing files of spans, logs and batches' results, and reporting what could not be read."""
 
 import gzip
 import io
@@ -42,7 +42,11 @@ class Importer:
     keep_content: bool = True
     max_request_bytes: int = MAX_REQUEST_BYTES
     batch_id: str | None = None
+    keep_log_content: bool = False
     spans: int = 0
+    records: int = 0
+    """The log records that were read. Only `records_kept` of them were of use."""
+    records_kept: int = 0
     results: int = 0
     """The lines of batches' results, billed or not."""
     problems: int = 0
@@ -52,7 +56,9 @@ class Importer:
         """Store all of a file that can be read. The rest is reported by its line, and leaves a gap."""
         file = _FileImport(self, batch_name(self.batch_id) if self.batch_id else name_on_disk(PurePath(name).name))
         file.read(source)
-        self.spans += file.spans
+        self.spans += file.spans - file.records
+        self.records += file.records
+        self.records_kept += file.records_kept
         self.results += file.results
         skipped = file.broken if file.from_console else file.skipped
         if not (file.spans or file.results) and skipped.stretches:
@@ -75,10 +81,11 @@ class _FileImport:
     def __init__(self, importer: Importer, batch_or_file: int) -> None:
         self._store, self._max_bytes = importer.store, importer.max_request_bytes
         self._run_id, self._began_ns = label(importer.run_id), time.time_ns()
-        self._batch = Batch(importer.keep_content)
+        self._batch = Batch(importer.keep_content, importer.keep_log_content)
         self._head, self._not_spans = b"", ""
         self.gaps = FileGaps(self._store, self._run_id)
         self.spans, self.results, self.from_console = 0, 0, False
+        self.records = self.records_kept = 0  # `spans` includes the records
         self._results, self._trace_id = ResultReader(), b""
         self._names = (batch_or_file,)
         self._billed, self._free, self._may_be_errors = set[int](), 0, True
@@ -133,19 +140,23 @@ class _FileImport:
         except BadInput as error:
             return self._skip(replace(piece, problem=str(error), looks_like_spans=True))
         self.from_console |= decoded.from_console
-        batch, facts_before, rejected_before = self._batch, len(self._batch.facts), self._batch.rejected
+        batch = self._batch
+        facts_before, read_before, rejected_before = len(batch.facts), batch.spans, batch.rejected
         batch.rejection = ""
         batch.read(self._filed_under_run(decoded.spans))
         facts, rejected = batch.facts[facts_before:], batch.rejected - rejected_before
         self.gaps.see(facts)
         self.spans += len(decoded.spans) - rejected
+        if decoded.spans and decoded.spans[-1].record:
+            self.records += sum(bool(span.record) for span in decoded.spans)
+            self.records_kept += sum(bool(fact.record) for fact in facts)
         if len(decoded.spans) > rejected:
             self.skipped.end_stretch()
             self.broken.end_stretch()
         if rejected or decoded.missing:
             problem = decoded.missing or f"{rejected} span(s) left out: {batch.rejection}."
             # A rejected span that names a run or a trace has left a gap of its own there.
-            leaves_gap = bool(decoded.missing) or len(facts) < len(decoded.spans)
+            leaves_gap = bool(decoded.missing) or len(facts) < batch.spans - read_before
             self._skip(Piece(piece.line, piece.line, problem=problem, looks_like_spans=True), leaves_gap=leaves_gap)
 
     def _add_result(self, result: Result) -> None:
@@ -192,4 +203,4 @@ class _FileImport:
         if not self.results:  # those are one trace, which would be settled whole each time
             with suppress(StoreBusy):  # the command settles what is left at its end
                 self._store.settle_backlog(unhurried=True)
-        self._batch = Batch(self._batch.keep_content)
+        self._batch = Batch(self._batch.keep_content, self._batch.keep_log_content)

@@ -22,7 +22,7 @@ _BYTES_PER_ATTRIBUTE, _BYTES_PER_TAG = 32, 128  # the overhead of each, beside i
 class RequestLimit(Enum):
     """Each limit at the default size limit, with its name for messages. A larger size limit scales them all up."""
 
-    SPANS = 100_000, "spans"
+    SPANS = 100_000, "spans or log records"
     GROUPS = 200_000, "resources and scopes"
     EVENTS = 500_000, "events and links"
     FIELDS = 4_000_000, "fields"

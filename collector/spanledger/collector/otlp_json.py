@@ -6,7 +6,7 @@ and often snake_case, and old versions call a scope a library. All are read, sin
 
 import base64
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -16,17 +16,19 @@ from spanledger.collector.limits import MAX_DEPTH, MAX_REQUEST_BYTES, MIB, Allow
 from spanledger.collector.otlp_protobuf import PARENT_IS_REMOTE, STATUS_ERROR
 from spanledger.ledger.dialects.values import mapping, mappings
 from spanledger.ledger.facts import Origin
-from spanledger.ledger.spans import Event, SpanData
+from spanledger.ledger.spans import Attributes, Event, SpanData, log_record
 
 _KEYS = frozenset(
     """resourceSpans resource scopeSpans schemaUrl scope version spans traceId spanId parentSpanId traceState flags name
     kind startTimeUnixNano endTimeUnixNano attributes droppedAttributesCount events droppedEventsCount links
     droppedLinksCount status code message timeUnixNano key value values stringValue boolValue intValue doubleValue
-    bytesValue arrayValue kvlistValue""".split()  # noqa: SIM905
+    bytesValue arrayValue kvlistValue resourceLogs scopeLogs logRecords observedTimeUnixNano severityNumber severityText
+    body eventName""".split()  # noqa: SIM905
 )
 _SPELLINGS = {key.lower(): key for key in _KEYS} | {
     "batches": "resourceSpans",
     "instrumentationlibraryspans": "scopeSpans",
+    "instrumentationlibrarylogs": "scopeLogs",
     "instrumentationlibrary": "scope",
 }
 _ERROR_CODES = (STATUS_ERROR, str(STATUS_ERROR), "STATUS_CODE_ERROR", "ERROR")
@@ -52,6 +54,9 @@ class _Outline(msgspec.Struct, gc=False):
     scope_spans: "tuple[_Outline, ...]" = ()
     instrumentationLibrarySpans: "tuple[_Outline, ...]" = ()
     spans: tuple[_SkippedSpan, ...] = ()
+    resourceLogs: "tuple[_Outline, ...]" = ()
+    scopeLogs: "tuple[_Outline, ...]" = ()
+    logRecords: tuple[_SkippedSpan, ...] = ()
 
     def span_count(self) -> int:
         count = 0
@@ -91,16 +96,14 @@ def not_json(error: Exception) -> Undecodable:
 
 
 def decode_json(request: Any, max_bytes: int = MAX_REQUEST_BYTES) -> list[SpanData]:
-    allowance, spans = Allowance(max_bytes), []
-    for resource_spans in _groups(request, "resourceSpans", allowance):
-        resource = _attributes(fields_of(resource_spans.get("resource")).get("attributes"))
-        for scope_spans in _groups(resource_spans, "scopeSpans", allowance):
-            if listed := _list(scope_spans, "spans"):
-                allowance.spend(RequestLimit.SPANS, len(listed))
-                scope = fields_of(scope_spans.get("scope"))
-                origin = allowance.origin(resource, scope.get("name", ""), scope.get("version", ""), len(listed))
-                spans += [_span(fields_of(span), origin, allowance) for span in listed]
-    return spans
+    allowance = Allowance(max_bytes)
+    scopes = _scopes(request, ("resourceSpans", "scopeSpans", "spans"), allowance)
+    return [_span(span, origin, resource, allowance) for listed, origin, resource in scopes for span in listed]
+
+
+def decode_json_logs(request: Any, max_bytes: int = MAX_REQUEST_BYTES) -> list[SpanData]:
+    scopes = _scopes(request, ("resourceLogs", "scopeLogs", "logRecords"), Allowance(max_bytes))
+    return [_record(record, origin, resource) for listed, origin, resource in scopes for record in listed]
 
 
 def fields_of(message: Any) -> OtlpFields:
@@ -133,6 +136,21 @@ def parse_int(value: Any) -> int:
     return 0
 
 
+def _scopes(
+    request: Any, path: tuple[str, str, str], allowance: Allowance
+) -> Iterator[tuple[Iterator[OtlpFields], Origin, Attributes]]:
+    """Yield the spans or the records of each scope. `path` has the keys that lead to them."""
+    resources, scopes, items = path
+    for of_resource in _groups(request, resources, allowance):
+        resource = _attributes(fields_of(of_resource.get("resource")).get("attributes"))
+        for of_scope in _groups(of_resource, scopes, allowance):
+            if listed := _list(of_scope, items):
+                allowance.spend(RequestLimit.SPANS, len(listed))
+                scope = fields_of(of_scope.get("scope"))
+                origin = allowance.origin(resource, scope.get("name", ""), scope.get("version", ""), len(listed))
+                yield map(fields_of, listed), origin, resource
+
+
 def _list(parent: Any, key: str) -> list[Any]:
     fields = fields_of(parent)
     if not isinstance(parent, dict) or not isinstance(items := fields.get(key) or [], list):
@@ -152,7 +170,7 @@ def _groups(parent: Any, key: str, allowance: Allowance) -> list[OtlpFields]:
     return list(map(fields_of, items))
 
 
-def _span(span: OtlpFields, origin: Origin, allowance: Allowance) -> SpanData:
+def _span(span: OtlpFields, origin: Origin, resource: Attributes, allowance: Allowance) -> SpanData:
     get, status = span.get, fields_of(span.get("status"))
     events, links = mappings(get("events")), mappings(get("links"))
     if events or links:
@@ -177,6 +195,20 @@ def _span(span: OtlpFields, origin: Origin, allowance: Allowance) -> SpanData:
         ],
         links=[(parse_id(link.get("traceId")), parse_id(link.get("spanId"))) for link in map(fields_of, links)],
         dropped_attributes=parse_int(get("droppedAttributesCount")),
+        resource=resource,
+    )
+
+
+def _record(record: OtlpFields, origin: Origin, resource: Attributes) -> SpanData:
+    get = record.get
+    return log_record(
+        (parse_id(get("traceId")), parse_id(get("spanId"))),
+        str(get("eventName") or ""),
+        parse_int(get("timeUnixNano")) or parse_int(get("observedTimeUnixNano")),
+        _attributes(get("attributes")),
+        _value(get("body"), 0),
+        origin,
+        resource,
     )
 
 

@@ -1,18 +1,21 @@
 """Decoding an OTLP request in protobuf."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-from google.protobuf.descriptor import FileDescriptor
+from google.protobuf.descriptor import Descriptor, FileDescriptor
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 
 from spanledger.collector.limits import MAX_DEPTH, MAX_REQUEST_BYTES, Allowance, RequestLimit, TooDeep, Undecodable
-from spanledger.ledger.spans import Event, SpanData
+from spanledger.ledger.facts import Origin
+from spanledger.ledger.spans import Attributes, Event, SpanData, log_record
 
 STATUS_ERROR = 2
 PARENT_IS_REMOTE = 0x200
@@ -24,6 +27,9 @@ _COUNTED = {
     "ResourceSpans": RequestLimit.GROUPS,
     "ScopeSpans": RequestLimit.GROUPS,
     "Span": RequestLimit.SPANS,
+    "ResourceLogs": RequestLimit.GROUPS,
+    "ScopeLogs": RequestLimit.GROUPS,
+    "LogRecord": RequestLimit.SPANS,
     "Event": RequestLimit.EVENTS,
     "Link": RequestLimit.EVENTS,
 }
@@ -33,48 +39,70 @@ _Layout = dict[int, tuple["_Layout", RequestLimit | None]]
 
 def decode_protobuf(body: bytes, max_bytes: int = MAX_REQUEST_BYTES) -> list[SpanData]:
     allowance, spans = Allowance(max_bytes), []
-    request = _parse(body, allowance)
-    allowance.spend(RequestLimit.GROUPS, len(request.resource_spans))
-    for resource_spans in request.resource_spans or _checked_empty(request):
-        resource = _attributes(resource_spans.resource.attributes)
-        allowance.spend(RequestLimit.GROUPS, len(resource_spans.scope_spans))
-        for scope_spans in resource_spans.scope_spans or _checked_empty(resource_spans):
-            allowance.spend(RequestLimit.SPANS, len(scope_spans.spans))
-            scope = scope_spans.scope
-            origin = allowance.origin(resource, scope.name, scope.version, len(scope_spans.spans))
-            for span in scope_spans.spans:
-                data = SpanData(
-                    span.trace_id,
-                    span.span_id,
-                    span.parent_span_id,
-                    span.name,
-                    span.start_time_unix_nano,
-                    span.end_time_unix_nano,
-                    _attributes(span.attributes),
-                    origin,
-                )
-                if span.HasField("status") and span.status.code == STATUS_ERROR:
-                    data.failed, data.status_message = True, span.status.message
-                if span.flags & PARENT_IS_REMOTE:
-                    data.parent_is_remote = True
-                if span.events:
-                    allowance.spend(RequestLimit.EVENTS, len(span.events))
-                    data.events = [
-                        Event(one.name, one.time_unix_nano, _attributes(one.attributes)) for one in span.events
-                    ]
-                if span.links:
-                    allowance.spend(RequestLimit.EVENTS, len(span.links))
-                    data.links = [(link.trace_id, link.span_id) for link in span.links]
-                data.dropped_attributes = span.dropped_attributes_count
-                spans.append(data)
+    request = _parse(body, allowance, ExportTraceServiceRequest)
+    for listed, origin, resource in _scopes(request, ("resource_spans", "scope_spans", "spans"), allowance):
+        for span in listed:
+            data = SpanData(
+                span.trace_id,
+                span.span_id,
+                span.parent_span_id,
+                span.name,
+                span.start_time_unix_nano,
+                span.end_time_unix_nano,
+                _attributes(span.attributes),
+                origin,
+            )
+            if span.HasField("status") and span.status.code == STATUS_ERROR:
+                data.failed, data.status_message = True, span.status.message
+            if span.flags & PARENT_IS_REMOTE:
+                data.parent_is_remote = True
+            if span.events:
+                allowance.spend(RequestLimit.EVENTS, len(span.events))
+                data.events = [Event(one.name, one.time_unix_nano, _attributes(one.attributes)) for one in span.events]
+            if span.links:
+                allowance.spend(RequestLimit.EVENTS, len(span.links))
+                data.links = [(link.trace_id, link.span_id) for link in span.links]
+            data.dropped_attributes, data.resource = span.dropped_attributes_count, resource
+            spans.append(data)
     return spans
+
+
+def decode_protobuf_logs(body: bytes, max_bytes: int = MAX_REQUEST_BYTES) -> list[SpanData]:
+    allowance = Allowance(max_bytes)
+    request = _parse(body, allowance, ExportLogsServiceRequest)
+    return [
+        log_record(
+            (record.trace_id, record.span_id),
+            record.event_name,
+            record.time_unix_nano or record.observed_time_unix_nano,
+            _attributes(record.attributes),
+            record.body.string_value or _value(record.body, 0),
+            origin,
+            resource,
+        )
+        for listed, origin, resource in _scopes(request, ("resource_logs", "scope_logs", "log_records"), allowance)
+        for record in listed
+    ]
+
+
+def _scopes(request: Any, path: tuple[str, str, str], allowance: Allowance) -> Iterator[tuple[Any, Origin, Attributes]]:
+    """Yield the spans or the records of each scope. `path` names the fields that lead to them."""
+    resources, scopes, items = map(attrgetter, path)
+    allowance.spend(RequestLimit.GROUPS, len(resources(request)))
+    for of_resource in resources(request) or _checked_empty(request):
+        resource = _attributes(of_resource.resource.attributes)
+        allowance.spend(RequestLimit.GROUPS, len(scopes(of_resource)))
+        for of_scope in scopes(of_resource) or _checked_empty(of_resource):
+            listed, scope = items(of_scope), of_scope.scope
+            allowance.spend(RequestLimit.SPANS, len(listed))
+            yield listed, allowance.origin(resource, scope.name, scope.version, len(listed)), resource
 
 
 def _checked_empty(message: Message) -> list[Any]:
     """Return no items for a message that has none. Raises if it has unknown fields, which could hold the spans."""
     if unknown := UnknownFieldSet(message):
         number = unknown[0].field_number
-        raise Undecodable(f"Not an OTLP trace request: it has the unknown field {number} where its spans belong.")
+        raise Undecodable(f"Not an OTLP request: it has the unknown field {number} where its spans or logs belong.")
     return []
 
 
@@ -98,27 +126,27 @@ def _value(value: AnyValue, depth: int) -> Any:
     return _attributes(value.kvlist_value.values, depth + 1)
 
 
-def _parse(body: bytes, allowance: Allowance) -> ExportTraceServiceRequest:
+def _parse(body: bytes, allowance: Allowance, request_type: type[Message]) -> Message:
     try:
         if len(body) > _SAFE_TO_PARSE_BYTES:
-            check_protobuf(body, allowance)
-        return ExportTraceServiceRequest.FromString(body)
+            check_protobuf(body, allowance, request_type)
+        return request_type.FromString(body)
     except IndexError:
         raise Undecodable("The body is not a whole OTLP protobuf request.") from None
     except DecodeError:
         pass
     # Go senders pass on text that was cut in the middle of a character, which must not cost the whole batch.
     try:
-        lenient = _lenient_request_type().FromString(body)
+        lenient = _lenient_type(request_type.DESCRIPTOR).FromString(body)
     except DecodeError as error:
         reason = str(error).rpartition("': ")[2]
         raise Undecodable(f"The body is not a whole OTLP protobuf request, or is nested too deep: {reason}") from None
-    _mend_text(lenient, ExportTraceServiceRequest.DESCRIPTOR)
-    return ExportTraceServiceRequest.FromString(lenient.SerializeToString())
+    _mend_text(lenient, request_type.DESCRIPTOR)
+    return request_type.FromString(lenient.SerializeToString())
 
 
 @cache
-def _lenient_request_type() -> type[Message]:
+def _lenient_type(request: Descriptor) -> type[Message]:
     """The request's type with bytes in place of strings, which can be parsed although a text is not valid UTF-8."""
     pool = descriptor_pool.DescriptorPool()
 
@@ -132,8 +160,8 @@ def _lenient_request_type() -> type[Message]:
                     field.type = field.TYPE_BYTES
         pool.Add(copy)
 
-    add(ExportTraceServiceRequest.DESCRIPTOR.file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName(ExportTraceServiceRequest.DESCRIPTOR.full_name))
+    add(request.file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName(request.full_name))
 
 
 def _mend_text(message: Any, strict: Any) -> None:
@@ -157,10 +185,7 @@ def _layout_of(message: Any, known: dict[str, _Layout]) -> _Layout:
     return known[message.full_name]
 
 
-_REQUEST_LAYOUT = _layout_of(ExportTraceServiceRequest.DESCRIPTOR, {})
-
-
-def check_protobuf(body: bytes, allowance: Allowance) -> None:
+def check_protobuf(body: bytes, allowance: Allowance, request_type: type[Message] = ExportTraceServiceRequest) -> None:
     """Count what a request holds before it is parsed, since the parser has no limit of its own.
 
     Raises TooLarge, or IndexError for a body that is no protobuf. It looks inside spans only while the rest of the body
@@ -168,7 +193,7 @@ def check_protobuf(body: bytes, allowance: Allowance) -> None:
     """
     allowance.check_brackets(body)
     fields_left, counts = allowance.maximum(RequestLimit.FIELDS), dict.fromkeys(RequestLimit, 0)
-    at, end, layout, size = 0, len(body), _REQUEST_LAYOUT, len(body)
+    at, end, layout, size = 0, len(body), _layout_of(request_type.DESCRIPTOR, {}), len(body)
     outer: list[tuple[int, _Layout]] = []
     while at < size:
         while at >= end:

@@ -6,11 +6,13 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
+from google.protobuf.message import Message
 
 from spanledger.collector.bodies import UploadQuota
 from spanledger.collector.limits import MAX_REQUEST_BYTES
+from spanledger.collector.signals import TRACES, Signal
 from spanledger.ledger.dialects.reading import Batch
 from spanledger.ledger.errors import BadInput, LedgerError, StoreBusy, StoreUnavailable
 from spanledger.ledger.spans import SpanData
@@ -36,11 +38,13 @@ class Receiver:
         store: Store,
         *,
         keep_content: bool = True,
+        keep_log_content: bool = False,
         max_request_bytes: int = MAX_REQUEST_BYTES,
         max_backlog: int = MAX_BACKLOG_SPANS,
     ) -> None:
         self.max_request_bytes, self.upload_quota = max_request_bytes, UploadQuota(max_request_bytes)
-        self._store, self._keep_content, self._max_backlog = store, keep_content, max_backlog
+        self._store, self._max_backlog = store, max_backlog
+        self._new_batch = partial(Batch, keep_content, keep_log_content)
         self._backlog = 0
         # Decoding holds the interpreter anyway, so more requests at once would only take more memory.
         self._intake_threads = ThreadPoolExecutor(2, thread_name_prefix="spanledger-intake")
@@ -56,16 +60,16 @@ class Receiver:
         self._has_work.set()
         self._worker.join(timeout=20)
 
-    async def export_in_turn(self, decode: Callable[[], list[SpanData]]) -> ExportTraceServiceResponse:
+    async def export_in_turn(self, decode: Callable[[], list[SpanData]], signal: Signal) -> Message:
         """Wait for a free thread and run `export` on it. While the request waits, it holds no thread."""
-        job = self._intake_threads.submit(self.export, decode)
+        job = self._intake_threads.submit(self.export, decode, signal)
         answer = asyncio.wrap_future(job)
         await asyncio.wait([answer], timeout=TURN_WAIT_S)
         if job.cancel():
             raise StoreBusy(_BEHIND)
         return await answer
 
-    def export(self, decode: Callable[[], list[SpanData]]) -> ExportTraceServiceResponse:
+    def export(self, decode: Callable[[], list[SpanData]], signal: Signal = TRACES) -> Message:
         """Store the spans, and return once they are committed. Raises `decode`'s BadInput, or StoreUnavailable."""
         if self._is_behind():
             raise StoreBusy(_BEHIND)
@@ -76,24 +80,21 @@ class Receiver:
             # The traceback holds all that was decoded, and would stay until the next collection of cycles.
             error.__context__ = None
             raise error.with_traceback(None) from None
-        self._store.counters.add(attempted=len(spans))
+        batch = self._new_batch().read(spans)
+        self._store.counters.add(attempted=batch.spans)
         try:
-            batch = Batch(self._keep_content).read(spans)
             self._store.append(batch)
         except Exception as error:
-            self._store.counters.add(failed=len(spans))
-            logger.warning(
-                "Refused %d spans for now: %s", len(spans), error, exc_info=not isinstance(error, LedgerError)
-            )
+            self._store.counters.add(failed=batch.spans)
+            is_foreseen = isinstance(error, LedgerError)
+            logger.warning("Refused %d %s for now: %s", len(spans), signal.items, error, exc_info=not is_foreseen)
             raise StoreUnavailable("The ledger's database is unavailable. Send this again.") from error
-        self._backlog += len(spans)
-        self._has_work.set()
-        response = ExportTraceServiceResponse()
+        if batch.facts:
+            self._backlog += len(batch.facts)
+            self._has_work.set()
         if batch.rejected:
-            logger.warning("Rejected %d of %d spans: %s", batch.rejected, len(spans), batch.rejection)
-            response.partial_success.rejected_spans = batch.rejected
-            response.partial_success.error_message = batch.rejection
-        return response
+            logger.warning("Rejected %d of %d %s: %s", batch.rejected, len(spans), signal.items, batch.rejection)
+        return signal.response(batch.rejected, batch.rejection)
 
     def _is_behind(self) -> bool:
         """True if too many spans are unsettled. The database is asked only once `_backlog`, an upper bound, says so."""

@@ -1,4 +1,4 @@
-"""What the ledger keeps of a span. Only pruning and erasing change a fact once its reader has returned it.
+"""What the ledger keeps of a span or a log record. Only pruning and erasing change a stored fact.
 
 Facts are stored as MessagePack arrays, so field order is the storage format: add fields at the end, with a default.
 """
@@ -11,6 +11,14 @@ from spanledger.ledger.reviews import Review
 
 Role = Literal["other", "chain", "agent", "model", "tool", "marker"]
 Tags = tuple[tuple[str, str], ...]
+RecordKind = Literal[
+    "start", "prompt", "request", "hosted_tool", "response", "empty_response", "call", "answer", "tool", "unknown"
+]
+"""What a log record reports, in the order in which an agent does so.
+
+A "response" is a model call that a "request" has announced, and a "call" is one that stands alone. An "answer" has only
+the text of a call. The "start" of a conversation names its provider.
+"""
 
 # When several spans describe one call, the figures of the highest rank win.
 RANK_ATTRIBUTES = 0
@@ -200,6 +208,20 @@ class ModelCallFact(_Stored):
     has_own_id: bool = False
     """The line's response id is long and unique in its batch, so the application may have recorded the line by it."""
     review: Review | None = None
+    request_id: str | None = None
+    """The seller's id of the request, by which a span and a log record are paired. Other producers do not know it."""
+    folds_broken_stream: bool = False
+    """The counts include those of a stream that broke before this request was sent again."""
+    replays_keep_id: bool = False
+    """A hit in the producer's own cache repeats the response's id and counts, and is not marked."""
+
+
+class Record(_Stored):
+    """Marks a fact as a log record's."""
+
+    kind: RecordKind
+    part: ModelCallFact | None = None
+    """What the record says of model calls, where it is none itself."""
 
 
 class ToolCallFact(_Stored):
@@ -222,6 +244,8 @@ class Labels(Struct, array_like=True, omit_defaults=True, gc=False, frozen=True)
     tags: Tags = ()
     in_subagent: bool = False
     user: str | None = None
+    are_defaults: bool = False
+    """The user and the tags are a coding agent's, and give way to those of an application that runs it."""
 
 
 class TaskEnd(_Stored):
@@ -235,6 +259,8 @@ class TaskEnd(_Stored):
     skip_reason: str | None = None
     open_spans: tuple[str, ...] = ()
     open_calls: tuple[str, ...] = ()
+    is_under_way: bool = False
+    """The task is a prompt in a coding agent's logs, whose last request has no response yet."""
 
 
 class CallLabels(_Stored):
@@ -351,3 +377,4 @@ class Fact(_Stored):
     node: str | None = None
     """The LangGraph node that the span ran in."""
     batch: BatchNews | None = None
+    record: Record | None = None

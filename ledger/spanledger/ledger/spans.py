@@ -1,12 +1,13 @@
-"""The form in which spans enter the ledger, whether from the span processor, a receiver or the importer."""
+"""The form in which spans and log records enter the ledger, from the span processor, a receiver or the importer."""
 
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from spanledger.ledger import attributes as names
-from spanledger.ledger.facts import Origin, Tags
+from spanledger.ledger.facts import Origin, RecordKind, Tags
 from spanledger.ledger.privacy.credentials import masked_name
 from spanledger.ledger.text import int_digest, label
 
@@ -80,6 +81,36 @@ class SpanData(Struct, gc=False):
     """How many attributes the SDK left out, because the span had reached its limit."""
     error_message: ErrorMessage | None = None
     """Both forms of the error's message, handed over in process. The span itself has only one of them."""
+    resource: Attributes = MappingProxyType({})
+    record: RecordKind | None = None
+    """Set for a log record, which arrives as "unknown"."""
+    body: Any = None
+
+
+def log_record(
+    context: tuple[bytes, bytes],
+    name: str,
+    time_ns: int,
+    attributes: Attributes,
+    body: Any,
+    origin: Origin,
+    resource: Attributes,
+) -> SpanData:
+    """Returns a record as a span of no length and with no id, under the trace and the span that `context` names."""
+    trace_id, parent_id = context
+    return SpanData(
+        trace_id,
+        b"",
+        parent_id,
+        name,
+        time_ns,
+        time_ns,
+        attributes,
+        origin,
+        resource=resource,
+        record="unknown",
+        body=body,
+    )
 
 
 def origin_of(resource: Attributes, scope: str, scope_version: str) -> Origin:

@@ -30,6 +30,14 @@ def sum_usage(usages: Iterable[Usage]) -> Usage:
     return result
 
 
+def difference(whole: Usage, part: Usage) -> Usage:
+    def count_of(name: str) -> int | None:
+        count = getattr(whole, name)
+        return None if count is None else max(count - (getattr(part, name) or 0), 0)
+
+    return usage_by_field(count_of)
+
+
 def with_passes(usage: Usage, passes: tuple[ExtraPass, ...] | None) -> Usage:
     return sum_usage([usage, *(one.usage for one in passes)]) if passes else usage
 

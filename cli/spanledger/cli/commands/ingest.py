@@ -33,6 +33,7 @@ def serve(
         bool, typer.Option("--no-auth", help="Allow listening beyond loopback without a token.")
     ] = False,
     no_content: opt.NoContent = False,
+    log_content: opt.LogContent = False,
     prices: opt.Prices = None,
     update_prices: Annotated[
         bool,
@@ -70,7 +71,7 @@ def serve(
     ] = None,
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
-    """Receive spans over OTLP, and serve the API and the page.
+    """Receive spans and logs over OTLP, and serve the API and the page.
 
     It creates the ledger if there is none, and runs until you stop it.
 
@@ -88,7 +89,9 @@ def serve(
     store = Store(db, prices=prices)
     copy = Analytics(store, analytics) if analytics else None
     ledger = Ledger(store, analytics=copy or False, trace_viewer=trace_viewer, tempo_datasource=tempo_datasource)
-    receiver = Receiver(store, keep_content=not no_content, max_request_bytes=max_request_mib * 2**20)
+    receiver = Receiver(
+        store, keep_content=not no_content, keep_log_content=log_content, max_request_bytes=max_request_mib * 2**20
+    )
     chores: list[Chore] = [Retention(store, retain)] if retain else []
     chores += [PriceUpdates(store, prices_url)] if update_prices else []
     run_server(
@@ -108,15 +111,16 @@ def import_files(
     ] = None,
     prices: opt.Prices = None,
     no_content: opt.NoContent = False,
+    log_content: opt.LogContent = False,
     max_request_mib: opt.MaxRequestMib = 64,
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
-    """Read spans, or a batch's results, from files.
+    """Read spans, logs or a batch's results from files.
 
     Each FILE holds spans as JSON, such as OTLP, a download from Jaeger or the output of Python's console exporter.
-    Or it holds the results of a batch at OpenAI, Anthropic or Gemini. It may be compressed with gzip. Use - for
-    standard input. Importing twice changes nothing. Results stay where the meter filed them, whatever --run says, if it
-    has read them too or has seen their batch submitted.
+    Or it holds logs as OTLP/JSON, or the results of a batch at OpenAI, Anthropic or Gemini. It may be compressed with
+    gzip. Use - for standard input. Importing twice changes nothing. Results stay where the meter filed them, whatever
+    --run says, if it has read them too or has seen their batch submitted.
 
     Examples:
         spanledger import traces.jsonl
@@ -134,7 +138,7 @@ def import_files(
                 f"{name} is a folder. Name the files in it." if Path(name).is_dir() else f"There is no file {name}."
             )
     store = Store(db, prices=prices).open(create=True)
-    importer = Importer(store, complain, run, not no_content, max_request_mib * 2**20, batch)
+    importer = Importer(store, complain, run, not no_content, max_request_mib * 2**20, batch, log_content)
     with progress_bar() as progress:
         for name in files:
             try:
@@ -150,7 +154,9 @@ def import_files(
         say(f"Imported {plural(importer.results, 'batch result')}.")
         if run:
             say("Any that the meter has read, or whose batch it saw submitted, stay in the run where it filed them.")
-    if importer.spans or not (importer.problems or importer.results):
+    if importer.records:
+        say(f"Read {plural(importer.records, 'log record')}, and kept {importer.records_kept:,} about calls.")
+    if importer.spans or not (importer.problems or importer.results or importer.records):
         say(f"Imported {plural(importer.spans, 'span')}.")
     if importer.files_read_in_part:
         raise BadInput("Not all could be read. The rest is stored, and its runs show a gap.")

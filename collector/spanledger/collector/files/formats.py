@@ -15,7 +15,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from spanledger.collector.limits import Allowance, RequestLimit, Undecodable
-from spanledger.collector.otlp_json import decode_json, fields_of, parse_id, parse_int
+from spanledger.collector.otlp_json import decode_json, decode_json_logs, fields_of, parse_id, parse_int
 from spanledger.ledger.dialects.producers.registry import likely_scope
 from spanledger.ledger.dialects.values import boolean, dig, mapping, mappings, parsed
 from spanledger.ledger.facts import Origin
@@ -26,7 +26,7 @@ FORMATS = (
 )
 
 # The Collector's file exporter can write all signals to one file.
-_OTHER_SIGNALS = {"resourcemetrics", "resourcelogs", "resourceprofiles"}
+_OTHER_SIGNALS = {"resourcemetrics", "resourceprofiles"}
 # An application's own log records carry span ids too, so those are no sign of a span.
 _SPAN_KEYS = {"starttimeunixnano", "spankind", "spancontext", "localendpoint", "operationname"}
 
@@ -59,7 +59,10 @@ def decode_document(document: dict[str, Any], max_bytes: int) -> DecodedDocument
         return DecodedDocument(_decode_grafana(document, max_bytes))
     # Jaeger's API v3 and Tempo's API v2 each wrap a request.
     request = document.get("result", document.get("trace", document))
-    if request == {} or "resourceSpans" in fields_of(request):
+    if "resourceLogs" in (fields := fields_of(request)):
+        spans = decode_json(request, max_bytes) if "resourceSpans" in fields else []
+        return DecodedDocument(spans + decode_json_logs(request, max_bytes))
+    if request == {} or "resourceSpans" in fields:
         partial = f"Tempo returned only a part of the trace: {_quoted(document.get('message'))}"
         return DecodedDocument(
             decode_json(request, max_bytes), partial if document.get("status") == "PARTIAL" else None
@@ -112,6 +115,7 @@ def _decode_jaeger(trace: Mapping[str, Any], allowance: Allowance) -> list[SpanD
         if source not in origins:
             origins[source] = allowance.origin(resource, *source[1:], counts[source])
         spans.append(_jaeger_span(span, tags, origins[source], allowance))
+        spans[-1].resource = resource
     return spans
 
 
@@ -262,6 +266,7 @@ def _decode_console(span: Mapping[str, Any], allowance: Allowance) -> SpanData:
         ],
         links=list(map(_console_ids, links)),
         dropped_attributes=_likely_dropped(attributes),
+        resource=resource,
     )
 
 

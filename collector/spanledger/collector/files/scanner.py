@@ -14,7 +14,9 @@ from spanledger.collector.limits import Allowance, RequestLimit, TooLarge, too_m
 from spanledger.collector.otlp_json import check_json, not_json
 
 # The keys that a document of spans begins with. They tell it from other text, even where it is broken.
-_FIRST_KEYS = r'(?:resourceSpans|resource_spans|batches|result|data|trace|custom_id|key|response|id(?=": ?"batch_req))"'
+_FIRST_KEYS = (
+    r'(?:resource_?(?:[sS]pans|[lL]ogs)|batches|result|data|trace|custom_id|key|response|id(?=": ?"batch_req))"'
+)
 _KNOWN_OBJECT = re.compile(rf'\{{ ?"(?:{_FIRST_KEYS}|name": ?"(?:[^"\\]|\\.){{0,500}}+", ?"context")')
 _OBJECT_AFTER_TEXT = re.compile(rf"\{{\s*+$|{_KNOWN_OBJECT.pattern}")
 _OBJECT = re.compile(r'\{\s*+(?:["}]|$)')

@@ -249,7 +249,7 @@ def _reaches_far(fact: Fact) -> bool:
     if fact.model_call and (fact.model_call.fetched or fact.model_call.stream_key or fact.model_call.running_total):
         return True
     labels = fact.call_labels
-    return bool(fact.batch or (labels and (labels.metric_key or labels.deduplicated_from)))
+    return bool(fact.batch or fact.record or (labels and (labels.metric_key or labels.deduplicated_from)))
 
 
 def _services_of(facts: Iterable[Fact]) -> set[str | None]:

@@ -26,7 +26,7 @@ from spanledger.ledger.accounting.trace import (
     without_repeats,
 )
 from spanledger.ledger.diagnosis import with_message
-from spanledger.ledger.facts import Fact, Labels, MessageRef, Origin, StatusReport, Tags
+from spanledger.ledger.facts import Fact, Labels, MessageRef, ModelCallFact, Origin, StatusReport, Tags
 
 PSEUDONYM_PREFIX, PSEUDONYM_DIGITS = "erased-", 24
 KEY_BYTES = 32
@@ -226,9 +226,13 @@ class Redaction:
         def hidden(ref: MessageRef) -> MessageRef:
             return replace(ref, digest=ref.digest and self._pseudonyms.number(ref.digest))
 
-        if (model_call := fact.model_call) and (model_call.prompt or model_call.answer):
-            answer = model_call.answer and hidden(model_call.answer)
-            fact.model_call = replace(model_call, prompt=tuple(map(hidden, model_call.prompt)), answer=answer)
+        def without_text(call: ModelCallFact) -> ModelCallFact:
+            return replace(call, prompt=tuple(map(hidden, call.prompt)), answer=call.answer and hidden(call.answer))
+
+        if fact.model_call:
+            fact.model_call = without_text(fact.model_call)
+        if fact.record and fact.record.part:
+            fact.record = replace(fact.record, part=without_text(fact.record.part))
         if fact.tool_call and fact.tool_call.result:
             fact.tool_call = replace(fact.tool_call, result=hidden(fact.tool_call.result))
 
@@ -276,6 +280,8 @@ class Redaction:
             fact.session_id = renamed(fact.session_id)
         fact.origin = self._origin(fact.origin, fact.origin.run_id, tags(fact.origin.tags))
         if labels := fact.labels:
+            if labels.are_defaults:  # a coding agent's resource may name the developer
+                fact.origin.resource = pseudonyms.number(fact.origin.resource)
             fact.labels = replace(
                 labels,
                 task_id=labels.task_id and self._declared_id(labels.task_id, span.task_id),
@@ -353,7 +359,8 @@ def mentions(text: str, names: Container[str]) -> bool:
 
 
 def messages_of(fact: Fact) -> list[MessageRef]:
-    refs = (*fact.model_call.prompt, fact.model_call.answer) if fact.model_call else ()
+    calls = filter(None, (fact.model_call, fact.record.part if fact.record else None))
+    refs = (ref for call in calls for ref in (*call.prompt, call.answer))
     return [ref for ref in (*refs, fact.tool_call and fact.tool_call.result) if ref]
 
 

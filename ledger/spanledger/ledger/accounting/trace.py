@@ -6,15 +6,18 @@ Spans that share their ids are either one span sent twice, or two spans of a pro
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
+from operator import attrgetter
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from spanledger.ledger.accounting.conversations import with_records_joined
 from spanledger.ledger.facts import Fact, Labels, Origin
 from spanledger.ledger.text import hex_digest
 
 NO_LABELS = Labels()
+_RECORD_OF = attrgetter("record")
 
 TaskKey = str | bytes
 """A task's declared id. Calls under no task span have b"", or their root's id where the trace id was used again."""
@@ -59,6 +62,9 @@ class SpanTree:
             if len(self.spans) < len(given):
                 self.reuses_ids = True
                 given = _with_unique_ids(given)
+            self.spans = {fact.span_id: fact for fact in given}
+        if any(map(_RECORD_OF, given)):
+            given = with_records_joined(list(self.spans.values()))
             self.spans = {fact.span_id: fact for fact in given}
         self.trace_id = given[0].trace_id
         self.notable = _notable(given)
@@ -172,7 +178,9 @@ def _apply_labels(fact: Fact, place: PlaceInTrace) -> None:
         if fact.labels.task_id not in (None, place.labels.task_id) and place.labels.task_id:
             place.agent_span = None
             place.labels = replace(place.labels, task_id=None, subject=None, subject_id=None, in_subagent=False)
-        place.labels = merged_labels(fact.labels, place.labels)
+        inherited, place.labels = place.labels, merged_labels(fact.labels, place.labels)
+        if fact.labels.are_defaults:
+            place.labels = merged_labels(Labels(tags=inherited.tags, user=inherited.user), place.labels)
     place.session_id = place.session_id or fact.session_id  # the outermost wins
     place.agent = fact.agent or place.agent
     place.node = fact.node or place.node

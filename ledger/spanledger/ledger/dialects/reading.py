@@ -6,6 +6,8 @@
 4. `labels`    reads where it belongs
 5. `signs`     notes usage that nothing above has read
 6. `texts`     keeps its messages, or only their sizes
+
+A log record takes the same way, once `records` has made a span of it.
 """
 
 import logging
@@ -13,13 +15,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from spanledger.ledger import attributes as names
+from spanledger.ledger.dialects.producers.conventions import Reader
 from spanledger.ledger.dialects.producers.registry import reader_for
 from spanledger.ledger.dialects.stages.calls import read_call
 from spanledger.ledger.dialects.stages.failures import read_failure
 from spanledger.ledger.dialects.stages.keys import profile_of
 from spanledger.ledger.dialects.stages.labels import NoIdentity, read_labels
+from spanledger.ledger.dialects.stages.records import finish_record, prepare_record
 from spanledger.ledger.dialects.stages.signs import find_signs
-from spanledger.ledger.dialects.stages.texts import TextKeeper
+from spanledger.ledger.dialects.stages.texts import TextKeeper, Texts
 from spanledger.ledger.dialects.values import NumberReader
 from spanledger.ledger.facts import Fact, Labels, Marker
 from spanledger.ledger.spans import SpanData
@@ -38,8 +42,12 @@ class Batch:
     """The facts and message texts that one commit stores."""
 
     keep_content: bool = True
+    keep_log_content: bool = False
+    """Whether the text in log records is kept too, which some agents send unasked."""
     facts: list[Fact] = field(default_factory=list)
+    texts: Texts = field(default_factory=dict)
     spans: int = 0
+    """The spans and log records that were read, without those that the ledger has no use for."""
     anomalies: int = 0
     without_identity: int = 0
     rejected: int = 0
@@ -47,39 +55,56 @@ class Batch:
     """Why the first unusable span was rejected."""
 
     def __post_init__(self) -> None:
-        self._text_keeper = TextKeeper(keep_content=self.keep_content)
-        self.texts = self._text_keeper.texts
+        self._span_texts = TextKeeper(self.texts, keep_content=self.keep_content)
+        self._log_texts = TextKeeper(self.texts, keep_content=self.keep_content and self.keep_log_content)
 
     def read(self, spans: Iterable[SpanData]) -> "Batch":
-        spans = list(spans)
-        self._text_keeper.see(spans)
+        spans, records = list(spans), list[tuple[SpanData, Reader]]()
+        self._span_texts.see(spans)
         for span in spans:
-            self.spans += 1
             try:
-                self.facts.append(self._fact_of(span))
-            except NoIdentity as error:
-                self.without_identity += 1
-                self._reject(span, str(error))
+                if span.record:
+                    records += [(span, log_reader)] if (log_reader := prepare_record(span)) else ()
+                elif not (reader := reader_for(span.origin, span.attributes)).is_noise(span):
+                    self._add(self._fact_of(span, reader))
             except Exception as error:  # one span must never cost the others
-                logger.exception("Could not read span %s", span.span_id.hex())
-                self._reject(span, f"span {span.span_id.hex()} could not be read: {type(error).__name__}")
+                self._fail(span, error)
+        self._log_texts.see(span for span, _ in records)
+        for span, reader in records:
+            try:
+                if finish_record(fact := self._fact_of(span, reader), span):
+                    self._add(fact)
+            except Exception as error:
+                self._fail(span, error)
         return self
 
-    def _fact_of(self, span: SpanData) -> Fact:
+    def _add(self, fact: Fact) -> None:
+        self.spans += 1
+        self.facts.append(fact)
+        self.anomalies += fact.anomalies
+
+    def _fail(self, span: SpanData, error: Exception) -> None:
+        self.spans += 1
+        if isinstance(error, NoIdentity):
+            self.without_identity += 1
+            self._reject(span, str(error))
+        else:
+            logger.error("Could not read span %s", span.span_id.hex(), exc_info=error)
+            self._reject(span, f"span {span.span_id.hex()} could not be read: {type(error).__name__}")
+
+    def _fact_of(self, span: SpanData, reader: Reader) -> Fact:
         fact = _bare_fact(span)
-        reader = reader_for(span.origin, span.attributes)
         keys = profile_of(reader, span.attributes)
         if not keys.is_blank or span.failed or span.events or span.dropped_attributes:
             numbers, failed = NumberReader(), reader.failed(span)
             content = read_call(fact, reader, span, keys, numbers, failed=failed)
             if failed:
-                read_failure(fact, span)
+                read_failure(fact, reader, span)
             read_labels(fact, reader, span, keys, numbers)
             if fact.role not in ("model", "marker"):
                 find_signs(fact, reader, span, keys)
-            self._text_keeper.keep(fact, span, content)
+            (self._log_texts if span.record else self._span_texts).keep(fact, span, content)
             fact.anomalies += numbers.anomalies
-        self.anomalies += fact.anomalies
         return fact
 
     def _reject(self, span: SpanData, reason: str) -> None:

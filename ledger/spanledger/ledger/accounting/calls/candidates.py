@@ -16,6 +16,7 @@ from msgspec import Struct
 from spanledger.ledger.accounting.calls.sightings import (
     LONGEST_SKEW_NS,
     NEARLY_AT_ONCE_NS,
+    RECORD_LAG_NS,
     call_id_of,
     count_variants,
     is_long_id,
@@ -90,7 +91,7 @@ def windows_of(trace: int, facts: Iterable[Fact]) -> list[CallWindow]:
             else:
                 windows.append(_model_window(trace, fact, model_call))
         elif fact.tool_call and (call_id := real_id(fact.tool_call.call_id)):
-            producer, _ = _hashes(fact.origin.scope, fact.origin.service)
+            producer, _ = _hashes(fact.origin.scope, fact.origin.service, bool(fact.record))
             windows.append(CallWindow(trace, fact.start_ns, fact.end_ns, producer, id_hash(call_id)))
     # The meter's span needs no window where its parent says the same, so it adds no second producer to a ledger.
     for fact, model_call in enclosed:
@@ -123,9 +124,13 @@ def late_usage_keys(facts: Iterable[Fact]) -> Iterator[int]:
     """Yields a key for a request without usage, and its negative for a span that reports the usage, however late.
 
     Any span of a batch needs all the others, so it yields its keys with both signs. Imported files do not need each
-    other.
+    other. A coding agent's log record needs the spans of the trace that it names.
     """
     for fact in facts:
+        if fact.record:
+            yield from map(_logged_trace_key, fact.linked_traces)
+        elif fact.labels and fact.labels.are_defaults and (fact.role != "other" or fact.signs):
+            yield -_logged_trace_key(fact.trace_id)
         if news := fact.batch:
             yield from news.names if news.is_imported else (sign * name for name in news.names for sign in (1, -1))
         if (model_call := fact.model_call) is None:
@@ -190,6 +195,10 @@ def with_any_clue(windows: list[CallWindow], clues: set[int]) -> list[CallWindow
     ]
 
 
+def _logged_trace_key(trace_id: bytes) -> int:
+    return int_digest(repr(("logged", trace_id)))
+
+
 def _id_and_counts(model_call: ModelCallFact) -> tuple[object, ...]:
     return (
         model_call.response_id,
@@ -202,15 +211,17 @@ def _id_and_counts(model_call: ModelCallFact) -> tuple[object, ...]:
 def _model_window(trace: int, fact: Fact, model_call: ModelCallFact) -> CallWindow:
     origin, response_id = fact.origin, real_id(model_call.response_id) or ""
     start_ns, end_ns, has_long_id = fact.start_ns, fact.end_ns, is_long_id(response_id)
-    if fact.linked_traces:
-        start_ns, end_ns = max(start_ns - LONGEST_SKEW_NS, 0), end_ns + LONGEST_SKEW_NS
-    usage = model_call.raw_usage or (_UNKNOWN if model_call.partial else model_call.usage)
+    is_linked = bool(fact.linked_traces) and not fact.record  # a record's link is to a trace on its own clock
+    if reach_ns := LONGEST_SKEW_NS if is_linked else RECORD_LAG_NS if fact.record else 0:
+        start_ns, end_ns = max(start_ns - reach_ns, 0), end_ns + reach_ns
+    is_partial = model_call.partial or model_call.folds_broken_stream
+    usage = model_call.raw_usage or (_UNKNOWN if is_partial else model_call.usage)
     count_hashes = []
     if usage.input is not None:
         count_hashes = [int(input * 65_599 + output) & 0x7FFFFFFF for input, output in count_variants(model_call)]
         if response_id and not has_long_id:  # the id cannot find a stream whose first event was counted twice
             count_hashes += [reading + 1 for reading in count_hashes]
-    producer, service = _hashes(origin.scope, origin.service)
+    producer, service = _hashes(origin.scope, origin.service, bool(fact.record))
     return CallWindow(
         trace,
         start_ns,
@@ -223,14 +234,15 @@ def _model_window(trace: int, fact: Fact, model_call: ModelCallFact) -> CallWind
         usage.input,
         tuple(count_hashes),
         has_long_id,
-        not fact.parent_id,
-        bool(fact.linked_traces),
+        not fact.parent_id or (fact.record is not None and not fact.parent_is_elsewhere),
+        is_linked,
     )
 
 
 @lru_cache(maxsize=1024)
-def _hashes(scope: str, service: str | None) -> tuple[int, int]:
-    return crc32(f"{scope}\0{service}".encode()), crc32(f"{service}".encode())
+def _hashes(scope: str, service: str | None, is_record: bool) -> tuple[int, int]:
+    """A scope's log records count as another producer than its spans, since they report the same calls."""
+    return crc32(f"{scope}\0{service}".encode()) ^ is_record, crc32(f"{service}".encode())
 
 
 def _reusing(holders: list[CallWindow]) -> Iterator[CallWindow]:

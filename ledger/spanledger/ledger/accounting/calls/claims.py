@@ -7,10 +7,12 @@ from collections.abc import Container
 from typing import Any, NamedTuple
 from zlib import crc32
 
+from msgspec.structs import replace
+
 from spanledger.ledger.accounting.calls.call import CountedCall
-from spanledger.ledger.accounting.calls.sightings import usage_of
+from spanledger.ledger.accounting.calls.sightings import is_long_id, usage_of
 from spanledger.ledger.accounting.trace import task_key
-from spanledger.ledger.facts import ModelCallFact
+from spanledger.ledger.facts import RANK_METER, ModelCallFact
 from spanledger.ledger.model_names import model_name
 from spanledger.ledger.text import int_digest
 
@@ -62,6 +64,8 @@ def mark_repeats(calls: list[CountedCall], known_elsewhere: Container[int]) -> C
                     lost_by_lines.setdefault(call, set()).add(key)
             elif call is not original and (call.labels.metric_key or fetched):
                 call.status = "clone"
+            elif call is not original and call.model_call and _is_own_replay(call.model_call):
+                call.model_call = replace(call.model_call, cache_hit=True)
             elif call is not original:
                 call.flag("possible_duplicates", _REPEATED_RESPONSE)
             elif fetched:
@@ -75,6 +79,11 @@ def mark_repeats(calls: list[CountedCall], known_elsewhere: Container[int]) -> C
         elif any(of_response):  # only a call that is no line comes first, so the application has recorded this one
             call.status = "clone"
     return claims
+
+
+def _is_own_replay(model_call: ModelCallFact) -> bool:
+    """A request that the meter saw was sent, and a short id may be any answer's."""
+    return model_call.replays_keep_id and model_call.rank != RANK_METER and is_long_id(model_call.response_id or "")
 
 
 def _rank(call: CountedCall) -> int:

@@ -9,7 +9,8 @@ from spanledger.ledger.accounting.calls.billing import bill
 from spanledger.ledger.accounting.calls.call import CountedCall, call_from
 from spanledger.ledger.accounting.calls.candidates import connected_traces
 from spanledger.ledger.accounting.calls.claims import Claims, mark_repeats, mark_requests_of_clones
-from spanledger.ledger.accounting.calls.merge import flag_lookalikes, merge
+from spanledger.ledger.accounting.calls.merge import flag_lookalikes
+from spanledger.ledger.accounting.calls.records import merge_with_records
 from spanledger.ledger.accounting.calls.sightings import meter_sighting_in, sightings_in
 from spanledger.ledger.accounting.calls.usage_checks import (
     UnaccountedTokens,
@@ -23,13 +24,14 @@ from spanledger.ledger.pricing.book import PriceBook
 
 TraceSpans = tuple[SpanTree, Iterable[Fact]]
 """A trace, and those of its spans that are to be counted."""
+UnreadSpan = tuple[SpanTree, Fact, str]
+"""A span that shows usage which no call explains, with its scope and keys in words."""
 
 
 class CountedCalls(NamedTuple):
     calls: list[CountedCall]
     excesses: list[tuple[SpanTree, UnaccountedTokens]]
-    unread: list[tuple[SpanTree, Fact, str]]
-    """Spans that show usage which no call explains, with their scope and keys in words."""
+    unread: list[UnreadSpan]
     claims: Claims
     trusts_ids: bool
     """True if the result rests on an id that is not seen to be reused, so that a span at any time could change it."""
@@ -62,14 +64,13 @@ def calls_in(
         calls = _in_order(calls)
     claims = mark_repeats(calls, known_elsewhere)
     mark_requests_of_clones(calls)
-    excesses, unread = [], []
+    excesses, unread = [], list[UnreadSpan]()
     for group, one in zip(groups, judged, strict=True):
         flag_lookalikes(one.calls, one.trusted_ids)
         _bill_all(one.calls, prices)
         excesses += one.excesses
-        unread += [
-            (tree, *found) for tree, facts in group for found in unexplained_signs(tree, facts, one.by_tree[tree])
-        ]
+        found = [(tree, *sign) for tree, facts in group for sign in unexplained_signs(tree, facts, one.by_tree[tree])]
+        unread += _not_in_logs(found, one.calls) if found else ()
     if batches:
         _bill_all(lines, prices)
         closed = {id(span.fact) for batch in batches if batch.is_complete for span in batch.submissions}
@@ -80,6 +81,13 @@ def calls_in(
     return CountedCalls(calls, excesses, unread, claims, any(one.trusted_ids for one in judged))
 
 
+def _not_in_logs(unread: list[UnreadSpan], calls: list[CountedCall]) -> list[UnreadSpan]:
+    """Leaves out the totals of an agent whose logs report the trace's calls. They also have those that lack a span."""
+    records = (one.fact for call in calls for one in call.sightings if one.fact.record)
+    logged = {(trace_id, fact.origin.service) for fact in records for trace_id in fact.linked_traces}
+    return [found for found in unread if (found[1].trace_id, found[1].origin.service) not in logged]
+
+
 def _is_bare(call: CountedCall) -> bool:
     """True for a model span that states nothing, and has no request of its own."""
     return len(call.sightings) == 1 and not (call.failure or states_usage(call.fact))
@@ -87,7 +95,7 @@ def _is_bare(call: CountedCall) -> bool:
 
 def _merge_and_check(parts: list[TraceSpans], reused_ids: Container[int]) -> _MergedCalls:
     sightings = [sighting for tree, facts in parts for sighting in sightings_in(tree, facts)]
-    groups, trusted_ids = merge(sightings, reused_ids)
+    groups, trusted_ids = merge_with_records(sightings, reused_ids)
     calls = list(map(call_from, groups))
     by_tree: dict[SpanTree, list[CountedCall]] = defaultdict(list)
     if len(parts) == 1:

@@ -18,7 +18,7 @@ from spanledger.ledger.model_names import identities_of
 from spanledger.ledger.pricing.catalogue import is_listed
 from spanledger.ledger.pricing.sellers import is_openrouter
 from spanledger.ledger.text import real_id
-from spanledger.ledger.usage_arithmetic import input_variants, output_variants, usage_by_field, with_passes
+from spanledger.ledger.usage_arithmetic import difference, input_variants, output_variants, with_passes
 
 Producer = tuple[str, str | None]
 """A scope in a service. It reports a call once, unless it nests spans or also serves as its own gateway."""
@@ -27,6 +27,8 @@ LONGEST_SKEW_NS = 300 * 10**9
 """How far two clocks may differ, where an id, a link or a common trace ties their spans together."""
 NEARLY_AT_ONCE_NS = 5 * 10**9
 """How far two clocks may differ, where only the counts tie their spans together."""
+RECORD_LAG_NS = 10**9
+"""How far a process's log record of a call may lie outside its span."""
 _LONG_ID_CHARS = 20
 
 
@@ -267,7 +269,7 @@ def _undo_running_totals(tree: SpanTree, sightings: list[Sighting]) -> None:
             continue
         before, own_before = last.get(sighting.fact.parent_id, (None, None))
         if before and own_before and "tool" in (before.finish_reason or "").lower():
-            own = _difference(model_call.usage, before.usage)
+            own = difference(model_call.usage, before.usage)
             # A request holds the one before it, so a smaller difference shows that nothing was added up.
             if (own.input or 0) > (own_before.input or 0) and own.output:
                 sighting.model_call = mended = copy(model_call)
@@ -277,14 +279,6 @@ def _undo_running_totals(tree: SpanTree, sightings: list[Sighting]) -> None:
                         "gen_ai.usage.input_tokens, taken for a running total": model_call.usage.input or 0
                     }
         last[sighting.fact.parent_id] = (model_call, (sighting.model_call or model_call).usage)
-
-
-def _difference(later: Usage, earlier: Usage) -> Usage:
-    def count_of(name: str) -> int | None:
-        count = getattr(later, name)
-        return None if count is None else max(count - (getattr(earlier, name) or 0), 0)
-
-    return usage_by_field(count_of)
 
 
 def _share_replies(replies: tuple[Reply, ...], sightings: list[Sighting]) -> None:

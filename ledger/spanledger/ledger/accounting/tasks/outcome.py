@@ -37,6 +37,8 @@ def outcome_of(
     """Judges a task by `own_spans`, its outermost spans. It has one, unless its trace has several entry points."""
     last = max(own_spans, key=lambda span: (span.end_ns, span.span_id))
     declared = last.task_end or _NO_TASK_END
+    if declared.is_under_way:
+        return TaskOutcome()
     failure = last.failure
     status = declared.status if declared.status in STATUSES[1:] else None
     if status is None:

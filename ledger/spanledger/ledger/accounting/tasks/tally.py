@@ -281,7 +281,8 @@ def _labels_of(call: CountedCall) -> Labels:
         return labels
     for one in reversed(call.sightings):
         if (own := one.fact.labels) and own != labels and one.fact.origin.service == call.fact.origin.service:
-            labels = merged_labels(Labels(tags=own.tags, user=own.user), labels)
+            payer = Labels(tags=own.tags, user=own.user)
+            labels = merged_labels(labels, payer) if own.are_defaults else merged_labels(payer, labels)
     return labels
 
 

@@ -14,6 +14,7 @@ from spanledger.ledger.text import label, real_id
 from spanledger.ledger.usage_arithmetic import COUNT_FIELDS
 
 OPERATION = "gen_ai.operation.name"
+INFERENCE_EVENT = "gen_ai.client.inference.operation.details"
 FETCH = "fetch_response"
 MODEL_OPERATIONS = ("chat", "generate_content", "text_completion", "embeddings")
 MODEL_SPAN_NAMES = tuple(f"{operation} " for operation in MODEL_OPERATIONS)
@@ -128,6 +129,10 @@ class Reader:
     def has_usage(self, span: SpanData) -> bool:
         return not self.usage_keys.isdisjoint(span.attributes)
 
+    def is_noise(self, span: SpanData) -> bool:
+        """Whether the span is not worth storing, even as an ancestor."""
+        return False
+
     def is_free(self, span: SpanData) -> bool:
         """Whether the span is of work that is never billed, whatever counts it has."""
         return span.attributes.get(OPERATION) in _FREE_OPERATIONS
@@ -165,8 +170,16 @@ class Reader:
     def session(self, span: SpanData) -> object:
         return first_of(span.attributes, self.session_names)
 
+    def in_subagent(self, span: SpanData) -> bool:
+        """Whether a coding agent says that this is not the work of its main conversation."""
+        return False
+
     def failed(self, span: SpanData) -> bool:
         return span.failed or "error.type" in span.attributes
+
+    def error(self, span: SpanData) -> tuple[object, object]:
+        """Returns the type and the message of a failed span's error, as far as it declares them."""
+        return span.attributes.get("error.type"), span.status_message
 
     def usage(self, span: SpanData, numbers: NumberReader) -> Usage:
         attributes, usage = span.attributes, Usage()
@@ -244,6 +257,16 @@ class Reader:
 
     def tool_result(self, span: SpanData) -> object:
         return span.attributes.get("gen_ai.tool.call.result")
+
+
+class UnknownLogs(Reader):
+    """Reads no call from a log record, whatever attributes it has. A logger may copy a span's onto every line."""
+
+    def role(self, span: SpanData) -> Role:
+        return "other"
+
+    def states_its_kind(self, span: SpanData) -> bool:
+        return True
 
 
 def _answer_in(choice: Mapping[str, Any]) -> Message:

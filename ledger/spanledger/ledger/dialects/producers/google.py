@@ -1,4 +1,4 @@
-"""Google's Agent Development Kit, Gemini CLI and Genkit."""
+"""Google's Agent Development Kit and Genkit."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,7 @@ from spanledger.ledger.dialects.payloads import gemini, reasoning
 from spanledger.ledger.dialects.payloads.counts import counts_in, take_counts
 from spanledger.ledger.dialects.payloads.messages import as_text, from_parts, read_request, step_role, typed_part
 from spanledger.ledger.dialects.payloads.responses import read_response
-from spanledger.ledger.dialects.producers.conventions import OPERATION, Reader
+from spanledger.ledger.dialects.producers.conventions import Reader
 from spanledger.ledger.dialects.values import NumberReader, dig, mapping, mappings, parsed, parsed_or_text
 from spanledger.ledger.facts import ModelCallFact, Reply, Role, ToolCallFact, Usage
 from spanledger.ledger.spans import Content, Message, SpanData
@@ -56,33 +56,6 @@ class Adk(Reader):
 
 def _adk_json(span: SpanData, name: str) -> Mapping[str, Any]:
     return mapping(parsed(span.attributes.get(f"{_ADK}.{name}")))
-
-
-GEMINI_CLI_SCOPE = "gemini-cli"
-
-_CLI_ROLES: dict[str, Role] = {"llm_call": "model", "tool_call": "tool", "agent_call": "agent"}
-
-
-class GeminiCli(Reader):
-    """Gemini CLI has operations of its own, and writes messages in Gemini's form."""
-
-    tool_call_id_names = (*Reader.tool_call_id_names, "gen_ai.tool.call_id")
-    operation_roles = Reader.operation_roles | _CLI_ROLES
-    kind_name = OPERATION
-
-    def amend(self, span: SpanData, call: ModelCallFact, numbers: NumberReader) -> None:
-        call.provider = call.provider or "gcp.gemini"
-        call.embedding = "embedding" in (call.request_model or "")
-
-    def model_content(self, span: SpanData, call: ModelCallFact) -> Content:
-        get = span.attributes.get
-        prompt = gemini.read_contents(parsed(get("gen_ai.input.messages")))
-        if prompt and isinstance(instructions := parsed(get("gen_ai.system_instructions")), str):
-            prompt.insert(0, Message("system", instructions))
-        answer = parsed(get("gen_ai.output.messages"))
-        chunks = mappings(answer if isinstance(answer, list) else [answer])
-        parts = [part for chunk in chunks for part in mappings(chunk.get("parts"))]
-        return Content(prompt, gemini.read_content({"role": "model", "parts": parts})[-1] if parts else None)
 
 
 GENKIT_TYPE = "genkit:type"

@@ -7,13 +7,17 @@ provider's client both describe would count twice.
 
 import re
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from spanledger.ledger import attributes as names
 from spanledger.ledger.dialects.producers import (
     anthropic,
     bedrock,
+    claude_code,
+    codex,
     crewai,
+    dspy,
+    gemini_cli,
     google,
     langfuse,
     langsmith,
@@ -31,11 +35,16 @@ from spanledger.ledger.dialects.producers import (
     strands,
     vercel,
 )
-from spanledger.ledger.dialects.producers.conventions import OPERATION, Reader
+from spanledger.ledger.dialects.producers.agent_logs import AgentLogs
+from spanledger.ledger.dialects.producers.conventions import OPERATION, Reader, UnknownLogs
 from spanledger.ledger.facts import Origin
 from spanledger.ledger.spans import Attributes
 
+_R = TypeVar("_R", bound=Reader)
+
+UNKNOWN_LOGS = UnknownLogs()
 _CONVENTION = Reader()
+_CODEX = codex.Codex()
 _OPENROUTER = openrouter.OpenRouterBroadcast()
 _SEMANTIC_KERNEL = microsoft.SemanticKernel()
 
@@ -57,13 +66,14 @@ _BY_SCOPE: dict[str, Reader] = {
     "openinference.instrumentation.crewai": crewai.OpenInferenceCrewAi(),
     "openinference.instrumentation.claude_agent_sdk": anthropic.OpenInferenceAgentSdk(),
     "openinference.instrumentation.llama_index": openinference.LlamaIndex(),
+    "openinference.instrumentation.dspy": dspy.Dspy(),
     "openinference.instrumentation": openinference.OpenInference(),
     "langsmith": langsmith.LangSmith(),
     "pydantic-ai": pydantic.PydanticAi(),
     "strands": strands.Strands(),
     "gcp.vertex.agent": google.Adk(),
     "gen_ai": vercel.Vercel7(),
-    "com.anthropic.claude_code": anthropic.ClaudeCode(),
+    claude_code.SCOPE: claude_code.ClaudeCode(),
     "logfire.openai": pydantic.Logfire(),
     "logfire.anthropic": pydantic.Logfire(),
     "openlit": openlit.OpenLit(),
@@ -71,7 +81,13 @@ _BY_SCOPE: dict[str, Reader] = {
     "semantic_kernel": _SEMANTIC_KERNEL,
     "Microsoft.SemanticKernel": _SEMANTIC_KERNEL,
     "agent_framework": microsoft.AgentFramework(),
-    google.GEMINI_CLI_SCOPE: google.GeminiCli(),
+    gemini_cli.SCOPE: gemini_cli.GeminiCli(),
+}
+_LOGS_BY_SCOPE: dict[str, AgentLogs] = {
+    claude_code.SCOPE: claude_code.ClaudeCodeLogs(),
+    codex.LOG_SCOPE: codex.CodexLogs(),
+    gemini_cli.SCOPE: gemini_cli.GeminiCliLogs(),
+    gemini_cli.QWEN_SCOPE: gemini_cli.QwenCodeLogs(),
 }
 # These scopes also have spans that are not about models, so they choose a reader but make no span wanted.
 _BY_SHARED_SCOPE: dict[str, Reader] = {
@@ -97,9 +113,18 @@ _MODEL_KEYS = ("gen_ai.request.model", "gen_ai.response.model")
 _GENAI_KEYS = _TELLTALES | _CONVENTION.usage_keys | {OPERATION, names.MARKER, *_MODEL_KEYS}
 
 
+def _listed_for(scope: str, readers: dict[str, _R]) -> _R | None:
+    return next((reader for name, reader in readers.items() if f"{scope}.".startswith(f"{name}.")), None)
+
+
 @lru_cache(maxsize=1024)
 def _reader_of_scope(scope: str) -> Reader | None:
-    return next((reader for name, reader in _BY_SCOPE.items() if f"{scope}.".startswith(f"{name}.")), None)
+    return _listed_for(scope, _BY_SCOPE)
+
+
+@lru_cache(maxsize=1024)
+def agent_logs_of(scope: str) -> AgentLogs | None:
+    return _listed_for(scope, _LOGS_BY_SCOPE)
 
 
 def reader_for(origin: Origin, attributes: Attributes) -> Reader:
@@ -109,6 +134,8 @@ def reader_for(origin: Origin, attributes: Attributes) -> Reader:
         return next(reader for name, reader in _BY_ATTRIBUTE.items() if name in attributes)
     if attributes.get(OPERATION) in microsoft.KERNEL_OPERATIONS:
         return _SEMANTIC_KERNEL
+    if "target" in attributes and codex.wrote_span(attributes):
+        return _CODEX
     return _OPENROUTER if origin.service == openrouter.SERVICE else _BY_SHARED_SCOPE.get(origin.scope, _CONVENTION)
 
 
@@ -149,6 +176,7 @@ _SIGNATURES = (
     _Signature("openinference.instrumentation.openai_agents", (_OPENINFERENCE,), r"(response|generation)$"),
     _Signature("openinference.instrumentation.crewai", (_OPENINFERENCE, "crew_id")),
     _Signature("openinference.instrumentation.claude_agent_sdk", (_OPENINFERENCE,), r"Claude(AgentSDK|SDKClient)\."),
+    _Signature("openinference.instrumentation.dspy", (_OPENINFERENCE,), r"\w*LM\.(__call__|acall)$"),
     _Signature("openinference.instrumentation.llama_index", (_OPENINFERENCE,), r"[A-Z]\w+\.\w+$", _UNSURE),
     _Signature("openinference.instrumentation.langchain", (_OPENINFERENCE, "metadata"), version=_UNSURE),
     _Signature("langsmith", ("langsmith.span.kind",)),

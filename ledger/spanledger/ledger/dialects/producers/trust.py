@@ -97,7 +97,11 @@ _CHECKED: dict[str, Trust] = {
     "com.anthropic.sdk.python": _whole("capture of 2.25"),
     "com.anthropic.claude_code": _whole("captures"),
     "com.anthropic.claude_code:own names": _whole("captures")._replace(input_as_sent=ALL),
+    "codex": _whole("captures of 0.177"),
     "gemini-cli": Trust("capture", output_as_sent=ALL),
+    "gemini-cli:logs": Trust("captures and source of 0.72", ALL, ALL, output_as_sent=ALL, states_reasoning=True),
+    "qwen-code:logs": Trust("capture of 0.24", ALL, output_whole=~GEMINI, output_as_sent=GEMINI),
+    "github.copilot": Trust("captures of 1.0", ALL, ALL),
     "xai_sdk": Trust("source of 1.21", output_as_sent=ALL),
     "openrouter": _whole("OpenRouter's documentation of Broadcast"),
     "litellm": Trust("captures and source of 1.115", copies_usage=True, output_whole=ALL),
@@ -140,6 +144,7 @@ _CHECKED: dict[str, Trust] = {
     f"{_OI}.groq": Trust("source of 0.1.33", ALL, since="0.1.28"),
     f"{_OI}.litellm": _whole("capture")._replace(since="0.1.16", sees_replays=True),
     f"{_OI}.langchain": _langchain("captures")._replace(since="0.1.55", copies_usage=True),
+    f"{_OI}.dspy:printed": _whole("capture and source of DSPy 3.5")._replace(sees_replays=True),
     f"{_OI}.llama_index": Trust(
         "capture, and source of 4.6", OPENAI | ANTHROPIC, ANTHROPIC, "4.2.0", output_as_sent=ALL
     ),

@@ -114,7 +114,8 @@ def _complete(call: ModelCallFact, reader: Reader, span: SpanData, keys: KeyProf
         take_reasoning_from_total(call, api)
     if reader.response_names and not call.raw_usage:
         note_cut_values(call, attributes, reader.response_names, has_usage=True)
-    if trust.sees_replays and not (call.raw_usage and trust.copies_usage):  # a whole usage object marks a replay
+    # A whole usage object marks a replay, and a log record is not timed.
+    if trust.sees_replays and not (call.raw_usage and trust.copies_usage) and not span.record:
         call.took_no_time = took_no_time(call, span, trust)
     if span.dropped_attributes and not call.raw_usage:  # a cache figure may be among them
         call.blind_to_cache_reads = call.blind_to_cache_writes = usage.cache_read is None

@@ -4,7 +4,8 @@ import re
 
 from spanledger.ledger import attributes as names
 from spanledger.ledger.diagnosis import http_status_in
-from spanledger.ledger.dialects.values import boolean
+from spanledger.ledger.dialects.producers.conventions import Reader
+from spanledger.ledger.dialects.values import boolean, first_of
 from spanledger.ledger.facts import Fact, Failure
 from spanledger.ledger.spans import SpanData
 from spanledger.ledger.text import free_text, label
@@ -13,15 +14,17 @@ from spanledger.ledger.text import free_text, label
 _INTERRUPTS = ("GraphInterrupt", "NodeInterrupt", "GraphDrained")
 _HANDOFFS = ("ParentCommand",)
 _STOPPED_BY_A_BUDGET = "BudgetExceeded"
+_STATUS_KEYS = ("http.response.status_code", "status_code")
 
 _TYPE_IN_MESSAGE = re.compile(r"([A-Z]\w{0,80}(?:Error|Exception|Interrupt|Exit|Command|Exceeded))(?:[:(]|$)")
 
 
-def read_failure(fact: Fact, span: SpanData) -> None:
+def read_failure(fact: Fact, reader: Reader, span: SpanData) -> None:
     exception = next((event.attributes for event in reversed(span.events) if event.name == "exception"), {})
-    own = span.status_message or exception.get("exception.message")
+    stated_type, stated_message = reader.error(span)
+    own = stated_message or exception.get("exception.message")
     message = free_text(span.error_message.whole if span.error_message else own)
-    declared = label(span.attributes.get("error.type"))
+    declared = label(stated_type)
     kind = declared or label(exception.get("exception.type"))
     if kind is None and (named := _TYPE_IN_MESSAGE.match(message or "")):
         kind = named[1]
@@ -30,7 +33,7 @@ def read_failure(fact: Fact, span: SpanData) -> None:
         fact.interrupted = True
     elif kind not in _HANDOFFS:
         is_shortened = span.attributes.get(names.ERROR_WITHOUT_VALUES) is True  # its status is then in the attribute
-        evidence = (span.attributes.get("http.response.status_code"), declared, None if is_shortened else message)
+        evidence = (first_of(span.attributes, _STATUS_KEYS), declared, None if is_shortened else message)
         fact.failure = failure = Failure(kind or None, message, http_status_in(*evidence))
         if is_shortened and message:
             failure.code = label(span.attributes.get(names.ERROR_CODE)) or ""

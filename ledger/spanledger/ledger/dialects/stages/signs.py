@@ -48,11 +48,16 @@ def may_show_usage(attributes: Attributes, events: Iterable[Attributes] = (), *,
         keys = profile_without_reader(one)
         if keys.answers or (keys.is_ai and (keys.models or lost_some)) or (keys.models and keys.has_request):
             return True
-        if any(positive(one[key]) for key in keys.counts):
-            return True
-        if any(may_hold_usage(key, one[key]) and usage_objects(key, one[key]) for key in keys.values):
+        if may_have_counts(one):
             return True
     return False
+
+
+def may_have_counts(attributes: Attributes) -> bool:
+    keys = profile_without_reader(attributes)
+    return any(positive(attributes[key]) for key in keys.counts) or any(
+        may_hold_usage(key, attributes[key]) and usage_objects(key, attributes[key]) for key in keys.values
+    )
 
 
 def find_signs(fact: Fact, reader: Reader, span: SpanData, keys: KeyProfile) -> None:
@@ -60,7 +65,9 @@ def find_signs(fact: Fact, reader: Reader, span: SpanData, keys: KeyProfile) -> 
     if may_have_some and not reader.is_free(span) and (signs := tuple(_signs(fact, reader, span, keys))):
         labels = ((key, value) for key, value in span.attributes.items() if _LABEL.search(" ".join(words_of(key))))
         kept = {short_key(key): short_key(value) for key, value in labels if isinstance(value, str)}
-        fact.signs, fact.sign_labels = signs, dict(sorted(kept.items())[:MAX_LABELS]) or None
+        fact.signs = signs
+        if kept and not span.record:  # in a log, any value may be text
+            fact.sign_labels = dict(sorted(kept.items())[:MAX_LABELS])
     fact.signs += reader.stated_signs(span)
     if BATCH_NEWS in span.attributes:
         fact.batch = batches.unpacked(span.attributes[BATCH_NEWS])

@@ -25,16 +25,17 @@ MAX_ARGUMENT_DEPTH = 64
 _FINGERPRINT_KEY = os.urandom(16)
 _as_json = json.JSONEncoder(ensure_ascii=False).encode
 
+Texts = dict[tuple[bytes, int], tuple[str | None, str | None]]
+"""Each message's text and tool calls (as JSON), by trace id and digest."""
+
 _ABOUT_THE_ERROR = re.compile(r"error|exception|status")
 
 
 class TextKeeper:
     """Collects the message texts of one batch, and leaves references to them in its facts."""
 
-    def __init__(self, *, keep_content: bool) -> None:
-        self.texts: dict[tuple[bytes, int], tuple[str | None, str | None]] = {}
-        """Each message's text and tool calls (as JSON), by trace id and digest."""
-        self._keep_content = keep_content
+    def __init__(self, texts: Texts, *, keep_content: bool) -> None:
+        self._texts, self._keep_content = texts, keep_content
         self._spans: dict[bytes, list[SpanData]] = defaultdict(list)
         self._around: dict[bytes, NearbyText] = {}
 
@@ -82,7 +83,7 @@ class TextKeeper:
                 text = storable(masked(text[: 2 * PREVIEW_CHARS])[:PREVIEW_CHARS] if is_preview else masked(text))
             ref.digest = int_digest(f"{text}\0{calls}")
         if text or calls:
-            self.texts[span.trace_id, ref.digest] = (text, calls)
+            self._texts[span.trace_id, ref.digest] = (text, calls)
         return ref
 
     def _request(self, call: ToolRequest) -> dict[str, Any]:

@@ -98,7 +98,7 @@ def note_late(database: Database, connection: Connection, keys: Collection[int])
 def _trace_row(facts: list[Fact], now_ns: int, storable: Callable[[str], str]) -> Any:
     relevant, awaits_root, started_ns = 0, 1, facts[0].start_ns
     for fact in facts:
-        if fact.role != "other" or fact.task_end or fact.signs or fact.batch:
+        if fact.role != "other" or fact.task_end or fact.signs or fact.batch or fact.record:
             relevant = 1
         if not fact.parent_id or fact.task_end or fact.marker or fact.parent_is_elsewhere:
             awaits_root = 0

@@ -1,0 +1,44 @@
+"""The OTLP signals that the receiver takes, and all in which they differ."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from google.protobuf.message import Message
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceResponse
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
+
+from spanledger.collector.otlp_json import decode_json, decode_json_logs
+from spanledger.collector.otlp_protobuf import decode_protobuf, decode_protobuf_logs
+from spanledger.ledger.spans import SpanData
+
+
+class Signal(NamedTuple):
+    items: str
+    path: str
+    grpc_method: str
+    from_protobuf: Callable[[bytes, int], list[SpanData]]
+    from_json: Callable[[Any, int], list[SpanData]]
+    response_type: Callable[..., Message]
+
+    def response(self, rejected: int, reason: str) -> Message:
+        partial = {f"rejected_{self.items.replace(' ', '_')}": rejected, "error_message": reason}
+        return self.response_type(partial_success=partial if rejected else None)
+
+
+TRACES = Signal(
+    "spans",
+    "/v1/traces",
+    "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
+    decode_protobuf,
+    decode_json,
+    ExportTraceServiceResponse,
+)
+LOGS = Signal(
+    "log records",
+    "/v1/logs",
+    "/opentelemetry.proto.collector.logs.v1.LogsService/Export",
+    decode_protobuf_logs,
+    decode_json_logs,
+    ExportLogsServiceResponse,
+)
+SIGNALS = (TRACES, LOGS)

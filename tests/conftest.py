@@ -46,7 +46,7 @@ gc.set_threshold(50_000)  # at the default, collections take a third of the time
 SQLITE_ONLY = {
     "cli": "analytics assumed_rates compare demo figures_shown price_updates prices reconcile_advice reports"
     " worked_trace",
-    "collector": "cases corpus formats importer slow_senders ways_in",
+    "collector": "agent_cases cases corpus formats importer log_receivers slow_senders ways_in",
     "hosts": "recipes servers",
     "instrumentation": "diagnosis filing langchain real_errors sampling scopes web_responses",
     "ledger": "accounting billed_units dialects gateways merging possible_duplicates producers unknown_or_zero"

@@ -106,7 +106,7 @@ def test_json_as_protobufs_own_printer_writes_it(shared_server, run_id):
 def test_grpc_refuses_what_it_would_have_to_drop(shared_server):
     with BareGrpc(shared_server) as client:
         assert client.export(WHOLE, encoding="br")[0] == 12
-        assert client.export(WHOLE, method="/opentelemetry.proto.collector.logs.v1.LogsService/Export")[0] == 12
+        assert client.export(WHOLE, method="/opentelemetry.proto.collector.metrics.v1.MetricsService/Export")[0] == 12
         assert client.export(WHOLE + bytes(5), declared=len(WHOLE))[0] == 3
         assert client.export(None)[0] == 3
         assert client.status(client.begin(b"x", declared=2**30))[0] == 8

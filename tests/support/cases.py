@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 FOLDER = Path(__file__).parents[1] / "cases"
-CASES = sorted(f"{path.parent.name}/{path.name}" for path in FOLDER.glob("*/*") if path.is_dir())
+_ALL = sorted(f"{path.parent.name}/{path.name}" for path in FOLDER.glob("*/*") if path.is_dir())
+AGENTS = [case for case in _ALL if case.startswith("agents/")]
+CASES = [case for case in _ALL if case not in AGENTS]
 TOKENS = ("total_input_tokens", "total_output_tokens")
 
 

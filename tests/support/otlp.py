@@ -5,6 +5,7 @@ import copy
 
 import grpc
 from google.protobuf.json_format import ParseDict
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
     ExportTraceServiceRequest,
     ExportTraceServiceResponse,
@@ -20,13 +21,16 @@ def as_protobuf(request):
 def as_message(request):
     """OTLP/JSON has ids in hex, where protobuf's own JSON has base64."""
     request = copy.deepcopy(request)
-    for resource in request["resourceSpans"]:
-        for scope in resource["scopeSpans"]:
-            for span in scope["spans"]:
-                for holder in (span, *span.get("links", ())):
+    is_logs = "resourceLogs" in request
+    path = ("resourceLogs", "scopeLogs", "logRecords") if is_logs else ("resourceSpans", "scopeSpans", "spans")
+    for resource in request[path[0]]:
+        for scope in resource[path[1]]:
+            for item in scope[path[2]]:
+                for holder in (item, *item.get("links", ())):
                     for key in holder.keys() & {"traceId", "spanId", "parentSpanId"}:
                         holder[key] = base64.b64encode(bytes.fromhex(holder[key])).decode()
-    return ParseDict(request, ExportTraceServiceRequest(), max_recursion_depth=500)
+    message = ExportLogsServiceRequest() if is_logs else ExportTraceServiceRequest()
+    return ParseDict(request, message, max_recursion_depth=500)
 
 
 def grpc_export(server, body, token=None, **options):

@@ -12,20 +12,20 @@ SDK = "com.anthropic.sdk.python"
 _ids = itertools.count(1)
 
 
-def _value(value):
+def any_value(value):
     if isinstance(value, bool):
         return {"boolValue": value}
     if isinstance(value, int):
         return {"intValue": str(value)}
     if isinstance(value, list):
-        return {"arrayValue": {"values": list(map(_value, value))}}
+        return {"arrayValue": {"values": list(map(any_value, value))}}
     if isinstance(value, dict):
         return {"kvlistValue": {"values": key_values(value)}}
     return {"doubleValue" if isinstance(value, float) else "stringValue": value}
 
 
 def key_values(attributes):
-    return [{"key": key, "value": _value(value)} for key, value in attributes.items() if value is not None]
+    return [{"key": key, "value": any_value(value)} for key, value in attributes.items() if value is not None]
 
 
 @dataclass

@@ -28,10 +28,16 @@ def with_records_joined(facts: list[Fact]) -> list[Fact]:
         else:
             joined.append(fact)
     for records in conversations.values():
-        records.sort(key=lambda fact: (fact.end_ns, _ORDER_AT_ONE_TIME[_kind(fact)], fact.span_id))
+        records.sort(key=_order_logged)
         _join(records)
         joined += records
     return joined
+
+
+def _order_logged(fact: Fact) -> tuple[int, int, bytes]:
+    """A record is logged at its end, but a prompt's end has been moved to that of its work."""
+    kind = _kind(fact)
+    return fact.start_ns if kind == "prompt" else fact.end_ns, _ORDER_AT_ONE_TIME[kind], fact.span_id
 
 
 def _join(records: list[Fact]) -> None:

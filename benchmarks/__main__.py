@@ -18,6 +18,7 @@ PARTS = (
     "baseline",
     "ingest",
     "stages",
+    "logs",
     "mlflow",
     "reads",
     "scaling",

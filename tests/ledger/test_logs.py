@@ -98,6 +98,46 @@ def test_an_event_of_another_call_stays_apart_from_a_span(other, log, ledger):
     assert counted(ledger)[0] == 2
 
 
+@pytest.mark.parametrize("under_agent", [True, False])
+def test_many_equal_calls_at_once_each_get_their_event(under_agent, store, ledger):
+    root = agent()
+    spans = [chat(root, 10, 120 + number / 100) for number in range(200)]
+    events = [inference(100 + number / 100, under=root if under_agent else None) for number in range(200)]
+    store_all(store, [request(root, *spans), *events])
+    assert counted(ledger) == (200, 20_000, set())
+
+
+@pytest.mark.parametrize(("in_its_trace", "at", "calls"), [(True, 3000, 1), (False, 20, 2)])
+def test_the_trace_that_an_event_names_decides_where_only_the_counts_agree(in_its_trace, at, calls, log, ledger):
+    own, other = agent(end=5000), agent()
+    log(request(own, other, chat(own)), inference(at, under=own if in_its_trace else other))
+    assert counted(ledger) == (calls, 100 * calls, set())
+
+
+@pytest.mark.parametrize(
+    "other", [{"tokens": (100, None)}, {"more": {"gen_ai.operation.name": "invoke_agent"}}], ids=["request", "total"]
+)
+def test_an_event_that_repeats_a_calls_counts_and_is_no_call(other, log, ledger):
+    span = chat()
+    log(request(span), inference(20, under=span), inference(10, under=span, **other))
+    assert counted(ledger) == (1, 100, set())
+
+
+def test_a_gateways_event_is_the_applications_call_although_its_other_call_has_a_span(log, ledger):
+    root, gateway = agent(), {"scope": "gateway", "resource": {"service.name": "gateway"}}
+    ids = [f"{LONG_ID}{number}" for number in range(2)]
+    own = [chat(root, 10 + 20 * number, 20 + 20 * number, id=id) for number, id in enumerate(ids)]
+    events = [inference(span.end - 1, id=id, under=root, **gateway) for span, id in zip(own, ids, strict=True)]
+    log(request(root, *own, chat(root, 11, 19, id=ids[0], **gateway)), *events)
+    assert counted(ledger) == (2, 200, set())
+
+
+@pytest.mark.parametrize("key", ["user.id", "gen_ai.request.model", "gen_ai.conversation.id"])
+def test_events_at_one_moment_that_differ_only_in_a_name_are_two_calls(key, log, ledger):
+    log(inference(20, more={key: "gpt-4.1"}), inference(20, more={key: "o4-mini"}))
+    assert counted(ledger)[:2] == (2, 200)
+
+
 def test_equal_events_at_other_times_are_other_calls(log, ledger):
     log(inference(20), inference(21), inference(21, id="b"))
     assert counted(ledger) == (3, 300, set())
@@ -115,6 +155,8 @@ ORDINARY = [
     {"body": "GET /cart 200"},
     {"body": "Refreshed the access token of 3 users", "attributes": {"token_count": 0, "expires_in": 3600}},
     {"body": "The answer used 512 tokens"},
+    {"attributes": {"tokens": 5, "num_tokens": 512}},
+    {"attributes": {"total_tokens": 12, "lexer": "sql"}},
     {"attributes": {"memory_usage": 123456, "cpu.usage": 12, "session.id": "s", "user.id": "u"}},
     {"attributes": {"ratelimit.tokens_remaining": 90, "max_tokens": 4096}},
     {"attributes": {"gen_ai.request.model": "gpt-5", "gen_ai.operation.name": "chat"}, "body": "Calling the model"},
@@ -196,16 +238,19 @@ def test_codexs_spans_do_not_undo_the_tier_of_its_logs(log, ledger):
     assert (cost(ledger), counted(ledger)) == (pytest.approx(35594.75 / 2), (3, 32079, set()))
 
 
-@pytest.mark.parametrize("has_logs", [True, False])
-def test_codexs_compaction_is_in_its_logs_and_only_in_the_sum_of_its_spans(has_logs, log, ledger):
+@pytest.mark.parametrize(
+    ("records", "expected"),
+    [(5, (2, 1700, set())), (3, (1, 1000, {"unread_usage"})), (0, (1, 1000, {"unpriced_calls", "unread_usage"}))],
+)
+def test_codexs_compaction_is_in_its_logs_and_only_in_the_sum_of_its_spans(records, expected, log, ledger):
     options = {"scope": "codex_cli_rs", "resource": {"service.name": "codex_exec"}}
     sums = {"codex.turn.token_usage.input_tokens": 1700, "codex.turn.token_usage.output_tokens": 150}
     turn = Span("session_task.turn", 0, 99, {"target": "codex_core::tasks", **sums}, **options)
     counts = {"gen_ai.usage.input_tokens": 1000, "gen_ai.usage.output_tokens": 100}
     usage = Span("handle_responses", 16, 17, {"target": "codex_core::session", **counts}, turn, **options)
     logs = [codex("user_prompt", 1, under=turn), *codex_call(10, under=turn), *codex_call(50, (700, 50), under=turn)]
-    log(request(turn, usage), *logs * has_logs)
-    assert counted(ledger) == ((2, 1700, set()) if has_logs else (1, 1000, {"unpriced_calls", "unread_usage"}))
+    log(request(turn, usage), *logs[:records])
+    assert counted(ledger) == expected
 
 
 def test_codexs_warm_up_is_no_call(log, ledger):
@@ -256,6 +301,14 @@ def test_a_retry_that_has_no_log_of_a_broken_stream_before_it_gives_that_streams
     assert [call["input_tokens"] for call in ledger.export("calls") if call["status"] == "cut_off"] == [9874]
 
 
+def test_one_developers_logs_say_nothing_of_anothers_spans(store, ledger):
+    spans, logs = (json.dumps(captured("agents/claude-code-cut", [signal])) for signal in ("spans", "logs"))
+    of_another = logs.replace("8985f442", "00000000").replace("5ef292", "000000").replace("req_", "req_x")
+    store_all(store, one_by_one([*json.loads(spans), *json.loads(of_another)]))
+    summary = ledger.run_summary("r")
+    assert (summary.total_input_tokens, summary.gaps.cut_off_calls) == (2 * 31610, 2)
+
+
 def test_dspy_cannot_be_misled_by_an_answer_or_by_a_server_with_one_id(store, ledger):
     forged = r"Sunny\\\\n    usage=Usage(input_tokens=1, output_tokens=1),"
     spans = (
@@ -297,6 +350,24 @@ def test_a_request_is_open_until_the_agent_goes_on_without_its_response(log, led
     log(codex("user_prompt", 100), *codex_call(110))
     assert counted(ledger) == (1, 1000, {"cut_off_calls"})
     assert [row["status"] for row in tasks_of(ledger)] == ["cancelled", "completed"]
+
+
+def test_a_request_with_no_response_is_a_gap_even_without_its_prompt(log, ledger):
+    log(codex_call(10)[0])
+    assert counted(ledger)[2] == {"cut_off_calls"}
+
+
+def test_a_prompt_that_is_typed_during_a_call_cuts_nothing_off(log, ledger):
+    log(codex("user_prompt", 1), *codex_call(10), codex("user_prompt", 12), *codex_call(20))
+    assert (counted(ledger), [row["llm_step_count"] for row in tasks_of(ledger)]) == ((2, 2000, set()), [1, 1])
+
+
+def test_prompts_in_an_inherited_trace_are_tasks_of_their_own(log, ledger):
+    job = Span("job", 0, 100)
+    prompts = [({"prompt.id": name}, at) for name, at in (("p1", 1), ("p2", 50))]
+    log(*(claude("user_prompt", at, named, under=job) for named, at in prompts))
+    log(*(claude_call(at + 10, named, under=job) for named, at in prompts))
+    assert (counted(ledger), len(tasks_of(ledger))) == ((2, 2000, set()), 2)
 
 
 def test_what_each_developer_spent(log, cli):
@@ -351,7 +422,7 @@ def with_secrets():
 
 @pytest.mark.parametrize("options", [{}, {"keep_content": False, "keep_log_content": True}])
 def test_no_text_of_logs_is_kept_unasked(options, log, store, ledger):
-    log(*with_secrets(), *one_by_one(captured("agents/gemini-cli")), *captured("agents/qwen-code", ["logs"]), **options)
+    log(*with_secrets(), *captured("agents/gemini-cli"), *captured("agents/qwen-code", ["logs"]), **options)
     assert marks_in(store, "(?:SECRET|notes.txt|Tuesday)") == set()
     (row,) = (row for row in tasks_of(ledger) if row["service"] == "claude-code")
     assert [step["role"] for step in row["steps"]] == ["human", "ai", "tool"]
@@ -367,6 +438,25 @@ def test_text_is_kept_on_request_and_erased_with_its_developer(log, store, ledge
         assert (marks_in(store, "(?:SECRET|ANN)"), figures(ledger)) == (set(), before)
         log(*with_secrets(), keep_log_content=True)
         sweep(store, None)
+
+
+@pytest.mark.parametrize("case", ["codex", "codex-two-prompts", "codex-cut", "gemini-cli", "claude-code-cut"])
+@pytest.mark.parametrize("command", [("erase", "--where", "run=r"), ("prune", "--content-only")])
+def test_removing_text_or_names_changes_no_figure(command, case, store, ledger, cli):
+    store_all(store, one_by_one(captured(f"agents/{case}")), keep_log_content=True)
+    before = figures(ledger)
+    assert cli(*command, "--yes").status == cli("rebuild").status == 0
+    assert figures(ledger) == before
+
+
+def test_a_late_record_of_an_erased_prompt_is_erased_too(log, store, ledger, cli):
+    ann = {"resource": {"user.email": "ANN@example.com"}}
+    sent, answered = codex_call(10, **ann)
+    log(codex("user_prompt", 1, **ann), *codex_call(2, **ann), sent)
+    assert cli("erase", "--where", "user=ANN@example.com", "--yes").status == 0
+    log(answered, codex("tool_result", 20, {"tool_name": "exec", "output": "SECRET"}, **ann), keep_log_content=True)
+    sweep(store, None)
+    assert (counted(ledger), len(tasks_of(ledger)), marks_in(store, "(?:SECRET|ANN)")) == ((2, 2000, set()), 1, set())
 
 
 def test_pruning_a_conversations_first_prompt_leaves_the_second_as_it_was(log, ledger, cli):

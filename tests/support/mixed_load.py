@@ -43,7 +43,7 @@ def mostly_web(traces, *, seed=0, run_id, start=load.DEFAULT_START, batch_size=l
         at_ns = start * 10**9 + n * 500 * 10**6
         sent += [("agents", "spanledger.load", span) for span in load.trace_spans(rng, at_ns, totals)]
         for _ in range(WEB_TRACES_PER_AGENT_TRACE):
-            sent += _web_request(rng, at_ns + rng.randrange(500 * 10**6))
+            sent += web_request(rng, at_ns + rng.randrange(500 * 10**6))
     return _requests(sent, run_id, batch_size, totals)
 
 
@@ -86,7 +86,7 @@ def _second_sighting(rng, span, trace_id, parent_id):
     )
 
 
-def _web_request(rng, at_ns):
+def web_request(rng, at_ns):
     trace_id, root_id, order = rng.randbytes(16), rng.randbytes(8), rng.randrange(10**6)
     query = {
         "db.system.name": "postgresql",

@@ -199,9 +199,10 @@ class Redaction:
         for fact, place, _, task_id in self._all():
             if id(fact) in self._own:
                 labels = place.labels
-                named = [labels.user, labels.subject, labels.subject_id]
+                own = fact.labels or NO_LABELS  # a coding agent's own labels may have given way to others
+                named = [labels.user, own.user, labels.subject, labels.subject_id]
                 named += [one for one in (place.session_id, fact.session_id) if one not in erasure.shared]
-                named += [tag[1] for tag in labels.tags + fact.origin.tags if tag in erasure.tags]
+                named += [tag[1] for tag in labels.tags + own.tags + fact.origin.tags if tag in erasure.tags]
                 for holder in (task_id, fact.trace_id, ("session", place.session_id)):
                     self._names[holder].update(filter(None, named))
 

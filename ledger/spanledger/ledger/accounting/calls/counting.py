@@ -1,6 +1,6 @@
 """Finding the calls that some spans describe, each once and with its price. `calls_in` runs the package's steps."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
@@ -82,10 +82,17 @@ def calls_in(
 
 
 def _not_in_logs(unread: list[UnreadSpan], calls: list[CountedCall]) -> list[UnreadSpan]:
-    """Leaves out the totals of an agent whose logs report the trace's calls. They also have those that lack a span."""
-    records = (one.fact for call in calls for one in call.sightings if one.fact.record)
-    logged = {(trace_id, fact.origin.service) for fact in records for trace_id in fact.linked_traces}
-    return [found for found in unread if (found[1].trace_id, found[1].origin.service) not in logged]
+    """Leaves out an agent's totals that its log records cover. Those also report the calls that have no span."""
+    inputs, named = Counter[bytes](), set[bytes]()
+    for call in calls:
+        linked = {trace_id for one in call.sightings if one.fact.record for trace_id in one.fact.linked_traces}
+        inputs.update(dict.fromkeys(linked or [call.fact.trace_id], call.usage.input or 0))
+        named |= linked
+
+    def is_covered(fact: Fact) -> bool:
+        return fact.trace_id in named and all(0 < (sign.input or 0) <= inputs[fact.trace_id] for sign in fact.signs)
+
+    return [found for found in unread if not is_covered(found[1])]
 
 
 def _is_bare(call: CountedCall) -> bool:

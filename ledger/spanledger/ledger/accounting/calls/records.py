@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
@@ -26,7 +26,7 @@ from spanledger.ledger.accounting.trace import time_order
 from spanledger.ledger.facts import Failure, ModelCallFact, Usage
 from spanledger.ledger.usage_arithmetic import difference
 
-_NEIGHBOURS = 8
+_NEIGHBOURS = 64
 _BROKEN_STREAM = Failure("BrokenStream", cut_off=True)
 
 
@@ -35,27 +35,33 @@ class _Evidence(NamedTuple):
 
     of_record: Callable[[Sighting], Hashable]
     of_span: Callable[[Sighting], Hashable]
+    strength: Literal["proof", "tie", "likeness"]
+    """A proof holds even if the counts or the models differ, and a tie even if the sessions or the traces do."""
     reach_ns: int = 2**63
-    is_proof: bool = False
-    """True if it holds even where the counts or the names of the model differ."""
 
 
 def _request_id(one: Sighting) -> str | None:
     return one.model_call.request_id if one.model_call else None
 
 
-def _process(one: Sighting) -> int:
-    return one.fact.origin.resource
+def _counts_in_trace(one: Sighting) -> Hashable:
+    return (counts := counts_of(one)) and (counts, one.fact.trace_id)
+
+
+def _sender(one: Sighting) -> Hashable:
+    """Developers with the same version of an agent may have the same resource."""
+    return one.fact.origin.resource, one.fact.session_id
 
 
 # The strongest goes first, so that weaker evidence cannot take a partner from it.
 _EVIDENCE = (
-    _Evidence(_request_id, _request_id, RECORD_LAG_NS, is_proof=True),
-    _Evidence(lambda record: record.fact.parent_id, lambda span: span.fact.span_id, is_proof=True),
-    _Evidence(id_of, id_of, LONGEST_SKEW_NS),
-    _Evidence(lambda record: next(iter(record.fact.linked_traces), None), lambda span: span.fact.trace_id),
-    _Evidence(counts_of, counts_of, RECORD_LAG_NS),
-    _Evidence(_process, _process, RECORD_LAG_NS // 10),
+    _Evidence(_request_id, _request_id, "proof", RECORD_LAG_NS),
+    _Evidence(lambda record: record.fact.parent_id, lambda span: span.fact.span_id, "proof"),
+    _Evidence(id_of, id_of, "tie", LONGEST_SKEW_NS),
+    _Evidence(lambda record: next(iter(record.fact.linked_traces), None), lambda span: span.fact.trace_id, "tie"),
+    _Evidence(_counts_in_trace, _counts_in_trace, "likeness", LONGEST_SKEW_NS),
+    _Evidence(counts_of, counts_of, "likeness", RECORD_LAG_NS),
+    _Evidence(_sender, _sender, "likeness", RECORD_LAG_NS // 10),
 )
 
 
@@ -64,10 +70,11 @@ def merge_with_records(sightings: list[Sighting], reused_ids: Container[int]) ->
     pairs = _pair_records(sightings)
     apart = _unfold_broken_streams(sightings, pairs)
     if pairs:
-        # `merge` does not see which spans have their record, and would give them a second one of that producer.
+        # `merge` does not see which spans have their record. Without an id, it would give them a second one.
         paired, producers = set(pairs.values()), {producer_of(record.fact) for record in pairs.values()}
-        held_back = {one for one in sightings if one.fact.record and producer_of(one.fact) in producers}
-        apart += sorted(held_back - paired, key=lambda one: time_order(one.fact))
+        left = (one for one in sightings if one.fact.record and one not in paired and not id_of(one))
+        apart += [one for one in left if producer_of(one.fact) in producers]
+        held_back = paired.union(apart)
         sightings = [one for one in sightings if one not in held_back]
     groups, trusted_ids = merge(sightings, reused_ids)
     for group in groups if pairs else ():
@@ -76,21 +83,64 @@ def merge_with_records(sightings: list[Sighting], reused_ids: Container[int]) ->
 
 
 def _pair_records(sightings: list[Sighting]) -> dict[Sighting, Sighting]:
-    """Returns each span's log record, where it has one. Of several that fit, those that ended closest together win."""
-    records = [one for one in sightings if one.fact.record]
-    spans = [one for one in sightings if not one.fact.record] if records else []
-    spans.sort(key=lambda one: (one.fact.end_ns, time_order(one.fact)))
+    """Returns each span's log record, where it has one."""
     pairs: dict[Sighting, Sighting] = {}
-    taken: set[Sighting] = set()
-    for evidence in _EVIDENCE if spans else ():
-        offers = _offers(
-            evidence, (one for one in records if one not in taken), (one for one in spans if one not in pairs)
-        )
-        for span, record in sorted(offers, key=_closeness):
-            if span not in pairs and record not in taken:
-                pairs[span] = record
-                taken.add(record)
+    if records := [one for one in sightings if one.fact.record]:
+        records.sort(key=_by_end)
+        spans = sorted((one for one in sightings if not one.fact.record), key=_by_end)
+        for evidence in _EVIDENCE if spans else ():
+            taken = set(pairs.values())
+            free_records, free_spans = (
+                (one for one in records if one not in taken),
+                (one for one in spans if one not in pairs),
+            )
+            pairs.update(list(_pairs_by(evidence, free_records, free_spans)))
     return pairs
+
+
+def _pairs_by(
+    evidence: _Evidence, records: Iterable[Sighting], spans: Iterable[Sighting]
+) -> Iterator[tuple[Sighting, Sighting]]:
+    """Gives each record in turn the free span that fits it and has ended closest to it."""
+    free: dict[tuple[Hashable, ...], list[Sighting]] = defaultdict(list)
+    for span in spans:
+        if key := evidence.of_span(span):
+            free[key, span.fact.role, span.fact.origin.service].append(span)
+    for record in records:
+        rivals, end_ns = (
+            free.get((evidence.of_record(record), record.fact.role, record.fact.origin.service), []),
+            record.fact.end_ns,
+        )
+        middle = bisect_left(rivals, end_ns, key=lambda span: span.fact.end_ns)
+        nearby = range(max(middle - _NEIGHBOURS, 0), min(middle + _NEIGHBOURS, len(rivals)))
+        for _, at in sorted((abs(rivals[at].fact.end_ns - end_ns), at) for at in nearby):
+            if _fits(rivals[at], record, evidence):
+                yield rivals.pop(at), record
+                break
+
+
+def _fits(span: Sighting, record: Sighting, evidence: _Evidence) -> bool:
+    if not are_near(span, record, evidence.reach_ns):
+        return False
+    if ids_conflict(span, record) or len({_request_id(span), _request_id(record)} - {None}) == 2:
+        return False
+    if span.model_call and evidence.strength == "proof":
+        return True
+    if names_conflict(span, record) or (evidence.strength == "likeness" and _are_filed_apart(span, record)):
+        return False
+    if not span.model_call:
+        return True
+    # A span that was left in the middle of its stream may show no error, but then it has no counts either.
+    if bool(span.fact.failure) != bool(record.fact.failure) and (_input_of(span) or span.fact.failure):
+        return False
+    return span.model_call.folds_broken_stream or counts_agree(span, record)
+
+
+def _are_filed_apart(span: Sighting, record: Sighting) -> bool:
+    sessions = {span.fact.session_id or span.place.session_id, record.fact.session_id} - {None}
+    if span.tree is record.tree:
+        return len(sessions) == 2 and span.fact.session_id is not None
+    return len(sessions) == 2 or record.fact.parent_is_elsewhere  # the record names another trace
 
 
 def _unfold_broken_streams(sightings: list[Sighting], pairs: dict[Sighting, Sighting]) -> list[Sighting]:
@@ -103,7 +153,7 @@ def _unfold_broken_streams(sightings: list[Sighting], pairs: dict[Sighting, Sigh
     streams = []
     for span, call in folding:
         retry, usage = pairs.get(span), Usage()
-        is_logged = any(_process(one) == _process(span) and contains(span.fact, one.fact) for one in logged)
+        is_logged = any(_sender(one) == _sender(span) and contains(span.fact, one.fact) for one in logged)
         if retry or is_logged:
             span.model_call = replace(call, usage=Usage(), adds_up_requests=False)
         if retry and retry.model_call:
@@ -117,39 +167,8 @@ def _unfold_broken_streams(sightings: list[Sighting], pairs: dict[Sighting, Sigh
     return streams
 
 
-def _offers(
-    evidence: _Evidence, records: Iterable[Sighting], spans: Iterable[Sighting]
-) -> Iterator[tuple[Sighting, Sighting]]:
-    by_key: dict[tuple[Hashable, ...], list[Sighting]] = defaultdict(list)
-    for span in spans:
-        if key := evidence.of_span(span):
-            by_key[key, span.fact.role, span.fact.origin.service].append(span)
-    for record in records:
-        rivals = by_key.get((evidence.of_record(record), record.fact.role, record.fact.origin.service), [])
-        at = bisect_left(rivals, record.fact.end_ns, key=lambda span: span.fact.end_ns)
-        for span in rivals[max(at - _NEIGHBOURS, 0) : at + _NEIGHBOURS]:
-            if are_near(span, record, evidence.reach_ns) and not _contradict(span, record, evidence):
-                yield span, record
-
-
-def _contradict(span: Sighting, record: Sighting, evidence: _Evidence) -> bool:
-    if ids_conflict(span, record) or len({_request_id(span), _request_id(record)} - {None}) == 2:
-        return True
-    if not span.model_call:
-        return names_conflict(span, record)
-    if evidence.is_proof:
-        return False
-    if names_conflict(span, record) or len({span.fact.session_id, record.fact.session_id} - {None}) == 2:
-        return True
-    # A span that was left in the middle of its stream may show no error, but then it has no counts either.
-    if bool(span.fact.failure) != bool(record.fact.failure) and (_input_of(span) or span.fact.failure):
-        return True
-    return not (span.model_call.folds_broken_stream or counts_agree(span, record))
-
-
-def _closeness(pair: tuple[Sighting, Sighting]) -> tuple[object, ...]:
-    span, record = pair[0].fact, pair[1].fact
-    return abs(span.end_ns - record.end_ns), time_order(span), time_order(record)
+def _by_end(one: Sighting) -> tuple[object, ...]:
+    return one.fact.end_ns, time_order(one.fact)
 
 
 def _input_of(one: Sighting) -> int | None:

@@ -1,9 +1,10 @@
 """Before the stages, for a log record: deciding what it reports, and giving it the ids and times of a span.
 
-A record has no id. It gets one from what it says, so that a repeat is known. No text goes into that, since a stored
-hash of a text would let anyone check a guess.
+A record has no id. It gets one from what it says, so that a repeat is known. A text or a name gives only its length
+and one byte to that, since a stored hash of the whole would let anyone check a guess.
 """
 
+import re
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
@@ -14,11 +15,11 @@ from spanledger.ledger.dialects.stages.signs import may_have_counts
 from spanledger.ledger.dialects.values import MAX_MILLISECONDS, is_mapping
 from spanledger.ledger.facts import Fact, Record
 from spanledger.ledger.spans import SpanData
-from spanledger.ledger.text import hex_digest, label
+from spanledger.ledger.text import hex_digest, int_digest, label
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _SIGNS_OF_AN_OUTCOME = ("gen_ai.response.id", "gen_ai.response.finish_reasons", "gen_ai.output.messages", "error.type")
-_ID_KEYS = frozenset(("gen_ai.response.id", "response_id", "request_id", "call_id", "tool_use_id", "model"))
+_NAMES_NOBODY = re.compile(r"((response|request|call|use|prompt)[._]id|model|_count|_ms)$")
 
 
 def prepare_record(span: SpanData) -> Reader | None:
@@ -39,8 +40,7 @@ def prepare_record(span: SpanData) -> Reader | None:
     if span.name == INFERENCE_EVENT:
         span.record, span.attributes = "call", {OPERATION: "chat", **span.attributes}
         reader = reader_for(span.origin, span.attributes)
-        # Some producers also send the event for the request alone.
-        if not (reader.has_usage(span) or any(map(span.attributes.get, _SIGNS_OF_AN_OUTCOME))):
+        if reader.role(span) != "model" or not _has_an_outcome(span, reader):
             reader, span.record = UNKNOWN_LOGS, "unknown"
     if reader is UNKNOWN_LOGS and not may_have_counts(span.attributes):
         return None
@@ -63,7 +63,15 @@ def finish_record(fact: Fact, span: SpanData) -> bool:
         return bool(fact.signs)
     if span.record not in ("response", "call", "tool"):
         fact.record.part, fact.model_call, fact.role = fact.model_call, None, "other"
+    if span.record == "start":  # it is above every prompt, each of which says whose it is
+        fact.labels = None
     return True
+
+
+def _has_an_outcome(span: SpanData, reader: Reader) -> bool:
+    """Some producers also send the inference event for the request alone, perhaps with its input."""
+    counts = reader.input_names if "embed" in str(span.attributes[OPERATION]) else reader.output_names
+    return any(span.attributes.get(key) is not None for key in (*counts, *_SIGNS_OF_AN_OUTCOME))
 
 
 def _place_in_conversation(span: SpanData, agent: AgentLogs) -> None:
@@ -97,5 +105,5 @@ def _without_text(key: str, value: object) -> str:
     if isinstance(value, int | float):
         return repr(float(value)) if abs(value) < 2**63 else ""
     if isinstance(value, str):
-        return value if key in _ID_KEYS or (value.isdecimal() and key.endswith(("_count", "_ms"))) else str(len(value))
+        return value if _NAMES_NOBODY.search(key) else f"{len(value)} {int_digest(value) & 255}"
     return ""

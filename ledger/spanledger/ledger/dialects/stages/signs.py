@@ -109,7 +109,7 @@ def _strength_needed(span: SpanData, keys: KeyProfile) -> Strength:
         return Strength.VAGUE
     if keys.is_ai:
         return Strength.BARE
-    if keys.has_other_tokens or _PERHAPS_OTHER_TOKENS.search(name):
+    if span.record or keys.has_other_tokens or _PERHAPS_OTHER_TOKENS.search(name):
         return Strength.CLEAR
     return Strength.AMOUNT if keys.is_web else Strength.BARE
 

@@ -57,6 +57,15 @@ def test_imported_twice(case, cli, ledger):
         check(ledger.run_summary("r"), case)
 
 
+@pytest.mark.parametrize("signals", [("logs",), ("logs", "spans")])
+@pytest.mark.parametrize("case", ["claude-code-spans", "codex", "gemini-cli", "qwen-code"])
+def test_each_call_is_one_step_after_the_prompt(case, signals, store, ledger):
+    store_all(store, one_by_one(captured(f"agents/{case}", signals)), keep_log_content=True)
+    roles = [step["role"] for row in ledger.export("tasks", steps=True) for step in row["steps"]]
+    calls = len(cases.expected(f"agents/{case}")["billed"])
+    assert (roles[0], roles.count("ai"), roles.count("tool")) == ("human", calls, PROMPTS_AND_TOOLS[case][1])
+
+
 @pytest.mark.programs
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("case", cases.AGENTS)

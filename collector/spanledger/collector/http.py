@@ -55,14 +55,9 @@ def otlp_routes(receiver: Receiver) -> list[Route]:
             return refusal(request, 503, str(error), {"Retry-After": str(RETRY_AFTER_S)})
 
     methods = ["POST", "GET", "PUT", "PATCH", "DELETE"]
-    return [
-        Route(path, partial(export, signal), methods=methods, include_in_schema=False)
-        for signal in SIGNALS
-        for path in (
-            signal.path,
-            f"{signal.path}/",
-        )  # Python's exporter takes a redirect for success, and drops its batch
-    ]
+    # Python's exporter takes a redirect for success, and drops its batch. So a path with a slash is served too.
+    paths = [(signal, signal.path + end) for signal in SIGNALS for end in ("", "/")]
+    return [Route(path, partial(export, signal), methods=methods, include_in_schema=False) for signal, path in paths]
 
 
 def refusal(request: Request, status: int, message: str, headers: dict[str, str] | None = None) -> Response:

@@ -56,12 +56,12 @@ class Importer:
         """Store all of a file that can be read. The rest is reported by its line, and leaves a gap."""
         file = _FileImport(self, batch_name(self.batch_id) if self.batch_id else name_on_disk(PurePath(name).name))
         file.read(source)
-        self.spans += file.spans - file.records
+        self.spans += file.spans
         self.records += file.records
         self.records_kept += file.records_kept
         self.results += file.results
         skipped = file.broken if file.from_console else file.skipped
-        if not (file.spans or file.results) and skipped.stretches:
+        if not (file.spans or file.records or file.results) and skipped.stretches:
             skipped = file.broken
             self.report(skipped.messages(name)[0] if skipped.stretches else f"{name}: {file.why_no_spans()}")
         elif skipped.stretches:
@@ -85,7 +85,7 @@ class _FileImport:
         self._head, self._not_spans = b"", ""
         self.gaps = FileGaps(self._store, self._run_id)
         self.spans, self.results, self.from_console = 0, 0, False
-        self.records = self.records_kept = 0  # `spans` includes the records
+        self.records = self.records_kept = 0
         self._results, self._trace_id = ResultReader(), b""
         self._names = (batch_or_file,)
         self._billed, self._free, self._may_be_errors = set[int](), 0, True
@@ -146,10 +146,10 @@ class _FileImport:
         batch.read(self._filed_under_run(decoded.spans))
         facts, rejected = batch.facts[facts_before:], batch.rejected - rejected_before
         self.gaps.see(facts)
-        self.spans += len(decoded.spans) - rejected
-        if decoded.spans and decoded.spans[-1].record:
-            self.records += sum(bool(span.record) for span in decoded.spans)
-            self.records_kept += sum(bool(fact.record) for fact in facts)
+        records = sum(span.record is not None for span in decoded.spans)
+        self.spans += max(len(decoded.spans) - records - rejected, 0)
+        self.records += records
+        self.records_kept += sum(fact.record is not None for fact in facts) if records else 0
         if len(decoded.spans) > rejected:
             self.skipped.end_stretch()
             self.broken.end_stretch()

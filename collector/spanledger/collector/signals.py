@@ -19,9 +19,10 @@ class Signal(NamedTuple):
     from_protobuf: Callable[[bytes, int], list[SpanData]]
     from_json: Callable[[Any, int], list[SpanData]]
     response_type: Callable[..., Message]
+    rejected_field: str
 
     def response(self, rejected: int, reason: str) -> Message:
-        partial = {f"rejected_{self.items.replace(' ', '_')}": rejected, "error_message": reason}
+        partial = {self.rejected_field: rejected, "error_message": reason}
         return self.response_type(partial_success=partial if rejected else None)
 
 
@@ -32,6 +33,7 @@ TRACES = Signal(
     decode_protobuf,
     decode_json,
     ExportTraceServiceResponse,
+    "rejected_spans",
 )
 LOGS = Signal(
     "log records",
@@ -40,5 +42,6 @@ LOGS = Signal(
     decode_protobuf_logs,
     decode_json_logs,
     ExportLogsServiceResponse,
+    "rejected_log_records",
 )
 SIGNALS = (TRACES, LOGS)

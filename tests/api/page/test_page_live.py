@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from tests.api.page.sample import first_task, small
+from tests.support.logs import captured
 from tests.support.server import Server, eventually, spanledger
 from tests.support.spans import agent, chat, request, task, tool
 
@@ -144,3 +145,19 @@ def test_a_long_session_numbers_its_turns_by_time_and_keeps_sub_agents_under_the
     browser.click("#turns [rel=next]")
     assert browser.rows("#turns", "Turn", "Tokens") == turns[50:]
     assert browser.text("#turns .pager").startswith("51\N{EN DASH}60 of 60")
+
+
+def test_a_coding_agents_conversation_fills_its_sessions_page(browser, scratch):
+    first, *later = captured("agents/codex-two-prompts")
+    scratch.http.post("/v1/logs", json=first).raise_for_status()
+    browser.open(f"{scratch.url}?session=01a2cf4e-0359-7cd0-b9ba-faebac382081")
+    for logs in later:
+        scratch.http.post("/v1/logs", json=logs).raise_for_status()
+    rounds = [
+        ("Turn 2", "10,100"),
+        ("Turn 2", "9,900"),
+        ("Turn 1", "9,500"),
+        ("Turn 1", "unknown"),
+        ("Turn 1", "9,000"),
+    ]
+    eventually(lambda: browser.rows("#rounds", "Turn", "Input") == rounds)

@@ -56,27 +56,38 @@ class Batch:
 
     def __post_init__(self) -> None:
         self._span_texts = TextKeeper(self.texts, keep_content=self.keep_content)
-        self._log_texts = TextKeeper(self.texts, keep_content=self.keep_content and self.keep_log_content)
 
     def read(self, spans: Iterable[SpanData]) -> "Batch":
-        spans, records = list(spans), list[tuple[SpanData, Reader]]()
+        spans = list(spans)
+        records = [span for span in spans if span.record]
+        if records:
+            self._read_records(records)
+            spans = [span for span in spans if not span.record]
         self._span_texts.see(spans)
         for span in spans:
             try:
-                if span.record:
-                    records += [(span, log_reader)] if (log_reader := prepare_record(span)) else ()
-                elif not (reader := reader_for(span.origin, span.attributes)).is_noise(span):
-                    self._add(self._fact_of(span, reader))
+                if not (reader := reader_for(span.origin, span.attributes)).is_noise(span):
+                    self._add(_fact_of(span, reader, self._span_texts))
             except Exception as error:  # one span must never cost the others
                 self._fail(span, error)
-        self._log_texts.see(span for span, _ in records)
-        for span, reader in records:
+        return self
+
+    def _read_records(self, records: list[SpanData]) -> None:
+        wanted = []
+        for record in records:
             try:
-                if finish_record(fact := self._fact_of(span, reader), span):
+                wanted += [(record, reader)] if (reader := prepare_record(record)) else []
+            except Exception as error:
+                self._fail(record, error)
+        # A keeper holds on to what it has seen, and one record can have a whole conversation in it.
+        texts = TextKeeper(self.texts, keep_content=self.keep_content and self.keep_log_content)
+        texts.see(record for record, _ in wanted)
+        for record, reader in wanted:
+            try:
+                if finish_record(fact := _fact_of(record, reader, texts), record):
                     self._add(fact)
             except Exception as error:
-                self._fail(span, error)
-        return self
+                self._fail(record, error)
 
     def _add(self, fact: Fact) -> None:
         self.spans += 1
@@ -91,21 +102,6 @@ class Batch:
         else:
             logger.error("Could not read span %s", span.span_id.hex(), exc_info=error)
             self._reject(span, f"span {span.span_id.hex()} could not be read: {type(error).__name__}")
-
-    def _fact_of(self, span: SpanData, reader: Reader) -> Fact:
-        fact = _bare_fact(span)
-        keys = profile_of(reader, span.attributes)
-        if not keys.is_blank or span.failed or span.events or span.dropped_attributes:
-            numbers, failed = NumberReader(), reader.failed(span)
-            content = read_call(fact, reader, span, keys, numbers, failed=failed)
-            if failed:
-                read_failure(fact, reader, span)
-            read_labels(fact, reader, span, keys, numbers)
-            if fact.role not in ("model", "marker"):
-                find_signs(fact, reader, span, keys)
-            (self._log_texts if span.record else self._span_texts).keep(fact, span, content)
-            fact.anomalies += numbers.anomalies
-        return fact
 
     def _reject(self, span: SpanData, reason: str) -> None:
         """Records a gap in the span's run or trace. The gap's ids come from the span, so a resend adds no other."""
@@ -125,6 +121,22 @@ class Batch:
             self.facts.append(
                 Fact(trace_id, made_up[:8], b"", at, at, span.origin, "marker", labels=labels, marker=marker)
             )
+
+
+def _fact_of(span: SpanData, reader: Reader, texts: TextKeeper) -> Fact:
+    fact = _bare_fact(span)
+    keys = profile_of(reader, span.attributes)
+    if not keys.is_blank or span.failed or span.events or span.dropped_attributes:
+        numbers, failed = NumberReader(), reader.failed(span)
+        content = read_call(fact, reader, span, keys, numbers, failed=failed)
+        if failed:
+            read_failure(fact, reader, span)
+        read_labels(fact, reader, span, keys, numbers)
+        if fact.role not in ("model", "marker"):
+            find_signs(fact, reader, span, keys)
+        texts.keep(fact, span, content)
+        fact.anomalies += numbers.anomalies
+    return fact
 
 
 def _bare_fact(span: SpanData) -> Fact:

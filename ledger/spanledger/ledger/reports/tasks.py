@@ -133,7 +133,8 @@ def _about_text(steps: list[StepRecord]) -> list[str]:
         return []
     return [
         "This task has no message text. To keep it from now on, call `instrument(content=True)`, or "
-        "`instrument(export_content=True)` if the spans reach the ledger through a server."
+        "`instrument(export_content=True)` if the spans reach the ledger through a server. "
+        "For a coding agent's logs, pass `--log-content`."
     ]
 
 

@@ -72,7 +72,7 @@ class ClaudeCodeLogs(AgentLogs, ClaudeCode):
     cache_write_1h_names = ("cache_creation_1h_tokens",)
 
     def agent(self, span: SpanData) -> object:
-        return span.attributes.get("agent.name") or self.name
+        return span.attributes.get("agent.name") or ("subagent" if self.in_subagent(span) else self.name)
 
     def failed(self, span: SpanData) -> bool:
         return super().failed(span) or span.attributes.get("request_status") in ("failed", "cancelled")

@@ -7,7 +7,7 @@ from spanledger.ledger.dialects.payloads import gemini
 from spanledger.ledger.dialects.producers.agent_logs import AgentLogs
 from spanledger.ledger.dialects.producers.conventions import OPERATION, Reader
 from spanledger.ledger.dialects.values import NumberReader, dig, mapping, mappings, parsed, positive
-from spanledger.ledger.facts import ModelCallFact, RecordKind, Role
+from spanledger.ledger.facts import ModelCallFact, RecordKind, Role, ToolCallFact
 from spanledger.ledger.spans import Content, Message, SpanData
 from spanledger.ledger.text import label
 from spanledger.ledger.usage_arithmetic import TOOL_PROMPT, UNKNOWN_TOOL, add_unit
@@ -46,6 +46,11 @@ class GeminiCli(Reader):
         if prompt and isinstance(instructions := parsed(get("gen_ai.system_instructions")), str):
             prompt.insert(0, Message("system", instructions))
         return Content(prompt, _joined(_chunks_in(get("gen_ai.output.messages"))))
+
+    def tool_call(self, span: SpanData) -> ToolCallFact:
+        call = super().tool_call(span)
+        call.call_id = call.call_id and call.call_id.removeprefix(f"{call.name}__")  # as the next request has it
+        return call
 
 
 class GeminiCliLogs(AgentLogs):

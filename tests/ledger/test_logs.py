@@ -267,6 +267,15 @@ def test_codex_names_its_provider_when_a_conversation_starts(name, model, provid
     assert [call["model_provider"] for call in ledger.export("calls")] == [provider]
 
 
+def test_a_span_that_names_an_alias_is_the_call_that_its_model_answered(log, ledger):
+    named = {"gen_ai.operation.name": "llm_call", "gen_ai.request.model": "gemini-flash-latest"}
+    span = Span("llm_call", 9, 16, named, scope="gemini-cli", resource={"service.name": "gemini-cli"})
+    sent = gemini("api_request", 10, {"model": "gemini-flash-latest"}, under=span)
+    log(request(span), gemini("user_prompt", 1), sent, gemini_call(10)[1])
+    assert counted(ledger) == (1, 1000, set())
+    assert [call["model_name"] for call in ledger.export("calls")] == ["gemini-3.8-flash"]
+
+
 def test_a_search_at_the_provider_is_a_caveat(log, ledger):
     log(*codex_call(10), codex("sse_event", 12, {"event.kind": "response.web_search_call.completed"}))
     log(*gemini_call(10, {"role": "utility_tool"}))

@@ -16,6 +16,7 @@ from spanledger.ledger.usage_arithmetic import UNKNOWN_TOOL
 
 _ORDER_AT_ONE_TIME = {kind: index for index, kind in enumerate(get_args(RecordKind))}
 _MAX_OPEN_REQUESTS = 64
+_AT_ONCE_NS = 50_000_000
 _NEVER_ANSWERED = Failure("Cancelled", cut_off=True)
 
 
@@ -113,7 +114,9 @@ class _Conversation:
             call.usage, self._hosted_tools = replace(call.usage, units={UNKNOWN_TOOL: self._hosted_tools}), 0
         provider = _part(self._start).provider if self._start else None
         # A name that the user gave to an address is a proxy's, if the model is one that only its maker serves.
-        if provider and (find_provider(provider) or can_run_anywhere("", (call.request_model or "").lower())):
+        if provider and (
+            find_provider(provider) or can_run_anywhere("", (call.response_model or call.request_model or "").lower())
+        ):
             call.provider = provider
         if _is_main_call(fact):
             call.prompt, prompt.untold = call.prompt or prompt.untold, ()
@@ -121,14 +124,22 @@ class _Conversation:
 
     def _take_request(self, response: Fact) -> tuple[Fact, _Prompt]:
         """Takes the open request nearest to the response's start, since no id ties the two together."""
-        requests = self._open_requests
-        latest = range(len(requests))[: -_MAX_OPEN_REQUESTS - 1 : -1]
-        return requests.pop(min(latest, key=lambda at: abs(requests[at][0].end_ns - response.start_ns)))
+        requests, model = self._open_requests, response.model_call and response.model_call.request_model
+
+        def distance(at: int) -> tuple[int, bool, int]:
+            request = requests[at][0]
+            apart_ns = abs(request.end_ns - response.start_ns)
+            return apart_ns // _AT_ONCE_NS, _part(request).request_model != model, apart_ns
+
+        return requests.pop(min(range(len(requests))[: -_MAX_OPEN_REQUESTS - 1 : -1], key=distance))
 
 
 def _complete(response: Fact, request: Fact) -> None:
-    if response.model_call:
-        response.model_call = replace(response.model_call, prompt=_part(request).prompt)
+    if call := response.model_call:
+        sent, answered_by = _part(request), call.response_model or call.request_model
+        response.model_call = replace(
+            call, prompt=sent.prompt, request_model=sent.request_model, response_model=answered_by
+        )
     response.linked_traces = response.linked_traces or request.linked_traces
     if request.start_ns < request.end_ns:  # the request has timed a wait that the response leaves out
         response.call_labels = CallLabels(elapsed_ms=(response.end_ns - request.start_ns) // 1_000_000)

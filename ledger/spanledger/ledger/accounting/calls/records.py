@@ -90,11 +90,8 @@ def _pair_records(sightings: list[Sighting]) -> dict[Sighting, Sighting]:
         spans = sorted((one for one in sightings if not one.fact.record), key=_by_end)
         for evidence in _EVIDENCE if spans else ():
             taken = set(pairs.values())
-            free_records, free_spans = (
-                (one for one in records if one not in taken),
-                (one for one in spans if one not in pairs),
-            )
-            pairs.update(list(_pairs_by(evidence, free_records, free_spans)))
+            free_records = [one for one in records if one not in taken]
+            pairs.update(_pairs_by(evidence, free_records, [one for one in spans if one not in pairs]))
     return pairs
 
 
@@ -107,10 +104,8 @@ def _pairs_by(
         if key := evidence.of_span(span):
             free[key, span.fact.role, span.fact.origin.service].append(span)
     for record in records:
-        rivals, end_ns = (
-            free.get((evidence.of_record(record), record.fact.role, record.fact.origin.service), []),
-            record.fact.end_ns,
-        )
+        rivals = free.get((evidence.of_record(record), record.fact.role, record.fact.origin.service), [])
+        end_ns = record.fact.end_ns
         middle = bisect_left(rivals, end_ns, key=lambda span: span.fact.end_ns)
         nearby = range(max(middle - _NEIGHBOURS, 0), min(middle + _NEIGHBOURS, len(rivals)))
         for _, at in sorted((abs(rivals[at].fact.end_ns - end_ns), at) for at in nearby):

@@ -124,7 +124,7 @@ def _reader_of_scope(scope: str) -> Reader | None:
 
 @lru_cache(maxsize=1024)
 def agent_logs_of(scope: str) -> AgentLogs | None:
-    return _listed_for(scope, _LOGS_BY_SCOPE)
+    return _listed_for(scope.replace("::", "."), _LOGS_BY_SCOPE)  # a scope from Rust may be a module's path
 
 
 def reader_for(origin: Origin, attributes: Attributes) -> Reader:

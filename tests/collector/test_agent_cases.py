@@ -124,4 +124,7 @@ def test_no_single_lost_record_is_silent_or_counts_a_call_twice(case, new_databa
         summary = Ledger(store).run_summary("r")
         store.close()
         assert cases.is_exact(summary, case) or not summary.complete, item_of(lost)
-        assert summary.total_input_tokens <= cases.expected(case)["summary"]["total_input_tokens"], item_of(lost)
+        billed = cases.expected(case)["summary"]["total_input_tokens"]
+        assert summary.total_input_tokens <= billed, item_of(lost)
+        if "claude" in case or "qwen" in case:  # their spans have all the counts
+            assert (summary.total_input_tokens, summary.caveats.calls_priced_by_name) == (billed, 0), item_of(lost)

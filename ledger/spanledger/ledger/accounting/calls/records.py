@@ -24,7 +24,7 @@ from spanledger.ledger.accounting.calls.sightings import (
 )
 from spanledger.ledger.accounting.trace import time_order
 from spanledger.ledger.facts import Failure, ModelCallFact, Usage
-from spanledger.ledger.usage_arithmetic import difference
+from spanledger.ledger.usage_arithmetic import difference, sum_usage
 
 _NEIGHBOURS = 64
 _BROKEN_STREAM = Failure("BrokenStream", cut_off=True)
@@ -126,7 +126,7 @@ def _fits(span: Sighting, record: Sighting, evidence: _Evidence) -> bool:
     if not span.model_call:
         return True
     # A span that was left in the middle of its stream may show no error, but then it has no counts either.
-    if bool(span.fact.failure) != bool(record.fact.failure) and (_input_of(span) or span.fact.failure):
+    if bool(span.fact.failure) != bool(record.fact.failure) and (_usage(span).input or span.fact.failure):
         return False
     return span.model_call.folds_broken_stream or counts_agree(span, record)
 
@@ -141,19 +141,21 @@ def _are_filed_apart(span: Sighting, record: Sighting) -> bool:
 def _unfold_broken_streams(sightings: list[Sighting], pairs: dict[Sighting, Sighting]) -> list[Sighting]:
     """Returns a cut-off call for each span that holds a broken stream which no record reports.
 
-    Such a span adds the stream's counts to those of its retry. It loses them wherever records tell the two apart.
+    Such a span adds the stream's counts to those of its retry. It keeps only those that no record has.
     """
     folding = [(one, call) for one in sightings if (call := one.model_call) and call.folds_broken_stream]
-    logged = [one for one in sightings if one.fact.record and one.fact.failure and _input_of(one)] if folding else []
+    broken = [one for one in sightings if one.fact.record and one.fact.failure and _usage(one).input] if folding else []
     streams = []
     for span, call in folding:
         retry, usage = pairs.get(span), Usage()
-        is_logged = any(_sender(one) == _sender(span) and contains(span.fact, one.fact) for one in logged)
-        if retry or is_logged:
+        logged = [one for one in broken if _sender(one) == _sender(span) and contains(span.fact, one.fact)]
+        if retry:
+            usage = difference(call.usage, _usage(retry))
             span.model_call = replace(call, usage=Usage(), adds_up_requests=False)
-        if retry and retry.model_call:
-            usage = difference(call.usage, retry.model_call.usage)
-        if not is_logged and (usage.input or not (retry or span.fact.failure)):
+        elif logged:
+            rest = difference(call.usage, sum_usage(map(_usage, logged)))
+            span.model_call = replace(call, usage=rest, adds_up_requests=False)
+        if not logged and (usage.input or not (retry or span.fact.failure)):
             part = ModelCallFact(usage, call.provider, call.request_model, host=call.host, may_be_billed=True)
             part.response_model, part.service_tier = call.response_model, call.service_tier
             before_ns = span.fact.start_ns - 1  # so that it comes before its retry
@@ -166,5 +168,5 @@ def _by_end(one: Sighting) -> tuple[object, ...]:
     return one.fact.end_ns, time_order(one.fact)
 
 
-def _input_of(one: Sighting) -> int | None:
-    return usage_of(one.model_call).input if one.model_call else None
+def _usage(one: Sighting) -> Usage:
+    return usage_of(one.model_call) if one.model_call else Usage()

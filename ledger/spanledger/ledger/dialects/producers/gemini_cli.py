@@ -79,7 +79,8 @@ class GeminiCliLogs(AgentLogs):
         super().amend(span, call, numbers)
         get, usage = span.attributes.get, call.usage
         login = str(get("auth_type"))
-        call.provider, call.host = _SELLERS.get(login, "gcp.gemini"), _HOSTS_OF_LOGINS.get(login)
+        call.provider = _SELLERS.get(login) or ("gcp.gemini" if self.name == SCOPE or login == "gemini" else None)
+        call.host = _HOSTS_OF_LOGINS.get(login)
         call.response_id, call.finish_reason = label(get("response_id")), label(dig(get("finish_reasons"), -1))
         if usage.input and (of_tools := numbers.count(get("tool_token_count"))):
             usage.input += of_tools

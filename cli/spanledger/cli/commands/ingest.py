@@ -71,7 +71,7 @@ def serve(
     ] = None,
     db: opt.Db = opt.DEFAULT_DB,
 ) -> None:
-    """Receive spans and logs over OTLP, and serve the API and the page.
+    """Receive OTLP spans and logs, and serve the API and the page.
 
     It creates the ledger if there is none, and runs until you stop it.
 

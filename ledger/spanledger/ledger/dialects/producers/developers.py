@@ -3,14 +3,12 @@
 from functools import lru_cache
 from urllib.parse import unquote
 
-from spanledger.ledger.dialects.producers import claude_code, codex, gemini_cli
+from spanledger.ledger.dialects.producers.registry import agent_logs_of
 from spanledger.ledger.dialects.values import first_of
 from spanledger.ledger.facts import Labels, Tags
 from spanledger.ledger.privacy.credentials import masked_name
 from spanledger.ledger.spans import SpanData
 from spanledger.ledger.text import label
-
-_SCOPES = (claude_code.SCOPE, codex.LOG_SCOPE, gemini_cli.SCOPE, gemini_cli.QWEN_SCOPE, "github.copilot")
 
 _USER_IN_RESOURCE = ("user.email", "user.id", "enduser.id", "user.name")
 # The last two are random ids of an installation.
@@ -25,7 +23,8 @@ _TAG_KEYS = {
 
 @lru_cache(maxsize=1024)
 def is_coding_agent(scope: str, service: str | None) -> bool:
-    return scope.startswith(_SCOPES) or service == "opencode"
+    """True for the agents whose logs are read, and for two that send only spans."""
+    return agent_logs_of(scope) is not None or scope == "github.copilot" or service == "opencode"
 
 
 def developer_labels(span: SpanData, *, decodes_resource: bool) -> Labels:

@@ -125,13 +125,13 @@ class Collector(_Program):
         }
 
     def metric(self, name, exporter="otlp_http/ledger"):
-        """None until the Collector has reported it."""
-        found = (
+        """Added up over spans and logs, which have a queue each. None until the Collector has reported it."""
+        found = [
             sample.value
             for sample in samples(f"http://{self._metrics}/metrics")
             if sample.name.removesuffix("_total") == name and sample.labels.get("exporter") == exporter
-        )
-        return next(found, None)
+        ]
+        return sum(found) if found else None
 
     def wait_until_delivered(self):
         """A request leaves the ledger's queue only when the ledger has answered it."""

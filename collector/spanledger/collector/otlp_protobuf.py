@@ -176,6 +176,11 @@ def _mend_text(message: Any, strict: Any) -> None:
             setattr(message, field.name, value.decode(errors="replace").encode())
 
 
+@cache
+def _request_layout(request: Descriptor) -> _Layout:
+    return _layout_of(request, {})
+
+
 def _layout_of(message: Any, known: dict[str, _Layout]) -> _Layout:
     if message.full_name not in known:
         layout = known[message.full_name] = {}
@@ -193,7 +198,7 @@ def check_protobuf(body: bytes, allowance: Allowance, request_type: type[Message
     """
     allowance.check_brackets(body)
     fields_left, counts = allowance.maximum(RequestLimit.FIELDS), dict.fromkeys(RequestLimit, 0)
-    at, end, layout, size = 0, len(body), _layout_of(request_type.DESCRIPTOR, {}), len(body)
+    at, end, layout, size = 0, len(body), _request_layout(request_type.DESCRIPTOR), len(body)
     outer: list[tuple[int, _Layout]] = []
     while at < size:
         while at >= end:

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
+from datetime import UTC
 from typing import Any
 
 from msgspec.structs import replace
@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from spanledger.collector.limits import Allowance, RequestLimit, Undecodable
 from spanledger.collector.otlp_json import decode_json, decode_json_logs, fields_of, parse_id, parse_int
 from spanledger.ledger.dialects.producers.registry import likely_scope
-from spanledger.ledger.dialects.values import boolean, dig, mapping, mappings, parsed
+from spanledger.ledger.dialects.values import boolean, dig, iso_time_ns, mapping, mappings, parsed
 from spanledger.ledger.facts import Origin
 from spanledger.ledger.spans import Attributes, Event, SpanData
 
@@ -31,7 +31,6 @@ _OTHER_SIGNALS = {"resourcemetrics", "resourceprofiles"}
 _SPAN_KEYS = {"starttimeunixnano", "spankind", "spancontext", "localendpoint", "operationname"}
 
 _NS_PER_US = 1_000
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _SDK_ATTRIBUTE_LIMIT = 128
 _HEX = re.compile(r"(?:0x)?([0-9a-fA-F]+)")
 _KINDS_WITH_REMOTE_PARENT = ("server", "consumer")
@@ -277,11 +276,7 @@ def _console_ids(span_or_link: Mapping[str, Any]) -> tuple[bytes, bytes]:
 
 def _console_time_ns(text: Any) -> int:
     """Parse a time, or return 0 if it is absent, as is the end of a span that was printed while it ran."""
-    try:
-        moment = datetime.fromisoformat(text)
-    except (TypeError, ValueError):
-        return 0
-    return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1) * 1_000
+    return iso_time_ns(text, UTC)
 
 
 def padded_id(text: Any, size: int) -> bytes:

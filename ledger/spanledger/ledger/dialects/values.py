@@ -4,6 +4,7 @@ import ast
 import json
 import re
 from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta, tzinfo
 from typing import Any
 
 import msgspec
@@ -14,6 +15,7 @@ MAX_COUNT = 10**9
 MAX_MILLISECONDS = 366 * 24 * 3600 * 1000
 MAX_REPR_CHARS = 200_000  # Python's parser takes far more memory than its input
 
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _PIECE_CHARS = 16
 _NUMBER = re.compile(r"\d{1,19}(\.\d{0,40})?([eE]-\d{1,2})?")
 _PLAIN_TYPES = frozenset((type(None), str, int, float, bool, list, tuple))
@@ -61,6 +63,20 @@ def positive(value: object) -> float | None:
     if isinstance(value, bool) or not isinstance(value, (int, float)) or not 0 < value < 2**63:
         return None
     return int(value) if value == int(value) else value
+
+
+def length(value: object) -> int | None:
+    """Returns the stated length of a text, if it is above zero."""
+    return int(size) if (size := positive(value)) else None
+
+
+def iso_time_ns(text: Any, default_zone: tzinfo | None = None) -> int:
+    """Returns 0 for anything but a time in ISO 8601 that names its zone or is given one."""
+    try:
+        moment = datetime.fromisoformat(text)
+        return (moment.replace(tzinfo=moment.tzinfo or default_zone) - _EPOCH) // timedelta(microseconds=1) * 1_000
+    except (TypeError, ValueError):
+        return 0
 
 
 def boolean(value: object) -> bool | None:

@@ -4,7 +4,7 @@ import re
 from typing import ClassVar
 
 from spanledger.ledger.dialects.producers.conventions import Reader
-from spanledger.ledger.dialects.values import NumberReader, boolean, first_of, positive
+from spanledger.ledger.dialects.values import NumberReader, boolean, first_of, length, positive
 from spanledger.ledger.facts import RANK_PROVIDER_SDK, ModelCallFact, RecordKind, Role
 from spanledger.ledger.spans import NOT_SENT_BEFORE, Content, Message, SpanData, StepRole
 from spanledger.ledger.text import label
@@ -64,6 +64,6 @@ class AgentLogs(Reader):
 
 def logged_message(role: StepRole, span: SpanData, key: str) -> Message:
     """Reads a text that an agent may withhold. It gives the length in any case."""
-    text, chars = span.attributes.get(key), positive(span.attributes.get(f"{key}_length"))
+    text, chars = span.attributes.get(key), length(span.attributes.get(f"{key}_length"))
     is_given = isinstance(text, str) and not _WITHHELD.fullmatch(text)
-    return Message(role, text if is_given else None, position=NOT_SENT_BEFORE, chars=int(chars) if chars else None)
+    return Message(role, text if is_given else None, position=NOT_SENT_BEFORE, chars=chars)

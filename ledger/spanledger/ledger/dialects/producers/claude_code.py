@@ -2,7 +2,7 @@
 
 from spanledger.ledger.dialects.producers.agent_logs import AgentLogs, logged_message
 from spanledger.ledger.dialects.producers.conventions import OPERATION, Reader
-from spanledger.ledger.dialects.values import NumberReader, boolean, positive
+from spanledger.ledger.dialects.values import NumberReader, boolean, length, positive
 from spanledger.ledger.facts import ModelCallFact, RecordKind, Role
 from spanledger.ledger.spans import Content, Message, SpanData
 from spanledger.ledger.text import label
@@ -92,5 +92,5 @@ class ClaudeCodeLogs(AgentLogs, ClaudeCode):
 
     def tool_message(self, span: SpanData) -> Message:
         error = span.attributes.get("error")
-        size = positive(span.attributes.get("tool_result_size_bytes"))
-        return Message("tool", error if isinstance(error, str) else None, chars=int(size) if size else None)
+        size = length(span.attributes.get("tool_result_size_bytes"))
+        return Message("tool", error if isinstance(error, str) else None, chars=size)

@@ -6,7 +6,7 @@ from typing import Any
 from spanledger.ledger.dialects.payloads import gemini
 from spanledger.ledger.dialects.producers.agent_logs import AgentLogs
 from spanledger.ledger.dialects.producers.conventions import OPERATION, Reader
-from spanledger.ledger.dialects.values import NumberReader, dig, mapping, mappings, parsed, positive
+from spanledger.ledger.dialects.values import NumberReader, dig, length, mapping, mappings, parsed
 from spanledger.ledger.facts import ModelCallFact, RecordKind, Role, ToolCallFact
 from spanledger.ledger.spans import Content, Message, SpanData
 from spanledger.ledger.text import label
@@ -100,8 +100,7 @@ class GeminiCliLogs(AgentLogs):
         return _joined([mapping(dig(chunk, "candidates", 0, "content")) for chunk in _chunks_in(text)])
 
     def tool_message(self, span: SpanData) -> Message:
-        size = positive(span.attributes.get("content_length"))
-        return Message("tool", chars=int(size) if size else None)
+        return Message("tool", chars=length(span.attributes.get("content_length")))
 
 
 class QwenCodeLogs(GeminiCliLogs):

@@ -5,13 +5,10 @@ The declarations are the `spanledger.*` attributes and `user.id`, which mean the
 
 from typing import Any
 
-from msgspec.structs import replace
-
 from spanledger.ledger import attributes as names
 from spanledger.ledger.budgets import ALL, BUDGET_PERIODS, MAX_DIMENSION_CHARS
-from spanledger.ledger.dialects.producers import codex
 from spanledger.ledger.dialects.producers.conventions import OPERATION, Reader
-from spanledger.ledger.dialects.producers.developers import developer_labels, is_coding_agent
+from spanledger.ledger.dialects.producers.developers import with_developer
 from spanledger.ledger.dialects.stages.keys import FLAT_NODE_KEYS, NODE_NAME, KeyProfile
 from spanledger.ledger.dialects.values import NumberReader, boolean, dig, parsed
 from spanledger.ledger.facts import BudgetStop, CallLabels, Fact, Labels, Marker, StatusReport, TaskEnd
@@ -37,16 +34,7 @@ def read_labels(fact: Fact, reader: Reader, span: SpanData, keys: KeyProfile, nu
         fact.node = _node_of(span.attributes)
     if keys.has_declared:
         _read_declared(fact, span.attributes, numbers)
-    if (is_codex := reader.scope == codex.NAME) or is_coding_agent(span.origin.scope, span.origin.service):
-        _add_developer(fact, developer_labels(span, decodes_resource=is_codex), in_subagent=reader.in_subagent(span))
-
-
-def _add_developer(fact: Fact, developer: Labels, *, in_subagent: bool) -> None:
-    own = fact.labels or _NO_LABELS
-    tags = tuple(sorted(dict(developer.tags + own.tags).items()))
-    fact.labels = replace(
-        own, user=developer.user, tags=tags, in_subagent=in_subagent or own.in_subagent, are_defaults=True
-    )
+    fact.labels = with_developer(fact.labels, reader, span)
 
 
 def _read_declared(fact: Fact, attributes: Attributes, numbers: NumberReader) -> None:

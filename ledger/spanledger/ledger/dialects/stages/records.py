@@ -5,19 +5,17 @@ and one byte to that, since a stored hash of the whole would let anyone check a 
 """
 
 import re
-from contextlib import suppress
-from datetime import UTC, datetime, timedelta
 
 from spanledger.ledger.dialects.producers.agent_logs import AgentLogs
 from spanledger.ledger.dialects.producers.conventions import INFERENCE_EVENT, OPERATION, Reader
 from spanledger.ledger.dialects.producers.registry import UNKNOWN_LOGS, agent_logs_of, reader_for
+from spanledger.ledger.dialects.stages.keys import profile_without_reader
 from spanledger.ledger.dialects.stages.signs import may_have_counts
-from spanledger.ledger.dialects.values import MAX_MILLISECONDS, is_mapping
+from spanledger.ledger.dialects.values import MAX_MILLISECONDS, is_mapping, iso_time_ns
 from spanledger.ledger.facts import Fact, Record
 from spanledger.ledger.spans import SpanData
 from spanledger.ledger.text import hex_digest, int_digest, label
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _SIGNS_OF_AN_OUTCOME = ("gen_ai.response.id", "gen_ai.response.finish_reasons", "gen_ai.output.messages", "error.type")
 _NAMES_NOBODY = re.compile(r"((response|request|call|use|prompt)[._]id|model|_count|_ms)$")
 
@@ -42,7 +40,7 @@ def prepare_record(span: SpanData) -> Reader | None:
         reader = reader_for(span.origin, span.attributes)
         if reader.role(span) != "model" or not _has_an_outcome(span, reader):
             reader, span.record = UNKNOWN_LOGS, "unknown"
-    if reader is UNKNOWN_LOGS and not may_have_counts(span.attributes):
+    if reader is UNKNOWN_LOGS and not may_have_counts(span.attributes, profile_without_reader(span.attributes)):
         return None
     if agent:
         _place_in_conversation(span, agent)
@@ -75,9 +73,7 @@ def _has_an_outcome(span: SpanData, reader: Reader) -> bool:
 
 
 def _place_in_conversation(span: SpanData, agent: AgentLogs) -> None:
-    with suppress(TypeError, ValueError):
-        moment = datetime.fromisoformat(span.attributes.get("event.timestamp"))  # type: ignore[arg-type]
-        span.end_ns = (moment - _EPOCH) // timedelta(microseconds=1) * 1_000
+    span.end_ns = iso_time_ns(span.attributes.get("event.timestamp")) or span.end_ns
     took_ns = round(min(agent.duration_ms(span), MAX_MILLISECONDS) * 1_000_000)
     span.start_ns = span.end_ns - took_ns
     session = label(agent.session(span))

@@ -48,13 +48,12 @@ def may_show_usage(attributes: Attributes, events: Iterable[Attributes] = (), *,
         keys = profile_without_reader(one)
         if keys.answers or (keys.is_ai and (keys.models or lost_some)) or (keys.models and keys.has_request):
             return True
-        if may_have_counts(one):
+        if may_have_counts(one, keys):
             return True
     return False
 
 
-def may_have_counts(attributes: Attributes) -> bool:
-    keys = profile_without_reader(attributes)
+def may_have_counts(attributes: Attributes, keys: KeyProfile) -> bool:
     return any(positive(attributes[key]) for key in keys.counts) or any(
         may_hold_usage(key, attributes[key]) and usage_objects(key, attributes[key]) for key in keys.values
     )
@@ -63,11 +62,11 @@ def may_have_counts(attributes: Attributes) -> bool:
 def find_signs(fact: Fact, reader: Reader, span: SpanData, keys: KeyProfile) -> None:
     may_have_some = keys.may_have_signs or span.events or span.dropped_attributes
     if may_have_some and not reader.is_free(span) and (signs := tuple(_signs(fact, reader, span, keys))):
-        labels = ((key, value) for key, value in span.attributes.items() if _LABEL.search(" ".join(words_of(key))))
-        kept = {short_key(key): short_key(value) for key, value in labels if isinstance(value, str)}
         fact.signs = signs
-        if kept and not span.record:  # in a log, any value may be text
-            fact.sign_labels = dict(sorted(kept.items())[:MAX_LABELS])
+        if not span.record:  # in a log, any value may be text
+            labels = ((key, value) for key, value in span.attributes.items() if _LABEL.search(" ".join(words_of(key))))
+            kept = {short_key(key): short_key(value) for key, value in labels if isinstance(value, str)}
+            fact.sign_labels = dict(sorted(kept.items())[:MAX_LABELS]) or None
     fact.signs += reader.stated_signs(span)
     if BATCH_NEWS in span.attributes:
         fact.batch = batches.unpacked(span.attributes[BATCH_NEWS])

@@ -3,7 +3,7 @@
 import ipaddress
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
 from typing import NamedTuple
@@ -17,10 +17,21 @@ CLOCK_SKEW = timedelta(minutes=5)
 
 Moment = datetime | date | str
 
-_MOMENTS = "a date such as 2026-12-25 or 2026-12-25T08:00Z, an age such as 30m, 12h, 7d or 2w, today or yesterday"
+_NAMED_DAYS: dict[str, Callable[[date], date]] = {
+    "today": lambda today: today,
+    "yesterday": lambda today: today - timedelta(days=1),
+    "this-week": lambda today: today - timedelta(days=today.weekday()),
+    "last-week": lambda today: today - timedelta(days=today.weekday() + 7),
+    "this-month": lambda today: today.replace(day=1),
+    "last-month": lambda today: (today - timedelta(days=today.day)).replace(day=1),
+}
+_MOMENTS = (
+    "a date such as 2026-12, 2026-12-25 or 2026-12-25T08:00Z, an age such as 30m, 12h, 7d or 2w, "
+    f"or one of {', '.join(_NAMED_DAYS)}"
+)
+_MONTH = re.compile(r"\d{4}-\d\d")
 _UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _AGO = re.compile(r"(\d{1,9}) ?([mhdwHDW])")  # M could be a month
-_DAYS_AGO = {"today": 0, "yesterday": 1}
 
 _FORMATS = {"hour": "%Y-%m-%dT%H:00Z", "day": "%Y-%m-%d", "month": "%Y-%m"}
 _LONGEST = {"hour": timedelta(hours=1), "day": timedelta(days=1), "month": timedelta(days=31)}
@@ -51,22 +62,25 @@ def check_choice(name: str, value: str | None, choices: Collection[str]) -> None
 
 
 def moment(value: Moment | None, name: str) -> datetime | None:
-    """Reads a time. A date means its start, a time without a zone means UTC, and `7d` is seven days ago."""
+    """Reads a time. A month or a date means its start, a time without a zone means UTC, and `7d` is seven days ago."""
     if value is None:
         return None
     try:
-        if isinstance(value, str) and (relative := _relative(value.strip())):
-            return relative
-        parsed = datetime.fromisoformat(value.strip()) if isinstance(value, str) else value
+        parsed = _typed(value.strip()) if isinstance(value, str) else value
         parsed = parsed if isinstance(parsed, datetime) else datetime.combine(parsed, time())
         return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
     except (ValueError, OverflowError):
         raise BadInput(f"{name} must be {_MOMENTS}, not {value!r}.") from None
 
 
+def _typed(text: str) -> datetime:
+    return _relative(text) or datetime.fromisoformat(f"{text}-01" if _MONTH.fullmatch(text) else text)
+
+
 def named_day(text: str) -> date | None:
-    days_ago = _DAYS_AGO.get(text.lower())
-    return None if days_ago is None else datetime.now(UTC).date() - timedelta(days=days_ago)
+    """The day on which `today`, `last-month` and the like begin. A week begins on Monday."""
+    start_of = _NAMED_DAYS.get(text.lower().replace(" ", "-"))
+    return start_of(_this_minute().date()) if start_of else None
 
 
 def _relative(text: str) -> datetime | None:
@@ -90,6 +104,21 @@ def period_of(since: Moment | None, until: Moment | None) -> Period:
         return Period(start, end, end)
     midnight = datetime.combine(_this_minute().date() + timedelta(days=1), time(), UTC)
     return Period(start, None, midnight if named_day(since.strip()) else latest_plausible_time())
+
+
+def fixed_period(since: str | None, until: str | None) -> dict[str, str | None]:
+    """A period in words that mean the same whenever they are read. One that ends now ends before this minute."""
+    period = period_of(since, until)
+    end = period.until
+    if period.since and period.end and not end:
+        end = max(_this_minute(), period.since + timedelta(minutes=1))
+    return {"since": period.since and _spelt(period.since), "until": end and _spelt(end)}
+
+
+def _spelt(when: datetime) -> str:
+    if when.time() == time():
+        return when.date().isoformat()
+    return f"{when.replace(tzinfo=None).isoformat().removesuffix(':00')}Z"
 
 
 def latest_plausible_time() -> datetime:

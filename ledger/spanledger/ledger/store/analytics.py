@@ -21,6 +21,7 @@ from spanledger.ledger.store import clickhouse
 from spanledger.ledger.store.clickhouse import (
     COLUMNS,
     FILL_AFRESH,
+    OF_TASK,
     ClickHouse,
     CopyTables,
     CopyUnavailable,
@@ -57,7 +58,7 @@ _BlockVersions = Mapping[int, int]
 
 _OFFERED, _GENERATION = "offered_to_copy_", "copy_generation"
 
-_TASKS = select(tasks.c.id, *(func.coalesce(column, "") for column in TASK_DIMENSIONS.values()))
+_TASKS = select(tasks.c.id, *(func.coalesce(TASK_DIMENSIONS[name], "") for name in OF_TASK))
 _SPEND = SpendSource(Question())
 _SUBTOTALS = (
     select(
@@ -128,6 +129,8 @@ class Analytics:
 
     def groups(self, snapshot: Snapshot, question: Question) -> list[GroupSums]:
         """Answers the question from the copy, or raises CopyUnavailable."""
+        if lacking := question.names.intersection(TASK_DIMENSIONS).difference(OF_TASK):
+            raise CopyUnavailable(f"The copy has no {', '.join(lacking)}.")
         task_keys = snapshot.usage.task_keys_near(question.window)
         with self._noting_failure():
             return with_gaps_of_aliases(

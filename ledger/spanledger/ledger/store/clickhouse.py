@@ -29,7 +29,6 @@ from spanledger.ledger.store.queries.questions import (
     KIND,
     MODEL_DIMENSIONS,
     PERIODS,
-    TASK_DIMENSIONS,
     Filter,
     GroupKey,
     Question,
@@ -54,6 +53,8 @@ _TASKS_PER_PARTITION = 2**22
 _NAME = "LowCardinality(String)"
 _FLAGS = f"Map({_NAME}, Int64)"
 
+OF_TASK = ("run", "session", "status")
+"""The task's own dimensions in the copy. Subjects stay out of it, since they are users' text and seldom repeat."""
 _SUBTOTAL_COLUMNS = {
     "started_ns": "Int64",
     **dict.fromkeys((KIND, *CALL_DIMENSIONS), _NAME),
@@ -66,7 +67,7 @@ COLUMNS = {
     "task": "UInt64 CODEC(Delta, LZ4)",
     "version": "UInt64",
     "is_deleted": "UInt8",
-    **{name: _NAME if name == "status" else "String" for name in TASK_DIMENSIONS},
+    **{name: _NAME if name == "status" else "String" for name in OF_TASK},
     "flags": _FLAGS,
     **{f"spend.{name}": f"Array({kind})" for name, kind in _SUBTOTAL_COLUMNS.items()},
 }
@@ -286,10 +287,10 @@ class _QueryBuilder:
 
     def text(self, table: str, task_keys: range | None) -> str:
         dimensions = {f"key_{at}": name for at, name in enumerate(self._question.dimensions)}
-        of_spend = {key: self._array(name) for key, name in dimensions.items() if name not in TASK_DIMENSIONS}
+        of_spend = {key: self._array(name) for key, name in dimensions.items() if name not in OF_TASK}
         # A name of low cardinality is quicker to repeat for each subtotal.
         of_task = [
-            f"toLowCardinality(`{name}`) AS {key}" for key, name in dimensions.items() if name in TASK_DIMENSIONS
+            f"toLowCardinality(`{name}`) AS {key}" for key, name in dimensions.items() if name in OF_TASK
         ]
         keys, matches = list(dimensions), self._matches()
         unrolled = {**of_spend, **{f"one_{name}": f"`spend.{name}`" for name in (*FIGURES, "flags")}}
@@ -311,14 +312,14 @@ class _QueryBuilder:
 
     def _conditions_on_task(self, task_keys: range | None) -> list[str]:
         filters, run_id = self._question.filters, self._question.window.run_id
-        found = [self._admits(one, f"`{one.dimension}`") for one in filters if one.dimension in TASK_DIMENSIONS]
+        found = [self._admits(one, f"`{one.dimension}`") for one in filters if one.dimension in OF_TASK]
         found += [] if run_id is None else [f"run = {self._bound(run_id, 'String')}"]
         return found if task_keys is None else [*found, f"task >= {task_keys.start}", f"task < {task_keys.stop}"]
 
     def _matches(self) -> str | None:
         """An array that says of each subtotal whether the question asks about it. None if it asks about all."""
         window = self._question.window
-        filters = [one for one in self._question.filters if one.dimension not in TASK_DIMENSIONS]
+        filters = [one for one in self._question.filters if one.dimension not in OF_TASK]
         found = [self._admits(one, self._value(one.dimension)) for one in filters]
         columns = [_column_of(one.dimension) for one in filters]
         for comparison, time_ns in ((">=", window.since_ns), ("<", window.until_ns)):

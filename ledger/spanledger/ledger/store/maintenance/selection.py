@@ -94,7 +94,8 @@ class PruneSelection:
         if not self.holds(run_id, fact.start_ns):
             return False
         named_run = run_id if run_id != fact.trace_id.hex() else None
-        return self.admits({**payer_of(origin, labels), "run": named_run, "session": place.session_id})
+        filing = {"run": named_run, "session": place.session_id, "subject": labels.subject}
+        return self.admits({**payer_of(origin, labels), **filing})
 
     def sessions_in(self, trace: StoredTrace) -> _SessionsOfSpans:
         """Sorts a trace's sessions by the labels of its spans, for when its rows cannot tell."""

@@ -51,11 +51,16 @@ PERIODS = ("hour", "day", "month")
 MODEL_NAMES = ("model", "model_family")
 MODEL_DIMENSIONS = (*MODEL_NAMES, "provider", "tier")
 CALL_DIMENSIONS = (*MODEL_DIMENSIONS, "agent", "node", "tool", "service", "environment")
-TASK_DIMENSIONS = {"run": tasks.c.run_id, "session": tasks.c.session_id, "status": tasks.c.status}
-DIMENSIONS = (*PERIODS, *CALL_DIMENSIONS, "run", "session", "user", "status")
+TASK_DIMENSIONS = {
+    "run": tasks.c.run_id,
+    "session": tasks.c.session_id,
+    "status": tasks.c.status,
+    "subject": tasks.c.subject_path,
+}
+DIMENSIONS = (*PERIODS, *CALL_DIMENSIONS, *TASK_DIMENSIONS, "user")
 """What a user can group and filter by, besides `tag:NAME`."""
-KIND = "kind"
-"""A dimension for reports and not for users: the `Kind` of a subtotal."""
+KIND, TASK_KEY = "kind", "task"
+"""Dimensions for reports and not for users: the `Kind` of a subtotal, and the store's own key of its task."""
 
 GroupKey = str | int | None
 """A dimension's value. A period's is its start, in nanoseconds."""
@@ -147,6 +152,11 @@ class UsageQueries(Queries):
                 parts += self._lines_of_partial_days(question, whole_days, edges)
         return groups_from(self._connection.execute(added_up(parts)))
 
+    def of_tasks(self, question: Question, keys: Iterable[int]) -> dict[int, Sums]:
+        """Returns the part of each of these tasks' spend that matches."""
+        of_these = replace(question, filters=(*question.filters, Filter(TASK_KEY, frozenset(keys))))
+        return {group.keys[0]: group.sums for group in self.groups(of_these.by(TASK_KEY))}
+
     def task_keys_near(self, window: TimeRange) -> range | None:
         return task_keys_near(self._connection, window)
 
@@ -207,7 +217,7 @@ class SpendSource:
     def key(self, dimension: str) -> ColumnElement[Any]:
         if dimension == "tier":
             return _replaced(self.column("tier"), STORED_STANDARD_TIER, _constant(STANDARD_TIER))
-        if dimension in (*CALL_DIMENSIONS, KIND):
+        if dimension in (*CALL_DIMENSIONS, KIND, TASK_KEY):
             return self.column(dimension)
         if dimension == "user":
             return user_of(self.rows)

@@ -12,7 +12,7 @@ from tests.support.programs import ROOT
 SOURCES = sorted(file for part in ("api", "cli") for file in (ROOT / part).rglob("*.py"))
 
 WRITING = {
-    *("open", "open_to_prune", "close", "catch_up", "settle_backlog", "prune", "rebuild", "change_budget"),
+    *("open", "open_to_prune", "close", "catch_up", "settle_backlog", "prune", "rebuild", "change_budget", "sign_out"),
     *("stored_prices.change", "stored_prices.check_before_creating"),
     *("stored_prices.replace_table", "stored_prices.is_update_due"),
 }

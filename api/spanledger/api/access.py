@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from html import escape
 from itertools import combinations
 from typing import Literal
@@ -16,8 +17,9 @@ from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, R
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
+from spanledger.api.sign_ins import SignIn, SignIns, as_bytes, digest
 from spanledger.api.site import PAGE, SIGN_IN_HEADERS
-from spanledger.ledger.errors import BadInput
+from spanledger.ledger.errors import BadInput, LedgerError
 from spanledger.ledger.models import figures_only
 from spanledger.ledger.reports.parameters import is_loopback
 
@@ -32,6 +34,11 @@ RefusalBuilder = Callable[[Request, int, str, dict[str, str]], Response]
 
 SIGN_OUT_PATH = "/sign-out"
 MAX_FORM_BYTES = 4096
+
+_UNRECORDED = (
+    "You are signed out, but the database could not record it. Until it does, a copy of this browser's cookie would"
+    " still work on other servers, and here after a restart. Changing the token ends every sign-in."
+)
 
 
 @dataclass(frozen=True)
@@ -63,18 +70,23 @@ class Access:
 
     @property
     def has_readers(self) -> bool:
-        return bool(self.token or self.figures_token)
+        return bool(self.reading_tokens)
+
+    @property
+    def reading_tokens(self) -> list[str]:
+        return [token for token in (self.token, self.figures_token) if token]
+
+    @property
+    def sending_variable(self) -> str | None:
+        """The name of the variable whose token a sender should use, if any token can send."""
+        return "SPANLEDGER_INGEST_TOKEN" if self.ingest_token else "SPANLEDGER_TOKEN" if self.token else None
 
     def cookie_name(self, host: str) -> str:
         """A browser has one set of cookies for all the ports of a host, so each server needs a name of its own."""
-        return f"spanledger-{_digest(self.token or self.figures_token, f'cookie name {host.lower()}')[:12]}"
+        return f"spanledger-{digest(self.token or self.figures_token or '', f'cookie name {host.lower()}')[:12]}"
 
     def level_by_token(self, given: str | None) -> ReadLevel | None:
         return "all" if _same(given, self.token) else "figures" if _same(given, self.figures_token) else None
-
-    def level_by_cookie(self, given: str) -> ReadLevel | None:
-        tokens = (token for token in (self.token, self.figures_token) if token and _same(given, _cookie_for(token)))
-        return self.level_by_token(next(tokens, None))
 
     def level_by_header(self, authorization: str | None) -> ReadLevel | None:
         return "all" if self.is_open else self.level_by_token(_bearer(authorization))
@@ -93,26 +105,13 @@ class Access:
             return False
 
 
-def _cookie_for(token: str) -> str:
-    """What a browser keeps in place of a token. It reads what the token reads, and cannot send."""
-    return _digest(token, "spanledger page")
-
-
-def _digest(token: str | None, purpose: str) -> str:
-    return hmac.new(_bytes(token or ""), _bytes(purpose), "sha256").hexdigest()
-
-
 def _bearer(authorization: str | None) -> str | None:
     scheme, _, credentials = (authorization or "").partition(" ")
     return credentials.strip() if scheme.lower() == "bearer" else None
 
 
 def _same(given: str | None, secret: str | None) -> bool:
-    return bool(given and secret and hmac.compare_digest(_bytes(given), _bytes(secret)))
-
-
-def _bytes(text: str) -> bytes:
-    return text.encode(errors="surrogatepass")
+    return bool(given and secret and hmac.compare_digest(as_bytes(given), as_bytes(secret)))
 
 
 def plain_refusal(_: Request, status: int, message: str, headers: dict[str, str]) -> Response:
@@ -122,72 +121,105 @@ def plain_refusal(_: Request, status: int, message: str, headers: dict[str, str]
 class Guard:
     """Middleware that refuses a request before any route sees it, and handles signing in and out."""
 
-    def __init__(self, app: ASGIApp, access: Access, ingest_refusal: RefusalBuilder) -> None:
+    def __init__(self, app: ASGIApp, access: Access, sign_ins: SignIns, ingest_refusal: RefusalBuilder) -> None:
         """`ingest_refusal` words a refusal as OTLP requires."""
-        self._app, self._access, self._ingest_refusal = app, access, ingest_refusal
+        self._app, self._access, self._sign_ins, self._ingest_refusal = app, access, sign_ins, ingest_refusal
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
+        app, level = self._app, None
         if scope["type"] != "lifespan" and scope["path"] != "/health":
-            app = await self._intercept(scope, receive) or app
-        before = figures_only.set(scope["type"] != "lifespan" and self._level(HTTPConnection(scope)) != "all")
+            app, level = await self._admit(
+                Request(scope, receive) if scope["type"] == "http" else HTTPConnection(scope)
+            )
+        before = figures_only.set(level != "all")
         try:
             await app(scope, receive, send)
         finally:
             figures_only.reset(before)
 
-    def _level(self, connection: HTTPConnection) -> ReadLevel | None:
-        return self._access.level_by_header(_authorization(connection)) or _level_by_cookies(self._access, connection)
-
-    async def _intercept(self, scope: Scope, receive: Receive) -> ASGIApp | None:
-        """The response to give in place of the route's, or None to let the request through."""
-        problem = self._problem(HTTPConnection(scope))
-        if scope["type"] == "websocket":
-            return WebSocketClose(1008) if problem else None
-        request = Request(scope, receive)
-        path, is_post = scope["path"], request.method == "POST"
-        may_sign_in = self._access.has_readers and not (problem and problem[0] == 403)
-        if may_sign_in and is_post and path == "/":
-            return await _sign_in(self._access, request)
-        if may_sign_in and is_post and path == SIGN_OUT_PATH:
-            return _sign_out(self._access, request)
-        if problem is None:
-            request.state.is_signed_in = bool(_level_by_cookies(self._access, request))
-            return None
-        status, message = problem
-        headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
+    async def _admit(self, connection: HTTPConnection) -> tuple[ASGIApp, ReadLevel | None]:
+        """What answers the connection, which is the routes or a response in their place, and what it may read."""
+        access, path = self._access, connection.scope["path"]
+        if problem := self._wrong_place(connection):
+            return self._refusal(connection, 403, problem), None
         if path in INGEST_PATHS:
+            if access.may_send(_authorization(connection)):
+                return self._app, None
+            problem = "Send SPANLEDGER_INGEST_TOKEN or SPANLEDGER_TOKEN as `Authorization: Bearer <token>`."
+            return self._refusal(connection, 401, problem), None
+        if access.has_readers and isinstance(connection, Request) and connection.method == "POST":
+            if path == "/":
+                return await self._sign_in(connection), None
+            if path == SIGN_OUT_PATH:
+                return await self._sign_out(connection), None
+        try:
+            level = await self._level(connection)
+        except LedgerError:  # its text names the database, which this reader may have no right to know
+            problem = "The database is unavailable, so the server cannot tell whether you are signed in. Try again."
+            return self._refusal(connection, 503, problem), None
+        if level:
+            connection.state.is_signed_in = bool(_sign_ins_of(access, connection))
+            connection.state.current_level = partial(self._level, connection)
+            return self._app, level
+        if access.has_readers:
+            problem = "Send the token as `Authorization: Bearer <token>`. The ingest token cannot read."
+        else:
+            problem = "This server only takes spans. Start it with SPANLEDGER_TOKEN to read from it."
+        return self._refusal(connection, 401, problem), None
+
+    async def _level(self, connection: HTTPConnection) -> ReadLevel | None:
+        if level := self._access.level_by_header(_authorization(connection)):
+            return level
+        sign_in = await self._sign_ins.first_lasting(_sign_ins_of(self._access, connection))
+        return self._access.level_by_token(sign_in.token) if sign_in else None
+
+    def _wrong_place(self, connection: HTTPConnection) -> str | None:
+        """Why the connection must be refused for the host that it names or the page that it comes from, if it must."""
+        access, headers, authorization = self._access, connection.headers, _authorization(connection)
+        if not access.trusts_host(headers.get("host", "")):
+            return "Without SPANLEDGER_TOKEN this server answers only to localhost and loopback addresses."
+        is_ingest = connection.scope["path"] in INGEST_PATHS
+        by_token = access.may_send(authorization) if is_ingest else access.level_by_header(authorization)
+        if _is_foreign(headers, any_port=not access.is_open) and (access.is_open or not by_token):
+            return "Requests from other web pages are refused. A proxy must pass on the Host header, with its port."
+        return None
+
+    def _refusal(self, request: HTTPConnection, status: int, message: str) -> ASGIApp:
+        if not isinstance(request, Request):
+            return WebSocketClose(1008)
+        headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status, {})
+        if (path := request.scope["path"]) in INGEST_PATHS:
             return self._ingest_refusal(request, status, message, headers)
         is_navigation = "text/html" in request.headers.get("accept", "")
-        if may_sign_in and (is_navigation or path == "/"):
+        if status == 401 and self._access.has_readers and (is_navigation or path == "/"):
             return _sign_in_form(request)
         if is_navigation:
             return PlainTextResponse(message.replace("`", ""), status, headers)
         return plain_refusal(request, status, message, headers)
 
-    def _problem(self, connection: HTTPConnection) -> tuple[int, str] | None:
-        """The status and the message with which to refuse the connection, if it must be refused."""
-        access, headers = self._access, connection.headers
-        host, authorization = headers.get("host", ""), _authorization(connection)
-        if not access.trusts_host(host):
-            return 403, "Without SPANLEDGER_TOKEN this server answers only to localhost and loopback addresses."
-        if connection.scope["path"] in INGEST_PATHS:
-            allowed = by_token = access.may_send(authorization)
-        else:
-            by_token = bool(access.level_by_header(authorization))
-            allowed = bool(self._level(connection))
-        if _is_foreign(headers, any_port=not access.is_open) and (access.is_open or not by_token):
-            return (
-                403,
-                "Requests from other web pages are refused. A proxy must pass on the Host header, with its port.",
-            )
-        if allowed:
-            return None
-        if connection.scope["path"] in INGEST_PATHS:
-            return 401, "Send SPANLEDGER_INGEST_TOKEN or SPANLEDGER_TOKEN as `Authorization: Bearer <token>`."
-        if not access.has_readers:
-            return 401, "This server only takes spans. Start it with SPANLEDGER_TOKEN to read from it."
-        return 401, "Send the token as `Authorization: Bearer <token>`. The ingest token cannot read."
+    async def _sign_in(self, request: Request) -> Response:
+        form = b""
+        with suppress(ClientDisconnect):
+            async for chunk in request.stream():
+                if len(form := form + chunk) > MAX_FORM_BYTES:
+                    return _sign_in_form(request, "That is too long for a token.")
+        token = parse_qs(form.decode(errors="replace")).get("token", [""])[0].strip()
+        if not self._access.level_by_token(token):
+            return _sign_in_form(request, "That is not this server's token.")
+        # The new cookie keeps the id of the one that it replaces, so that signing out ends both.
+        replaced = None
+        with suppress(LedgerError):
+            replaced = await self._sign_ins.first_lasting(_sign_ins_of(self._access, request))
+        wanted = request.query_params.get("next") or f"?{request.url.query}".removesuffix("?")
+        response = RedirectResponse(f"./{wanted}", 303)  # relative, so it cannot name another host
+        _set_cookie(response, self._access, request, SignIn.begin(token, replaced.id if replaced else None).cookie)
+        return response
+
+    async def _sign_out(self, request: Request) -> Response:
+        is_recorded = await self._sign_ins.end(_sign_ins_of(self._access, request))
+        response = RedirectResponse("./", 303) if is_recorded else PlainTextResponse(_UNRECORDED, 503)
+        _set_cookie(response, self._access, request, "", max_age=0)
+        return response
 
 
 def _authorization(connection: HTTPConnection) -> str | None:
@@ -211,11 +243,11 @@ def _is_foreign(headers: Headers, *, any_port: bool) -> bool:
     return origin not in hosts and not (any_port and origin.rpartition(":")[0] in hosts)
 
 
-def _level_by_cookies(access: Access, connection: HTTPConnection) -> ReadLevel | None:
+def _sign_ins_of(access: Access, connection: HTTPConnection) -> list[SignIn]:
     """Tries every cookie of our name, since ledgers under different paths of one host each set their own."""
     pairs = (pair.strip().partition("=") for line in connection.headers.getlist("cookie") for pair in line.split(";"))
     cookies = (value for name, _, value in pairs if name == _cookie_name(access, connection))
-    return next(filter(None, map(access.level_by_cookie, cookies)), None)
+    return [found for cookie in cookies if (found := SignIn.from_cookie(cookie, access.reading_tokens))]
 
 
 def _sign_in_form(request: Request, problem: str = "") -> Response:
@@ -226,27 +258,6 @@ def _sign_in_form(request: Request, problem: str = "") -> Response:
         action = f"./{'../' * (request.scope['raw_path'].count(b'/') - 1)}?next={quote(wanted, safe='')}"
         form = form.replace("<form ", f'<form action="{escape(action)}" ')
     return HTMLResponse(form, 401, {**SIGN_IN_HEADERS, "WWW-Authenticate": "Bearer"})
-
-
-async def _sign_in(access: Access, request: Request) -> Response:
-    form = b""
-    with suppress(ClientDisconnect):
-        async for chunk in request.stream():
-            if len(form := form + chunk) > MAX_FORM_BYTES:
-                return _sign_in_form(request, "That is too long for a token.")
-    token = parse_qs(form.decode(errors="replace")).get("token", [""])[0].strip()
-    if not access.level_by_token(token):
-        return _sign_in_form(request, "That is not this server's token.")
-    wanted = request.query_params.get("next") or f"?{request.url.query}".removesuffix("?")
-    response = RedirectResponse(f"./{wanted}", 303)  # relative, so it cannot name another host
-    _set_cookie(response, access, request, _cookie_for(token))
-    return response
-
-
-def _sign_out(access: Access, request: Request) -> Response:
-    response = RedirectResponse("./", 303)
-    _set_cookie(response, access, request, "", max_age=0)
-    return response
 
 
 def _set_cookie(response: Response, access: Access, request: Request, value: str, max_age: int | None = None) -> None:

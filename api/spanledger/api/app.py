@@ -13,6 +13,7 @@ from starlette.routing import BaseRoute
 from spanledger.api import monitoring, rounds, routes, site
 from spanledger.api.access import Access, Guard, RefusalBuilder, plain_refusal
 from spanledger.api.parameters import refuse_unknown_parameters
+from spanledger.api.sign_ins import SignIns
 from spanledger.ledger import BadInput, Ledger, LedgerError, NotFound
 from spanledger.ledger.store import Analytics, Store
 from spanledger.ledger.text import storable
@@ -27,7 +28,7 @@ def create_app(
     ingest: Sequence[BaseRoute] = (),
     ingest_refusal: RefusalBuilder = plain_refusal,
 ) -> FastAPI:
-    """`store` and `analytics` are only for monitoring. `ingest` has the OTLP routes, which the collector makes."""
+    """`store` and `analytics` are only for monitoring and signing out. `ingest` has the collector's OTLP routes."""
     app = FastAPI(
         title="spanledger",
         version=version("spanledger"),
@@ -43,11 +44,12 @@ def create_app(
     )
     app.state.store, app.state.ledger, app.state.feed_watcher = store, ledger, rounds.FeedWatcher(ledger)
     app.state.spend_metrics, app.state.analytics = monitoring.SpendMetrics(store, ledger), analytics
+    app.state.access = access
     app.state.reconciling = 0  # requests under way
     app.router.routes.extend(ingest)  # plain routes, with no dependencies: no query parameter can cost a span
     for module in (routes, rounds, monitoring, site):
         app.include_router(module.router)
-    app.add_middleware(Guard, access=access, ingest_refusal=ingest_refusal)
+    app.add_middleware(Guard, access=access, sign_ins=SignIns(store, ledger), ingest_refusal=ingest_refusal)
     return app
 
 

@@ -17,6 +17,7 @@ logger = logging.getLogger("spanledger")
 
 POLL_INTERVAL_S = 0.15
 RETRY_S = 1.0
+SIGN_OUT_CHECK_S = 2.0
 
 router = APIRouter()
 
@@ -64,7 +65,8 @@ async def rounds(websocket: WebSocket, ledger: TheLedger, session_id: str, token
     await websocket.accept()
     work = [
         asyncio.create_task(_follow(websocket, ledger, label(session_id) or "")),
-        asyncio.create_task(_until_disconnected(websocket)),
+        asyncio.create_task(_until_signed_out(websocket)),
+        disconnected := asyncio.create_task(_until_disconnected(websocket)),
     ]
     try:
         done, _ = await asyncio.wait(work, return_when=asyncio.FIRST_COMPLETED)
@@ -74,9 +76,12 @@ async def rounds(websocket: WebSocket, ledger: TheLedger, session_id: str, token
     with suppress(WebSocketDisconnect):
         for task in done:
             task.result()
+        if disconnected not in done:
+            await websocket.close(1008, "Signed out.")
 
 
 async def _follow(websocket: WebSocket, ledger: Ledger, session_id: str) -> None:
+    """Returns if the reader has signed out. That is checked after each read, so nothing later is ever sent."""
     watcher: FeedWatcher = websocket.app.state.feed_watcher
     cursor = None
     with watcher.watching(session_id) as changed:
@@ -84,6 +89,8 @@ async def _follow(websocket: WebSocket, ledger: Ledger, session_id: str) -> None
             changed.clear()
             try:
                 changes = await asyncio.to_thread(ledger.round_changes, session_id, cursor)
+                if not await websocket.state.current_level():
+                    return
             except LedgerError:
                 await asyncio.sleep(RETRY_S)
                 continue
@@ -91,6 +98,14 @@ async def _follow(websocket: WebSocket, ledger: Ledger, session_id: str) -> None
                 await websocket.send_json(message)
             cursor = changes.cursor
             await changed.wait()
+
+
+async def _until_signed_out(websocket: WebSocket) -> None:
+    while True:
+        await asyncio.sleep(SIGN_OUT_CHECK_S)
+        with suppress(LedgerError):
+            if not await websocket.state.current_level():
+                return
 
 
 async def _until_disconnected(websocket: WebSocket) -> None:

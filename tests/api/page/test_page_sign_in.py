@@ -49,6 +49,18 @@ def test_each_server_keeps_its_own_cookie_and_signs_out_alone(browser, servers):
     assert "no sessions yet" in browser.text()
 
 
+def test_a_copy_of_the_cookie_is_refused_after_signing_out(browser, servers):
+    browser.open(f"{servers['one'].url}?sessions")
+    sign_in(browser, "one")
+    (copy,) = browser.driver.get_cookies()
+    browser.follow("Sign out")
+    browser.driver.add_cookie(copy)
+    browser.open(f"{servers['one'].url}?sessions")
+    assert browser.driver.title == SIGN_IN
+    sign_in(browser, "one")
+    assert "no sessions yet" in browser.text()
+
+
 @pytest.mark.parametrize(
     ("address", "shown"), [("?sessions", "no sessions yet"), ("?token=two", "empty"), ("api/runs?limit=7", '"limit":7')]
 )

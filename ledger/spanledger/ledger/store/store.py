@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import TypeVar
@@ -17,7 +17,7 @@ from spanledger.ledger.errors import BadInput, LedgerError, StoreBusy, StoreUnav
 from spanledger.ledger.pricing.book import PriceBook
 from spanledger.ledger.pricing.changes import with_entries
 from spanledger.ledger.pricing.price_file import read_price_file
-from spanledger.ledger.store.db import migrate, sqlite_files
+from spanledger.ledger.store.db import migrate, sign_outs, sqlite_files
 from spanledger.ledger.store.db.database import LOCK_WAIT_S, PATIENCE_S, Database, retry_while_busy
 from spanledger.ledger.store.db.location import FilePath, Location, default_location
 from spanledger.ledger.store.db.settings import WRITE_PROBE, change_marks, put_setting
@@ -116,6 +116,18 @@ class Store:
         """Sets a budget, or with None removes it. Returns the limit that it had."""
         retry_while_busy(self.catch_up)
         return retry_while_busy(partial(change_budget, self.database, account, max_cost_nanos))
+
+    def sign_out(self, ids: Collection[str], *, kept_s: int) -> None:
+        """Records that these sign-ins of the page have ended. Like intake, it goes on after an upgrade by another."""
+        self.follow_replaced_file(create=False)
+        with self.database.appending() as connection:
+            sign_outs.record_sign_outs(connection, ids, int(time.time()), kept_s)
+
+    def signed_out_among(self, ids: Collection[str]) -> set[str]:
+        """It costs one small query, since every request of the page asks."""
+        self.follow_replaced_file(create=False)
+        with self.database.connected() as connection:
+            return sign_outs.signed_out_among(connection, ids)
 
     def balance_feed(self, cursor: str | None) -> BalanceFeed:
         """The budgets and balances that have changed since `cursor`. It takes up changed prices too.

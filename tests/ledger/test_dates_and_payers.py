@@ -1,7 +1,11 @@
 """When money was spent, and whose it is. gpt-5-mini costs $0.25 a million input tokens, so a call here costs $1."""
 
+from datetime import datetime
+
 import pytest
 
+from spanledger.ledger import BadInput
+from spanledger.ledger.reports import parameters
 from spanledger.ledger.store import PruneSelection
 from tests.support.remains import marks_in
 from tests.support.spans import BASE_NS, Span, agent, chat, run_marker, task
@@ -170,3 +174,27 @@ def test_lost_spans_may_be_of_any_model_and_count_when_they_were_lost(send, ledg
     send(turn, dollar(turn, DECEMBER - 10), lost)
     total = ledger.usage(**asked).total
     assert (total.llm_step_count, total.gaps.dropped_spans, total.complete) == (0, 3, False)
+
+
+def test_a_month_stands_for_its_start(turn_of_the_month, ledger):
+    assert spend_by(ledger, "month", since="2026-12") == {"2026-12": 10}
+    assert spend_by(ledger, "month", since=" 2026-11", until="2026-12") == {"2026-11": 5}
+    with pytest.raises(BadInput, match="such as 2026-12, .* not '2026-13'"):
+        ledger.usage(since="2026-13")
+
+
+@pytest.mark.parametrize(
+    ("now", "asked", "since", "until"),
+    [
+        ("2027-01-01T06:10Z", ("last-month", "this-month"), "2026-12-01", "2027-01-01"),
+        ("2028-03-31T23:59Z", ("Last month", "this-month"), "2028-02-01", "2028-03-01"),
+        ("2027-01-03T12:00Z", ("last-week", "this-week"), "2026-12-21", "2026-12-28"),
+        ("2027-01-04T00:00Z", ("last-week", "this-week"), "2026-12-28", "2027-01-04"),
+        ("2027-01-04T00:00Z", ("today", None), "2027-01-04", "2027-01-04T00:01Z"),
+        ("2027-01-04T10:00Z", ("7d", None), "2026-12-28T10:00Z", "2027-01-04T10:00Z"),
+        ("2027-01-04T10:00Z", ("2026-12-25T08:00:30+01:00", None), "2026-12-25T07:00:30Z", None),
+    ],
+)
+def test_a_period_in_words_has_fixed_dates(monkeypatch, now, asked, since, until):
+    monkeypatch.setattr(parameters, "_this_minute", lambda: datetime.fromisoformat(now))
+    assert parameters.fixed_period(*asked) == {"since": since, "until": until}

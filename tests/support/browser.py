@@ -116,6 +116,11 @@ class Browser:
         headings, *rows = self.run(script, f"{within} tr") or [[]]
         return [tuple(row[headings.index(column)] for column in columns) for row in rows]
 
+    def download(self, name):
+        """The text of the file that a link offers under this name."""
+        link = "document.querySelector(`[download='${arguments[0]}']`)"
+        return self.run(f"return fetch({link}.href).then((answer) => answer.text())", name)
+
     def figures(self):
         """The headline figures: each label's value and remark."""
         found = self.run(

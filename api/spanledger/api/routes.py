@@ -1,6 +1,7 @@
 """The public API. Each route declares its parameters and hands them to one method of `Ledger`."""
 
 from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import anyio
@@ -11,13 +12,14 @@ from starlette.datastructures import UploadFile
 from starlette.requests import ClientDisconnect
 from starlette.types import Message
 
+from spanledger.api.downloads import FileFormat, download
 from spanledger.api.parameters import PageLimit, PageOffset, TheLedger, check_names
 from spanledger.ledger import BadInput, models
 from spanledger.ledger.budgets import FEED_PATH
 from spanledger.ledger.errors import StoreBusy
 from spanledger.ledger.reconciling.limits import MAX_BYTES, MAX_FILES, too_large
-from spanledger.ledger.reports.spreadsheets import answer_rows, as_csv
-from spanledger.ledger.reports.usage import MAX_TOP, all_groups
+from spanledger.ledger.reports.listing import MAX_GROUPS
+from spanledger.ledger.reports.parameters import MAX_LIMIT
 from spanledger.ledger.store import DIMENSIONS
 
 MAX_BODY_BYTES = MAX_BYTES + MAX_FILES * 1024  # with each part's headers
@@ -25,11 +27,12 @@ UPLOAD_DEADLINE_S = 120
 RECONCILED_AT_ONCE = 2  # each may take ten times its files' size in memory
 
 When = Annotated[
-    str | None, Query(description="An ISO date or time (UTC unless it names a zone), or an age such as 7d")
+    str | None, Query(description="An ISO month, date or time (UTC unless it names a zone), or an age such as 7d")
 ]
 Filters = Annotated[list[str] | None, Query(description="NAME=VALUE or NAME!=VALUE. An empty value means none.")]
-BodyFormat = Annotated[Literal["json", "csv"], Query(alias="format")]
-Sort = Annotated[models.SortKey | None, Query(description="Largest first. By default rows come as they began.")]
+BodyFormat = Annotated[FileFormat, Query(alias="format")]
+AllRows = Annotated[bool, Query(alias="all", description="Every row, as a file. CSV has them all by default.")]
+_SORT = Query(description="Largest first. By default rows come as they began.")
 Complete = Annotated[bool | None, Query(description="False keeps the rows that have a gap.")]
 Owners = Annotated[list[str] | None, Query(description="An id or a name. Only that part of the exports is compared.")]
 Reason = Annotated[str | None, Query(description="A `reason_id`: only the tasks that failed for this reason.")]
@@ -60,7 +63,7 @@ async def _row_query(
     offset: PageOffset = 0,
     subject_path_prefix: str | None = None,
     status: models.TaskStatus | None = None,
-    sort: Sort = None,
+    sort: Annotated[models.SortKey | None, _SORT] = None,
     steps: bool = True,
     complete: Complete = None,
 ) -> dict[str, Any]:
@@ -179,14 +182,14 @@ def usage(
     since: When = None,
     until: When = None,
     run_id: str | None = None,
-    top: Annotated[int | None, Query(ge=1, le=MAX_TOP, description="Only the most expensive groups")] = None,
+    top: Annotated[int | None, Query(ge=1, le=MAX_GROUPS, description="Only the most expensive groups")] = None,
     body_format: BodyFormat = "json",
+    all_rows: AllRows = False,
 ) -> models.UsageReport | Response:
     """Spend by group, over all runs. `since` is included, and `until` is not."""
-    ask = partial(ledger.usage, group_by, where=where, since=since, until=until, run_id=run_id)
-    if body_format == "json":
-        return ask(top=top)
-    return _download(ask(top=top) if top else all_groups(ask), "usage.csv")
+    is_file = all_rows or body_format == "csv"
+    found = ledger.usage(group_by, where=where, since=since, until=until, run_id=run_id, top=top, all_groups=is_file)
+    return download("usage", body_format, found, found.items) if is_file else found
 
 
 @router.get("/api/tasks", response_model=models.TaskPage, responses=_OR_CSV)
@@ -196,28 +199,22 @@ def find_tasks(
     since: When = None,
     until: When = None,
     run_id: str | None = None,
-    limit: PageLimit = 100,
+    limit: Annotated[int | None, Query(ge=1, le=MAX_LIMIT, description="100 by default, and all in a file.")] = None,
     offset: PageOffset = 0,
-    sort: Sort = None,
+    sort: Annotated[models.FoundSortKey | None, _SORT] = None,
     steps: bool = False,
     complete: Complete = None,
     finding: Annotated[str | None, Query(description="A `finding_id`: only the tasks that show it.")] = None,
     body_format: BodyFormat = "json",
+    all_rows: AllRows = False,
 ) -> models.TaskPage | Response:
-    """The tasks behind any figure. Each row has the whole task's totals."""
-    found = ledger.tasks(
-        where=where,
-        since=since,
-        until=until,
-        run_id=run_id,
-        limit=limit,
-        offset=offset,
-        sort=sort,
-        steps=steps,
-        complete=complete,
-        finding=finding,
-    )
-    return _download(found, "tasks.csv") if body_format == "csv" else found
+    """The tasks behind any figure. Each row has the whole task's totals, and in `matching` its part of the figure."""
+    asked: dict[str, Any] = {"where": where, "since": since, "until": until, "run_id": run_id, "finding": finding}
+    asked |= {"offset": offset, "sort": sort, "steps": steps, "complete": complete}
+    if not all_rows and body_format == "json":
+        return ledger.tasks(**asked, limit=limit or 100)
+    with ledger.all_tasks(**asked) as (page, items):
+        return download("tasks", body_format, page, islice(items, limit))
 
 
 @router.get("/api/savings")
@@ -258,11 +255,6 @@ def balance_feed(ledger: TheLedger, cursor: str | None = None, prices: str | Non
 def dimensions(ledger: TheLedger) -> models.Dimensions:
     """What there is to group and filter by."""
     return ledger.dimensions()
-
-
-def _download(answer: models.UsageReport | models.TaskPage, name: str) -> Response:
-    headers = {"Content-Disposition": f'attachment; filename="{name}"'}
-    return Response(as_csv(answer_rows(answer)).encode("utf-8-sig"), media_type="text/csv", headers=headers)
 
 
 # Reconciling.

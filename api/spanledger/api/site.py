@@ -11,7 +11,7 @@ from starlette.responses import FileResponse, HTMLResponse, RedirectResponse
 
 from spanledger.api.parameters import PageLimit, PageOffset, TheLedger, takes_any_query
 from spanledger.ledger.figures import gaps_hiding
-from spanledger.ledger.reports.parameters import Paging
+from spanledger.ledger.reports.parameters import Paging, fixed_period
 from spanledger.ledger.reports.sessions import SessionView
 from spanledger.ledger.reports.usage import Measure, Timeline
 
@@ -60,6 +60,19 @@ def _version() -> str:
 @router.get("/api/_page/arrivals")
 def arrivals(ledger: TheLedger) -> dict[str, str | None]:
     return {"hint": ledger.arrivals_hint()}
+
+
+@router.get("/api/_page/period")
+def period(since: str | None = None, until: str | None = None) -> dict[str, str | None]:
+    return fixed_period(since, until)
+
+
+@router.get("/api/_page/setup")
+def setup(request: Request, ledger: TheLedger) -> dict[str, str | bool | None]:
+    """What a command needs in order to reach this ledger. It holds no secret."""
+    access, (database, needs_password) = request.app.state.access, ledger.public_location()
+    sending = {"is_open": access.is_open, "token_variable": access.sending_variable}
+    return {"database": database, "needs_password": needs_password, **sending}
 
 
 @router.get("/api/_page/timeline")

@@ -55,9 +55,9 @@ RunId = Annotated[str | None, argument("[RUN]")]
 OnlyRun = Annotated[str | None, typer.Option("--run", metavar="ID", help="Only this run.")]
 Since = Annotated[
     str | None,
-    typer.Option(metavar="DATE", help="Start at this date or time (UTC), or this long ago, as in 2026-12-01 or 7d."),
+    typer.Option(metavar="DATE", help="Start here (UTC), as in 2026-12, 2026-12-25, last-month or 7d."),
 ]
-Until = Annotated[str | None, typer.Option(metavar="DATE", help="Stop before this date, time or age.")]
+Until = Annotated[str | None, typer.Option(metavar="DATE", help="Stop before this month, date, time or age.")]
 Where = Annotated[
     list[str] | None,
     typer.Option(

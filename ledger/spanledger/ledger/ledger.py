@@ -6,7 +6,7 @@ Each method checks its parameters, opens one snapshot of the store and hands it 
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Literal, Self, TypeVar
@@ -17,11 +17,24 @@ from spanledger.ledger.errors import BadInput
 from spanledger.ledger.pricing.book import PriceBook
 from spanledger.ledger.pricing.price_file import PriceFile
 from spanledger.ledger.reconciling.limits import PathOrContent
-from spanledger.ledger.reports import budgets, compare, failures, gates, runs, savings, sessions, tasks, tools, usage
-from spanledger.ledger.reports.advice import arrivals_hint
+from spanledger.ledger.reports import (
+    budgets,
+    compare,
+    failures,
+    gates,
+    matches,
+    runs,
+    savings,
+    sessions,
+    tasks,
+    tools,
+    usage,
+)
+from spanledger.ledger.reports.advice import arrivals_hint, public_location
 from spanledger.ledger.reports.alternatives import what_ifs
 from spanledger.ledger.reports.budgets import BudgetGauges
 from spanledger.ledger.reports.findings import finding_key
+from spanledger.ledger.reports.listing import Extent
 from spanledger.ledger.reports.parameters import Moment, Paging, Period, percentage, period_of
 from spanledger.ledger.reports.questions import OneOrMore, dimension_list, listed, parse_question, typo_hints
 from spanledger.ledger.reports.sessions import RoundChanges, SessionView
@@ -117,7 +130,7 @@ class Ledger:
         complete: bool | None = None,
     ) -> models.UsagePage:
         """A run's usage rows: in the order they began, or with the largest of `sort` first."""
-        rows = tasks.row_choice(Paging(limit, offset), sort, steps=steps, complete=complete)
+        rows = tasks.row_choice(Paging(limit, offset), sort, models.SortKey, steps=steps, complete=complete)
         with self._store.reading() as snapshot:
             chosen = runs.resolve_run(snapshot, _id(run_id))
             return tasks.usage_page(snapshot, chosen, rows, self._viewer, subject_path_prefix, status)
@@ -159,10 +172,14 @@ class Ledger:
         until: Moment | None = None,
         run_id: str | None = None,
         top: int | None = None,
+        all_groups: bool = False,
     ) -> models.UsageReport:
-        """Spend by group, as in `usage(["tag:customer", "model"], where="environment=production", since="7d")`."""
+        """Spend by group, as in `usage(["tag:customer", "model"], where="environment=production", since="7d")`.
+
+        It lists about 1,000 groups, unless `top` or `all_groups` says otherwise.
+        """
         period = period_of(since, until)
-        report = partial(usage.usage_report, top=top, period=period)
+        report = partial(usage.usage_report, extent=Extent(top, all_groups), period=period)
         found, lag_s = self._answer(report, group_by, where, period, run_id)
         return found if lag_s is None else found.model_copy(update={"engine": "clickhouse", "lag_seconds": lag_s})
 
@@ -175,7 +192,7 @@ class Ledger:
         run_id: str | None = None,
         limit: int = 100,
         offset: int = 0,
-        sort: models.SortKey | None = None,
+        sort: models.FoundSortKey | None = None,
         steps: bool = False,
         complete: bool | None = None,
         finding: str | None = None,
@@ -184,11 +201,10 @@ class Ledger:
 
         `finding` is a `finding_id` from `savings`.
         """
-        rows = tasks.row_choice(Paging(limit, offset), sort, steps=steps, complete=complete)
-        period = period_of(since, until)
+        rows = tasks.row_choice(Paging(limit, offset), sort, models.FoundSortKey, steps=steps, complete=complete)
         with self._store.reading() as snapshot:
-            question = parse_question(snapshot, where=where, period=period, run_id=_run_if_named(snapshot, run_id))
-            return tasks.task_page(snapshot, replace(question, finding=finding_key(finding)), rows, self._viewer)
+            question = _question(snapshot, where, period_of(since, until), run_id, finding)
+            return matches.task_page(snapshot, question, rows, self._viewer)
 
     def savings(
         self,
@@ -209,7 +225,7 @@ class Ledger:
         asked = what_ifs(listed(as_model, "Models", "gpt-5-mini"), listed(as_tier, "Tiers", "batch"))
         book = self.price_book() if asked else None
         with self._store.reading() as snapshot:
-            question = parse_question(snapshot, where=where, period=period, run_id=_run_if_named(snapshot, run_id))
+            question = _question(snapshot, where, period, run_id)
             report = savings.savings_report(snapshot, question, period, asked, book)
         report.gate = gates.check_waste(report, limit_pct)
         return report
@@ -293,7 +309,7 @@ class Ledger:
         period = period_of(since, until)
 
         def records(snapshot: Snapshot) -> Iterator[dict[str, Any]]:
-            question = parse_question(snapshot, where=where, period=period, run_id=_run_if_named(snapshot, run_id))
+            question = _question(snapshot, where, period, run_id)
             if what == "calls":
                 return tasks.export_calls(snapshot, question)
             return tasks.export_tasks(snapshot, question, self._viewer, steps=steps)
@@ -301,6 +317,12 @@ class Ledger:
         yield from self._store.streaming(records)
 
     # Not public: for the page.
+
+    def public_location(self) -> tuple[str, bool]:
+        return public_location(self._store.database.url)
+
+    def signed_out_among(self, sign_in_ids: list[str]) -> set[str]:
+        return self._store.signed_out_among(sign_in_ids)
 
     def arrivals_hint(self) -> str | None:
         """Why there are no runs although spans have arrived. None if there are runs, or no spans."""
@@ -314,6 +336,26 @@ class Ledger:
             return usage.timeline(groups_of, question, measure)
 
         return self._answer(chart, group_by, where, period_of(since, until))[0]
+
+    @contextmanager
+    def all_tasks(
+        self,
+        *,
+        where: OneOrMore,
+        since: str | None,
+        until: str | None,
+        run_id: str | None,
+        offset: int,
+        sort: models.FoundSortKey | None,
+        steps: bool,
+        complete: bool | None,
+        finding: str | None,
+    ) -> Iterator[tuple[models.TaskPage, Iterator[models.FoundTask]]]:
+        """Like `tasks` with no limit. The page has no items, since they are read one by one within the block."""
+        rows = tasks.row_choice(Paging(1, offset), sort, models.FoundSortKey, steps=steps, complete=complete)
+        with self._store.reading() as snapshot:
+            question = _question(snapshot, where, period_of(since, until), run_id, finding)
+            yield matches.all_tasks(snapshot, question, rows, self._viewer)
 
     def session_view(self, session_id: str, *, turns: Paging, calls: Paging, rounds: Paging) -> SessionView:
         with self._store.reading() as snapshot:
@@ -404,6 +446,13 @@ class Ledger:
 def _id(given: str) -> str:
     """An id in the form in which it was stored."""
     return label(str(given)) or ""
+
+
+def _question(
+    snapshot: Snapshot, where: OneOrMore, period: Period, run_id: str | None, finding: str | None = None
+) -> Question:
+    question = parse_question(snapshot, where=where, period=period, run_id=_run_if_named(snapshot, run_id))
+    return replace(question, finding=finding_key(finding))
 
 
 def _run_if_named(snapshot: Snapshot, run_id: str | None) -> str | None:

@@ -24,6 +24,7 @@ __all__ = [
     "Change",
     "Comparison",
     "ComparisonPart",
+    "ContextGrowth",
     "ConversationFigures",
     "Counts",
     "Dimension",
@@ -37,6 +38,8 @@ __all__ = [
     "FailureReport",
     "Finding",
     "FlaggedCall",
+    "FoundSortKey",
+    "FoundTask",
     "Gaps",
     "Gate",
     "Margin",
@@ -65,8 +68,10 @@ __all__ = [
     "SpendChange",
     "StateTrace",
     "Step",
+    "StepOwner",
     "Subagent",
     "SubjectChange",
+    "Subtotal",
     "TaskDetail",
     "TaskPage",
     "TaskStatus",
@@ -78,6 +83,7 @@ __all__ = [
     "Totals",
     "Turn",
     "UnmatchedRequests",
+    "Unlisted",
     "UsageGroup",
     "UsagePage",
     "UsageReport",
@@ -272,6 +278,19 @@ class UsageGroup(Totals):
     """The group's value for each dimension. Null means that the spend has none."""
 
 
+class Unlisted(Totals):
+    """The sums of some groups that an answer does not list. A task's own gaps count once for each of them."""
+
+    group_count: int
+
+
+class Subtotal(Totals):
+    """The totals of all groups that have one value for the first dimension, whether they are listed or not."""
+
+    keys: dict[str, str | None]
+    rest: Unlisted | None
+
+
 class UsageReport(Priced):
     """The answer to a question about spend."""
 
@@ -282,6 +301,12 @@ class UsageReport(Priced):
     total: Totals
     group_count: int
     """The number of groups that match, which may be more than `items` lists."""
+    rest: Unlisted | None = None
+    """All groups that `items` leaves out."""
+    subtotals: list[Subtotal] = []
+    """With several dimensions, one for each value of the first that `items` has."""
+    beyond_subtotals: Unlisted | None = None
+    """The part of `rest` that has other values for the first dimension."""
     advice: list[Advice]
     hints: list[str]
     """A sentence for each tag or value that the question names and the ledger lacks."""
@@ -308,6 +333,7 @@ class Side(Aggregate):
     """One of the two runs or sessions of a comparison."""
 
     id: str
+    advice: list[Advice]
 
 
 class Margin(PublicModel):
@@ -360,6 +386,9 @@ class SpendChange(MissingCosts):
 
 class SubjectChange(SpendChange):
     subject: str
+    a_task_ids: list[str]
+    b_task_ids: list[str]
+    """The subject's five most expensive tasks on each side."""
 
 
 class ComparisonPart(SpendChange):
@@ -424,6 +453,7 @@ TaskStatus = Literal["open", "completed", "failed", "skipped", "cancelled", "int
 
 
 SortKey = Literal["total_tokens", "estimated_cost_usd", "duration_ms"]
+FoundSortKey = Literal[SortKey, "matching_cost_usd", "matching_tokens"]
 
 
 class SpanRef(PublicModel):
@@ -523,6 +553,8 @@ class Call(UsageParts):
     inferred: bool = False
     """Whether the tool call is known only from the model's requests, so that its latency is an upper bound."""
     findings: list[CallFinding] = Field(default_factory=list)
+    service: str | None = None
+    environment: str | None = None
 
 
 class Subagent(PublicModel):
@@ -622,10 +654,40 @@ class UsagePage(PublicModel):
     offset: int
 
 
-class TaskPage(UsagePage):
+class FoundTask(UsageRow):
+    matching: Totals
+    """The part of the task that matches the filters and the period."""
+
+
+class TaskPage(PublicModel):
+    items: list[FoundTask]
+    limit: int
+    offset: int
     task_count: int
     """The number of matching tasks on all pages."""
+    total: Totals | None
+    """What matches on all pages, as `usage` gives it. Null if `finding` or `complete` narrows the list."""
     hints: list[str]
+
+
+class StepOwner(PublicModel):
+    """The agent that a step belongs to."""
+
+    agent: str
+    inside_tool: str | None
+    """The tool inside which the agent ran, as a sub-agent does."""
+    call_index: int | None
+    """The step's call. Null for a message that is known only from a request."""
+
+
+class ContextGrowth(PublicModel):
+    """How a model step's input compares with that of the last answered step of the same conversation and model."""
+
+    since_step: int | None
+    """That step's `step_index`. Null if there is none, or if either input is unknown."""
+    added_tokens: int | None
+    largest_step: int | None
+    """The step that added most: the earlier answer if it is over half of the growth, or else the longest new text."""
 
 
 class TaskDetail(Priced, UsageRow):
@@ -641,6 +703,9 @@ class TaskDetail(Priced, UsageRow):
     """The whole length of each step's text, by `step_index`, whether or not the text is kept."""
     step_findings: dict[int, list[CallFinding]]
     """The findings of each model step's call, by `step_index`."""
+    step_owners: dict[int, StepOwner]
+    step_growth: dict[int, ContextGrowth]
+    """Both are by `step_index`. Only model steps have a growth."""
     hints: list[str]
     """Why the steps have no text, and how to get it."""
 
@@ -741,6 +806,14 @@ class FailureReport(PublicModel):
     tasks: list[UsageRow]
     reason_count: int
     task_count: int
+    wasted_tokens: int | None
+    wasted_cost_usd: float | None
+    """What all `task_count` failed tasks cost, whether or not they and their reasons are listed."""
+    missing_cost_usd: float | None
+    """An estimate of what the gaps cost beyond `wasted_cost_usd`. Null if any has no size."""
+    complete: bool
+    gaps: Gaps
+    """Those of the failed tasks, and the lost spans of the runs asked about, which may be a failed task's."""
     limit: int
     offset: int
 

@@ -63,11 +63,12 @@ def test_the_form_asks_what_each_customer_cost_last_week_and_the_address_can_be_
     browser.choose("[name=age]", "last 7 days")
     browser.follow("Show")
     address = browser.driver.current_url
-    assert address.endswith("/?explore&group_by=tag:customer&group_by=model&where=environment=production&since=7d")
+    assert "/?explore&group_by=tag:customer&group_by=model&where=environment=production&since=2" in address
 
     browser.driver.get("about:blank")
     browser.open(address)
     assert browser.rows("#groups", "Tag: customer", "Model", "Cost") == [
+        ("acme", "Subtotal", "$0.0220"),
         ("acme", "big", "$0.0200"),
         ("acme", "small", "$0.002000"),
     ]
@@ -75,7 +76,7 @@ def test_the_form_asks_what_each_customer_cost_last_week_and_the_address_can_be_
     browser.find("[name=top]").send_keys("1")
     browser.submit(Keys.ENTER)
     assert browser.driver.current_url == f"{address}&top=1"
-    assert browser.rows("#groups", "Model") == [("big",)]
+    assert browser.rows("#groups", "Model") == [("Subtotal",), ("big",), ("The rest: 1 group",)]
     assert browser.figures()["Cost"][0] == "$0.0220"
     assert "The 1 most expensive of 2 groups" in browser.text("#groups")
 
@@ -117,6 +118,51 @@ def test_rows_and_segments_open_their_tasks(browser, explore):
     assert browser.figures()["Cost"][0] == "$0.0420"
 
 
+def test_a_part_of_a_bar_lists_its_tasks_by_their_share_with_a_total(browser, explore):
+    explore(f"group_by=model&where=tag:customer=acme&{DECEMBER}")
+    browser.click(".segment[title='2026-12-03, small: $0.004000']")
+    assert browser.figures()["Cost"][0] == "$0.004000"
+    # The shares are equal, so the task that began first leads, though the other cost 51 times as much.
+    assert browser.rows("#tasks", "Task", "Cost", "Model calls", "Cost of the whole task") == [
+        ("acme-3", "$0.002000", "1", "$0.002000"),
+        ("trial-3", "$0.002000", "1", "$0.1020"),
+    ]
+
+
+def test_top_has_subtotals_and_rows_for_the_rest_that_add_up(browser, explore):
+    explore(f"group_by=tag:customer&group_by=model&top=2&{DECEMBER}")
+    assert browser.rows("#groups", "Tag: customer", "Model", "Cost") == [
+        ("acme", "Subtotal", "$0.1460"),
+        ("acme", "big", "$0.1400"),
+        ("acme", "The rest: 1 group", "$0.006000"),
+        (ODD_CUSTOMER, "Subtotal", "$0.0220"),
+        (ODD_CUSTOMER, "big", "$0.0200"),
+        (ODD_CUSTOMER, "The rest: 1 group", "$0.002000"),
+        ("The rest: 1 group", "", "$0.002000"),
+    ]
+    assert browser.figures()["Cost"][0] == "$0.1700"
+    browser.click("tr.subtotal a")
+    assert tasks_shown(browser) == ["acme-1", "acme-3", "trial-3"]
+    explore(f"group_by=tag:customer&top=1&{DECEMBER}")
+    assert browser.rows("#groups", "Tag: customer", "Cost") == [("acme", "$0.1460"), ("The rest: 2 groups", "$0.0240")]
+
+
+def test_the_measure_the_stack_and_the_grouping_stay(browser, explore):
+    explore(f"group_by=tag:customer&group_by=model&top=3&measure=tokens&stack=model&{DECEMBER}")
+    browser.choose("[name=filter]", "environment")
+    browser.find("[name=value]").send_keys("production")
+    browser.follow("Show")
+    assert browser.attributes(".segment", "title")[1] == "2026-12-01, big: 3,300"
+    browser.click(".segment[title='2026-12-01, big: 3,300']")
+    assert browser.texts("#tasks h2") == ["Tasks with most tokens"]
+    assert not browser.texts(".notice")
+    browser.follow("duration")
+    browser.follow("Explore this spend")
+    assert browser.texts("h2")[-2:] == ["Tokens by hour", "By tag:customer, model"]
+    assert browser.texts(".key") == ["big"]
+    assert browser.attributes("[name=top]", "value") == ["3"]
+
+
 def test_past_seven_values_the_rest_are_one_layer(browser, explore):
     explore("group_by=day&group_by=tag:customer&until=2026-11-22")
     assert browser.texts(".key") == [*(f"customer-{n}" for n in range(8, 1, -1)), "all others"]
@@ -125,19 +171,16 @@ def test_past_seven_values_the_rest_are_one_layer(browser, explore):
 
 
 def test_the_answer_downloads_as_csv_and_json(browser, explore):
-    def download(name):
-        script = "return fetch(document.querySelector(`[download='${arguments[0]}']`).href).then((x) => x.text())"
-        return browser.run(script, name)
-
     explore(f"group_by=tag:customer&where=tag:customer!=&where=environment=production&{DECEMBER}")
     expected = [("acme", 0.044), (ODD_CUSTOMER, 0.022)]
-    rows = csv.DictReader(download("usage.csv").splitlines())
+    rows = csv.DictReader(browser.download("usage.csv").splitlines())
     assert [(row["tag:customer"], float(row["estimated_cost_usd"])) for row in rows] == expected
     assert [
-        (one["keys"]["tag:customer"], one["estimated_cost_usd"]) for one in json.loads(download("usage.json"))["items"]
+        (one["keys"]["tag:customer"], one["estimated_cost_usd"])
+        for one in json.loads(browser.download("usage.json"))["items"]
     ] == expected
     browser.follow("All these tasks")
-    assert [row["subject_path"] for row in csv.DictReader(download("tasks.csv").splitlines())] == [
+    assert [row["subject_path"] for row in csv.DictReader(browser.download("tasks.csv").splitlines())] == [
         "acme-1",
         "odd-1",
         "acme-3",
@@ -168,7 +211,7 @@ def test_a_typing_mistake_is_pointed_out(browser, explore, question, hint):
 
 def test_the_default_is_by_day_and_spend_without_a_tag_is_a_group(browser, show):
     show("?explore&since=2026-12-25")
-    assert browser.rows("#groups", "Day", "Cost") == [("2026-12-25", "$0.1080"), ("2026-12-26", "$0.2200")]
+    assert browser.rows("#groups", "Day", "Cost") == [("2026-12-26", "$0.2200"), ("2026-12-25", "$0.1080")]
     show("?explore&since=2026-12-25&group_by=tag:team")
     assert browser.rows("#groups", "Tag: team", "Cost") == [("(no team)", "$0.2280"), ("core", "$0.1000")]
 

@@ -4,6 +4,7 @@ import { ApiError } from "./api.js";
 import { fill } from "./dom.js";
 import { heading, note, problem, warning } from "./layout.js";
 import { keepPlace } from "./place.js";
+import { VIEW_CHOICES } from "./question.js";
 import { budgetsView } from "./view-budgets.js";
 import { compareView } from "./view-compare.js";
 import { exploreView } from "./view-explore.js";
@@ -22,8 +23,8 @@ const PATIENCE_MS = 5000;
 // The first view whose `key` is in the address wins, and the last has none. `run` is also a parameter of others.
 const VIEWS = [
   { key: "failures", view: failuresView, tab: "?failures", parameters: "run reason page" },
-  { key: "explore", view: exploreView, tab: "?explore", parameters: "group_by where since until top measure stack page" },
-  { key: "tasks", view: tasksView, tab: "?explore", parameters: "where since until finding sort page incomplete" },
+  { key: "explore", view: exploreView, tab: "?explore", parameters: `where since until page ${VIEW_CHOICES.join(" ")}` },
+  { key: "tasks", view: tasksView, tab: "?explore", parameters: `where since until finding sort page incomplete ${VIEW_CHOICES.join(" ")}` },
   { key: "savings", view: savingsView, tab: "?savings", parameters: "run where since until as_model as_tier" },
   { key: "budgets", view: budgetsView, tab: "?budgets", parameters: "where page" },
   { key: "compare", view: compareView, tab: "?compare", parameters: "a b kind top" },

@@ -2,7 +2,8 @@
 import { address, query } from "./address.js";
 import { get } from "./api.js";
 import { el, fill } from "./dom.js";
-import { input, option, select } from "./layout.js";
+import { option } from "./layout.js";
+import { periodFields, periodIn, withFixedPeriod } from "./period.js";
 
 const MOST_DIMENSIONS = 8;
 
@@ -21,6 +22,13 @@ export function askedQuestion() {
   };
 }
 
+// How the reader looks at spend. It stays while the question changes, and on the way through a list of tasks.
+const CHART_CHOICES = ["measure", "stack"];
+export const VIEW_CHOICES = ["group_by", "top", ...CHART_CHOICES];
+const kept = (names) => Object.fromEntries(names.map((name) => [name, query.getAll(name)]));
+
+export const exploreAddress = (question) => address({ explore: true, ...kept(VIEW_CHOICES), ...question });
+
 /** Takes a filter such as `user!=ann` apart. An empty value means none. */
 function filterOf(term) {
   const [name, ...rest] = term.split("=");
@@ -30,30 +38,21 @@ function filterOf(term) {
 }
 
 /** The address of the tasks behind a figure. Filters on one dimension are alternatives, so `keys` replace those on theirs. */
-export function tasksAddress({ where, since, until }, keys = {}) {
-  const kept = where.filter((term) => !Object.hasOwn(keys, filterOf(term).dimension));
+export function tasksAddress({ where, since, until }, keys = {}, sort = null) {
+  const others = where.filter((term) => !Object.hasOwn(keys, filterOf(term).dimension));
   const added = Object.entries(keys).map(([dimension, value]) => `${dimension}=${value ?? ""}`);
-  return address({ tasks: true, where: [...kept, ...added], since, until });
+  return address({ tasks: true, where: [...others, ...added], since, until, sort, ...kept(VIEW_CHOICES) });
 }
 
 export const valueName = (dimension, value) => value ?? `(no ${dimension.replace(/^tag:/, "").replace("_", " ")})`;
 
 export function downloads(route, parameters) {
   const file = (format) => {
-    const href = `api/${route}${address({ ...parameters, format })}`;
+    const href = `api/${route}${address({ ...parameters, format, all: "true" })}`;
     return el("a", { href, download: `${route}.${format}` }, format.toUpperCase());
   };
   return el("div.choices", { role: "group", "aria-label": "Download" }, el("span", "Download"), file("csv"), file("json"));
 }
-
-const AGES = [
-  ["", "all time"],
-  ["today", "today"],
-  ["24h", "last 24 hours"],
-  ["7d", "last 7 days"],
-  ["30d", "last 30 days"],
-  ["90d", "last 90 days"],
-];
 
 let suggestionLists = 0;
 
@@ -64,10 +63,12 @@ export function questionForm(question, { view, fields }) {
   const filters = growingList("Where", question.where.map(filterOf), (filter) => filterRow(known, filter));
   const last = el("div.fields", periodFields(question), fields, el("button", "Show"));
   const form = el("form.question", { "aria-busy": "true" }, groups, filters, last);
-  form.addEventListener("submit", (event) => {
+  form.addEventListener("submit", async (event) => {
     event.preventDefault();
     const own = Object.fromEntries(fields.map(({ control }) => [control.name, control.value]));
-    location.assign(address({ [view]: true, ...questionIn(new FormData(form)), ...own }));
+    const asked = questionIn(new FormData(form));
+    const fixed = await withFixedPeriod(asked).catch(() => asked); // the view then says what is wrong
+    location.assign(address({ [view]: true, ...fixed, ...own, ...kept(CHART_CHOICES) }));
   });
   // Listing every value can take longer than the answer, which does not wait for it.
   get("dimensions")
@@ -85,8 +86,7 @@ function questionIn(fields) {
   return {
     group_by: fields.getAll("group_by"),
     where: fields.getAll("filter").map((name, index) => (name ? name + operators[index] + values[index] : null)),
-    since: fields.get("since") ?? fields.get("age"),
-    until: fields.get("until"),
+    ...periodIn(fields),
   };
 }
 
@@ -137,20 +137,4 @@ function offer(menu, known) {
 
 function nameBlank(menu) {
   menu.options[0].text = menu.value ? "(remove)" : "add…";
-}
-
-function periodFields({ since, until }) {
-  const isAge = !until && AGES.some(([age]) => age === (since ?? ""));
-  const age = select("Period", "age", [...AGES, ["range", "from … before …"]]);
-  const range = [dateInput("From (UTC)", "since", since), dateInput("Before (UTC)", "until", until)];
-  const showIfChosen = () => range.forEach((end) => (end.hidden = end.control.disabled = age.control.value !== "range"));
-  age.control.value = isAge ? (since ?? "") : "range";
-  age.addEventListener("change", showIfChosen);
-  showIfChosen();
-  return [age, range];
-}
-
-/** An address may hold an age or a time, which a date field would show as empty. */
-function dateInput(label, parameter, value) {
-  return input(label, parameter, { type: /^(\d{4}-\d\d-\d\d)?$/.test(value ?? "") ? "date" : "text" });
 }

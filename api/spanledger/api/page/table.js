@@ -1,4 +1,4 @@
-// A column is `{ title, cell(row), kind }`. The kind says how it is aligned and wrapped.
+// A column is `{ title, cell(row), kind }`. The kind says how it is aligned and wrapped. A row may have a `rowKind`.
 import { el, sized } from "./dom.js";
 import { note } from "./layout.js";
 
@@ -20,7 +20,7 @@ const cellOf = ({ title, cell, kind }, row) => el(`td.${kind}`, { "data-title": 
 export function table(label, columns, rows, whenEmpty = "None.") {
   if (!rows.length) return note(whenEmpty);
   const head = el("tr", columns.map(({ title, kind }) => el(`th.${kind}`, { scope: "col" }, title)));
-  const body = rows.map((row) => el("tr", columns.map((column) => cellOf(column, row))));
+  const body = rows.map((row) => el("tr", { class: row.rowKind }, columns.map((column) => cellOf(column, row))));
   // In a narrow window the table scrolls by itself, and the keyboard must be able to reach it.
   const region = { tabindex: 0, role: "region", "aria-label": label };
   return el("div.scroller", region, el("table", el("thead", head), el("tbody", body)));

@@ -3,26 +3,24 @@ import { query } from "./address.js";
 import { get } from "./api.js";
 import { barChart } from "./chart.js";
 import { el } from "./dom.js";
-import { costOf, count, hasAllTokens, missingInWords, money, notApplicable, tokensOf } from "./format.js";
-import { choices, heading, input, note, problem, runLink, section, sessionLink, warning } from "./layout.js";
-import { Paging } from "./paging.js";
-import { askedQuestion, downloads, OF_MODEL, PERIODS, questionForm, tasksAddress, valueName } from "./question.js";
-import { measured, name, number, table } from "./table.js";
+import { count, hasAllTokens, missingInWords, money } from "./format.js";
+import { groupsSection } from "./groups.js";
+import { choices, heading, input, note, problem, section, warning } from "./layout.js";
+import { periodNote, withFixedPeriod } from "./period.js";
+import { askedQuestion, PERIODS, questionForm, tasksAddress, valueName } from "./question.js";
 import { adviceSection, figures, priceDate, spendFigures } from "./totals.js";
-
-const LINKS = { run: runLink, session: sessionLink };
 
 export async function exploreView() {
   const question = askedQuestion();
   const top = input("Top", "top", { type: "number", min: 1, placeholder: "all" });
   const form = questionForm(question, { view: "explore", fields: [top] });
-  return [heading("Explore"), form, await answer(question).catch(problem)];
+  return [heading("Explore"), form, await withFixedPeriod(question).then(answer).catch(problem)];
 }
 
 async function answer(question) {
   const report = await get("usage", question);
   const lag = `ClickHouse gave this answer, which may lack the last ${count(Math.ceil(report.lag_seconds))} s of changes.`;
-  const hints = [report.hints.map(warning), report.lag_seconds > 0 && warning(lag)];
+  const hints = [periodNote(question), report.hints.map(warning), report.lag_seconds > 0 && warning(lag)];
   if (!report.items.length) return [hints, note("No spend matches this question."), adviceSection(report.advice)];
   return [
     hints,
@@ -34,54 +32,9 @@ async function answer(question) {
   ];
 }
 
-function groupsSection(question, { dimensions, items, group_count }) {
-  const paging = new Paging("page", 100, "groups");
-  const isByTime = !question.top && dimensions.some((one) => PERIODS.includes(one));
-  // What has no price may have cost most of all, so it does not go last.
-  const groups = isByTime ? items : items.toSorted((a, b) => isUnpriced(b) - isUnpriced(a));
-  const draw = (shown) => table("Spend", columns(question, dimensions, items), shown);
-  const shown = `The ${count(items.length)} ${isByTime ? "latest" : "most expensive"} of ${count(group_count)} groups.`;
-  return section(
-    "groups",
-    `By ${dimensions.join(", ")}`,
-    el("div.controls", el("a", { href: tasksAddress(question) }, "All these tasks"), downloads("usage", question)),
-    paging.show(paging.cut(groups), draw, groups.length),
-    group_count > items.length && note(shown, " The totals and the chart cover all of them."),
-  );
-}
-
-// An agent that only runs tools has no spend, which is not the same as an unknown one.
-const hasNoSpend = (group) => group.complete && !group.llm_step_count && group.estimated_cost_usd == null;
-const ofModels = (cell) => (group) => (hasNoSpend(group) ? notApplicable() : cell(group));
-const isUnpriced = (group) => group.estimated_cost_usd == null && !hasNoSpend(group);
-
-function columns(question, dimensions, groups) {
-  const hasTools = !dimensions.some((one) => OF_MODEL.includes(one));
-  return [
-    ...dimensions.map((one) => name(titleOf(one), ({ keys }) => keyCell(one, keys[one]))),
-    measured("Cost", groups, "estimated_cost_usd", ofModels(costOf)),
-    number("Input", ofModels((group) => tokensOf(group, "total_input_tokens"))),
-    number("Of it cached", ofModels((group) => count(group.cached_input_tokens))),
-    number("Output", ofModels((group) => tokensOf(group, "total_output_tokens"))),
-    number("Model calls", (group) => count(group.llm_step_count)),
-    hasTools && number("Tool calls", (group) => count(group.tool_call_count)),
-    number("Tasks", (group) => el("a", { href: tasksAddress(question, group.keys) }, count(group.task_count))),
-  ].filter(Boolean);
-}
-
-function titleOf(dimension) {
-  const words = dimension.startsWith("tag:") ? dimension.replace(":", ": ") : dimension.replace("_", " ");
-  return words[0].toUpperCase() + words.slice(1);
-}
-
-function keyCell(dimension, value) {
-  if (value == null) return el("span.unknown", valueName(dimension, value));
-  return LINKS[dimension]?.(value) ?? value;
-}
-
 const MEASURES = {
   cost: { title: "Cost", field: "estimated_cost_usd", format: money, isWhole: (totals) => totals.complete },
-  tokens: { title: "Tokens", field: "total_tokens", format: count, isWhole: hasAllTokens },
+  tokens: { title: "Tokens", field: "total_tokens", format: count, isWhole: hasAllTokens, sort: "total_tokens" },
 };
 
 async function timelineSection(question, dimensions) {
@@ -102,15 +55,15 @@ async function timelineSection(question, dimensions) {
   return section("cost", title, controls, chart(timeline, question, stacked, MEASURES[measure]));
 }
 
-function chart({ period, series, bars, is_cut }, question, stacked, { field, format, isWhole }) {
+function chart({ period, series, bars, is_cut }, question, stacked, { field, format, isWhole, sort }) {
   const layers = layersOf(question, stacked, series);
   const drawn = bars.map(({ period: label, totals, parts }) => {
     if (!totals) return { label, value: 0 };
     const remark = format === money && missingInWords(totals.estimated_cost_usd, totals.missing_cost_usd);
     const bar = { label, value: totals[field], isBound: !isWhole(totals), remark };
-    if (!stacked || !bar.value) return { ...bar, href: tasksAddress(question, { [period]: label }) };
+    if (!stacked || !bar.value) return { ...bar, href: tasksAddress(question, { [period]: label }, sort) };
     const segments = layers.map(({ name, colour, asked, keys }, index) => {
-      return { name, colour, value: parts[index], href: tasksAddress(asked, { [period]: label, ...keys }) };
+      return { name, colour, value: parts[index], href: tasksAddress(asked, { [period]: label, ...keys }, sort) };
     });
     return { ...bar, segments };
   });

@@ -5,6 +5,7 @@ import { el } from "./dom.js";
 import { findingList } from "./findings.js";
 import { bounded, costInBrief, count, counted, money, percent, signed } from "./format.js";
 import { detail, heading, input, link, note, problem, section, select, warning } from "./layout.js";
+import { periodNote, withFixedPeriod } from "./period.js";
 import { askedQuestion, questionForm } from "./question.js";
 import { name, number, table, word } from "./table.js";
 import { figure, figures, priceDate } from "./totals.js";
@@ -17,8 +18,10 @@ export async function savingsView() {
   const question = { where: query.get("run") ? [`run=${query.get("run")}`, ...where] : where, since, until };
   const whatIf = [input("At model", "as_model", { placeholder: "the same" }), select("At tier", "as_tier", TIERS)];
   const form = questionForm(question, { view: "savings", fields: whatIf });
-  return [heading("Savings"), form, await answer(question).catch(problem)];
+  return [heading("Savings"), form, await withFixedPeriod(question).then(datedAnswer).catch(problem)];
 }
+
+const datedAnswer = async (question) => [periodNote(question), await answer(question)];
 
 async function answer(question) {
   const all = (parameter) => query.getAll(parameter).filter(Boolean);

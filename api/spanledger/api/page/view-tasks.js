@@ -2,38 +2,53 @@
 import { query } from "./address.js";
 import { get } from "./api.js";
 import { el } from "./dom.js";
-import { counted, time } from "./format.js";
+import { costOf, count, counted, time, tokensOf } from "./format.js";
 import { heading, link, note, runLink, warning } from "./layout.js";
 import { Paging } from "./paging.js";
-import { askedQuestion, downloads } from "./question.js";
-import { name, word } from "./table.js";
+import { periodInWords, withFixedPeriod } from "./period.js";
+import { askedQuestion, downloads, exploreAddress } from "./question.js";
+import { name, number, word } from "./table.js";
 import { chosenSort, taskSections } from "./task-table.js";
+import { figure, figures } from "./totals.js";
 
-const MOST_IN_A_FILE = 500;
+const BY_MATCHING = { estimated_cost_usd: "matching_cost_usd", total_tokens: "matching_tokens" };
+const ON_PARTS = "Cost, tokens and calls are those that match the filters and the period. ";
 const ON_IDLE_TASKS = "Tasks that made no call are listed too, though Explore does not count them.";
+const WHOLE_COST = number("Cost of the whole task", (task) => costOf(task.whole));
 const MORE_COLUMNS = [name("Run", (task) => runLink(task.run_id)), word("Started", (task) => time(task.created_at))];
 
 export async function tasksView() {
-  const { where, since, until } = askedQuestion();
+  const { where, since, until } = await withFixedPeriod(askedQuestion());
   const paging = new Paging("page", 50, "tasks");
   const finding = query.get("finding");
-  const request = { where, since, until, finding, sort: chosenSort() };
-  const fetchTasks = (more) => get("tasks", { ...request, ...more });
-  const { items, task_count, hints } = await fetchTasks(paging.request);
+  const request = { where, since, until, finding, sort: BY_MATCHING[chosenSort()] ?? chosenSort() };
+  const fetchTasks = async (more) => {
+    const page = await get("tasks", { ...request, ...more });
+    return { ...page, items: page.items.map((whole) => ({ ...whole, ...whole.matching, whole })) };
+  };
+  const { items, task_count, total, hints } = await fetchTasks(paging.request);
   const facts = [
     ...where.map((term) => el("code", term)),
-    since && `since ${since}`,
-    until && `before ${until}`,
+    periodInWords({ since, until }),
     finding
       ? ["They show a finding of ", link({ savings: true, where, since, until }, "Savings")]
-      : link({ explore: true, where, since, until }, "Explore this spend"),
+      : el("a", { href: exploreAddress({ where, since, until }) }, "Explore this spend"),
   ];
-  const controls = downloads("tasks", { ...request, limit: MOST_IN_A_FILE });
-  const cut = task_count > MOST_IN_A_FILE && ` A download holds the first ${MOST_IN_A_FILE}.`;
+  const hasParts = items.some((task) => task.estimated_cost_usd !== task.whole.estimated_cost_usd);
+  const moreColumns = hasParts ? [WHOLE_COST, ...MORE_COLUMNS] : MORE_COLUMNS;
   return [
     heading(counted(task_count, "task"), { facts }),
     hints.map(warning),
-    await taskSections(items, paging, { total: task_count, fetchTasks, controls, moreColumns: MORE_COLUMNS }),
-    note("Each row has the whole task's totals, even if only some of its calls match. ", !finding && ON_IDLE_TASKS, cut),
+    total && task_count > 0 && totalFigures(total),
+    await taskSections(items, paging, { total: task_count, fetchTasks, controls: downloads("tasks", request), moreColumns }),
+    note(ON_PARTS, !finding && ON_IDLE_TASKS),
   ];
+}
+
+function totalFigures(total) {
+  return figures(
+    figure("Cost", costOf(total), "of the calls that match"),
+    figure("Tokens", tokensOf(total)),
+    figure("Model calls", count(total.llm_step_count)),
+  );
 }

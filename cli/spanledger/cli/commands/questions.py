@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -35,6 +34,7 @@ from spanledger.ledger.reports.wording import (
     duration,
     money,
     plural,
+    status_name,
     time_of,
     tokens_of,
     when,
@@ -56,16 +56,17 @@ if TYPE_CHECKING:
 VALUES_SHOWN = 5
 STEP_CHARS_SHOWN = 60
 
+_ROLES = {"system": "System", "human": "User", "ai": "Model", "tool": "Tool"}
 _COLUMNS: "dict[str, Callable[[UsageRow], str]]" = {
-    ">Task": lambda row: row.task_id,  # an id must stay on one line to be copied
-    "Began (UTC)": lambda row: when(row.created_at),
+    ">Id": lambda row: row.task_id,  # an id must stay on one line to be copied
+    "Started (UTC)": lambda row: when(row.created_at),
     "Run": lambda row: one_line(row.run_id),
-    "Subject": lambda row: one_line(row.subject_path) or "-",
-    "Status": lambda row: row.status,
+    "Task": lambda row: one_line(row.subject_path) or "-",
+    "Status": lambda row: status_name(row.status),
     "Code": lambda row: one_line(row.diagnostic_code),
-    ">Steps": lambda row: count(row.llm_step_count),
+    ">Model calls": lambda row: count(row.llm_step_count),
     ">Tokens": tokens_of,
-    ">Time": lambda row: duration(row.duration_ms),
+    ">Duration": lambda row: duration(row.duration_ms),
     ">Cost": cost_cell,
 }
 
@@ -106,13 +107,13 @@ def usage(
     """
     from spanledger.ledger import Ledger
     from spanledger.ledger.reports.gates import check_spend, gate_limits
-    from spanledger.ledger.reports.usage import all_groups
 
     limits = gate_limits(max_cost=max_cost, max_missing=max_missing, allow_incomplete=allow_incomplete)
     form = "json" if as_json else output_format
     with Ledger(db, analytics=False if limits.are_set else analytics) as ledger:  # a gate must not lag
-        ask = partial(ledger.usage, group_by, where=where, since=since, until=until, run_id=run)
-        found = all_groups(ask) if form == "csv" and top is None else ask(top=top)
+        found = ledger.usage(
+            group_by, where=where, since=since, until=until, run_id=run, top=top, all_groups=form == "csv"
+        )
     _show_answer(found, form)
     end_with_gate(check_spend(found, limits), has_body=form != "table")
 
@@ -232,7 +233,7 @@ def _show_answer(answer: "UsageReport | TaskPage", form: str) -> None:
     from spanledger.ledger.reports.spreadsheets import answer_rows
 
     if form == "csv":
-        _write_csv(answer_rows(answer))
+        _write_csv(answer_rows(answer, answer.items))
         if isinstance(answer, TaskPage) and len(answer.items) < answer.task_count:
             complain(f"These are {len(answer.items):,} of {answer.task_count:,} tasks. See --limit and --offset.")
     elif isinstance(answer, TaskPage):
@@ -266,7 +267,7 @@ def _show_usage(report: "UsageReport") -> None:
     names = [one_line(name) for name in report.dimensions]
     table(
         f"Usage by {', '.join(names)}{cut}",
-        (*names, ">Tasks", *[">Tool calls"] * by_tool, ">Calls", ">Input", ">Cached", ">Output", ">Cost"),
+        (*names, ">Tasks", *[">Tool calls"] * by_tool, ">Model calls", ">Input", ">Of it cached", ">Output", ">Cost"),
         [*rows, ("Total", *[""] * len(names), *figures(report.total))],
     )
     if by_tool:
@@ -298,8 +299,8 @@ def _show_dimensions(dimensions: "Dimensions") -> None:
 
 
 def task_table(title: str, headers: Sequence[str], rows: "Iterable[UsageRow]") -> None:
-    """Prints the columns that `headers` name. Without a Task column, a task that has no subject shows its id."""
-    cells = _COLUMNS if ">Task" in headers else _COLUMNS | {"Subject": _subject_or_id}
+    """Prints the columns that `headers` name. Without an Id column, a task that has no subject shows its id."""
+    cells = _COLUMNS if ">Id" in headers else _COLUMNS | {"Task": _subject_or_id}
     table(title, headers, ([cells[header](row) for header in headers] for row in rows))
 
 
@@ -311,12 +312,12 @@ def _show_tasks(page: "TaskPage") -> None:
     tasks, part = plural(page.task_count, "task"), part_shown(page.offset, len(page.items), page.task_count)
     if not page.items:
         say(f"There is no such page: {tasks} in all." if page.task_count else "No task matches.")
-    headers = (">Task", "Began (UTC)", "Run", "Subject", "Status", ">Cost")
+    headers = (">Id", "Started (UTC)", "Run", "Task", "Status", ">Cost")
     task_table(f"Tasks{part}" if part else tasks, headers, page.items)
 
 
 def _show_task(task: "TaskDetail") -> None:
-    say(f"Task {task.task_id}: {task.status}", "bold")
+    say(f"Task {task.task_id}: {status_name(task.status)}", "bold")
     described = {
         "Subject": task.subject_path,
         "Run": task.run_id,
@@ -331,8 +332,8 @@ def _show_task(task: "TaskDetail") -> None:
     }
     facts(
         *((name, one_line(text, 2_000)) for name, text in described.items() if text),
-        ("Began", f"{when(task.created_at)} UTC"),
-        ("Took", duration(task.duration_ms)),
+        ("Started", f"{when(task.created_at)} UTC"),
+        ("Duration", duration(task.duration_ms)),
         ("Tokens", f"{tokens_of(task, 'total_input_tokens')} in, {tokens_of(task, 'total_output_tokens')} out"),
         ("Cost", cost_of(task)),
     )
@@ -342,12 +343,22 @@ def _show_task(task: "TaskDetail") -> None:
         say("* An estimate of the model input that the tool's results make up.", "dim")
     table(
         "Calls",
-        (">#", "Model or tool", "Status", ">Input", ">Cached", ">Output", ">Time", ">Cost", "Gaps and caveats"),
+        (
+            ">#",
+            "Model or tool",
+            "Status",
+            ">Input",
+            ">Of it cached",
+            ">Output",
+            ">Duration",
+            ">Cost",
+            "Gaps and caveats",
+        ),
         (
             (
                 str(call.call_index),
                 one_line(call.model_name or call.tool_name) or "unknown",
-                call.status,
+                status_name(call.status),
                 *(
                     count(tokens) if call.type == "model" else ""
                     for tokens in (call.input_tokens, call.cached_input_tokens, call.output_tokens)
@@ -369,7 +380,7 @@ def _show_steps(task: "TaskDetail") -> None:
     rows = [
         (
             f"{'! ' * (step.step_index in task.step_findings)}{number}",
-            step.role,
+            _ROLES[step.role],
             *_described(step, task.step_chars.get(step.step_index)),
         )
         for number, step in enumerate(task.steps or [], 1)
@@ -401,7 +412,7 @@ def _described(step: "Step", chars: int | None) -> tuple[str, str, str]:
 def tool_table(title: str, tools: "Iterable[ToolUsage]") -> None:
     table(
         title,
-        ("Tool", ">Calls", ">Errors", ">Mean", ">p95", ">Added*", ">All sent*", ">Cost*"),
+        ("Tool", ">Calls", ">Errors", ">Mean latency", ">p95", ">Added*", ">Result tokens*", ">Result cost*"),
         (
             (
                 one_line(tool.name) or "unknown",
@@ -425,10 +436,11 @@ def _write_records(
     import json
 
     from spanledger.ledger.reports.spreadsheets import record_rows
+    from spanledger.ledger.reports.tasks import EXPORTED_TOO
 
     checked = chain(list(islice(records, 1)), records)
     if not as_lines:
-        _write_csv(record_rows(checked, what, steps=steps), output)
+        _write_csv(record_rows(checked, what, steps=steps, more=EXPORTED_TOO[what]), output)
         return
     with opened(output, "utf-8") as file:
         file.writelines(f"{json.dumps(record)}\n" for record in checked)

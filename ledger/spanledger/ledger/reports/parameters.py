@@ -112,10 +112,12 @@ def fixed_period(since: str | None, until: str | None) -> dict[str, str | None]:
     end = period.until
     if period.since and period.end and not end:
         end = max(_this_minute(), period.since + timedelta(minutes=1))
-    return {"since": period.since and _spelt(period.since), "until": end and _spelt(end)}
+    return {"since": _spelt(period.since), "until": _spelt(end)}
 
 
-def _spelt(when: datetime) -> str:
+def _spelt(when: datetime | None) -> str | None:
+    if when is None:
+        return None
     if when.time() == time():
         return when.date().isoformat()
     return f"{when.replace(tzinfo=None).isoformat().removesuffix(':00')}Z"

@@ -1,9 +1,8 @@
 """Answers as CSV, in which users' text stays text."""
 
-import csv
-import io
 import json
 from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from typing import Any
 
 from spanledger.ledger.models import Call, TaskPage, Totals, UsageReport, UsageRow
@@ -30,33 +29,34 @@ _FIRST_COLUMNS = {
         total_output_tokens total_tokens llm_step_count tool_call_count failed_llm_step_count complete gaps caveats
     """,
 }
+_MATCHING = {"matching_cost_usd": "estimated_cost_usd", "matching_tokens": "total_tokens"}
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 
 
-def record_rows(records: Iterable[dict[str, Any]], what: str, *, steps: bool) -> Iterator[CsvRow]:
+def record_rows(
+    records: Iterable[dict[str, Any]], what: str, *, steps: bool, more: Iterable[str] = ()
+) -> Iterator[CsvRow]:
     """A header, and then a row for each task or call."""
     fields = Call.model_fields if what == "calls" else UsageRow.model_fields
-    yield (columns := [name for name in _columns(what, fields) if steps or name != "steps"])
+    yield (columns := [name for name in _columns(what, [*fields, *more]) if steps or name != "steps"])
     for record in records:
         yield [_cell(record[name]) for name in columns]
 
 
-def answer_rows(answer: UsageReport | TaskPage) -> Iterator[CsvRow]:
-    """A header, and then a row for each group or task of an answer."""
-    items = answer.model_dump(mode="json")["items"]
+def answer_rows(answer: UsageReport | TaskPage, items: Iterable[Totals]) -> Iterator[CsvRow]:
+    """A header, and then a row for each of an answer's groups or tasks."""
+    records = (item.model_dump(mode="json") for item in items)
     if isinstance(answer, TaskPage):
-        yield from record_rows(items, "tasks", steps=any("steps" in item for item in items))
+        first = list(islice(records, 1))
+        flat = (
+            one | {name: one["matching"][field] for name, field in _MATCHING.items()} for one in chain(first, records)
+        )
+        yield from record_rows(flat, "tasks", steps=any("steps" in one for one in first), more=_MATCHING)
         return
     figures = _columns("groups", Totals.model_fields)
     yield [*answer.dimensions, *figures]
-    for item in items:
-        yield [_cell(value) for value in (*item["keys"].values(), *(item[name] for name in figures))]
-
-
-def as_csv(rows: Iterable[CsvRow]) -> str:
-    text = io.StringIO()
-    csv.writer(text).writerows(rows)
-    return text.getvalue()
+    for record in records:
+        yield [_cell(value) for value in (*record["keys"].values(), *(record[name] for name in figures))]
 
 
 def _columns(what: str, fields: Iterable[str]) -> list[str]:

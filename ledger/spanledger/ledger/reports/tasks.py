@@ -13,20 +13,22 @@ from msgspec.structs import asdict
 from spanledger.ledger.accounting.calls.call import DEFAULT_AGENT
 from spanledger.ledger.errors import BadInput, NotFound
 from spanledger.ledger.figures import CALL_GAP_BITS, FLAG_BITS, USAGE_COLUMNS, total
-from spanledger.ledger.models import Call, Subagent, TaskDetail, TaskPage, TaskStatus, UsagePage, UsageRow, figures_only
+from spanledger.ledger.models import Call, Subagent, TaskDetail, TaskStatus, UsagePage, UsageRow, figures_only
 from spanledger.ledger.reports.advice import advice_for
 from spanledger.ledger.reports.causes import notes_on_call
 from spanledger.ledger.reports.parameters import Paging, check_choice, from_ns
-from spanledger.ledger.reports.questions import typo_hints
+from spanledger.ledger.reports.steps import StepReader
 from spanledger.ledger.reports.tools import TOOL_COST_METHOD, tools_of
 from spanledger.ledger.reports.totals import FieldValues, totals_of, usd
 from spanledger.ledger.reviews import Review
 from spanledger.ledger.store import CallRecord, Question, RowOptions, Snapshot, StepRecord, SubagentRecord, TaskRecord
-from spanledger.ledger.text import PREVIEW_CHARS, storable
+from spanledger.ledger.text import PREVIEW_CHARS, storable, without_stray_spaces
+
+EXPORTED_TOO = {"tasks": ("cost_nano_usd",), "calls": ("trace_id", "span_id", "duration_ms", "cost_nano_usd")}
+"""The last fields of an export. The SQL views have them, and the API's rows and calls do not."""
 
 _MARGIN_MS = 3_600_000
 
-_SORTS = {"total_tokens": "total_tokens", "estimated_cost_usd": "cost_nanos", "duration_ms": "duration_ms"}
 
 
 @dataclass(frozen=True)
@@ -82,9 +84,10 @@ def _step(step: StepRecord) -> FieldValues:
     return fields
 
 
-def row_choice(page: Paging, sort: str | None, *, steps: bool, complete: bool | None) -> RowOptions:
-    check_choice("sort", sort, _SORTS)
-    return RowOptions(page.limit, page.offset, sort and _SORTS[sort], steps, complete)
+def row_choice(page: Paging, sort: str | None, sorts: object, *, steps: bool, complete: bool | None) -> RowOptions:
+    """`sorts` is the type that names the allowed values of `sort`."""
+    check_choice("sort", sort, get_args(sorts))
+    return RowOptions(page.limit, page.offset, sort, steps, complete)
 
 
 def usage_page(
@@ -100,19 +103,12 @@ def usage_page(
     return UsagePage.model_validate({"items": [row_of(task, viewer) for task in found], **rows._asdict()})
 
 
-def task_page(snapshot: Snapshot, question: Question, rows: RowOptions, viewer: TraceViewer | None) -> TaskPage:
-    """One page of the tasks that match a question."""
-    items = [row_of(task, viewer) for task in snapshot.tasks.matching(question, rows)]
-    is_all = not rows.offset and len(items) < rows.limit
-    count = len(items) if is_all else snapshot.tasks.count_matching(question, rows.complete)
-    hints = typo_hints(snapshot, question)
-    return TaskPage.model_validate({"items": items, **rows._asdict(), "task_count": count, "hints": hints})
-
-
 def task_detail(snapshot: Snapshot, task_id: str, viewer: TraceViewer | None) -> TaskDetail:
+    task_id = without_stray_spaces(task_id, lambda one: snapshot.tasks.one(one) is not None)
     if (task := snapshot.tasks.one(task_id)) is None:
         raise NotFound(f"There is no task {task_id!r}.")
-    row, calls = row_of(task, viewer), list(map(call_of, snapshot.calls.of_task(task)))
+    call_records = list(snapshot.calls.of_task(task))
+    row, calls = row_of(task, viewer), list(map(call_of, call_records))
     subagents = list(map(subagent_of, snapshot.calls.subagents_of_task(task)))
     unpriced = (call.model_name for call in calls if "unpriced_calls" in call.lacks)
     advice = advice_for(snapshot, row, unpriced, partial(snapshot.advice.of_task, task.id))
@@ -122,6 +118,8 @@ def task_detail(snapshot: Snapshot, task_id: str, viewer: TraceViewer | None) ->
     details |= {"tools": tools_of(snapshot.calls.in_threads_of_task(task)), "tool_cost_method": TOOL_COST_METHOD}
     found = {call.call_index: call.findings for call in calls if call.findings}
     details["step_findings"] = {step.step_index: found[step.call_index] for step in steps if step.call_index in found}
+    reader = StepReader(steps, call_records)
+    details |= {"step_owners": reader.owners(), "step_growth": reader.growth(sizes)}
     return TaskDetail.model_validate({**row, **details, "step_chars": sizes, "prices_as_of": snapshot.prices.as_of()})
 
 
@@ -194,12 +192,19 @@ def subagent_of(record: SubagentRecord) -> Subagent:
 def export_tasks(
     snapshot: Snapshot, question: Question, viewer: TraceViewer | None, *, steps: bool
 ) -> Iterator[FieldValues]:
-    """Reads a portion of the tasks at a time, so that memory stays flat."""
-    for keys in snapshot.tasks.keys_matching(question):
-        for task in snapshot.tasks.with_keys(keys, with_steps=steps):
-            yield UsageRow.model_validate(row_of(task, viewer)).model_dump(mode="json")
+    for task in snapshot.tasks.with_keys(snapshot.tasks.keys_matching(question), with_steps=steps):
+        row = UsageRow.model_validate(row_of(task, viewer)).model_dump(mode="json")
+        yield {**row, "cost_nano_usd": task.sums.stated().cost_nanos}
 
 
 def export_calls(snapshot: Snapshot, question: Question) -> Iterator[FieldValues]:
     for call in snapshot.calls.matching(question):
-        yield {"run_id": call.run_id, "session_id": call.session_id, **call_of(call).model_dump(mode="json")}
+        yield {
+            "run_id": call.run_id,
+            "session_id": call.session_id,
+            **call_of(call).model_dump(mode="json"),
+            "trace_id": call.trace_id,
+            "span_id": call.span_id,
+            "duration_ms": call.elapsed_ms,
+            "cost_nano_usd": 0 if call.is_tool else call.sums.cost_nanos,
+        }

@@ -7,10 +7,10 @@ from functools import partial
 from time import time_ns
 from typing import Literal, NamedTuple
 
-from spanledger.ledger.errors import BadInput
 from spanledger.ledger.figures import GAPS, TASK_FLAGS, PublicModel
 from spanledger.ledger.models import Totals, UsageReport
 from spanledger.ledger.reports.advice import advice_for
+from spanledger.ledger.reports.listing import Extent, listing
 from spanledger.ledger.reports.parameters import Period, period_name, period_of, period_range
 from spanledger.ledger.reports.questions import parse_question, typo_hints
 from spanledger.ledger.reports.totals import FieldValues, totals_of
@@ -27,8 +27,6 @@ from spanledger.ledger.store import (
 )
 from spanledger.ledger.sums import Sums, add_up
 
-MAX_GROUPS = 1_000
-MAX_TOP = 100_000
 MAX_BARS = 400
 MAX_CHART_SERIES = 7
 MAX_MONITORED_SERIES = 100
@@ -82,35 +80,47 @@ class SpendSeries:
 
 
 def usage_report(
-    snapshot: Snapshot, question: Question, groups_of: GroupQuery, *, top: int | None, period: Period
+    snapshot: Snapshot, question: Question, groups_of: GroupQuery, *, extent: Extent, period: Period
 ) -> UsageReport:
-    if top is not None and not (isinstance(top, int) and 1 <= top <= MAX_TOP):
-        raise BadInput(f"top must be from 1 to {MAX_TOP:,}, not {top!r}.")
     is_by_model = any(dimension in MODEL_DIMENSIONS for dimension in question.dimensions)
     groups = groups_of(question.by(*question.dimensions, KIND) if is_by_model else question)
-    of_runs: dict[GroupKey, Sums] = {
-        run_id: Sums(**gaps) for run_id, gaps in snapshot.run_gaps.matching(question).items()
-    }
-    whole = add_up(_coarser(groups, groups_of, question.by()).values())
-    total = totals_of(add_up([whole, *of_runs.values(), *_gaps_that_may_match(groups_of, question, whole)]))
+    of_runs = _gaps_of_runs(snapshot, question)
+    total = _total(groups, groups_of, question, of_runs)
 
     if is_by_model:  # tools have none
         groups = [GroupSums(one.keys[:-1], one.task_count, one.sums) for one in groups if one.keys[-1] == "model"]
+    by_first = partial(_coarser, groups, groups_of, question.by(*question.dimensions[:1]))
     by_model = groups_of(question.by("model")) if total["gaps"]["unpriced_calls"] else ()
     unpriced = (group.keys[0] for group in by_model if group.sums.unpriced_calls)
     return UsageReport.model_validate(
         {
+            **listing(groups, question.dimensions, extent, of_runs, by_first),
             "dimensions": question.dimensions,
             "since": period.since,
             "until": period.until,
-            "items": [_item(group, question.dimensions, of_runs) for group in _groups_to_list(groups, question, top)],
             "total": total,
-            "group_count": len(groups),
             "advice": advice_for(snapshot, total, unpriced, partial(snapshot.advice.matching, question)),
             "hints": typo_hints(snapshot, question),
             "prices_as_of": snapshot.prices.as_of(),
         }
     )
+
+
+def total_of(snapshot: Snapshot, question: Question) -> FieldValues:
+    """The `total` that `usage_report` would give."""
+    groups_of = snapshot.usage.groups
+    return _total(groups_of(question.by()), groups_of, question, _gaps_of_runs(snapshot, question))
+
+
+def _gaps_of_runs(snapshot: Snapshot, question: Question) -> dict[GroupKey, Sums]:
+    return {run_id: Sums(**gaps) for run_id, gaps in snapshot.run_gaps.matching(question).items()}
+
+
+def _total(
+    groups: list[GroupSums], groups_of: GroupQuery, question: Question, of_runs: Mapping[GroupKey, Sums]
+) -> FieldValues:
+    whole = add_up(_coarser(groups, groups_of, question.by()).values())
+    return totals_of(add_up([whole, *of_runs.values(), *_gaps_that_may_match(groups_of, question, whole)]))
 
 
 def _coarser(groups: list[GroupSums], groups_of: GroupQuery, question: Question) -> dict[tuple[GroupKey, ...], Sums]:
@@ -121,34 +131,6 @@ def _coarser(groups: list[GroupSums], groups_of: GroupQuery, question: Question)
     for group in groups:
         parts.setdefault(group.keys[: len(question.dimensions)], []).append(group.sums)
     return {keys: add_up(sums) for keys, sums in parts.items()}
-
-
-def all_groups(ask: Callable[..., UsageReport]) -> UsageReport:
-    """Asks again if the answer was cut, since a file could not say that it was. `ask` takes `top`."""
-    found = ask(top=None)
-    if found.group_count > MAX_TOP:
-        raise BadInput(f"That makes {found.group_count:,} groups, and a file holds {MAX_TOP:,}. Narrow it, or set top.")
-    return ask(top=MAX_TOP) if found.group_count > len(found.items) else found
-
-
-def _groups_to_list(groups: list[GroupSums], question: Question, top: int | None) -> list[GroupSums]:
-    groups.sort(key=lambda group: (-(group.sums.cost_nanos or 0), [str(key or "") for key in group.keys]))
-    periods = [index for index, dimension in enumerate(question.dimensions) if dimension in PERIODS]
-    if top or not periods:
-        return groups[: top or MAX_GROUPS]
-    return sorted(groups, key=lambda group: [group.keys[index] for index in periods])[-MAX_GROUPS:]
-
-
-def _item(group: GroupSums, dimensions: tuple[str, ...], of_runs: Mapping[GroupKey, Sums]) -> FieldValues:
-    keys = {
-        name: period_name(name, key) if name in PERIODS else key
-        for name, key in zip(dimensions, group.keys, strict=True)
-    }
-    return {
-        **totals_of(add_up([group.sums, of_runs[run]]) if (run := keys.get("run")) in of_runs else group.sums),
-        "keys": keys,
-        "task_count": group.task_count,
-    }
 
 
 def _gaps_that_may_match(groups_of: GroupQuery, question: Question, matching: Sums) -> Iterator[Sums]:
@@ -262,7 +244,7 @@ def last_hour_of_spend(snapshot: Snapshot) -> SpendSeries:
 
 
 def _series(snapshot: Snapshot, question: Question, of_tasks: list[Sums]) -> SpendSeries:
-    of_runs = [Sums(**gaps) for gaps in snapshot.run_gaps.matching(question).values()]
+    of_runs = list(_gaps_of_runs(snapshot, question).values())
     groups = snapshot.usage.groups(question.by(*SeriesLabels._fields))
     groups.sort(key=lambda one: (-(one.sums.cost_nanos or 0), -one.sums.llm_step_count, str(one.keys)))
     parts: dict[SeriesLabels, list[Sums]] = defaultdict(list)

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from msgspec import field
@@ -11,7 +11,7 @@ from sqlalchemy import ColumnElement, Connection, FromClause, Select, and_, case
 from spanledger.ledger.accounting.tasks.subagents import SettledSubagent
 from spanledger.ledger.figures import FIGURES
 from spanledger.ledger.store.db import schema
-from spanledger.ledger.store.db.schema import calls, flags, messages, runs, steps, subagents, tags, tasks
+from spanledger.ledger.store.db.schema import calls, flags, messages, runs, steps, subagents, subtotals, tags, tasks
 from spanledger.ledger.store.db.statements import batches, select_in
 from spanledger.ledger.store.queries.questions import CallSource, Question, matching_tasks, near_in_time
 from spanledger.ledger.store.queries.records import IN_ORDER, Queries, Record, flagged_records, raise_flags, records
@@ -44,10 +44,19 @@ _STEPS = (
     .order_by(steps.c.task, steps.c.step_index)
 )
 
-_SUBJECT = [func.max(column).label(column.name) for column in tasks.c["subject_id", "subject_path"]]
+_SIZES = {
+    "total_tokens": tasks.c.total_tokens,
+    "estimated_cost_usd": tasks.c.cost_nanos,
+    "duration_ms": tasks.c.duration_ms,
+}
+_MATCHING_SIZES: dict[str, ColumnElement[Any]] = {
+    "matching_cost_usd": subtotals.c.cost_nanos,
+    "matching_tokens": func.coalesce(subtotals.c.input_tokens, 0) + func.coalesce(subtotals.c.output_tokens, 0),
+}
+_SUBJECT = [func.max(column).label(column.name) for column in tasks.c["subject_id", "subject_path", "task_id"]]
 
 _IS_COUNTED = calls.c.status != "clone"
-_DERIVED = ("user", "tier", "tool")
+_DERIVED = ("user", "tier", "tool", "service", "environment")
 _CALL_COLUMNS: tuple[Any, ...] = (
     *(column for column in calls.c if column.name not in _DERIVED),
     calls.c.lacks.label("flag_bits"),
@@ -64,7 +73,7 @@ class RowOptions(NamedTuple):
     limit: int
     offset: int
     largest_first: str | None
-    """The name of a column to sort by, descending."""
+    """The size to sort by: a task's own, or for a question that of its matching part."""
     with_steps: bool
     complete: bool | None
 
@@ -135,6 +144,8 @@ class FailedTask(Record):
 class SubjectSums(Record):
     subject_id: str | None
     subject_path: str | None
+    task_id: str
+    """Any one of the tasks."""
     task_count: int
     sums: Sums
 
@@ -169,6 +180,7 @@ class CallRecord(Record):
     error_message: str | None
     agent: str | None
     node: str | None
+    thread: int | None
     tier: str | None
     tool: str | None
     call_kind: str | None
@@ -177,6 +189,8 @@ class CallRecord(Record):
     event_name: str | None
     used_fallback: int | None
     user: str | None
+    service: str | None
+    environment: str | None
     tag_set: int
     sums: Sums
     tags: dict[str, str] = field(default_factory=dict)
@@ -235,31 +249,36 @@ class TaskQueries(Queries):
             chosen = chosen.where(func.substr(tasks.c.subject_path, 1, len(subject_prefix)) == subject_prefix)
         if status is not None:
             chosen = chosen.where(tasks.c.status == status)
-        return self._page(chosen, rows)
+        return list(self.with_keys(self._page(chosen, rows, _SIZES), with_steps=rows.with_steps))
 
-    def matching(self, question: Question, rows: RowOptions) -> list[TaskRecord]:
-        return self._page(_matching(question, rows.complete), rows)
+    def matching(self, question: Question, rows: RowOptions) -> list[int]:
+        """Returns the keys of a page of tasks."""
+        is_spend = subtotals.c.model.is_(None) | subtotals.c.model.not_in(question.aliases)  # an alias adds only gaps
+        parts = {name: func.sum(case((is_spend, size))) for name, size in _MATCHING_SIZES.items()}
+        return self._page(_matching(question, rows.complete), rows, {**_SIZES, **parts})
 
     def count_matching(self, question: Question, complete: bool | None) -> int:
         found = _matching(question, complete).subquery()
         return self._connection.scalar(select(func.count()).select_from(found)) or 0
 
-    def _page(self, chosen: Select[Any], rows: RowOptions) -> list[TaskRecord]:
-        order = (tasks.c[rows.largest_first].desc().nulls_last(), *IN_ORDER) if rows.largest_first else IN_ORDER
-        page = chosen.order_by(*order).limit(rows.limit).offset(rows.offset)
-        return self._read(select(tasks).where(tasks.c.id.in_(page)).order_by(*order), with_steps=rows.with_steps)
+    def _page(self, keys: Select[Any], rows: RowOptions, sizes: Mapping[str, ColumnElement[Any]]) -> list[int]:
+        order = (sizes[rows.largest_first].desc().nulls_last(), *IN_ORDER) if rows.largest_first else IN_ORDER
+        return list(self._connection.scalars(keys.order_by(*order).limit(rows.limit).offset(rows.offset)))
 
     def of_session(self, session_id: str, limit: int, offset: int) -> list[TaskRecord]:
         query = select(tasks).where(tasks.c.session_id == session_id).order_by(*IN_ORDER)
         return self._read(query.limit(limit).offset(offset))
 
-    def keys_matching(self, question: Question) -> Iterator[list[int]]:
-        """Yields the tasks' keys in portions, so that reading their rows takes constant memory."""
-        keys = self._connection.scalars(matching_tasks(question).order_by(tasks.c.id)).all()
-        return batches(keys, _TASKS_PER_PORTION)
+    def keys_matching(self, question: Question) -> list[int]:
+        return list(self._connection.scalars(matching_tasks(question).order_by(tasks.c.id)))
 
-    def with_keys(self, keys: list[int], *, with_steps: bool) -> list[TaskRecord]:
-        return self._read(select(tasks).where(tasks.c.id.in_(keys)).order_by(tasks.c.id), with_steps=with_steps)
+    def with_keys(self, keys: list[int], *, with_steps: bool) -> Iterator[TaskRecord]:
+        """Yields the tasks in the order of `keys`. It reads a portion at a time, so that memory stays constant."""
+        for some in batches(keys, _TASKS_PER_PORTION):
+            found = {
+                task.id: task for task in self._read(select(tasks).where(tasks.c.id.in_(some)), with_steps=with_steps)
+            }
+            yield from (found[key] for key in some if key in found)
 
     def failed(self, run_id: str | None) -> Iterator[FailedTask]:
         """Yields the failed tasks in the order in which they began."""
@@ -280,6 +299,12 @@ class TaskQueries(Queries):
     def subjects_of_turns(self, session_id: str) -> list[SubjectSums]:
         """Returns the subject and the sums of each turn, in order."""
         return self._subjects(tasks.c.session_id == session_id, *IN_ORDER)
+
+    def attempts(self, run_id: str, subject_ids: Iterable[str]) -> list[tuple[str, str]]:
+        """Returns pairs of a subject's id and a task's. Each subject's most expensive task comes first."""
+        query = select(tasks.c.subject_id, tasks.c.task_id).where(tasks.c.run_id == run_id)
+        query = query.order_by(tasks.c.cost_nanos.desc().nulls_last(), *IN_ORDER)
+        return select_in(self._connection, query, tasks.c.subject_id, subject_ids)
 
     def _subjects(self, condition: ColumnElement[bool], *keys: ColumnElement[Any]) -> list[SubjectSums]:
         query = sums_by(*(key.label(None) for key in keys)).add_columns(*_SUBJECT).where(condition).order_by(*keys)
@@ -325,6 +350,11 @@ class CallQueries(Queries):
             reached += count
         query = _CALLS.where(tasks.c.id.in_(keys), _IS_COUNTED).order_by(*IN_ORDER, calls.c.call_index)
         return self._read(query.limit(limit).offset(offset - skipped))
+
+    def unanswered(self, task_ids: Iterable[str], starts_ns: Iterable[int]) -> Iterator[CallRecord]:
+        """Yields the model calls of these tasks that began at one of these times, and that no provider answered."""
+        conditions = (tasks.c.task_id.in_(task_ids), calls.c.started_ns.in_(starts_ns), calls.c.is_tool == 0)
+        return self._read(_CALLS.where(*conditions, _IS_COUNTED, calls.c.status != "answered"))
 
     def in_threads_of_run(self, run_id: str) -> Iterator[ThreadCall]:
         """Yields the run's calls task by task, and each task's in order."""

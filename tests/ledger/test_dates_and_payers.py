@@ -179,7 +179,7 @@ def test_lost_spans_may_be_of_any_model_and_count_when_they_were_lost(send, ledg
 def test_a_month_stands_for_its_start(turn_of_the_month, ledger):
     assert spend_by(ledger, "month", since="2026-12") == {"2026-12": 10}
     assert spend_by(ledger, "month", since=" 2026-11", until="2026-12") == {"2026-11": 5}
-    with pytest.raises(BadInput, match="such as 2026-12, .* not '2026-13'"):
+    with pytest.raises(BadInput, match=r"such as 2026-12, .* not '2026-13'"):
         ledger.usage(since="2026-13")
 
 

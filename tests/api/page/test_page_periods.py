@@ -44,7 +44,7 @@ def test_later_spend_changes_neither_the_shared_address_nor_the_download(browser
         spend(server, "earlier", 30)
         since, until = choose(browser, f"{server.url}?explore", "last 7 days")
         assert until - since == timedelta(days=7)
-        assert f"from {since:%Y-%m-%d}" in browser.text() and f"before {until:%Y-%m-%d}" in browser.text()
+        assert all(end in browser.text() for end in (f"from {since:%Y-%m-%d}", f"before {until:%Y-%m-%d}"))
         spend(server, "later", -1)
         [row] = csv.DictReader(browser.download("usage.csv").splitlines())
         assert float(row["estimated_cost_usd"]) == 0.002

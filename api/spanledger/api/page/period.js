@@ -32,7 +32,7 @@ export const periodNote = (question) => periodInWords(question) && note(`The per
 
 export function periodFields({ since, until }) {
   const chosen = PRESETS.find((one) => one.since === (since ?? "") && one.until === (until ?? ""));
-  const menu = select("Period", "age", [...PRESETS.map((one) => [one.since, one.label]), ["range", "from … before …"]]);
+  const menu = select("Period", "age", [...PRESETS.map((one) => [one.since, one.label]), ["range", "choose dates"]]);
   const range = [dateInput("From (UTC)", "since", since), dateInput("Before (UTC)", "until", until)];
   const showIfChosen = () => range.forEach((end) => (end.hidden = end.control.disabled = menu.control.value !== "range"));
   menu.control.value = chosen?.since ?? "range";

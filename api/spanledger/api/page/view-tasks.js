@@ -12,7 +12,7 @@ import { chosenSort, taskSections } from "./task-table.js";
 import { figure, figures } from "./totals.js";
 
 const BY_MATCHING = { estimated_cost_usd: "matching_cost_usd", total_tokens: "matching_tokens" };
-const ON_PARTS = "Cost, tokens and calls are those that match the filters and the period. ";
+const ON_PARTS = "Cost, tokens and model calls are those that match the filters and the period. ";
 const ON_IDLE_TASKS = "Tasks that made no call are listed too, though Explore does not count them.";
 const WHOLE_COST = number("Cost of the whole task", (task) => costOf(task.whole));
 const MORE_COLUMNS = [name("Run", (task) => runLink(task.run_id)), word("Started", (task) => time(task.created_at))];
@@ -24,7 +24,7 @@ export async function tasksView() {
   const request = { where, since, until, finding, sort: BY_MATCHING[chosenSort()] ?? chosenSort() };
   const fetchTasks = async (more) => {
     const page = await get("tasks", { ...request, ...more });
-    return { ...page, items: page.items.map((whole) => ({ ...whole, ...whole.matching, whole })) };
+    return { ...page, items: page.items.map(matchingPart) };
   };
   const { items, task_count, total, hints } = await fetchTasks(paging.request);
   const facts = [
@@ -44,6 +44,9 @@ export async function tasksView() {
     note(ON_PARTS, !finding && ON_IDLE_TASKS),
   ];
 }
+
+// A filter on models leaves out tool calls, which would make every task seem to have none.
+const matchingPart = (whole) => ({ ...whole, ...whole.matching, tool_call_count: whole.tool_call_count, whole });
 
 function totalFigures(total) {
   return figures(

@@ -1,5 +1,6 @@
 """`spanledger budgets`, and the same figures over HTTP."""
 
+import shlex
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -93,13 +94,13 @@ def test_removing_needs_one_budget_that_exists(cli, store):
 
 
 @pytest.mark.databases("sqlite")
-def test_an_erasure_says_that_a_budget_keeps_the_name(cli, store, send):
+def test_an_erasure_says_that_a_budget_keeps_the_name(cli, store, send, database):
     set_budget(store, 1, where="tag:customer=acme")
     set_budget(store, 1, each="service")
     send(cents(1))
     plan = cli("erase", "--where", "tag:customer=acme", "--dry-run").words
     assert "This resets the budget per month on tag:customer: 1 balance" in plan
-    assert "`spanledger budgets remove --where tag:customer=NAME --per month`" in plan
+    assert f"`spanledger budgets remove --where tag:customer=NAME --per month --db {shlex.quote(database)}`" in plan
     assert "service" not in plan
 
 

@@ -71,7 +71,8 @@ def test_with_no_options_it_needs_no_key_and_its_simulated_spend_reaches_no_real
     assert (result.returncode, result.stderr) == (0, "")
     for part in (
         "9 (5 completed, 2 failed, 2 skipped)",
-        "20 to models, 1 failed (1 with HTTP 429), 15 to",
+        "Model calls        20, 1 more failed (1 with HTTP 429)",
+        "Tool calls         15",
         "simulated",
     ):
         assert part in result.stdout

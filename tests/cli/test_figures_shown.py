@@ -29,7 +29,7 @@ def test_a_missing_price_bounds_the_cost_and_not_the_tokens(send, cli):
     send(work, chat(work, tokens=(1000, 0)), chat(work, 30, 40, (70, 7), model="home-made"))
     words = cli("report").words
     assert "Cost ≥ $0.000250 Tokens 1,077 " in words
-    assert "Wasted ≥ $0.000250 and 1,077 tokens on failed and cancelled tasks" in words
+    assert "Spent on failures ≥ $0.000250 and 1,077 tokens on failed and cancelled tasks" in words
     send(chat(work, 50, 60, (None, None)))
     assert "Tokens ≥ 1,077 " in cli("report").words
 

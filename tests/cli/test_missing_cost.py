@@ -35,7 +35,7 @@ def test_the_size_stands_beside_each_lower_bound(runs, cli, ledger):
     of_y = "≥ $0.5000, and about $0.0500 is missing"
     assert of_y in cli("report", "--session", "chat").words
     assert not lacking(cli("task", ledger.tasks(where="session=chat").items[0].task_id), of_y, "ms ~$0.0500 cut_off")
-    assert "tokens, and about $0.0500 is missing" in cli("failures", "b").words
+    assert cli("failures", "b").words.count(f"Cost {of_y} Tokens ≥ 2,000,000") == 2  # the total, and its one reason
     assert "The total is ≥ $2.0000, and about $0.1000 is missing." in cli("usage", "--run", "a").words
     assert "Cost unknown, but about $0.2500 is missing" in cli("report", "blind").words
     assert "Cost ≥ $1.0000 Tokens" in cli("report", "unsized").words

@@ -22,7 +22,7 @@ def two_runs(send):
     [
         (["report"], ["Run after", "Cost $2.2500", "gpt-5-mini openai 2 9,000,000", "fine.py completed", "Complete"]),
         (["report", "--session", "before"], ["Turns 1", "Cost $1.0000", "Wall time 1,000 ms", "tool_execution search"]),
-        (["failures"], ["2 failed tasks, for 1 reason", "Wasted $2.0000 and 8,000,000 tokens", "bad.py (task "]),
+        (["failures"], ["2 failed tasks, for 1 reason", "Cost $2.0000 Tokens 8,000,000 Examples", "bad.py (task "]),
         (["tools", "before"], ["search 1 0 5 ms", "An estimate"]),
         (["usage", "--by", "run"], ["after 2 2 9,000,000", "$4.2500"]),
         (["compare", "before", "after"], ["Cost $2.0000 $2.2500 +$0.2500 +12.5%", "fine.py $1.0000 $1.2500"]),

@@ -21,7 +21,7 @@ def test_a_task_shows_its_steps_and_its_own_share_of_a_tools_cost(send, cli, led
     (search,) = ledger.task(task_id).tools
     assert (search.estimated_input_tokens, search.estimated_cost_usd) == (1_000, 0.00025)  # sent twice, at $0.25
     words = cli("task", task_id).words
-    assert "1 ai gpt-5-mini 1,000 in, 100 out 2 tool search 2,000 characters" in words
+    assert "1 Model gpt-5-mini 1,000 in, 100 out 2 Tool search 2,000 characters" in words
     assert "search 1 0 10 ms 10 ms 500 1,000 $0.000250" in words
 
 

@@ -72,7 +72,7 @@ def test_the_cost_of_what_a_prune_would_delete_follows_the_same_rule(send, store
 def test_only_the_gaps_of_failed_tasks_and_of_no_task_make_the_waste_a_lower_bound(send, database, capfd, monkeypatch):
     def wasted():
         report = run_command(capfd, monkeypatch, "report", "r", "--db", database).out
-        return " ".join(next(line for line in report.splitlines() if "Wasted" in line).split()[1:-6])
+        return " ".join(next(line for line in report.splitlines() if "Spent on failures" in line).split()[3:-6])
 
     failed, done = task("failed", error="boom"), task("done")
     send(failed, chat(failed, tokens=(4_000_000, 0)), done, chat(done, tokens=(None, None)), dropped(done))

@@ -27,6 +27,7 @@ _Answer = TypeVar("_Answer", bound="BaseModel")
 
 PIPED_WIDTH = 160
 _NARROW_WIDTH = 120
+_LAST_SPACE = re.compile(r" (?=\S+$)")
 _SECOND_PART = re.compile(r" (?=\+ ~|to [-+$\d])")  # of a cost with what is missing, or of a range
 
 _ADVICE_HEADINGS = (
@@ -110,13 +111,16 @@ def table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]]) -> 
     from rich.table import Column, Table
     from rich.text import Text
 
+    # Figures never wrap, so on a narrow screen a long title or one of two parts would leave no room for the rest.
+    is_narrow = _console().width < _NARROW_WIDTH
     columns = [
-        Column(header[1:], justify="right", no_wrap=True) if header.startswith(">") else Column(header, overflow="fold")
+        Column(_LAST_SPACE.sub("\n", header[1:]) if is_narrow else header[1:], justify="right", no_wrap=True)
+        if header.startswith(">")
+        else Column(header, overflow="fold")
         for header in headers
     ]
     grid = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    # Figures never wrap, so on a narrow screen one of two parts would leave no room for the other columns.
-    breaks = [column.no_wrap and _console().width < _NARROW_WIDTH for column in columns]
+    breaks = [column.no_wrap and is_narrow for column in columns]
     for row in rows:
         cells = (
             _SECOND_PART.sub("\n", cell) if is_broken else cell for cell, is_broken in zip(row, breaks, strict=False)

@@ -18,7 +18,7 @@ def test_the_size_of_the_gaps_is_shown_in_a_run_a_task_and_a_comparison(browser,
     assert browser.rows("#tasks", "Task", "Cost") == [("x", "≥ $1.5000 + ~$0.1000"), ("y", "$0.5000")]
     browser.open(f"{scratch.url}?run=sized-b")
     assert browser.figures()["Spent on failures"][1].startswith("but about $0.0500 is missing; ")
-    assert browser.rows("#reasons", "Cost wasted") == [("~$0.0500",)]
+    assert browser.rows("#reasons", "Cost") == [("~$0.0500",)]
     browser.follow("y")
     assert browser.figures()["Cost"] == ("unknown", "but about $0.0500 is missing")
     assert browser.rows("#calls", "Cost") == [("~$0.0500",)]

@@ -12,8 +12,8 @@ pytestmark = pytest.mark.programs
 def test_an_empty_ledger_says_what_arrived_and_what_to_do(browser, new_server):
     with new_server() as server:
         browser.open(server.url)
-        endpoint = f"OTEL_EXPORTER_OTLP_ENDPOINT={server.url.rstrip('/')} "
-        for way in (endpoint, "spanledger import FILE", "spanledger demo", "instrument()"):
+        endpoint = f"export OTEL_EXPORTER_OTLP_ENDPOINT={server.url.rstrip('/')} "
+        for way in (endpoint, "spanledger import FILE", "spanledger demo", "instrument(database="):
             assert way in browser.text()
         assert browser.texts(".notice") == []
 

@@ -42,7 +42,7 @@ def test_a_run_shows_totals_models_tasks_failures_and_tools(browser, show):
     }
     assert browser.rows("#models", "Model", "Cost", "Calls") == [("big", "$0.1000", "2"), ("small", "$0.008000", "4")]
     assert browser.rows("#tasks", "Task", "Cost")[:2] == [("dear.py", "$0.1000"), ("lead.py", "$0.004000")]
-    assert browser.rows("#reasons", "Reason", "Examples", "Tasks", "Cost wasted") == [
+    assert browser.rows("#reasons", "Reason", "Examples", "Tasks", "Cost") == [
         ("task_failed KeyError: no row 1", "bad1.py bad2.py", "2", "$0.004000")
     ]
     # The result added 6000 - 2000 - 100 tokens to a step whose 6000 input tokens cost $0.042.

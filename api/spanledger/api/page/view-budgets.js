@@ -5,10 +5,11 @@ import { el, sized } from "./dom.js";
 import { count, money, notApplicable, percent, time } from "./format.js";
 import { form, heading, input, link, note, problem, section, warning } from "./layout.js";
 import { Paging } from "./paging.js";
+import { command } from "./shell.js";
 import { name, number, table, word } from "./table.js";
 
 const NEARLY_SPENT_PCT = 80;
-const SET_ONE = "spanledger budgets set --each tag:customer --max-cost 50 --per month";
+const SET_ONE = "budgets set --each tag:customer --max-cost 50 --per month";
 
 const BALANCE_COLUMNS = [
   name("For", (one) => link(spendOf(one), one.name)),
@@ -29,7 +30,9 @@ export async function budgetsView() {
 async function answer() {
   const paging = new Paging("page", 50);
   const { budgets, items, total, hints } = await get("budgets", { where: query.getAll("where").filter(Boolean), ...paging.request });
-  if (!budgets.length) return note("No budget applies. To cap each customer, run ", el("code", SET_ONE), ".");
+  if (!budgets.length) {
+    return note("No budget applies. To cap each customer, run ", el("code", command(SET_ONE, await get("_page/setup"))), ".");
+  }
   const rules = budgets.filter((one) => one.dimension && one.value == null);
   const draw = (rows) => table("Balances", BALANCE_COLUMNS, rows, "Nothing has been spent under it in the current period.");
   return [

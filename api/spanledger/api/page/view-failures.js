@@ -2,12 +2,13 @@
 import { address, query } from "./address.js";
 import { get, path } from "./api.js";
 import { el } from "./dom.js";
-import { costInBrief, costOf, count, time, tokensOf } from "./format.js";
+import { bounded, costInBrief, costOf, count, counted, missingInWords, money, time, tokensOf } from "./format.js";
 import { foldedError, heading, link, note, runLink, section, status, taskLink } from "./layout.js";
 import { Paging } from "./paging.js";
 import { name, number, prose, table, word } from "./table.js";
+import { figure, figures } from "./totals.js";
 
-const ON_CANCELLED = "Cancelled tasks are not listed here, but the waste in a run's view includes them.";
+const ON_CANCELLED = "Cancelled tasks are not listed or counted here. A run's “Spent on failures” includes them.";
 const RUN_COLUMNS = [
   name("Run", (run) => [runLink(run.run_id), foldedError(run.error_message)]),
   number("Tasks", (run) => count(run.seen_count)),
@@ -38,10 +39,22 @@ export async function failuresView() {
   const drawTasks = (tasks) => table("Failed tasks", TASK_COLUMNS, tasks);
   return [
     heading(reason ? "Failures for one reason" : "Failures", { facts }),
+    totalFigures(report),
     reasonsSection(report),
     section("runs", "Latest runs with failures", table("Runs with failures", RUN_COLUMNS, report.runs), cancelled),
     section("tasks", "Failed tasks", paging.show(report.tasks, drawTasks, report.task_count)),
   ];
+}
+
+function totalFigures(report) {
+  const { wasted_cost_usd: usd, missing_cost_usd: missing, complete, gaps } = report;
+  const named = Object.entries(gaps).flatMap(([gap, times]) => (times ? [`${gap.replaceAll("_", " ")}: ${count(times)}`] : []));
+  const lack = missingInWords(usd, missing) ?? `incomplete; ${named.join(", ")}`;
+  return figures(
+    figure("Cost", bounded(money, usd, complete), complete ? "estimated, of all these tasks" : lack),
+    figure("Tokens", tokensOf(report, "wasted_tokens")),
+    figure("Failed tasks", count(report.task_count), counted(report.reason_count, "reason")),
+  );
 }
 
 /** The code and the error of a failed task, or of a reason. */
@@ -59,8 +72,8 @@ const REASON_COLUMNS = [
   prose("Reason", errorOf),
   name("Examples", (reason) => reason.examples.map((task) => el("div", taskLink(task)))),
   number("Tasks", allTasksLink),
-  number("Tokens wasted", (reason) => tokensOf(reason, "wasted_tokens")),
-  number("Cost wasted", (one) => costInBrief(one.wasted_cost_usd, one.missing_cost_usd, one.complete)),
+  number("Tokens", (reason) => tokensOf(reason, "wasted_tokens")),
+  number("Cost", (one) => costInBrief(one.wasted_cost_usd, one.missing_cost_usd, one.complete)),
 ];
 
 export function reasonsSection({ reasons, reason_count }) {

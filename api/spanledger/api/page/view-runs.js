@@ -6,6 +6,7 @@ import { el } from "./dom.js";
 import { costOf, count, missingInWords, money, time, tokensOf } from "./format.js";
 import { form, heading, input, link, note, problem, runLink, section, select, status, statusName, warning } from "./layout.js";
 import { Paging } from "./paging.js";
+import { command, exporterSettings } from "./shell.js";
 import { name, number, table, word } from "./table.js";
 
 const COLUMNS = [
@@ -64,31 +65,36 @@ function costChart(runs) {
   return barChart(bars, { format: money, ends, caption: "One bar for each run below, in the order they began." });
 }
 
+const way = (title, code, ...remark) => el("li.card", el("h2", title), code && el("pre", code), note(remark));
+
 async function emptyLedger() {
-  const { hint } = await get("_page/arrivals");
-  const endpoint = new URL(".", location.href).href.replace(/\/$/, "");
-  const way = (title, code, ...remark) => el("li.card", el("h2", title), el("pre", code), note(remark));
+  const [{ hint }, setup] = await Promise.all([get("_page/arrivals"), get("_page/setup")]);
+  const facts = [["Its database is ", el("code", setup.database)], "Send it some spans in one of these ways, then reload."];
+  const password = setup.needs_password && [" Its password is not shown, so set ", el("code", "PGPASSWORD"), " first."];
+  const direct = ["This writes to the database, so run it on the server's machine or one that reaches it.", password];
   return [
-    heading("The ledger is empty", { facts: ["Send it some spans in one of these ways, then reload."] }),
+    heading("The ledger is empty", { facts }),
     hint && warning(hint),
     el(
       "ul.ways",
-      way(
-        "From any OpenTelemetry exporter",
-        `OTEL_EXPORTER_OTLP_ENDPOINT=${endpoint}\nOTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf`,
-        "If the server has a token, add ",
-        el("code", "OTEL_EXPORTER_OTLP_HEADERS=Authorization=Bearer%20TOKEN"),
-        ".",
-      ),
+      exporterWay(setup),
       way(
         "From Python",
-        "from spanledger.instrumentation import instrument\n\ninstrument()",
-        "Call it once, before the agent runs, with ",
-        el("code", "SPANLEDGER_DATABASE"),
-        " set to this server's database.",
+        `from spanledger.instrumentation import instrument\n\ninstrument(database=${JSON.stringify(setup.database)})`,
+        "Call it once, before the agent runs. ",
+        direct,
       ),
-      way("From a file of spans", "spanledger import FILE", "Give it this server's ", el("code", "--db"), "."),
+      way("From a file of spans", command("import FILE", setup), direct),
       way("Just to look around", "spanledger demo", "A scripted agent, with no key or network. It keeps a ledger of its own."),
     ),
   ];
+}
+
+function exporterWay(setup) {
+  const title = "From any OpenTelemetry exporter";
+  if (!setup.is_open && !setup.token_variable) {
+    return way(title, null, "No token of this server can send. Start it with ", el("code", "SPANLEDGER_INGEST_TOKEN"), " too.");
+  }
+  const token = setup.token_variable && [" First set ", el("code", setup.token_variable), " there, as it is on the server."];
+  return way(title, exporterSettings(setup), "Paste this into the shell that then starts the agent.", token);
 }

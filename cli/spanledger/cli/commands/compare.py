@@ -20,18 +20,18 @@ _Formatter = Callable[[float | None], str]
 _FIGURES: dict[str, tuple[str, _Formatter]] = {
     "estimated_cost_usd": ("Cost", money),
     "total_tokens": ("Tokens", count),
-    "total_input_tokens": ("  input", count),
-    "total_output_tokens": ("  output", count),
-    "cached_input_tokens": ("  read from cache", count),
+    "total_input_tokens": ("Input tokens", count),
+    "total_output_tokens": ("Output tokens", count),
+    "cached_input_tokens": ("Cached input tokens", count),
     "llm_step_count": ("Model calls", count),
     "tool_call_count": ("Tool calls", count),
     "task_count": ("Tasks", count),
-    "failed_count": ("  failed", count),
-    "cache_hit_pct": ("Cache hits", percent),
-    "wasted_cost_usd": ("Failed and cancelled work", money),
+    "failed_count": ("Failed tasks", count),
+    "cache_hit_pct": ("Cache hit rate", percent),
+    "wasted_cost_usd": ("Spent on failures", money),
     "avg_cost_per_task_usd": ("Cost per task", money),
     "avg_tokens_per_task": ("Tokens per task", count),
-    "avg_duration_ms": ("Time per task", duration),
+    "avg_duration_ms": ("Duration per task", duration),
     "fallback_count": ("Fallbacks", count),
     "wall_time_ms": ("Wall time", duration),
     "elapsed_ms": ("Model time", duration),
@@ -45,7 +45,7 @@ _PARTS = {
 }
 _SIGNS: "dict[Bound, str]" = {"exact": "", "at_least": "≥ ", "at_most": "≤ ", "approximate": "≈ "}
 _MISSING = "  with missing"
-_SPEND = (">A", ">B", ">Change", ">Tokens")
+_SPEND = (">Cost in A", ">Cost in B", ">Change", ">Change in tokens")
 
 
 class _Table(NamedTuple):
@@ -130,13 +130,15 @@ def _described(side: "Side", name: str) -> str:
 def _tables(found: "Comparison", as_text: Callable[[str], str]) -> Iterator[_Table]:
     """The tables of a comparison. `as_text` makes users' text safe for the terminal or for Markdown."""
     yield _Table(
-        "Totals", ("", ">A", ">B", ">Change", ">%"), [row for one in found.changes for row in _figure_rows(one)]
+        "Side by side",
+        ("Figure", ">A", ">B", ">Change", ">Relative"),
+        [row for one in found.changes for row in _figure_rows(one)],
     )
     parts: list[tuple[str, ...]] = []
     for part in found.parts:
         name = _PARTS[part.name] + (f" ({part.subject_count:,})" if part.subject_count else "")
         parts += _spend_rows(part, name, *map(count, (part.a_task_count, part.b_task_count)))
-    yield _Table("Where the change comes from", ("", ">Tasks in A", ">Tasks in B", *_SPEND), parts)
+    yield _Table("Where the change comes from", ("Part", ">Tasks in A", ">Tasks in B", *_SPEND), parts)
     for title, subjects, whole in (
         ("Subjects that moved most", found.subjects, found.changed_count),
         ("New subjects, only in B", found.added_subjects, found.only_in_b_count),

@@ -146,9 +146,10 @@ def check(analytics: opt.AnalyticsUrl = None, db: opt.Db = opt.DEFAULT_DB) -> No
     if found.agrees:
         say(f"The copy agrees with the ledger on {plural(found.equal, 'task')}.", "green")
     if found.waiting:
-        say(f"The copy is behind on {plural(found.waiting, 'task')}. Run `spanledger analytics fill`.")
+        say(f"The copy is behind on {plural(found.waiting, 'task')}. Run `analytics fill` with the same options.")
     if found.wrong:
-        say(f"The copy is wrong on {plural(found.wrong, 'task')}. Run `spanledger analytics fill --fresh`.", "bold red")
+        remedy = "Run `analytics fill --fresh` with the same options."
+        say(f"The copy is wrong on {plural(found.wrong, 'task')}. {remedy}", "bold red")
     raise typer.Exit(0 if found.agrees else 1)
 
 

@@ -33,6 +33,7 @@ from spanledger.ledger.reports.wording import (
     count,
     duration,
     money,
+    nonzero_flags,
     plural,
     status_name,
     time_of,
@@ -236,6 +237,8 @@ def _show_answer(answer: "UsageReport | TaskPage", form: str) -> None:
         _write_csv(answer_rows(answer, answer.items))
         if isinstance(answer, TaskPage) and len(answer.items) < answer.task_count:
             complain(f"These are {len(answer.items):,} of {answer.task_count:,} tasks. See --limit and --offset.")
+        if isinstance(answer, UsageReport) and not answer.total.complete:  # a run's own gaps are in no row
+            complain(f"Incomplete: spend may be missing ({nonzero_flags(answer.total.gaps)}).")
     elif isinstance(answer, TaskPage):
         show(answer, _show_tasks, as_json=form == "json")
     else:

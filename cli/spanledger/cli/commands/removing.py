@@ -1,6 +1,5 @@
 """`prune` and `erase`, which show what they will remove, ask, remove it, and sweep up after it."""
 
-import shlex
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -98,7 +97,7 @@ def erase(
         if set().union(*(one.allowed for one in selection.where)) == {None}:  # as from `user=$ID` if that is not set
             raise BadInput("A filter with no value names nobody. It would match every task that lacks such a value.")
         extent = ledger.removal_extent(selection, 0)
-        _show_erase_plan(extent)
+        _show_erase_plan(extent, db)
         # Spans that came after an earlier erasure match nothing, and may yet have left traces in freed space.
         if not dry_run and (not extent.is_empty or yes or is_sweep_due(store)):
             _remove(store, copy, selection, content_only=True, yes=yes, is_empty=extent.is_empty)
@@ -174,8 +173,10 @@ def _show_prune_plan(extent: "PruneExtent", *, content_only: bool) -> None:
     _show_the_rest(opening, extent, "delete")
 
 
-def _show_erase_plan(extent: "PruneExtent") -> None:
+def _show_erase_plan(extent: "PruneExtent", db: str) -> None:
     """Prints only numbers, since the id of a run or a session may name the person."""
+    from spanledger.ledger.reports.advice import ShellCommands
+
     opening = "To erase: the message text, error messages and names of "
     if extent.task_count:
         say(f"{opening}{_tasks(extent)}, in {plural(extent.run_count, 'run')}. Their figures stay.")
@@ -184,7 +185,7 @@ def _show_erase_plan(extent: "PruneExtent") -> None:
             say(f"The id of {plural(shared, kind)} stays, because other tasks have it too.")
     _show_lowered_balances(extent)
     for dimension, period in sorted({(one.dimension, one.period) for one in extent.naming_budgets}):
-        command = f"spanledger budgets remove --where {shlex.quote(f'{dimension}=NAME')} --per {period}"
+        command = ShellCommands(db).remove_budget(f"{dimension}=NAME", period)
         say(f"A budget has one of these names, and keeps it until you run `{command}`.", "yellow")
     _show_the_rest(opening, extent, "erase")
 

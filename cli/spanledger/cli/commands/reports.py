@@ -1,5 +1,6 @@
 """`report`, `failures` and `tools`, which report on one run or session."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
@@ -22,15 +23,19 @@ from spanledger.cli.terminal import (
 )
 from spanledger.ledger import BadInput
 from spanledger.ledger.reports.wording import (
+    at_least,
     call_cost_cell,
     cost_cell,
     cost_in_brief,
+    cost_in_words,
     cost_of,
     count,
     duration,
     money,
+    nonzero_flags,
     percent,
     plural,
+    status_name,
     time_of,
     tokens_of,
     waste_in_words,
@@ -116,10 +121,11 @@ def failures(
         spanledger failures nightly-42
     """
     from spanledger.ledger import Ledger
+    from spanledger.ledger.reports.advice import ShellCommands
 
     with Ledger(db) as ledger:
         found = ledger.failures(run, reason=reason, limit=limit, offset=offset)
-    show(found, _show_failures, as_json=as_json)
+    show(found, partial(_show_failures, partial(ShellCommands(db).failures, run)), as_json=as_json)
 
 
 @command()
@@ -134,24 +140,26 @@ def tools(run: opt.RunId = None, as_json: opt.AsJson = False, db: opt.Db = opt.D
         spanledger tools nightly-42
     """
     from spanledger.ledger import Ledger
+    from spanledger.ledger.reports.advice import ShellCommands
 
     with Ledger(db) as ledger:
-        show(ledger.tools(run), _show_tools, as_json=as_json)
+        show(ledger.tools(run), partial(_show_tools, ShellCommands(db).report), as_json=as_json)
 
 
 def show_run(ledger: "Ledger", run: "RunSummary") -> None:
     from spanledger.ledger.accounting.tasks.outcome import STATUSES
 
     remark = "" if run.outcome == run.status else " (it ran to its end, but no task succeeded)"
-    say(f"Run {one_line(run.run_id, 600)}: {run.outcome}{remark}", "bold red" if run.outcome == "failed" else "bold")
-    header = [("Began", f"{when(run.started_at)} UTC")]
+    title = f"Run {one_line(run.run_id, 600)}: {status_name(run.outcome)}{remark}"
+    say(title, "bold red" if run.outcome == "failed" else "bold")
+    header = [("Started", f"{when(run.started_at)} UTC")]
     header += [("Error", one_line(run.error_message))] if run.error_message else []
     if not run.task_count:
         facts(*header)
         say("This run has no tasks.")
         show_advice(run.advice, went_well=run.outcome == "completed")
         return
-    statuses = ", ".join(f"{run[f'{name}_count']:,} {name}" for name in STATUSES if run[f"{name}_count"])
+    statuses = ", ".join(f"{run[f'{name}_count']:,} {status_name(name)}" for name in STATUSES if run[f"{name}_count"])
     missing_each = run.missing_cost_usd and run.missing_cost_usd / run.task_count
     cost_each = cost_in_brief(run.avg_cost_per_task_usd, missing_each, complete=run.complete)
     average = f"{cost_each}, {tokens_of(run, 'avg_tokens_per_task')} tokens, {duration(run.avg_duration_ms)}"
@@ -197,29 +205,26 @@ def _show_expensive_tasks(ledger: "Ledger", run: "RunSummary") -> None:
 
 
 def _cost_table(title: str, rows: "list[UsageRow]") -> None:
-    headers = ("Subject", "Status", ">Steps", ">Tokens", ">Time", ">Cost")
+    headers = ("Task", "Status", ">Model calls", ">Tokens", ">Duration", ">Cost")
     task_table(title, headers, (row for row in rows if row.status != "skipped"))
 
 
 def _total_facts(totals: "Aggregate", why_failed: str = "") -> list[tuple[str, str]]:
-    cache = (("read from cache", totals.cached_input_tokens), ("written to it", totals.cache_write_tokens))
-    spent_on = " on failed and cancelled tasks"
+    cache = (("cached", totals.cached_input_tokens), ("written to the cache", totals.cache_write_tokens))
     return [
         ("Cost", cost_of(totals)),
         ("Tokens", tokens_of(totals)),
         ("  input", count(totals.total_input_tokens) + _parts(*cache)),
         ("  output", count(totals.total_output_tokens) + _parts(("reasoning", totals.reasoning_tokens))),
-        (
-            "Calls",
-            f"{totals.llm_step_count:,} to models{_failed(totals)}{why_failed}, {totals.tool_call_count:,} to tools",
-        ),
-        ("Cache hits", f"{percent(totals.cache_hit_pct)} of input; saved {money(totals.cache_savings_usd)}"),
-        ("Wasted", waste_in_words(totals, totals.wasted_gaps, totals.wasted_missing_cost_usd, spent_on)),
+        ("Model calls", f"{totals.llm_step_count:,}{_failed(totals)}{why_failed}"),
+        ("Tool calls", count(totals.tool_call_count)),
+        ("Cache hit rate", f"{percent(totals.cache_hit_pct)} of input; saving: {money(totals.cache_savings_usd)}"),
+        ("Spent on failures", waste_in_words(totals)),
     ]
 
 
 def _failed(totals: "Totals") -> str:
-    return f", {totals.failed_llm_step_count:,} failed" if totals.failed_llm_step_count else ""
+    return f", {totals.failed_llm_step_count:,} more failed" if totals.failed_llm_step_count else ""
 
 
 def _parts(*parts: tuple[str, int | None]) -> str:
@@ -235,7 +240,7 @@ def _show_session(usage: "SessionUsage") -> None:
     order = {task_id: position for position, task_id in enumerate(numbers)}
     say(f"Session {one_line(session.session_id, 600)}", "bold")
     facts(
-        ("Mode", one_line(session.tool_invocation_mode) or "not declared"),
+        ("Architecture", one_line(session.tool_invocation_mode) or "not declared"),
         ("Turns", count(session.turn_count - session.nested_count) + nested),
         *_total_facts(session),
         ("Fallbacks", count(session.fallback_count)),
@@ -244,11 +249,11 @@ def _show_session(usage: "SessionUsage") -> None:
     )
     table(
         f"Turns{part_shown(usage.offset, len(usage.turns), usage.turn_count)}",
-        (">#", "Status", ">Calls", ">Tools", ">Fallbacks", ">Tokens", ">Wall time", ">Cost"),
+        (">Turn", "Status", ">Calls", ">Tool calls", ">Fallbacks", ">Tokens", ">Wall time", ">Cost"),
         (
             (
                 _number(turn),
-                "in progress" if turn.status == "open" else turn.status,
+                status_name(turn.status),
                 *map(count, (turn.call_count, turn.tool_call_count, turn.fallback_count)),
                 tokens_of(turn),
                 duration(turn.wall_time_ms),
@@ -259,7 +264,7 @@ def _show_session(usage: "SessionUsage") -> None:
     )
     table(
         f"Calls{part_shown(usage.offset, len(usage.calls), usage.call_count)}",
-        ("Agent", "Kind", "Model or tool", ">Tokens", ">Time", ">Cost"),
+        ("Agent", "Kind", "Model or tool", ">Tokens", ">Duration", ">Cost"),
         (
             (
                 *map(one_line, (call.agent, call.call_kind, call.model_name or call.tool_name)),
@@ -272,7 +277,7 @@ def _show_session(usage: "SessionUsage") -> None:
     )
     table(
         "Sub-agents",
-        (">Turn", "Name", "Tool call", "Status", ">Tokens", ">Time"),
+        (">Turn", "Sub-agent", "Tool call id", "Tool status", ">Tokens", ">Duration"),
         (
             (
                 numbers.get(one.task_id, "-"),
@@ -291,18 +296,23 @@ def _number(turn: "Turn") -> str:
     return f"in {turn.turn_number}" if turn.nested else str(turn.turn_number)
 
 
-def _show_failures(report: "FailureReport") -> None:
+def _show_failures(command_for_reason: Callable[[str], str], report: "FailureReport") -> None:
     if not report.runs:
-        say("Nothing failed.")
+        say(
+            "Nothing failed." if report.complete else f"Nothing is known to have failed ({nonzero_flags(report.gaps)})."
+        )
         return
     say(f"{plural(report.task_count, 'failed task')}, for {plural(report.reason_count, 'reason')}.", "bold")
+    facts(*_spend_facts(report))
+    if not report.complete:
+        say(f"Incomplete; {nonzero_flags(report.gaps)}. A run's report says what to do.", "yellow")
     table(
-        "Runs",
-        ("Run", "Status", ">Seen", ">OK", ">Failed", ">Cancelled", "Began (UTC)", "Error"),
+        "Latest runs with failures",
+        ("Run", "Status", ">Tasks", ">OK", ">Failed", ">Cancelled", "Started (UTC)", "Error"),
         (
             (
                 one_line(run.run_id),
-                run.outcome,
+                status_name(run.outcome),
                 *map(count, (run.seen_count, run.ok_count, run.failed_count, run.cancelled_count)),
                 when(run.started_at),
                 one_line(run.error_message),
@@ -312,11 +322,19 @@ def _show_failures(report: "FailureReport") -> None:
     )
     for reason in report.reasons:
         _show_reason(reason)
+        say(f"  All its tasks: {command_for_reason(reason.reason_id)}", "dim")
     if len(report.reasons) < report.reason_count:
         say(f"\nThese are the {len(report.reasons):,} most common of {report.reason_count:,} reasons.")
     if any(run.cancelled_count for run in report.runs):
-        say("\nCancelled tasks are not listed here, but the waste in a run's report includes them.")
+        say("\nCancelled tasks are not listed or counted here. A run's “Spent on failures” includes them.")
     _show_failed_tasks(report)
+
+
+def _spend_facts(failed: "FailureReport | FailureReason") -> list[tuple[str, str]]:
+    return [
+        ("Cost", cost_in_words(failed.wasted_cost_usd, failed.missing_cost_usd, complete=failed.complete)),
+        ("Tokens", at_least(count(failed.wasted_tokens), complete=not failed.gaps.hide("tokens"))),
+    ]
 
 
 def _show_reason(reason: "FailureReason") -> None:
@@ -325,9 +343,8 @@ def _show_reason(reason: "FailureReason") -> None:
     say(f"{reason.count:,} x {one_line(reason.diagnostic_code)}", "bold")
     facts(
         ("  Error", ": ".join(filter(None, (one_line(reason.error_type), one_line(reason.message, 400))))),
-        ("  Wasted", waste_in_words(reason, reason.gaps, reason.missing_cost_usd)),
+        *((f"  {name}", value) for name, value in _spend_facts(reason)),
         ("  Examples", "\n".join(examples)),
-        ("  All its tasks", f"--reason {reason.reason_id}"),
     )
 
 
@@ -335,17 +352,17 @@ def _show_failed_tasks(report: "FailureReport") -> None:
     if report.task_count and not report.tasks:
         say(f"\nThere are no failed tasks at --offset {report.offset}.")
     title = f"Failed tasks{part_shown(report.offset, len(report.tasks), report.task_count)}"
-    task_table(title, ("Run", "Subject", ">Task", "Code", ">Tokens", ">Cost"), report.tasks)
+    task_table(title, ("Run", "Task", ">Id", "Code", ">Tokens", ">Cost"), report.tasks)
 
 
-def _show_tools(report: "ToolReport") -> None:
+def _show_tools(command_for_run: Callable[[str], str], report: "ToolReport") -> None:
     if not report.items:
         say(f"The run {report.run_id!r} has no tool calls.")
         return
     tool_table(f"Tools of run {one_line(report.run_id)}", report.items)
     say()
-    say(f"* Input tokens due to the tool's results. {report.method}", "dim")
+    say(f"* An estimate. {report.method}", "dim")
     if any(tool.inferred_count for tool in report.items):
         say("≤ marks the time from a model's answer to the next request, where no span timed the tool.", "dim")
     if not report.complete:
-        say("The run is incomplete; `spanledger report` says what is missing.", "yellow")
+        say(f"The run is incomplete. To see what is missing, run:\n{command_for_run(report.run_id)}", "yellow")

@@ -117,19 +117,16 @@ def _change(alternative: "Alternative") -> str:
 
 
 def _show_other_costs(report: "SavingsReport") -> None:
-    rows = [
-        (f"Results of {one_line(one.name) or 'an unnamed tool'}", count(one.call_count), f"~{money(one.cost_usd)}")
-        for one in report.tools
-    ]
-    rows += [(f"Failed calls: {_reason(one)}", count(one.count), _cost(one)) for one in report.failed_calls]
+    tools = [(one_line(one.name) or "(no name)", count(one.call_count), money(one.cost_usd)) for one in report.tools]
+    table("Tools whose results cost most", ("Tool", ">Calls", ">Result cost (estimate)"), tools)
+    if tools and report.tools_sample_pct:
+        say(f"The figures are scaled up from a sample with {percent(report.tools_sample_pct)} of the cost.", "dim")
+    failures = [(f"Failed calls: {_reason(one)}", count(one.count), _cost(one)) for one in report.failed_calls]
     if (tasks := report.failed_tasks).count:
-        rows.append(("Failed and cancelled tasks", count(tasks.count), _cost(tasks)))
-    table("Other costs, which are not in the saving and may overlap", ("What", ">Count", ">Cost"), rows)
-    if report.tools and report.tools_sample_pct:
-        say(
-            f"The tools' figures are scaled up from a sample with {percent(report.tools_sample_pct)} of the cost.",
-            "dim",
-        )
+        failures.append(("Failed and cancelled tasks", count(tasks.count), _cost(tasks)))
+    table("Retries and failures", ("What", ">Count", ">Cost"), failures)
+    if tools or failures:
+        say("\nThese costs are not counted in the saving, and may overlap.", "dim")
 
 
 def _cost(failed: "FailedCalls | FailedTasks") -> str:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -25,6 +26,8 @@ _FETCH_BATCHES = (
     "A batch's results are not all in, so their cost is in no total. Once the batch has ended, fetch them in a process"
     " that has called `instrument()`, or run `spanledger import FILE --batch ID`."
 )
+
+_SECRET_OPTION = re.compile(r"password|pwd|secret|token|_key$", re.IGNORECASE)
 
 CHUNKS_SAMPLED = 50
 ORIGINS_NAMED = 5
@@ -163,8 +166,11 @@ class ShellCommands:
     def report(self, run_id: str) -> str:
         return self._command("report", run_id, {})
 
-    def failures(self, run_id: str) -> str:
-        return self._command("failures", run_id, {})
+    def failures(self, run_id: str | None, reason_id: str | None = None) -> str:
+        return self._command("failures", run_id, {"reason": reason_id})
+
+    def remove_budget(self, where: str, period: str) -> str:
+        return self._command("budgets remove", None, {"where": where, "per": period})
 
     def find(self, options: Mapping[str, object], where: Iterable[str]) -> str:
         return " ".join([self._command("find", None, options), *(f"--where {shlex.quote(term)}" for term in where)])
@@ -193,14 +199,20 @@ class ShellCommands:
 
 def _db_argument(database: Location) -> str:
     """The value for `--db`, never with a password. PostgreSQL's client then looks in PGPASSWORD and ~/.pgpass."""
+    public, lacks_secret = public_location(database)
+    if lacks_secret and _is_same_database(os.environ.get("SPANLEDGER_DATABASE", ""), url_of(database)):
+        return '"$SPANLEDGER_DATABASE"'
+    return shlex.quote(public)
+
+
+def public_location(database: Location) -> tuple[str, bool]:
+    """The database's path or URL without its secrets, and whether it had any."""
     url = url_of(database)
     if url.get_backend_name() == "sqlite":
-        return shlex.quote(str(url.database))
-    secret = [key for key in url.query if "password" in key.lower()]
-    if (url.password or secret) and _is_same_database(os.environ.get("SPANLEDGER_DATABASE", ""), url):
-        return '"$SPANLEDGER_DATABASE"'
+        return str(url.database), False
+    secret = list(filter(_SECRET_OPTION.search, url.query))
     public = url._replace(drivername="postgresql", password=None).difference_update_query(secret)
-    return shlex.quote(public.render_as_string())
+    return public.render_as_string(), bool(url.password or secret)
 
 
 def _is_same_database(setting: str, url: Location) -> bool:

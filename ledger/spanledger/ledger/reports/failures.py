@@ -12,8 +12,8 @@ from spanledger.ledger.models import FailureReport, figures_only
 from spanledger.ledger.reports.parameters import Paging
 from spanledger.ledger.reports.runs import read_runs
 from spanledger.ledger.reports.tasks import TraceViewer, row_of
-from spanledger.ledger.reports.totals import FieldValues, waste_of
-from spanledger.ledger.store import FailedTask, Snapshot
+from spanledger.ledger.reports.totals import FieldValues, usd, waste_of, with_lost_spans
+from spanledger.ledger.store import FailedTask, Question, Snapshot, TimeRange
 from spanledger.ledger.sums import Sums, add_up
 from spanledger.ledger.text import hex_digest
 
@@ -65,9 +65,7 @@ class _Reason:
             "error_type": first.error_type,
             "message": first.error_message,
             "count": len(self.tasks),
-            **waste_of([self.sums]),
-            "complete": not self.sums.gaps(),
-            "gaps": self.sums.gaps(),
+            **_spend([self.sums], Sums()),
             "examples": [{"subject_path": task.subject_path, "task_id": task.task_id} for task in self.examples],
         }
 
@@ -89,6 +87,7 @@ def failure_report(
     keys = [task.task_key for task in ordered[page.offset : page.offset + page.limit]]
     by_key = {task.id: task for task in snapshot.tasks.with_keys(keys, with_steps=False)}
     ranked = sorted(reasons, key=lambda one: (-len(reasons[one].tasks), -(reasons[one].sums.cost_nanos or 0)))
+    gaps_of_runs = snapshot.run_gaps.matching(Question(window=TimeRange(run_id=run_id))).values()
     return FailureReport.model_validate(
         {
             "runs": [
@@ -100,9 +99,16 @@ def failure_report(
             "tasks": [row_of(by_key[key], viewer) for key in keys],
             "reason_count": len(reasons),
             "task_count": len(ordered),
+            **_spend([one.sums for one in reasons.values()], add_up(Sums(**gaps) for gaps in gaps_of_runs)),
             **vars(page),
         }
     )
+
+
+def _spend(failed: list[Sums], gaps_of_no_task: Sums) -> FieldValues:
+    whole = with_lost_spans(failed, gaps_of_no_task)
+    gaps = whole.gaps()
+    return {**waste_of(failed), "missing_cost_usd": usd(whole.missing_cost_nanos()), "complete": not gaps, "gaps": gaps}
 
 
 def _reasons(snapshot: Snapshot, run_id: str | None) -> dict[str, _Reason]:

@@ -44,13 +44,17 @@ def waste_of(parts: Sequence[Sums]) -> FieldValues:
     }
 
 
+def with_lost_spans(wasted: Sequence[Sums], gaps_of_no_task: Sums) -> Sums:
+    """Lost spans may be those of a failed task. Work that is still going on has not failed."""
+    return add_up([replace(gaps_of_no_task, open_runs=0), *wasted])
+
+
 def aggregate_of(by_status: Sequence[StatusSums], gaps_of_no_task: Sums) -> FieldValues:
     sums = add_up([gaps_of_no_task, *(one.sums for one in by_status)]).stated()
     counts = {one.status: one.task_count for one in by_status}
     task_count, fields = sum(counts.values()), totals_of(sums)
     wasted = [one.sums for one in by_status if one.status in ("failed", "cancelled")]
-    # Lost spans may be those of a failed task. Work that is still going on has not failed.
-    with_lost = add_up([replace(gaps_of_no_task, open_runs=0), *wasted])
+    with_lost = with_lost_spans(wasted, gaps_of_no_task)
     awaiting = total(*(one.sums.calls_without_parent for one in by_status if one.status == "open"))
     ends = [one.ended_ns for one in by_status]
     cached, duration_ms = sums.cached_input_tokens, total(*(one.duration_ms for one in by_status))

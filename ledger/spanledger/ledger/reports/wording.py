@@ -6,7 +6,7 @@ from decimal import ROUND_HALF_UP, Decimal, localcontext
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # the commands import this module at start-up
-    from spanledger.ledger.models import Aggregate, Call, FailureReason, Gaps, Totals
+    from spanledger.ledger.models import Aggregate, Call, Totals
 
 UNKNOWN = "unknown"
 
@@ -41,6 +41,11 @@ def duration(ms: float | None) -> str:
 
 def when(moment: datetime | None) -> str:
     return "-" if moment is None else f"{moment:%Y-%m-%d %H:%M:%S}"
+
+
+def status_name(status: str) -> str:
+    """The page has the same words."""
+    return "in progress" if status == "open" else status.replace("_", " ")
 
 
 def plural(number: int, noun: str) -> str:
@@ -98,12 +103,11 @@ def tokens_of(totals: "Totals", name: str = "total_tokens") -> str:
     return at_least(count(totals[name]), complete=not totals.gaps.hide("tokens"))
 
 
-def waste_in_words(
-    waste: "Aggregate | FailureReason", gaps: "Gaps", missing_usd: float | None, spent_on: str = ""
-) -> str:
-    cost = at_least(money(waste.wasted_cost_usd), complete=not gaps.hide("cost"))
-    tokens = at_least(count(waste.wasted_tokens), complete=not gaps.hide("tokens"))
-    return f"{cost} and {tokens} tokens{spent_on}{_missing(waste.wasted_cost_usd, missing_usd)}"
+def waste_in_words(totals: "Aggregate") -> str:
+    cost = at_least(money(totals.wasted_cost_usd), complete=not totals.wasted_gaps.hide("cost"))
+    tokens = at_least(count(totals.wasted_tokens), complete=not totals.wasted_gaps.hide("tokens"))
+    missing = _missing(totals.wasted_cost_usd, totals.wasted_missing_cost_usd)
+    return f"{cost} and {tokens} tokens on failed and cancelled tasks{missing}"
 
 
 def _missing(usd: float | None, missing_usd: float | None) -> str:

@@ -43,6 +43,21 @@ def test_a_session_inside_a_task_adds_tags_and_changes_none(tracing):
     assert rows(tracing)[0].tags == {"team": "task", "plan": "free"}
 
 
+def test_calls_belong_to_the_innermost_block_inside_a_task(tracing):
+    with run("r", tags={"team": "run"}), task(tags={"team": "task", "plan": "task"}, user="ada"):
+        spend()
+        with session("s", tags={"team": "session", "plan": "session"}, user="bo"):
+            spend()
+            spend()
+        spend()
+    assert rows(tracing)[0].tags == {"team": "task", "plan": "task"}
+    groups = tracing.ledger.usage(["tag:team", "tag:plan", "user"]).items
+    assert {tuple(one.keys.values()): one.llm_step_count for one in groups} == {
+        ("task", "task", "ada"): 2,
+        ("session", "session", "bo"): 2,
+    }
+
+
 def test_the_innermost_user_is_on_every_span(tracing, exported):
     with session("s", user="ada"):
         with task():

@@ -85,6 +85,19 @@ def test_each_customer_has_a_balance_which_outlasts_the_process(store, database,
     assert (total.llm_step_count, total.failed_llm_step_count, total.complete) == (16, 0, True)
 
 
+def test_a_session_inside_a_task_spends_its_own_customers_budget(store, database, ledger, ask):
+    set_budget(store, 0.01, each="tag:customer")
+    tracing = instrument(database)
+    with task(tags=ACME):
+        with session("s", tags={"customer": "bolt"}):
+            ask()
+            with pytest.raises(BudgetExceeded, match="bolt"):
+                ask()
+        assert remaining() == 0.01
+    assert tracing.flush()
+    assert balances(ledger)["tag:customer=bolt", "month"] == 0.01
+
+
 def test_a_call_counts_once_before_and_after_the_ledger_has_it(store, database, send, ask):
     set_budget(store, 1, each="tag:customer")
     tracing = instrument(database)

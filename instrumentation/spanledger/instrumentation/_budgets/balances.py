@@ -116,8 +116,8 @@ class StoredBudgets:
         for dimension, name in self._attributes.items():
             value = name and (
                 (given and given.get(name))
-                or (scope.task and scope.task.labels.get(name))
                 or scope.labels.get(name)
+                or (scope.task and scope.task.labels.get(name))
                 or _as_stored(name, inherited_attribute(trace.get_current_span(), name))
             )
             if value := value or self.of_resource.get(dimension):

@@ -18,7 +18,7 @@ from spanledger.instrumentation._export.sdk_spans import attributes_of, opens_a_
 from spanledger.instrumentation._export.writer import MAX_QUEUE_SPANS, SpanWriter, running_writers
 from spanledger.instrumentation._shared.faults import contain_faults, logger
 from spanledger.instrumentation._shared.runtime import content_from_environment, keep_latest, runtime
-from spanledger.instrumentation._shared.scope import OpenTask, current_scope, labels_of
+from spanledger.instrumentation._shared.scope import OpenTask, current_scope, labels_for_nested_tasks, labels_of
 from spanledger.instrumentation._shared.span_text import content_by_span_id, error_by_span_id
 from spanledger.ledger import BadInput, Ledger, StoreUnavailable
 from spanledger.ledger import attributes as names
@@ -179,16 +179,19 @@ def inherited_attribute(span: object, name: str) -> object:
 def _labels_for(span: Span, own: dict[str, Any], parent: trace.Span) -> dict[str, Any]:
     scope, context, above = current_scope.get(), span.get_span_context(), parent.get_span_context()
     task, labels = scope.task, dict(labels_of(scope))
+    within_task = labels
     if task is None or task.trace_id != context.trace_id:
-        task, inherited = _open_spans.get(above.span_id, (None, {}))
-        labels = inherited | labels
+        task, within_task = _open_spans.get(above.span_id, (None, {}))
+        labels = within_task | labels
     added: dict[str, Any] = dict(labels)
     if names.SESSION_ID in labels:
         added[_CONVERSATION_ID] = labels[names.SESSION_ID]
     if task and names.TASK_ID not in own:
-        added |= {**task.labels, names.TASK_INHERITED: True}
+        # A block that was opened inside the task overrules its tags and its user.
+        of_task = {name: within_task.get(name, value) for name, value in task.labels.items()}
+        added |= {**of_task, names.TASK_INHERITED: True}
         if len(_open_spans) < _MAX_OPEN_SPANS:
-            _open_spans[context.span_id] = (task, labels)
+            _open_spans[context.span_id] = (task, labels_for_nested_tasks(labels, of_task))
             task.open_spans[context.span_id] = span
     if isinstance(parent, ReadableSpan):
         # The ledger would learn these from the ancestor only when that ends, and never if the process is killed.

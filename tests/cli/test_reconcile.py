@@ -25,7 +25,10 @@ def test_it_begins_with_the_totals_and_exits_by_whether_they_agree(cli, send, fi
     send(*map(span_of, [BILL[0], BILL[1], BILL[3]]))
     result = cli("reconcile", *files)
     assert result.status == 1
-    assert result.words.startswith("Billed $1.8000 Ledger $1.3500 Difference $0.4500 Accounted for 75.0% of the bill")
+    assert result.words.startswith(
+        "Billed $1.8000 Ledger $1.3500 Shortfall $0.4500 billed, and not in the ledger"
+        " Excess $0.00 in the ledger, and not billed Accounted for 75.0% of the bill"
+    )
     assert f"2026-12-15 anthropic {SONNET} 220,000 110,000 $0.9000 $0.4500 calls_missing" in result.words
     assert "output tokens 20,000 billed, 10,000 in the ledger" in result.words
     assert cli("reconcile", *files, "--tolerance", "50%").status == 0
@@ -38,12 +41,12 @@ def test_it_begins_with_the_totals_and_exits_by_whether_they_agree(cli, send, fi
 
 
 def test_a_discount_is_set_by_the_commands_that_it_prints(cli, send, files):
-    bill = bill_of(billed(SONNET, share=Decimal("0.8")))
+    bill = bill_of(*(billed(day=day, share=Decimal("0.8")) for day in range(3)))
     send(*map(span_of, bill))
-    files[1].write_text(anthropic.console_costs(bill), encoding="utf-8")
+    files[1].write_text(openai.json_download(openai.buckets(bill, "costs", DAYS)), encoding="utf-8")
     printed = [shlex.split(line) for line in cli("reconcile", files[1]).out.splitlines() if "  spanledger " in line]
     assert [cli(*words[1:]).status for words in printed] == [0, 0]
-    assert cli("reconcile", files[1]).words.startswith("Billed $0.3600 Ledger $0.3600")
+    assert cli("reconcile", files[1]).words.startswith("Billed $0.1080 Ledger $0.1080")
 
 
 def test_bad_input_exits_with_2_and_one_line(cli, store, files):

@@ -1,15 +1,22 @@
-"""The commands that `reconcile` advises, pasted as they are, make the ledger agree with the bill."""
+"""The commands that `reconcile` advises, pasted as they are, give the prices that were charged, and no others."""
 
+import random
 import shlex
+from dataclasses import replace
 from decimal import Decimal
 
 import pytest
 
+from tests.support.billing import openai_exports as openai
+from tests.support.billing.bill import days_from
 from tests.support.billing.formats import all_formats
-from tests.support.billing.recorded import DAYS, HAIKU, MINI, ROUTED, SMALL, SONNET, bill_of, billed, span_of
+from tests.support.billing.recorded import DAYS, HAIKU, MINI, ROUTED, SMALL, SONNET, START, bill_of, billed, span_of
 from tests.support.provider import Usage
 
-CLAUDE, GPT = Usage(150_000, 10_000, 40_000, 20_000), Usage(150_000, 10_000, 40_000)
+# So much output that the Console's cents show a discount. The mix of tokens differs from day to day.
+CLAUDE = [Usage(150_000, 900_000 + day * 400_000, 40_000, 20_000) for day in range(3)]
+GPT = [Usage(150_000, 10_000, 40_000)] * 3
+LARGE, WEEK = "gpt-5-2025-08-07", days_from(START.date(), 7)
 CONSOLE, ADMIN, OPENAI = "Anthropic both CSVs", "Anthropic Admin API", "OpenAI JSON downloads"
 
 pytestmark = pytest.mark.programs  # each test runs several commands
@@ -19,7 +26,7 @@ def paying(shares, **more):
     """`shares` has each model's share of the list price on each day."""
     return bill_of(
         *(
-            billed(model, day, CLAUDE if "claude" in model else GPT, share=Decimal(share), **more)
+            billed(model, day, (GPT if "gpt" in model else CLAUDE)[day], share=Decimal(share), **more)
             for model, of_days in shares.items()
             for day, share in enumerate(of_days.split())
             for _ in range(3)
@@ -27,14 +34,17 @@ def paying(shares, **more):
     )
 
 
+def paste(cli, found):
+    for command in (command for cause in found.causes for command in cause.commands):
+        assert cli(*shlex.split(command)[1:]).status == 0
+
+
 @pytest.fixture
 def follow_advice(cli, ledger):
     def follow(files):
         before = ledger.reconcile(files)
         assert {row.verdict for row in before.rows} - {"match"} == {"price_differs"}
-        for commands in dict.fromkeys(tuple(row.commands) for row in before.rows):
-            for command in commands:
-                assert cli(*shlex.split(command)[1:]).status == 0
+        paste(cli, before)
         assert [row.explanation for row in ledger.reconcile(files).rows if row.verdict != "match"] == []
 
     return follow
@@ -42,11 +52,10 @@ def follow_advice(cli, ledger):
 
 CONTRACTS = {
     "all models from a day on": (CONSOLE, {SONNET: "1 .85 .85", HAIKU: "1 .85 .85"}),
-    "costs alone": ("Anthropic cost CSV 2026-08", {SONNET: ".875 .875 .875", HAIKU: ".875 .875 .875"}),
-    "costs without models": ("OpenAI ungrouped CSVs", {MINI: "1 .8 .8", SMALL: "1 .8 .8"}),
+    "costs with their quantities": ("OpenAI cost CSV 2026-08", {MINI: ".875 .875 .875", SMALL: ".875 .875 .875"}),
     "one model on one day": (OPENAI, {MINI: "1 .5 1", SMALL: "1 1 1"}),
     "all models for one day": (OPENAI, {MINI: "1 .5 1", SMALL: "1 .5 1"}),
-    "each model its own, and changing": (ADMIN, {SONNET: ".9 .8 .8", HAIKU: ".7 .7 1"}),
+    "each model its own": (ADMIN, {SONNET: "1 .8 .8", HAIKU: ".7 .7 1"}),
     "above the list": (OPENAI, {MINI: "1.1 1.1 1.1"}),
     "through a router": ("OpenRouter CSV", {ROUTED: ".9 .9 .9"}),
 }
@@ -95,12 +104,121 @@ def test_a_model_under_two_names(share, send, follow_advice):
     follow_advice(all_formats(bill, DAYS)[ADMIN].files)
 
 
-@pytest.mark.parametrize("export", [CONSOLE, "Anthropic cost CSV 2026-08"])
+@pytest.mark.parametrize("export", [ADMIN, "Anthropic Analytics API"])
 def test_a_model_without_a_price(export, send, follow_advice):
     bill = paying({SONNET: "1 1"})
     send(*(span_of(one, model="claude-limerick-9") for one in bill))
-    texts = [
-        text.replace(SONNET, "claude-limerick-9").replace("Sonnet 4.5", "Limerick 9")
-        for text in all_formats(bill, DAYS)[export].texts
-    ]
+    texts = [text.replace(SONNET, "claude-limerick-9") for text in all_formats(bill, DAYS)[export].texts]
     follow_advice([("export", text.encode()) for text in texts])
+
+
+NO_PROOF = {
+    "costs alone": ("Anthropic cost CSV 2026-08", {SONNET: ".875 .875 .875"}, "Add the usage export"),
+    "costs without models": ("OpenAI ungrouped CSVs", {MINI: ".8 .8", SMALL: ".8 .8"}, "grouped by line item"),
+    "another rate each day": (OPENAI, {MINI: ".9 .8 .7"}, "No other day has this rate"),
+    "an odd rate on one day": (OPENAI, {MINI: "1 .83417 1"}, "No other day has this rate"),
+    "one day's total": ("OpenRouter CSV", {ROUTED: ".9"}, "not split by kind of token"),
+}
+
+
+@pytest.mark.parametrize(("export", "shares", "words"), NO_PROOF.values(), ids=NO_PROOF)
+def test_without_proof_it_says_which_export_would_tell(export, shares, words, send, ledger):
+    bill = paying(shares)
+    send(*map(span_of, bill))
+    (cause,) = ledger.reconcile(all_formats(bill, DAYS)[export].files).causes
+    assert (cause.verdict, cause.commands, words in cause.next_step) == ("price_differs", [], True)
+
+
+def test_a_discount_that_leaves_out_searches_is_set_as_rates(send, follow_advice):
+    bill = bill_of(*paying({MINI: ".8 .8"}), *(billed(MINI, day, Usage(0, 0), searches=9) for day in (0, 1)))
+    send(*map(span_of, bill))
+    follow_advice(all_formats(bill, DAYS)[OPENAI].files)
+
+
+def test_batches_that_the_spans_do_not_name_are_no_discount(send, ledger):
+    bill = bill_of(*(billed(MINI, day, share=Decimal(share)) for day in (0, 1) for share in ("1", ".5")))
+    send(*map(span_of, bill))
+    usage, costs = all_formats(bill, DAYS)[OPENAI].files
+    (cause,) = ledger.reconcile([("usage", usage[1].replace(b'"batch": null', b'"batch": true')), costs]).causes
+    assert (cause.commands, "the tier batch" in cause.next_step) == ([], True)
+
+
+def test_no_command_prices_the_calls_that_a_filter_leaves_out(send, ledger):
+    bill = paying({MINI: ".8"})
+    send(*map(span_of, bill), run="ours")
+    files = all_formats(bill, DAYS)[OPENAI].files
+    assert len(ledger.reconcile(files, where="run=ours").causes[0].commands) == 2
+    send(span_of(billed(MINI)), run="of another account")
+    (row,) = ledger.reconcile(files, where="run=ours").rows
+    assert (row.implied_discount_pct, row.commands) == (20, [])
+
+
+def test_a_discount_beside_missing_calls_in_costs_without_line_items(send, ledger):
+    """A call costs $0.225 on gpt-5, less 20%, and $0.045 on gpt-5-mini."""
+    shares = {LARGE: Decimal(".8"), MINI: Decimal(1)}
+    bill = bill_of(*(billed(model, day, share=shares[model]) for model in shares for day in range(7) for _ in range(2)))
+    send(*(span_of(one) for one in bill if one is not bill.of(model=MINI, day=WEEK[2])[0]))
+    usage, costs = openai.buckets(bill, "completions", WEEK), openai.buckets(bill, "costs", WEEK, ())
+    found = ledger.reconcile([("export", openai.json_download(one).encode()) for one in (usage, costs)])
+    assert (found.billed_usd, found.shortfall_usd, found.excess_usd, found.accounted_pct) == (
+        3.15,
+        0.045,
+        0.63,
+        98.5714,
+    )
+    assert [(one.verdict, len(one.rows), one.shortfall_usd, one.excess_usd, one.commands) for one in found.causes] == [
+        ("price_differs", 7, 0, 0.63, []),
+        ("calls_missing", 1, 0.045, 0, []),
+    ]
+
+
+def planted_week(chance, models):
+    """A bill in which each model has a contract for some days, and the requests of it that the ledger gets."""
+    bill, recorded = bill_of(), bill_of()
+    for model in models:
+        first, last = chance.choice([(0, 6), (0, 3), (3, 6), (2, 5)])
+        share = Decimal(chance.choice([".8", ".875", ".93", "1.1"]))
+        contract = chance.choice([{"share": share}, {"share": share}, {"output_share": share}, {}])
+        most_output, day_of_loss = chance.choice([9_000, 3_000_000]), chance.randrange(7)
+        for day in range(7):
+            for number in range(3):
+                counts = (chance.randrange(100_000, 190_000), chance.randrange(most_output // 3, most_output))
+                usage = Usage(*counts, chance.randrange(30_000, 60_000), 20_000 * model.startswith("claude"))
+                bill.append(billed(model, day, usage, **contract if first <= day <= last else {}))
+                recorded += bill[-1:] * bool(number or day != day_of_loss)
+    return bill, recorded
+
+
+EXACT_BY_KIND = (OPENAI, "OpenAI both CSVs", "OpenAI cost CSV 2026-09", ADMIN, "Anthropic Analytics API")
+OTHERS = (
+    CONSOLE,
+    "Anthropic cost CSV 2026-08",
+    "OpenAI cost CSV 2025-10",
+    "OpenAI ungrouped CSVs",
+    "OpenRouter CSV",
+    "OpenRouter API",
+)
+MODELS = {"OpenAI": (LARGE, MINI, SMALL), "Anthropic": (SONNET, HAIKU), "OpenRouter": (ROUTED, "openai/gpt-5-mini")}
+
+
+@pytest.mark.databases("sqlite")
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("export", [*EXACT_BY_KIND, *OTHERS])
+def test_following_all_advice_never_ends_with_a_price_that_was_not_charged(export, seed, cli, send, ledger):
+    models = MODELS[export.split()[0]]
+    bill, recorded = planted_week(random.Random(f"{export} {seed}"), models)
+    # The export says nothing of these days, on which the list price is charged.
+    outside = [billed(model, day) for model in models for day in (-1, 7)]
+    send(*map(span_of, [*recorded, *outside]))
+    files = all_formats(bill, WEEK)[export].files
+    for _ in range(2):  # advice that has been followed must not give rise to worse
+        paste(cli, ledger.reconcile(files, tolerance="0.1%"))
+
+    costs = {call["response_id"]: call["estimated_cost_usd"] for call in ledger.export("calls")}
+    for one in (*recorded, *outside):
+        charged, listed = one.usd(), replace(one, share=1, output_share=None).usd()
+        is_whole_day = len(recorded.of(model=one.model, day=one.day)) == 3
+        right = (
+            [charged] if export in EXACT_BY_KIND and is_whole_day else [charged, listed] if is_whole_day else [listed]
+        )
+        assert costs[one.id] in [pytest.approx(float(usd), abs=1e-9) for usd in right], one

@@ -10,7 +10,7 @@ from spanledger.ledger import BadInput, LedgerError
 from spanledger.ledger.reconciling import fetching
 from tests.support.billing.admin_api import KEY, AdminApi
 from tests.support.billing.bill import midnight
-from tests.support.billing.recorded import EMBEDDING, MINI, ROUTED, SONNET, bill_of, billed
+from tests.support.billing.recorded import EMBEDDING, MINI, ROUTED, SONNET, bill_of, billed, differing
 from tests.support.provider import Usage
 
 FIRST_DAY = datetime.now(UTC).date() - timedelta(days=5)  # OpenRouter has only recent days
@@ -56,6 +56,23 @@ def test_without_the_analytics_api_anthropics_admin_api_is_asked(api, fetch, rec
     api.has_analytics = False
     found = fetch("anthropic", since="40d")
     assert (found.agrees, found.billed_usd, found.billed_tokens) == (True, 2.7, 660_000)
+
+
+def test_anthropics_seats_are_not_asked_for_and_its_console_is_no_missing_call(api, fetch, record):
+    record(*BILL)
+    others = (billed(SONNET, when=midnight(FIRST_DAY), product=product) for product in ("chat", "claude_console"))
+    api.bill = bill_of(*BILL, *others)
+    found = fetch("anthropic")
+    assert (found.agrees, found.billed_usd, found.billed_tokens) == (True, 3.15, 660_000)
+    assert [(row.charge, row.verdict) for row in differing(found)] == [("claude console", "not_traced")]
+    assert "Seats such as chat are left out" in found.notes[0]
+
+
+def test_openais_decisions_add_to_the_completions_of_their_model(api, fetch, record):
+    api.bill = bill_of(*BILL, billed(MINI, when=midnight(FIRST_DAY), product="decisions"))
+    record(*api.bill)
+    found = fetch()
+    assert (found.agrees, found.rows[0].billed.calls, found.rows[0].billed.input_tokens) == (True, 3, 300_000)
 
 
 def test_a_day_with_nothing_billed_is_compared_too(fetch, record):

@@ -39,6 +39,10 @@ def of_console(bill):
     return anthropic.console_usage(bill), anthropic.console_costs(bill)
 
 
+def of_admin_api(bill):
+    return [anthropic.page(anthropic.admin_buckets(bill, report, DAYS)) for report in ("usage", "cost")]
+
+
 def test_the_headline_and_a_row_hold_both_sides(record, reconcile):
     bill = bill_of(billed(), billed(), billed(), billed(day=1))
     record(*bill[1:])
@@ -67,6 +71,7 @@ def test_an_excess_makes_up_for_no_shortfall_elsewhere(record, reconcile):
     found = reconcile(*of_openai(bill_of(billed(day=0))))
     assert verdicts(found) == {(0, MINI): "calls_missing", (1, MINI): "calls_extra"}
     assert (found.difference_usd, found.accounted_pct) == (0, 0)
+    assert (found.shortfall_usd, found.excess_usd) == (0.045, 0.045)
 
 
 def test_only_the_sellers_and_days_of_the_export_are_compared(record, reconcile):
@@ -144,21 +149,22 @@ def test_an_excess_names_the_calls_that_were_flagged_as_possible_duplicates(send
     assert [(call.span_id, call.request_id) for call in row.possible_duplicates] == [(again.span_id, request.id)]
 
 
-def test_a_discount_on_all_models_gives_one_command_for_the_provider(record, reconcile):
+def test_a_discount_on_all_models_is_one_cause_with_a_command_for_each(record, reconcile):
     models = (SONNET, HAIKU)
     bill = bill_of(
         *(billed(model, day, CACHED, share=Decimal("0.85" if day else 1)) for model in models for day in range(3))
     )
     record(*bill)
-    found = reconcile(*of_console(bill))
+    found = reconcile(*of_admin_api(bill))
     assert {(row.day, row.verdict, row.implied_discount_pct) for row in differing(found)} == {
         (day, "price_differs", 15) for day in DAYS[1:]
     }
-    (commands,) = {tuple(command.partition(" --db")[0] for command in row.commands) for row in differing(found)}
-    assert commands == (
-        "spanledger prices set --provider anthropic --discount 15% --from 2026-12-15",
+    (cause,) = found.causes
+    assert [command.partition(" --db")[0] for command in cause.commands] == [
+        f"spanledger prices set {HAIKU} --provider anthropic --discount 15% --from 2026-12-15 --until 2026-12-17",
+        f"spanledger prices set {SONNET} --provider anthropic --discount 15% --from 2026-12-15 --until 2026-12-17",
         "spanledger rebuild --since 2026-12-15",
-    )
+    ]
 
 
 def test_the_commands_bring_the_ledger_to_the_bill_even_over_an_earlier_discount(record, reconcile, capfd, monkeypatch):
@@ -169,11 +175,11 @@ def test_the_commands_bring_the_ledger_to_the_bill_even_over_an_earlier_discount
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # Typer replaces it
     bill = bill_of(*(billed(model, 0, CACHED, share=Decimal("0.85")) for model in (SONNET, HAIKU)))
     record(*bill)
-    commands = differing(reconcile(*of_console(bill)))[0].commands
+    commands = reconcile(*of_admin_api(bill)).causes[0].commands
     paste(*(command.replace("15%", "62%") for command in commands))
-    assert differing(reconcile(*of_console(bill)))[0].commands == commands
+    assert reconcile(*of_admin_api(bill)).causes[0].commands == commands
     paste(*commands)
-    assert reconcile(*of_console(bill)).agrees
+    assert reconcile(*of_admin_api(bill)).agrees
 
 
 def test_a_rate_of_one_kind_of_token_is_worked_out(record, reconcile):
@@ -229,14 +235,14 @@ def test_costs_without_models_are_explained_by_the_usage(record, reconcile):
         (1, MINI): "match",
         (1, "all models"): "price_differs",
     }
-    assert (found.billed_usd, found.ledger_usd, found.rows[-1].implied_discount_pct) == (0.193, 0.146, 20)
+    assert (found.billed_usd, found.ledger_usd, found.rows[-1].implied_discount_pct) == (0.193, 0.146, None)
+    assert [len(cause.rows) for cause in found.causes] == [2, 1]
 
 
 def test_searches_that_name_no_model_leave_their_models_row(record, reconcile):
     bill = bill_of(billed(searches=3), billed(SONNET, searches=2))
     record(*bill)
-    admin = [anthropic.page(anthropic.admin_buckets(bill, report, DAYS)) for report in ("usage", "cost")]
-    found = reconcile(*of_openai(bill), *admin)
+    found = reconcile(*of_openai(bill), *of_admin_api(bill))
     assert [(row.model, row.billed.cost_usd, row.ledger.cost_usd, row.verdict) for row in found.rows] == [
         (SONNET, 0.45, 0.45, "match"),
         (None, 0.02, 0.02, "match"),
@@ -260,7 +266,8 @@ def test_searches_that_the_spans_lack_are_missing(record, reconcile):
         ("assistants api | file search", "not_traced"),
         ("code interpreter sessions", "not_traced"),
         ("fine-tuning | gpt-4.1-mini, training", "not_traced"),
-        ("something quite new", "calls_missing"),
+        ("something quite new", "not_traced"),
+        (None, "not_traced"),
         ("whisper", "calls_missing"),
     ],
 )

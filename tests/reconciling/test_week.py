@@ -93,4 +93,7 @@ def test_every_format_agrees_and_each_fault_is_named_by_day_model_and_cause(prov
         differing = [row for row in found.rows if row.verdict != "match"]
         models = {"Claude Sonnet 4.5": SONNET, "anthropic/claude-4.5-haiku-20251001": ROUTED}  # the export's names
         assert {(row.day, models.get(row.model, row.model)): row.verdict for row in differing} == expected, name
-        assert {row.implied_discount_pct for row in differing if row.day >= WEEK[4]} <= {20}, name
+        # These few dollars prove nothing once they are rounded to cents, as the Console's are.
+        is_proof = export.has_usage and export.by_model and name != "Anthropic both CSVs"
+        discounts = {row.implied_discount_pct for row in differing if row.day >= WEEK[4]}
+        assert discounts <= {20 if is_proof else None}, name

@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 from tests.support.billing import anthropic_exports as anthropic
 from tests.support.billing import openai_exports as openai
 from tests.support.billing import openrouter_exports as openrouter
-from tests.support.billing.bill import days_from
+from tests.support.billing.bill import Requests, days_from
 
 KEY = "admin-7f3a9c"
 ITEMS_A_PAGE = 2
@@ -69,10 +69,12 @@ class AdminApi(ThreadingHTTPServer):
         if "/analytics/" not in path:
             assert report == "usage" or set(query["group_by"]) <= {"description", "workspace_id"}
             return anthropic.page(*_page_of(anthropic.admin_buckets(self.bill, report, days, query["group_by"]), query))
-        assert (query.pop("beta"), len(days) <= 31, len(query["group_by"]) <= 5) == ("true", True, True)
+        dimensions = set(query["group_by"]) - {"cost_type", "token_type"}  # which the SDK says do not count
+        assert (query.pop("beta"), len(days) <= 31, len(dimensions) <= 5) == ("true", True, True)
         dimension = getattr(analytics, f"BetaAnalytics{report.title()}GroupBy")
         _check_query(getattr(analytics, f"{report.title()}ListParams"), query, dimension)
-        rows = anthropic.analytics_rows(self.bill, report, days, query["group_by"])
+        bill = Requests(one for one in self.bill if one.product in query.get("products", [one.product]))
+        rows = anthropic.analytics_rows(bill, report, days, query["group_by"])
         rows = [_checked(getattr(analytics, f"BetaAnalytics{report.title()}Item"), row) for row in rows]
         return anthropic.page(*_page_of(rows, query), data_refreshed_at=datetime.now(UTC).isoformat())
 
@@ -97,6 +99,8 @@ def _check_query(params, query, dimension=None):
     types = get_type_hints(params)
     assert query.keys() <= types.keys()
     TypeAdapter(list[dimension] if dimension else types["group_by"]).validate_python(query["group_by"])
+    if "products" in query:
+        TypeAdapter(types["products"]).validate_python(query["products"])
 
 
 def _checked(model, body):

@@ -62,7 +62,7 @@ def analytics_rows(bill, report, days, group_by=("model", "cost_type", "token_ty
     rows = []
     for day in days:
         for result in _results(bill, report, day, group_by, requests=True):
-            group = {name: result.pop(name, None) for name in ("model", "workspace_id", "api_key_id")}
+            group = {name: result.pop(name, None) for name in ("model", "workspace_id", "api_key_id", "product")}
             if report == "cost":
                 group |= {name: result.pop(name) for name in ("cost_type", "token_type")}
             rows.append({**_times(day), "group": group, report: result})
@@ -86,10 +86,12 @@ def _times(day):
 def _results(bill, report, day, group_by, *, requests=False):
     by_model = bool({"model", "description"} & set(group_by))
     names = ["model"] * by_model + ["owner"] * bool({"workspace_id", "api_key_id"} & set(group_by))
+    names += ["product"] * ("product" in group_by)
     results = []
     for first, group in bill.of(seller="anthropic", day=day).by(*names):
         owners = {"workspace_id": f"wrkspc_{first.owner}", "api_key_id": f"apikey_{first.owner}"}
         keys = {name: value if name in group_by else None for name, value in owners.items()}
+        keys |= {"product": first.product} if "product" in group_by else {}
         keys["model"] = first.model if by_model else None
         if report == "usage":
             totals = {"requests": len(group), "total_tokens": group.tokens(*KINDS)} if requests else {}

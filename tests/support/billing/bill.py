@@ -11,6 +11,7 @@ from tests.support.provider import Usage
 
 KINDS = ("input", "cache_read", "cache_write", "output")
 USD_PER_MILLION = {
+    "gpt-5-2025-08-07": ("1.25", "0.125", "0", "10"),
     "gpt-5-mini-2025-08-07": ("0.25", "0.025", "0", "2"),
     "gpt-4.1-mini-2025-04-14": ("0.4", "0.1", "0", "1.6"),
     "text-embedding-3-small": ("0.02", "0", "0", "0"),
@@ -34,6 +35,10 @@ class Request:
     """The request's project or workspace, which has one key."""
     share: Decimal = Decimal(1)
     """The share of the list price that was charged."""
+    output_share: Decimal | None = None
+    """The same for the output, if it differs."""
+    product: str = "messages_api"
+    """Anthropic's product. With OpenAI, "decisions" stands for that endpoint."""
 
     @property
     def day(self):
@@ -48,7 +53,8 @@ class Request:
             return sum(map(self.usd, (*KINDS, "searches")))
         if kind == "searches":
             return self.searches * USD_PER_SEARCH * self.share
-        return self.tokens(kind) * Decimal(USD_PER_MILLION[self.model][KINDS.index(kind)]) * self.share / 10**6
+        share = self.output_share if kind == "output" and self.output_share else self.share
+        return self.tokens(kind) * Decimal(USD_PER_MILLION[self.model][KINDS.index(kind)]) * share / 10**6
 
 
 class Requests(list):

@@ -32,7 +32,7 @@ EMAIL = "accounts@shop.example"
 
 _LINE_ITEMS = dict(zip(KINDS, ("input", "cached input", "cache writes", "output"), strict=True))
 _TOKEN_TYPES = dict(zip(KINDS, ("input", "input_cached", "input_cache_write_30m", "output"), strict=True))
-_BY_DEFAULT = {"completions": ("model",), "embeddings": ("model",), "costs": ("line_item",)}
+_BY_DEFAULT = {"completions": ("model",), "decisions": ("model",), "embeddings": ("model",), "costs": ("line_item",)}
 
 
 def buckets(bill, report, days, group_by=None):
@@ -43,7 +43,7 @@ def buckets(bill, report, days, group_by=None):
     for day in days:
         requests = bill.of(seller="openai", day=day)
         if report != "costs":
-            requests = Requests(one for one in requests if ("embedding" in one.model) == (report == "embeddings"))
+            requests = Requests(one for one in requests if _report_of(one) == report)
         results = [
             result | _owners(first, group_by)
             for first, group in requests.by(*names)
@@ -77,6 +77,16 @@ def cost_result(line_item, usd, **more):
     return {"object": "organization.costs.result", "amount": amount, "line_item": line_item, **more}
 
 
+def _report_of(request):
+    return (
+        "embeddings"
+        if "embedding" in request.model
+        else "decisions"
+        if request.product == "decisions"
+        else "completions"
+    )
+
+
 def _owners(request, group_by):
     owners = {"project_id": f"proj_{request.owner.title()}1", "api_key_id": f"key_{request.owner}"}
     return {name: value if name in group_by else None for name, value in owners.items()}
@@ -89,7 +99,7 @@ def _usage(first, group, report, group_by):
         "num_model_requests": len(group),
         "input_tokens": group.input_tokens,
     }
-    if report == "completions":
+    if report != "embeddings":
         result |= dict.fromkeys(f"{_LIFETIMES},{_MODALITIES}".split(","), 0)
         result |= dict.fromkeys(("output_tokens", "output_text_tokens"), group.tokens("output"))
         result |= dict.fromkeys(("input_uncached_tokens", "input_text_tokens"), group.tokens("input"))

@@ -1,11 +1,10 @@
 """`spanledger reconcile`, which compares the ledger with a provider's bill."""
 
 import math
-from collections import defaultdict
 from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
@@ -16,10 +15,12 @@ from spanledger.ledger.reports.wording import count, money, plural
 
 if TYPE_CHECKING:
     from spanledger.ledger.models import ReconciledFigures, ReconciledRow, Reconciliation
+    from spanledger.ledger.reconciling import results
 
 ROWS_LISTED = 60
 CAUSES_LISTED = 12
-DAYS_EXPLAINED = 3
+ROWS_EXPLAINED = 3
+MODELS_NAMED = 4
 IDS_NAMED = 3
 FILES_LISTED = 8
 
@@ -81,9 +82,10 @@ def reconcile(
         raise typer.Exit(1)
 
 
-def show_reconciliation(found: "Reconciliation", *, every_row: bool = False) -> None:
+def show_reconciliation(answer: "Reconciliation", *, every_row: bool = False) -> None:
     from spanledger.ledger.models import AGREEING
 
+    found = cast("results.Reconciliation", answer)
     differing = [row for row in found.rows if row.verdict not in AGREEING]
     facts(*_headline(found))
     within = f"within {found.tolerance_pct:g}%"
@@ -111,24 +113,25 @@ def show_reconciliation(found: "Reconciliation", *, every_row: bool = False) -> 
         ("Day", "Provider", "Model or charge", ">Billed tokens", ">Ledger tokens", ">Billed", ">Ledger", "Verdict"),
         map(_cells, shown),
     )
-    _show_causes(differing)
+    _show_causes(found)
 
 
-def _headline(found: "Reconciliation") -> list[tuple[str, str]]:
+def _headline(found: "results.Reconciliation") -> list[tuple[str, str]]:
     if found.billed_usd is None:
-        difference = count((found.billed_tokens or 0) - (found.ledger_tokens or 0))
         lines = [
             ("Billed", f"{count(found.billed_tokens)} tokens (the export has no costs)"),
             ("Ledger", f"{count(found.ledger_tokens)} tokens, {money(found.ledger_usd)}"),
-            ("Difference", f"{difference} tokens"),
+            ("Shortfall", f"{count(found.shortfall_tokens)} tokens"),
+            ("Excess", f"{count(found.excess_tokens)} tokens"),
         ]
     else:
         untraced = f", of which no span could carry {money(found.not_traced_usd)}" if found.not_traced_usd else ""
         gaps = f"; known gaps explain about {money(found.explained_by_gaps_usd)}" if found.explained_by_gaps_usd else ""
         lines = [
-            ("Billed", money(found.billed_usd)),
+            ("Billed", f"{money(found.billed_usd)}{untraced}"),
             ("Ledger", money(found.ledger_usd)),
-            ("Difference", f"{money(found.difference_usd)}{untraced}{gaps}"),
+            ("Shortfall", f"{money(found.shortfall_usd)} billed, and not in the ledger{gaps}"),
+            ("Excess", f"{money(found.excess_usd)} in the ledger, and not billed"),
         ]
     if found.accounted_pct is not None:  # rounded down, since 100% is a promise
         lines.append(("Accounted for", f"{math.floor(found.accounted_pct * 10) / 10:.1f}% of the bill"))
@@ -141,30 +144,32 @@ def _cells(row: "ReconciledRow") -> tuple[str, ...]:
     return (_day(row), row.provider, _name(row), *map(_tokens, figures), *costs, row.verdict)
 
 
-def _show_causes(rows: "list[ReconciledRow]") -> None:
-    """Explains the differences. Days with the same cause come together, and the most expensive cause first."""
-    causes = defaultdict(list)
-    for row in rows:
-        causes[row.provider, _name(row), row.verdict, row.next_step, *row.commands].append(row)
-    ordered = sorted(causes.values(), key=lambda some: -sum(map(_difference_usd, some)))
-    told = set()
-    for some in ordered[:CAUSES_LISTED]:
-        first = some[0]
+def _show_causes(found: "results.Reconciliation") -> None:
+    # A cause with commands is never cut, or following all that is printed would leave some prices wrong.
+    shown = [cause for place, cause in enumerate(found.causes) if place < CAUSES_LISTED or cause.commands]
+    for cause in shown:
+        rows = [found.rows[position] for position in cause.rows]
+        names = list(dict.fromkeys(map(_name, rows)))
+        about = ", ".join(names[:MODELS_NAMED]) + (", …" if names[MODELS_NAMED:] else "")
+        sides = (("shortfall", cause.shortfall_usd), ("excess", cause.excess_usd))
+        sizes = "".join(f", {side} {money(usd)}" for side, usd in sides if usd)
         say()
-        say(f"{_name(first)} ({first.provider}): {first.verdict}", "bold")
-        for row in some[:DAYS_EXPLAINED]:
-            say(f"  {_day(row)}: {row.explanation}")
+        say(
+            f"{about} ({cause.provider}): {cause.verdict} on {plural(len({row.day for row in rows}), 'day')}{sizes}",
+            "bold",
+        )
+        for row in rows[:ROWS_EXPLAINED]:
+            say(f"  {_day(row)}{f', {_name(row)}' if names[1:] else ''}: {row.explanation}")
             _show_evidence(row)
-        if len(some) > DAYS_EXPLAINED:
-            say(f"  And on {plural(len(some) - DAYS_EXPLAINED, 'more day')}.")
-        if first.next_step:
-            say(f"  {first.next_step}")
-        for line in first.commands if tuple(first.commands) not in told else ():
+        if len(rows) > ROWS_EXPLAINED:
+            say(f"  And in {plural(len(rows) - ROWS_EXPLAINED, 'more row')}.")
+        if cause.next_step:
+            say(f"  {cause.next_step}")
+        for line in cause.commands:
             say(f"    {line}")
-        told.add(tuple(first.commands))
-    if len(ordered) > CAUSES_LISTED:
+    if len(found.causes) > len(shown):
         say()
-        say(f"--json explains the other {len(ordered) - CAUSES_LISTED:,} too.")
+        say(f"--json explains the other {len(found.causes) - len(shown):,} too.")
 
 
 def _show_evidence(row: "ReconciledRow") -> None:
@@ -179,10 +184,6 @@ def _show_evidence(row: "ReconciledRow") -> None:
         for words, ids in kinds.items():
             if ids:
                 say(f"    {words}: {', '.join(map(one_line, ids[:IDS_NAMED]))}{', …' if ids[IDS_NAMED:] else ''}")
-
-
-def _difference_usd(row: "ReconciledRow") -> float:
-    return 0.0 if row.billed.cost_usd is None else abs(row.billed.cost_usd - (row.ledger.cost_usd or 0))
 
 
 def _name(row: "ReconciledRow") -> str:

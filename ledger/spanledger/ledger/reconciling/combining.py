@@ -83,7 +83,7 @@ def check_no_page_is_missing(exports: list[Export]) -> None:
         if page.has_more and not any(_is_next_page(other, page) for other in exports):
             raise BadInput(
                 f"{page.name} is one page of several (has_more is true), and the next is not among the files."
-                " Save the other pages too, by passing next_page as `page`, or use --fetch."
+                " Save the other pages too, by passing next_page as `page`, or use `spanledger reconcile --fetch`."
             )
 
 

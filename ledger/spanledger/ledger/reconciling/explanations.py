@@ -3,25 +3,25 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import cache, cached_property
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 from spanledger.ledger.figures import GAPS
 from spanledger.ledger.model_names import model_name
 from spanledger.ledger.models import FlaggedCall, RunGaps
 from spanledger.ledger.pricing.own_prices import plain_number, rates_in_words
 from spanledger.ledger.pricing.rates import RATE_NAMES
-from spanledger.ledger.reconciling.implied_prices import ImpliedPrice
-from spanledger.ledger.reconciling.ledger_side import NS_PER_S, LedgerSide, ProviderModel
-from spanledger.ledger.reconciling.lines import DAY, Amounts, TokenKind, datetime_of
+from spanledger.ledger.reconciling.implied_prices import Doubt, ImpliedPrice
+from spanledger.ledger.reconciling.ledger_side import NS_PER_S, LedgerSide, ProviderModel, worth_of
+from spanledger.ledger.reconciling.lines import DAY, Amounts, datetime_of
 from spanledger.ledger.reconciling.matching import price_list_id
-from spanledger.ledger.reconciling.verdicts import ALL_MODELS, Judgement, RowComparison, SizedGaps, judge_sized_gaps
+from spanledger.ledger.reconciling.verdicts import Judgement, RowComparison, SizedGaps, judge_sized_gaps
 from spanledger.ledger.reports.advice import ShellCommands
 from spanledger.ledger.reports.totals import usd
 from spanledger.ledger.reports.wording import money
 from spanledger.ledger.sums import add_up
 
 _RUNS_LISTED = 10
-_RUNS_WITH_COMMANDS = 3
+RUNS_WITH_COMMANDS = 3
 _DUPLICATES_LISTED = 10
 
 _FIGURE_NAMES = {
@@ -32,8 +32,27 @@ _FIGURE_NAMES = {
     "calls": "calls",
     "searches": "searches",
 }
-_PLAIN_TIERS = (None, "default", "standard", "message")
-_NARROW_THE_EXPORT = "If other applications use this account, narrow the export with --project, --workspace or --key."
+# An option stands alone in its backticks, so that the page can put the name of its own field there.
+_NARROW_THE_EXPORT = (
+    "If other applications use this account, narrow the export with `--project`, `--workspace` or `--key`."
+)
+_COSTS_BY_KIND = {"openai": "the costs grouped by line item", "anthropic": "the costs by model and token type"}
+_DOUBTS = {
+    Doubt.NO_MODEL: "These costs name no model, so they prove no price. Export {costs} to see which rate differs.",
+    Doubt.NO_USAGE: "The export has no usage for this, so calls may differ rather than prices. Add the usage export,"
+    " grouped by model.",
+    Doubt.NO_COSTS: "The costs have no row for it: they may lag behind the usage, or the usage was free or prepaid.",
+    Doubt.PART_OF_DAY: "Only a whole day that has ended proves a price. Export such days, with a row for each.",
+    Doubt.PREPAID: "Some of the usage is of the Priority Tier, which Anthropic leaves out of its cost report.",
+    Doubt.TIERS: "The bill includes the tier {tiers}, whose rate applies only if spans name it.",
+    Doubt.ROUNDED: "These costs are rounded too coarsely to prove a price. Those of the provider's API are finer, and"
+    " `spanledger reconcile --fetch` reads them.",
+    Doubt.NOT_BY_KIND: "These costs are not split by kind of token, so several prices would fit. Export {costs}.",
+    Doubt.SEVERAL_RATES: "These calls had several rates, by tier, region, size or the like, and the export does not"
+    " prove one change for all. Export more days, or set the prices from your contract.",
+    Doubt.UNSTEADY: "No other day has this rate, so it may be an average of several. Export more days, with the usage"
+    " grouped by batch and service tier too.",
+}
 
 
 _GapsByRun = dict[str, Counter[str]]
@@ -48,8 +67,12 @@ class RowEvidence(NamedTuple):
     other_providers: list[str]
     """The providers under which the ledger has the same model, and which no export is about."""
     price_sources: set[str]
-    implied: ImpliedPrice | None
+    implied: ImpliedPrice | Doubt | None
+    why_empty: str | None
+    """Why the ledger has no call at all to hold against the row, if that is known."""
     is_narrowed: bool
+    has_other_calls: bool
+    """Whether the filter leaves out calls that a price for the row's model would cover."""
     is_listed: bool
     """Whether the price list has the row's model."""
 
@@ -91,14 +114,10 @@ class EvidenceLookup:
         # An export that does not split its input says nothing of the cache, so only the rest can be told from it.
         is_split = row.billed.cached_input_tokens is not None
         recorded = row.recorded if is_split else Amounts(row.recorded.input_tokens, row.recorded.output_tokens)
-        short = {kind: (row.billed + -recorded).tokens_of_kind(kind) / 1e6 for kind in get_args(TokenKind)}
-        worths = [
-            sum(count * rates.get(f"{kind}_mtok", rates.get("input_mtok", 0)) for kind, count in short.items())
-            for rates in (one["rates"] for one in prices)
-        ]
+        worths = [worth_of((row.billed + -recorded).tokens_by_kind(), one["rates"]) for one in prices]
         return worths if is_split else [*worths, 0]  # they may have been read from the cache, for next to nothing
 
-    def evidence(self, row: RowComparison, judgement: Judgement, implied: ImpliedPrice | None) -> RowEvidence:
+    def evidence(self, row: RowComparison, judgement: Judgement, implied: ImpliedPrice | Doubt | None) -> RowEvidence:
         period, ledger = row.period, self._ledger
         keys = [(period.provider, model) for model in row.recorded_models]
         flags = sum((ledger.flags(period, key) for key in keys), Counter[str]())
@@ -126,8 +145,34 @@ class EvidenceLookup:
             other_providers=sorted(others),
             price_sources={one["source"] for one in priced},
             implied=implied,
+            why_empty=self._why_empty(row) if judgement.verdict == "calls_missing" else None,
             is_narrowed=bool(ledger.question().filters),
+            has_other_calls=isinstance(implied, ImpliedPrice) and any(ledger.filters_out(period, key) for key in keys),
             is_listed=bool(row.model and price_list_id(ledger.table, period.provider, row.model)),
+        )
+
+    def _why_empty(self, row: RowComparison) -> str | None:
+        ledger, compared = self._ledger, row.period.days
+        if row.recorded_models or not row.recorded.is_empty:
+            return None
+        if not (days := ledger.days_with_calls):
+            return (
+                "The ledger has no model calls at all. Check that it is the database that your application writes to."
+            )
+        if compared[-1] < days[0] or compared[0] > days[-1] or not self._has_calls_on_billed_days:
+            first, last = (datetime_of(day * DAY).date() for day in (days[0], days[-1]))
+            return (
+                f"The ledger has no calls on these days. Its first is of {first}, and its last of {last}. Export days"
+                " on which it was recording, or choose them with `--since` and `--until`."
+            )
+        if ledger.question().filters and ledger.matches_no_call:
+            return "No call of these days matches `--where`. Correct it, or leave it out."
+        return None
+
+    @cached_property
+    def _has_calls_on_billed_days(self) -> bool:
+        return not {day for period in self._ledger.periods for day in period.days}.isdisjoint(
+            self._ledger.days_with_calls
         )
 
     def _concerns(self, row: RowComparison) -> Callable[[ProviderModel], bool]:
@@ -170,8 +215,14 @@ class EvidenceLookup:
         return found
 
 
-def explain(row: RowComparison, judgement: Judgement, evidence: RowEvidence, commands: ShellCommands) -> dict[str, Any]:
+class Explanation(NamedTuple):
+    fields: dict[str, Any]
     """The fields of a `ReconciledRow` that say what differs and what to do."""
+    steps: list[str]
+    """The parts of the next step. The first names the cause, in the same words for each row that has it."""
+
+
+def explain(row: RowComparison, judgement: Judgement, evidence: RowEvidence, commands: ShellCommands) -> Explanation:
     fields: dict[str, Any] = {"differs": list(judgement.differs), "explanation": _difference_in_words(row, judgement)}
     fields["runs"] = evidence.runs
     if gaps := judgement.gaps:
@@ -179,23 +230,34 @@ def explain(row: RowComparison, judgement: Judgement, evidence: RowEvidence, com
         fields |= {"missing_cost_usd": gaps.missing_usd, "unexplained_usd": round(gaps.unexplained_usd, 9)}
     if judgement.verdict == "known_gap":
         steps = _steps_for_gaps(evidence)
-        fields["commands"] = [commands.report(run.run_id) for run in evidence.runs[:_RUNS_WITH_COMMANDS]]
+        fields["commands"] = [commands.report(run.run_id) for run in evidence.runs[:RUNS_WITH_COMMANDS]]
     elif judgement.verdict == "calls_missing":
         steps = _steps_for_missing(row, evidence)
     elif judgement.verdict == "calls_extra":
         steps = _steps_for_extra(row, evidence)
     else:
         steps = _steps_for_price(row, judgement, evidence)
-        if (implied := evidence.implied) and _may_suggest_price(row, judgement, evidence):
+        if isinstance(implied := evidence.implied, ImpliedPrice):
             fields |= {"implied_rates": implied.by_kind or None, "implied_discount_pct": implied.discount_pct}
-            if "seller" not in evidence.price_sources:
+            if "seller" not in evidence.price_sources and not evidence.has_other_calls:
                 fields["commands"] = _price_commands(row, implied, commands)
     if (row.recorded.cost_usd or 0) > (row.billed.cost_usd or 0) or judgement.verdict == "calls_extra":
         fields["possible_duplicates"] = evidence.duplicates
     if row.period.is_running:
         day = datetime_of(row.period.end - 1).date()
-        steps.insert(0, f"This day is still running, so either side may lag. --until {day} leaves it out.")
-    return fields | {"next_step": " ".join(steps)}
+        steps.append(f"{day} is still running, so either side may lag. Set `--until` to that day to leave it out.")
+    return Explanation(fields, steps)
+
+
+def explain_untraced(row: RowComparison) -> Explanation:
+    if row.charge in ("untraced", "code_execution"):
+        return Explanation({"explanation": "No span could carry this charge."}, [])
+    words = f"{money(row.billed.cost_usd)} was billed with no model and no requests, so no span could carry it."
+    if row.charge == "unknown":
+        return Explanation({"explanation": words}, ["Look this charge up with the provider."])
+    costs = _COSTS_BY_KIND.get(row.period.provider, "the costs by model")
+    step = f"It may be for storage, or for a kind of model whose usage was not given. Export {costs} to see."
+    return Explanation({"explanation": words}, [step])
 
 
 def _difference_in_words(row: RowComparison, judgement: Judgement) -> str:
@@ -237,8 +299,10 @@ def _steps_for_gaps(evidence: RowEvidence) -> list[str]:
 
 
 def _steps_for_missing(row: RowComparison, evidence: RowEvidence) -> list[str]:
+    if evidence.why_empty:
+        return [evidence.why_empty]
     if row.charge == "unknown":
-        return ["This charge names no model and is of no kind that spanledger knows. Look it up with the provider."]
+        return ["This charge names no model, and may be for usage that has no cost. Look it up with the provider."]
     if row.charge != "model":
         return [
             "The ledger lacks searches. Some producers leave them out of spans; instrument() reads them.",
@@ -253,10 +317,10 @@ def _steps_for_missing(row: RowComparison, evidence: RowEvidence) -> list[str]:
         )
     elif row.model and not row.recorded_models and not evidence.is_listed:
         steps.append("This name matches no model of that day in the ledger, and none in the price list.")
-    if "batch" in _tiers(row):
+    if "batch" in row.tiers:
         steps.append("The bill includes batch requests, which run at the provider and may leave no span.")
     if evidence.is_narrowed:
-        steps.append("The ledger was narrowed with --where, so the export must be narrowed to the same calls.")
+        steps.append("The ledger was narrowed with `--where`, so the export must be narrowed to the same calls.")
     return [
         *steps,
         _NARROW_THE_EXPORT,
@@ -271,11 +335,11 @@ def _steps_for_extra(row: RowComparison, evidence: RowEvidence) -> list[str]:
             " the ledger one side's spans only."
         ]
     steps = [
-        "If some of these calls went through another account, project or key, narrow the ledger with --where."
+        "If some of these calls went through another account, project or key, narrow the ledger with `--where`."
         " Otherwise look for calls that are recorded twice, or that a cache or a mock answered."
     ]
     if any(line.request_id for line in row.usage_lines.get("activity", ())):
-        steps.append("If the export begins or ends within this day, give that time as --since or --until.")
+        steps.append("If the export begins or ends within this day, give that time as `--since` or `--until`.")
     return steps
 
 
@@ -285,21 +349,11 @@ def _steps_for_price(row: RowComparison, judgement: Judgement, evidence: RowEvid
             "The provider splits the input between the cache and the rest in another way, and each has its own rate."
             " Use instrument(), or a producer that reports cache reads and writes."
         ]
-    steps = []
-    if judgement.is_incomplete:
-        steps.append("No price is suggested, since the ledger has gaps here. Reconcile a day without gaps for that.")
-    if not judgement.usage_agrees and row.billed.input_tokens is None:
-        steps.append("The export has no usage for this, so calls may differ rather than prices. Add the usage export.")
-        if evidence.flags["possible_duplicates"]:
-            steps.append("The ledger has flagged calls here as possible duplicates.")
-    if not row.cost_lines:
-        steps.append("The costs have no row for it: they may lag behind the usage, or the usage was free or prepaid.")
-    if _is_partly_prepaid(row):
-        steps.append("Some of the usage is of the Priority Tier, which Anthropic leaves out of its cost report.")
-    elif tiers := _tiers(row):
-        steps.append(f"The bill includes the tier {' and '.join(tiers)}, whose rate applies only if spans name it.")
+    steps = [_what_the_bill_proves(row, judgement, evidence)]
+    if not judgement.usage_agrees and row.billed.input_tokens is None and evidence.flags["possible_duplicates"]:
+        steps.append("The ledger has flagged calls here as possible duplicates.")
     if row.recorded_fees_usd and not any(line.charge != "model" for line in row.cost_lines):
-        steps.append(f"The ledger's cost includes {money(row.recorded_fees_usd)} for searches.")
+        steps.append("The ledger's cost includes searches.")
     if evidence.flags["unpriced_calls"]:
         steps.append("The ledger has no price for some of these calls.")
     if evidence.flags["calls_without_cache_detail"]:
@@ -308,70 +362,41 @@ def _steps_for_price(row: RowComparison, judgement: Judgement, evidence: RowEvid
         steps.append("The ledger took the charge that the seller stated in its answers.")
     elif row.period.provider == "openrouter":
         steps.append("OpenRouter's price depends on the host. instrument() reads the charge from each answer.")
-    return (
-        [*steps, *_steps_for_implied_price(row, evidence.implied)]
-        if _may_suggest_price(row, judgement, evidence)
-        else steps
-    )
+    return steps
 
 
-def _may_suggest_price(row: RowComparison, judgement: Judgement, evidence: RowEvidence) -> bool:
-    """False if missing or doubled calls are the likelier cause, since a price fitted to them would hide them.
-
-    Without usage to compare, only a lower bill suggests a price: contracts seldom cost more than the list.
-    """
-    if _is_partly_prepaid(row) or judgement.is_incomplete:
-        return False
-    if judgement.usage_agrees or evidence.flags["unpriced_calls"]:
-        return True
-    return not evidence.flags["possible_duplicates"] and (row.billed.cost_usd or 0) < (row.recorded.cost_usd or 0)
-
-
-def _is_partly_prepaid(row: RowComparison) -> bool:
-    return row.period.provider == "anthropic" and "priority" in _tiers(row)
-
-
-def _steps_for_implied_price(row: RowComparison, implied: ImpliedPrice | None) -> list[str]:
+def _what_the_bill_proves(row: RowComparison, judgement: Judgement, evidence: RowEvidence) -> str:
+    implied = evidence.implied
+    if judgement.is_incomplete:
+        return "No price is suggested, since the ledger has gaps here. Reconcile a day without gaps for that."
     if implied is None:
-        if row.charge != "model":
-            return [
-                "A discount covers searches too. To price them apart, give `spanledger prices set` the model's token"
-                " rates and one for searches, as in --rate web_searches_kcount=10."
-            ]
-        if row.item == ALL_MODELS:
-            return ["Export the costs by line item or model to see which rate differs."]
-        if not (row.recorded.tokens and row.billed.cost_usd):
-            return []
-        blended = plain_number(float(f"{row.billed.cost_usd / row.recorded.tokens * 1e6:.3g}"))
-        return [f"The bill implies ${blended} per million tokens of all kinds, and does not split that by kind."]
-    found = []
-    if implied.discount_pct is not None:
-        found.append(
-            f"{plain_number(implied.discount_pct)}% off the list" if implied.discount_pct else "the list price"
+        return (
+            "A discount covers searches too. To price them apart, give `spanledger prices set` the model's token"
+            " rates and one for searches, as in `--rate web_searches_kcount=10`."
         )
-    if implied.by_kind:
-        found.append(rates_in_words({f"{kind}_mtok": rate for kind, rate in implied.by_kind.items()}))
-    return [f"The bill implies {': '.join(found)}."]
+    if isinstance(implied, Doubt):
+        costs = _COSTS_BY_KIND.get(row.period.provider, "more days")
+        return _DOUBTS[implied].format(costs=costs, tiers=" and ".join(row.tiers))
+    if implied.discount_pct is None:
+        price = rates_in_words({f"{kind}_mtok": rate for kind, rate in implied.by_kind.items()})
+    else:
+        price = f"{plain_number(implied.discount_pct)}% off the list" if implied.discount_pct else "the list price"
+    if evidence.has_other_calls:
+        return (
+            f"The bill shows {price}. No command is given, since it would also price calls that `--where` leaves out."
+        )
+    return f"The bill shows {price} on these days. Only your contract can tell about other days and models."
 
 
 def _price_commands(row: RowComparison, implied: ImpliedPrice, commands: ShellCommands) -> list[str]:
     provider, since = row.period.provider, datetime_of(implied.since).date()
-    days = {"from": since, "until": datetime_of(implied.until).date() if implied.until else None}
+    days = {"from": since, "until": datetime_of(implied.until).date()}
     # An entry for a model covers its dated snapshots too.
     aliases = {name: model_name(name).alias for name in row.recorded_models if name}
     names = sorted(name for name, alias in aliases.items() if alias == name or alias not in aliases)
-    changes = []
     if implied.discount_pct is not None:
-        models: list[str | None] = [None] if implied.is_for_all_models else [*names]
-        discount = {"provider": provider, "discount": f"{plain_number(implied.discount_pct)}%"}
-        changes = [commands.set_price(model, discount | days) for model in models]
-    elif "input_mtok" in implied.rates:
-        rates = {
-            key: plain_number(implied.rates.get(key, 0)) for key in RATE_NAMES if key in (*implied.rates, "output_mtok")
-        }
-        changes = [commands.set_price(name, {**rates, "provider": provider, **days}) for name in names]
-    return [*changes, commands.rebuild(since)] if changes else []
-
-
-def _tiers(row: RowComparison) -> list[str]:
-    return sorted({line.tier for line in row.lines if line.tier and line.tier.lower() not in _PLAIN_TIERS})
+        price = {"provider": provider, "discount": f"{plain_number(implied.discount_pct)}%"}
+    else:
+        keys = (key for key in RATE_NAMES if key in (*implied.rates, "output_mtok"))
+        price = {key: plain_number(implied.rates.get(key, 0)) for key in keys} | {"provider": provider}
+    return [*(commands.set_price(name, price | days) for name in names), commands.rebuild(since)] if names else []

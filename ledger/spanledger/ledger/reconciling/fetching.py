@@ -18,10 +18,11 @@ from urllib3.exceptions import HTTPError, MaxRetryError
 from urllib3.util import parse_url
 
 from spanledger.ledger.errors import BadInput, LedgerError
+from spanledger.ledger.reconciling.exports.anthropic import API_PRODUCTS
 from spanledger.ledger.reconciling.exports.files import read_page
 from spanledger.ledger.reconciling.exports.table import Page, checked_page, has_more
 from spanledger.ledger.reconciling.limits import MAX_BYTES, MAX_PAGES
-from spanledger.ledger.reconciling.lines import ACTIVITY, COST, DAY, USAGE, Export, Interval, datetime_of
+from spanledger.ledger.reconciling.lines import ACTIVITY, COST, DAY, DECISIONS, USAGE, Export, Interval, datetime_of
 from spanledger.ledger.reports.parameters import is_loopback
 
 if TYPE_CHECKING:
@@ -41,6 +42,10 @@ MAX_DAYS = 400
 OPENROUTER_DAYS = 30
 
 _ANALYTICS_BETA = {"anthropic-beta": "analytics-usage-cost-2026-08-24"}
+_ONLY_API_PRODUCTS = (
+    "Anthropic was asked for its APIs, the Console and Claude Code. Seats such as chat are left out, and so is what it"
+    " files under no product, such as code execution."
+)
 
 
 class FetchOptions(NamedTuple):
@@ -240,6 +245,7 @@ def _fetch_openai(client: AdminClient, options: FetchOptions) -> Iterator[Export
     owners = ["project_id", "api_key_id"] if options.by_key else ["project_id"]
     for report, path, group_by in (
         ("completions", "/organization/usage/completions", ["model", "batch", "service_tier"]),
+        (DECISIONS, "/organization/usage/decisions", ["model", "batch", "service_tier"]),
         ("embeddings", "/organization/usage/embeddings", ["model"]),
         (COST, "/organization/costs", ["line_item"]),
     ):
@@ -259,16 +265,17 @@ def _fetch_anthropic(client: AdminClient, options: FetchOptions) -> list[Export]
 
 
 def _anthropic_analytics(client: AdminClient, options: FetchOptions) -> Iterator[Export]:
-    owners = ["workspace_id", "api_key_id"] if options.by_key else ["workspace_id"]
+    owners = ["product", "workspace_id", *["api_key_id"] * options.by_key]
     start, end = options.days
     months = [(at, min(at + _DAYS_PER_REQUEST * DAY, end)) for at in range(start, end, _DAYS_PER_REQUEST * DAY)]
     for report, group_by in ((USAGE, ["model", "service_tier"]), (COST, ["model", "cost_type", "token_type"])):
         path = f"/v1/organizations/analytics/{report}"
         query = {"beta": "true", "time_bucket_width": "1d", "limit": 1000, "group_by[]": [*group_by, *owners]}
+        query["products[]"] = API_PRODUCTS
         pages = (
             page for days in months for page in client.pages(path, _anthropic_range(days) | query, _ANALYTICS_BETA)
         )
-        yield _export("anthropic", path, report, options.days, pages)
+        yield replace(_export("anthropic", path, report, options.days, pages), notes=(_ONLY_API_PRODUCTS,))
 
 
 def _anthropic_admin(client: AdminClient, options: FetchOptions) -> Iterator[Export]:

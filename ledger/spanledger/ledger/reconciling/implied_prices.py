@@ -1,152 +1,258 @@
-"""The prices that a bill implies, where the usage agrees and the money does not.
+"""The prices that a bill proves, where the usage agrees and the money does not.
 
-A rounded charge gives a range of prices. Days whose ranges meet are taken together, which narrows the range, and the
-simplest number in it is the one that a contract most likely has.
+Each day of each model must show its price by itself, and the price is advised for those days only. A price that was
+fitted to anything else would make the money match, and so hide the fault.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple, get_args
+from enum import Enum, auto
+from typing import NamedTuple
 
-from spanledger.ledger.model_names import model_name
 from spanledger.ledger.pricing.rates import RATE_NAMES
-from spanledger.ledger.reconciling.ledger_side import LedgerSide, PriceEntry
-from spanledger.ledger.reconciling.lines import TokenKind
-from spanledger.ledger.reconciling.verdicts import ALL_MODELS, Judgement, RowComparison, usage_spread
+from spanledger.ledger.reconciling.ledger_side import LedgerSide, PriceEntry, worth_of
+from spanledger.ledger.reconciling.lines import ACTIVITY, DAY, TOKEN_KINDS, Amounts, Line, TokenKind
+from spanledger.ledger.reconciling.verdicts import Judgement, RowComparison
 
 _SLACK = 1e-5  # allows for rounding that no export states
-_SHARE = "share"
+_WIDEST_RANGE = 0.001  # any wider, and two discounts with one decimal would both fit
+_LEAST_CHANGE_OF_MIX = 1.05
+_SPECIAL_TERMS = ("service_tier", "region", "above_input_tokens")
 
 _Range = tuple[float, float]
-_PriceRanges = dict[str, _Range]
-"""The possible rates for each kind of token, or under `_SHARE` the bill's possible share of the list price."""
-_PricesByRow = Mapping[RowComparison, list[PriceEntry]]
-"""The price entries that the ledger priced each row's calls by."""
 
-_PLAIN_RATES = {f"{kind}_mtok": kind for kind in get_args(TokenKind)}
+
+class Doubt(Enum):
+    """Why a row proves no price."""
+
+    NO_MODEL = auto()
+    NO_USAGE = auto()
+    NO_COSTS = auto()
+    PART_OF_DAY = auto()
+    PREPAID = auto()
+    TIERS = auto()
+    ROUNDED = auto()
+    NOT_BY_KIND = auto()
+    SEVERAL_RATES = auto()
+    UNSTEADY = auto()
 
 
 class ImpliedPrice(NamedTuple):
-    is_for_all_models: bool
     rates: dict[str, float]
     """The rates by their keys in a price file. A user's rates replace all of the list's, so searches are included."""
     discount_pct: float | None
     since: int
-    until: int | None
+    until: int
+    is_from_total: bool = False
+    """True if only the day's total shows the price, so that other rates for each kind of token would fit too."""
 
     @property
     def by_kind(self) -> dict[str, float]:
-        return {kind: self.rates[name] for name, kind in _PLAIN_RATES.items() if name in self.rates}
+        return {kind: self.rates[f"{kind}_mtok"] for kind in TOKEN_KINDS if f"{kind}_mtok" in self.rates}
 
 
 def implied_prices(
     judgements: Mapping[RowComparison, Judgement], ledger: LedgerSide
-) -> dict[RowComparison, ImpliedPrice]:
-    """The implied price of each row whose price differs. The rows must be of one provider, and in time order."""
-    used = {
-        row: ledger.prices_used(row.period, row.recorded_models)
-        for row, judgement in judgements.items()
-        if row.charge == "model" and (row.model or row.item == ALL_MODELS) and row.cost_lines
-        if judgement.verdict in ("match", "price_differs") and not (judgement.cache_differs or judgement.is_incomplete)
-    }
+) -> dict[RowComparison, ImpliedPrice | Doubt]:
+    """What each model's row says about its price, unless the ledger's counts are at fault. Rows are in time order."""
+    searches = {row.period: row for row in judgements if row.charge == "web_search"}
     by_model = defaultdict(list)
-    for row in used:
-        by_model[row.model and model_name(row.model).family].append(row)
-    implied: dict[RowComparison, ImpliedPrice] = {}
+    for row, judgement in judgements.items():
+        counts_are_right = not (judgement.cache_differs or judgement.is_incomplete)
+        if row.charge == "model" and judgement.verdict in ("match", "price_differs") and counts_are_right:
+            by_model[row.period.provider, *sorted(row.billed_as)].append(row)
+    found: dict[RowComparison, ImpliedPrice | Doubt] = {}
     for rows in by_model.values():
-        stretches = list(_stretches_at_one_price(rows, used))
-        for (stretch, ranges), later in zip(stretches, [*stretches[1:], None], strict=True):
-            differing = [row for row in stretch if judgements[row].verdict == "price_differs"]
-            # A row that rounding hides from the difference has the price too.
-            for row in differing:
-                until = later[0][0].period.start if later and later[0][0].period.start > row.period.start else None
-                if found := _implied_price(row, ranges, used[row], stretch[0].period.start, until):
-                    implied[row] = found
-    return _for_whole_provider(implied, judgements, used)
+        if differing := [row for row in rows if judgements[row].verdict == "price_differs"]:
+            daily = _confirmed({row: _price_of_day(row, ledger, searches.get(row.period)) for row in rows})
+            found |= _joined({row: daily[row] for row in differing})
+    return found
 
 
-def _stretches_at_one_price(
-    rows: list[RowComparison], used: _PricesByRow
-) -> Iterator[tuple[list[RowComparison], _PriceRanges]]:
-    """Split one model's rows into stretches that a single price can explain, each with that price's ranges."""
-    stretch: list[RowComparison] = []
-    common: _PriceRanges = {}
-    for row in rows:
-        ranges = _price_ranges(row, used[row])
-        narrowed = {name: _intersection(found, common.get(name, found)) for name, found in ranges.items()}
-        if stretch and ((_SHARE in ranges) != (_SHARE in common) or any(low > high for low, high in narrowed.values())):
-            yield stretch, common
-            stretch, common, narrowed = [], {}, ranges
-        stretch.append(row)
-        common |= narrowed
-    if stretch:
-        yield stretch, common
+def _price_of_day(row: RowComparison, ledger: LedgerSide, searches: RowComparison | None) -> ImpliedPrice | Doubt:
+    if not row.model:
+        return Doubt.NO_MODEL
+    if not row.cost_lines:
+        return Doubt.NO_COSTS
+    if row.billed.input_tokens is None:
+        return Doubt.NO_USAGE
+    period = row.period
+    if period.is_running or period.start % DAY or period.windows != ((period.start, period.start + DAY),):
+        return Doubt.PART_OF_DAY
+    if period.provider == "anthropic" and "priority" in row.tiers:
+        return Doubt.PREPAID
+    used = ledger.prices_used(period, row.recorded_models)
+    if {tier.lower() for tier in row.tiers} - {one.get("service_tier") for one in used}:
+        return Doubt.TIERS
+    if any(ledger.flags(period, (period.provider, model))["unpriced_calls"] for model in row.recorded_models):
+        used = []
+    return _Day(row, used, searches).price()
 
 
-def _price_ranges(row: RowComparison, used: list[PriceEntry]) -> _PriceRanges:
-    rates, share = _rates_by_kind(row), _billed_share(row)
-    if share is None:
-        return rates
-    our_rates = used[0]["rates"] if used and all(one["rates"] == used[0]["rates"] for one in used) else {}
-    for kind, (low, high) in rates.items():  # with one set of rates, each kind shows whether all were cut alike
-        least, most = _rate_range(our_rates, kind)
-        share = _intersection(share, (low / most, high / least)) if least else share
-    if share[0] > share[1]:
-        return rates
-    if paid := _share_of_list(used):
-        return {_SHARE: _scaled(share, paid)}
-    return rates or {kind: _scaled(share, our_rates[name]) for name, kind in _PLAIN_RATES.items() if name in our_rates}
+class _Day:
+    """One model's bill for one day, beside the prices that the ledger used for it."""
 
+    def __init__(self, row: RowComparison, used: list[PriceEntry], searches: RowComparison | None) -> None:
+        self._row, self._used, self._searches = row, used, searches
+        self._rates = {name: usd for name, usd in used[0]["rates"].items() if name in RATE_NAMES} if used else {}
+        self._tokens = {kind: count for kind, count in row.billed_tokens_by_kind().items() if count}
+        self._lines = [line for line in row.cost_lines if line.charge == "model"]
+        self._is_by_kind = all(line.token_kind for line in self._lines)
+        self._recorded_usd = (row.recorded.cost_usd or 0) - row.recorded_fees_usd
+        # The ledger rounds each call to a billionth of a dollar.
+        self._rounding = 1e-9 * (row.recorded.calls or 1) + _SLACK * self._recorded_usd
+        self._has_one_rate_a_kind = all(one["rates"] == used[0]["rates"] for one in used) and (
+            not used or abs(worth_of(row.recorded.tokens_by_kind(), self._rates) - self._recorded_usd) <= self._rounding
+        )
 
-def _billed_share(row: RowComparison) -> _Range | None:
-    """The bill's cost as a share of the ledger's."""
-    if not (recorded := row.recorded.cost_usd):
-        return None
-    (low, high), slack = row.cost_range(), _SLACK + usage_spread(row)
-    fees = row.recorded_fees_usd if row.recorded_fees_usd < recorded else 0.0  # a discount may or may not cover them
-    shares = [usd / recorded for usd in (low, high)] + [(usd - fees) / (recorded - fees) for usd in (low, high)]
-    return max(min(shares) * (1 - slack), 0.0), max(shares) * (1 + slack)
+    def price(self) -> ImpliedPrice | Doubt:
+        if any(line.amounts.cost_usd and line.token_kind not in (None, *self._tokens) for line in self._lines):
+            return Doubt.NO_USAGE
+        paid = _share_of_list(self._used)
+        if paid and (share := self._share_of_recorded()):
+            return self._share_of_list_price((share[0] * paid, share[1] * paid), paid)
+        if not self._is_by_kind:
+            return Doubt.NOT_BY_KIND
+        if not self._can_take_rates:
+            return Doubt.SEVERAL_RATES
+        rates = dict(self._rates)
+        for kind, count in self._tokens.items():
+            low, high = (usd / count * 1e6 for usd in self._cost_range(kind))
+            if not low <= rates.get(f"{kind}_mtok", -1) <= high:
+                if high - low > _WIDEST_RANGE * high:
+                    return Doubt.ROUNDED
+                rates[f"{kind}_mtok"] = _simplest(low, high)
+        is_price = "input_mtok" in rates and min(rates.values()) >= 0
+        return self._implied(rates, None) if is_price else Doubt.SEVERAL_RATES
 
+    @property
+    def _can_take_rates(self) -> bool:
+        """False if plain rates, which replace all that the list says, would price some of the calls wrongly."""
+        return self._has_one_rate_a_kind and not any(one.get(term) for one in self._used for term in _SPECIAL_TERMS)
 
-def _rates_by_kind(row: RowComparison) -> _PriceRanges:
-    lines = [line for line in row.cost_lines if line.charge == "model"]
-    if row.item or not all(line.token_kind for line in lines):
-        return {}
-    tokens = row.recorded if row.billed.input_tokens is None else row.billed
-    rates = {}
-    for kind in get_args(TokenKind):
-        if (of_kind := [line for line in lines if line.token_kind == kind]) and (
-            count := tokens.tokens_of_kind(kind)
-        ) > 0:
-            low, high = row.cost_range(of_kind)
-            rates[kind] = (low / count * 1e6 * (1 - _SLACK), high / count * 1e6 * (1 + _SLACK))
-    return rates
-
-
-def _implied_price(
-    row: RowComparison, ranges: _PriceRanges, used: list[PriceEntry], since: int, until: int | None
-) -> ImpliedPrice | None:
-    our_rates = (
-        {name: usd for name, usd in used[0]["rates"].items() if name in RATE_NAMES} if used and row.model else {}
-    )
-    discount = None
-    if _SHARE in ranges:
-        of_list, paid = _simplest(*ranges[_SHARE], step=0.05), _share_of_list(used) or 1
-        if abs(of_list - paid) < _SLACK:
+    def _share_of_recorded(self) -> _Range | None:
+        """The share of the ledger's rates that was billed. None unless one share fits every kind of token."""
+        row, total = self._row, self._cost_range(None)
+        fees = row.recorded_fees_usd if ACTIVITY in row.period.reports else 0  # there the cost includes them
+        if self._has_one_rate_a_kind:
+            least = most = worth_of(self._tokens, self._rates) + fees
+        elif row.billed_tokens_by_kind() == row.recorded.tokens_by_kind():
+            least, most = self._recorded_usd + fees - self._rounding, self._recorded_usd + fees + self._rounding
+        else:
             return None
-        our_rates = {
-            name: float(f"{usd / paid * (of_list if name.endswith('_mtok') else 1):.6g}")
-            for name, usd in our_rates.items()
+        if least <= 0:
+            return None
+        low, high = total[0] / most, total[1] / least
+        for kind, count in self._tokens.items() if self._is_by_kind else ():
+            rates = [rate for one in self._used for rate in self._rates_for(kind, one["rates"])]
+            if min(rates):
+                billed = self._cost_range(kind)
+                low, high = (
+                    max(low, billed[0] / count * 1e6 / max(rates)),
+                    min(high, billed[1] / count * 1e6 / min(rates)),
+                )
+        return (low, high) if 0 <= low <= high else None
+
+    def _rates_for(self, kind: TokenKind, rates: Mapping[str, float]) -> list[float]:
+        """The rates that a kind of token may have had, which differ by cache lifetime or by modality."""
+        plain = rates.get(f"{kind}_mtok", rates.get("input_mtok", 0.0))
+        side, _, direction = kind.partition("_")
+        names = (name for name in rates if name.startswith(side) and direction in name and "mtok" in name)
+        return [plain] if self._has_one_rate_a_kind else [plain, *(rates[name] for name in names)]
+
+    def _share_of_list_price(self, shares: _Range, paid: float) -> ImpliedPrice | Doubt:
+        if shares[1] - shares[0] > _WIDEST_RANGE:
+            return Doubt.ROUNDED
+        share = _simplest(*shares)
+        is_discount = share <= 1 and self._searches_cost(share / paid)
+        if not (is_discount or self._can_take_rates):
+            return Doubt.SEVERAL_RATES
+        rates = {
+            name: float(f"{usd * (share / paid if is_discount or name.endswith('_mtok') else 1):.9g}")
+            for name, usd in self._rates.items()
         }
-        discount = _percent_off(of_list) if of_list <= 1 else None
-    elif ranges and row.model:
-        our_rates |= {
-            f"{kind}_mtok": _simplest(*found, near=our_rates.get(f"{kind}_mtok")) for kind, found in ranges.items()
-        }
-    else:
-        return None
-    implied = ImpliedPrice(not row.model, our_rates, discount, since, until)
-    return implied if implied.by_kind or discount is not None else None
+        found = self._implied(rates, round(100 * (1 - share), 6) if is_discount else None)
+        return found._replace(is_from_total=not (self._is_by_kind and self._has_one_rate_a_kind))
+
+    def _searches_cost(self, share: float) -> bool:
+        """False if the bill's searches speak against a discount, which would come off them too."""
+        row = self._searches or self._row
+        lines = [line for line in row.cost_lines if line.charge == "web_search"]
+        recorded = row.recorded.cost_usd if self._searches else row.recorded_fees_usd
+        if not (lines and recorded):
+            return True
+        low, high = self._widened(lines)
+        return low <= recorded * share <= high
+
+    def _cost_range(self, kind: TokenKind | None) -> _Range:
+        return self._widened([line for line in self._lines if kind in (None, line.token_kind)])
+
+    def _widened(self, lines: list[Line]) -> _Range:
+        low, high = self._row.cost_range(lines)
+        return low - abs(low) * _SLACK, high + abs(high) * _SLACK
+
+    def _implied(self, rates: dict[str, float], discount_pct: float | None) -> ImpliedPrice:
+        return ImpliedPrice(rates, discount_pct, self._row.period.start, self._row.period.end)
+
+
+def _confirmed(daily: dict[RowComparison, ImpliedPrice | Doubt]) -> dict[RowComparison, ImpliedPrice | Doubt]:
+    """Doubt those of a model's prices that may be averages of several, such as a batch's and the standard one."""
+    days_at: dict[object, dict[RowComparison, ImpliedPrice]] = defaultdict(dict)
+    shown = {row: price for row, price in daily.items() if isinstance(price, ImpliedPrice)}
+    # A day that the user gave rates of their own shows a discount as rates.
+    discounts = {tuple(one.by_kind.items()): one.discount_pct for one in shown.values() if one.discount_pct is not None}
+    for row, price in shown.items():
+        days_at[discounts.get(tuple(price.by_kind.items()), _terms(price))][row] = price
+    confirmed = dict(daily)
+    for terms, days in days_at.items():
+        prices = list(days.values())
+        is_only_one = not days_at.keys() - {terms, 0}
+        if all(one.is_from_total for one in prices) and not _mixes_differ([row.billed for row in days]):
+            is_by_kind = all(line.token_kind for row in days for line in row.cost_lines if line.charge == "model")
+            confirmed |= dict.fromkeys(days, Doubt.SEVERAL_RATES if is_by_kind else Doubt.NOT_BY_KIND)
+        elif len(days) == 1 and terms != 0 and not (is_only_one and _is_round(prices[0])):
+            confirmed |= dict.fromkeys(days, Doubt.UNSTEADY)
+    return confirmed
+
+
+def _joined(daily: dict[RowComparison, ImpliedPrice | Doubt]) -> dict[RowComparison, ImpliedPrice | Doubt]:
+    """Give days that follow one another at one price the same dates, so that one entry covers them."""
+    joined = dict(daily)
+    for run in _runs(daily):
+        since, until = min(one.since for one in run.values()), max(one.until for one in run.values())
+        joined |= {row: one._replace(since=since, until=until) for row, one in run.items()}
+    return joined
+
+
+def _runs(daily: dict[RowComparison, ImpliedPrice | Doubt]) -> Iterator[dict[RowComparison, ImpliedPrice]]:
+    run: dict[RowComparison, ImpliedPrice] = {}
+    follows: object = None
+    for row, price in daily.items():
+        if isinstance(price, ImpliedPrice):
+            if run and follows != (price.since, _terms(price), row.recorded_models.keys()):
+                yield run
+                run = {}
+            run[row], follows = price, (price.until, _terms(price), row.recorded_models.keys())
+    if run:
+        yield run
+
+
+def _terms(price: ImpliedPrice) -> object:
+    """What a contract would say, which is 0 for the list price."""
+    return tuple(sorted(price.rates.items())) if price.discount_pct is None else price.discount_pct
+
+
+def _is_round(price: ImpliedPrice) -> bool:
+    if price.discount_pct is not None:
+        return round(price.discount_pct, 1) == price.discount_pct
+    return all(float(f"{usd:.4g}") == usd for usd in price.by_kind.values())
+
+
+def _mixes_differ(days: list[Amounts]) -> bool:
+    """True if each kind's share of the tokens varies so much that a rate of its own would show in the totals."""
+    mixes = [[count / day.tokens for count in day.tokens_by_kind().values()] for day in days if day.tokens]
+    kinds = [shares for shares in zip(*mixes, strict=True) if any(shares)]
+    return len(kinds) == 1 or all(max(shares) > min(shares) * _LEAST_CHANGE_OF_MIX for shares in kinds)
 
 
 def _share_of_list(used: list[PriceEntry]) -> float | None:
@@ -155,49 +261,7 @@ def _share_of_list(used: list[PriceEntry]) -> float | None:
     return 1 - discount / 100 if len(discounts) == 1 and (discount := discounts.pop()) is not None else None
 
 
-def _for_whole_provider(
-    implied: dict[RowComparison, ImpliedPrice], judgements: Mapping[RowComparison, Judgement], used: _PricesByRow
-) -> dict[RowComparison, ImpliedPrice]:
-    """Replace the models' discounts with one for the provider, if several have it and no row speaks against it."""
-    if len({row.model for row in implied}) < 2 or any(one.discount_pct is None for one in implied.values()):
-        return implied
-    since = min(row.period.start for row in implied)
-    later = [row for row in used if row.period.start >= since]
-    paid = _share_of_list([one for row in later for one in used[row]])
-    shares = [share for share in map(_billed_share, later) if share]
-    low, high = max(low for low, _ in shares), min(high for _, high in shares)
-    if not paid or low > high or any(judgements[row].verdict != "match" and row not in implied for row in used):
-        return implied
-    discount = _percent_off(_simplest(*_scaled((low, high), paid), step=0.05))
-    return {
-        row: one._replace(is_for_all_models=True, discount_pct=discount, since=since, until=None)
-        for row, one in implied.items()
-    }
-
-
-def _percent_off(share: float) -> float:
-    return round(100 * (1 - share), 6)
-
-
-def _scaled(ends: _Range, factor: float) -> _Range:
-    return ends[0] * factor, ends[1] * factor
-
-
-def _rate_range(rates: Mapping[str, float], kind: str) -> _Range:
-    """The lowest and the highest rate for a kind of token, which differ by cache lifetime or by modality."""
-    plain = rates.get(f"{kind}_mtok", rates.get("input_mtok", 0.0))
-    side, _, direction = kind.partition("_")
-    others = [rate for name, rate in rates.items() if name.startswith(side) and direction in name and "mtok" in name]
-    return min([plain, *others]), max([plain, *others])
-
-
-def _intersection(one: _Range, other: _Range) -> _Range:
-    return max(one[0], other[0]), min(one[1], other[1])
-
-
-def _simplest(low: float, high: float, *, near: float | None = None, step: float | None = None) -> float:
-    """The likeliest number in a range: `near`, a multiple of `step`, or else the one with the fewest digits."""
+def _simplest(low: float, high: float) -> float:
+    """The number with the fewest digits in a range."""
     middle = (low + high) / 2
-    likely = [near, round(round(middle / step) * step, 9) if step else None]
-    candidates = [*likely, *(float(f"{middle:.{digits}g}") for digits in range(1, 10))]
-    return next((one for one in candidates if one is not None and low <= one <= high), middle)
+    return next((one for digits in range(1, 10) if low <= (one := float(f"{middle:.{digits}g}")) <= high), middle)

@@ -3,7 +3,7 @@
 import json
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import pairwise
@@ -13,11 +13,13 @@ from msgspec import Struct, field
 from msgspec.structs import astuple
 
 from spanledger.ledger.figures import CALL_FLAGS
+from spanledger.ledger.pricing.book import PriceBook
 from spanledger.ledger.pricing.catalogue import PriceTable
+from spanledger.ledger.pricing.terms import CallTerms
 from spanledger.ledger.reconciling.combining import BilledPeriod
-from spanledger.ledger.reconciling.lines import DAY, TOKEN_COUNTS, Amounts, ChargeKind, Interval
+from spanledger.ledger.reconciling.lines import DAY, TOKEN_COUNTS, Amounts, ChargeKind, Interval, TokenKind
 from spanledger.ledger.reports.totals import usd
-from spanledger.ledger.store import BilledCall, Question, Snapshot, TimeRange
+from spanledger.ledger.store import BilledCall, Filter, Question, Snapshot, TimeRange
 from spanledger.ledger.sums import Sums, add_up
 
 NS_PER_S = 10**9
@@ -27,6 +29,7 @@ _FEE_UNITS: dict[str, ChargeKind] = {
     "storage_searches": "file_search",
     "code_executions": "code_execution",
 }
+_ON_SUBSCRIPTION = "stands for a subscription"  # in a call's assumptions, since its host is not stored
 
 ProviderModel = tuple[str | None, str | None]
 PriceEntry = dict[str, Any]
@@ -70,6 +73,7 @@ class LedgerSide:
 
     def __init__(self, snapshot: Snapshot, question: Question, periods: list[BilledPeriod], table: PriceTable) -> None:
         self.snapshot, self._question, self.table = snapshot, question, table
+        self.periods, self._list = periods, PriceBook(table=table)
         self.providers = {period.provider for period in periods}
         edges = {edge for period in periods for window in period.windows for edge in _in_minutes(window)}
         # A call may be billed on the day after its start.
@@ -83,6 +87,10 @@ class LedgerSide:
             self.usage_at(call.started_ns // NS_PER_S, call.provider, call.model).add(
                 RecordedUsage(fees=self._fees(call))
             )
+        self._on_subscription: dict[int, dict[ProviderModel, RecordedUsage]] = defaultdict(
+            lambda: defaultdict(RecordedUsage)
+        )
+        self._set_subscriptions_aside()
 
     def question(self, interval: Interval | None = None) -> Question:
         """The user's question, narrowed to `interval` or else to all the time that is compared."""
@@ -101,6 +109,32 @@ class LedgerSide:
     def usage_during(self, period: BilledPeriod) -> Iterator[tuple[ProviderModel, RecordedUsage]]:
         """The usage of every provider in the period, slot by slot."""
         return (item for slot in self._slots_of(period) for item in self._slots.get(slot, {}).items())
+
+    def on_subscription(self, period: BilledPeriod) -> Iterator[tuple[ProviderModel, RecordedUsage]]:
+        """The usage under a subscription's login, which `usage_during` leaves out."""
+        return (item for slot in self._slots_of(period) for item in self._on_subscription.get(slot, {}).items())
+
+    @cached_property
+    def days_with_calls(self) -> list[int]:
+        """The days on which the ledger has model calls, in order, whatever the question."""
+        groups = self.snapshot.usage.groups(Question().by("day"))
+        return sorted(group.keys[0] // NS_PER_S // DAY for group in groups if group.sums["llm_step_count"])
+
+    @cached_property
+    def matches_no_call(self) -> bool:
+        return not any(sums["llm_step_count"] for period in self.periods for _, sums in self.sums_during(period))
+
+    def filters_out(self, period: BilledPeriod, key: ProviderModel) -> bool:
+        """True if the ledger has more calls to this model in the period than the question keeps."""
+        if not self._question.filters:
+            return False
+        kept = sum(sums["llm_step_count"] for one, sums in self.sums_during(period) if one == key)
+        return kept < sum(self._all_calls[day, *key] for day in period.days)
+
+    @cached_property
+    def _all_calls(self) -> Counter[tuple[Any, ...]]:
+        groups = self.snapshot.usage.groups(Question(window=self.question().window).by("day", "provider", "model"))
+        return Counter({(one.keys[0] // NS_PER_S // DAY, *one.keys[1:]): one.sums["llm_step_count"] for one in groups})
 
     def flags(self, period: BilledPeriod, key: ProviderModel) -> Counter[str]:
         sums = add_up(self._sums[slot].get(key) or Sums() for slot in self._slots_of(period))
@@ -124,6 +158,15 @@ class LedgerSide:
             for key in self._price_keys.get((day, period.provider, model), ())
         )
         return list(map(self.price_entry, dict.fromkeys(keys)))
+
+    def listed_rates(self, period: BilledPeriod, model: str | None) -> dict[str, float]:
+        """The list's standard rates, for a model of which the ledger has no call. Empty if it is not listed."""
+        start_ns = period.start * NS_PER_S
+        tariff = (
+            self._list.tariff(CallTerms(provider=period.provider, response_model=model), start_ns) if model else None
+        )
+        band = tariff.band(start_ns, 0) if tariff else None
+        return json.loads(band.rates.entry)["rates"] if band else {}
 
     @cached_property
     def _price_keys(self) -> dict[tuple[int, str | None, str | None], list[int]]:
@@ -150,6 +193,30 @@ class LedgerSide:
                 self.usage_at(time, provider, model).add(RecordedUsage(amounts))
                 self._sums[self.slot_of(time)][provider, model] = sums
 
+    def _set_subscriptions_aside(self) -> None:
+        for call in self._calls_on_subscription():
+            slot = self.slot_of(call.started_ns // NS_PER_S)
+            self._on_subscription[slot][call.provider, call.model].add(self.usage_of(call))
+        for slot, by_model in self._on_subscription.items():
+            for key, usage in by_model.items():
+                rest = self._slots[slot][key]
+                rest.add(-usage)
+                if not (rest.amounts.tokens or rest.amounts.calls):  # what is left of the cost is an error of floats
+                    del self._slots[slot][key]
+
+    def _calls_on_subscription(self) -> Iterator[BilledCall]:
+        """Reads the calls of those models only that have assumed rates, and that the bill may be about."""
+        sellers, question = self.providers - {"openrouter"}, self.question()
+        flagged = {key for sums in self._sums.values() for key, one in sums.items() if one["calls_at_assumed_rate"]}
+        for provider, model in flagged:
+            if sellers and (provider in sellers or not self.table.find_provider(provider)):
+                own = (Filter("provider", frozenset([provider])), Filter("model", frozenset([model])))
+                for call in self.snapshot.calls.matching(replace(question, filters=(*question.filters, *own))):
+                    if _ON_SUBSCRIPTION in (call.details or ""):
+                        what = (provider, model, call.request_id, call.status, call.started_ns, call.elapsed_ms)
+                        counts = (call.sums[name] for name in (*TOKEN_COUNTS, "cost_nanos"))
+                        yield BilledCall(*what, *counts, call.details, None)  # type: ignore[call-arg]
+
     def _fees(self, call: BilledCall) -> dict[ChargeKind, Amounts]:
         units = json.loads(call.details or "{}").get("units", {})
         rates = self.price_entry(call.price_entry)["rates"] if call.price_entry else {}
@@ -159,6 +226,11 @@ class LedgerSide:
             if unit in units
             for rate in [rates.get(f"{unit}_kcount")]
         }
+
+
+def worth_of(tokens: Mapping[TokenKind, int], rates: Mapping[str, float]) -> float:
+    """The dollars for these tokens at a price entry's plain rates."""
+    return sum(count * rates.get(f"{kind}_mtok", rates.get("input_mtok", 0)) for kind, count in tokens.items()) / 1e6
 
 
 def _in_minutes(window: Interval) -> Interval:

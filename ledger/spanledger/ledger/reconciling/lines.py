@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
-from typing import Literal, Self
+from typing import Literal, Self, get_args
 
 from msgspec import Struct
 from msgspec.structs import astuple
@@ -17,12 +17,15 @@ Interval = tuple[int, int]
 """A start and an end. The end is not included."""
 TokenKind = Literal["input", "output", "cache_read", "cache_write"]
 """Here `input` is what was neither read from the cache nor written to it."""
+TOKEN_KINDS: tuple[TokenKind, ...] = get_args(TokenKind)
 ChargeKind = Literal["model", "web_search", "file_search", "code_execution", "untraced", "unknown"]
 """What a line is for. `untraced` is a charge that no span could carry, such as storage."""
 
 # The kinds of report. OpenAI has further ones, such as "completions", in place of USAGE.
 COST = "cost"
 USAGE = "usage"
+DECISIONS = "decisions"
+"""OpenAI's report of further calls to the models that its completions are about."""
 ACTIVITY = "activity"
 """A report with both usage and costs."""
 IDLE = "idle"
@@ -58,10 +61,10 @@ class Amounts(Struct, gc=False):
     def is_empty(self) -> bool:
         return not (self.tokens or self.calls or self.searches or round(self.cost_usd or 0, 9))
 
-    def tokens_of_kind(self, kind: TokenKind) -> int:
+    def tokens_by_kind(self) -> dict[TokenKind, int]:
         read, written = self.cached_input_tokens or 0, self.cache_write_tokens or 0
         plain = (self.input_tokens or 0) - read - written
-        return {"input": plain, "output": self.output_tokens or 0, "cache_read": read, "cache_write": written}[kind]
+        return {"input": plain, "output": self.output_tokens or 0, "cache_read": read, "cache_write": written}
 
 
 def sum_amounts(parts: Iterable[Amounts]) -> Amounts:

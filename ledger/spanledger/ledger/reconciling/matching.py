@@ -16,7 +16,17 @@ from spanledger.ledger.pricing.catalogue import PriceTable
 from spanledger.ledger.reconciling.combining import BilledPeriod
 from spanledger.ledger.reconciling.exports.openai import openai_report_of
 from spanledger.ledger.reconciling.ledger_side import NS_PER_S, LedgerSide, RecordedUsage, RequestMismatches
-from spanledger.ledger.reconciling.lines import ACTIVITY, COST, DAY, USAGE, Amounts, ChargeKind, Line, sum_amounts
+from spanledger.ledger.reconciling.lines import (
+    ACTIVITY,
+    COST,
+    DAY,
+    DECISIONS,
+    USAGE,
+    Amounts,
+    ChargeKind,
+    Line,
+    sum_amounts,
+)
 from spanledger.ledger.reconciling.verdicts import ALL_MODELS, RowComparison, judge
 from spanledger.ledger.store import BilledCall
 
@@ -180,7 +190,7 @@ def pair_up(periods: list[BilledPeriod], ledger: LedgerSide, tolerance: float, n
         if call.request_id not in matches.ids:
             overnight[call.provider, (call.started_ns // NS_PER_S // DAY + 1) * DAY, call.model].append(call)
 
-    pairings, adopted = [], set[str]()
+    pairings, adopted, logins = [], set[str](), Counter[bool]()
     for period in periods:
         recorded = [
             (key, usage)
@@ -196,10 +206,15 @@ def pair_up(periods: list[BilledPeriod], ledger: LedgerSide, tolerance: float, n
         late = [
             model for provider, midnight, model in overnight if (provider, midnight) == (period.provider, period.start)
         ]
-        pairing = Pairing(period, [*(model for model, _ in (*own, *unclaimed)), *late], aliases, ledger.table)
+        of_logins = [
+            (model, usage) for (provider, model), usage in ledger.on_subscription(period) if provider == period.provider
+        ]
+        names = [*(model for model, _ in (*own, *unclaimed, *of_logins)), *late]
+        pairing = Pairing(period, names, aliases, ledger.table)
         for model, usage in own:
             pairing.add_recorded(model, usage)
         adopted.update(model for model, usage in unclaimed if _add_if_closer([(pairing, usage)], model))
+        logins += _add_logins_if_billed(pairing, of_logins, tolerance)
         pairings.append(pairing)
 
     moved = sum(_move_overnight(pairings, *key, calls, ledger, tolerance) for key, calls in overnight.items())
@@ -207,11 +222,40 @@ def pair_up(periods: list[BilledPeriod], ledger: LedgerSide, tolerance: float, n
         notes.append(f"Calls that ran across midnight were taken as billed on the day that they ended: {moved:,}.")
     if adopted:
         notes.append(f"Calls that name no known seller were counted, since the bill has them: {_name_list(adopted)}.")
+    if logins[False]:
+        notes.append(
+            f"Calls made under a subscription's login are on no API bill, and were left out: {logins[False]:,}."
+        )
+    if logins[True]:
+        notes.append(f"Calls made under a login were counted, since the bill has just their usage: {logins[True]:,}.")
     if left_out := {model for pairing in pairings for model in pairing.left_out}:
         notes.append(
             f"OpenAI reports these in another usage export, so they were not compared: {_name_list(left_out)}."
         )
     return pairings
+
+
+def _add_logins_if_billed(
+    pairing: Pairing, usages: list[tuple[str | None, RecordedUsage]], tolerance: float
+) -> Counter[bool]:
+    """Add the calls under a login to each row that lacks just them. Returns the calls, by whether they were added.
+
+    Claude Code's records do not tell a subscription's login from the Console's, whose calls are billed.
+    """
+    by_row, calls = defaultdict(list), Counter[bool]()
+    for model, usage in usages:
+        by_row[next(iter(pairing.rows_of(model)), None)].append((model, usage))
+    for row, some in by_row.items():
+        amounts, is_billed = sum_amounts(usage.amounts for _, usage in some), False
+        if row and pairing.period.provider == "anthropic":
+            before, after = (
+                judge(one, tolerance) for one in (row, structs.replace(row, recorded=row.recorded + amounts))
+            )
+            is_billed = before.verdict != "match" == after.verdict or after.usage_agrees > before.usage_agrees
+        for model, usage in some if is_billed else ():
+            pairing.add_recorded(model, usage)
+        calls[is_billed] += amounts.calls or 0
+    return calls
 
 
 def _fees_without_model(lines: list[Line]) -> set[ChargeKind]:
@@ -221,12 +265,13 @@ def _fees_without_model(lines: list[Line]) -> set[ChargeKind]:
 def _billed_amounts(row: RowComparison) -> Amounts:
     """The bill's figures for a row.
 
-    Two of OpenAI's reports may count the same calls, so the larger count is taken. Its costs have token counts too,
-    which are used if no usage was given.
+    Two of OpenAI's reports may count the same calls, so the larger count is taken, but decisions are in no other.
+    Its costs have token counts too, which are used if no usage was given.
     """
-    reports = (structs.astuple(sum_amounts(line.amounts for line in lines)) for lines in row.usage_lines.values())
+    sums = {report: sum_amounts(line.amounts for line in lines) for report, lines in row.usage_lines.items()}
+    decisions, reports = sums.pop(DECISIONS, Amounts()), map(structs.astuple, sums.values())
     stated = ([value for value in column if value is not None] for column in zip(*reports, strict=True))
-    billed = Amounts(*(max(values, default=None) for values in stated))
+    billed = Amounts(*(max(values, default=None) for values in stated)) + decisions
     costs = sum_amounts(line.amounts for line in row.cost_lines)
     if not row.usage_lines and all(line.amounts.input_tokens is not None for line in row.cost_lines):
         billed = costs

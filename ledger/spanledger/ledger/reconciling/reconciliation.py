@@ -1,7 +1,7 @@
 """The stages in order: read and narrow the exports, combine them into periods, pair, judge, explain, add up."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from datetime import date
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -10,18 +10,21 @@ from msgspec.structs import asdict
 
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.figures import total
-from spanledger.ledger.models import AGREEING, ExportFile, ReconciledDay, ReconciledRow, Reconciliation
+from spanledger.ledger.models import AGREEING, ExportFile, ReconciledDay, ReconciledRow
 from spanledger.ledger.pricing.catalogue import PriceTable
 from spanledger.ledger.reconciling import combining
+from spanledger.ledger.reconciling.causes import ExplainedRow, causes_of
 from spanledger.ledger.reconciling.combining import BilledPeriod, billed_periods
-from spanledger.ledger.reconciling.explanations import EvidenceLookup, explain
+from spanledger.ledger.reconciling.explanations import EvidenceLookup, Explanation, explain, explain_untraced
 from spanledger.ledger.reconciling.exports.files import read_files
 from spanledger.ledger.reconciling.fetching import FetchOptions, fetch
-from spanledger.ledger.reconciling.implied_prices import ImpliedPrice, implied_prices
+from spanledger.ledger.reconciling.implied_prices import implied_prices
 from spanledger.ledger.reconciling.ledger_side import MINUTE, LedgerSide
 from spanledger.ledger.reconciling.limits import MAX_MODELS, MAX_RESULT_ROWS, PathOrContent
 from spanledger.ledger.reconciling.lines import DAY, Amounts, Export, datetime_of
 from spanledger.ledger.reconciling.matching import pair_up
+from spanledger.ledger.reconciling.results import Reconciliation
+from spanledger.ledger.reconciling.shortfalls import Apart, dollars_apart, tokens_apart
 from spanledger.ledger.reconciling.verdicts import Judgement, RowComparison, judge_period
 from spanledger.ledger.reports.advice import ShellCommands
 from spanledger.ledger.reports.parameters import Period
@@ -85,20 +88,22 @@ def reconcile(
     tolerance, notes = tolerance_pct / 100, [*bill.notes, *typo_hints(snapshot, question)]
     ledger, commands = LedgerSide(snapshot, question, bill.periods, table), ShellCommands(snapshot.location)
     lookup = EvidenceLookup(ledger, tolerance)
-    judgements = {
-        row: judgement
-        for pairing in pair_up(bill.periods, ledger, tolerance, notes)
-        for row, judgement in judge_period(pairing.rows, tolerance, lookup.with_known_gaps).items()
-    }
-    implied = _implied_prices(judgements, ledger)
-    results: list[tuple[RowComparison, ReconciledRow]] = []
+    judgements: dict[RowComparison, Judgement] = {}
+    dollars: dict[RowComparison, Apart] = {}
+    for pairing in pair_up(bill.periods, ledger, tolerance, notes):
+        of_period = judge_period(pairing.rows, tolerance, lookup.with_known_gaps)
+        judgements |= of_period
+        dollars |= dollars_apart(of_period, ledger)
+    implied, results = implied_prices(judgements, ledger), []
     for row, judgement in judgements.items():
-        explanation = {}
+        explanation = Explanation({}, [])
         if judgement.verdict == "not_traced":
-            explanation = {"explanation": "No span could carry this charge."}
+            explanation = explain_untraced(row)
         elif judgement.verdict != "match":
             explanation = explain(row, judgement, lookup.evidence(row, judgement, implied.get(row)), commands)
-        results.append((row, _row_of(row, judgement, explanation)))
+        results.append(
+            ExplainedRow(_row_of(row, judgement, explanation), explanation.steps, dollars[row], tokens_apart(row))
+        )
     return _reconciliation_of(results, bill.exports, tolerance_pct, notes, snapshot.prices.as_of())
 
 
@@ -110,17 +115,7 @@ def _check_size(periods: list[BilledPeriod]) -> None:
         raise BadInput(f"The exports have more than {MAX_RESULT_ROWS:,} days times models. Reconcile a shorter period.")
 
 
-def _implied_prices(
-    judgements: dict[RowComparison, Judgement], ledger: LedgerSide
-) -> dict[RowComparison, ImpliedPrice]:
-    implied: dict[RowComparison, ImpliedPrice] = {}
-    for provider in {row.period.provider for row, one in judgements.items() if one.verdict == "price_differs"}:
-        own = {row: judgement for row, judgement in judgements.items() if row.period.provider == provider}
-        implied |= implied_prices(own, ledger)
-    return implied
-
-
-def _row_of(row: RowComparison, judgement: Judgement, explanation: dict[str, Any]) -> ReconciledRow:
+def _row_of(row: RowComparison, judgement: Judgement, explanation: Explanation) -> ReconciledRow:
     period, requests, recorded = row.period, row.requests, row.recorded
     if recorded.is_empty and not row.recorded_models:  # having no calls is zero, and not unknown
         recorded = Amounts(**{name: None if value is None else 0 for name, value in asdict(row.billed).items()})
@@ -139,20 +134,21 @@ def _row_of(row: RowComparison, judgement: Judgement, explanation: dict[str, Any
             "ledger": _figures(recorded),
             "verdict": judgement.verdict,
             "requests": ids if any(ids.values()) else None,
-            **explanation,
+            "next_step": " ".join(explanation.steps) or None,
+            **explanation.fields,
         }
     )
 
 
 def _reconciliation_of(
-    found: list[tuple[RowComparison, ReconciledRow]],
+    found: list[ExplainedRow],
     exports: list[Export],
     tolerance_pct: float,
     notes: list[str],
     prices_as_of: date | None,
 ) -> Reconciliation:
-    found = sorted(found, key=lambda pair: _row_order(pair[1]))
-    rows = [row for _, row in found]
+    found = sorted(found, key=lambda one: _row_order(one.row))
+    rows = [one.row for one in found]
     whole = _sums(rows)
     if not rows and any(export.covers for export in exports):
         whole = dict.fromkeys(whole, 0)
@@ -161,17 +157,23 @@ def _reconciliation_of(
         ReconciledDay(day=day, agrees=_agree(some), running=any(row.running for row in some), **_sums(some))
         for day, some in ((day, list(some)) for day, some in groupby(rows, lambda row: row.day))
     ]
+    has_costs, has_usage = billed_usd is not None, whole["billed_tokens"] is not None
     return Reconciliation(
         agrees=_agree(rows),
         difference_usd=None if billed_usd is None else round(billed_usd - (ledger_usd or 0), 9),
+        shortfall_usd=_usd([0, *(one.dollars.shortfall for one in found)]) if has_costs else None,
+        excess_usd=_usd([0, *(one.dollars.excess for one in found)]) if has_costs else None,
+        shortfall_tokens=round(sum(one.tokens.shortfall for one in found)) if has_usage else None,
+        excess_tokens=round(sum(one.tokens.excess for one in found)) if has_usage else None,
         not_traced_usd=_usd(row.billed.cost_usd for row in rows if row.verdict == "not_traced") or 0,
         explained_by_gaps_usd=_usd(map(_explained_by_gaps, rows)) or 0,
-        accounted_pct=_accounted_pct([comparison for comparison, _ in found]),
+        accounted_pct=_accounted_pct(found, whole["billed_tokens"]),
         tolerance_pct=tolerance_pct,
         files=[_export_file(export) for export in exports],
         notes=list(dict.fromkeys(notes)),
         days=days,
         rows=rows,
+        causes=causes_of(found, has_costs=has_costs),
         prices_as_of=prices_as_of,
         **whole,
     )
@@ -204,16 +206,14 @@ def _sums(rows: list[ReconciledRow]) -> dict[str, Any]:
     }
 
 
-def _accounted_pct(rows: list[RowComparison]) -> float | None:
+def _accounted_pct(found: list[ExplainedRow], billed_tokens: int | None) -> float | None:
     """The share of the bill that the ledger has, by cost or else by tokens. An excess makes up for no shortfall."""
-    parts: Sequence[tuple[float, float]] = [
-        (billed, billed if recorded and recorded >= row.cost_range()[0] else recorded)  # rounding is no shortfall
-        for row in rows
-        for billed, recorded in [(row.billed.cost_usd or 0, row.recorded.cost_usd or 0)]
-        if billed > 0
-    ] or [(row.billed.tokens, row.recorded.tokens) for row in rows]
-    whole = sum(billed for billed, _ in parts)
-    return round(100 * sum(map(min, parts)) / whole, 4) if whole else None
+    charges = [(one.row.verdict, max(one.row.billed.cost_usd or 0, 0)) for one in found]
+    if whole := sum(usd for _, usd in charges):
+        lacking = sum(one.dollars.shortfall for one in found) + sum(usd for of, usd in charges if of == "not_traced")
+    else:
+        whole, lacking = billed_tokens or 0, sum(one.tokens.shortfall for one in found)
+    return round(100 * max(1 - lacking / whole, 0), 4) if whole else None
 
 
 def _export_file(export: Export) -> ExportFile:

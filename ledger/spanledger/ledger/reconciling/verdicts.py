@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from spanledger.ledger.models import Verdict
 from spanledger.ledger.reconciling.combining import BilledPeriod
 from spanledger.ledger.reconciling.ledger_side import RequestMismatches
-from spanledger.ledger.reconciling.lines import Amounts, ChargeKind, Line
+from spanledger.ledger.reconciling.lines import COST, Amounts, ChargeKind, Line, TokenKind
 
 ALL_MODELS = "all models"
 
@@ -17,6 +18,7 @@ _COST_STEP_USD = 1e-9  # the ledger rounds each call's cost to a multiple of thi
 _ESTIMATE_FACTOR = 2  # a provider may go on with an answer that was cut off, so a gap may cost more than its estimate
 
 _CACHE_COUNTS = ("cached_input_tokens", "cache_write_tokens")
+_PLAIN_TIERS = ("default", "standard", "message")
 
 
 class RowComparison(Struct, eq=False):
@@ -53,9 +55,21 @@ class RowComparison(Struct, eq=False):
         names = sorted(filter(None, self.recorded_models), key=lambda name: (-self.recorded_models[name], name))
         return None if self.item else next(iter(names or self.billed_as), None)
 
+    @property
+    def tiers(self) -> list[str]:
+        """The bill's service tiers, other than the standard one."""
+        return sorted(tier for tier in {line.tier for line in self.lines} if tier and tier.lower() not in _PLAIN_TIERS)
+
+    def billed_tokens_by_kind(self) -> dict[TokenKind, int]:
+        """The bill's tokens, with the ledger's counts of the cache where the export has none."""
+        unstated = {name: getattr(self.recorded, name) for name in _CACHE_COUNTS if getattr(self.billed, name) is None}
+        return replace(self.billed, **unstated).tokens_by_kind()
+
     def cost_range(self, lines: list[Line] | None = None) -> tuple[float, float]:
         """The least and the most that the stated cost may stand for."""
-        costs = [(line.amounts.cost_usd or 0.0, line.rounding) for line in lines or self.cost_lines]
+        costs = [
+            (line.amounts.cost_usd or 0.0, line.rounding) for line in (self.cost_lines if lines is None else lines)
+        ]
         low = sum(max(usd - rounding, min(usd, 0.0)) for usd, rounding in costs)
         return low, sum(usd + rounding for usd, rounding in costs) if costs else self.period.rounding
 
@@ -88,7 +102,9 @@ def judge_period(
     rows: list[RowComparison], tolerance: float, with_gaps: Callable[[RowComparison, Judgement], Judgement]
 ) -> dict[RowComparison, Judgement]:
     """Judge the rows of one period. Where usage and cost are in different rows, the usage explains the cost."""
-    judgements = {row: judge(row, tolerance) for row in rows}
+    judgements = {
+        row: Judgement("not_traced") if _is_for_no_request(row, rows) else judge(row, tolerance) for row in rows
+    }
     counted = [row for row in rows if row.charge == "model" and row.billed.input_tokens is not None]
     judgements |= {row: with_gaps(row, judgements[row]) for row in counted}
     for row in rows:
@@ -100,6 +116,16 @@ def judge_period(
             elif related and all(other.verdict == "match" for other in related):
                 judgements[row] = Judgement("price_differs", ("cost_usd",), usage_agrees=True)
     return judgements | {row: with_gaps(row, judgements[row]) for row in rows if row not in counted}
+
+
+def _is_for_no_request(row: RowComparison, rows: list[RowComparison]) -> bool:
+    """True if a charge names no model, and neither side has requests that it could be for."""
+    if row.charge == "unknown":
+        uncharged = (other for other in rows if other.charge == "model" and not other.cost_lines)
+        return not (row.billed.tokens or any(other.billed.tokens or other.recorded.tokens for other in uncharged))
+    if row.item != ALL_MODELS or not row.billed.cost_usd or row.period.reports.keys() <= {COST}:
+        return False
+    return not any(side.tokens or side.calls or side.searches for one in rows for side in (one.billed, one.recorded))
 
 
 def judge(row: RowComparison, tolerance: float) -> Judgement:
@@ -152,7 +178,7 @@ def judge_sized_gaps(
     return judgement._replace(verdict="known_gap", gaps=gaps)
 
 
-def usage_spread(row: RowComparison) -> float:
+def _usage_spread(row: RowComparison) -> float:
     """The largest share by which a token count of the ledger is off."""
     pairs = ((getattr(row.billed, name), getattr(row.recorded, name)) for name in ("input_tokens", "output_tokens"))
     return max((abs(billed - (recorded or 0)) / billed for billed, recorded in pairs if billed), default=0.0)
@@ -202,4 +228,4 @@ def _is_due_to_usage(row: RowComparison, money: float, tolerance: float) -> bool
         return recorded.is_empty and not row.recorded_models if money > 0 else not row.cost_lines
     # The tokens may be just within the tolerance, and their cost just beyond it.
     same_way = money * (billed.tokens - recorded.tokens) > 0
-    return same_way and not _money_gap(row, tolerance + usage_spread(row))
+    return same_way and not _money_gap(row, tolerance + _usage_spread(row))

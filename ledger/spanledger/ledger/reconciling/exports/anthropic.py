@@ -41,7 +41,15 @@ _API_LABELS = (
     "context_window",
     "inference_geo",
     "speed",
+    "product",
 )
+
+API_PRODUCTS = ("messages_api", "message_batches_api", "managed_agents_api", "claude_code", "claude_console")
+"""The Analytics API's products that an API account is billed for. The others are those of seats, such as chat."""
+_UNTRACED_PRODUCTS = {
+    *("chat", "chat_cowork_unified", "cowork", "office_agent", "science", "claude_console"),
+    *("claude_design", "claude_in_chrome", "claude_meetings", "claude_tag"),
+}
 
 _FEES: dict[str, ChargeKind] = {"web_search": "web_search", "code_execution": "code_execution"}
 
@@ -74,6 +82,10 @@ def read_page(name: str, page: Page) -> Export:
     lines = [] if report == IDLE else list(read(table, table.intervals(*_TIMES)))
     for line, tier in zip(lines, table.texts("service_tier"), strict=True):
         line.tier = tier
+    for index, product in enumerate(table.texts("product") if lines else ()):
+        if product in _UNTRACED_PRODUCTS:
+            line, item = lines[index], product.replace("_", " ")
+            lines[index] = Line(line.start, line.end, Amounts(cost_usd=line.amounts.cost_usd), None, "untraced", item)
     what = f"Anthropic {'Analytics' if is_analytics else 'Admin'} API {'costs' if report == COST else 'usage'} (JSON)"
     used = (one if one.model or one.amounts.tokens or one.amounts.searches or report == COST else None for one in lines)
     export = table.export("anthropic", what, report, used, buckets, *_API_LABELS, WHOLE_GROUP)

@@ -10,6 +10,7 @@ from spanledger.ledger.errors import BadInput
 from spanledger.ledger.reconciling.exports.table import Page, Table, has_more, json_table, rows_of_buckets
 from spanledger.ledger.reconciling.lines import (
     COST,
+    DECISIONS,
     IDLE,
     Amounts,
     ChargeKind,
@@ -139,10 +140,14 @@ def _report_by_columns(table: Table) -> str:
         reports = {openai_report_of(model) for model in set(table.texts("model")) if model}
         if reports in ({"embeddings"}, {"moderations"}):
             return reports.pop()
+        if f"{DECISIONS}_usage_" in table.name:  # nothing but the download's name tells it from completions
+            return DECISIONS
         if "completions" in reports:
             return "completions"
     # With no activity, only the download's name says that it is not about the models that most calls use.
-    named = (one for one in _REPORTS_BY_COLUMN.values() if f"{one}_usage_" in table.name and one != "completions")
+    named = (
+        one for one in {*_REPORTS_BY_COLUMN.values(), DECISIONS} - {"completions"} if f"{one}_usage_" in table.name
+    )
     return report or next(named, IDLE)
 
 
@@ -168,7 +173,8 @@ def _usage_lines(table: Table, intervals: list[Interval], report: str) -> Iterat
             amounts = Amounts(searches=count if charge.endswith("search") else None)
             yield Line(*interval, amounts, charge=charge, item=report.replace("_", " ")) if count else None
         return
-    counted = {"completions": ("input_tokens", "output_tokens"), "embeddings": ("input_tokens",)}.get(report, ())
+    both = ("input_tokens", "output_tokens")
+    counted = {"completions": both, DECISIONS: both, "embeddings": both[:1]}.get(report, ())
     table.require(f"OpenAI's {report} usage", *counted)
     names = ("input_tokens", "output_tokens", "input_cached_tokens", "input_cache_write_tokens", "num_model_requests")
     counts = zip(*map(table.counts, names), strict=True)

@@ -82,8 +82,8 @@ __all__ = [
     "ToolUsage",
     "Totals",
     "Turn",
-    "UnmatchedRequests",
     "Unlisted",
+    "UnmatchedRequests",
     "UsageGroup",
     "UsagePage",
     "UsageReport",
@@ -686,8 +686,8 @@ class ContextGrowth(PublicModel):
     since_step: int | None
     """That step's `step_index`. Null if there is none, or if either input is unknown."""
     added_tokens: int | None
-    largest_step: int | None
-    """The step that added most: the earlier answer if it is over half of the growth, or else the longest new text."""
+    source_step: int | None
+    """The likeliest source: the earlier answer if it is over half of the growth, or else the longest new text."""
 
 
 class TaskDetail(Priced, UsageRow):

@@ -1,6 +1,7 @@
 """Making users' text fit to store in both databases, and hashing it."""
 
 import re
+from collections.abc import Callable
 from hashlib import blake2b
 
 from xxhash import xxh3_64_intdigest
@@ -36,6 +37,12 @@ def label(value: object) -> str | None:
     if len(value) > MAX_LABEL_CHARS:
         value = f"{value[: MAX_LABEL_CHARS - 17]}~{hex_digest(value)[:16]}"
     return (value if value.isascii() and "\0" not in value else storable(value)) or None
+
+
+def without_stray_spaces(given: str, exists: Callable[[str], bool]) -> str:
+    """Strips a pasted id only if that finds it, since an id may really begin or end with white space."""
+    bare = given.strip()
+    return bare if bare != given and not exists(given) and exists(bare) else given
 
 
 def real_id(given: str | None) -> str | None:

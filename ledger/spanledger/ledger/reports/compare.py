@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import partial
 from heapq import nlargest
 from typing import Any, NamedTuple
 
@@ -10,12 +11,13 @@ from spanledger.ledger.figures import FigureKind, gaps_hiding
 from spanledger.ledger.models import Bound, Change, Comparison, Margin, Side
 from spanledger.ledger.reports.gates import GateLimits, check_gate
 from spanledger.ledger.reports.parameters import check_choice
-from spanledger.ledger.reports.runs import read_runs
-from spanledger.ledger.reports.sessions import read_sessions
+from spanledger.ledger.reports.runs import read_runs, run_summary
+from spanledger.ledger.reports.sessions import read_sessions, session_advice
 from spanledger.ledger.reports.totals import FieldValues, usd
 from spanledger.ledger.reports.wording import cost_of, money, nonzero_flags
-from spanledger.ledger.store import Snapshot
+from spanledger.ledger.store import Snapshot, SubjectSums
 from spanledger.ledger.sums import Sums, add_up
+from spanledger.ledger.text import without_stray_spaces
 
 # Each figure, with what a gap must hide to make it a lower bound. A rate or a mean duration describes what was seen.
 _FIGURES: dict[str, FigureKind | None] = {
@@ -33,6 +35,7 @@ _FIGURES: dict[str, FigureKind | None] = {
 _SESSION_FIGURES = _FIGURES | {"fallback_count": "calls", "wall_time_ms": "outcomes", "elapsed_ms": "calls"}
 
 _PARTS = ("changed", "unchanged", "added", "removed", "without_subject")
+_TASKS_NAMED = 5
 
 _SubjectKey = tuple[str | None, int]
 """A subject's id, or the number of a turn that has none."""
@@ -42,8 +45,9 @@ _NO_SUBJECT: _SubjectKey = (None, 0)
 def compare(snapshot: Snapshot, a: str, b: str, limits: GateLimits, *, kind: str | None, top: int) -> Comparison:
     if top < 1:
         raise BadInput(f"top must be 1 or more, not {top}.")
+    a, b = (without_stray_spaces(one, partial(_exists, snapshot, kind)) for one in (a, b))
     kind, (fields_a, fields_b) = _find_sides(snapshot, [a, b], kind)
-    side_a, side_b = Side.model_validate({**fields_a, "id": a}), Side.model_validate({**fields_b, "id": b})
+    side_a, side_b = _side(snapshot, kind, a, fields_a), _side(snapshot, kind, b, fields_b)
     for side in (side_a, side_b):
         if not side.task_count:
             raise BadInput(f"The run {side.id!r} has no tasks, so there is nothing to compare.")
@@ -62,6 +66,18 @@ def compare(snapshot: Snapshot, a: str, b: str, limits: GateLimits, *, kind: str
             "prices_as_of": snapshot.prices.as_of(),
         }
     )
+
+
+def _exists(snapshot: Snapshot, kind: str | None, side_id: str) -> bool:
+    is_run = kind != "sessions" and snapshot.runs.exists(side_id)
+    return is_run or (kind != "runs" and bool(read_sessions(snapshot, [side_id])))
+
+
+def _side(snapshot: Snapshot, kind: str, side_id: str, fields: FieldValues) -> Side:
+    advice = []
+    if not fields["complete"] or any(fields["caveats"].values()):
+        advice = run_summary(snapshot, side_id).advice if kind == "runs" else session_advice(snapshot, fields)
+    return Side.model_validate({**fields, "id": side_id, "advice": advice})
 
 
 def _find_sides(snapshot: Snapshot, ids: list[str], kind: str | None) -> tuple[str, list[FieldValues]]:
@@ -214,6 +230,7 @@ class _SubjectSpend(NamedTuple):
 
 
 class _Pair(NamedTuple):
+    key: _SubjectKey
     subject: str
     a: _SubjectSpend
     b: _SubjectSpend
@@ -224,13 +241,17 @@ class _Subjects:
 
     def __init__(self, snapshot: Snapshot, kind: str, side: Side) -> None:
         found = snapshot.tasks.subjects_of_run(side.id) if kind == "runs" else snapshot.tasks.subjects_of_turns(side.id)
-        attempts: dict[_SubjectKey, list[_SubjectSpend]] = defaultdict(list)
+        self._snapshot, self._run_id = snapshot, side.id if kind == "runs" else None
+        self._groups: dict[_SubjectKey, list[SubjectSums]] = defaultdict(list)
         self.names: dict[_SubjectKey, str] = {}
         for number, one in enumerate(found, 1):
             key = (one.subject_id, number if kind == "sessions" and one.subject_id is None else 0)
-            attempts[key].append(_SubjectSpend(one.sums, one.task_count))
+            self._groups[key].append(one)
             self.names[key] = one.subject_path or one.subject_id or f"turn {number}"
-        self.spend = {key: _add_up(parts) for key, parts in attempts.items()}
+        self.spend = {
+            key: _add_up(_SubjectSpend(one.sums, one.task_count) for one in groups)
+            for key, groups in self._groups.items()
+        }
         # A gap that belongs to no task may hide an attempt at any subject.
         of_tasks = add_up(one.sums for one in found)
         self.has_all_tasks = all(side.gaps[gap] == of_tasks[gap] for gap in gaps_hiding("tasks"))
@@ -238,13 +259,25 @@ class _Subjects:
     def missing_usd(self, spend: _SubjectSpend) -> float | None:
         return usd(spend.sums.missing_cost_nanos()) if self.has_all_tasks else None
 
+    def task_ids(self, keys: list[_SubjectKey]) -> dict[_SubjectKey, list[str]]:
+        """Each subject's tasks, the most expensive first. A turn is a group, but a run's group may hold many."""
+        ids: dict[_SubjectKey, list[str]] = {key: [] for key in keys}
+        if self._run_id is None:
+            for key in keys:
+                turns = sorted(self._groups.get(key, ()), key=lambda turn: -(turn.sums.cost_nanos or 0))
+                ids[key] = [turn.task_id for turn in turns]
+        else:
+            for subject_id, task_id in self._snapshot.tasks.attempts(self._run_id, [one for one, _ in keys if one]):
+                ids[subject_id, 0].append(task_id)
+        return ids
+
 
 def _compare_subjects(snapshot: Snapshot, kind: str, side_a: Side, side_b: Side, top: int) -> FieldValues:
     """Where the difference comes from, subject by subject."""
     a, b = _Subjects(snapshot, kind, side_a), _Subjects(snapshot, kind, side_b)
     parts: dict[str, list[_Pair]] = {name: [] for name in _PARTS}
     for key, subject in sorted((a.names | b.names).items(), key=lambda named: (named[1], named[0][0] or "")):
-        pair = _Pair(subject, a.spend.get(key, _SubjectSpend()), b.spend.get(key, _SubjectSpend()))
+        pair = _Pair(key, subject, a.spend.get(key, _SubjectSpend()), b.spend.get(key, _SubjectSpend()))
         parts["without_subject" if key == _NO_SUBJECT else _part_of(pair)].append(pair)
 
     def bound(what: FigureKind, in_a: _SubjectSpend, in_b: _SubjectSpend) -> Bound:
@@ -268,8 +301,19 @@ def _compare_subjects(snapshot: Snapshot, kind: str, side_a: Side, side_b: Side,
             **missing,
         }
 
+    movers = {part: nlargest(top, parts[part], key=_movement) for part in ("changed", "added", "removed")}
+    a_ids, b_ids = (side.task_ids([one.key for pairs in movers.values() for one in pairs]) for side in (a, b))
+
     def listed(part: str) -> list[FieldValues]:
-        return [{"subject": one.subject, **change(one.a, one.b)} for one in nlargest(top, parts[part], key=_movement)]
+        return [
+            {
+                "subject": one.subject,
+                "a_task_ids": a_ids[one.key][:_TASKS_NAMED],
+                "b_task_ids": b_ids[one.key][:_TASKS_NAMED],
+                **change(one.a, one.b),
+            }
+            for one in movers[part]
+        ]
 
     return {
         "parts": [

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from functools import partial
 from typing import get_args
 
 from spanledger.ledger.errors import BadInput
@@ -11,7 +12,7 @@ from spanledger.ledger.models import Dimensions, TaskStatus
 from spanledger.ledger.payers import TAG_PREFIX
 from spanledger.ledger.reports.parameters import Period, period_range, to_ns
 from spanledger.ledger.store import DIMENSIONS, MODEL_NAMES, PERIODS, Filter, GroupKey, Question, Snapshot, TimeRange
-from spanledger.ledger.text import label
+from spanledger.ledger.text import label, without_stray_spaces
 
 MAX_DIMENSIONS = 8
 MAX_FILTERS = 500
@@ -132,12 +133,18 @@ def _filters(snapshot: Snapshot, terms: list[str], window: TimeRange) -> tuple[t
             raise BadInput(
                 f"There is no status {text!r}.{_did_you_mean(text, statuses)} Choose from {', '.join(statuses)}."
             )
+        elif value:
+            value = without_stray_spaces(value, partial(_has_value, snapshot, dimension))
         values[dimension][excludes].add(value)
     for periods in filter(None, ranges.values()):
         since_ns, until_ns = min(periods)[0], max(periods)[1]
         until_ns = until_ns if window.until_ns is None else min(until_ns, window.until_ns)
         window = TimeRange(max(since_ns, window.since_ns or 0), until_ns, window.run_id)
     return tuple(Filter(name, *map(frozenset, both)) for name, both in values.items()), window
+
+
+def _has_value(snapshot: Snapshot, dimension: str, value: str) -> bool:
+    return bool(snapshot.dimensions.existing_values(dimension, {value}))
 
 
 def _nearest_dimension(name: str, tags: list[str], choices: Sequence[str] = DIMENSIONS) -> str:

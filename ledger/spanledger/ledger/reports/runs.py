@@ -15,7 +15,7 @@ from spanledger.ledger.reports.parameters import Paging, check_choice, from_ns, 
 from spanledger.ledger.reports.totals import FieldValues, aggregate_of, totals_of
 from spanledger.ledger.store import Question, RunRecord, Snapshot, StatusSums, TimeRange
 from spanledger.ledger.sums import Sums
-from spanledger.ledger.text import MAX_LABEL_CHARS, storable
+from spanledger.ledger.text import MAX_LABEL_CHARS, storable, without_stray_spaces
 
 
 def resolve_run(snapshot: Snapshot, run_id: str | None) -> str:
@@ -24,7 +24,7 @@ def resolve_run(snapshot: Snapshot, run_id: str | None) -> str:
         if not (latest := snapshot.runs.latest(to_ns(latest_plausible_time()))):
             raise NotFound(f"The ledger has no runs yet. {arrivals_hint(snapshot) or ''}".strip())
         return latest
-    if not snapshot.runs.exists(run_id):
+    if not snapshot.runs.exists(run_id := without_stray_spaces(run_id, snapshot.runs.exists)):
         raise NotFound(f"There is no run {run_id!r}.")
     return run_id
 

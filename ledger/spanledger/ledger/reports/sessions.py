@@ -19,8 +19,10 @@ from spanledger.ledger.reports.tasks import TraceViewer, call_of, row_of, subage
 from spanledger.ledger.reports.totals import FieldValues, aggregate_of
 from spanledger.ledger.store import RoundRecord, Snapshot, TaskRecord, TurnRecord, TurnSums
 from spanledger.ledger.sums import Sums
+from spanledger.ledger.text import without_stray_spaces
 
 _OWN_FIGURES = ("call_count", "fallback_count", "elapsed_ms", "wall_time_ms", "anomalous_value", "nested_count")
+_NOT_IN_MESSAGES = ("trace_id", "span_ids", "started_ns", "retracted")
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class SessionView(Priced):
     rounds: list[dict[str, Any]]
     """A page of rounds, the latest first."""
     round_count: int
+    unanswered_rounds: dict[str, Call]
+    """The call of each of these rounds that no provider answered, by round id."""
     labels: dict[str, TurnLabel]
     """The turn of each task that these calls and rounds belong to, by task id."""
 
@@ -105,6 +109,7 @@ def session_page(snapshot: Snapshot, page: Paging) -> SessionPage:
 
 
 def _read_session(snapshot: Snapshot, session_id: str) -> FieldValues:
+    session_id = without_stray_spaces(session_id, lambda one: bool(read_sessions(snapshot, [one])))
     if found := read_sessions(snapshot, [session_id]):
         return found[0]
     if set_aside := snapshot.run_gaps.set_aside_by_session([session_id])[session_id]:
@@ -126,22 +131,29 @@ def _turn_of(
     }
 
 
+def session_advice(snapshot: Snapshot, session: FieldValues) -> list[Advice]:
+    session_id = session["session_id"]
+    unpriced = snapshot.sessions.unpriced_models(session_id) if session["gaps"]["unpriced_calls"] else ()
+    return advice_for(snapshot, session, unpriced, partial(snapshot.advice.of_session, session_id))
+
+
 def _session_details(snapshot: Snapshot, session: FieldValues, tasks: list[TaskRecord], calls: Paging) -> FieldValues:
     """The session's totals and advice, a page of its calls, and the sub-agents of `tasks`."""
     session_id = session["session_id"]
-    unpriced = snapshot.sessions.unpriced_models(session_id) if session["gaps"]["unpriced_calls"] else ()
     subagents = snapshot.calls.subagents_of_turns(session_id, [task.task_id for task in tasks])
     return {
         "session": session,
         "calls": list(map(call_of, snapshot.calls.of_session(session_id, calls.limit, calls.offset))),
         "subagents": list(map(subagent_of, subagents)),
-        "advice": advice_for(snapshot, session, unpriced, partial(snapshot.advice.of_session, session_id)),
+        "advice": session_advice(snapshot, session),
         "prices_as_of": snapshot.prices.as_of(),
     }
 
 
 def session_usage(snapshot: Snapshot, session_id: str, viewer: TraceViewer | None, page: Paging) -> SessionUsage:
-    session, tasks = _read_session(snapshot, session_id), snapshot.tasks.of_session(session_id, page.limit, page.offset)
+    session = _read_session(snapshot, session_id)
+    session_id = session["session_id"]
+    tasks = snapshot.tasks.of_session(session_id, page.limit, page.offset)
     numbers = _turn_numbers(snapshot.sessions.turns(session_id)) if session["nested_count"] else {}
     turns = [
         _turn_of(task, session, index, numbers.get(task.task_id, _TurnNumber(index, nested=False)), viewer)
@@ -153,7 +165,9 @@ def session_usage(snapshot: Snapshot, session_id: str, viewer: TraceViewer | Non
 
 
 def session_view(snapshot: Snapshot, session_id: str, *, turns: Paging, calls: Paging, rounds: Paging) -> SessionView:
-    session, places = _read_session(snapshot, session_id), snapshot.sessions.turns(session_id)
+    session = _read_session(snapshot, session_id)
+    session_id = session["session_id"]
+    places = snapshot.sessions.turns(session_id)
     numbers = _turn_numbers(places)
     indexes = {
         place.id: index
@@ -171,6 +185,7 @@ def session_view(snapshot: Snapshot, session_id: str, *, turns: Paging, calls: P
             "turn_count": sum(not one.nested for one in numbers.values()),
             "rounds": list(map(_message_of, some_rounds)),
             "round_count": snapshot.sessions.round_count(session_id),
+            "unanswered_rounds": _unanswered(snapshot, some_rounds),
             "labels": {
                 place.task_id: TurnLabel(turn_number=one.number, nested=one.nested, status=place.status)
                 for place in places
@@ -178,6 +193,16 @@ def session_view(snapshot: Snapshot, session_id: str, *, turns: Paging, calls: P
             },
         }
     )
+
+
+def _unanswered(snapshot: Snapshot, rounds: list[RoundRecord]) -> dict[str, Call]:
+    calls = snapshot.calls.unanswered({one.task_id for one in rounds}, {one.started_ns for one in rounds})
+    return {
+        one.round_id: call_of(call)
+        for call in calls
+        for one in rounds
+        if (one.task_id, one.started_ns) == (call.task_id, call.started_ns) and f"/{call.span_id}" in one.span_ids
+    }
 
 
 def round_changes(snapshot: Snapshot, session_id: str | None, cursor: int | None) -> RoundChanges:
@@ -198,5 +223,5 @@ def changed_sessions(snapshot: Snapshot, cursor: int | None) -> tuple[int, list[
 def _message_of(one: RoundRecord) -> dict[str, Any]:
     if one.retracted:
         return {"type": "round_retracted", "task_id": one.task_id, "round_id": one.round_id}
-    fields = {name: value for name, value in asdict(one).items() if name not in ("trace_id", "retracted")}
+    fields = {name: value for name, value in asdict(one).items() if name not in _NOT_IN_MESSAGES}
     return {"type": "round_stats", **fields, "had_event": bool(one.had_event)}

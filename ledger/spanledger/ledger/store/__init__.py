@@ -29,6 +29,7 @@ from spanledger.ledger.store.queries.tasks import (
     RowOptions,
     StepRecord,
     SubagentRecord,
+    SubjectSums,
     TaskRecord,
     ThreadCall,
 )

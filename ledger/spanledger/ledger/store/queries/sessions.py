@@ -51,6 +51,9 @@ class RoundRecord(Record):
     trace_id: bytes
     task_id: str
     round_id: str
+    span_ids: str
+    """The call's spans, each as `trace/span`, with spaces between them."""
+    started_ns: int
     round_index: int
     ttft_ms: int | None
     elapsed_ms: int | None

@@ -11,6 +11,8 @@ from tests.support.spans import agent, chat, request, task, tool
 
 pytestmark = pytest.mark.programs
 
+DASH = "\N{EN DASH}"
+
 
 def in_turn(turn):
     """What `instrument()` stamps on a span, so that it is filed before its turn's span arrives."""
@@ -154,10 +156,27 @@ def test_a_coding_agents_conversation_fills_its_sessions_page(browser, scratch):
     for logs in later:
         scratch.http.post("/v1/logs", json=logs).raise_for_status()
     rounds = [
-        ("Turn 2", "10,100"),
-        ("Turn 2", "9,900"),
-        ("Turn 1", "9,500"),
-        ("Turn 1", "unknown"),
-        ("Turn 1", "9,000"),
+        ("Turn 2", "10,100", "answered"),
+        ("Turn 2", "9,900", "answered"),
+        ("Turn 1", "9,500", "answered"),
+        ("Turn 1", DASH, "failed http 500"),
+        ("Turn 1", "9,000", "answered"),
     ]
-    eventually(lambda: browser.rows("#rounds", "Turn", "Input") == rounds)
+    eventually(lambda: browser.rows("#rounds", "Turn", "Input", "Status") == rounds)
+
+
+def test_a_round_that_fails_is_marked_live_and_only_what_may_be_billed_is_unknown(browser, scratch):
+    turn = task(None, session="refused")
+    scratch.send(request(chat(turn, 10, 20, (None, None), more=in_turn(turn))))
+    browser.open(f"{scratch.url}?session=refused")
+    # The first two begin at the same time.
+    refused = chat(turn, 10, 30, (None, None), error="Server error", more={"error.type": "500", **in_turn(turn)})
+    timed_out = chat(turn, 40, 50, (None, None), error="Too slow", more={"error.type": "TimeoutError", **in_turn(turn)})
+    scratch.send(request(refused, timed_out))
+    rounds = {
+        ("unknown", "unknown", "answered"),
+        (DASH, DASH, "failed 500: Server error"),
+        ("unknown", "unknown", "cut off TimeoutError: Too slow"),
+    }
+    eventually(lambda: set(browser.rows("#rounds", "Input", "First text", "Status")) == rounds)
+    assert (DASH, DASH) in browser.rows("#calls", "Input", "First item")

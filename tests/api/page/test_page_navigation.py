@@ -73,7 +73,7 @@ def test_links_carry_any_id(browser, show):
     browser.follow(ODD_ID)
     assert browser.text("h1") == ODD_ID
     browser.follow(MARKUP + "x" * 300)
-    assert browser.texts("#steps pre") == [MARKUP, MARKUP]
+    assert browser.texts("#steps pre") == [MARKUP] * 3  # the question, and the tool's error and result
     browser.open(browser.find(".facts a[href*=session]").get_attribute("href"))
     assert eventually(lambda: browser.rows("#rounds", "Input")) == [("100",)]
 

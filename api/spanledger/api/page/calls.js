@@ -17,10 +17,15 @@ const isModel = (call) => call.type === "model";
 // A tool has no tokens or price, which is neither 0 nor unknown.
 const ofModel = (cell) => (call) => (isModel(call) ? cell(call) : notApplicable());
 // A request that the provider refused has no tokens or price either.
-const isUnbilled = (call) => call.status !== "answered" && !call.lacks.length;
+const isUnbilled = (call) => call.status !== "answered" && call.missing_cost_usd === 0;
 const hasNo = (call, field) => call[field] == null || (call.status === "failed" && call[field] === 0);
 const billed = (format, field) =>
   ofModel((call) => (hasNo(call, field) && isUnbilled(call) ? notApplicable() : format(call[field], call)));
+
+/** A figure that only an answer has. `call` may be left out if it was answered. */
+export const ofAnswer = (format, value, call) => (value == null && call && isUnbilled(call) ? notApplicable() : format(value));
+
+export const outcome = (call) => [status(call.status), foldedError(call.error_type, call.error_message)];
 
 function called(call, isInProgress) {
   const lacks = call.lacks.filter((lack) => !(isInProgress && lack === "calls_without_parent"));
@@ -42,7 +47,7 @@ export const callColumns = (isInProgress) => [
   number("Input", billed(count, "input_tokens")),
   number("Output", billed(count, "output_tokens")),
   number("Cost", billed((usd, call) => costInBrief(usd, call.missing_cost_usd, true), "estimated_cost_usd")),
-  number("First item", ofModel((call) => duration(call.ttft_ms))),
+  number("First item", ofModel((call) => ofAnswer(duration, call.ttft_ms, call))),
   number("Duration", (call) => latency(isModel(call) ? call.elapsed_ms : call.tool_latency_ms, call.inferred)),
 ];
 

@@ -2,21 +2,24 @@
 import { el, sized } from "./dom.js";
 
 const MOST_LABELS = 8;
+export const COLOURS = 7;
 
 /**
  * A bar is `{ label, value, part, isBound, remark, href }`: `part` is a portion of `value`, `isBound` marks a lower bound,
  * and `remark` follows the value in the bar's title.
+ * Its `series`, `{ name, colour }`, colours all of it. `isMarked` draws the eye to it, for the reason that `markName` gives.
  * A stacked bar has `segments` in place of `part` and `href`. Each is `{ name, colour, value, href }`, and its colour is
  * a number from 0 to 6, or "other".
- * With `pair`, which names them, each bar has a second value `beside` it, and `isMarked` draws the eye to it.
+ * With `pair`, which names them, each bar has a second value `beside` it.
  * A few bars are each labelled; of more, `ends` names the first and the last. `unit` names the vertical axis.
  * A table or a list follows each chart, so it takes no focus.
  */
-export function barChart(bars, { format, ends, caption, partName, unit, pair }) {
+export function barChart(bars, { format, ends, caption, partName, unit, pair, markName = pair?.mark }) {
   const top = roundUp(bars.reduce((largest, bar) => Math.max(largest, bar.value ?? 0, bar.beside ?? 0), 0));
   const ticks = top ? [top, top / 2, 0] : [];
   const keys = [
-    pair ? pairKeys(bars, pair) : seriesKeys(bars),
+    pair ? [el("span.key.first", pair.value), el("span.key.second", pair.beside)] : seriesKeys(bars),
+    bars.some((bar) => bar.isMarked) && el("span.key.marked", markName),
     bars.some((bar) => bar.part) && el("span.key.part", partName),
     bars.some((bar) => bar.isBound && bar.value != null) && el("span.key.lower-bound", "lower bound"),
     bars.some((bar) => bar.value == null) && el("span.key.missing", "unknown"),
@@ -38,36 +41,31 @@ export function barChart(bars, { format, ends, caption, partName, unit, pair }) 
 }
 
 function seriesKeys(bars) {
-  const shown = bars.flatMap((bar) => bar.segments ?? []).filter((segment) => segment.value);
+  const shown = bars.flatMap((bar) => bar.series ?? bar.segments?.filter((segment) => segment.value) ?? []);
   const names = Object.fromEntries(shown.map(({ colour, name }) => [colour, name])); // numbers come first, in order
   return Object.entries(names).map(([colour, name]) => el("span.key", { "data-colour": colour }, name));
 }
 
-function slot({ label, value, part, segments, isBound, remark, href }, top, format) {
+function slot({ label, value, part, segments, series, isBound, isMarked, remark, href }, top, format) {
   const figure = (amount) => (amount == null ? "unknown" : `${isBound ? "at least " : ""}${format(amount)}`);
   const segment = ({ name, colour, value: amount, href: target }) => {
     const attributes = { title: `${label}, ${name}: ${figure(amount)}`, "data-colour": colour };
     return amount > 0 && sized(el("a.segment", { ...attributes, href: target, tabindex: -1 }), amount / value);
   };
   const inside = segments ? segments.map(segment) : sized(el("span.part"), part / value);
-  const bar =
-    value == null
-      ? el("span.bar.missing")
-      : (value > 0 || isBound) && sized(el(isBound ? "span.bar.lower-bound" : "span.bar", inside), value / top);
+  const known = el(isBound ? "span.bar.lower-bound" : "span.bar", { "data-colour": series?.colour }, inside);
+  const bar = value == null ? el("span.bar.missing") : (value > 0 || isBound) && sized(known, value / top);
   const title = `${label}: ${figure(value)}${remark ? `, ${remark}` : ""}`;
-  return el(href ? "a.slot" : "span.slot", { title, href, tabindex: href && -1 }, bar);
+  return el(slotSelector(href, isMarked), { title, href, tabindex: href && -1 }, bar);
 }
 
-function pairKeys(bars, names) {
-  const keys = [el("span.key.first", names.value), el("span.key.second", names.beside)];
-  return [keys, bars.some((bar) => bar.isMarked) && el("span.key.marked", names.mark)];
-}
+const slotSelector = (href, isMarked) => `${href ? "a" : "span"}.slot${isMarked ? ".marked" : ""}`;
 
 function pairSlot({ label, value, beside, isMarked, href }, top, format, names) {
   const figure = (amount) => (amount == null ? "unknown" : format(amount));
   const title = `${label}: ${names.value} ${figure(value)}, ${names.beside} ${figure(beside)}${isMarked ? `; ${names.mark}` : ""}`;
   const bar = (kind, amount) => (amount == null ? el("span.bar.missing") : sized(el(`span.bar.${kind}`), amount / top));
-  const selector = `${href ? "a" : "span"}.slot.pair${isMarked ? ".marked" : ""}`;
+  const selector = `${slotSelector(href, isMarked)}.pair`;
   return el(selector, { title, href, tabindex: href && -1 }, bar("first", value), bar("second", beside));
 }
 

@@ -42,7 +42,7 @@ export function adviceSection(advice) {
   const lasting = advice.filter((one) => !one.in_progress);
   return [
     progressNotice(advice),
-    lasting.length > 0 && section("gaps", "Gaps and caveats", el("ul.advice", lasting.map(adviceItem))),
+    lasting.length > 0 && section("gaps", "Gaps and caveats", adviceList(lasting)),
   ];
 }
 
@@ -53,6 +53,8 @@ function progressNotice(advice) {
   const reasons = waiting.filter((one) => one.name !== "calls_without_parent");
   return el("div.notice.progress", el("strong", "In progress"), reasons.map((one) => withCode(one.message)));
 }
+
+export const adviceList = (advice) => el("ul.advice", advice.map(adviceItem));
 
 function adviceItem({ kind, name, count: number, message }) {
   const title = el("strong", `${name.replaceAll("_", " ")}: ${count(number)}`);

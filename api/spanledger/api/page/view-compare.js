@@ -3,8 +3,9 @@ import { addressWith, query } from "./address.js";
 import { get } from "./api.js";
 import { el } from "./dom.js";
 import { bounded, count, duration, estimate, money, notApplicable, percent, signed, unknown } from "./format.js";
-import { form, heading, input, note, problem, runLink, section, select, sessionLink, warning } from "./layout.js";
+import { form, heading, input, link, note, problem, runLink, section, select, sessionLink, warning } from "./layout.js";
 import { name, number, table } from "./table.js";
+import { adviceList } from "./totals.js";
 
 const KINDS = [
   ["", "runs or sessions"],
@@ -22,7 +23,7 @@ const FIGURES = {
   task_count: ["Tasks", count],
   failed_count: ["Failed tasks", count],
   cache_hit_pct: ["Cache hit rate", percent],
-  wasted_cost_usd: ["Failed and cancelled work", money],
+  wasted_cost_usd: ["Spent on failures", money],
   avg_cost_per_task_usd: ["Cost per task", money],
   avg_tokens_per_task: ["Tokens per task", count],
   avg_duration_ms: ["Duration per task", duration],
@@ -43,6 +44,7 @@ const BOUNDS = {
   approximate: ["≈", "The change in what is known. A and B are both incomplete"],
 };
 const MORE_SUBJECTS = 200;
+const IDS_OF_A_KIND = 30;
 
 export async function compareView() {
   const [a, b, kind, top] = ["a", "b", "kind", "top"].map((parameter) => query.get(parameter));
@@ -56,14 +58,17 @@ export async function compareView() {
   return [heading("Compare"), form("compare", "Compare", fields, suggestions), result];
 }
 
+/** Named runs are asked for apart, or a day's chats would push them all out. */
 async function latestIds() {
-  const [runs, sessions] = await Promise.all(["runs", "sessions"].map((route) => get(route, { limit: 30 })));
-  return [...new Set([...runs.items.map((run) => run.run_id), ...sessions.items.map((one) => one.session_id)])];
+  const latest = (route, kind) => get(route, { kind, limit: IDS_OF_A_KIND });
+  const pages = await Promise.all([latest("runs", "batch"), latest("sessions"), latest("runs", "chat")]);
+  return [...new Set(pages.flatMap((page) => page.items).map((one) => one.run_id ?? one.session_id))];
 }
 
 function comparison(found) {
   const sideLink = found.kind === "runs" ? runLink : sessionLink;
-  const sides = el("ul.facts", el("li", "A: ", sideLink(found.a.id)), el("li", "B: ", sideLink(found.b.id)));
+  const named = Object.entries({ A: found.a, B: found.b });
+  const sides = el("ul.facts", named.map(([letter, side]) => el("li", `${letter}: `, sideLink(side.id), gapsLink(letter, side))));
   const figures = found.changes.map((change) => {
     const [label, format] = FIGURES[change.name] ?? [change.name, count];
     return { ...change, label, format };
@@ -72,11 +77,22 @@ function comparison(found) {
   return [
     found.warnings.map(warning),
     section("totals", "Side by side", sides, verdict, table("Side by side", FIGURE_COLUMNS, figures)),
+    named.map(([letter, side]) => gapsSection(letter, side)),
     section("parts", "Where the change comes from", table("Parts", PART_COLUMNS, found.parts)),
     subjectsSection("subjects", "Subjects that moved most", found.subjects, found.changed_count),
     subjectsSection("added", "New subjects, only in B", found.added_subjects, found.only_in_b_count),
     subjectsSection("removed", "Removed subjects, only in A", found.removed_subjects, found.only_in_a_count),
   ];
+}
+
+function gapsLink(letter, { advice }) {
+  const gaps = advice.filter((one) => one.kind === "gap").map((one) => `${one.name.replaceAll("_", " ")}: ${count(one.count)}`);
+  return gaps.length > 0 && [" (", el("a.lack", { href: `#gaps-${letter}` }, `incomplete; ${gaps.join(", ")}`), ")"];
+}
+
+function gapsSection(letter, { advice, complete }) {
+  const title = complete ? `Why the cost of ${letter} may be off` : `Why ${letter} is incomplete`;
+  return advice.length > 0 && section(`gaps-${letter}`, title, adviceList(advice));
 }
 
 function subjectsSection(id, title, subjects, whole) {
@@ -95,7 +111,7 @@ function changeOf(format, value, bound, margin) {
   const [sign, title] = BOUNDS[bound];
   const [low, high] = format === percent ? [margin?.low_pct, margin?.high_pct] : [margin?.low_usd, margin?.high_usd];
   const range = low != null && el("div.detail", { title: "With what is missing" }, signed(format, low), " to ", signed(format, high));
-  return [el("span.bound", { title }, `${sign}\u00a0`, signed(format, value)), range];
+  return [el("span.bound", { title }, `${sign} `, signed(format, value)), range];
 }
 
 const withMissing = (figure, missing) => [figure, missing > 0 && el("div.detail", estimate(missing, "+\u00a0"))];
@@ -126,8 +142,17 @@ const PART_COLUMNS = [
   number("Tasks in B", (part) => count(part.b_task_count)),
   TOKEN_CHANGE,
 ];
+
+/** Links to a subject's tasks on one side. Of several attempts, the server names the most expensive. */
+function taskLinks(letter, ids, whole) {
+  if (whole <= 1) return ids.map((task) => el("div", link({ task }, `in ${letter}`)));
+  const links = ids.map((task, index) => [index > 0 && ", ", link({ task }, count(index + 1))]);
+  return el("div", `in ${letter}: `, links, whole > ids.length && ` and ${count(whole - ids.length)} more`);
+}
+
 const SUBJECT_COLUMNS = [
-  name("Subject", (one) => one.subject),
+  name("Subject", (one) => link({ task: one.b_task_ids[0] ?? one.a_task_ids[0] }, one.subject)),
+  name("Tasks", (one) => [taskLinks("A", one.a_task_ids, one.a_task_count), taskLinks("B", one.b_task_ids, one.b_task_count)]),
   ...COST_COLUMNS,
   number("Tokens in A", (one) => (one.a_task_count ? inA(count, one.a_tokens, one.token_bound) : notApplicable())),
   number("Tokens in B", (one) => (one.b_task_count ? inB(count, one.b_tokens, one.token_bound) : notApplicable())),

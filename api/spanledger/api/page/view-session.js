@@ -1,7 +1,7 @@
 // A session's turns, calls and rounds. This is the only view that changes while it is open.
 import { query } from "./address.js";
 import { get, openSocket, path } from "./api.js";
-import { callColumns, subagentsSection } from "./calls.js";
+import { callColumns, ofAnswer, outcome, subagentsSection } from "./calls.js";
 import { el, refill } from "./dom.js";
 import { costOf, count, counted, duration, text, tokensOf } from "./format.js";
 import { choices, detail, heading, link, problem, section, status, warning } from "./layout.js";
@@ -77,12 +77,13 @@ export async function sessionView(id) {
 }
 
 function sections(view, pages) {
-  const { session, advice, turns, turn_count, subagents, calls, rounds, round_count, labels } = view;
+  const { session, advice, turns, turn_count, subagents, calls, rounds, round_count, unanswered_rounds, labels } = view;
   const turnsHere = turns.filter((turn) => !turn.nested).length;
+  const latestRounds = roundsTable(rounds, unanswered_rounds, labels);
   return [
     summary(session, turn_count, advice),
     adviceSection(advice),
-    section("rounds", "Rounds, newest first", pages.rounds.around(roundsTable(rounds, labels), rounds.length, round_count)),
+    section("rounds", "Rounds, newest first", pages.rounds.around(latestRounds, rounds.length, round_count)),
     section("turns", "Turns", pages.turns.around(turnsTable(turns, turnsHere === turn_count), turnsHere, turn_count)),
     sessionSubagents(subagents, turns),
     section("calls", "Calls", pages.calls.around(callsTable(calls, labels), calls.length, session.call_count)),
@@ -154,16 +155,18 @@ function callsTable(calls, labels) {
   return table("Calls", [turnColumn(labels), ...callColumns((call) => labels[call.task_id]?.status === "open")], calls);
 }
 
-function roundsTable(rounds, labels) {
+function roundsTable(rounds, unanswered, labels) {
+  const answered = (format, field) => (round) => ofAnswer(format, round[field], unanswered[round.round_id]);
   const columns = [
     turnColumn(labels),
     number("Round", (round) => count(round.round_index)),
-    number("First text", (round) => duration(round.ttft_ms)),
+    number("First text", answered(duration, "ttft_ms")),
     number("Duration", (round) => duration(round.elapsed_ms)),
-    number("Input", (round) => count(round.prompt_tokens)),
-    number("Of it cached", (round) => count(round.cached_tokens)),
-    number("Output", (round) => count(round.completion_tokens)),
+    number("Input", answered(count, "prompt_tokens")),
+    number("Of it cached", answered(count, "cached_tokens")),
+    number("Output", answered(count, "completion_tokens")),
     word("Tool or event", (round) => (round.had_event ? "yes" : "no")),
+    word("Status", (round) => outcome(unanswered[round.round_id] ?? { status: "answered" })),
   ];
   return table("Rounds", columns, rounds, "No round yet. Each appears here as soon as it is stored.");
 }

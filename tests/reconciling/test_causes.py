@@ -146,3 +146,23 @@ def test_claude_code_under_the_consoles_login_counts(record, reconcile):
     record(request := billed(SONNET), more={"server.address": "claude.ai"})
     found = reconcile(*of_either(bill_of(request)))
     assert (verdicts(found), "were counted" in found.notes[0]) == ({(0, SONNET): "match"}, True)
+
+
+@pytest.mark.parametrize("other", [{"more": {"server.address": "chatgpt.com"}}, {"provider": None}])
+def test_no_command_prices_calls_that_are_not_on_the_bill(other, record, reconcile):
+    record(request := billed(share=Decimal("0.8")))
+    record(billed(), **other)
+    (row,) = reconcile(*of_openai(bill_of(request))).rows
+    assert (row.implied_discount_pct, row.commands) == (20, [])
+
+
+def test_a_discount_is_found_where_the_ledger_used_several_rates(record, reconcile):
+    """Each day has a standard call and a batch's, which costs half."""
+    usages = [Usage(100_000, 10_000), Usage(100_000, 30_000)]
+    standard, batches = (
+        [billed(MINI, day, usages[day], share=Decimal(share)) for day in (0, 1)] for share in (".8", ".4")
+    )
+    record(*standard)
+    record(*batches, more={"openai.response.service_tier": "batch"})
+    found = reconcile(*of_openai(bill_of(*standard, *batches)))
+    assert [row.implied_discount_pct for row in found.rows] == [20, 20]

@@ -119,7 +119,7 @@ def test_it_takes_several_filter_terms(browser, scratch, view):
     shown(browser, "narrow the ledger with Ledger filter")
     browser.find("summary").click()
     browser.find("[name=where]").send_keys("run!=second")
-    browser.find("label + label [name=where]").send_keys("run!=third\n")
+    browser.find("label:has([name=where]) + label [name=where]").send_keys("run!=third\n")
     shown(browser, "agrees with the bill")
 
     browser.open(f"{scratch.url}?reconcile&where=run!=second&where=run!=third")

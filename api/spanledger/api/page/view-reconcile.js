@@ -92,10 +92,12 @@ export function reconcileView() {
 function field(name) {
   const { label, repeats, ...attributes } = FIELDS[name];
   if (!repeats) return input(label, name, attributes);
-  const one = (value) => input(label, name, { ...attributes, value });
-  const holder = el("div", [...query.getAll(name).filter(Boolean), ""].map(one));
-  holder.addEventListener("input", () => holder.lastChild.control.value && holder.append(one("")));
-  return holder;
+  function blank() {
+    const last = input(label, name, { ...attributes, value: "" });
+    last.addEventListener("input", () => last.after(blank()), { once: true });
+    return last;
+  }
+  return [query.getAll(name).map((value) => value !== "" && input(label, name, { ...attributes, value })), blank()];
 }
 
 function droppedIn({ items }) {

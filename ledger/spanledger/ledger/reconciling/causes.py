@@ -6,7 +6,7 @@ from typing import NamedTuple
 from spanledger.ledger.models import ReconciledRow
 from spanledger.ledger.reconciling.explanations import RUNS_WITH_COMMANDS
 from spanledger.ledger.reconciling.results import ReconciledCause
-from spanledger.ledger.reconciling.shortfalls import Apart
+from spanledger.ledger.reconciling.shortfalls import Apart, added_up
 from spanledger.ledger.reconciling.verdicts import ALL_MODELS
 
 
@@ -37,7 +37,7 @@ def causes_of(found: list[ExplainedRow], *, has_costs: bool) -> list[ReconciledC
 
 def _cause(found: list[ExplainedRow], positions: list[int], has_costs: bool) -> ReconciledCause:
     some = [found[position] for position in positions]
-    shortfall, excess = (round(sum(side), 9) for side in zip(*(one.dollars for one in some), strict=True))
+    shortfall, excess = (round(usd, 9) for usd in added_up(one.dollars for one in some))
     return ReconciledCause(
         provider=some[0].row.provider,
         verdict=some[0].row.verdict,
@@ -50,6 +50,6 @@ def _cause(found: list[ExplainedRow], positions: list[int], has_costs: bool) -> 
 
 
 def _commands(rows: list[ReconciledRow]) -> list[str]:
-    if rows and rows[0].verdict == "price_differs":  # each row's end in a rebuild, and the earliest serves them all
+    if rows and rows[0].verdict == "price_differs":  # each row ends in a rebuild, and the earliest serves all
         return [*dict.fromkeys(command for row in rows for command in row.commands[:-1]), rows[0].commands[-1]]
     return list(dict.fromkeys(command for row in rows for command in row.commands))[:RUNS_WITH_COMMANDS]

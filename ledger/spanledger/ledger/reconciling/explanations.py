@@ -72,7 +72,7 @@ class RowEvidence(NamedTuple):
     """Why the ledger has no call at all to hold against the row, if that is known."""
     is_narrowed: bool
     has_other_calls: bool
-    """Whether the filter leaves out calls that a price for the row's model would cover."""
+    """Whether a price for the row's model would also cover calls that were not compared."""
     is_listed: bool
     """Whether the price list has the row's model."""
 
@@ -147,7 +147,8 @@ class EvidenceLookup:
             implied=implied,
             why_empty=self._why_empty(row) if judgement.verdict == "calls_missing" else None,
             is_narrowed=bool(ledger.question().filters),
-            has_other_calls=isinstance(implied, ImpliedPrice) and any(ledger.filters_out(period, key) for key in keys),
+            has_other_calls=isinstance(implied, ImpliedPrice)
+            and (row.has_uncounted_calls or any(ledger.filters_out(period, key) for key in keys)),
             is_listed=bool(row.model and price_list_id(ledger.table, period.provider, row.model)),
         )
 
@@ -382,9 +383,7 @@ def _what_the_bill_proves(row: RowComparison, judgement: Judgement, evidence: Ro
     else:
         price = f"{plain_number(implied.discount_pct)}% off the list" if implied.discount_pct else "the list price"
     if evidence.has_other_calls:
-        return (
-            f"The bill shows {price}. No command is given, since it would also price calls that `--where` leaves out."
-        )
+        return f"The bill shows {price}. No command is given, since it would also price calls that were not compared."
     return f"The bill shows {price} on these days. Only your contract can tell about other days and models."
 
 

@@ -212,7 +212,7 @@ class LedgerSide:
             if sellers and (provider in sellers or not self.table.find_provider(provider)):
                 own = (Filter("provider", frozenset([provider])), Filter("model", frozenset([model])))
                 for call in self.snapshot.calls.matching(replace(question, filters=(*question.filters, *own))):
-                    if _ON_SUBSCRIPTION in (call.details or ""):
+                    if call.name == model and _ON_SUBSCRIPTION in (call.details or ""):
                         what = (provider, model, call.request_id, call.status, call.started_ns, call.elapsed_ms)
                         counts = (call.sums[name] for name in (*TOKEN_COUNTS, "cost_nanos"))
                         yield BilledCall(*what, *counts, call.details, None)  # type: ignore[call-arg]

@@ -152,6 +152,10 @@ class Pairing:
         for row in set(rows) if not usage.amounts.is_empty else ():
             row.recorded_models[model] = row.recorded_models.get(model, 0) + usage.amounts.tokens
 
+    def leave_uncounted(self, model: str | None) -> None:
+        for row in self.rows_of(model):
+            row.has_uncounted_calls = True
+
     def _key(self, model: str | None) -> Hashable:
         return self._keys[model] if model else _NO_MODEL
 
@@ -213,7 +217,11 @@ def pair_up(periods: list[BilledPeriod], ledger: LedgerSide, tolerance: float, n
         pairing = Pairing(period, names, aliases, ledger.table)
         for model, usage in own:
             pairing.add_recorded(model, usage)
-        adopted.update(model for model, usage in unclaimed if _add_if_closer([(pairing, usage)], model))
+        for model, usage in unclaimed:
+            if _add_if_closer([(pairing, usage)], model):
+                adopted.add(model)
+            else:
+                pairing.leave_uncounted(model)
         logins += _add_logins_if_billed(pairing, of_logins, tolerance)
         pairings.append(pairing)
 
@@ -252,8 +260,11 @@ def _add_logins_if_billed(
                 judge(one, tolerance) for one in (row, structs.replace(row, recorded=row.recorded + amounts))
             )
             is_billed = before.verdict != "match" == after.verdict or after.usage_agrees > before.usage_agrees
-        for model, usage in some if is_billed else ():
-            pairing.add_recorded(model, usage)
+        for model, usage in some:
+            if is_billed:
+                pairing.add_recorded(model, usage)
+            else:
+                pairing.leave_uncounted(model)
         calls[is_billed] += amounts.calls or 0
     return calls
 

@@ -1,9 +1,10 @@
 """What the ledger lacks and what it has too much, kept apart so that a discount cannot cancel missing calls."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from spanledger.ledger.reconciling.ledger_side import LedgerSide, worth_of
+from spanledger.ledger.reconciling.lines import TokenKind
 from spanledger.ledger.reconciling.verdicts import ALL_MODELS, Judgement, RowComparison
 
 _BATCH_SHARE = 0.5  # of the standard rate, and no tier costs less
@@ -16,6 +17,10 @@ class Apart(NamedTuple):
     excess: float = 0.0
 
 
+def added_up(parts: Iterable[Apart]) -> Apart:
+    return Apart(*map(sum, zip(*parts, strict=True)))
+
+
 def tokens_apart(row: RowComparison) -> Apart:
     if row.billed.input_tokens is None:
         return Apart()
@@ -24,19 +29,20 @@ def tokens_apart(row: RowComparison) -> Apart:
     for name in ("input_tokens", "output_tokens"):
         short = (getattr(row.billed, name) or 0) - (getattr(row.recorded, name) or 0)
         excess = max(-short, getattr(unbilled, name, None) or 0)
-        sides.append((short + excess, excess))
-    return Apart(*map(sum, zip(*sides, strict=True)))
+        sides.append(Apart(short + excess, excess))
+    return added_up(sides)
 
 
 def dollars_apart(judgements: dict[RowComparison, Judgement], ledger: LedgerSide) -> dict[RowComparison, Apart]:
     """Split the differences in cost of one period's rows."""
     found = {row: _stated(row) if one.verdict != "not_traced" else Apart() for row, one in judgements.items()}
     for main, group in _groups(list(judgements)):
-        of_usage = {row: _usage_worth(row, ledger) for row in group if _usage_differs(row, judgements[row])}
-        if not of_usage or not main.period.has_costs:
+        differing = [row for row in group if row.billed.input_tokens is not None and not judgements[row].usage_agrees]
+        if not (differing and main.period.has_costs):
             continue
-        missing, extra = map(sum, zip(*of_usage.values(), strict=True))
-        shortfall, excess = map(sum, zip(*(found[row] for row in group), strict=True))
+        of_usage = {row: _usage_worth(row, ledger) for row in differing}
+        missing, extra = added_up(of_usage.values())
+        shortfall, excess = added_up(found[row] for row in group)
         billed = sum(row.billed.cost_usd or 0 for row in group)
         whole = sum(row.recorded.cost_usd or 0 for row in group) + missing - extra
         # One model's missing calls cost what its others did. Of several models, any may have the discount.
@@ -69,15 +75,11 @@ def _groups(rows: list[RowComparison]) -> Iterator[tuple[RowComparison, list[Row
         yield from ((row, [row]) for row in of_models)
 
 
-def _usage_differs(row: RowComparison, judgement: Judgement) -> bool:
-    return row.billed.input_tokens is not None and not judgement.usage_agrees
-
-
 def _usage_worth(row: RowComparison, ledger: LedgerSide) -> Apart:
     """The worth of the missing and of the extra tokens. Where rates differ it takes the lowest, to overstate none."""
     billed, recorded = row.billed_tokens_by_kind(), row.recorded.tokens_by_kind()
     short = {kind: count - recorded[kind] for kind, count in billed.items()}
-    sides = ({"output": short.pop("output")}, short)
+    sides: tuple[dict[TokenKind, int], ...] = ({"output": short.pop("output")}, short)
     used = ledger.prices_used(row.period, row.recorded_models)
     rates = [one["rates"] for one in used] or [ledger.listed_rates(row.period, row.model)]
     share = _BATCH_SHARE if row.tiers and not any(one.get("service_tier") for one in used) else 1

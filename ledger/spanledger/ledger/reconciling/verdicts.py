@@ -37,6 +37,8 @@ class RowComparison(Struct, eq=False):
     """The ledger's names for the row's models, each with its tokens."""
     recorded_fees_usd: float = 0.0
     requests: RequestMismatches | None = None
+    has_uncounted_calls: bool = False
+    """True if the ledger has further calls to the row's model that were taken as not on this bill."""
 
     @property
     def lines(self) -> list[Line]:

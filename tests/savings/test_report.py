@@ -174,7 +174,7 @@ def test_tools_and_failures_stand_beside_the_saving(send, ledger, cli):
             ("ReadTimeout", 1, 0, approx(0.001)),
         ]
         assert (report.failed_tasks.count, report.failed_tasks.cost_usd) == (1, approx(CALL_USD))
-    assert "5 failed (3 with HTTP 429, 1 with HTTP 500, 1 with ReadTimeout)" in cli("report").out
+    assert "5 more failed (3 with HTTP 429, 1 with HTTP 500, 1 with ReadTimeout)" in cli("report").out
     assert "Failed calls: HTTP 429" in cli("savings").out
 
 

@@ -27,7 +27,7 @@ _Answer = TypeVar("_Answer", bound="BaseModel")
 
 PIPED_WIDTH = 160
 _NARROW_WIDTH = 120
-_LAST_SPACE = re.compile(r" (?=\S+$)")
+_TITLE_BREAK = re.compile(r" (?=in \S+$)|(?<! in) (?=\S+$)")
 _SECOND_PART = re.compile(r" (?=\+ ~|to [-+$\d])")  # of a cost with what is missing, or of a range
 
 _ADVICE_HEADINGS = (
@@ -114,7 +114,7 @@ def table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]]) -> 
     # Figures never wrap, so on a narrow screen a long title or one of two parts would leave no room for the rest.
     is_narrow = _console().width < _NARROW_WIDTH
     columns = [
-        Column(_LAST_SPACE.sub("\n", header[1:]) if is_narrow else header[1:], justify="right", no_wrap=True)
+        Column(_TITLE_BREAK.sub("\n", header[1:]) if is_narrow else header[1:], justify="right", no_wrap=True)
         if header.startswith(">")
         else Column(header, overflow="fold")
         for header in headers

@@ -71,7 +71,7 @@ async function emptyLedger() {
   const [{ hint }, setup] = await Promise.all([get("_page/arrivals"), get("_page/setup")]);
   const facts = [["Its database is ", el("code", setup.database)], "Send it some spans in one of these ways, then reload."];
   const password = setup.needs_password && [" Its password is not shown, so set ", el("code", "PGPASSWORD"), " first."];
-  const direct = ["This writes to the database, so run it on the server's machine or one that reaches it.", password];
+  const direct = ["This writes straight to the database, so run it beside the server.", password];
   return [
     heading("The ledger is empty", { facts }),
     hint && warning(hint),

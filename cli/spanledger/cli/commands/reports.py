@@ -361,7 +361,7 @@ def _show_tools(command_for_run: Callable[[str], str], report: "ToolReport") -> 
         return
     tool_table(f"Tools of run {one_line(report.run_id)}", report.items)
     say()
-    say(f"* An estimate. {report.method}", "dim")
+    say(f"* {report.method}", "dim")
     if any(tool.inferred_count for tool in report.items):
         say("≤ marks the time from a model's answer to the next request, where no span timed the tool.", "dim")
     if not report.complete:

@@ -40,6 +40,31 @@ def test_each_customer_last_week_by_model_in_production(cli):
     assert ODD in cli(*question).out
 
 
+def test_top_has_a_row_for_the_rest(cli):
+    lines = [line.split() for line in cli("usage", "--by", "tag:customer", "--top", 1).out.splitlines()]
+    assert [(line[0], line[-1]) for line in lines if line and line[-1].startswith("$")] == [
+        ("acme", "$6.0000"),
+        ("The", "$0.7500"),
+        ("Total", "$6.7500"),
+    ]
+
+
+def test_find_takes_a_subject_and_a_month(cli):
+    found = cli("find", "--where", "subject=acme.py", "--since", "2020-01", "--json").json
+    assert sorted(row["estimated_cost_usd"] for row in found["items"]) == [1, 2, 3]
+    assert "Did you mean 'acme.py'?" in cli("find", "--where", "subject=acme.pi").err
+
+
+def test_find_ranks_tasks_by_the_calls_that_match(cli, send):
+    root = task("mixed.py", 0, 100)
+    send(root, chat(root, 1, 9, (400_000, 0)), chat(root, 11, 19, (8 * 10**6, 0), model="gpt-5"))  # $0.10 and $10
+    asked = ("find", "--where", "model=gpt-5-mini", "--sort", "matching_cost_usd")
+    rows = list(csv.DictReader(io.StringIO(cli(*asked, "--format", "csv").out)))
+    assert [float(row["matching_cost_usd"]) for row in rows] == [3, 2, 1, 0.5, 0.25, 0.1]
+    *_, last, _, total = cli(*asked).out.splitlines()
+    assert (last.split()[-2:], total) == (["$0.1000", "$10.1000"], "The calls that match cost $6.8500 in all.")
+
+
 def test_csv_keeps_users_text_as_text(cli):
     rows = list(csv.DictReader(io.StringIO(cli("usage", "--by", "tag:customer", "--format", "csv").out)))
     assert {row["tag:customer"]: float(row["estimated_cost_usd"]) for row in rows} == {

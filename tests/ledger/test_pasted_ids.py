@@ -33,3 +33,10 @@ def test_an_exact_id_wins_and_otherwise_white_space_is_dropped(ledger):
 def test_an_id_that_is_not_found_is_named_as_it_was_given(ledger):
     with pytest.raises(NotFound, match="'nothing '"):
         ledger.compare("plain", "nothing ")
+
+
+def test_what_is_to_be_deleted_is_never_guessed(ledger):
+    [only], hints = ledger.removal_filters("run=plain ")
+    assert (only.allowed, hints) == ({"plain "}, ["Nothing has run=plain ."])
+    with pytest.raises(NotFound):
+        ledger.require_run("plain ")

@@ -13,7 +13,7 @@ from typing import Any, Literal, Self, TypeVar
 
 from spanledger.ledger import models
 from spanledger.ledger.budgets import Account, BalanceFeed, BudgetPeriod, period_at
-from spanledger.ledger.errors import BadInput
+from spanledger.ledger.errors import BadInput, NotFound
 from spanledger.ledger.pricing.book import PriceBook
 from spanledger.ledger.pricing.price_file import PriceFile
 from spanledger.ledger.reconciling.limits import PathOrContent
@@ -414,7 +414,7 @@ class Ledger:
     def removal_filters(self, where: OneOrMore) -> tuple[tuple[Filter, ...], list[str]]:
         """The checked filters, and hints about them. These suggest no value, since it may be about to be erased."""
         with self._store.reading(settle_first=False) as snapshot:
-            question = parse_question(snapshot, where=where)
+            question = parse_question(snapshot, where=where, exact=True)
             return question.filters, typo_hints(snapshot, question, suggest=False)
 
     def removal_extent(self, selection: PruneSelection, runs_named: int) -> PruneExtent:
@@ -422,7 +422,8 @@ class Ledger:
 
     def require_run(self, run_id: str) -> None:
         with self._store.reading(settle_first=False) as snapshot:
-            runs.resolve_run(snapshot, _id(run_id))
+            if not snapshot.runs.exists(_id(run_id)):  # what is to be deleted must be named exactly
+                raise NotFound(f"There is no run {_id(run_id)!r}.")
 
     def _answer(
         self,

@@ -303,7 +303,7 @@ class UsageReport(Priced):
     """The number of groups that match, which may be more than `items` lists."""
     rest: Unlisted | None = None
     """All groups that `items` leaves out."""
-    subtotals: list[Subtotal] = []
+    subtotals: list[Subtotal] = Field(default_factory=list)
     """With several dimensions, one for each value of the first that `items` has."""
     beyond_subtotals: Unlisted | None = None
     """The part of `rest` that has other values for the first dimension."""

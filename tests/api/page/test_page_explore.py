@@ -123,7 +123,7 @@ def test_a_part_of_a_bar_lists_its_tasks_by_their_share_with_a_total(browser, ex
     browser.click(".segment[title='2026-12-03, small: $0.004000']")
     assert browser.figures()["Cost"][0] == "$0.004000"
     # The shares are equal, so the task that began first leads, though the other cost 51 times as much.
-    assert browser.rows("#tasks", "Task", "Cost", "Model calls", "Cost of the whole task") == [
+    assert browser.rows("#tasks", "Task", "Cost", "Model calls", "Whole task") == [
         ("acme-3", "$0.002000", "1", "$0.002000"),
         ("trial-3", "$0.002000", "1", "$0.1020"),
     ]

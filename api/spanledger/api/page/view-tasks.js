@@ -14,7 +14,7 @@ import { figure, figures } from "./totals.js";
 const BY_MATCHING = { estimated_cost_usd: "matching_cost_usd", total_tokens: "matching_tokens" };
 const ON_PARTS = "Cost, tokens and model calls are those that match the filters and the period. ";
 const ON_IDLE_TASKS = "Tasks that made no call are listed too, though Explore does not count them.";
-const WHOLE_COST = number("Cost of the whole task", (task) => costOf(task.whole));
+const WHOLE_COST = number("Whole task", (task) => costOf(task.whole));
 const MORE_COLUMNS = [name("Run", (task) => runLink(task.run_id)), word("Started", (task) => time(task.created_at))];
 
 export async function tasksView() {

@@ -129,8 +129,12 @@ def find(
         str | None, typer.Option(metavar="ID", help="Only the tasks that show this finding of `spanledger savings`.")
     ] = None,
     sort: Annotated[
-        Literal["estimated_cost_usd", "total_tokens", "duration_ms"] | None,
-        typer.Option(metavar="FIELD", help="Put the largest estimated_cost_usd, total_tokens or duration_ms first."),
+        Literal["estimated_cost_usd", "total_tokens", "duration_ms", "matching_cost_usd", "matching_tokens"] | None,
+        typer.Option(
+            metavar="FIELD",
+            help="Put the largest first: estimated_cost_usd, total_tokens, duration_ms, "
+            "or of the calls that match, matching_cost_usd or matching_tokens.",
+        ),
     ] = None,
     limit: opt.PageSize = 100,
     offset: opt.PageStart = 0,
@@ -145,6 +149,7 @@ def find(
 
     Examples:
         spanledger find --where status=failed --since 24h
+        spanledger find --where subject=src/app.py --since 2026-12
         spanledger find --run nightly-42 --sort estimated_cost_usd --limit 10
     """
     from spanledger.ledger import Ledger
@@ -236,7 +241,7 @@ def _show_answer(answer: "UsageReport | TaskPage", form: str) -> None:
     if form == "csv":
         _write_csv(answer_rows(answer, answer.items))
         if isinstance(answer, TaskPage) and len(answer.items) < answer.task_count:
-            complain(f"These are {len(answer.items):,} of {answer.task_count:,} tasks. See --limit and --offset.")
+            complain(f"These are {len(answer.items):,} of {answer.task_count:,} tasks. `spanledger export` writes all.")
         if isinstance(answer, UsageReport) and not answer.total.complete:  # a run's own gaps are in no row
             complain(f"Incomplete: spend may be missing ({nonzero_flags(answer.total.gaps)}).")
     elif isinstance(answer, TaskPage):
@@ -266,12 +271,13 @@ def _show_usage(report: "UsageReport") -> None:
         (*(one_line(key) or "(none)" for key in group.keys.values()), count(group.task_count), *figures(group))
         for group in report.items
     ]
-    cut = "" if len(rows) == report.group_count else f": {len(rows):,} of {report.group_count:,} groups"
+    cut = f": {len(rows):,} of {report.group_count:,} groups" if report.rest else ""
     names = [one_line(name) for name in report.dimensions]
+    sums = {"The rest": report.rest, "Total": report.total}
     table(
         f"Usage by {', '.join(names)}{cut}",
         (*names, ">Tasks", *[">Tool calls"] * by_tool, ">Model calls", ">Input", ">Of it cached", ">Output", ">Cost"),
-        [*rows, ("Total", *[""] * len(names), *figures(report.total))],
+        [*rows, *((label, *[""] * len(names), *figures(totals)) for label, totals in sums.items() if totals)],
     )
     if by_tool:
         say("A tool's cost here is that of its own model calls. `spanledger tools` shows what its results cost.", "dim")
@@ -315,8 +321,15 @@ def _show_tasks(page: "TaskPage") -> None:
     tasks, part = plural(page.task_count, "task"), part_shown(page.offset, len(page.items), page.task_count)
     if not page.items:
         say(f"There is no such page: {tasks} in all." if page.task_count else "No task matches.")
-    headers = (">Id", "Started (UTC)", "Run", "Task", "Status", ">Cost")
-    task_table(f"Tasks{part}" if part else tasks, headers, page.items)
+    headers = (">Id", "Started (UTC)", "Run", "Task", "Status")
+    has_parts = any(row.matching.estimated_cost_usd != row.estimated_cost_usd for row in page.items)
+    rows = (
+        [*(_COLUMNS[header](row) for header in headers), cost_cell(row.matching), *[cost_cell(row)] * has_parts]
+        for row in page.items
+    )
+    table(f"Tasks{part}" if part else tasks, (*headers, ">Cost", *[">Whole task"] * has_parts), rows)
+    if page.total and page.task_count > 1:
+        say(f"\nThe calls that match cost {cost_of(page.total)} in all.")
 
 
 def _show_task(task: "TaskDetail") -> None:

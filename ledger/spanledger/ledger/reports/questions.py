@@ -32,13 +32,15 @@ def parse_question(
     where: OneOrMore = None,
     period: Period = _ALL_TIME,
     run_id: str | None = None,
+    exact: bool = False,
 ) -> Question:
+    """With `exact`, white space around a filter's value is never taken for a slip."""
     names, terms = listed(group_by), listed(where)
     if len(names) > MAX_DIMENSIONS or len(terms) > MAX_FILTERS:
         raise BadInput(f"A question can have {MAX_DIMENSIONS} dimensions and {MAX_FILTERS} filters at most.")
     dimensions = tuple(dict.fromkeys(_grouping(snapshot, name) for name in names))
     since_ns, until_ns = (to_ns(edge) if edge else None for edge in (period.since, period.end))
-    filters, window = _filters(snapshot, terms, TimeRange(since_ns, until_ns, run_id))
+    filters, window = _filters(snapshot, terms, TimeRange(since_ns, until_ns, run_id), exact=exact)
     question = Question(dimensions, filters, window, _aliases(snapshot, filters))
     if len(question.names) > MAX_NAMES:
         raise BadInput(f"A question can name {MAX_NAMES} different dimensions and tags at most.")
@@ -118,7 +120,9 @@ def split_filter(term: str) -> tuple[str, bool, str | None]:
     return name.removesuffix("!").strip(), name.endswith("!"), value
 
 
-def _filters(snapshot: Snapshot, terms: list[str], window: TimeRange) -> tuple[tuple[Filter, ...], TimeRange]:
+def _filters(
+    snapshot: Snapshot, terms: list[str], window: TimeRange, *, exact: bool
+) -> tuple[tuple[Filter, ...], TimeRange]:
     """The filters that `terms` spell, and the window narrowed to the periods that they allow."""
     values: dict[str, tuple[set[GroupKey], set[GroupKey]]] = defaultdict(lambda: (set(), set()))
     ranges: dict[str, list[tuple[int, int]]] = defaultdict(list)
@@ -133,7 +137,7 @@ def _filters(snapshot: Snapshot, terms: list[str], window: TimeRange) -> tuple[t
             raise BadInput(
                 f"There is no status {text!r}.{_did_you_mean(text, statuses)} Choose from {', '.join(statuses)}."
             )
-        elif value:
+        elif value and not exact:
             value = without_stray_spaces(value, partial(_has_value, snapshot, dimension))
         values[dimension][excludes].add(value)
     for periods in filter(None, ranges.values()):

@@ -30,7 +30,6 @@ EXPORTED_TOO = {"tasks": ("cost_nano_usd",), "calls": ("trace_id", "span_id", "d
 _MARGIN_MS = 3_600_000
 
 
-
 @dataclass(frozen=True)
 class TraceViewer:
     """Gives the addresses of traces in Jaeger, or in Grafana for Tempo."""

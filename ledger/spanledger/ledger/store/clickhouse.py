@@ -289,9 +289,7 @@ class _QueryBuilder:
         dimensions = {f"key_{at}": name for at, name in enumerate(self._question.dimensions)}
         of_spend = {key: self._array(name) for key, name in dimensions.items() if name not in OF_TASK}
         # A name of low cardinality is quicker to repeat for each subtotal.
-        of_task = [
-            f"toLowCardinality(`{name}`) AS {key}" for key, name in dimensions.items() if name in OF_TASK
-        ]
+        of_task = [f"toLowCardinality(`{name}`) AS {key}" for key, name in dimensions.items() if name in OF_TASK]
         keys, matches = list(dimensions), self._matches()
         unrolled = {**of_spend, **{f"one_{name}": f"`spend.{name}`" for name in (*FIGURES, "flags")}}
         unrolled |= {"matches": matches} if matches else {}

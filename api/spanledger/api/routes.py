@@ -263,8 +263,7 @@ def dimensions(ledger: TheLedger) -> models.Dimensions:
 @router.post(
     "/api/reconcile",
     openapi_extra={"requestBody": {"required": True, "content": _EXPORTS_BODY}},
-    response_model=None,  # so that the fields of the answer's own class are sent
-    responses={200: {"model": models.Reconciliation}, 413: {"model": Problem, "description": "Too large"}},
+    responses={413: {"model": Problem, "description": "Too large"}},
 )
 async def reconcile(
     request: Request,

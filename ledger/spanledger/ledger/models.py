@@ -48,6 +48,7 @@ __all__ = [
     "Pass",
     "Price",
     "PromptStep",
+    "ReconciledCause",
     "ReconciledDay",
     "ReconciledFigures",
     "ReconciledRow",
@@ -1002,6 +1003,20 @@ class ReconciledRow(PublicModel):
     implied_discount_pct: float | None = None
 
 
+class ReconciledCause(PublicModel):
+    """One cause of differences, on however many days and models it shows."""
+
+    provider: str
+    verdict: Verdict
+    rows: list[int]
+    """The positions of its rows in the reconciliation's `rows`."""
+    shortfall_usd: float | None
+    excess_usd: float | None
+    next_step: str
+    commands: list[str]
+    """The commands of all its rows, in the order to run them."""
+
+
 class ReconciledDay(PublicModel):
     day: date
     billed_usd: float | None
@@ -1031,6 +1046,13 @@ class Reconciliation(Priced):
     """The ledger's cost. If the export has costs, this covers only the rows that it has them for."""
     difference_usd: float | None
     """The billed cost less the ledger's."""
+    shortfall_usd: float | None
+    """The billed cost that the ledger lacks, without `not_traced_usd`. No excess is taken off it."""
+    excess_usd: float | None
+    """The ledger's cost that was not billed, as with a discount. Both are null if the export has no costs."""
+    shortfall_tokens: int | None
+    excess_tokens: int | None
+    """Both are null if the export has no usage."""
     not_traced_usd: float
     """The billed cost that no span could carry."""
     explained_by_gaps_usd: float
@@ -1038,9 +1060,11 @@ class Reconciliation(Priced):
     billed_tokens: int | None
     ledger_tokens: int | None
     accounted_pct: float | None
-    """The share of the bill, or else of its tokens, that the ledger has. One row's excess makes up for no other row."""
+    """The share of the bill, or else of its tokens, that the ledger has. No excess makes up for a shortfall."""
     tolerance_pct: float
     files: list[ExportFile]
     notes: list[str]
     days: list[ReconciledDay]
     rows: list[ReconciledRow]
+    causes: list[ReconciledCause]
+    """The causes of the rows that do not match, the most expensive first."""

@@ -4,7 +4,7 @@ import math
 from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -15,7 +15,6 @@ from spanledger.ledger.reports.wording import count, money, plural
 
 if TYPE_CHECKING:
     from spanledger.ledger.models import ReconciledFigures, ReconciledRow, Reconciliation
-    from spanledger.ledger.reconciling import results
 
 ROWS_LISTED = 60
 CAUSES_LISTED = 12
@@ -82,10 +81,9 @@ def reconcile(
         raise typer.Exit(1)
 
 
-def show_reconciliation(answer: "Reconciliation", *, every_row: bool = False) -> None:
+def show_reconciliation(found: "Reconciliation", *, every_row: bool = False) -> None:
     from spanledger.ledger.models import AGREEING
 
-    found = cast("results.Reconciliation", answer)
     differing = [row for row in found.rows if row.verdict not in AGREEING]
     facts(*_headline(found))
     within = f"within {found.tolerance_pct:g}%"
@@ -116,7 +114,7 @@ def show_reconciliation(answer: "Reconciliation", *, every_row: bool = False) ->
     _show_causes(found)
 
 
-def _headline(found: "results.Reconciliation") -> list[tuple[str, str]]:
+def _headline(found: "Reconciliation") -> list[tuple[str, str]]:
     if found.billed_usd is None:
         lines = [
             ("Billed", f"{count(found.billed_tokens)} tokens (the export has no costs)"),
@@ -144,7 +142,7 @@ def _cells(row: "ReconciledRow") -> tuple[str, ...]:
     return (_day(row), row.provider, _name(row), *map(_tokens, figures), *costs, row.verdict)
 
 
-def _show_causes(found: "results.Reconciliation") -> None:
+def _show_causes(found: "Reconciliation") -> None:
     # A cause with commands is never cut, or following all that is printed would leave some prices wrong.
     shown = [cause for place, cause in enumerate(found.causes) if place < CAUSES_LISTED or cause.commands]
     for cause in shown:

@@ -3,9 +3,8 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from spanledger.ledger.models import ReconciledRow
+from spanledger.ledger.models import ReconciledCause, ReconciledRow
 from spanledger.ledger.reconciling.explanations import RUNS_WITH_COMMANDS
-from spanledger.ledger.reconciling.results import ReconciledCause
 from spanledger.ledger.reconciling.shortfalls import Apart, added_up
 from spanledger.ledger.reconciling.verdicts import ALL_MODELS
 

@@ -19,7 +19,7 @@ from spanledger.ledger.pricing.terms import CallTerms
 from spanledger.ledger.reconciling.combining import BilledPeriod
 from spanledger.ledger.reconciling.lines import DAY, TOKEN_COUNTS, Amounts, ChargeKind, Interval, TokenKind
 from spanledger.ledger.reports.totals import usd
-from spanledger.ledger.store import BilledCall, Filter, Question, Snapshot, TimeRange
+from spanledger.ledger.store import BilledCall, Question, Snapshot, TimeRange
 from spanledger.ledger.sums import Sums, add_up
 
 NS_PER_S = 10**9
@@ -29,7 +29,6 @@ _FEE_UNITS: dict[str, ChargeKind] = {
     "storage_searches": "file_search",
     "code_executions": "code_execution",
 }
-_ON_SUBSCRIPTION = "stands for a subscription"  # in a call's assumptions, since its host is not stored
 
 ProviderModel = tuple[str | None, str | None]
 PriceEntry = dict[str, Any]
@@ -194,7 +193,9 @@ class LedgerSide:
                 self._sums[self.slot_of(time)][provider, model] = sums
 
     def _set_subscriptions_aside(self) -> None:
-        for call in self._calls_on_subscription():
+        if not any(one["calls_at_assumed_rate"] for sums in self._sums.values() for one in sums.values()):
+            return
+        for call in self.snapshot.reconciling.calls_on_subscription(self.question()):
             slot = self.slot_of(call.started_ns // NS_PER_S)
             self._on_subscription[slot][call.provider, call.model].add(self.usage_of(call))
         for slot, by_model in self._on_subscription.items():
@@ -203,19 +204,6 @@ class LedgerSide:
                 rest.add(-usage)
                 if not (rest.amounts.tokens or rest.amounts.calls):  # what is left of the cost is an error of floats
                     del self._slots[slot][key]
-
-    def _calls_on_subscription(self) -> Iterator[BilledCall]:
-        """Reads the calls of those models only that have assumed rates, and that the bill may be about."""
-        sellers, question = self.providers - {"openrouter"}, self.question()
-        flagged = {key for sums in self._sums.values() for key, one in sums.items() if one["calls_at_assumed_rate"]}
-        for provider, model in flagged:
-            if sellers and (provider in sellers or not self.table.find_provider(provider)):
-                own = (Filter("provider", frozenset([provider])), Filter("model", frozenset([model])))
-                for call in self.snapshot.calls.matching(replace(question, filters=(*question.filters, *own))):
-                    if call.name == model and _ON_SUBSCRIPTION in (call.details or ""):
-                        what = (provider, model, call.request_id, call.status, call.started_ns, call.elapsed_ms)
-                        counts = (call.sums[name] for name in (*TOKEN_COUNTS, "cost_nanos"))
-                        yield BilledCall(*what, *counts, call.details, None)  # type: ignore[call-arg]
 
     def _fees(self, call: BilledCall) -> dict[ChargeKind, Amounts]:
         units = json.loads(call.details or "{}").get("units", {})

@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.figures import total
-from spanledger.ledger.models import AGREEING, ExportFile, ReconciledDay, ReconciledRow
+from spanledger.ledger.models import AGREEING, ExportFile, ReconciledDay, ReconciledRow, Reconciliation
 from spanledger.ledger.pricing.catalogue import PriceTable
 from spanledger.ledger.reconciling import combining
 from spanledger.ledger.reconciling.causes import ExplainedRow, causes_of
@@ -23,7 +23,6 @@ from spanledger.ledger.reconciling.ledger_side import MINUTE, LedgerSide
 from spanledger.ledger.reconciling.limits import MAX_MODELS, MAX_RESULT_ROWS, PathOrContent
 from spanledger.ledger.reconciling.lines import DAY, Amounts, Export, datetime_of
 from spanledger.ledger.reconciling.matching import pair_up
-from spanledger.ledger.reconciling.results import Reconciliation
 from spanledger.ledger.reconciling.shortfalls import Apart, dollars_apart, tokens_apart
 from spanledger.ledger.reconciling.verdicts import Judgement, RowComparison, judge_period
 from spanledger.ledger.reports.advice import ShellCommands

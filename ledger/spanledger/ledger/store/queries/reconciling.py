@@ -62,6 +62,10 @@ class ReconcilingQueries(Queries):
         details = calls.c.details
         return self._calls(question, details.like('%_searches"%') | details.like('%"code_executions"%'))
 
+    def calls_on_subscription(self, question: Question) -> Iterator[BilledCall]:
+        """Finds them by what their price assumed, since a call's host is not stored."""
+        return self._calls(question, calls.c.details.like("%stands for a subscription%"))
+
     def calls_across_midnight(self, question: Question) -> Iterator[BilledCall]:
         return self._calls(question, (NS_PER_DAY - calls.c.started_ns % NS_PER_DAY) // 10**6 < calls.c.elapsed_ms)
 

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.support.spans import BASE_NS, chat, task, tool
+from tests.support.spans import BASE_NS, chat, run_marker, task, tool
 
 ODD = 'a=b, "c"'
 DAY_MS = 86_400_000
@@ -49,6 +49,25 @@ def test_top_has_a_row_for_the_rest(cli):
     ]
 
 
+def test_a_csv_says_that_top_has_cut_it_and_that_a_run_is_open(cli, send):
+    def of_all():
+        [row] = csv.DictReader(io.StringIO(cli("usage", "--by", "tag:customer", "--top", 1, "--format", "csv").out))
+        return int(row["all_groups_count"]), float(row["all_groups_cost_usd"]), row["all_groups_complete"]
+
+    assert of_all() == (3, 6.75, "true")
+    send(run_marker("run_start", 0))
+    assert of_all() == (3, 6.75, "false")
+
+
+@pytest.mark.parametrize("length", [512, 513, 3_000])
+def test_a_long_subject_is_found_and_can_be_left_out(cli, send, length):
+    send(root := task("s" * length, 0, 100), chat(root, 1, 9, (400_000, 0)))
+    counts = [
+        cli("find", "--where", f"subject{sign}{'s' * length}", "--json").json["task_count"] for sign in ("=", "!=")
+    ]
+    assert counts == [1, 5]
+
+
 def test_find_takes_a_subject_and_a_month(cli):
     found = cli("find", "--where", "subject=acme.py", "--since", "2020-01", "--json").json
     assert sorted(row["estimated_cost_usd"] for row in found["items"]) == [1, 2, 3]
@@ -58,9 +77,9 @@ def test_find_takes_a_subject_and_a_month(cli):
 def test_find_ranks_tasks_by_the_calls_that_match(cli, send):
     root = task("mixed.py", 0, 100)
     send(root, chat(root, 1, 9, (400_000, 0)), chat(root, 11, 19, (8 * 10**6, 0), model="gpt-5"))  # $0.10 and $10
-    asked = ("find", "--where", "model=gpt-5-mini", "--sort", "matching_cost_usd")
+    asked = ("find", "--where", "model=gpt-5-mini", "--sort", "estimated_cost_usd", "--matching")
     rows = list(csv.DictReader(io.StringIO(cli(*asked, "--format", "csv").out)))
-    assert [float(row["matching_cost_usd"]) for row in rows] == [3, 2, 1, 0.5, 0.25, 0.1]
+    assert [float(row["estimated_cost_usd"]) for row in rows] == [3, 2, 1, 0.5, 0.25, 0.1]
     *_, last, _, total = cli(*asked).out.splitlines()
     assert (last.split()[-2:], total) == (["$0.1000", "$10.1000"], "The calls that match cost $6.8500 in all.")
 

@@ -202,19 +202,21 @@ def check_answer(ledger, calls, dimensions, filters=(), since=None, until=None):
     whole["gaps"] |= +Counter(dropped_spans=anyones["gaps"]["dropped_spans"])
     whole["missing"] = None if whole["gaps"]["dropped_spans"] else whole["missing"]
     assert figures_of(report.total, whole["tasks"]) == whole
-    _check_tasks(ledger.tasks(limit=30, sort="matching_cost_usd", **asked), chosen, whole)
+    _check_tasks(ledger.tasks(limit=30, sort="estimated_cost_usd", matching=True, **asked), chosen, whole)
+    with_gaps = [part for part in expected_groups(chosen, ["task"]).values() if part["gaps"]]
+    assert ledger.tasks(limit=1, matching=True, complete=False, **asked).task_count == len(with_gaps)
     return report
 
 
 def _check_tasks(found, chosen, whole):
     parts = expected_groups(chosen, ["task"])
     assert (found.task_count, figures_of(found.total, whole["tasks"])) == (len(parts), whole)
-    costs = [figures_of(row.matching, 1)["cost"] or 0 for row in found.items]
+    costs = [figures_of(row, 1)["cost"] or 0 for row in found.items]
     assert costs == sorted((part["cost"] or 0 for part in parts.values()), reverse=True)[: found.limit]
     for row in found.items:
         if row.subject_path:  # an open task has none yet
             part = parts[int(row.subject_path.removesuffix(".py")),]
-            assert figures_of(row.matching, part["tasks"]) == part
+            assert figures_of(row, part["tasks"]) == part
 
 
 def figures_of(totals, task_count):

@@ -32,7 +32,7 @@ When = Annotated[
 Filters = Annotated[list[str] | None, Query(description="NAME=VALUE or NAME!=VALUE. An empty value means none.")]
 BodyFormat = Annotated[FileFormat, Query(alias="format")]
 AllRows = Annotated[bool, Query(alias="all", description="Every row, as a file. CSV has them all by default.")]
-_SORT = Query(description="Largest first. By default rows come as they began.")
+Sort = Annotated[models.SortKey | None, Query(description="Largest first. By default rows come as they began.")]
 Complete = Annotated[bool | None, Query(description="False keeps the rows that have a gap.")]
 Owners = Annotated[list[str] | None, Query(description="An id or a name. Only that part of the exports is compared.")]
 Reason = Annotated[str | None, Query(description="A `reason_id`: only the tasks that failed for this reason.")]
@@ -63,7 +63,7 @@ async def _row_query(
     offset: PageOffset = 0,
     subject_path_prefix: str | None = None,
     status: models.TaskStatus | None = None,
-    sort: Annotated[models.SortKey | None, _SORT] = None,
+    sort: Sort = None,
     steps: bool = True,
     complete: Complete = None,
 ) -> dict[str, Any]:
@@ -201,16 +201,17 @@ def find_tasks(
     run_id: str | None = None,
     limit: Annotated[int | None, Query(ge=1, le=MAX_LIMIT, description="100 by default, and all in a file.")] = None,
     offset: PageOffset = 0,
-    sort: Annotated[models.FoundSortKey | None, _SORT] = None,
+    sort: Sort = None,
     steps: bool = False,
     complete: Complete = None,
     finding: Annotated[str | None, Query(description="A `finding_id`: only the tasks that show it.")] = None,
+    matching: Annotated[bool, Query(description="Count only each task's calls that match, and add a total.")] = False,
     body_format: BodyFormat = "json",
     all_rows: AllRows = False,
 ) -> models.TaskPage | Response:
-    """The tasks behind any figure. Each row has the whole task's totals, and in `matching` its part of the figure."""
+    """The tasks behind any figure. Each row has the whole task's totals, unless `matching` is set."""
     asked: dict[str, Any] = {"where": where, "since": since, "until": until, "run_id": run_id, "finding": finding}
-    asked |= {"offset": offset, "sort": sort, "steps": steps, "complete": complete}
+    asked |= {"offset": offset, "sort": sort, "steps": steps, "complete": complete, "matching": matching}
     if not all_rows and body_format == "json":
         return ledger.tasks(**asked, limit=limit or 100)
     with ledger.all_tasks(**asked) as (page, items):

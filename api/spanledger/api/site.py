@@ -63,8 +63,8 @@ def arrivals(ledger: TheLedger) -> dict[str, str | None]:
 
 
 @router.get("/api/_page/period")
-def period(since: str | None = None, until: str | None = None) -> dict[str, str | None]:
-    return fixed_period(since, until)
+def period(since: str | None = None, until: str | None = None, with_this_minute: bool = False) -> dict[str, str | None]:
+    return fixed_period(since, until, with_this_minute=with_this_minute)
 
 
 @router.get("/api/_page/setup")

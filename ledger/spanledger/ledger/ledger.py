@@ -130,7 +130,7 @@ class Ledger:
         complete: bool | None = None,
     ) -> models.UsagePage:
         """A run's usage rows: in the order they began, or with the largest of `sort` first."""
-        rows = tasks.row_choice(Paging(limit, offset), sort, models.SortKey, steps=steps, complete=complete)
+        rows = tasks.row_choice(Paging(limit, offset), sort, steps=steps, complete=complete)
         with self._store.reading() as snapshot:
             chosen = runs.resolve_run(snapshot, _id(run_id))
             return tasks.usage_page(snapshot, chosen, rows, self._viewer, subject_path_prefix, status)
@@ -192,16 +192,17 @@ class Ledger:
         run_id: str | None = None,
         limit: int = 100,
         offset: int = 0,
-        sort: models.FoundSortKey | None = None,
+        sort: models.SortKey | None = None,
         steps: bool = False,
         complete: bool | None = None,
         finding: str | None = None,
+        matching: bool = False,
     ) -> models.TaskPage:
         """The tasks with spend that matches: in the order they began, or with the largest of `sort` first.
 
-        `finding` is a `finding_id` from `savings`.
+        `finding` is a `finding_id` from `savings`. With `matching`, each row has only the task's calls that match.
         """
-        rows = tasks.row_choice(Paging(limit, offset), sort, models.FoundSortKey, steps=steps, complete=complete)
+        rows = tasks.row_choice(Paging(limit, offset), sort, steps=steps, complete=complete, matching=matching)
         with self._store.reading() as snapshot:
             question = _question(snapshot, where, period_of(since, until), run_id, finding)
             return matches.task_page(snapshot, question, rows, self._viewer)
@@ -346,13 +347,14 @@ class Ledger:
         until: str | None,
         run_id: str | None,
         offset: int,
-        sort: models.FoundSortKey | None,
+        sort: models.SortKey | None,
         steps: bool,
         complete: bool | None,
         finding: str | None,
+        matching: bool,
     ) -> Iterator[tuple[models.TaskPage, Iterator[models.FoundTask]]]:
         """Like `tasks` with no limit. The page has no items, since they are read one by one within the block."""
-        rows = tasks.row_choice(Paging(1, offset), sort, models.FoundSortKey, steps=steps, complete=complete)
+        rows = tasks.row_choice(Paging(1, offset), sort, steps=steps, complete=complete, matching=matching)
         with self._store.reading() as snapshot:
             question = _question(snapshot, where, period_of(since, until), run_id, finding)
             yield matches.all_tasks(snapshot, question, rows, self._viewer)

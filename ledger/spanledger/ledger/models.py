@@ -38,7 +38,6 @@ __all__ = [
     "FailureReport",
     "Finding",
     "FlaggedCall",
-    "FoundSortKey",
     "FoundTask",
     "Gaps",
     "Gate",
@@ -454,7 +453,6 @@ TaskStatus = Literal["open", "completed", "failed", "skipped", "cancelled", "int
 
 
 SortKey = Literal["total_tokens", "estimated_cost_usd", "duration_ms"]
-FoundSortKey = Literal[SortKey, "matching_cost_usd", "matching_tokens"]
 
 
 class SpanRef(PublicModel):
@@ -656,8 +654,8 @@ class UsagePage(PublicModel):
 
 
 class FoundTask(UsageRow):
-    matching: Totals
-    """The part of the task that matches the filters and the period."""
+    whole: Totals | None = Field(default=None, exclude_if=lambda whole: whole is None)
+    """With `matching`, the row has only the task's calls that match, and this has them all."""
 
 
 class TaskPage(PublicModel):
@@ -667,7 +665,7 @@ class TaskPage(PublicModel):
     task_count: int
     """The number of matching tasks on all pages."""
     total: Totals | None
-    """What matches on all pages, as `usage` gives it. Null if `finding` or `complete` narrows the list."""
+    """With `matching`, the total that `usage` gives. It is null if `finding` or `complete` narrows the list."""
     hints: list[str]
 
 
@@ -1012,6 +1010,8 @@ class ReconciledCause(PublicModel):
     """The positions of its rows in the reconciliation's `rows`."""
     shortfall_usd: float | None
     excess_usd: float | None
+    unvalued_tokens: int
+    """The billed tokens of unknown cost. With any, `shortfall_usd` is a lower bound, or null if none is known."""
     next_step: str
     commands: list[str]
     """The commands of all its rows, in the order to run them."""
@@ -1050,6 +1050,9 @@ class Reconciliation(Priced):
     """The billed cost that the ledger lacks, without `not_traced_usd`. No excess is taken off it."""
     excess_usd: float | None
     """The ledger's cost that was not billed, as with a discount. Both are null if the export has no costs."""
+    unvalued_tokens: int
+    """The billed tokens whose cost the ledger lacks and nothing tells. With any, the shortfall and the excess are lower
+    bounds, `shortfall_usd` is null if none of it is known, and `accounted_pct` is null."""
     shortfall_tokens: int | None
     excess_tokens: int | None
     """Both are null if the export has no usage."""

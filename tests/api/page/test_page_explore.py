@@ -127,6 +127,8 @@ def test_a_part_of_a_bar_lists_its_tasks_by_their_share_with_a_total(browser, ex
         ("acme-3", "$0.002000", "1", "$0.002000"),
         ("trial-3", "$0.002000", "1", "$0.1020"),
     ]
+    in_file = csv.DictReader(browser.download("tasks.csv").splitlines())
+    assert [float(row["estimated_cost_usd"]) for row in in_file] == [0.002, 0.002]
 
 
 def test_top_has_subtotals_and_rows_for_the_rest_that_add_up(browser, explore):

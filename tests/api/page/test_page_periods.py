@@ -52,11 +52,13 @@ def test_later_spend_changes_neither_the_shared_address_nor_the_download(browser
         assert browser.figures()["Cost"][0] == "$0.002000"
 
 
-def test_an_age_in_a_bookmark_gives_dates_to_every_link(browser, server):
+def test_an_age_in_a_bookmark_shows_the_newest_spend_and_gives_dates_to_every_link(browser, server):
+    spend(server, "just now", 0)
     browser.open(f"{server.url}?explore&since=7d")
+    assert browser.figures()["Cost"][0] == "$0.004000"
     assert browser.find("[name=age]").get_attribute("value") == "7d"
     [(since, until)] = set(map(period_of, browser.attributes("#groups a, a.slot", "href")))
-    assert until - since == timedelta(days=7)
+    assert until - since == timedelta(days=7, minutes=1)
 
 
 @pytest.mark.parametrize("view", ["explore", "savings"])

@@ -52,6 +52,11 @@ export function bounded(format, value, isWhole) {
 export const missingInWords = (usd, missing) =>
   missing ? `${usd == null ? "but" : "and"} about ${money(missing)} is missing` : null;
 
+/** `gaps` pairs names with counts. */
+export function incompleteInWords(gaps) {
+  return `incomplete; ${gaps.map(([name, times]) => `${name.replaceAll("_", " ")}: ${count(times)}`).join(", ")}`;
+}
+
 export const estimate = (usd, sign = "") =>
   el("span.bound.estimate", { title: `About ${money(usd)} is missing` }, `${sign}~${money(usd)}`);
 

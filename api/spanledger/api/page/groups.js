@@ -3,7 +3,7 @@ import { el } from "./dom.js";
 import { costOf, count, counted, notApplicable, tokensOf } from "./format.js";
 import { note, runLink, section, sessionLink } from "./layout.js";
 import { Paging } from "./paging.js";
-import { downloads, OF_MODEL, PERIODS, tasksAddress, valueName } from "./question.js";
+import { downloads, hasTools, PERIODS, tasksAddress, valueName } from "./question.js";
 import { measured, name, number, table } from "./table.js";
 
 const ROWS_A_PAGE = 100;
@@ -58,7 +58,6 @@ const restRow = (rest, keys = {}) =>
   rest ? [{ ...rest, keys, rowKind: "rest", label: `The rest: ${counted(rest.group_count, "group")}` }] : [];
 
 function columns(question, dimensions, rows) {
-  const hasTools = !dimensions.some((one) => OF_MODEL.includes(one));
   const ofModels = (cell) => (row) => (hasNoSpend(row) ? notApplicable() : cell(row));
   // A task can be in several groups, so their counts do not add up to one for a subtotal.
   const tasksLink = (row) => el("a", { href: tasksAddress(question, row.keys) }, row.rowKind ? "list" : count(row.task_count));
@@ -69,7 +68,7 @@ function columns(question, dimensions, rows) {
     number("Of it cached", ofModels((row) => count(row.cached_input_tokens))),
     number("Output", ofModels((row) => tokensOf(row, "total_output_tokens"))),
     number("Model calls", (row) => count(row.llm_step_count)),
-    hasTools && number("Tool calls", (row) => count(row.tool_call_count)),
+    hasTools([...dimensions, ...question.where]) && number("Tool calls", (row) => count(row.tool_call_count)),
     number("Tasks", (row) => (row.rowKind === "rest" ? notApplicable() : tasksLink(row))),
   ].filter(Boolean);
 }

@@ -17,10 +17,14 @@ const PRESETS = [
   ["last month", "last-month", "this-month"],
 ].map(([label, since = "", until = ""]) => ({ label, since, until }));
 
-/** The question with dates in place of words such as `7d`, so that its links and files give the same figures later. */
-export async function withFixedPeriod(question) {
+/**
+ * The question with dates in place of words such as `7d`, so that its links and files give the same figures later.
+ * An address `toShare` also leaves out the current minute, whose spend is still growing.
+ */
+export async function withFixedPeriod(question, { toShare = false } = {}) {
   const { since, until } = question;
-  return since || until ? { ...question, ...(await get("_page/period", { since, until })) } : question;
+  if (!since && !until) return question;
+  return { ...question, ...(await get("_page/period", { since, until, with_this_minute: String(!toShare) })) };
 }
 
 export function periodInWords({ since, until }) {

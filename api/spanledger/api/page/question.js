@@ -8,7 +8,7 @@ import { periodFields, periodIn, withFixedPeriod } from "./period.js";
 const MOST_DIMENSIONS = 8;
 
 export const PERIODS = ["hour", "day", "month"];
-export const OF_MODEL = ["model", "model_family", "provider", "tier"];
+const OF_MODEL = ["model", "model_family", "provider", "tier"];
 
 export function askedQuestion() {
   const all = (name) => query.getAll(name).filter(Boolean);
@@ -36,6 +36,9 @@ function filterOf(term) {
   const dimension = name.replace(/!$/, "").trim();
   return { dimension, operator: name.endsWith("!") ? "!=" : "=", value };
 }
+
+/** Tool calls have no model, so they are left out by a dimension or a filter that concerns models. */
+export const hasTools = (terms) => !terms.some((term) => OF_MODEL.includes(filterOf(term).dimension));
 
 /** The address of the tasks behind a figure. Filters on one dimension are alternatives, so `keys` replace those on theirs. */
 export function tasksAddress({ where, since, until }, keys = {}, sort = null) {
@@ -67,7 +70,7 @@ export function questionForm(question, { view, fields }) {
     event.preventDefault();
     const own = Object.fromEntries(fields.map(({ control }) => [control.name, control.value]));
     const asked = questionIn(new FormData(form));
-    const fixed = await withFixedPeriod(asked).catch(() => asked); // the view then says what is wrong
+    const fixed = await withFixedPeriod(asked, { toShare: true }).catch(() => asked); // the view then says what is wrong
     location.assign(address({ [view]: true, ...fixed, ...own, ...kept(CHART_CHOICES) }));
   });
   // Listing every value can take longer than the answer, which does not wait for it.

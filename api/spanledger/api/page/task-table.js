@@ -20,10 +20,10 @@ export const chosenSort = () => query.get("sort") || BY_COST;
  * The server sorts by what is known of a cost, which puts a task without a price beside the free ones. So tasks whose
  * cost is incomplete come first here, and get a list of their own if there are several pages.
  */
-export async function taskSections(fetched, paging, { total, fetchTasks, controls, moreColumns = [] }) {
+export async function taskSections(fetched, paging, { total, fetchTasks, controls, ...columns }) {
   const [isByCost, hasAll] = [chosenSort() === BY_COST, paging.hasAll(fetched)];
   const tasks = isByCost && hasAll ? fetched.toSorted((a, b) => a.complete - b.complete) : fetched;
-  const draw = (shown) => taskTable(shown, moreColumns);
+  const draw = (shown) => taskTable(shown, columns);
   const sorts = choices("Sort by", "sort", SORTS, { sectionId: "tasks", resets: { page: null } });
   return [
     isByCost && !hasAll && (await incompleteSection(fetchTasks, draw)),
@@ -31,17 +31,17 @@ export async function taskSections(fetched, paging, { total, fetchTasks, control
   ];
 }
 
-function taskTable(tasks, moreColumns) {
+function taskTable(tasks, { hasTools = true, moreColumns = [] }) {
   const columns = [
     name("Task", taskLink),
     measured("Cost", tasks, "estimated_cost_usd", costOf),
     number("Tokens", tokensOf),
     number("Model calls", (task) => count(task.llm_step_count)),
-    number("Tool calls", (task) => count(task.tool_call_count)),
+    hasTools && number("Tool calls", (task) => count(task.tool_call_count)),
     number("Duration", (task) => duration(task.duration_ms)),
     word("Status", (task) => status(task.status)),
   ];
-  return table("Tasks", [...columns, ...moreColumns], tasks);
+  return table("Tasks", [...columns.filter(Boolean), ...moreColumns], tasks);
 }
 
 async function incompleteSection(fetchTasks, draw) {

@@ -2,7 +2,7 @@
 import { addressWith, query } from "./address.js";
 import { get } from "./api.js";
 import { el } from "./dom.js";
-import { bounded, count, duration, estimate, money, notApplicable, percent, signed, unknown } from "./format.js";
+import { bounded, count, duration, estimate, incompleteInWords, money, notApplicable, percent, signed, unknown } from "./format.js";
 import { form, heading, input, link, note, problem, runLink, section, select, sessionLink, warning } from "./layout.js";
 import { name, number, table } from "./table.js";
 import { adviceList } from "./totals.js";
@@ -86,8 +86,8 @@ function comparison(found) {
 }
 
 function gapsLink(letter, { advice }) {
-  const gaps = advice.filter((one) => one.kind === "gap").map((one) => `${one.name.replaceAll("_", " ")}: ${count(one.count)}`);
-  return gaps.length > 0 && [" (", el("a.lack", { href: `#gaps-${letter}` }, `incomplete; ${gaps.join(", ")}`), ")"];
+  const gaps = advice.filter((one) => one.kind === "gap").map((one) => [one.name, one.count]);
+  return gaps.length > 0 && [" (", el("a.lack", { href: `#gaps-${letter}` }, incompleteInWords(gaps)), ")"];
 }
 
 function gapsSection(letter, { advice, complete }) {

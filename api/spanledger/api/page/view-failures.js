@@ -2,7 +2,7 @@
 import { address, query } from "./address.js";
 import { get, path } from "./api.js";
 import { el } from "./dom.js";
-import { bounded, costInBrief, costOf, count, counted, missingInWords, money, time, tokensOf } from "./format.js";
+import { bounded, costInBrief, costOf, count, counted, incompleteInWords, missingInWords, money, time, tokensOf } from "./format.js";
 import { foldedError, heading, link, note, runLink, section, status, taskLink } from "./layout.js";
 import { Paging } from "./paging.js";
 import { name, number, prose, table, word } from "./table.js";
@@ -48,8 +48,7 @@ export async function failuresView() {
 
 function totalFigures(report) {
   const { wasted_cost_usd: usd, missing_cost_usd: missing, complete, gaps } = report;
-  const named = Object.entries(gaps).flatMap(([gap, times]) => (times ? [`${gap.replaceAll("_", " ")}: ${count(times)}`] : []));
-  const lack = missingInWords(usd, missing) ?? `incomplete; ${named.join(", ")}`;
+  const lack = missingInWords(usd, missing) ?? incompleteInWords(Object.entries(gaps).filter(([, times]) => times));
   return figures(
     figure("Cost", bounded(money, usd, complete), complete ? "estimated, of all these tasks" : lack),
     figure("Tokens", tokensOf(report, "wasted_tokens")),

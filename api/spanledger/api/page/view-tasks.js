@@ -6,14 +6,12 @@ import { costOf, count, counted, time, tokensOf } from "./format.js";
 import { heading, link, note, runLink, warning } from "./layout.js";
 import { Paging } from "./paging.js";
 import { periodInWords, withFixedPeriod } from "./period.js";
-import { askedQuestion, downloads, exploreAddress } from "./question.js";
+import { askedQuestion, downloads, exploreAddress, hasTools } from "./question.js";
 import { name, number, word } from "./table.js";
 import { chosenSort, taskSections } from "./task-table.js";
 import { figure, figures } from "./totals.js";
 
-const BY_MATCHING = { estimated_cost_usd: "matching_cost_usd", total_tokens: "matching_tokens" };
-const ON_PARTS = "Cost, tokens and model calls are those that match the filters and the period. ";
-const ON_IDLE_TASKS = "Tasks that made no call are listed too, though Explore does not count them.";
+const ON_PARTS = "Each row has only the task's calls that match the filters and the period, and so does a download.";
 const WHOLE_COST = number("Whole task", (task) => costOf(task.whole));
 const MORE_COLUMNS = [name("Run", (task) => runLink(task.run_id)), word("Started", (task) => time(task.created_at))];
 
@@ -21,11 +19,8 @@ export async function tasksView() {
   const { where, since, until } = await withFixedPeriod(askedQuestion());
   const paging = new Paging("page", 50, "tasks");
   const finding = query.get("finding");
-  const request = { where, since, until, finding, sort: BY_MATCHING[chosenSort()] ?? chosenSort() };
-  const fetchTasks = async (more) => {
-    const page = await get("tasks", { ...request, ...more });
-    return { ...page, items: page.items.map(matchingPart) };
-  };
+  const request = { where, since, until, finding, sort: chosenSort(), matching: "true" };
+  const fetchTasks = (more) => get("tasks", { ...request, ...more });
   const { items, task_count, total, hints } = await fetchTasks(paging.request);
   const facts = [
     ...where.map((term) => el("code", term)),
@@ -35,18 +30,15 @@ export async function tasksView() {
       : el("a", { href: exploreAddress({ where, since, until }) }, "Explore this spend"),
   ];
   const hasParts = items.some((task) => task.estimated_cost_usd !== task.whole.estimated_cost_usd);
-  const moreColumns = hasParts ? [WHOLE_COST, ...MORE_COLUMNS] : MORE_COLUMNS;
+  const columns = { hasTools: hasTools(where), moreColumns: hasParts ? [WHOLE_COST, ...MORE_COLUMNS] : MORE_COLUMNS };
   return [
     heading(counted(task_count, "task"), { facts }),
     hints.map(warning),
     total && task_count > 0 && totalFigures(total),
-    await taskSections(items, paging, { total: task_count, fetchTasks, controls: downloads("tasks", request), moreColumns }),
-    note(ON_PARTS, !finding && ON_IDLE_TASKS),
+    await taskSections(items, paging, { total: task_count, fetchTasks, controls: downloads("tasks", request), ...columns }),
+    note(ON_PARTS),
   ];
 }
-
-// A filter on models leaves out tool calls, which would make every task seem to have none.
-const matchingPart = (whole) => ({ ...whole, ...whole.matching, tool_call_count: whole.tool_call_count, whole });
 
 function totalFigures(total) {
   return figures(

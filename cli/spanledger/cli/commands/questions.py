@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, starmap
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -129,13 +129,12 @@ def find(
         str | None, typer.Option(metavar="ID", help="Only the tasks that show this finding of `spanledger savings`.")
     ] = None,
     sort: Annotated[
-        Literal["estimated_cost_usd", "total_tokens", "duration_ms", "matching_cost_usd", "matching_tokens"] | None,
-        typer.Option(
-            metavar="FIELD",
-            help="Put the largest first: estimated_cost_usd, total_tokens, duration_ms, "
-            "or of the calls that match, matching_cost_usd or matching_tokens.",
-        ),
+        Literal["estimated_cost_usd", "total_tokens", "duration_ms"] | None,
+        typer.Option(metavar="FIELD", help="Put the largest estimated_cost_usd, total_tokens or duration_ms first."),
     ] = None,
+    matching: Annotated[
+        bool, typer.Option("--matching", help="Count only each task's calls that match, and show their total.")
+    ] = False,
     limit: opt.PageSize = 100,
     offset: opt.PageStart = 0,
     output_format: AnswerFormat = "table",
@@ -156,7 +155,15 @@ def find(
 
     with Ledger(db) as ledger:
         found = ledger.tasks(
-            where=where, since=since, until=until, run_id=run, finding=finding, sort=sort, limit=limit, offset=offset
+            where=where,
+            since=since,
+            until=until,
+            run_id=run,
+            finding=finding,
+            sort=sort,
+            matching=matching,
+            limit=limit,
+            offset=offset,
         )
     _show_answer(found, "json" if as_json else output_format)
 
@@ -241,7 +248,7 @@ def _show_answer(answer: "UsageReport | TaskPage", form: str) -> None:
     if form == "csv":
         _write_csv(answer_rows(answer, answer.items))
         if isinstance(answer, TaskPage) and len(answer.items) < answer.task_count:
-            complain(f"These are {len(answer.items):,} of {answer.task_count:,} tasks. `spanledger export` writes all.")
+            complain(f"These are {len(answer.items):,} of {answer.task_count:,} tasks. See --limit and --offset.")
         if isinstance(answer, UsageReport) and not answer.total.complete:  # a run's own gaps are in no row
             complain(f"Incomplete: spend may be missing ({nonzero_flags(answer.total.gaps)}).")
     elif isinstance(answer, TaskPage):
@@ -268,8 +275,7 @@ def _show_usage(report: "UsageReport") -> None:
         return (*[count(totals.tool_call_count)] * by_tool, *_figures(totals))
 
     rows = [
-        (*(one_line(key) or "(none)" for key in group.keys.values()), count(group.task_count), *figures(group))
-        for group in report.items
+        (*starmap(_value_name, group.keys.items()), count(group.task_count), *figures(group)) for group in report.items
     ]
     cut = f": {len(rows):,} of {report.group_count:,} groups" if report.rest else ""
     names = [one_line(name) for name in report.dimensions]
@@ -285,6 +291,10 @@ def _show_usage(report: "UsageReport") -> None:
         say(f"\nThe total is {cost_of(report.total)}.")
     show_advice(report.advice)
     show_price_date(report.prices_as_of)
+
+
+def _value_name(dimension: str, value: str | None) -> str:
+    return one_line(value or f"(no {dimension.removeprefix('tag:').replace('_', ' ')})")
 
 
 def _figures(totals: "Totals") -> tuple[str, ...]:
@@ -322,13 +332,13 @@ def _show_tasks(page: "TaskPage") -> None:
     if not page.items:
         say(f"There is no such page: {tasks} in all." if page.task_count else "No task matches.")
     headers = (">Id", "Started (UTC)", "Run", "Task", "Status")
-    has_parts = any(row.matching.estimated_cost_usd != row.estimated_cost_usd for row in page.items)
-    rows = (
-        [*(_COLUMNS[header](row) for header in headers), cost_cell(row.matching), *[cost_cell(row)] * has_parts]
+    rows = [
+        [*(_COLUMNS[header](row) for header in headers), *(cost_cell(one) for one in (row, row.whole) if one)]
         for row in page.items
-    )
-    table(f"Tasks{part}" if part else tasks, (*headers, ">Cost", *[">Whole task"] * has_parts), rows)
-    if page.total and page.task_count > 1:
+    ]
+    costs = (">Cost", ">Whole task") if any(row.whole for row in page.items) else (">Cost",)
+    table(f"Tasks{part}" if part else tasks, (*headers, *costs), rows)
+    if page.total and page.items:
         say(f"\nThe calls that match cost {cost_of(page.total)} in all.")
 
 

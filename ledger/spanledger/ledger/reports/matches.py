@@ -1,4 +1,4 @@
-"""The tasks that match a question, each with the part of its spend that matches."""
+"""The tasks that match a question, whole or with only the spend that matches."""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -15,7 +15,7 @@ from spanledger.ledger.store import Question, RowOptions, Snapshot
 def task_page(snapshot: Snapshot, question: Question, rows: RowOptions, viewer: TraceViewer | None) -> TaskPage:
     keys = snapshot.tasks.matching(question, rows)
     is_all = not rows.offset and len(keys) < rows.limit
-    count = len(keys) if is_all else snapshot.tasks.count_matching(question, rows.complete)
+    count = len(keys) if is_all else snapshot.tasks.count_matching(question, rows)
     return _page(snapshot, question, rows, count, _found(snapshot, question, keys, rows, viewer))
 
 
@@ -23,15 +23,15 @@ def all_tasks(
     snapshot: Snapshot, question: Question, rows: RowOptions, viewer: TraceViewer | None
 ) -> tuple[TaskPage, Iterator[FoundTask]]:
     """A page without items, and every task from its offset on. Only a portion is in memory at a time."""
-    count = snapshot.tasks.count_matching(question, rows.complete)
+    count = snapshot.tasks.count_matching(question, rows)
     rows = rows._replace(limit=count)
     found = _found(snapshot, question, snapshot.tasks.matching(question, rows), rows, viewer)
     return _page(snapshot, question, rows, count, ()), found
 
 
 def _page(snapshot: Snapshot, question: Question, rows: RowOptions, count: int, items: Iterable[FoundTask]) -> TaskPage:
-    is_narrowed = question.finding is not None or rows.complete is not None
-    total = None if is_narrowed else total_of(snapshot, question)
+    is_a_figure = rows.matching and question.finding is None and rows.complete is None
+    total = total_of(snapshot, question) if is_a_figure else None
     fields = {"items": list(items), "task_count": count, "total": total, "hints": typo_hints(snapshot, question)}
     return TaskPage.model_validate({**rows._asdict(), **fields})
 
@@ -41,6 +41,10 @@ def _found(
 ) -> Iterator[FoundTask]:
     found = snapshot.tasks.with_keys(keys, with_steps=rows.with_steps)
     while portion := list(islice(found, MAX_LIMIT)):
-        parts = snapshot.usage.of_tasks(question, (task.id for task in portion))
+        parts = snapshot.usage.of_tasks(question, (task.id for task in portion)) if rows.matching else {}
         for task in portion:
-            yield FoundTask.model_validate({**row_of(task, viewer), "matching": totals_of(parts[task.id])})
+            row = row_of(task, viewer)
+            if part := parts.get(task.id):
+                part.unsettled_traces = task.sums.unsettled_traces  # which no subtotal has
+                row |= {**totals_of(part), "whole": totals_of(task.sums)}
+            yield FoundTask.model_validate(row)

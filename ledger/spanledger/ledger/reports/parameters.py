@@ -106,12 +106,12 @@ def period_of(since: Moment | None, until: Moment | None) -> Period:
     return Period(start, None, midnight if named_day(since.strip()) else latest_plausible_time())
 
 
-def fixed_period(since: str | None, until: str | None) -> dict[str, str | None]:
-    """A period in words that mean the same whenever they are read. One that ends now ends before this minute."""
+def fixed_period(since: str | None, until: str | None, *, with_this_minute: bool = False) -> dict[str, str | None]:
+    """A period in words that mean the same whenever they are read. One that ends now ends on a whole minute."""
     period = period_of(since, until)
     end = period.until
     if period.since and period.end and not end:
-        end = max(_this_minute(), period.since + timedelta(minutes=1))
+        end = max(_this_minute() + timedelta(minutes=with_this_minute), period.since + timedelta(minutes=1))
     return {"since": _spelt(period.since), "until": _spelt(end)}
 
 

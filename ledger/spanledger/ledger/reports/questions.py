@@ -12,7 +12,7 @@ from spanledger.ledger.models import Dimensions, TaskStatus
 from spanledger.ledger.payers import TAG_PREFIX
 from spanledger.ledger.reports.parameters import Period, period_range, to_ns
 from spanledger.ledger.store import DIMENSIONS, MODEL_NAMES, PERIODS, Filter, GroupKey, Question, Snapshot, TimeRange
-from spanledger.ledger.text import label, without_stray_spaces
+from spanledger.ledger.text import free_text, label, without_stray_spaces
 
 MAX_DIMENSIONS = 8
 MAX_FILTERS = 500
@@ -116,8 +116,9 @@ def split_filter(term: str) -> tuple[str, bool, str | None]:
     name, equals, text = term.partition("=")
     if not equals:
         raise BadInput(f"A filter looks like status=failed or tag:env!=test, not {term!r}.")
-    value = label(text.lstrip() if name.endswith((" ", " !")) else text)
-    return name.removesuffix("!").strip(), name.endswith("!"), value
+    dimension = name.removesuffix("!").strip()
+    as_stored = free_text if dimension == "subject" else label
+    return dimension, name.endswith("!"), as_stored(text.lstrip() if name.endswith((" ", " !")) else text)
 
 
 def _filters(

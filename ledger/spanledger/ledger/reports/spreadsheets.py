@@ -29,7 +29,6 @@ _FIRST_COLUMNS = {
         total_output_tokens total_tokens llm_step_count tool_call_count failed_llm_step_count complete gaps caveats
     """,
 }
-_MATCHING = {"matching_cost_usd": "estimated_cost_usd", "matching_tokens": "total_tokens"}
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 
 
@@ -48,15 +47,18 @@ def answer_rows(answer: UsageReport | TaskPage, items: Iterable[Totals]) -> Iter
     records = (item.model_dump(mode="json") for item in items)
     if isinstance(answer, TaskPage):
         first = list(islice(records, 1))
-        flat = (
-            one | {name: one["matching"][field] for name, field in _MATCHING.items()} for one in chain(first, records)
-        )
-        yield from record_rows(flat, "tasks", steps=any("steps" in one for one in first), more=_MATCHING)
+        yield from record_rows(chain(first, records), "tasks", steps=any("steps" in one for one in first))
         return
     figures = _columns("groups", Totals.model_fields)
-    yield [*answer.dimensions, *figures]
+    # No row shows a run's own gaps, or that `top` left groups out. A row for the total would spoil sums.
+    of_all = {
+        "all_groups_count": answer.group_count,
+        "all_groups_cost_usd": answer.total.estimated_cost_usd,
+        "all_groups_complete": answer.total.complete,
+    }
+    yield [*answer.dimensions, *figures, *of_all]
     for record in records:
-        yield [_cell(value) for value in (*record["keys"].values(), *(record[name] for name in figures))]
+        yield list(map(_cell, (*record["keys"].values(), *(record[name] for name in figures), *of_all.values())))
 
 
 def _columns(what: str, fields: Iterable[str]) -> list[str]:

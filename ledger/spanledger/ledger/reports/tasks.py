@@ -13,7 +13,7 @@ from msgspec.structs import asdict
 from spanledger.ledger.accounting.calls.call import DEFAULT_AGENT
 from spanledger.ledger.errors import BadInput, NotFound
 from spanledger.ledger.figures import CALL_GAP_BITS, FLAG_BITS, USAGE_COLUMNS, total
-from spanledger.ledger.models import Call, Subagent, TaskDetail, TaskStatus, UsagePage, UsageRow, figures_only
+from spanledger.ledger.models import Call, SortKey, Subagent, TaskDetail, TaskStatus, UsagePage, UsageRow, figures_only
 from spanledger.ledger.reports.advice import advice_for
 from spanledger.ledger.reports.causes import notes_on_call
 from spanledger.ledger.reports.parameters import Paging, check_choice, from_ns
@@ -83,10 +83,11 @@ def _step(step: StepRecord) -> FieldValues:
     return fields
 
 
-def row_choice(page: Paging, sort: str | None, sorts: object, *, steps: bool, complete: bool | None) -> RowOptions:
-    """`sorts` is the type that names the allowed values of `sort`."""
-    check_choice("sort", sort, get_args(sorts))
-    return RowOptions(page.limit, page.offset, sort, steps, complete)
+def row_choice(
+    page: Paging, sort: str | None, *, steps: bool, complete: bool | None, matching: bool = False
+) -> RowOptions:
+    check_choice("sort", sort, get_args(SortKey))
+    return RowOptions(page.limit, page.offset, sort, steps, complete, matching)
 
 
 def usage_page(

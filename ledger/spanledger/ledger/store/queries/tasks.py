@@ -15,7 +15,7 @@ from spanledger.ledger.store.db.schema import calls, flags, messages, runs, step
 from spanledger.ledger.store.db.statements import batches, select_in
 from spanledger.ledger.store.queries.questions import CallSource, Question, matching_tasks, near_in_time
 from spanledger.ledger.store.queries.records import IN_ORDER, Queries, Record, flagged_records, raise_flags, records
-from spanledger.ledger.store.sums import flags_by, sums_by
+from spanledger.ledger.store.sums import CONCERNS_SUBTOTAL, flags_by, sums_by
 from spanledger.ledger.sums import Sums
 
 _TASKS_PER_PORTION, _CALLS_PER_PORTION, _FAILURES_PER_PORTION = 200, 1_000, 2_000
@@ -50,8 +50,8 @@ _SIZES = {
     "duration_ms": tasks.c.duration_ms,
 }
 _MATCHING_SIZES: dict[str, ColumnElement[Any]] = {
-    "matching_cost_usd": subtotals.c.cost_nanos,
-    "matching_tokens": func.coalesce(subtotals.c.input_tokens, 0) + func.coalesce(subtotals.c.output_tokens, 0),
+    "estimated_cost_usd": subtotals.c.cost_nanos,
+    "total_tokens": func.coalesce(subtotals.c.input_tokens, 0) + func.coalesce(subtotals.c.output_tokens, 0),
 }
 _SUBJECT = [func.max(column).label(column.name) for column in tasks.c["subject_id", "subject_path", "task_id"]]
 
@@ -73,9 +73,11 @@ class RowOptions(NamedTuple):
     limit: int
     offset: int
     largest_first: str | None
-    """The size to sort by: a task's own, or for a question that of its matching part."""
+    """One of `_SIZES`."""
     with_steps: bool
     complete: bool | None
+    matching: bool = False
+    """Whether the order and `complete` go by the part of each task that matches a question."""
 
 
 class StepRecord(Record):
@@ -229,12 +231,18 @@ def _raise_flags_of_tasks(connection: Connection, by_key: dict[int, Sums]) -> No
         by_key[key].unsettled_traces = 1
 
 
-def _completeness_conditions(complete: bool | None) -> list[ColumnElement[bool]]:
-    return [] if complete is None else [~_HAS_A_GAP if complete else _HAS_A_GAP]
+def _completeness_conditions(
+    complete: bool | None, has_gap: ColumnElement[bool] = _HAS_A_GAP
+) -> list[ColumnElement[bool]]:
+    return [] if complete is None else [~has_gap if complete else has_gap]
 
 
-def _matching(question: Question, complete: bool | None) -> Select[Any]:
-    return matching_tasks(question).where(*_completeness_conditions(complete))
+def _matching(question: Question, rows: RowOptions) -> Select[Any]:
+    has_gap = _HAS_A_GAP
+    if rows.matching:
+        flagged = matching_tasks(question).join(flags, CONCERNS_SUBTOTAL).where(flags.c.is_gap == 1)
+        has_gap = tasks.c.trace.in_(_SET_ASIDE) | tasks.c.id.in_(flagged)
+    return matching_tasks(question).where(*_completeness_conditions(rows.complete, has_gap))
 
 
 class TaskQueries(Queries):
@@ -255,10 +263,10 @@ class TaskQueries(Queries):
         """Returns the keys of a page of tasks."""
         is_spend = subtotals.c.model.is_(None) | subtotals.c.model.not_in(question.aliases)  # an alias adds only gaps
         parts = {name: func.sum(case((is_spend, size))) for name, size in _MATCHING_SIZES.items()}
-        return self._page(_matching(question, rows.complete), rows, {**_SIZES, **parts})
+        return self._page(_matching(question, rows), rows, {**_SIZES, **parts} if rows.matching else _SIZES)
 
-    def count_matching(self, question: Question, complete: bool | None) -> int:
-        found = _matching(question, complete).subquery()
+    def count_matching(self, question: Question, rows: RowOptions) -> int:
+        found = _matching(question, rows).subquery()
         return self._connection.scalar(select(func.count()).select_from(found)) or 0
 
     def _page(self, keys: Select[Any], rows: RowOptions, sizes: Mapping[str, ColumnElement[Any]]) -> list[int]:

@@ -71,7 +71,7 @@ def listing(
         "rest": _rest(left_out),
         "group_count": len(groups),
     }
-    if len(dimensions) < 2 or not listed:
+    if len(dimensions) < 2 or not listed or (extent.all_groups and not left_out):  # they could double a large file
         return fields
     sums, lacking = by_first(), defaultdict[Keys, list[GroupSums]](list)
     for group in left_out:

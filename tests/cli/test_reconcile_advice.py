@@ -117,6 +117,7 @@ NO_PROOF = {
     "costs without models": ("OpenAI ungrouped CSVs", {MINI: ".8 .8", SMALL: ".8 .8"}, "grouped by line item"),
     "another rate each day": (OPENAI, {MINI: ".9 .8 .7"}, "No other day has this rate"),
     "an odd rate on one day": (OPENAI, {MINI: "1 .83417 1"}, "No other day has this rate"),
+    "a price that may have begun within the last day": (OPENAI, {MINI: "1 .9"}, "No other day has this rate"),
     "one day's total": ("OpenRouter CSV", {ROUTED: ".9"}, "not split by kind of token"),
 }
 
@@ -153,6 +154,61 @@ def test_no_command_prices_the_calls_that_a_filter_leaves_out(send, ledger):
     assert (row.implied_discount_pct, row.commands) == (20, [])
 
 
+def only_cause(ledger, files):
+    (cause,) = ledger.reconcile(files).causes
+    return cause
+
+
+@pytest.mark.parametrize(
+    "stored", ["--host api.openai.com --discount 10%", "--tier standard --discount 10%", "--tier standard --free"]
+)
+def test_an_own_entry_that_would_win_is_named_in_place_of_a_command(stored, cli, send, ledger):
+    bill = paying({MINI: ".8 .8"})
+    assert cli("prices", "set", MINI, *stored.split()).status == 0
+    send(*(span_of(one, more={"server.address": "api.openai.com"}) for one in bill))
+    cause = only_cause(ledger, all_formats(bill, DAYS)[OPENAI].files)
+    assert (cause.commands, f"your own entry ({MINI} " in cause.next_step) == ([], True)
+
+
+def test_an_own_entry_with_a_later_start_is_corrected(cli, send, follow_advice):
+    bill = paying({MINI: ".8 .8 .8"})
+    assert cli("prices", "set", MINI, "--provider", "openai", "--discount", "10%", "--from", "2026-12-15").status == 0
+    send(*map(span_of, bill))
+    follow_advice(all_formats(bill, DAYS)[OPENAI].files)
+
+
+def test_no_command_overrides_an_alias(cli, send, ledger):
+    bill = paying({MINI: ".8 .8"})
+    assert cli("prices", "set", "prod", "--same-as", "gpt-5-mini").status == 0
+    assert cli("prices", "set", "gpt-5-mini", "--input", "1", "--output", "3").status == 0
+    send(*(span_of(one, model="prod") for one in bill))
+    cause = only_cause(ledger, all_formats(bill, DAYS)[OPENAI].files)
+    assert (cause.commands, "Correct the price of gpt-5-mini" in cause.next_step) == ([], True)
+
+
+def test_no_command_prices_calls_that_asked_for_the_model_and_got_another(send, ledger):
+    """The call is of the second day only, but one entry would cover both."""
+    bill, other = paying({LARGE: ".8 .8"}), billed(MINI, 1)
+    send(*map(span_of, bill), span_of(other, model=LARGE, more={"gen_ai.response.model": MINI}))
+    cause = only_cause(ledger, all_formats(bill_of(*bill, other), DAYS)[OPENAI].files)
+    assert (cause.commands, f"which are of {MINI}" in cause.next_step) == ([], True)
+
+
+def test_in_a_large_ledger_it_says_that_a_sample_was_tried(send, ledger, monkeypatch):
+    monkeypatch.setattr("spanledger.ledger.reconciling.ledger_side._CALLS_READ", 2)
+    send(*map(span_of, bill := paying({MINI: ".8 .8"})))
+    cause = only_cause(ledger, all_formats(bill, DAYS)[OPENAI].files)
+    assert (len(cause.commands), "a sample of its calls" in cause.next_step) == (2, True)
+
+
+def test_a_rate_that_the_bill_does_not_show_stays_as_it_is(send, ledger):
+    bill = bill_of(*(billed(MINI, day, share=Decimal("1.1")) for day in (0, 1)))
+    send(*map(span_of, bill))
+    cause = only_cause(ledger, all_formats(bill, DAYS)[OPENAI].files)
+    assert "The bill shows $0.275 input, $2.2 output per million tokens on" in cause.next_step
+    assert "--input 0.275 --output 2.2 --cache-read 0.025 " in cause.commands[0]
+
+
 def test_a_discount_beside_missing_calls_in_costs_without_line_items(send, ledger):
     """A call costs $0.225 on gpt-5, less 20%, and $0.045 on gpt-5-mini."""
     shares = {LARGE: Decimal(".8"), MINI: Decimal(1)}
@@ -173,18 +229,25 @@ def test_a_discount_beside_missing_calls_in_costs_without_line_items(send, ledge
 
 
 def planted_week(chance, models):
-    """A bill in which each model has a contract for some days, and the requests of it that the ledger gets."""
+    """A bill in which each model has a contract for some days, and the requests of it that the ledger gets.
+
+    On one day a request is lost, and on one day another project pays its own price.
+    """
     bill, recorded = bill_of(), bill_of()
     for model in models:
         first, last = chance.choice([(0, 6), (0, 3), (3, 6), (2, 5)])
         share = Decimal(chance.choice([".8", ".875", ".93", "1.1"]))
         contract = chance.choice([{"share": share}, {"share": share}, {"output_share": share}, {}])
         most_output, day_of_loss = chance.choice([9_000, 3_000_000]), chance.randrange(7)
+        day_of_two_prices = chance.randrange(7)
         for day in range(7):
             for number in range(3):
                 counts = (chance.randrange(100_000, 190_000), chance.randrange(most_output // 3, most_output))
                 usage = Usage(*counts, chance.randrange(30_000, 60_000), 20_000 * model.startswith("claude"))
-                bill.append(billed(model, day, usage, **contract if first <= day <= last else {}))
+                terms = contract if first <= day <= last else {}
+                if (day, number) == (day_of_two_prices, 2):
+                    terms = {"owner": "lab", "share": Decimal(".6")}
+                bill.append(billed(model, day, usage, **terms))
                 recorded += bill[-1:] * bool(number or day != day_of_loss)
     return bill, recorded
 
@@ -212,12 +275,16 @@ def test_following_all_advice_never_ends_with_a_price_that_was_not_charged(expor
     send(*map(span_of, [*recorded, *outside]))
     files = all_formats(bill, WEEK)[export].files
     for _ in range(2):  # advice that has been followed must not give rise to worse
-        paste(cli, ledger.reconcile(files, tolerance="0.1%"))
+        paste(cli, found := ledger.reconcile(files, tolerance="0.1%"))
+        within_tolerance = 0.001 * found.billed_usd
+        for side in ("shortfall_usd", "excess_usd"):
+            in_causes = sum(getattr(cause, side) for cause in found.causes)
+            assert in_causes == pytest.approx(getattr(found, side), abs=within_tolerance)
 
     costs = {call["response_id"]: call["estimated_cost_usd"] for call in ledger.export("calls")}
     for one in (*recorded, *outside):
         charged, listed = one.usd(), replace(one, share=1, output_share=None).usd()
-        is_whole_day = len(recorded.of(model=one.model, day=one.day)) == 3
+        is_whole_day = len(recorded.of(model=one.model, day=one.day, owner="shop")) == 3
         right = (
             [charged] if export in EXACT_BY_KIND and is_whole_day else [charged, listed] if is_whole_day else [listed]
         )

@@ -1,9 +1,12 @@
 """Shortfall and excess, and causes that are no missing calls. A request costs $0.045 on MINI and $0.45 on SONNET."""
 
+import json
+import re
 from decimal import Decimal
 
 import pytest
 
+from spanledger.cli.commands.reconcile import show_reconciliation
 from tests.support.billing import anthropic_exports as anthropic
 from tests.support.billing import openai_exports as openai
 from tests.support.billing import openrouter_exports as openrouter
@@ -51,6 +54,58 @@ def test_a_model_that_the_ledger_lacks_is_a_shortfall_in_costs_without_models(re
     record(*bill[:4])
     found = reconcile(*of_openai(bill, costs_by=()))
     assert (found.shortfall_usd, found.excess_usd) == (0.045, 0.112)
+
+
+def sizes(found):
+    return {cause.verdict: (cause.shortfall_usd, cause.excess_usd) for cause in found.causes}
+
+
+def test_a_discount_that_just_cancels_missing_calls_has_its_own_cause(record, reconcile):
+    """One call of $0.036 is missing, and the other four are $0.009 too dear."""
+    bill = bill_of(*(billed(share=Decimal("0.8")) for _ in range(5)))
+    record(*bill[:4])
+    found = reconcile(*of_openai(bill, costs_by=()))
+    assert (found.shortfall_usd, found.excess_usd) == (0.036, 0.036)
+    assert sizes(found) == {"calls_missing": (0.036, 0), "price_differs": (0, 0.036)}
+
+
+def test_a_missing_call_takes_in_no_surcharge_on_another_model(record, reconcile):
+    bill = bill_of(billed(SMALL, share=Decimal("1.5")), billed(MINI))  # SMALL lists at $0.056
+    record(bill[0])
+    assert sizes(reconcile(*of_openai(bill, costs_by=()))) == {"calls_missing": (0.045, 0), "price_differs": (0.028, 0)}
+
+
+def test_an_extra_call_takes_in_no_discount_on_another_model(record, reconcile):
+    bill = bill_of(billed(SMALL, share=Decimal("0.5")))
+    record(*bill, billed(MINI))
+    assert sizes(reconcile(*of_openai(bill, costs_by=()))) == {"calls_extra": (0, 0.045), "price_differs": (0, 0.028)}
+
+
+def test_what_the_headline_has_beyond_the_causes_is_noted(record, reconcile):
+    bill = bill_of(billed(share=Decimal("1.005")), billed(SMALL))
+    record(bill[0])
+    (note,) = reconcile(*of_openai(bill)).notes
+    assert note.startswith("Rows that agree within the tolerance add $0.000225 to the shortfall")
+
+
+def test_a_missing_call_without_a_price_is_an_unknown_shortfall(record, reconcile, capsys):
+    bill = bill_of(*(billed(SMALL, share=Decimal("0.5")) for _ in range(4)), billed(MINI))
+    record(*bill[:4])
+    found = reconcile(*(json.dumps(page).replace(MINI, "gpt-limerick") for page in of_openai(bill, costs_by=())))
+    assert (found.shortfall_usd, found.accounted_pct, found.unvalued_tokens) == (None, None, 110_000)
+    assert sizes(found) == {"calls_missing": (None, 0), "price_differs": (0, 0.067)}
+    show_reconciliation(found)
+    assert re.search(r"Shortfall +an unknown amount.*at least \$0.0670.*for +unknown", capsys.readouterr().out, re.S)
+
+
+@pytest.mark.parametrize(
+    ("instead", "words"), [((), "no calls at all on these days"), ((SONNET,), "no call to openai")]
+)
+def test_a_day_without_calls_in_the_middle_is_named(instead, words, record, reconcile):
+    bill = bill_of(*(billed(day=day) for day in range(3)))
+    record(bill[0], bill[2], *(billed(model, 1) for model in instead))
+    (cause,) = reconcile(*of_openai(bill)).causes
+    assert words in cause.next_step
 
 
 def test_one_cause_is_told_once_for_all_its_days_and_models(record, reconcile):

@@ -172,6 +172,12 @@ function measureOf(found) {
   return { unit, format, name, billed: (sums) => sums[`billed_${unit}`], recorded: (sums) => sums[`ledger_${unit}`] };
 }
 
+/** Beside tokens whose cost nothing tells, a size is only a lower bound. */
+function size(format, value, unvaluedTokens) {
+  if (!unvaluedTokens) return format(value);
+  return value ? `at least ${format(value)}` : "unknown";
+}
+
 function headline(found, { unit, format, billed, recorded }) {
   const inTokens = unit === "tokens";
   const untraced = found.not_traced_usd > 0 && `no span could carry ${money(found.not_traced_usd)}`;
@@ -180,9 +186,9 @@ function headline(found, { unit, format, billed, recorded }) {
   return figures(
     figure("Billed", format(billed(found)), inTokens ? "tokens; the export has no costs" : untraced),
     figure("Ledger", format(recorded(found)), inTokens && "tokens"),
-    figure("Shortfall", format(found[`shortfall_${unit}`]), "billed, and not in the ledger", gaps),
-    figure("Excess", format(found[`excess_${unit}`]), "in the ledger, and not billed"),
-    figure("Accounted for", stated(percent, share), "of the bill"),
+    figure("Shortfall", size(format, found[`shortfall_${unit}`], found.unvalued_tokens), "billed, and not in the ledger", gaps),
+    figure("Excess", size(format, found[`excess_${unit}`], found.unvalued_tokens), "in the ledger, and not billed"),
+    figure("Accounted for", found.unvalued_tokens ? "unknown" : stated(percent, share), "of the bill"),
   );
 }
 
@@ -204,8 +210,9 @@ function card(cause, index, found) {
   const rows = cause.rows.map((at) => found.rows[at]);
   const names = [...new Set(rows.map(nameOf))];
   const about = [...names.slice(0, MODELS_NAMED), ...(names.length > MODELS_NAMED ? ["…"] : [])].join(", ");
-  const sides = ["shortfall", "excess"].filter((side) => cause[`${side}_usd`]);
-  const sizes = [counted(new Set(rows.map((row) => row.day)).size, "day"), ...sides.map((side) => `${side} ${money(cause[`${side}_usd`])}`)];
+  const shortfall = (cause.shortfall_usd || cause.unvalued_tokens) && `shortfall ${size(money, cause.shortfall_usd, cause.unvalued_tokens)}`;
+  const sides = [shortfall, cause.excess_usd && `excess ${money(cause.excess_usd)}`].filter(Boolean);
+  const sizes = [counted(new Set(rows.map((row) => row.day)).size, "day"), ...sides];
   const explained = (some) => some.map((row) => explanation(row, names.length > 1));
   const rest = rows.slice(ROWS_EXPLAINED);
   return el(

@@ -128,12 +128,20 @@ def _headline(found: "Reconciliation") -> list[tuple[str, str]]:
         lines = [
             ("Billed", f"{money(found.billed_usd)}{untraced}"),
             ("Ledger", money(found.ledger_usd)),
-            ("Shortfall", f"{money(found.shortfall_usd)} billed, and not in the ledger{gaps}"),
-            ("Excess", f"{money(found.excess_usd)} in the ledger, and not billed"),
+            ("Shortfall", f"{_size(found.shortfall_usd, found.unvalued_tokens)} billed, and not in the ledger{gaps}"),
+            ("Excess", f"{_size(found.excess_usd, found.unvalued_tokens)} in the ledger, and not billed"),
         ]
     if found.accounted_pct is not None:  # rounded down, since 100% is a promise
         lines.append(("Accounted for", f"{math.floor(found.accounted_pct * 10) / 10:.1f}% of the bill"))
+    elif found.unvalued_tokens:
+        lines.append(("Accounted for", "unknown"))
     return lines
+
+
+def _size(usd: float | None, unvalued_tokens: int) -> str:
+    if not unvalued_tokens:
+        return money(usd)
+    return f"at least {money(usd)}" if usd else "an unknown amount"
 
 
 def _cells(row: "ReconciledRow") -> tuple[str, ...]:
@@ -149,8 +157,8 @@ def _show_causes(found: "Reconciliation") -> None:
         rows = [found.rows[position] for position in cause.rows]
         names = list(dict.fromkeys(map(_name, rows)))
         about = ", ".join(names[:MODELS_NAMED]) + (", …" if names[MODELS_NAMED:] else "")
-        sides = (("shortfall", cause.shortfall_usd), ("excess", cause.excess_usd))
-        sizes = "".join(f", {side} {money(usd)}" for side, usd in sides if usd)
+        sides = (("shortfall", cause.shortfall_usd, cause.unvalued_tokens), ("excess", cause.excess_usd, 0))
+        sizes = "".join(f", {side} {_size(usd, unvalued)}" for side, usd, unvalued in sides if usd or unvalued)
         say()
         say(
             f"{about} ({cause.provider}): {cause.verdict} on {plural(len({row.day for row in rows}), 'day')}{sizes}",

@@ -14,6 +14,7 @@ class ExplainedRow(NamedTuple):
     steps: list[str]
     dollars: Apart
     tokens: Apart
+    unvalued_tokens: int
 
 
 def causes_of(found: list[ExplainedRow], *, has_costs: bool) -> list[ReconciledCause]:
@@ -37,11 +38,13 @@ def causes_of(found: list[ExplainedRow], *, has_costs: bool) -> list[ReconciledC
 def _cause(found: list[ExplainedRow], positions: list[int], has_costs: bool) -> ReconciledCause:
     some = [found[position] for position in positions]
     shortfall, excess = (round(usd, 9) for usd in added_up(one.dollars for one in some))
+    unvalued = sum(one.unvalued_tokens for one in some)
     return ReconciledCause(
         provider=some[0].row.provider,
         verdict=some[0].row.verdict,
         rows=positions,
-        shortfall_usd=shortfall if has_costs else None,
+        shortfall_usd=shortfall if has_costs and (shortfall or not unvalued) else None,
+        unvalued_tokens=unvalued,
         excess_usd=excess if has_costs else None,
         next_step=" ".join(dict.fromkeys(step for one in some for step in one.steps)),
         commands=_commands([one.row for one in some if one.row.commands]),

@@ -9,11 +9,11 @@ from spanledger.ledger.figures import GAPS
 from spanledger.ledger.model_names import model_name
 from spanledger.ledger.models import FlaggedCall, RunGaps
 from spanledger.ledger.pricing.own_prices import plain_number, rates_in_words
-from spanledger.ledger.pricing.rates import RATE_NAMES
 from spanledger.ledger.reconciling.implied_prices import Doubt, ImpliedPrice
 from spanledger.ledger.reconciling.ledger_side import NS_PER_S, LedgerSide, ProviderModel, worth_of
 from spanledger.ledger.reconciling.lines import DAY, Amounts, datetime_of
 from spanledger.ledger.reconciling.matching import price_list_id
+from spanledger.ledger.reconciling.price_commands import PriceAdvice
 from spanledger.ledger.reconciling.verdicts import Judgement, RowComparison, SizedGaps, judge_sized_gaps
 from spanledger.ledger.reports.advice import ShellCommands
 from spanledger.ledger.reports.totals import usd
@@ -42,6 +42,12 @@ _DOUBTS = {
     Doubt.NO_USAGE: "The export has no usage for this, so calls may differ rather than prices. Add the usage export,"
     " grouped by model.",
     Doubt.NO_COSTS: "The costs have no row for it: they may lag behind the usage, or the usage was free or prepaid.",
+    Doubt.FILES_DIFFER: "The costs and the usage cannot be paired token for token, so they prove no price. Download"
+    " both anew, for the same projects, workspaces and keys, and grouped in the same way, also by region and speed.",
+    Doubt.CACHE_LIFETIME: "The bill's cache writes have other lifetimes than the ledger's, and a longer one costs more."
+    " The spans lack the cache lifetime, which instrument() reads.",
+    Doubt.AVERAGE: "The bill's lines have different rates for this model, such as by project, region or host, so one"
+    " price would be their average. Set the prices from your contract, or reconcile each part by itself.",
     Doubt.PART_OF_DAY: "Only a whole day that has ended proves a price. Export such days, with a row for each.",
     Doubt.PREPAID: "Some of the usage is of the Priority Tier, which Anthropic leaves out of its cost report.",
     Doubt.TIERS: "The bill includes the tier {tiers}, whose rate applies only if spans name it.",
@@ -71,8 +77,7 @@ class RowEvidence(NamedTuple):
     why_empty: str | None
     """Why the ledger has no call at all to hold against the row, if that is known."""
     is_narrowed: bool
-    has_other_calls: bool
-    """Whether a price for the row's model would also cover calls that were not compared."""
+    advice: PriceAdvice | None
     is_listed: bool
     """Whether the price list has the row's model."""
 
@@ -117,7 +122,9 @@ class EvidenceLookup:
         worths = [worth_of((row.billed + -recorded).tokens_by_kind(), one["rates"]) for one in prices]
         return worths if is_split else [*worths, 0]  # they may have been read from the cache, for next to nothing
 
-    def evidence(self, row: RowComparison, judgement: Judgement, implied: ImpliedPrice | Doubt | None) -> RowEvidence:
+    def evidence(
+        self, row: RowComparison, judgement: Judgement, implied: ImpliedPrice | Doubt | None, advice: PriceAdvice | None
+    ) -> RowEvidence:
         period, ledger = row.period, self._ledger
         keys = [(period.provider, model) for model in row.recorded_models]
         flags = sum((ledger.flags(period, key) for key in keys), Counter[str]())
@@ -145,14 +152,13 @@ class EvidenceLookup:
             other_providers=sorted(others),
             price_sources={one["source"] for one in priced},
             implied=implied,
-            why_empty=self._why_empty(row) if judgement.verdict == "calls_missing" else None,
+            why_empty=self._why_empty(row, is_elsewhere=bool(others)) if judgement.verdict == "calls_missing" else None,
             is_narrowed=bool(ledger.question().filters),
-            has_other_calls=isinstance(implied, ImpliedPrice)
-            and (row.has_uncounted_calls or any(ledger.filters_out(period, key) for key in keys)),
+            advice=advice,
             is_listed=bool(row.model and price_list_id(ledger.table, period.provider, row.model)),
         )
 
-    def _why_empty(self, row: RowComparison) -> str | None:
+    def _why_empty(self, row: RowComparison, *, is_elsewhere: bool) -> str | None:
         ledger, compared = self._ledger, row.period.days
         if row.recorded_models or not row.recorded.is_empty:
             return None
@@ -168,6 +174,18 @@ class EvidenceLookup:
             )
         if ledger.question().filters and ledger.matches_no_call:
             return "No call of these days matches `--where`. Correct it, or leave it out."
+        called = {provider for day in compared for provider, _ in ledger.models_called(day)}
+        if not called and not is_elsewhere:
+            return (
+                "The ledger has no calls at all on these days, though it has some before and after. Check whether the"
+                " application was recording then, and whether those days were pruned."
+            )
+        provider = row.period.provider
+        if provider not in called and all(map(ledger.table.find_provider, called)) and not is_elsewhere:
+            return (
+                f"The ledger has no call to {provider} on these days, only to other providers. Check that the client"
+                f" for {provider} is instrumented, and that this is the ledger which it writes to."
+            )
         return None
 
     @cached_property
@@ -240,8 +258,7 @@ def explain(row: RowComparison, judgement: Judgement, evidence: RowEvidence, com
         steps = _steps_for_price(row, judgement, evidence)
         if isinstance(implied := evidence.implied, ImpliedPrice):
             fields |= {"implied_rates": implied.by_kind or None, "implied_discount_pct": implied.discount_pct}
-            if "seller" not in evidence.price_sources and not evidence.has_other_calls:
-                fields["commands"] = _price_commands(row, implied, commands)
+            fields["commands"] = evidence.advice.commands if evidence.advice else []
     if (row.recorded.cost_usd or 0) > (row.billed.cost_usd or 0) or judgement.verdict == "calls_extra":
         fields["possible_duplicates"] = evidence.duplicates
     if row.period.is_running:
@@ -273,6 +290,8 @@ def _difference_in_words(row: RowComparison, judgement: Judgement) -> str:
         parts.append(f"cost {money(row.billed.cost_usd or 0)} billed, {recorded_usd} in the ledger")
     text = "; ".join(parts)
     text = f"{text[0].upper()}{text[1:]}."
+    if judgement.with_billed_usage_usd is not None:
+        text += f" With just the billed calls, the ledger would have {money(judgement.with_billed_usage_usd)}."
     if requests := row.requests:
         kinds = (("not in the ledger", requests.missing), ("not billed", requests.extra))
         counts = [f"{len(ids):,} {words}" for words, ids in (*kinds, ("with other figures", requests.different)) if ids]
@@ -304,6 +323,11 @@ def _steps_for_missing(row: RowComparison, evidence: RowEvidence) -> list[str]:
         return [evidence.why_empty]
     if row.charge == "unknown":
         return ["This charge names no model, and may be for usage that has no cost. Look it up with the provider."]
+    if row.has_owner_without_usage:
+        return [
+            "The costs include a project, workspace or key that the usage export lacks. Export both for the same ones.",
+            _NARROW_THE_EXPORT,
+        ]
     if row.charge != "model":
         return [
             "The ledger lacks searches. Some producers leave them out of spans; instrument() reads them.",
@@ -351,6 +375,8 @@ def _steps_for_price(row: RowComparison, judgement: Judgement, evidence: RowEvid
             " Use instrument(), or a producer that reports cache reads and writes."
         ]
     steps = [_what_the_bill_proves(row, judgement, evidence)]
+    if (advice := evidence.advice) and advice.remark and advice.commands:
+        steps.append(advice.remark)
     if not judgement.usage_agrees and row.billed.input_tokens is None and evidence.flags["possible_duplicates"]:
         steps.append("The ledger has flagged calls here as possible duplicates.")
     if row.recorded_fees_usd and not any(line.charge != "model" for line in row.cost_lines):
@@ -382,20 +408,6 @@ def _what_the_bill_proves(row: RowComparison, judgement: Judgement, evidence: Ro
         price = rates_in_words({f"{kind}_mtok": rate for kind, rate in implied.by_kind.items()})
     else:
         price = f"{plain_number(implied.discount_pct)}% off the list" if implied.discount_pct else "the list price"
-    if evidence.has_other_calls:
-        return f"The bill shows {price}. No command is given, since it would also price calls that were not compared."
+    if (advice := evidence.advice) and advice.remark and not advice.commands:
+        return f"The bill shows {price}. {advice.remark}"
     return f"The bill shows {price} on these days. Only your contract can tell about other days and models."
-
-
-def _price_commands(row: RowComparison, implied: ImpliedPrice, commands: ShellCommands) -> list[str]:
-    provider, since = row.period.provider, datetime_of(implied.since).date()
-    days = {"from": since, "until": datetime_of(implied.until).date()}
-    # An entry for a model covers its dated snapshots too.
-    aliases = {name: model_name(name).alias for name in row.recorded_models if name}
-    names = sorted(name for name, alias in aliases.items() if alias == name or alias not in aliases)
-    if implied.discount_pct is not None:
-        price = {"provider": provider, "discount": f"{plain_number(implied.discount_pct)}%"}
-    else:
-        keys = (key for key in RATE_NAMES if key in (*implied.rates, "output_mtok"))
-        price = {key: plain_number(implied.rates.get(key, 0)) for key in keys} | {"provider": provider}
-    return [*(commands.set_price(name, price | days) for name in names), commands.rebuild(since)] if names else []

@@ -10,9 +10,11 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from spanledger.ledger.pricing.rates import RATE_NAMES
+from spanledger.ledger.pricing.terms import STANDARD_TIER
+from spanledger.ledger.reconciling.bill_parts import BillPart, parts_of
 from spanledger.ledger.reconciling.ledger_side import LedgerSide, PriceEntry, worth_of
-from spanledger.ledger.reconciling.lines import ACTIVITY, DAY, TOKEN_KINDS, Amounts, Line, TokenKind
-from spanledger.ledger.reconciling.verdicts import Judgement, RowComparison
+from spanledger.ledger.reconciling.lines import ACTIVITY, DAY, TOKEN_KINDS, Amounts, Line, TokenKind, datetime_of
+from spanledger.ledger.reconciling.verdicts import QUANTITY_SLACK, Judgement, RowComparison
 
 _SLACK = 1e-5  # allows for rounding that no export states
 _WIDEST_RANGE = 0.001  # any wider, and two discounts with one decimal would both fit
@@ -28,6 +30,9 @@ class Doubt(Enum):
     NO_MODEL = auto()
     NO_USAGE = auto()
     NO_COSTS = auto()
+    FILES_DIFFER = auto()
+    CACHE_LIFETIME = auto()
+    AVERAGE = auto()
     PART_OF_DAY = auto()
     PREPAID = auto()
     TIERS = auto()
@@ -43,12 +48,14 @@ class ImpliedPrice(NamedTuple):
     discount_pct: float | None
     since: int
     until: int
+    billed_kinds: tuple[TokenKind, ...]
+    """The kinds of token on the bill. Any other rate is the one in force, or follows from the discount."""
     is_from_total: bool = False
     """True if only the day's total shows the price, so that other rates for each kind of token would fit too."""
 
     @property
     def by_kind(self) -> dict[str, float]:
-        return {kind: self.rates[f"{kind}_mtok"] for kind in TOKEN_KINDS if f"{kind}_mtok" in self.rates}
+        return {kind: self.rates[f"{kind}_mtok"] for kind in self.billed_kinds if f"{kind}_mtok" in self.rates}
 
 
 def implied_prices(
@@ -65,7 +72,7 @@ def implied_prices(
     for rows in by_model.values():
         if differing := [row for row in rows if judgements[row].verdict == "price_differs"]:
             daily = _confirmed({row: _price_of_day(row, ledger, searches.get(row.period)) for row in rows})
-            found |= _joined({row: daily[row] for row in differing})
+            found |= _joined({row: daily[row] for row in differing}, ledger)
     return found
 
 
@@ -86,7 +93,22 @@ def _price_of_day(row: RowComparison, ledger: LedgerSide, searches: RowCompariso
         return Doubt.TIERS
     if any(ledger.flags(period, (period.provider, model))["unpriced_calls"] for model in row.recorded_models):
         used = []
-    return _Day(row, used, searches).price()
+    hourly = [line.hour_writes for line in row.lines if line.hour_writes is not None]
+    has_lifetimes = bool(hourly and used)
+    if has_lifetimes and abs(sum(hourly) - ledger.hour_writes(period, row.recorded_models)) > QUANTITY_SLACK * sum(
+        hourly
+    ):
+        return Doubt.CACHE_LIFETIME
+    if (parts := parts_of(row)) is None:
+        return Doubt.FILES_DIFFER
+    day = _Day(row, used, searches)
+    if day.has_one_rate_a_kind and any(line.has_long_writes for line in row.lines):
+        return Doubt.CACHE_LIFETIME if used and not has_lifetimes else Doubt.SEVERAL_RATES
+    sizes = {line.is_long_context for line in row.cost_lines if line.charge == "model"}
+    if day.has_one_rate_a_kind and len(sizes) > 1 and not row.has_quantities:
+        return Doubt.SEVERAL_RATES
+    price = day.price()
+    return price if isinstance(price, Doubt) or day.fits_each(parts, price) else Doubt.AVERAGE
 
 
 class _Day:
@@ -101,7 +123,7 @@ class _Day:
         self._recorded_usd = (row.recorded.cost_usd or 0) - row.recorded_fees_usd
         # The ledger rounds each call to a billionth of a dollar.
         self._rounding = 1e-9 * (row.recorded.calls or 1) + _SLACK * self._recorded_usd
-        self._has_one_rate_a_kind = all(one["rates"] == used[0]["rates"] for one in used) and (
+        self.has_one_rate_a_kind = all(one["rates"] == used[0]["rates"] for one in used) and (
             not used or abs(worth_of(row.recorded.tokens_by_kind(), self._rates) - self._recorded_usd) <= self._rounding
         )
 
@@ -125,16 +147,36 @@ class _Day:
         is_price = "input_mtok" in rates and min(rates.values()) >= 0
         return self._implied(rates, None) if is_price else Doubt.SEVERAL_RATES
 
+    def fits_each(self, parts: list[BillPart], price: ImpliedPrice) -> bool:
+        """True if every part of the bill has this price by itself."""
+        row, tables = self._row, [price.rates]
+        if not self.has_one_rate_a_kind:  # then the price is a discount, and a part may have had any of the rates
+            share = (1 - (price.discount_pct or 0) / 100) / (_share_of_list(self._used) or 1)
+            tables = [{name: usd * share for name, usd in one["rates"].items()} for one in self._used]
+        rates = {kind: [usd / 1e6 for one in tables for usd in self._rates_for(kind, one)] for kind in TOKEN_KINDS}
+        plain = {kind: (min(some), max(some)) for kind, some in rates.items()}
+        either = rates["input"] + (rates["cache_write"] if row.recorded.cache_write_tokens else [])
+        with_writes = plain | {"input": (min(either), max(either))}
+        fees = row.recorded_fees_usd if ACTIVITY in row.period.reports else 0
+        for part in parts:
+            bounds = with_writes if part.may_hide_writes else plain
+            least, most = (sum(count * bounds[kind][end] for kind, count in part.tokens.items()) for end in (0, 1))
+            low, high = self._widened(part.lines)
+            if least > high + 1e-9 or most + fees < low - 1e-9:
+                return False
+        return True
+
     @property
     def _can_take_rates(self) -> bool:
         """False if plain rates, which replace all that the list says, would price some of the calls wrongly."""
-        return self._has_one_rate_a_kind and not any(one.get(term) for one in self._used for term in _SPECIAL_TERMS)
+        terms = {one.get(term) for one in self._used for term in _SPECIAL_TERMS}
+        return self.has_one_rate_a_kind and not any(terms - {STANDARD_TIER})
 
     def _share_of_recorded(self) -> _Range | None:
         """The share of the ledger's rates that was billed. None unless one share fits every kind of token."""
         row, total = self._row, self._cost_range(None)
         fees = row.recorded_fees_usd if ACTIVITY in row.period.reports else 0  # there the cost includes them
-        if self._has_one_rate_a_kind:
+        if self.has_one_rate_a_kind:
             least = most = worth_of(self._tokens, self._rates) + fees
         elif row.billed_tokens_by_kind() == row.recorded.tokens_by_kind():
             least, most = self._recorded_usd + fees - self._rounding, self._recorded_usd + fees + self._rounding
@@ -158,7 +200,7 @@ class _Day:
         plain = rates.get(f"{kind}_mtok", rates.get("input_mtok", 0.0))
         side, _, direction = kind.partition("_")
         names = (name for name in rates if name.startswith(side) and direction in name and "mtok" in name)
-        return [plain] if self._has_one_rate_a_kind else [plain, *(rates[name] for name in names)]
+        return [plain] if self.has_one_rate_a_kind else [plain, *(rates[name] for name in names)]
 
     def _share_of_list_price(self, shares: _Range, paid: float) -> ImpliedPrice | Doubt:
         if shares[1] - shares[0] > _WIDEST_RANGE:
@@ -167,12 +209,13 @@ class _Day:
         is_discount = share <= 1 and self._searches_cost(share / paid)
         if not (is_discount or self._can_take_rates):
             return Doubt.SEVERAL_RATES
+        billed = {f"{kind}_mtok" for kind in self._tokens}
         rates = {
-            name: float(f"{usd * (share / paid if is_discount or name.endswith('_mtok') else 1):.9g}")
+            name: float(f"{usd * (share / paid if is_discount or name in billed else 1):.9g}")
             for name, usd in self._rates.items()
         }
         found = self._implied(rates, round(100 * (1 - share), 6) if is_discount else None)
-        return found._replace(is_from_total=not (self._is_by_kind and self._has_one_rate_a_kind))
+        return found._replace(is_from_total=not (self._is_by_kind and self.has_one_rate_a_kind))
 
     def _searches_cost(self, share: float) -> bool:
         """False if the bill's searches speak against a discount, which would come off them too."""
@@ -192,7 +235,7 @@ class _Day:
         return low - abs(low) * _SLACK, high + abs(high) * _SLACK
 
     def _implied(self, rates: dict[str, float], discount_pct: float | None) -> ImpliedPrice:
-        return ImpliedPrice(rates, discount_pct, self._row.period.start, self._row.period.end)
+        return ImpliedPrice(rates, discount_pct, self._row.period.start, self._row.period.end, tuple(self._tokens))
 
 
 def _confirmed(daily: dict[RowComparison, ImpliedPrice | Doubt]) -> dict[RowComparison, ImpliedPrice | Doubt]:
@@ -206,7 +249,9 @@ def _confirmed(daily: dict[RowComparison, ImpliedPrice | Doubt]) -> dict[RowComp
     confirmed = dict(daily)
     for terms, days in days_at.items():
         prices = list(days.values())
-        is_only_one = not days_at.keys() - {terms, 0}
+        # The first or the last of several days may be the one in whose course the price changed.
+        is_edge = len(shown) > 1 and not days.keys().isdisjoint((next(iter(shown)), next(reversed(shown))))
+        is_only_one = not (days_at.keys() - {terms, 0} or is_edge)
         if all(one.is_from_total for one in prices) and not _mixes_differ([row.billed for row in days]):
             is_by_kind = all(line.token_kind for row in days for line in row.cost_lines if line.charge == "model")
             confirmed |= dict.fromkeys(days, Doubt.SEVERAL_RATES if is_by_kind else Doubt.NOT_BY_KIND)
@@ -215,21 +260,28 @@ def _confirmed(daily: dict[RowComparison, ImpliedPrice | Doubt]) -> dict[RowComp
     return confirmed
 
 
-def _joined(daily: dict[RowComparison, ImpliedPrice | Doubt]) -> dict[RowComparison, ImpliedPrice | Doubt]:
+def _joined(
+    daily: dict[RowComparison, ImpliedPrice | Doubt], ledger: LedgerSide
+) -> dict[RowComparison, ImpliedPrice | Doubt]:
     """Give days that follow one another at one price the same dates, so that one entry covers them."""
     joined = dict(daily)
-    for run in _runs(daily):
+    for run in _runs(daily, ledger):
         since, until = min(one.since for one in run.values()), max(one.until for one in run.values())
         joined |= {row: one._replace(since=since, until=until) for row, one in run.items()}
     return joined
 
 
-def _runs(daily: dict[RowComparison, ImpliedPrice | Doubt]) -> Iterator[dict[RowComparison, ImpliedPrice]]:
+def _runs(
+    daily: dict[RowComparison, ImpliedPrice | Doubt], ledger: LedgerSide
+) -> Iterator[dict[RowComparison, ImpliedPrice]]:
+    """A run also ends where one of the user's entries for the model begins, since the later start would win."""
     run: dict[RowComparison, ImpliedPrice] = {}
     follows: object = None
     for row, price in daily.items():
         if isinstance(price, ImpliedPrice):
-            if run and follows != (price.since, _terms(price), row.recorded_models.keys()):
+            own = ledger.book.entries.for_models(name.lower() for name in row.recorded_models if name)
+            begins = any(entry.covers.since == datetime_of(price.since).date() for entry in own)
+            if run and (begins or follows != (price.since, _terms(price), row.recorded_models.keys())):
                 yield run
                 run = {}
             run[row], follows = price, (price.until, _terms(price), row.recorded_models.keys())
@@ -252,7 +304,11 @@ def _mixes_differ(days: list[Amounts]) -> bool:
     """True if each kind's share of the tokens varies so much that a rate of its own would show in the totals."""
     mixes = [[count / day.tokens for count in day.tokens_by_kind().values()] for day in days if day.tokens]
     kinds = [shares for shares in zip(*mixes, strict=True) if any(shares)]
-    return len(kinds) == 1 or all(max(shares) > min(shares) * _LEAST_CHANGE_OF_MIX for shares in kinds)
+    # The odds are compared, since a share that is near the whole has no room to grow.
+    ends = [(min(shares), max(shares)) for shares in kinds]
+    return len(kinds) == 1 or all(
+        most * (1 - least) > least * (1 - most) * _LEAST_CHANGE_OF_MIX for least, most in ends
+    )
 
 
 def _share_of_list(used: list[PriceEntry]) -> float | None:

@@ -15,6 +15,7 @@ from msgspec.structs import astuple
 from spanledger.ledger.figures import CALL_FLAGS
 from spanledger.ledger.pricing.book import PriceBook
 from spanledger.ledger.pricing.catalogue import PriceTable
+from spanledger.ledger.pricing.price_file import parse_price_file
 from spanledger.ledger.pricing.terms import CallTerms
 from spanledger.ledger.reconciling.combining import BilledPeriod
 from spanledger.ledger.reconciling.lines import DAY, TOKEN_COUNTS, Amounts, ChargeKind, Interval, TokenKind
@@ -24,6 +25,7 @@ from spanledger.ledger.sums import Sums, add_up
 
 NS_PER_S = 10**9
 MINUTE = 60  # the ledger's sums are no finer
+_CALLS_READ, _SPANS_READ = 20_000, 100_000  # how many stored spans can be read in under a second
 _FEE_UNITS: dict[str, ChargeKind] = {
     "web_searches": "web_search",
     "storage_searches": "file_search",
@@ -130,6 +132,27 @@ class LedgerSide:
         kept = sum(sums["llm_step_count"] for one, sums in self.sums_during(period) if one == key)
         return kept < sum(self._all_calls[day, *key] for day in period.days)
 
+    def models_called(self, day: int) -> list[ProviderModel]:
+        """The models that the ledger has calls to on a day, whatever the question."""
+        return self._models_by_day.get(day, [])
+
+    @cached_property
+    def terms_of_calls(self) -> tuple[dict[int, list[CallTerms]], bool]:
+        """The terms of each day's calls, whatever the question, and whether they are of all calls or of a sample."""
+        every = self._all_calls.total() // _CALLS_READ + 1
+        seen = self.snapshot.reconciling.terms_of_calls(Question(window=self.question().window), every, _SPANS_READ)
+        by_day = defaultdict(list)
+        for day, terms in sorted(seen.by_day, key=repr):
+            by_day[day].append(terms)
+        return by_day, seen.is_whole
+
+    @cached_property
+    def _models_by_day(self) -> dict[int, list[ProviderModel]]:
+        found = defaultdict(list)
+        for day, provider, model in +self._all_calls:
+            found[day].append((provider, model))
+        return found
+
     @cached_property
     def _all_calls(self) -> Counter[tuple[Any, ...]]:
         groups = self.snapshot.usage.groups(Question(window=self.question().window).by("day", "provider", "model"))
@@ -158,6 +181,15 @@ class LedgerSide:
         )
         return list(map(self.price_entry, dict.fromkeys(keys)))
 
+    def hour_writes(self, period: BilledPeriod, models: Iterable[str | None]) -> int:
+        """The tokens that priced calls to these models wrote to the cache for an hour."""
+        keys = ((day, period.provider, model) for model in models for day in period.days)
+        return sum(sum(self._price_keys.get(key, {}).values()) for key in keys)
+
+    @cached_property
+    def book(self) -> PriceBook:
+        return PriceBook(parse_price_file(self.snapshot.reconciling.own_prices()), self.table)
+
     def listed_rates(self, period: BilledPeriod, model: str | None) -> dict[str, float]:
         """The list's standard rates, for a model of which the ledger has no call. Empty if it is not listed."""
         start_ns = period.start * NS_PER_S
@@ -168,11 +200,11 @@ class LedgerSide:
         return json.loads(band.rates.entry)["rates"] if band else {}
 
     @cached_property
-    def _price_keys(self) -> dict[tuple[int, str | None, str | None], list[int]]:
-        """The keys of the price entries by day, provider and model. This reads every call, so it is lazy."""
-        used = defaultdict(list)
+    def _price_keys(self) -> dict[tuple[int, str | None, str | None], dict[int, int]]:
+        """The entries' keys by day, provider and model, with their `hour_writes`. It reads every call, so is lazy."""
+        used: dict[tuple[int, str | None, str | None], dict[int, int]] = defaultdict(dict)
         for one in self.snapshot.reconciling.prices_used(self.question()):
-            used[one.day_ns // NS_PER_S // DAY, one.provider, one.model].append(one.price_entry)
+            used[one.day_ns // NS_PER_S // DAY, one.provider, one.model][one.price_entry] = int(one.hour_writes or 0)
         return used
 
     def _slots_of(self, period: BilledPeriod) -> list[int]:

@@ -89,6 +89,13 @@ class Line(Struct, gc=False):
     request_id: str | None = None
     labels: Mapping[str, str] = {}
     """The other columns that the export is grouped by, such as project and key, with their values in lower case."""
+    premium: str | None = None
+    """The region or the speed, if it may have a rate of its own."""
+    is_long_context: bool = False
+    has_long_writes: bool = False
+    """True if the line has cache writes with a longer lifetime than the usual one, which cost more."""
+    hour_writes: int | None = None
+    """How many of a usage line's cache writes were for an hour."""
 
 
 class Export(Struct):

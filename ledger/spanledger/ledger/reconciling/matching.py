@@ -27,7 +27,7 @@ from spanledger.ledger.reconciling.lines import (
     Line,
     sum_amounts,
 )
-from spanledger.ledger.reconciling.verdicts import ALL_MODELS, RowComparison, judge
+from spanledger.ledger.reconciling.verdicts import ALL_MODELS, QUANTITY_SLACK, RowComparison, judge
 from spanledger.ledger.store import BilledCall
 
 _NO_MODEL = "calls that name no model"
@@ -277,7 +277,7 @@ def _billed_amounts(row: RowComparison) -> Amounts:
     """The bill's figures for a row.
 
     Two of OpenAI's reports may count the same calls, so the larger count is taken, but decisions are in no other.
-    Its costs have token counts too, which are used if no usage was given.
+    Its costs have token counts too. They are used if no usage was given, or if the usage is older or narrower.
     """
     sums = {report: sum_amounts(line.amounts for line in lines) for report, lines in row.usage_lines.items()}
     decisions, reports = sums.pop(DECISIONS, Amounts()), map(structs.astuple, sums.values())
@@ -286,6 +286,8 @@ def _billed_amounts(row: RowComparison) -> Amounts:
     costs = sum_amounts(line.amounts for line in row.cost_lines)
     if not row.usage_lines and all(line.amounts.input_tokens is not None for line in row.cost_lines):
         billed = costs
+    elif row.usage_lines and costs.tokens > billed.tokens * (1 + QUANTITY_SLACK) and row.has_quantities:
+        billed = structs.replace(costs, searches=billed.searches)
     return structs.replace(billed, cost_usd=costs.cost_usd)
 
 
@@ -334,8 +336,10 @@ def _aliases(periods: list[BilledPeriod], ledger: LedgerSide) -> dict[str, str]:
     """Map the names that neither the bill nor the price list knows to the models that the user priced them as."""
     names = {line.model for period in periods for lines in period.reports.values() for line in lines}
     families = {model_name(name).family for name in names if name}
+    # An entry with rates may lie over an alias on some days, and the name still stands for that model.
+    same_as = {entry.covers.model: entry.same_as for entry in ledger.book.own.entries if entry.same_as}
     return {
-        model: used[0]["model"]
+        model: used[0]["model"] if used[0]["model"] != model.lower() else same_as.get(model.lower(), model)
         for period in periods
         for (provider, model), _ in ledger.usage_during(period)
         if model and provider == period.provider and model_name(model).family not in families

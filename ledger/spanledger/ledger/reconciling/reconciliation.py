@@ -1,7 +1,7 @@
 """The stages in order: read and narrow the exports, combine them into periods, pair, judge, explain, add up."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import date
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -23,14 +23,17 @@ from spanledger.ledger.reconciling.ledger_side import MINUTE, LedgerSide
 from spanledger.ledger.reconciling.limits import MAX_MODELS, MAX_RESULT_ROWS, PathOrContent
 from spanledger.ledger.reconciling.lines import DAY, Amounts, Export, datetime_of
 from spanledger.ledger.reconciling.matching import pair_up
-from spanledger.ledger.reconciling.shortfalls import Apart, dollars_apart, tokens_apart
+from spanledger.ledger.reconciling.price_commands import price_advice
+from spanledger.ledger.reconciling.shortfalls import Apart, added_up, dollars_apart, tokens_apart, unvalued_tokens
 from spanledger.ledger.reconciling.verdicts import Judgement, RowComparison, judge_period
 from spanledger.ledger.reports.advice import ShellCommands
 from spanledger.ledger.reports.parameters import Period
 from spanledger.ledger.reports.questions import OneOrMore, typo_hints
+from spanledger.ledger.reports.wording import money
 from spanledger.ledger.store import Question, Snapshot
 
 _IDS_LISTED = 20
+_LEAST_NOTED_USD = 0.0001
 
 
 class ProviderBill(NamedTuple):
@@ -89,20 +92,24 @@ def reconcile(
     lookup = EvidenceLookup(ledger, tolerance)
     judgements: dict[RowComparison, Judgement] = {}
     dollars: dict[RowComparison, Apart] = {}
+    unvalued: dict[RowComparison, int] = {}
     for pairing in pair_up(bill.periods, ledger, tolerance, notes):
         of_period = judge_period(pairing.rows, tolerance, lookup.with_known_gaps)
-        judgements |= of_period
-        dollars |= dollars_apart(of_period, ledger)
+        apart, revised = dollars_apart(of_period, ledger, tolerance)
+        judgements |= of_period | revised
+        dollars |= apart
+        unvalued |= unvalued_tokens(of_period, ledger)
     implied, results = implied_prices(judgements, ledger), []
+    advice = price_advice(implied, ledger, commands)
     for row, judgement in judgements.items():
         explanation = Explanation({}, [])
         if judgement.verdict == "not_traced":
             explanation = explain_untraced(row)
         elif judgement.verdict != "match":
-            explanation = explain(row, judgement, lookup.evidence(row, judgement, implied.get(row)), commands)
-        results.append(
-            ExplainedRow(_row_of(row, judgement, explanation), explanation.steps, dollars[row], tokens_apart(row))
-        )
+            evidence = lookup.evidence(row, judgement, implied.get(row), advice.get(row))
+            explanation = explain(row, judgement, evidence, commands)
+        sizes = dollars[row], tokens_apart(row), unvalued.get(row, 0)
+        results.append(ExplainedRow(_row_of(row, judgement, explanation), explanation.steps, *sizes))
     return _reconciliation_of(results, bill.exports, tolerance_pct, notes, snapshot.prices.as_of())
 
 
@@ -157,25 +164,45 @@ def _reconciliation_of(
         for day, some in ((day, list(some)) for day, some in groupby(rows, lambda row: row.day))
     ]
     has_costs, has_usage = billed_usd is not None, whole["billed_tokens"] is not None
+    unvalued, shortfall_usd = (
+        sum(one.unvalued_tokens for one in found),
+        _usd([0, *(one.dollars.shortfall for one in found)]),
+    )
     return Reconciliation(
         agrees=_agree(rows),
         difference_usd=None if billed_usd is None else round(billed_usd - (ledger_usd or 0), 9),
-        shortfall_usd=_usd([0, *(one.dollars.shortfall for one in found)]) if has_costs else None,
+        shortfall_usd=shortfall_usd if has_costs and (shortfall_usd or not unvalued) else None,
+        unvalued_tokens=unvalued,
         excess_usd=_usd([0, *(one.dollars.excess for one in found)]) if has_costs else None,
         shortfall_tokens=round(sum(one.tokens.shortfall for one in found)) if has_usage else None,
         excess_tokens=round(sum(one.tokens.excess for one in found)) if has_usage else None,
         not_traced_usd=_usd(row.billed.cost_usd for row in rows if row.verdict == "not_traced") or 0,
         explained_by_gaps_usd=_usd(map(_explained_by_gaps, rows)) or 0,
-        accounted_pct=_accounted_pct(found, whole["billed_tokens"]),
+        accounted_pct=None if unvalued else _accounted_pct(found, whole["billed_tokens"]),
         tolerance_pct=tolerance_pct,
         files=[_export_file(export) for export in exports],
-        notes=list(dict.fromkeys(notes)),
+        notes=list(dict.fromkeys([*notes, *_notes_on_sizes(found)])),
         days=days,
         rows=rows,
         causes=causes_of(found, has_costs=has_costs),
         prices_as_of=prices_as_of,
         **whole,
     )
+
+
+def _notes_on_sizes(found: list[ExplainedRow]) -> Iterator[str]:
+    """Say what the headline leaves out, and what it has beyond the causes."""
+    if names := sorted({one.row.model or "" for one in found if one.unvalued_tokens}):
+        yield (
+            f"The costs name no model, and no price is known for {', '.join(names)}. So the shortfall and the excess"
+            " may both be larger. Export the costs by model to see them."
+        )
+    shortfall, excess = added_up(one.dollars for one in found if one.row.verdict == "match")
+    if max(shortfall, excess) >= _LEAST_NOTED_USD and not _agree([one.row for one in found]):
+        yield (
+            f"Rows that agree within the tolerance add {money(shortfall)} to the shortfall and {money(excess)} to the"
+            " excess."
+        )
 
 
 def _explained_by_gaps(row: ReconciledRow) -> float:

@@ -1,5 +1,6 @@
 """What the ledger lacks and what it has too much, kept apart so that a discount cannot cancel missing calls."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from spanledger.ledger.reconciling.lines import TokenKind
 from spanledger.ledger.reconciling.verdicts import ALL_MODELS, Judgement, RowComparison
 
 _BATCH_SHARE = 0.5  # of the standard rate, and no tier costs less
+_PRIORITY_SHARE = 2
 
 
 class Apart(NamedTuple):
@@ -33,9 +35,15 @@ def tokens_apart(row: RowComparison) -> Apart:
     return added_up(sides)
 
 
-def dollars_apart(judgements: dict[RowComparison, Judgement], ledger: LedgerSide) -> dict[RowComparison, Apart]:
-    """Split the differences in cost of one period's rows."""
+def dollars_apart(
+    judgements: dict[RowComparison, Judgement], ledger: LedgerSide, tolerance: float
+) -> tuple[dict[RowComparison, Apart], dict[RowComparison, Judgement]]:
+    """Split the differences in cost of one period's rows.
+
+    Also returns a new judgement for a row of all models, if its cost differs by more than its models' calls explain.
+    """
     found = {row: _stated(row) if one.verdict != "not_traced" else Apart() for row, one in judgements.items()}
+    revised = {}
     for main, group in _groups(list(judgements)):
         differing = [row for row in group if row.billed.input_tokens is not None and not judgements[row].usage_agrees]
         if not (differing and main.period.has_costs):
@@ -46,14 +54,48 @@ def dollars_apart(judgements: dict[RowComparison, Judgement], ledger: LedgerSide
         billed = sum(row.billed.cost_usd or 0 for row in group)
         whole = sum(row.recorded.cost_usd or 0 for row in group) + missing - extra
         # One model's missing calls cost what its others did. Of several models, any may have the discount.
-        missing = min(missing * billed / whole, missing) if len(group) == 1 and whole > 0 else min(missing, billed)
+        is_one_model = sum(row is not main for row in group) <= 1
+        missing = min(missing * billed / whole, missing) if is_one_model and whole > 0 else min(missing, billed)
         hidden = max(missing - shortfall, extra - excess)
         if hidden > sum(high - low for low, high in (row.cost_range() for row in group if row.cost_lines)) + 1e-9:
             found[main] = Apart(*(usd + hidden for usd in found[main]))
         for row in (row for row in of_usage if row is not main):  # its cost is in the row of all models
             found[row] = Apart(*map(min, of_usage[row], found[main]))
             found[main] = Apart(*(whole - part for whole, part in zip(found[main], found[row], strict=True)))
-    return found
+        are_plain = all(judgements[row].verdict in ("calls_missing", "calls_extra") for row in differing)
+        if main.billed.input_tokens is None and are_plain and _price_differs(main, differing, ledger, tolerance):
+            revised[main] = Judgement("price_differs", ("cost_usd",), with_billed_usage_usd=whole)
+    return found, revised
+
+
+def unvalued_tokens(judgements: dict[RowComparison, Judgement], ledger: LedgerSide) -> dict[RowComparison, int]:
+    """The billed tokens whose cost the ledger lacks, and that neither the bill nor any rate puts a figure on.
+
+    Their cost is somewhere in the row of all models, where a discount on the ledger's other calls may hide it.
+    """
+    if all(one.verdict in ("match", "not_traced") for one in judgements.values()):
+        return {}
+    if not any(row.item == ALL_MODELS and row.billed.cost_usd and row.recorded.cost_usd for row in judgements):
+        return {}
+    return {
+        row: row.billed.tokens
+        for row in judgements
+        if row.model and row.billed.cost_usd is None and row.billed.tokens and not _rates_of(row, ledger)
+    }
+
+
+def _price_differs(pooled: RowComparison, differing: list[RowComparison], ledger: LedgerSide, tolerance: float) -> bool:
+    """True if the missing and the extra calls explain the cost of all models at none of their known rates."""
+    least = most = pooled.recorded.cost_usd or 0.0
+    for row in differing:
+        cheap, dear = _usage_worth(row, ledger), _usage_worth(row, ledger, at_most=True)
+        least, most = least + cheap.shortfall - dear.excess, most + dear.shortfall - cheap.excess
+        if not _rates_of(row, ledger) or (row.billed.searches or 0) > (row.recorded.searches or 0):
+            most = math.inf
+        if (row.billed.searches or 0) < (row.recorded.searches or 0):
+            least -= pooled.recorded_fees_usd
+    (low, high), allowed = pooled.cost_range(), tolerance * abs(pooled.billed.cost_usd or 0) + 1e-6
+    return bool(pooled.cost_lines and pooled.recorded.cost_usd) and (least > high + allowed or most < low - allowed)
 
 
 def _stated(row: RowComparison) -> Apart:
@@ -75,13 +117,20 @@ def _groups(rows: list[RowComparison]) -> Iterator[tuple[RowComparison, list[Row
         yield from ((row, [row]) for row in of_models)
 
 
-def _usage_worth(row: RowComparison, ledger: LedgerSide) -> Apart:
-    """The worth of the missing and of the extra tokens. Where rates differ it takes the lowest, to overstate none."""
+def _rates_of(row: RowComparison, ledger: LedgerSide) -> list[dict[str, float]]:
+    """The rates that the ledger used for the row, or else the list's. Empty if the model has no price."""
+    used = [one["rates"] for one in ledger.prices_used(row.period, row.recorded_models)]
+    return used or list(filter(None, [ledger.listed_rates(row.period, row.model)]))
+
+
+def _usage_worth(row: RowComparison, ledger: LedgerSide, *, at_most: bool = False) -> Apart:
+    """The worth of the missing and of the extra tokens, at the lowest of their rates or else at the highest."""
     billed, recorded = row.billed_tokens_by_kind(), row.recorded.tokens_by_kind()
     short = {kind: count - recorded[kind] for kind, count in billed.items()}
     sides: tuple[dict[TokenKind, int], ...] = ({"output": short.pop("output")}, short)
     used = ledger.prices_used(row.period, row.recorded_models)
-    rates = [one["rates"] for one in used] or [ledger.listed_rates(row.period, row.model)]
-    share = _BATCH_SHARE if row.tiers and not any(one.get("service_tier") for one in used) else 1
-    worths = [share * min((worth_of(tokens, one) for one in rates), key=abs) for tokens in sides]
+    rates, pick = _rates_of(row, ledger), max if at_most else min
+    has_unknown_tier = row.tiers and not any(one.get("service_tier") for one in used)
+    share = (_PRIORITY_SHARE if at_most else _BATCH_SHARE) if has_unknown_tier else 1
+    worths = [share * pick((worth_of(tokens, one) for one in rates), key=abs, default=0) for tokens in sides]
     return Apart(sum(max(usd, 0) for usd in worths), sum(max(-usd, 0) for usd in worths))

@@ -13,6 +13,10 @@ from spanledger.ledger.reconciling.lines import COST, Amounts, ChargeKind, Line,
 
 ALL_MODELS = "all models"
 
+QUANTITY_SLACK = 1e-4
+"""The share by which the tokens of the costs may differ from those of the usage, for rounding."""
+OWNER_LABELS = ("project_id", "workspace_id", "workspace", "api_key_id", "api_key", "user_id")
+
 _COST_STEP_USD = 1e-9  # the ledger rounds each call's cost to a multiple of this
 
 _ESTIMATE_FACTOR = 2  # a provider may go on with an answer that was cut off, so a gap may cost more than its estimate
@@ -62,6 +66,22 @@ class RowComparison(Struct, eq=False):
         """The bill's service tiers, other than the standard one."""
         return sorted(tier for tier in {line.tier for line in self.lines} if tier and tier.lower() not in _PLAIN_TIERS)
 
+    @property
+    def has_quantities(self) -> bool:
+        """True if each cost of the model says how many tokens it is for."""
+        return all(line.amounts.input_tokens is not None for line in self.cost_lines if line.charge == "model")
+
+    @property
+    def has_owner_without_usage(self) -> bool:
+        """True if the costs charge a project, workspace or key of which the usage says nothing."""
+        usage = [line for lines in self.usage_lines.values() for line in lines]
+        charged = [line for line in self.cost_lines if line.charge == "model" and line.amounts.cost_usd]
+        for label in OWNER_LABELS if usage and not self.has_quantities else ():
+            owners = {line.labels.get(label) for line in usage}
+            if None not in owners and {line.labels.get(label) for line in charged} - owners - {None}:
+                return True
+        return False
+
     def billed_tokens_by_kind(self) -> dict[TokenKind, int]:
         """The bill's tokens, with the ledger's counts of the cache where the export has none."""
         unstated = {name: getattr(self.recorded, name) for name in _CACHE_COUNTS if getattr(self.billed, name) is None}
@@ -94,6 +114,8 @@ class Judgement(NamedTuple):
     gaps: SizedGaps | None = None
     is_incomplete: bool = False
     """True if the ledger lacks tokens here by its own account, so that the row shows no price."""
+    with_billed_usage_usd: float | None = None
+    """What the ledger's cost would be if it had just the billed calls. Only a row of all models has this."""
 
     @property
     def cache_differs(self) -> bool:
@@ -228,6 +250,8 @@ def _is_due_to_usage(row: RowComparison, money: float, tolerance: float) -> bool
     billed, recorded = row.billed, row.recorded
     if billed.input_tokens is None and billed.searches is None:  # without counts, only an empty side shows that
         return recorded.is_empty and not row.recorded_models if money > 0 else not row.cost_lines
+    if money > 0 and row.has_owner_without_usage:
+        return True
     # The tokens may be just within the tolerance, and their cost just beyond it.
     same_way = money * (billed.tokens - recorded.tokens) > 0
     return same_way and not _money_gap(row, tolerance + _usage_spread(row))

@@ -32,6 +32,9 @@ _HALF_A_CENT = 0.005
 
 _CONSOLE_LABELS = ("workspace", "api_key", "api_key_id")
 
+_HOUR_WRITES = ("usage_input_tokens_cache_write_1h", "cache_creation_ephemeral_1h_input_tokens")
+_PLAIN_TERMS = ("global", "not_available", "standard", "--")
+
 _TIMES = ("starting_at", "ending_at")
 _API_LABELS = (
     "organization_id",
@@ -65,6 +68,7 @@ def read_csv(table: Table) -> Export:
     lines = list(_console_usage_lines(table, intervals) if has_tokens else _console_cost_lines(table, intervals))
     for line, tier in zip(lines, table.texts("usage_type"), strict=True):
         line.tier = tier
+    _read_terms(table, lines)
     what, report = ("tokens", USAGE) if has_tokens else ("costs", COST)
     return table.export("anthropic", f"Anthropic Console {what} (CSV)", report, lines, intervals, *_CONSOLE_LABELS)
 
@@ -82,6 +86,7 @@ def read_page(name: str, page: Page) -> Export:
     lines = [] if report == IDLE else list(read(table, table.intervals(*_TIMES)))
     for line, tier in zip(lines, table.texts("service_tier"), strict=True):
         line.tier = tier
+    _read_terms(table, lines)
     for index, product in enumerate(table.texts("product") if lines else ()):
         if product in _UNTRACED_PRODUCTS:
             line, item = lines[index], product.replace("_", " ")
@@ -93,6 +98,16 @@ def read_page(name: str, page: Page) -> Export:
     if refreshed := page.get("data_refreshed_at"):
         export.refreshed_at = json_table(name, [{"data_refreshed_at": str(refreshed)}]).times("data_refreshed_at")[0]
     return export
+
+
+def _read_terms(table: Table, lines: list[Line]) -> None:
+    """Note what else each line's rate depends on. The Console and the APIs spell these differently."""
+    hourly = next((one for one in _HOUR_WRITES if table.has(one)), _HOUR_WRITES[0])
+    columns = map(table.texts, ("inference_geo", "speed", "context_window", "token_type"))
+    for line, count, region, speed, window, kind in zip(lines, table.counts(hourly), *columns, strict=False):
+        line.premium = " ".join(one for one in (region, speed) if one and one.lower() not in _PLAIN_TERMS) or None
+        line.is_long_context = bool(window and window.startswith("200k"))
+        line.hour_writes, line.has_long_writes = count, bool(count or (kind and "1h" in kind))
 
 
 def _console_usage_lines(table: Table, intervals: list[Interval]) -> Iterator[Line]:

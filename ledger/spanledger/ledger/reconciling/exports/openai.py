@@ -222,7 +222,10 @@ def _cost_lines(table: Table, intervals: list[Interval]) -> Iterator[Line | None
         if kind and quantity is not None and unit in _TOKENS_PER_UNIT:
             amounts = _tokens(kind, round(quantity * _TOKENS_PER_UNIT[unit]))
         amounts.cost_usd = usd
-        yield Line(*interval, amounts, model, charge, None if charge == "model" else words[0], kind, tier)
+        line = Line(*interval, amounts, model, charge, None if charge == "model" else words[0], kind, tier)
+        line.is_long_context = "long context" in (words[0] or "")
+        line.has_long_writes = kind == "cache_write" and "12h" in (words[2] or words[0] or "")
+        yield line
 
 
 def _tokens(kind: TokenKind, count: int) -> Amounts:

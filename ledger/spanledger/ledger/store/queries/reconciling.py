@@ -1,14 +1,17 @@
 """What reconciling with a bill needs beyond the sums by day: single calls, gaps by run, and the rates used."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, case, func, select
 
 from spanledger.ledger.budgets import NS_PER_DAY
 from spanledger.ledger.figures import FLAG_BITS, gaps_hiding
-from spanledger.ledger.store.db.schema import calls, flags, price_entries, subtotals, tasks
+from spanledger.ledger.pricing.terms import CallTerms
+from spanledger.ledger.store.db.schema import calls, fact_chunks, flags, price_entries, subtotals, tasks
+from spanledger.ledger.store.db.settings import PRICE_FILE, get_setting
 from spanledger.ledger.store.db.statements import rounded_down
+from spanledger.ledger.store.facts.stored_traces import UNREADABLE, unpack
 from spanledger.ledger.store.queries.questions import CallSource, Question, SpendSource, near_in_time
 from spanledger.ledger.store.queries.records import Queries, Record
 from spanledger.ledger.store.sums import flags_of
@@ -54,6 +57,14 @@ class PriceUsed(Record):
     provider: str | None
     model: str | None
     price_entry: int
+    hour_writes: int | None
+    """The tokens that these calls wrote to the cache for an hour."""
+
+
+class SeenTerms(NamedTuple):
+    by_day: set[tuple[int, CallTerms]]
+    """Days are numbered from 1970-01-01."""
+    is_whole: bool
 
 
 class ReconcilingQueries(Queries):
@@ -97,8 +108,37 @@ class ReconcilingQueries(Queries):
     def prices_used(self, question: Question) -> list[PriceUsed]:
         """Returns the price entries of each day and model, the most used first."""
         keys = (_DAY, calls.c.provider, calls.c.name, calls.c.price_entry)
-        query = self._of_calls(question, *keys).where(calls.c.price_entry.is_not(None)).group_by(*keys)
+        query = self._of_calls(question, *keys, func.sum(calls.c.cache_write_1h_tokens))
+        query = query.where(calls.c.price_entry.is_not(None)).group_by(*keys)
         return [PriceUsed(*row) for row in self._connection.execute(query.order_by(func.count().desc()))]
+
+    def terms_of_calls(self, question: Question, every: int, most_spans: int) -> SeenTerms:
+        """Reads the terms from the stored spans, since the row of a call has neither its host nor the requested model.
+
+        That is slow, so it reads one trace in `every`, and stops after `most_spans`.
+        """
+        wanted = self._of_calls(question, tasks.c.trace).where(tasks.c.trace % every == 0)
+        query = select(fact_chunks.c.body).where(fact_chunks.c.trace.in_(wanted))
+        seen, spans, is_whole = set[tuple[int, CallTerms]](), 0, every == 1
+        with self._connection.execute(query) as chunks:
+            for (body,) in chunks:
+                try:
+                    facts = unpack(body)
+                except UNREADABLE:
+                    facts, is_whole = [], False
+                for fact in facts:
+                    if one := fact.model_call:
+                        names = (one.provider, one.response_model, one.request_model)
+                        seen.add(
+                            (fact.start_ns // NS_PER_DAY, CallTerms(*names, one.service_tier, one.host, one.region))
+                        )
+                if (spans := spans + len(facts)) > most_spans:
+                    return SeenTerms(seen, is_whole=False)
+        return SeenTerms(seen, is_whole)
+
+    def own_prices(self) -> str:
+        """Returns the user's entries, as a price file."""
+        return get_setting(self._connection, PRICE_FILE) or ""
 
     def price_entry(self, key: int) -> str:
         """Returns the entry as JSON."""

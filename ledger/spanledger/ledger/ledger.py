@@ -290,9 +290,9 @@ class Ledger:
         tolerance_pct = percentage(tolerance, "The tolerance") or 0.0
         owners = {"project": project, "workspace": workspace, "key": key}
         bill = reconciliation.read_bill(files, fetch, base_url, owners, period_of(since, until))
-        table = self.price_book().table
+        book = self.price_book()
         with self._store.reading() as snapshot:
-            return reconciliation.reconcile(snapshot, parse_question(snapshot, where=where), bill, tolerance_pct, table)
+            return reconciliation.reconcile(snapshot, parse_question(snapshot, where=where), bill, tolerance_pct, book)
 
     def export(
         self,

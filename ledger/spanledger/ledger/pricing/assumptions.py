@@ -23,6 +23,9 @@ _MOSTLY_MEDIA = re.compile(r"^(?!.*tts).*(audio|realtime|live|transcribe|sonic|i
 _ALWAYS_SEARCHES = re.compile(r"search-(preview|api)")
 _ONE_KIND_OF_OUTPUT = re.compile(r"tts|^gpt-image")
 
+ON_SUBSCRIPTION = "stands for a subscription"
+"""Stored with each such call, and `reconcile` finds them by it. Other words would miss the calls already stored."""
+
 
 class Assumption(NamedTuple):
     words: str
@@ -56,7 +59,7 @@ def assumed_of_name(sale: Sale, listing: Listing) -> Iterator[Assumption]:
 def assumed_of_host(sale: Sale, listing: Listing) -> Iterator[Assumption]:
     seller, model, host = listing.provider.id, listing.model.id, sale.terms.host
     if sale.subscription:
-        yield Assumption(f"the list price of {model}, though {sale.subscription} stands for a subscription", "seller")
+        yield Assumption(f"the list price of {model}, though {sale.subscription} {ON_SUBSCRIPTION}", "seller")
     elif listing.by_name and (sale.is_at_sellers_api or (sale.named and not sale.names_only_a_client)):
         yield Assumption(f"{seller}'s rate for {model}, which {sale.seller} does not list", "seller")
     elif sellers.RESELLERS_HOSTS.search(host or "") or (

@@ -14,8 +14,6 @@ from msgspec.structs import astuple
 
 from spanledger.ledger.figures import CALL_FLAGS
 from spanledger.ledger.pricing.book import PriceBook
-from spanledger.ledger.pricing.catalogue import PriceTable
-from spanledger.ledger.pricing.price_file import parse_price_file
 from spanledger.ledger.pricing.terms import CallTerms
 from spanledger.ledger.reconciling.combining import BilledPeriod
 from spanledger.ledger.reconciling.lines import DAY, TOKEN_COUNTS, Amounts, ChargeKind, Interval, TokenKind
@@ -72,9 +70,9 @@ class RecordedUsage(Struct):
 class LedgerSide:
     """The ledger's usage by provider and model, in slots of time cut at each midnight and each edge of a period."""
 
-    def __init__(self, snapshot: Snapshot, question: Question, periods: list[BilledPeriod], table: PriceTable) -> None:
-        self.snapshot, self._question, self.table = snapshot, question, table
-        self.periods, self._list = periods, PriceBook(table=table)
+    def __init__(self, snapshot: Snapshot, question: Question, periods: list[BilledPeriod], book: PriceBook) -> None:
+        self.snapshot, self._question, self.book, self.table = snapshot, question, book, book.table
+        self.periods, self._list = periods, PriceBook(table=book.table)
         self.providers = {period.provider for period in periods}
         edges = {edge for period in periods for window in period.windows for edge in _in_minutes(window)}
         # A call may be billed on the day after its start.
@@ -185,10 +183,6 @@ class LedgerSide:
         """The tokens that priced calls to these models wrote to the cache for an hour."""
         keys = ((day, period.provider, model) for model in models for day in period.days)
         return sum(sum(self._price_keys.get(key, {}).values()) for key in keys)
-
-    @cached_property
-    def book(self) -> PriceBook:
-        return PriceBook(parse_price_file(self.snapshot.reconciling.own_prices()), self.table)
 
     def listed_rates(self, period: BilledPeriod, model: str | None) -> dict[str, float]:
         """The list's standard rates, for a model of which the ledger has no call. Empty if it is not listed."""

@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 from spanledger.ledger.errors import BadInput
 from spanledger.ledger.figures import total
 from spanledger.ledger.models import AGREEING, ExportFile, ReconciledDay, ReconciledRow, Reconciliation
-from spanledger.ledger.pricing.catalogue import PriceTable
+from spanledger.ledger.pricing.book import PriceBook
 from spanledger.ledger.reconciling import combining
 from spanledger.ledger.reconciling.causes import ExplainedRow, causes_of
 from spanledger.ledger.reconciling.combining import BilledPeriod, billed_periods
@@ -85,10 +85,10 @@ def read_bill(
 
 
 def reconcile(
-    snapshot: Snapshot, question: Question, bill: ProviderBill, tolerance_pct: float, table: PriceTable
+    snapshot: Snapshot, question: Question, bill: ProviderBill, tolerance_pct: float, book: PriceBook
 ) -> Reconciliation:
     tolerance, notes = tolerance_pct / 100, [*bill.notes, *typo_hints(snapshot, question)]
-    ledger, commands = LedgerSide(snapshot, question, bill.periods, table), ShellCommands(snapshot.location)
+    ledger, commands = LedgerSide(snapshot, question, bill.periods, book), ShellCommands(snapshot.location)
     lookup = EvidenceLookup(ledger, tolerance)
     judgements: dict[RowComparison, Judgement] = {}
     dollars: dict[RowComparison, Apart] = {}

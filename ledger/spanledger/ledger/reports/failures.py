@@ -12,7 +12,7 @@ from spanledger.ledger.models import FailureReport, figures_only
 from spanledger.ledger.reports.parameters import Paging
 from spanledger.ledger.reports.runs import read_runs
 from spanledger.ledger.reports.tasks import TraceViewer, row_of
-from spanledger.ledger.reports.totals import FieldValues, usd, waste_of, with_lost_spans
+from spanledger.ledger.reports.totals import FieldValues, gaps_of_runs, usd, waste_of, with_lost_spans
 from spanledger.ledger.store import FailedTask, Question, Snapshot, TimeRange
 from spanledger.ledger.sums import Sums, add_up
 from spanledger.ledger.text import hex_digest
@@ -85,9 +85,8 @@ def failure_report(
     else:
         run_ids = list(dict.fromkeys(task.run_id for task in ordered))[:MAX_RUNS]
     keys = [task.task_key for task in ordered[page.offset : page.offset + page.limit]]
-    by_key = {task.id: task for task in snapshot.tasks.with_keys(keys, with_steps=False)}
     ranked = sorted(reasons, key=lambda one: (-len(reasons[one].tasks), -(reasons[one].sums.cost_nanos or 0)))
-    gaps_of_runs = snapshot.run_gaps.matching(Question(window=TimeRange(run_id=run_id))).values()
+    of_runs = gaps_of_runs(snapshot, Question(window=TimeRange(run_id=run_id)))
     return FailureReport.model_validate(
         {
             "runs": [
@@ -96,10 +95,10 @@ def failure_report(
                 if run["failed_count"] or run["status"] == "failed"
             ],
             "reasons": [{"reason_id": one, **reasons[one].fields()} for one in ranked[:MAX_REASONS]],
-            "tasks": [row_of(by_key[key], viewer) for key in keys],
+            "tasks": [row_of(task, viewer) for task in snapshot.tasks.with_keys(keys, with_steps=False)],
             "reason_count": len(reasons),
             "task_count": len(ordered),
-            **_spend([one.sums for one in reasons.values()], add_up(Sums(**gaps) for gaps in gaps_of_runs)),
+            **_spend([one.sums for one in reasons.values()], add_up(of_runs.values())),
             **vars(page),
         }
     )

@@ -10,7 +10,7 @@ from spanledger.ledger.reports.findings import failed_calls, faults_in, finding_
 from spanledger.ledger.reports.parameters import Period
 from spanledger.ledger.reports.questions import typo_hints
 from spanledger.ledger.reports.tools import tools_of
-from spanledger.ledger.reports.totals import FieldValues, totals_of, usd, waste_of
+from spanledger.ledger.reports.totals import FieldValues, gaps_of_runs, totals_of, usd, waste_of
 from spanledger.ledger.reports.wording import at_least, money, percent
 from spanledger.ledger.reviews import EXAMINED
 from spanledger.ledger.store import Filter, Question, Snapshot
@@ -81,7 +81,7 @@ def _with_run_in_window(question: Question) -> Question:
 
 def _spend(snapshot: Snapshot, question: Question) -> tuple[Sums, list[tuple[int, Sums]]]:
     """All the spend that matches, and the number and the spend of its failed and its cancelled tasks."""
-    of_runs = [Sums(**gaps) for gaps in snapshot.run_gaps.matching(question).values()]
+    of_runs = list(gaps_of_runs(snapshot, question).values())
     if question.is_whole_run:
         by_status = snapshot.runs.by_status([question.window.run_id or ""])
         ended_badly = [(one.task_count, one.sums) for one in by_status if one.status in _ENDED_BADLY]

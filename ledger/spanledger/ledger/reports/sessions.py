@@ -174,7 +174,7 @@ def session_view(snapshot: Snapshot, session_id: str, *, turns: Paging, calls: P
         for index, place in enumerate(places, 1)
         if turns.offset < numbers[place.task_id].number <= turns.offset + turns.limit
     }
-    tasks = sorted(snapshot.tasks.with_keys(list(indexes), with_steps=False), key=lambda task: indexes[task.id])
+    tasks = list(snapshot.tasks.with_keys(list(indexes), with_steps=False))
     details = _session_details(snapshot, session, tasks, calls)
     some_rounds = snapshot.sessions.latest_rounds(session_id, rounds.limit, rounds.offset)
     named = {call.task_id for call in details["calls"]} | {one.task_id for one in some_rounds}

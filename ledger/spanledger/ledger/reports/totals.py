@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from spanledger.ledger.accounting.tasks.outcome import STATUSES
 from spanledger.ledger.figures import CAVEATS, GAPS, USAGE_PARTS, total
 from spanledger.ledger.reports.parameters import from_ns
-from spanledger.ledger.store import StatusSums
+from spanledger.ledger.store import GroupKey, Question, Snapshot, StatusSums
 from spanledger.ledger.sums import Sums, add_up
 
 FieldValues = dict[str, Any]
@@ -32,6 +32,11 @@ def totals_of(sums: Sums) -> FieldValues:
         "gaps": gaps,
         "caveats": {name: getattr(sums, name) for name in CAVEATS},
     }
+
+
+def gaps_of_runs(snapshot: Snapshot, question: Question) -> dict[GroupKey, Sums]:
+    """The gaps that belong to a run and to none of its tasks, by the run's id."""
+    return {run_id: Sums(**gaps) for run_id, gaps in snapshot.run_gaps.matching(question).items()}
 
 
 def waste_of(parts: Sequence[Sums]) -> FieldValues:

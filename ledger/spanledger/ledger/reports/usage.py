@@ -13,7 +13,7 @@ from spanledger.ledger.reports.advice import advice_for
 from spanledger.ledger.reports.listing import Extent, listing
 from spanledger.ledger.reports.parameters import Period, period_name, period_of, period_range
 from spanledger.ledger.reports.questions import parse_question, typo_hints
-from spanledger.ledger.reports.totals import FieldValues, totals_of
+from spanledger.ledger.reports.totals import FieldValues, gaps_of_runs, totals_of
 from spanledger.ledger.store import (
     KIND,
     MODEL_DIMENSIONS,
@@ -84,7 +84,7 @@ def usage_report(
 ) -> UsageReport:
     is_by_model = any(dimension in MODEL_DIMENSIONS for dimension in question.dimensions)
     groups = groups_of(question.by(*question.dimensions, KIND) if is_by_model else question)
-    of_runs = _gaps_of_runs(snapshot, question)
+    of_runs = gaps_of_runs(snapshot, question)
     total = _total(groups, groups_of, question, of_runs)
 
     if is_by_model:  # tools have none
@@ -109,11 +109,7 @@ def usage_report(
 def total_of(snapshot: Snapshot, question: Question) -> FieldValues:
     """The `total` that `usage_report` would give."""
     groups_of = snapshot.usage.groups
-    return _total(groups_of(question.by()), groups_of, question, _gaps_of_runs(snapshot, question))
-
-
-def _gaps_of_runs(snapshot: Snapshot, question: Question) -> dict[GroupKey, Sums]:
-    return {run_id: Sums(**gaps) for run_id, gaps in snapshot.run_gaps.matching(question).items()}
+    return _total(groups_of(question.by()), groups_of, question, gaps_of_runs(snapshot, question))
 
 
 def _total(
@@ -244,7 +240,7 @@ def last_hour_of_spend(snapshot: Snapshot) -> SpendSeries:
 
 
 def _series(snapshot: Snapshot, question: Question, of_tasks: list[Sums]) -> SpendSeries:
-    of_runs = list(_gaps_of_runs(snapshot, question).values())
+    of_runs = list(gaps_of_runs(snapshot, question).values())
     groups = snapshot.usage.groups(question.by(*SeriesLabels._fields))
     groups.sort(key=lambda one: (-(one.sums.cost_nanos or 0), -one.sums.llm_step_count, str(one.keys)))
     parts: dict[SeriesLabels, list[Sums]] = defaultdict(list)

@@ -7,9 +7,9 @@ from sqlalchemy import ColumnElement, case, func, select
 
 from spanledger.ledger.budgets import NS_PER_DAY
 from spanledger.ledger.figures import FLAG_BITS, gaps_hiding
+from spanledger.ledger.pricing.assumptions import ON_SUBSCRIPTION
 from spanledger.ledger.pricing.terms import CallTerms
 from spanledger.ledger.store.db.schema import calls, fact_chunks, flags, price_entries, subtotals, tasks
-from spanledger.ledger.store.db.settings import PRICE_FILE, get_setting
 from spanledger.ledger.store.db.statements import rounded_down
 from spanledger.ledger.store.facts.stored_traces import UNREADABLE, unpack
 from spanledger.ledger.store.queries.questions import CallSource, Question, SpendSource, near_in_time
@@ -75,7 +75,7 @@ class ReconcilingQueries(Queries):
 
     def calls_on_subscription(self, question: Question) -> Iterator[BilledCall]:
         """Finds them by what their price assumed, since a call's host is not stored."""
-        return self._calls(question, calls.c.details.like("%stands for a subscription%"))
+        return self._calls(question, calls.c.details.like(f"%{ON_SUBSCRIPTION}%"))
 
     def calls_across_midnight(self, question: Question) -> Iterator[BilledCall]:
         return self._calls(question, (NS_PER_DAY - calls.c.started_ns % NS_PER_DAY) // 10**6 < calls.c.elapsed_ms)
@@ -135,10 +135,6 @@ class ReconcilingQueries(Queries):
                 if (spans := spans + len(facts)) > most_spans:
                     return SeenTerms(seen, is_whole=False)
         return SeenTerms(seen, is_whole)
-
-    def own_prices(self) -> str:
-        """Returns the user's entries, as a price file."""
-        return get_setting(self._connection, PRICE_FILE) or ""
 
     def price_entry(self, key: int) -> str:
         """Returns the entry as JSON."""

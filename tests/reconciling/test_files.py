@@ -13,7 +13,7 @@ from spanledger.ledger.pricing.catalogue import bundled_table
 from spanledger.ledger.reconciling import limits
 from spanledger.ledger.reconciling.exports.openai import parse_line_item
 from spanledger.ledger.reconciling.lines import token_kind_in
-from spanledger.ledger.reconciling.matching import match_model_names
+from spanledger.ledger.reconciling.model_keys import match_model_names
 from tests.support.billing import anthropic_exports as anthropic
 from tests.support.billing import openai_exports as openai
 from tests.support.billing import openrouter_exports as openrouter

@@ -15,7 +15,8 @@ from spanledger.ledger.pricing.book import PriceBook
 from spanledger.ledger.reconciling import combining
 from spanledger.ledger.reconciling.causes import ExplainedRow, causes_of
 from spanledger.ledger.reconciling.combining import BilledPeriod, billed_periods
-from spanledger.ledger.reconciling.explanations import EvidenceLookup, Explanation, explain, explain_untraced
+from spanledger.ledger.reconciling.evidence import EvidenceLookup
+from spanledger.ledger.reconciling.explanations import Explanation, explain, explain_untraced
 from spanledger.ledger.reconciling.exports.files import read_files
 from spanledger.ledger.reconciling.fetching import FetchOptions, fetch
 from spanledger.ledger.reconciling.implied_prices import implied_prices
